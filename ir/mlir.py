@@ -1,0 +1,120 @@
+"""Contexts, parsing and serialising, and the few walks that every pass needs."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from jax._src.interpreters import mlir as jax_mlir
+from jaxlib import _jax
+from jaxlib.mlir import ir, passmanager
+from jaxlib.mlir.dialects import stablehlo
+
+from hloflow.spec import dtypes
+from hloflow.spec.errors import InputError
+from hloflow.spec.signature import TensorSpec
+
+# The bindings' own annotations are partial, so these names document more than they check.
+Module = Any
+Op = Any
+Value = Any
+Type = Any
+
+ENTRY = "main"
+TOKEN = "token"
+
+
+@contextmanager
+def context() -> Iterator[Any]:
+    """A fresh context with JAX's dialects. Everything made in it must be used inside it."""
+    with jax_mlir.make_ir_context() as made, ir.Location.unknown():
+        yield made
+
+
+def parse(data: bytes) -> Module:
+    """Text, bytecode or a portable artifact, as StableHLO. Raises ValueError with the reason."""
+    reasons: list[str] = []
+
+    def collect(diagnostic: Any) -> bool:
+        reasons.append(f"{diagnostic.location}: {diagnostic.message}")
+        return True
+
+    with ir.Context.current.attach_diagnostic_handler(collect):
+        try:
+            return stablehlo.deserialize_portable_artifact(ir.Context.current, data)
+        except ValueError as error:
+            failure = str(error)
+    raise ValueError(reasons[0] if reasons else failure)
+
+
+def to_bytecode(module: Module) -> bytes:
+    """Bytecode that this version of jaxlib reads, with locations kept."""
+    buffer = io.BytesIO()
+    module.operation.write_bytecode(buffer)
+    return buffer.getvalue()
+
+
+def to_portable(module: Module) -> bytes:
+    """A portable artifact that any StableHLO consumer of the last 12 weeks reads."""
+    requirement = stablehlo.StablehloCompatibilityRequirement.WEEK_12
+    version = stablehlo.get_version_from_compatibility_requirement(requirement)
+    serialise = _jax.mlir.serialize_portable_artifact
+    try:
+        return bytes(serialise(to_bytecode(module), version, True))
+    except _jax.JaxRuntimeError:  # It uses something newer than that.
+        return bytes(serialise(to_bytecode(module), stablehlo.get_current_version(), True))
+
+
+def run_passes(module: Module, passes: str) -> None:
+    passmanager.PassManager.parse(f"builtin.module({passes})").run(module.operation)
+
+
+def functions(module: Module) -> dict[str, Op]:
+    """The module's functions, by name."""
+    ops = (view.operation for view in module.body.operations)
+    return {op.attributes["sym_name"].value: op for op in ops if op.name == "func.func"}
+
+
+def body(op: Op) -> Any:
+    """The one block of a function, or of an op's first region."""
+    return op.regions[0].blocks[0]
+
+
+def operations(block: Any) -> list[Op]:
+    return [view.operation for view in block.operations]
+
+
+def walk(op: Op) -> Iterator[Op]:
+    """Every op nested in `op`, parents first, in program order."""
+    for region in op.regions:
+        for block in region.blocks:
+            for inner in operations(block):
+                yield inner
+                if len(inner.regions):
+                    yield from walk(inner)
+
+
+def set_signature(function: Op, inputs: Sequence[Type], results: Sequence[Type]) -> None:
+    signature = ir.FunctionType.get(list(inputs), list(results))
+    function.attributes["function_type"] = ir.TypeAttr.get(signature)
+
+
+def tensor_type(dtype: str, shape: Sequence[int]) -> Type:
+    return ir.RankedTensorType.get(list(shape), ir.Type.parse(dtypes.named(dtype).mlir))
+
+
+def spec_of(name: str, value_type: Type) -> TensorSpec:
+    """A tensor or token type, as the manifest records it."""
+    if str(value_type) == "!stablehlo.token":
+        return TensorSpec(name=name, dtype=TOKEN, shape=())
+    ranked = isinstance(value_type, ir.RankedTensorType)
+    dtype = dtypes.BY_MLIR.get(str(value_type.element_type)) if ranked else None
+    if dtype is None:
+        raise InputError(
+            f"{name} has the type {value_type}, which can't be an input, output or weight",
+            "Export the function with ranked tensors of numbers or booleans.",
+        )
+    shape = tuple(size if size >= 0 else None for size in value_type.shape)
+    return TensorSpec(name=name, dtype=dtype.name, shape=shape)

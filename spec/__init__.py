@@ -1,0 +1,1 @@
+"""Plain data that every layer shares: options, the manifest, element types and errors."""

@@ -1,0 +1,131 @@
+"""The options of a conversion, declared once for the command line and the flows."""
+
+from __future__ import annotations
+
+import re
+from typing import Annotated, Any, Literal
+
+import pydantic
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
+
+from hloflow.spec import dtypes
+from hloflow.spec.errors import InputError, did_you_mean
+from hloflow.spec.sizes import GIB, parse_size
+
+Size = Annotated[int, BeforeValidator(lambda v: parse_size(v) if isinstance(v, str) else v)]
+Many = Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
+
+_INPUT_SHAPE = re.compile(r"(.+)=(\d+(?:x\d+)*)")
+
+PATH_OPTIONS = ("checkpoint", "mapping", "inputs", "expected")
+"""Options that name a file or folder."""
+
+RUN_OPTIONS = ("overwrite", "workers", "memory_limit", "scheduler", "compile_timeout")
+"""Options that say how a job runs, and don't change what it makes."""
+
+
+def _option(default: Any, metavar: str | None, description: str, **limits: Any) -> Any:
+    extra: dict[str, Any] = {"metavar": metavar} if metavar else {}
+    return Field(default, description=description, json_schema_extra=extra, **limits)
+
+
+class Options(BaseModel):
+    """How to convert. Each field is also a flag: `seq_len` is `--seq-len`."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    target: Many = _option(
+        ["cpu"],
+        "T",
+        "What to compile for: cpu, cuda:h100, tpu:v5e, or none. Repeat for several.",
+        min_length=1,
+    )
+    store: Literal["safetensors", "zarr"] = _option("safetensors", None, "The weights' format.")
+    dtype: Literal["bf16", "f16", "f32"] | None = _option(
+        None, None, "Cast the weights to this type. By default they keep the source's."
+    )
+    stages: int | None = _option(
+        None, "N", "Cut into N stages, balanced by weight bytes. By default, one a layer.", ge=1
+    )
+    batch: int = _option(1, "N", "Batch size that a checkpoint is exported for.", ge=1)
+    seq_len: int = _option(128, "N", "Sequence length that a checkpoint is exported for.", ge=1)
+    checkpoint: str | None = _option(
+        None,
+        "PATH",
+        "Weights for a module's arguments (safetensors, npz or Orbax), or new ones for a bundle.",
+    )
+    mapping: str | None = _option(
+        None, "FILE", "A JSON file that says which weight of --checkpoint each argument takes."
+    )
+    entry: str | None = _option(None, "NAME", "The module's entry function, if it isn't clear.")
+    input_shape: Many = _option(
+        [], "NAME=2x128", "Fix an input's dynamic dimensions. Repeat for several."
+    )
+    min_lift_bytes: Size = _option(
+        64, "SIZE", "Constants of at least this size become weights.", ge=0
+    )
+    shard_size: Size = _option(
+        GIB, "SIZE", "The most that one shard holds, unless one tensor is larger.", ge=1
+    )
+    inputs: str | None = _option(
+        None, "FILE", "Inputs to validate with, beside the generated ones (.safetensors or .npz)."
+    )
+    expected: str | None = _option(None, "FILE", "The outputs that --inputs must give.")
+    seed: int = _option(0, "N", "Seed of the generated validation inputs.", ge=0)
+    rtol: float | None = _option(
+        None, "X", "Replace the tolerance rule with this relative one.", ge=0, allow_inf_nan=False
+    )
+    atol: float | None = _option(
+        None, "X", "Replace the tolerance rule with this absolute one.", ge=0, allow_inf_nan=False
+    )
+    no_validate: bool = _option(False, None, "Publish without validating. The manifest says so.")
+    overwrite: bool = _option(False, None, "Replace the bundle at DEST once the new one is good.")
+    workers: int | None = _option(
+        None, "N", "Workers of the local cluster. By default, sized to the machine.", ge=1
+    )
+    memory_limit: Size | None = _option(
+        None, "SIZE", "Memory for each worker, like 4GiB. By default, its share of RAM.", ge=1
+    )
+    scheduler: str | None = _option(
+        None, "ADDRESS", "Run on this Dask scheduler and not on a local cluster."
+    )
+    compile_timeout: float = _option(1800, "SECONDS", "The longest one compile may take.", gt=0)
+
+    @field_validator("target")
+    @classmethod
+    def _distinct_targets(cls, targets: list[str]) -> list[str]:
+        return list(dict.fromkeys(target.strip() for target in targets))
+
+    @field_validator("input_shape")
+    @classmethod
+    def _well_formed_shapes(cls, shapes: list[str]) -> list[str]:
+        for shape in shapes:
+            if not _INPUT_SHAPE.fullmatch(shape):
+                raise ValueError(f"{shape!r} isn't a shape; write it like input_ids=2x128")
+        return shapes
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """`input_shape`, parsed."""
+        pairs = (shape.rsplit("=", 1) for shape in self.input_shape)
+        return {name: tuple(map(int, sizes.split("x"))) for name, sizes in pairs}
+
+    @property
+    def weight_dtype(self) -> str | None:
+        """`dtype` as NumPy spells it."""
+        return dtypes.BY_MLIR[self.dtype].name if self.dtype else None
+
+
+def parse_options(values: dict[str, Any]) -> Options:
+    """Options from users' values, or an error that names the one at fault."""
+    try:
+        return Options(**values)
+    except pydantic.ValidationError as error:
+        problem = error.errors()[0]
+        name = str(problem["loc"][0])
+        if problem["type"] == "extra_forbidden":
+            hint = did_you_mean(name, Options.model_fields)
+            raise InputError(f"there is no option {name}", hint) from None
+        cause = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+        flag = "--" + name.replace("_", "-")
+        raise InputError(f"{flag} can't be {problem['input']}: {cause}") from None

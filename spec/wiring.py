@@ -1,0 +1,47 @@
+"""How a function's stages connect."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from hloflow.spec.signature import Record, TensorSpec
+
+
+class Operand(Record):
+    """Where an argument's value comes from."""
+
+    kind: Literal["input", "weight", "value"]
+    """One of the function's inputs, a stored weight, or an output of an earlier stage."""
+    name: str
+    index: int | None = None
+    """For a weight stacked by layer: the argument is `weight[index:index + 1]`."""
+
+
+class Layer(Record):
+    """A layer of the source, bounded by the probes of its main input and output."""
+
+    name: str
+    input: str
+    output: str
+
+
+class Stage(Record):
+    """One call of one program."""
+
+    name: str
+    """The source's name for the layers in it, where there is one."""
+    program: str
+    """The digest that names the program; identical layers share it."""
+    arguments: tuple[Operand, ...]
+    outputs: tuple[TensorSpec, ...]
+    """Named by their probe where the source can report them, and `%N` otherwise."""
+
+
+class StagedFunction(Record):
+    """A function as stages that run in order."""
+
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    stages: tuple[Stage, ...]
+    results: tuple[str, ...]
+    """The stage output that each of `outputs` is."""

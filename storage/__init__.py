@@ -1,0 +1,1 @@
+"""Bytes at rest: local and remote files, lazy tensors, the weight stores and the cache."""

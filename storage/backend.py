@@ -1,0 +1,56 @@
+"""What every kind of file location offers."""
+
+from __future__ import annotations
+
+import io
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Protocol
+
+
+@dataclass(frozen=True)
+class FileInfo:
+    """Enough about a file to notice that it changed."""
+
+    url: str
+    size: int
+    version: str
+    """Changes whenever the content does: an ETag, or a local file's times."""
+    modified: float = 0.0
+
+
+class Writer(Protocol):
+    def write(self, data: bytes | memoryview, /) -> object: ...
+
+
+class Backend(ABC):
+    """Files behind one URL scheme. Failures are `OSError`s or `HloflowError`s."""
+
+    @abstractmethod
+    def stat(self, url: str) -> FileInfo | None:
+        """None where there is no file: nothing, or a folder."""
+
+    @abstractmethod
+    def list_files(self, url: str) -> dict[str, FileInfo]:
+        """Every file below a folder, by its relative path."""
+
+    @abstractmethod
+    def open_read(self, url: str) -> io.RawIOBase:
+        """An unbuffered, seekable reader."""
+
+    @abstractmethod
+    def create(self, url: str) -> AbstractContextManager[Writer]:
+        """A writer whose file appears, whole and durable, only when the block ends well."""
+
+    @abstractmethod
+    def remove(self, url: str) -> None:
+        """Delete a file, if it is there."""
+
+    @abstractmethod
+    def remove_tree(self, url: str) -> None:
+        """Delete a folder with all that is in it, if it is there."""
+
+    @abstractmethod
+    def move(self, source: str, dest: str) -> None:
+        """Rename a file, replacing `dest`."""

@@ -1,0 +1,100 @@
+"""Files on a local or mounted disk."""
+
+from __future__ import annotations
+
+import ctypes
+import io
+import os
+import shutil
+import stat
+import sys
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from hloflow.spec.sizes import MIB
+from hloflow.storage.backend import Backend, FileInfo, Writer
+
+PARTIAL_SUFFIX = ".partial"
+_WRITEBACK_BYTES = 16 * MIB
+_SYNC_FILE_RANGE_WRITE = 2
+_LIBC = ctypes.CDLL(None) if sys.platform == "linux" else None
+
+
+class _DiskWriter:
+    """Starts writeback as it goes, so the disk works while we read and hash, not in `fsync`."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        self._written = self._flushed = 0
+
+    def write(self, data: bytes | memoryview, /) -> None:
+        rest = memoryview(data)
+        self._written += len(rest)
+        while len(rest):
+            rest = rest[os.write(self._descriptor, rest) :]
+        if _LIBC and self._written - self._flushed >= _WRITEBACK_BYTES:
+            span = ctypes.c_int64(self._flushed), ctypes.c_int64(self._written - self._flushed)
+            _LIBC.sync_file_range(self._descriptor, *span, _SYNC_FILE_RANGE_WRITE)
+            self._flushed = self._written
+
+
+def _sync_folder(path: str) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # Some network file systems can't sync a folder.
+            os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+class LocalBackend(Backend):
+    def stat(self, url: str) -> FileInfo | None:
+        try:
+            status = os.stat(url)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        if not stat.S_ISREG(status.st_mode):
+            return None
+        # ctime moves even when a tool rewrites a file and then restores its mtime.
+        version = f"{status.st_mtime_ns}-{status.st_ctime_ns}"
+        return FileInfo(url, status.st_size, version, status.st_mtime)
+
+    def list_files(self, url: str) -> dict[str, FileInfo]:
+        found = {}
+        for folder, _, names in os.walk(url):
+            for name in names:
+                if info := self.stat(os.path.join(folder, name)):
+                    found[os.path.relpath(info.url, url)] = info
+        return dict(sorted(found.items()))
+
+    def open_read(self, url: str) -> io.RawIOBase:
+        return io.FileIO(url)
+
+    @contextmanager
+    def create(self, url: str) -> Iterator[Writer]:
+        folder = os.path.dirname(url) or "."
+        os.makedirs(folder, exist_ok=True)
+        partial = os.path.join(folder, f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
+        descriptor = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+        try:
+            yield _DiskWriter(descriptor)
+            os.fsync(descriptor)
+            os.replace(partial, url)
+        finally:
+            os.close(descriptor)
+            self.remove(partial)
+        _sync_folder(folder)
+
+    def remove(self, url: str) -> None:
+        with suppress(FileNotFoundError):
+            os.unlink(url)
+
+    def remove_tree(self, url: str) -> None:
+        with suppress(FileNotFoundError):
+            shutil.rmtree(url)
+
+    def move(self, source: str, dest: str) -> None:
+        os.makedirs(os.path.dirname(dest), exist_ok=True)
+        os.replace(source, dest)
+        _sync_folder(os.path.dirname(dest))

@@ -1,0 +1,184 @@
+"""`manifest.json`: what a bundle holds. A folder is a bundle only when it has one."""
+
+from __future__ import annotations
+
+import json
+import re
+from typing import Annotated, Any, Literal
+
+import pydantic
+from pydantic import AfterValidator, model_validator
+
+from hloflow.spec import digests, dtypes
+from hloflow.spec.errors import InputError, IntegrityError
+from hloflow.spec.signature import Record
+from hloflow.spec.wiring import StagedFunction
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+
+PASSED = "run and passed"
+NOT_RUN = "compiled, not run"
+
+_SEAL = re.compile(rb'\A\{\n "digest": "([0-9a-f]{64})",\n')
+
+
+def _inside(path: str) -> str:
+    if any(part in ("", ".", "..") for part in path.split("/")) or re.search(r"[\\\0]|://", path):
+        raise ValueError(f"the path {path!r} leads outside the bundle")
+    return path
+
+
+RelativePath = Annotated[str, AfterValidator(_inside)]
+
+
+class FileRecord(Record):
+    size: int
+    digest: str
+    """BLAKE3 of the file."""
+
+
+class Weight(Record):
+    """A stored tensor."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    checksum: str
+    """XXH3-128 of its C-ordered, little-endian bytes, whichever the store."""
+    path: RelativePath
+    """Its safetensors file, or its zarr array's folder."""
+    offset: int | None = None
+    """In a safetensors file, where its bytes start."""
+    chunks: tuple[int, ...] | None = None
+    """In a zarr store, the shape of its chunks."""
+    buffer: bool = False
+    """Whether the model computes it, so that no checkpoint holds it."""
+
+    @property
+    def nbytes(self) -> int:
+        return dtypes.byte_size(self.dtype, self.shape)
+
+
+class Memory(Record):
+    """The compiler's own figures for one call, per device."""
+
+    argument_bytes: int
+    output_bytes: int
+    temporary_bytes: int
+    code_bytes: int
+    alias_bytes: int = 0
+
+    @property
+    def total_bytes(self) -> int:
+        held = self.argument_bytes + self.output_bytes - self.alias_bytes
+        return held + self.temporary_bytes + self.code_bytes
+
+
+class Build(Record):
+    """What an executable was built with and for. It loads only where these hold."""
+
+    versions: dict[str, str]
+    device: str
+    features: tuple[str, ...] = ()
+    """For a CPU, the instruction set extensions that the code may use."""
+
+
+class Executable(Record):
+    target: str
+    program: str
+    path: RelativePath
+    build: Build
+    memory: Memory
+
+
+class Case(Record):
+    """Inputs under `reference/`, and what the source gave for them."""
+
+    name: str
+    function: str
+    inputs: RelativePath
+    values: RelativePath
+
+
+class Validation(Record):
+    status: Literal["passed", "skipped"]
+    targets: dict[str, str]
+    """For each target, `run and passed` or `compiled, not run`."""
+    reference: str | None = None
+    """What computed the reference values."""
+    rtol: float | None = None
+    atol: float | None = None
+    """Set only where the user replaced the tolerance rule."""
+    cases: tuple[Case, ...] = ()
+    weights_digest: str | None = None
+    """The digest of the weights' checksums when the reference values were taken."""
+
+
+class Job(Record):
+    """What the bundle was made from, without paths, so that a rerun recognises it."""
+
+    source_kind: str
+    options: dict[str, Any]
+    versions: dict[str, str]
+    recipe: str
+    """A digest of the options, programs and weight types: all but the weights' values."""
+
+
+class Manifest(Record):
+    format_version: int = FORMAT_VERSION
+    job: Job
+    functions: dict[str, StagedFunction]
+    """The main function comes first."""
+    programs: dict[str, RelativePath]
+    store: Literal["safetensors", "zarr"]
+    weights: dict[str, Weight]
+    targets: tuple[str, ...]
+    executables: tuple[Executable, ...]
+    validation: Validation
+    notes: tuple[str, ...] = ()
+    files: dict[RelativePath, FileRecord]
+
+    @model_validator(mode="after")
+    def _complete(self) -> Manifest:
+        for function in self.functions.values():
+            for stage in function.stages:
+                weights = {a.name for a in stage.arguments if a.kind == "weight"}
+                if stage.program not in self.programs or not weights <= self.weights.keys():
+                    raise ValueError(f"stage {stage.name} needs what the manifest doesn't list")
+        return self
+
+    @property
+    def weights_digest(self) -> str:
+        return digests.digest_of({name: w.checksum for name, w in self.weights.items()})
+
+    def encode(self) -> bytes:
+        """The file's bytes. Its first field is the digest of all the lines after that one."""
+        text = json.dumps(self.model_dump(mode="json"), indent=1) + "\n"
+        rest = text.removeprefix("{\n").encode()
+        return b'{\n "digest": "%s",\n%s' % (digests.digest(rest).encode(), rest)
+
+    @classmethod
+    def decode(cls, data: bytes, url: str) -> Manifest:
+        seal = _SEAL.match(data)
+        if not seal and b'"format_version"' not in data and b'"executables"' not in data and data:
+            raise InputError(f"{url} isn't an hloflow manifest", "Pass a bundle's folder.")
+        if not seal or digests.digest(data[seal.end() :]).encode() != seal[1]:
+            raise IntegrityError(
+                f"{url} was changed or damaged: it doesn't match its own digest",
+                "Copy the bundle again, or convert again with --overwrite.",
+                damaged=[MANIFEST],
+            )
+        try:
+            version = json.loads(data)["format_version"]
+            if version > FORMAT_VERSION:
+                raise InputError(
+                    f"{url} has format version {version}; this hloflow reads up to "
+                    f"{FORMAT_VERSION}",
+                    "Upgrade hloflow.",
+                )
+            return cls.model_validate_json(data)
+        except pydantic.ValidationError as error:
+            cause = error.errors()[0]["msg"].removeprefix("Value error, ")
+        except (ValueError, KeyError, TypeError) as error:
+            cause = str(error)
+        raise InputError(f"{url} isn't a valid manifest: {cause}", "Convert the source again.")

@@ -54,6 +54,9 @@ class Options(BaseModel):
         "PATH",
         "Weights for a module's arguments (safetensors, npz or Orbax), or new ones for a bundle.",
     )
+    trust_remote_code: bool = _option(
+        False, None, "Run the Python code that comes with a Hugging Face checkpoint."
+    )
     mapping: str | None = _option(
         None, "FILE", "A JSON file that says which weight of --checkpoint each argument takes."
     )

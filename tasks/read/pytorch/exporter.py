@@ -1,0 +1,203 @@
+"""Any `nn.Module`, with no weights loaded, to a StableHLO function whose weights are arguments."""
+
+from __future__ import annotations
+
+import logging
+import traceback
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stderr
+from dataclasses import dataclass
+from io import StringIO
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from hloflow.spec.errors import HloflowError, InputError
+from hloflow.spec.signature import TensorSpec
+from hloflow.spec.wiring import Layer, Operand
+from hloflow.tasks.read.model import Function
+from hloflow.tasks.read.pytorch.arrays import Tensor, dtype_name, to_numpy
+from hloflow.tasks.read.pytorch.layers import (
+    Module,
+    find_layers,
+    layer_named,
+    named_outputs,
+    tapped,
+)
+from hloflow.tasks.read.pytorch.lowering import graph
+from hloflow.tasks.read.pytorch.lowering.table import Value, convert, numpy_type
+
+_ROOT = "wrapped"
+
+
+@dataclass(frozen=True)
+class Binding:
+    """How one of a module's parameters or buffers is made from stored weights."""
+
+    weights: tuple[TensorSpec, ...]
+    assemble: Callable[..., Value] | None = None
+    """Takes the weights in the parameter's type. None where the one weight is the parameter."""
+
+
+class _Probed(torch.nn.Module):  # type: ignore[misc]
+    """Returns a module's outputs, and then the hidden states around its layers."""
+
+    def __init__(self, module: Module, inputs: Sequence[str], settings: Mapping[str, Any]) -> None:
+        super().__init__()
+        self.add_module(_ROOT, module)
+        self.call = lambda values: module(**dict(zip(inputs, values, strict=True)), **settings)
+        self.candidates = find_layers(module)
+
+    def run(self, values: Sequence[Tensor]) -> tuple[dict[str, Tensor], dict[Layer, list[Tensor]]]:
+        seen: list[tuple[str, Tensor]] = []
+
+        def record(probe: str, value: Tensor) -> Tensor:
+            seen.append((probe, value.clone()))  # The model may go on to change it in place.
+            return value
+
+        with tapped(getattr(self, _ROOT), self.candidates, record), _LiteralsInF32():
+            outputs = named_outputs(self.call(values))
+        calls, probes = Counter(probe for probe, _ in seen), dict(seen)
+        ran = dict.fromkeys(layer_named(probe.rpartition(":")[0]) for probe in probes)
+        return outputs, {
+            layer: [probes[layer.input], probes[layer.output]]
+            for layer in ran
+            if calls[layer.input] == calls[layer.output] == 1
+        }
+
+
+class _LiteralsInF32(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """Keeps the digits of `torch.tensor(x, dtype=half)`, by making its rounding an op."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.tensor and kwargs.get("dtype") in (torch.bfloat16, torch.float16):
+            return func(*args, **{**kwargs, "dtype": torch.float32}).to(kwargs["dtype"])
+        return func(*args, **kwargs)
+
+
+def _make_fake(module: Module) -> None:
+    """Give every meta tensor a CPU stand-in; on meta, constants made in `forward` would be lost.
+
+    Tied parameters get one each, as only the checkpoint can say whether they really are tied.
+    """
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        for owner in module.modules():
+            for slots in (owner._parameters, owner._buffers):
+                for name, tensor in slots.items():
+                    if tensor is not None and tensor.is_meta:
+                        fake = torch.empty(tensor.shape, dtype=tensor.dtype)
+                        is_parameter = slots is owner._parameters
+                        slots[name] = torch.nn.Parameter(fake, False) if is_parameter else fake
+
+
+@contextmanager
+def _explained(module: Module) -> Iterator[None]:
+    """Keep PyTorch's diagnostics off the terminal, and name the module where tracing failed."""
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(), redirect_stderr(StringIO()):
+            warnings.simplefilter("ignore")
+            yield
+    except (HloflowError, MemoryError):
+        raise
+    except Exception as error:
+        paths = {id(each): path for path, each in module.named_modules()}
+        owners = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)]
+        owner = next((each for each in reversed(owners) if id(each) in paths), module)
+        cause = (str(error).strip() or type(error).__name__).splitlines()[0]
+        raise InputError(
+            f"torch.export can't trace {paths[id(owner)] or 'the model'} "
+            f"({type(owner).__name__}): {cause}",
+            "The inputs' shapes (--batch, --seq-len, --input-shape) must suit the model, and its "
+            "shapes and control flow must not depend on their values.",
+        ) from error
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def export(
+    module: Module,
+    inputs: Sequence[TensorSpec],
+    bind: Callable[[Sequence[str]], Mapping[str, Binding]],
+    settings: Mapping[str, Any] | None = None,
+) -> Function:
+    """Trace `module(**inputs, **settings)`. Its meta tensors are replaced, so it is used up.
+
+    `bind` is given the names of the parameters and buffers that the outputs depend on.
+    """
+    _make_fake(module)
+    probed = _Probed(module, [spec.name for spec in inputs], settings or {})
+    names: list[str] = []
+    layers: list[Layer] = []
+
+    def forward(*values: Tensor) -> tuple[Tensor, ...]:
+        outputs, probes = probed.run(values)
+        names[:], layers[:] = outputs, probes
+        return *outputs.values(), *(value for pair in probes.values() for value in pair)
+
+    probed.forward = forward
+    examples = tuple(torch.zeros(spec.shape, dtype=getattr(torch, spec.dtype)) for spec in inputs)
+    with _explained(module), torch.no_grad():
+        program = torch.export.export(probed, examples, strict=False)
+        program = program.run_decompositions(graph.decompositions())
+    return _lower(program, inputs, names, layers, bind)
+
+
+def _lower(
+    program: Any,
+    inputs: Sequence[TensorSpec],
+    output_names: Sequence[str],
+    layers: Sequence[Layer],
+    bind: Callable[[Sequence[str]], Mapping[str, Binding]],
+) -> Function:
+    signature = program.graph_signature
+    returned = zip(signature.output_specs, program.graph.output_node().args[0], strict=True)
+    results = [node for spec, node in returned if spec.kind.name == "USER_OUTPUT"]
+    state = {**signature.inputs_to_parameters, **signature.inputs_to_buffers}
+    slots = {
+        node: state[node.name].removeprefix(f"{_ROOT}.")
+        for node in graph.used_placeholders(program.graph, results)
+        if node.name in state
+    }
+    bindings = bind(list(slots.values()))
+    weights = {spec.name: spec for slot in slots.values() for spec in bindings[slot].weights}
+
+    def main(*values: Value) -> list[Value]:
+        given = dict(zip(signature.user_inputs, values, strict=False))
+        stored = dict(zip(weights, values[len(inputs) :], strict=True))
+
+        def argument(node: graph.Node) -> Value:
+            if node.name in given:
+                return given[node.name]
+            if node not in slots:
+                target = signature.inputs_to_lifted_tensor_constants[node.name]
+                return to_numpy(program.constants[target])
+            binding, dtype = bindings[slots[node]], numpy_type(node.meta["val"].dtype)
+            parts = [convert(stored[spec.name], dtype) for spec in binding.weights]
+            return binding.assemble(*parts) if binding.assemble else parts[0]
+
+        return graph.evaluate(program.graph, results, argument, root=_ROOT)
+
+    types = [(spec.dtype, spec.static_shape or ()) for spec in (*inputs, *weights.values())]
+    return Function(
+        module=graph.to_stablehlo(main, types),
+        arguments=(
+            *(Operand(kind="input", name=spec.name) for spec in inputs),
+            *(Operand(kind="weight", name=name) for name in weights),
+        ),
+        inputs=tuple(inputs),
+        outputs=tuple(
+            spec_of(name, node.meta["val"])
+            for name, node in zip(output_names, results, strict=False)
+        ),
+        probes=tuple(probe for layer in layers for probe in (layer.input, layer.output)),
+        layers=tuple(layers),
+    )
+
+
+def spec_of(name: str, tensor: Tensor) -> TensorSpec:
+    return TensorSpec(name=name, dtype=dtype_name(tensor), shape=tuple(tensor.shape))

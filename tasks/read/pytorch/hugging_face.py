@@ -1,0 +1,157 @@
+"""Exports a transformers model from its config and the types of its checkpoint's tensors."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+import torch
+from transformers.core_model_loading import build_glob_alternation
+
+from hloflow.spec import dtypes
+from hloflow.spec.errors import InputError, some
+from hloflow.spec.options import Options
+from hloflow.spec.signature import TensorSpec
+from hloflow.tasks.read.pytorch import experts
+from hloflow.tasks.read.pytorch.architecture import load_architecture, unusable_config
+from hloflow.tasks.read.pytorch.arrays import to_numpy
+from hloflow.tasks.read.pytorch.exported import Buffer, Exported
+from hloflow.tasks.read.pytorch.exporter import Binding, export, spec_of
+from hloflow.tasks.read.pytorch.inputs import call_settings, model_inputs
+from hloflow.tasks.read.pytorch.layers import Module
+from hloflow.tasks.read.pytorch.matching import Matching, expected_checkpoint
+from hloflow.tasks.read.pytorch.source import Source
+
+_DENSE_EXPERTS = (
+    "Every expert is computed for every token, so a mixture-of-experts layer costs as much as "
+    "all of its experts."
+)
+
+
+def export_checkpoint(
+    source: Source, checkpoint: Mapping[str, TensorSpec] | None, options: Options
+) -> Exported:
+    """With no checkpoint, the export is for the one that the config describes."""
+    model, dtype, notes = _build(source, checkpoint, options)
+    shipped = {
+        name: spec.model_copy(update={"dtype": options.weight_dtype})
+        if options.weight_dtype and spec.dtype in dtypes.CASTABLE
+        else spec
+        for name, spec in (checkpoint or expected_checkpoint(model)).items()
+    }
+    matching = Matching(model, shipped, source.weights)
+    computed = _compute_buffers(model)
+    inputs = model_inputs(model, options, dtype)
+    _fix_rope(model, inputs)
+    state = model.state_dict()
+
+    def bind(slots: Sequence[str]) -> dict[str, Binding]:
+        stored = [slot for slot in slots if slot not in computed]
+        bindings = matching.bind(stored)
+        for slot in stored:
+            if state[slot].is_floating_point():
+                _refuse_quantised(bindings[slot], source)
+        return bindings | {name: Binding((buffer.spec,)) for name, buffer in computed.items()}
+
+    function = export(model, inputs, bind, call_settings(model))
+    used = [operand.name for operand in function.arguments if operand.kind == "weight"]
+    ties = matching.ties()
+    if unused := sorted(set(shipped) - {*used, *ties, *ties.values()}):
+        notes.append(f"The model doesn't use these tensors, which are left out: {some(unused)}.")
+    if experts.has_experts(model):
+        notes.append(_DENSE_EXPERTS)
+    return Exported(
+        dtype=dtype,
+        module=function.module,
+        arguments=function.arguments,
+        inputs=function.inputs,
+        outputs=function.outputs,
+        layers=function.layers,
+        weights=tuple(shipped[name] for name in used if name not in computed),
+        buffers=tuple(computed[name] for name in used if name in computed),
+        keys=matching.keys(),
+        ties=ties,
+        largest_parameter=max(
+            (t[0] if t.ndim == 3 and "experts" in name else t).numel() for name, t in state.items()
+        ),
+        notes=tuple(notes),
+    )
+
+
+def _build(
+    source: Source, checkpoint: Mapping[str, TensorSpec] | None, options: Options
+) -> tuple[Module, str, list[str]]:
+    """The model on the meta device, the type that it computes in, and notes on that type."""
+    config, model_class = load_architecture(source)
+    declared = str(config.dtype).removeprefix("torch.") if config.dtype else None
+    stored: Counter[str] = Counter()
+    for spec in (checkpoint or {}).values():
+        if spec.dtype in dtypes.CASTABLE:
+            stored[spec.dtype] += dtypes.byte_size("uint8", spec.static_shape or ())
+    found = max(sorted(stored), key=stored.__getitem__) if stored else declared or "float32"
+    dtype, notes = options.weight_dtype or found, []
+    if not options.weight_dtype and declared not in (None, dtype):
+        notes.append(f"The config says {declared} but the weights are {dtype}, which is used.")
+    if not options.weight_dtype and len(stored) > 1:
+        notes.append(
+            f"The weights mix {' and '.join(sorted(stored))}. Each is stored as it is, and the "
+            f"model computes in {dtype}, the commonest."
+        )
+    try:
+        with torch.device("meta"):
+            model = model_class._from_config(
+                config, dtype=getattr(torch, dtype), attn_implementation="eager"
+            )
+    except Exception as error:  # A config that makes no sense can fail in any way.
+        raise unusable_config(source, error) from error
+    if experts.has_experts(model):
+        model.set_experts_implementation(experts.DENSE)
+    if kept := model._get_dtype_plan(getattr(torch, dtype)):
+        pattern: re.Pattern[str] = build_glob_alternation(list(kept))[0]
+        for name, tensor in model.state_dict(keep_vars=True).items():
+            if pattern.search(name) and tensor.is_floating_point():
+                tensor.data = tensor.data.float()
+    return model.eval(), dtype, notes
+
+
+def _compute_buffers(model: Module) -> dict[str, Buffer]:
+    """Fill the buffers that no checkpoint holds, such as RoPE's frequencies."""
+    for name, buffer in list(model.named_non_persistent_buffers(remove_duplicate=False)):
+        path, _, leaf = name.rpartition(".")
+        owner = model.get_submodule(path)
+        owner._buffers[leaf] = torch.zeros_like(buffer, device="cpu")
+        owner._is_hf_initialized = False
+    for module in model.modules():
+        if not module._non_persistent_buffers_set:
+            module._is_hf_initialized = True
+    model.initialize_weights()
+    return {
+        name: Buffer(spec=spec_of(name, buffer), data=to_numpy(buffer).tobytes())
+        for name, buffer in model.named_non_persistent_buffers(remove_duplicate=False)
+    }
+
+
+def _fix_rope(model: Module, inputs: Sequence[TensorSpec]) -> None:
+    """Dynamic RoPE branches on the positions, yet changes nothing within the trained length."""
+    length = max((s.shape[-1] or 0 for s in inputs if s.name.endswith("input_ids")), default=0)
+    for module in model.modules():
+        if getattr(module, "rope_type", None) != "dynamic":
+            continue
+        if length > module.original_max_seq_len:
+            raise InputError(
+                f"--seq-len {length} is past the {module.original_max_seq_len} positions where "
+                "this model's dynamic RoPE starts to rescale itself, which can't be exported",
+                f"Use --seq-len {module.original_max_seq_len} or less.",
+            )
+        module.rope_type = "default"
+
+
+def _refuse_quantised(binding: Binding, source: Source) -> None:
+    for spec in binding.weights:
+        if spec.dtype not in dtypes.CASTABLE:
+            raise InputError(
+                f"{spec.name} in {source.weights} is {spec.dtype}: the checkpoint is quantised, "
+                "which isn't read",
+                "Convert the original bf16, f16 or f32 checkpoint.",
+            )

@@ -1,0 +1,190 @@
+"""Runs a functional graph of ATen ops on JAX values, and gives the trace as StableHLO."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import jax
+import torch
+from jax._src import config as jax_config
+
+from hloflow.ir import mlir
+from hloflow.runtime import xla
+from hloflow.runtime.targets import CPU
+from hloflow.spec import dtypes
+from hloflow.spec.errors import InputError
+from hloflow.tasks.read.pytorch.arrays import to_numpy
+from hloflow.tasks.read.pytorch.lowering import elementwise, indexing, products, reductions, shapes
+from hloflow.tasks.read.pytorch.lowering.products import Joined
+from hloflow.tasks.read.pytorch.lowering.table import (
+    RULES,
+    Result,
+    UnsupportedError,
+    Value,
+    convert,
+    numpy_type,
+)
+
+_RULE_MODULES = (elementwise, indexing, products, reductions, shapes)
+"""Importing these is what fills the table."""
+
+Node = Any
+Graph = Any
+
+
+def _name(op: Any) -> str:
+    """`add.Tensor` for `aten.add.Tensor`."""
+    return str(getattr(op, "__name__", op))
+
+
+def rule_for(op: Any) -> Callable[..., Any] | None:
+    return RULES.get(_name(op)) or RULES.get(_name(op).partition(".")[0])
+
+
+def decompositions() -> Any:
+    """PyTorch's ways down to core ATen, but for the ops that we lower whole."""
+    table = torch.export.default_decompositions()
+    for op in list(table.keys()):
+        if rule_for(op):
+            table.pop(op)
+    return table
+
+
+def _module_of(node: Node) -> tuple[str, str]:
+    """The path and class of the innermost module that made a node."""
+    stack = list(node.meta.get("nn_module_stack", {}).values())
+    path, kind = stack[-1] if stack else ("", "")
+    return path, str(kind).rpartition(".")[2]
+
+
+def _needed(graph: Graph, results: Sequence[Node]) -> list[Node]:
+    """The nodes that `results` depend on, in order. Assertions are thereby left out."""
+    live = {result for result in results if isinstance(result, torch.fx.Node)}
+    for node in reversed(graph.nodes):
+        if node in live:
+            live.update(node.all_input_nodes)
+    return [node for node in graph.nodes if node in live]
+
+
+def used_placeholders(graph: Graph, results: Sequence[Node]) -> list[Node]:
+    """The graph's arguments that `results` depend on, in order of first use."""
+    uses = [used for node in _needed(graph, results) for used in node.all_input_nodes]
+    return [node for node in dict.fromkeys([*uses, *results]) if node.op == "placeholder"]
+
+
+def _result(example: Any) -> Result:
+    if not isinstance(example, torch.Tensor) or not all(type(n) is int for n in example.shape):
+        raise UnsupportedError("its result's shape or value depends on the data")
+    return Result(tuple(example.shape), numpy_type(example.dtype))
+
+
+def _typed(value: Value, example: Any) -> Value:
+    out = _result(example)
+    if tuple(value.shape) != out.shape:
+        raise AssertionError(f"a rule gave the shape {value.shape} where PyTorch has {out.shape}")
+    return convert(value, out.dtype)
+
+
+def _apply(node: Node, args: Any, kwargs: Any) -> Value:
+    if node.target is operator.getitem:
+        return args[0][args[1]]
+    lower, example = rule_for(node.target), node.meta.get("val")
+    if lower is None:
+        raise UnsupportedError("")
+    if _name(node.target).startswith("as_strided.") and not _addressable(node.args[0]):
+        raise UnsupportedError("its operand isn't contiguous")
+    if not isinstance(example, list | tuple):
+        return _typed(lower(_result(example), *args, **kwargs), example)
+    values = lower(_result(example[0]), *args, **kwargs)
+    return [_typed(value, each) for value, each in zip(values, example, strict=True)]
+
+
+def _addressable(node: Node) -> bool:
+    return bool(node.meta["val"].is_contiguous() and not node.meta["val"].storage_offset())
+
+
+def evaluate(
+    graph: Graph,
+    results: Sequence[Node],
+    argument: Callable[[Node], Value],
+    *,
+    root: str = "",
+    keep_apart: bool = False,
+) -> list[Value]:
+    """The values of `results`.
+
+    `argument` gives a placeholder's value when it is first used, so that whatever makes a weight
+    lies in the weight's own layer. `root` is left off the front of module paths. With
+    `keep_apart`, stacks and concatenations stay `Joined`.
+    """
+    values: dict[Node, Value] = {}
+
+    def joined(node: Node) -> Value:
+        if node not in values:
+            values[node] = argument(node)
+        return values[node]
+
+    def plain(node: Node) -> Value:
+        return products.whole(joined(node))
+
+    for node in _needed(graph, results):
+        if node.op == "get_attr":
+            constant = operator.attrgetter(node.target)(graph.owning_module)
+            values[node] = to_numpy(constant) if isinstance(constant, torch.Tensor) else constant
+        if node.op != "call_function":
+            continue
+        name, (path, kind) = _name(node.target), _module_of(node)
+        path = path.removeprefix(root).lstrip(".")
+        with ExitStack() as scope:
+            if path:
+                scope.enter_context(jax.named_scope(path))
+            if keep_apart and name in ("stack.default", "cat.default"):
+                dim = (node.args[1] if len(node.args) > 1 else 0) % node.meta["val"].ndim
+                parts = [joined(part) for part in node.args[0]]
+                values[node] = Joined(parts, dim, stacked=name == "stack.default")
+                continue
+            fetch = joined if name.startswith("expert_linear.") else plain
+            try:
+                values[node] = _apply(node, *torch.fx.map_arg((node.args, node.kwargs), fetch))
+            except UnsupportedError as error:
+                raise _refusal(node, path, kind, str(error)) from None
+    return [joined(result) if keep_apart else plain(result) for result in results]
+
+
+def _refusal(node: Node, path: str, kind: str, cause: str) -> InputError:
+    op = node.target if "." in str(node.target).split()[0] else _name(node.target)
+    where = f"{path or 'the model itself'}{f' ({kind})' if kind else ''}"
+    return InputError(
+        f"can't lower {op}, used by {where}{f': {cause}' if cause else ''}",
+        "Rewrite that module without the op, or export the model to StableHLO another way and "
+        "convert that.",
+    )
+
+
+@contextmanager
+def _tracing() -> Iterator[None]:
+    xla.devices_of(CPU)  # Starts JAX our way, without probing for absent accelerators.
+    # Tracebacks in locations would put this machine's paths into every digest.
+    limit = jax_config.traceback_in_locations_limit
+    with jax.enable_x64(True), limit(0), jax.numpy_dtype_promotion("standard"):
+        yield
+
+
+def to_stablehlo(
+    function: Callable[..., Sequence[Value]], arguments: Sequence[tuple[str, Sequence[int]]]
+) -> bytes:
+    """Bytecode whose `main` is `function`, of arguments with these types and shapes."""
+
+    def main(*values: Value) -> tuple[Value, ...]:
+        return tuple(function(*values))
+
+    with _tracing():
+        types = [
+            jax.ShapeDtypeStruct(tuple(shape), dtypes.named(dtype).numpy)
+            for dtype, shape in arguments
+        ]
+        traced = jax.jit(main, keep_unused=True).trace(*types)
+        return mlir.to_bytecode(traced.lower(lowering_platforms=("cpu",)).compiler_ir())

@@ -1,0 +1,77 @@
+"""transformers as the reference. This file imports no framework until it is asked a question."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from hloflow.spec.dtypes import Arrays
+from hloflow.spec.sizes import MIB
+from hloflow.storage.checkpoint_torch import is_zip
+from hloflow.storage.tensors import LazyTensor, RawTensor
+from hloflow.tasks.read.model import Query, Reference
+from hloflow.tasks.read.pytorch.exported import Exported
+from hloflow.tasks.read.pytorch.source import Source
+
+BLOCK_ELEMENTS = 4 * MIB
+"""How much of a weight is read, cast and multiplied at a time."""
+
+
+def peak_bytes(exported: Exported, stored: Mapping[str, LazyTensor], *, adapted: bool) -> int:
+    """An upper bound on the memory that weights take while the reference runs.
+
+    A linear layer's weight is only ever held a block at a time, but nothing short of running the
+    model says which weights those are. So the bound is the largest parameter in f32 beside its
+    stored and shipped forms, and the blocks in flight.
+    """
+    largest = exported.largest_parameter
+    block = min(largest, BLOCK_ELEMENTS) * (48 if adapted else 24)
+    buffers = 3 * sum(len(buffer.data) for buffer in exported.buffers)
+    held = {each.file for each in stored.values() if isinstance(each, RawTensor)}
+    # PyTorch can't map its format of before 1.6, so it loads such a file whole.
+    unmapped = sum(f.size for f in held if not f.url.endswith(".safetensors") and not is_zip(f))
+    return largest * (8 if exported.ties else 4) + block + buffers + unmapped
+
+
+@dataclass(frozen=True)
+class TransformersReference(Reference):
+    """The model as `from_pretrained` loads it, with each weight read only while it is in use."""
+
+    source: Source
+    dtype: str
+    """The type that the model computes in."""
+    cast_to: str | None
+    """The type that every weight is rounded to, if they don't ship as they are stored."""
+    layers: tuple[str, ...]
+    weights: tuple[str, ...]
+    """The checkpoint's keys that `checksums` reports."""
+    buffers: tuple[str, ...]
+    versions: Mapping[str, str]
+    memory: int
+
+    @property
+    def description(self) -> str:
+        merged = ", and the LoRA adapter merged by PyTorch" if self.source.adapter else ""
+        return (
+            f"transformers {self.versions['transformers']} on PyTorch {self.versions['torch']}, "
+            f"loaded by from_pretrained, with eager attention{merged}"
+        )
+
+    @property
+    def peak_bytes(self) -> int:
+        return self.memory
+
+    def answer(self, queries: Sequence[Query]) -> list[Arrays]:
+        from hloflow.tasks.read.pytorch.streamed.forward import answer
+        from hloflow.tasks.read.pytorch.streamed.loading import loaded
+
+        with loaded(self.source, self.dtype, self.cast_to) as (model, _):
+            return answer(model, self.layers, queries)
+
+    def checksums(self) -> dict[str, str]:
+        from hloflow.tasks.read.pytorch.streamed.deferred import checksum
+        from hloflow.tasks.read.pytorch.streamed.loading import loaded
+
+        with loaded(self.source, self.dtype, self.cast_to) as (model, stored):
+            weights = {key: checksum(stored[key]) for key in self.weights if key in stored}
+            return weights | {name: checksum(model.get_buffer(name)) for name in self.buffers}

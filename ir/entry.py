@@ -1,0 +1,127 @@
+"""Making a module's entry function its one public `main`, callable with plain tensors."""
+
+from __future__ import annotations
+
+from jaxlib.mlir import ir
+
+from hloflow.ir import constants, editing, mlir, scalars
+from hloflow.ir.mlir import Module, Op
+from hloflow.spec.errors import InputError, did_you_mean, some
+
+_DONATIONS = ("tf.aliasing_output", "jax.buffer_donor")
+
+
+def choose_entry(module: Module, wanted: str | None, name: str) -> str:
+    defined = {key: op for key, op in mlir.functions(module).items() if len(op.regions[0].blocks)}
+    if not defined:
+        raise InputError(f"{name} defines no function", "Export a module with a func.func in it.")
+    if wanted:
+        wanted = wanted.removeprefix("@")
+        if wanted in defined:
+            return wanted
+        raise InputError(
+            f"{name} has no function {wanted}; it has {some(defined, 10)}",
+            did_you_mean(wanted, defined) or "Name one of them with --entry.",
+        )
+    if mlir.ENTRY in defined:
+        return mlir.ENTRY
+    candidates = [key for key, op in defined.items() if _is_public(op)] or list(defined)
+    if len(candidates) > 1:
+        used = {callee for op in mlir.walk(module.operation) for callee in callees(op)}
+        candidates = [key for key in candidates if key not in used] or candidates
+    if len(candidates) > 1:
+        raise InputError(
+            f"{name} has no clear entry function: there is no main, and any of "
+            f"{some(candidates, 10)} could be it",
+            f"Choose one with --entry, as in --entry {candidates[0]}.",
+        )
+    return candidates[0]
+
+
+def callees(op: Op) -> list[str]:
+    """The functions that one op refers to."""
+    if op.name == "func.call":
+        return [op.attributes["callee"].value]
+    if op.name == "stablehlo.composite":
+        return [op.attributes["decomposition"].value]
+    if op.name == "stablehlo.custom_call" and "called_computations" in op.attributes:
+        return [symbol.value for symbol in op.attributes["called_computations"]]
+    return []
+
+
+def _is_public(function: Op) -> bool:
+    attributes = function.attributes
+    return "sym_visibility" not in attributes or attributes["sym_visibility"].value == "public"
+
+
+def make_main(module: Module, entry: str, name: str) -> Op:
+    """Rename `entry` to `main`, and drop the functions that it never reaches."""
+    functions = mlir.functions(module)
+    for key, function in functions.items():
+        visibility = "public" if key == entry else "private"
+        function.attributes["sym_visibility"] = ir.StringAttr.get(visibility)
+    if entry != mlir.ENTRY:
+        if mlir.ENTRY in functions:
+            _rename(module, functions[mlir.ENTRY], max(functions, key=len) + "_main")
+        _rename(module, functions[entry], mlir.ENTRY)
+    mlir.run_passes(module, "symbol-dce")
+    for key, function in mlir.functions(module).items():
+        if len(function.regions[0].blocks) != 1:
+            cause = "branches between blocks" if len(function.regions[0].blocks) else "has no body"
+            raise InputError(
+                f"the function {key} of {name} {cause}, so it isn't StableHLO that XLA runs",
+                "Export one whole module, with stablehlo.if and stablehlo.while for control flow.",
+            )
+        _end_with_return(function, key, name)
+    main = functions[entry]
+    # The caller's buffers are never given up, and stages have other results to alias.
+    attributes = [
+        {key: value for key, value in listed.items() if key not in _DONATIONS}
+        for listed in editing.argument_attributes(main)
+    ]
+    editing.refresh_signature(main, attributes)
+    return main
+
+
+def _rename(module: Module, function: Op, new: str) -> None:
+    old = function.attributes["sym_name"].value
+    for op in mlir.functions(module).values():
+        ir.SymbolTable.replace_all_symbol_uses(old, new, op)
+    function.attributes["sym_name"] = ir.StringAttr.get(new)
+
+
+def _end_with_return(function: Op, key: str, name: str) -> None:
+    """Elixir Nx ends its functions with `stablehlo.return`, whose types nothing verifies."""
+    last = editing.terminator(mlir.body(function))
+    if last.name == "func.return":
+        return
+    declared = list(function.attributes["function_type"].value.results)
+    if last.name != "stablehlo.return" or [value.type for value in last.operands] != declared:
+        raise InputError(
+            f"the function {key} of {name} doesn't return what its type says",
+            "Correct its last line, or export it again.",
+        )
+    editing.insert(last, "func.return", [], last.operands)
+    last.erase()
+
+
+def takes_platform_index(main: Op) -> bool:
+    first = next(iter(editing.argument_attributes(main)), {})
+    return "_platform_index" in str(first.get("jax.global_constant"))
+
+
+def fix_platform(main: Op, index: int, name: str) -> None:
+    """Replace the first argument of a module that was exported for several platforms."""
+    block = mlir.body(main)
+    attributes = editing.argument_attributes(main)
+    if not attributes or not scalars.is_integer_scalar(block.arguments[0].type):
+        raise InputError(
+            f"{name} is for several platforms, but its module takes no platform index",
+            "Export it again.",
+        )
+    argument = block.arguments[0]
+    first = block.operations[0].operation
+    constant = constants.insert_constant(first, f"dense<{index}> : {argument.type}")
+    argument.replace_all_uses_with(constant.result)
+    block.erase_argument(0)
+    editing.refresh_signature(main, attributes[1:])

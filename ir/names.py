@@ -1,0 +1,102 @@
+"""The names that a module gives its arguments and results."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+
+from jaxlib.mlir import ir
+
+from hloflow.ir import editing, mlir
+from hloflow.ir.mlir import Module, Op, Value
+
+_NAME_ATTRIBUTES = (
+    "jax.arg_info",
+    "jax.result_info",
+    "mhlo.name",
+    "torch.name",
+    "iree.abi.name",
+    "onnx.name",
+    "ml_program.identifier",
+    "tf._user_specified_name",
+    "tf_saved_model.index_path",
+)
+_PATH_PART = re.compile(r"""[^\[\]'"./]+""")
+_JAX_WRAPPED = "_wrapped_jax_export_main"
+
+
+def path_of(name: str) -> tuple[str, ...]:
+    """The parts of `a['b'][0]`, `a.b.0` or `a/b/0`."""
+    return tuple(_PATH_PART.findall(name))
+
+
+def _name_among(attributes: editing.Attributes) -> str | None:
+    for key in _NAME_ATTRIBUTES:
+        found = attributes.get(key)
+        parts = list(found) if isinstance(found, ir.ArrayAttr) else [found]
+        if parts and all(isinstance(part, ir.StringAttr) for part in parts):
+            return ".".join(part.value_bytes.decode(errors="replace") for part in parts) or None
+    return None
+
+
+def argument_names(module: Module) -> list[str | None]:
+    """The name of each argument of `main`, where it has one."""
+    functions = mlir.functions(module)
+    names = _own_names(functions[mlir.ENTRY])
+    if _JAX_WRAPPED in functions:
+        # jax.export's wrapper has nameless arguments, and hands them to the function with names.
+        inner = _own_names(functions[_JAX_WRAPPED])
+        for position, argument in enumerate(mlir.body(functions[mlir.ENTRY]).arguments):
+            handed = _wrapped_position(argument)
+            if handed is not None and not names[position]:
+                names[position] = inner[handed]
+    return names
+
+
+def _wrapped_position(argument: Value) -> int | None:
+    for user, position in editing.users(argument):
+        if user.name == "func.call" and user.attributes["callee"].value == _JAX_WRAPPED:
+            return position
+    return None
+
+
+def _own_names(function: Op) -> list[str | None]:
+    pairs = zip(mlir.body(function).arguments, editing.argument_attributes(function), strict=True)
+    return [_name_among(listed) or editing.name_in(value.location) for value, listed in pairs]
+
+
+def result_names(function: Op) -> list[str | None]:
+    """The name of each result: `logits` for JAX's `result['logits']`, and none for `result[0]`."""
+    names = []
+    for attributes in editing.result_attributes(function):
+        name = _name_among(attributes)
+        if name and "jax.result_info" in attributes:
+            path = path_of(re.sub(r"^result(?=$|[\[.])", "", name))
+            name = None if all(part.isdecimal() for part in path) else ".".join(path)
+        names.append(name)
+    return names
+
+
+class UniqueNames:
+    """Hands out names, with a number added to one that is taken."""
+
+    def __init__(self, taken: Iterable[str] = ()) -> None:
+        self._uses = dict.fromkeys(taken, 0)
+
+    def claim(self, wanted: str) -> str:
+        name = wanted
+        while name in self._uses:
+            self._uses[wanted] += 1
+            name = f"{wanted}_{self._uses[wanted]}"
+        self._uses[name] = 0
+        return name
+
+
+def complete(names: Sequence[str | None], fallbacks: Sequence[str]) -> list[str]:
+    """Distinct names. One that several values share names none of them."""
+    counts: dict[str | None, int] = {}
+    for name in names:
+        counts[name] = counts.get(name, 0) + 1
+    own = [name if counts[name] == 1 else None for name in names]
+    unique = UniqueNames(name for name in own if name)
+    return [name or unique.claim(other) for name, other in zip(own, fallbacks, strict=True)]

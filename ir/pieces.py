@@ -1,0 +1,268 @@
+"""A function as small programs to run in turn, for a reference that can't hold all its weights.
+
+This shares nothing with the cutter: a piece ends wherever its weights reach a fixed budget, and a
+loop over stacked weights stays a loop, for the host to drive.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from jaxlib.mlir import ir
+
+from hloflow.ir import editing, mlir, scalars, stacks
+from hloflow.ir.mlir import Module, Op, Value
+from hloflow.spec import dtypes
+
+# Cheap ops on weights and constants are redone in each piece that needs them. An export may do
+# all of them first, and their results would then all be held at once.
+_REDONE = scalars.ARITHMETIC | {"stablehlo.transpose", "stablehlo.iota", "stablehlo.slice"}
+_LONGEST_REDONE_CHAIN = 6
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A module of `inputs`, then a flag and a value to carry on from for each of `overridable`."""
+
+    module: bytes = field(repr=False)
+    inputs: tuple[int, ...]
+    overridable: tuple[int, ...]
+    outputs: tuple[int, ...]
+    """As computed, before any override."""
+
+
+@dataclass(frozen=True)
+class Row:
+    """`inputs[0][i:i + 1]` of a weight, where `i` is `fixed` or else `inputs[1]`."""
+
+    inputs: tuple[int, ...]
+    outputs: tuple[int]
+    fixed: int | None
+
+
+@dataclass(frozen=True)
+class Loop:
+    """A `while`. Its operands come first in `inputs`, then what its regions capture."""
+
+    probe: str
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    condition: Program
+    body: Program
+
+
+@dataclass(frozen=True)
+class Program:
+    """One block. Values are numbered across all the blocks of a function."""
+
+    arguments: tuple[int, ...]
+    steps: tuple[Piece | Row | Loop, ...]
+    results: tuple[int, ...]
+    labels: dict[int, str]
+    """The watched values' probes; in a loop's body, without the loop's name and the iteration."""
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """How to split a function."""
+
+    weights: Collection[int]
+    """The positions of the arguments that are weights."""
+    loops: Collection[str]
+    """The probes of the loops that the host drives."""
+    watched: Collection[str]
+    overridden: Collection[str]
+    budget: int
+    """The bytes of weights at which a piece ends."""
+
+
+def split(module: Module, wishes: Wishes) -> Program:
+    block = mlir.body(mlir.functions(module)[mlir.ENTRY])
+    weights = {block.arguments[position] for position in wishes.weights}
+    return _Splitter(module, wishes, weights).program(block, wishes.watched, wishes.overridden)
+
+
+def _within(loop: str, probes: Collection[str]) -> set[str]:
+    return {probe.split(".")[2] for probe in probes if probe.startswith(f"{loop}.")}
+
+
+@dataclass
+class _Group:
+    """The ops of a piece that is being gathered."""
+
+    ops: dict[Op, None] = field(default_factory=dict)
+    defined: set[Value] = field(default_factory=set)
+    inputs: dict[Value, None] = field(default_factory=dict)
+    weight_bytes: int = 0
+    shown: dict[Value, None] = field(default_factory=dict)
+    """What it must return whether or not a later piece takes it."""
+
+
+class _Splitter:
+    def __init__(self, module: Module, wishes: Wishes, weights: set[Value]) -> None:
+        self._wishes = wishes
+        self._whole = set(weights)
+        self._weights = set(weights)
+        self._redone: dict[Value, int] = {}
+        self._numbers: dict[Value, int] = {}
+        main = mlir.functions(module)[mlir.ENTRY]
+        self._symbols = [op for op in mlir.operations(module.body) if op != main]
+
+    def _number(self, values: Any) -> tuple[int, ...]:
+        return tuple(self._numbers.setdefault(value, len(self._numbers)) for value in values)
+
+    def program(self, block: Any, watched: Collection[str], overridden: Collection[str]) -> Program:
+        *ops, last = mlir.operations(block)
+        steps: list[_Group | Row | Loop] = [group := _Group()]
+        labels: dict[Value, str] = {}
+        open_tuples = 0
+        for position, op in enumerate(ops):
+            top = editing.PROBE in op.attributes
+            probe = op.attributes[editing.PROBE].value if top else str(position)
+            named = {value: f"{probe}#{k}" for k, value in enumerate(op.results)}
+            shown = {v: n for v, n in named.items() if n in watched and _can_cross(v)}
+            labels.update(shown)
+            free = editing.free_values(op)
+            if not open_tuples and (hosted := self._hosted(op, probe)):
+                self._provide(group, op.operands)
+                steps += [hosted, group := _Group()]
+            elif shown or not self._set_aside(op, free):
+                more = self._weight_bytes(self._reach(free, group)[1])
+                full = more and group.weight_bytes + more > self._wishes.budget
+                if full and group.weight_bytes and not open_tuples:
+                    steps.append(group := _Group())
+                self._add(group, free, op)
+                group.shown.update(dict.fromkeys(shown))
+            # A tuple can't be handed from one program to another.
+            open_tuples += sum(len(editing.users(v)) for v in op.results if _is_tuple(v))
+            if open_tuples:
+                operands = (v for inner in editing.with_nested(op) for v in inner.operands)
+                open_tuples -= sum(_is_tuple(v) and v in free for v in operands)
+        self._provide(group, last.operands)
+        results = self._number(last.operands)
+        taken = set(results)
+        for step in steps:
+            taken.update(self._number(step.inputs) if isinstance(step, _Group) else step.inputs)
+        overridable = {
+            v for v, n in labels.items() if n in overridden and editing.static_type(v.type)
+        }
+        built = [self._piece(s, taken, overridable) if isinstance(s, _Group) else s for s in steps]
+        return Program(
+            self._number(block.arguments),
+            tuple(step for step in built if step),
+            results,
+            dict(zip(self._number(labels), labels.values(), strict=True)),
+        )
+
+    def _hosted(self, op: Op, probe: str) -> Row | Loop | None:
+        if stacks.takes_one_row(op) and op.operands[0] in self._whole:
+            self._weights.add(op.result)
+            inputs, (output,) = self._number(list(op.operands)[:2]), self._number(op.results)
+            return Row(inputs, (output,), stacks.fixed_row(op))
+        if op.name != "stablehlo.while" or probe not in self._wishes.loops:
+            return None
+        carried = {a for a, start in stacks.unchanged_carries(op).items() if start in self._whole}
+        self._whole |= carried
+        self._weights |= carried
+        watched, overridden = self._wishes.watched, self._wishes.overridden
+        condition = self.program(mlir.body(op), (), ())
+        body = self.program(
+            stacks.loop_body(op), _within(probe, watched), _within(probe, overridden)
+        )
+        captured = self._reach(editing.free_values(op), _Group())[1]
+        inputs = self._number([*op.operands, *captured])
+        return Loop(probe, inputs, self._number(op.results), condition, body)
+
+    def _set_aside(self, op: Op, free: Sequence[Value]) -> bool:
+        """Note an op as one to redo wherever it is needed, if it is."""
+        if op.name not in _REDONE or not all(v in self._redone or v in self._weights for v in free):
+            return False
+        depth = 1 + max((self._redone.get(value, 0) for value in free), default=0)
+        if depth <= _LONGEST_REDONE_CHAIN:
+            self._redone[op.result] = depth
+        return depth <= _LONGEST_REDONE_CHAIN
+
+    def _reach(self, values: Any, group: _Group) -> tuple[dict[Op, None], dict[Value, None]]:
+        """The ops to redo, and the new inputs, that would give `group` these values."""
+        ops: dict[Op, None] = {}
+        inputs: dict[Value, None] = {}
+
+        def visit(value: Value) -> None:
+            if value in group.defined or value in group.inputs:
+                return
+            if value not in self._redone:
+                inputs[value] = None
+            elif (op := value.owner.operation) not in ops:
+                for operand in op.operands:
+                    visit(operand)
+                ops[op] = None
+
+        for value in values:
+            visit(value)
+        return ops, inputs
+
+    def _weight_bytes(self, values: Collection[Value]) -> int:
+        types = (editing.static_type(value.type) for value in values if value in self._weights)
+        return sum(dtypes.byte_size(*typed) for typed in types if typed)
+
+    def _add(self, group: _Group, values: Any, op: Op | None = None) -> None:
+        ops, inputs = self._reach(values, group)
+        if op is not None:
+            ops[op] = None
+        group.ops.update(ops)
+        group.defined.update(result for added in ops for result in added.results)
+        group.inputs.update(inputs)
+        group.weight_bytes += self._weight_bytes(inputs)
+
+    def _provide(self, group: _Group, values: Any) -> None:
+        """Have `group` compute, for the host, those of `values` that nothing else does."""
+        wanted = [value for value in values if value in self._redone]
+        self._add(group, wanted)
+        group.shown.update(dict.fromkeys(wanted))
+
+    def _piece(self, group: _Group, taken: set[int], overridable: set[Value]) -> Piece | None:
+        results = [result for op in group.ops for result in op.results]
+        outputs = [v for v in results if v in group.shown or self._numbers.get(v) in taken]
+        if not outputs:
+            return None
+        module = ir.Module.parse("func.func public @main() { return }")
+        main = mlir.functions(module)[mlir.ENTRY]
+        block = mlir.body(main)
+        end = editing.terminator(block)
+        point, unknown = ir.InsertionPoint(end), ir.Location.unknown()
+        values = {value: block.add_argument(value.type, unknown) for value in group.inputs}
+        computed = {}
+        for op in group.ops:
+            copy = editing.clone(op, point, values)
+            if editing.PROBE in copy.attributes:
+                del copy.attributes[editing.PROBE]
+            for value in op.results:
+                computed[value] = values[value]
+                if value in overridable:
+                    flag = block.add_argument(mlir.tensor_type("bool", ()), unknown)
+                    choices = [flag, block.add_argument(value.type, unknown), values[value]]
+                    values[value] = editing.insert(
+                        end, "stablehlo.select", [value.type], choices
+                    ).result
+        editing.insert(end, "func.return", [], [computed[value] for value in outputs])
+        end.erase()
+        editing.refresh_signature(main)
+        for symbol in self._symbols:
+            symbol.clone(ip=ir.InsertionPoint(main))
+        mlir.run_passes(module, "symbol-dce,strip-debuginfo")
+        return Piece(
+            mlir.to_bytecode(module),
+            self._number(group.inputs),
+            self._number(value for value in results if value in overridable),
+            self._number(outputs),
+        )
+
+
+def _is_tuple(value: Value) -> bool:
+    return isinstance(value.type, ir.TupleType)
+
+
+def _can_cross(value: Value) -> bool:
+    return bool(editing.static_type(value.type)) or str(value.type) == "!stablehlo.token"

@@ -1,0 +1,73 @@
+"""Finding which values an integer input may take, from what it indexes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from jaxlib.mlir.dialects import stablehlo
+
+from hloflow.ir import editing, stacks
+from hloflow.ir.mlir import Op, Value
+
+_VIEWS = frozenset(
+    f"stablehlo.{name}"
+    for name in ("broadcast_in_dim", "dynamic_broadcast_in_dim", "convert", "reshape")
+)
+_FIRST_OPERAND_PASSES = _VIEWS | {
+    "sdy.sharding_constraint",
+    *(f"stablehlo.{name}" for name in ("dynamic_reshape", "dynamic_slice", "real_dynamic_slice")),
+    *(f"stablehlo.{name}" for name in ("gather", "pad", "reverse", "slice", "transpose")),
+}
+_ANY_OPERAND_PASSES = frozenset(
+    f"stablehlo.{name}" for name in ("clamp", "concatenate", "maximum", "minimum")
+)
+
+
+def index_limit(argument: Value) -> int | None:
+    """The size of the smallest table that `argument` indexes, if it indexes any."""
+    limits: list[int] = []
+    pending, seen = [argument], {argument}
+    while pending:
+        for op, position in editing.users(pending.pop()):
+            limits += _limits(op, position)
+            reached = [value for value in _passed_on(op, position) if value not in seen]
+            seen.update(reached)
+            pending += reached
+    # An index into an axis that is taken whole is clamped to 0, whatever it is.
+    return min((limit for limit in limits if limit > 1), default=None)
+
+
+def _passed_on(op: Op, position: int) -> list[Value]:
+    name = op.name
+    if name == "stablehlo.while":
+        return [stacks.loop_body(op).arguments[position]]
+    if name == "stablehlo.optimization_barrier":
+        return [op.results[position]]
+    passes = (
+        name in _ANY_OPERAND_PASSES
+        or (name in _FIRST_OPERAND_PASSES and not position)
+        or (name == "stablehlo.select" and position > 0)
+        or (
+            name == "stablehlo.custom_call"
+            and op.attributes["call_target_name"].value == "Sharding"
+        )
+    )
+    return list(op.results) if passes else []
+
+
+def _limits(op: Op, position: int) -> Iterator[int]:
+    if op.name in ("stablehlo.gather", "stablehlo.dynamic_gather") and position == 1:
+        numbers = stablehlo.GatherDimensionNumbers(op.attributes["dimension_numbers"])
+        sizes = list(op.attributes["slice_sizes"]) if op.name == "stablehlo.gather" else None
+        for axis in numbers.start_index_map:
+            yield op.operands[0].type.shape[axis] - (sizes[axis] if sizes else 1) + 1
+    elif op.name == "stablehlo.dynamic_slice" and position > 0:
+        yield op.operands[0].type.shape[position - 1] - op.result.type.shape[position - 1] + 1
+    elif op.name == "stablehlo.dynamic_update_slice" and position > 1:
+        yield op.result.type.shape[position - 2] - op.operands[1].type.shape[position - 2] + 1
+    elif op.name == "stablehlo.compare" and "EQ" in str(op.attributes["comparison_direction"]):
+        other = editing.producer(op.operands[1 - position])
+        while other is not None and other.name in _VIEWS:
+            other = editing.producer(other.operands[0])
+        if other is not None and other.name == "stablehlo.iota":
+            yield other.result.type.shape[other.attributes["iota_dimension"].value]

@@ -1,0 +1,143 @@
+"""The arrays of an Orbax checkpoint, read lazily through tensorstore. Orbax itself isn't needed."""
+
+from __future__ import annotations
+
+import posixpath
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from hloflow.spec import digests, dtypes
+from hloflow.spec.dtypes import Array
+from hloflow.spec.errors import InputError, missing_extra, some
+from hloflow.spec.sizes import MIB
+from hloflow.storage import files
+from hloflow.storage.backend import FileInfo
+from hloflow.storage.tensors import LazyTensor, as_bytes
+
+_TREE = "_METADATA"
+_DATABASE = "manifest.ocdbt"
+_ARRAY_FILES = {".zarray": "zarr", "zarr.json": "zarr3"}
+_USUAL_ITEMS = ("params", "default", "state", "pytree", "items")
+_BLOCK_BYTES = 32 * MIB
+_UNFINISHED = ".orbax-checkpoint-tmp"
+
+
+@contextmanager
+def _tensorstore(folder: str) -> Iterator[Any]:
+    try:
+        import tensorstore
+    except ImportError:
+        raise missing_extra("orbax", "Reading an Orbax checkpoint") from None
+    try:
+        yield tensorstore
+    except ValueError as error:
+        raise InputError(
+            f"the Orbax checkpoint {folder} can't be read: {str(error).partition(' [')[0][:300]}",
+            "It is incomplete or damaged. Copy or save it again.",
+        ) from None
+
+
+def _key_value_store(folder: str, database: bool, path: str) -> dict[str, Any]:
+    base: dict[str, Any] = {"driver": "file", "path": f"{folder}/"}
+    if files.is_remote(folder):
+        bucket, _, prefix = folder.partition("://")[2].partition("/")
+        driver = {"gs": "gcs"}.get(files.scheme(folder), files.scheme(folder))
+        base = {"driver": driver, "bucket": bucket, "path": f"{prefix}/"}
+    if database:
+        return {"driver": "ocdbt", "base": base, "path": path}
+    return base | {"path": base["path"] + path}
+
+
+@dataclass(frozen=True)
+class OrbaxTensor(LazyTensor):
+    """Consecutive rows of one array."""
+
+    folder: str
+    version: str
+    """A digest of the folder's listing, which changes when the checkpoint does."""
+    database: bool
+    driver: str
+    path: str
+    first_row: int = 0
+
+    def rows(self, start: int, stop: int) -> OrbaxTensor:
+        shape = (stop - start, *self.shape[1:])
+        return replace(self, shape=shape, first_row=self.first_row + start)
+
+    def open(self, tensorstore: Any) -> Any:
+        spec = {
+            "driver": self.driver,
+            "kvstore": _key_value_store(self.folder, self.database, f"{self.path}/"),
+            # Otherwise a lost chunk reads as zeros.
+            "fill_missing_data_reads": False,
+        }
+        return tensorstore.open(spec, read=True).result()
+
+    def chunks(self) -> Iterator[memoryview]:
+        if not self.nbytes:
+            return
+        with _tensorstore(self.folder) as tensorstore:
+            store = self.open(tensorstore)
+            if not self.shape:
+                yield as_bytes(np.asarray(store.read().result()))
+                return
+            # A stored chunk is decoded whole whatever part is asked for, so take whole ones.
+            height = store.chunk_layout.read_chunk.shape[0]
+            step = max(_BLOCK_BYTES // (self.nbytes // self.shape[0] * height), 1) * height
+            start, stop = self.first_row, self.first_row + self.shape[0]
+            while start < stop:
+                end = min(start - start % step + step, stop)
+                block = as_bytes(store[start:end].read().result())
+                for offset in range(0, len(block), files.CHUNK_BYTES):
+                    yield block[offset : offset + files.CHUNK_BYTES]
+                start = end
+
+    def read_at_once(self) -> Array:
+        with _tensorstore(self.folder) as tensorstore:
+            return np.asarray(self.open(tensorstore).read().result())
+
+
+def find_tree(url: str, listed: Mapping[str, FileInfo]) -> str | None:
+    """The folder of the arrays: `url` itself, or its one item, or its one step's."""
+    marks = (posixpath.split(name) for name in listed if _UNFINISHED not in name)
+    folders = sorted({folder for folder, name in marks if name == _TREE})
+    if "" in folders:
+        return url
+    if len(folders) > 1 and len({posixpath.dirname(folder) for folder in folders}) == 1:
+        folders = [f for f in folders if posixpath.basename(f) in _USUAL_ITEMS] or folders
+    if len(folders) > 1:
+        raise InputError(
+            f"{url} holds several Orbax checkpoints: {some(folders)}",
+            f"Name the one to read, as in --checkpoint {files.join(url, folders[-1])}",
+        )
+    return files.join(url, folders[0]) if folders else None
+
+
+def read_orbax(folder: str) -> dict[str, LazyTensor]:
+    """The arrays under the names that Orbax stores them by: their paths, joined with dots."""
+    listed = files.list_files(folder)
+    version = digests.digest_of([(name, info.size, info.version) for name, info in listed.items()])
+    database = _DATABASE in listed
+    tensors: dict[str, LazyTensor] = {}
+    with _tensorstore(folder) as tensorstore:
+        keys = list(listed)
+        if database:
+            opened = tensorstore.KvStore.open(_key_value_store(folder, True, "")).result()
+            keys = sorted(key.decode() for key in opened.list().result())
+        for path, name in map(posixpath.split, keys):
+            if name not in _ARRAY_FILES:
+                continue
+            untyped = OrbaxTensor("", (), folder, version, database, _ARRAY_FILES[name], path)
+            store = untyped.open(tensorstore)
+            if (dtype := store.dtype.name) in dtypes.BY_NAME:
+                tensors[path] = replace(untyped, dtype=dtype, shape=tuple(store.shape))
+    if not tensors:
+        raise InputError(
+            f"the Orbax checkpoint {folder} holds no arrays",
+            "It is incomplete. Copy all of the folder, or save it again.",
+        )
+    return tensors

@@ -1,0 +1,127 @@
+"""Lazy tensors whose bytes are written otherwise than they lie in memory."""
+
+from __future__ import annotations
+
+import binascii
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from hloflow.spec import dtypes
+from hloflow.spec.errors import InputError
+from hloflow.storage import files
+from hloflow.storage.backend import FileInfo
+from hloflow.storage.tensors import LazyTensor, as_bytes
+
+_HEX_DIGITS = b"0123456789abcdefABCDEF"
+_STEP_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class HexTensor(LazyTensor):
+    """Two hexadecimal digits a byte."""
+
+    file: FileInfo
+    offset: int
+
+    def chunks(self) -> Iterator[memoryview]:
+        position = self.offset
+        for digits in files.read_chunks(self.file.url, self.offset, 2 * self.nbytes):
+            try:
+                decoded = binascii.a2b_hex(digits)
+            except binascii.Error:
+                good = len(digits) - len(bytes(digits).lstrip(_HEX_DIGITS))
+                raise InputError(
+                    f"{self.file.url} is damaged at byte {position + good}: "
+                    "a constant holds something that isn't a hexadecimal digit",
+                    "Export or fetch it again.",
+                ) from None
+            position += len(digits)
+            yield memoryview(decoded)
+
+    def rows(self, start: int, stop: int) -> HexTensor:
+        skipped = 2 * start * dtypes.byte_size(self.dtype, self.shape[1:])
+        return replace(self, shape=(stop - start, *self.shape[1:]), offset=self.offset + skipped)
+
+
+@dataclass(frozen=True)
+class BitTensor(LazyTensor):
+    """Booleans packed eight to a byte, low bit first."""
+
+    packed: LazyTensor
+
+    def chunks(self) -> Iterator[memoryview]:
+        left, step = self.nbytes, _STEP_BYTES // 8
+        for chunk in self.packed.chunks():
+            for start in range(0, len(chunk), step):
+                packed = np.frombuffer(chunk[start : start + step], np.uint8)
+                bits = np.unpackbits(packed, bitorder="little")[:left]
+                left -= len(bits)
+                yield as_bytes(bits)
+
+
+@dataclass(frozen=True)
+class NarrowTensor(LazyTensor):
+    """Elements of under eight bits, a byte each, whose unused bits may hold anything."""
+
+    source: LazyTensor
+
+    def chunks(self) -> Iterator[memoryview]:
+        mask = (1 << dtypes.named(self.dtype).bits) - 1
+        for chunk in self.source.chunks():
+            values = np.frombuffer(chunk, np.uint8)
+            yield as_bytes(values != 0 if self.dtype == "bool" else values & mask)
+
+    def rows(self, start: int, stop: int) -> NarrowTensor:
+        source = self.source.rows(start, stop)
+        return replace(self, shape=source.shape, source=source)
+
+
+def with_clear_high_bits(tensor: LazyTensor) -> LazyTensor:
+    narrow = dtypes.named(tensor.dtype).bits < 8
+    return NarrowTensor(tensor.dtype, tensor.shape, tensor) if narrow else tensor
+
+
+@dataclass(frozen=True)
+class SplatTensor(LazyTensor):
+    """One element, repeated."""
+
+    element: bytes
+
+    def chunks(self) -> Iterator[memoryview]:
+        block = memoryview(self.element * min(math.prod(self.shape), 1 << 18))
+        for start in range(0, self.nbytes, len(block) or 1):
+            yield block[: self.nbytes - start]
+
+    def rows(self, start: int, stop: int) -> SplatTensor:
+        return replace(self, shape=(stop - start, *self.shape[1:]))
+
+
+@dataclass(frozen=True)
+class ExactTensor(LazyTensor):
+    """Another tensor in another element type, which must hold each of its values exactly."""
+
+    source: LazyTensor
+    name: str
+
+    def chunks(self) -> Iterator[memoryview]:
+        old, new = dtypes.named(self.source.dtype).numpy, dtypes.named(self.dtype).numpy
+        for chunk in self.source.chunks():
+            values = np.frombuffer(chunk, old)
+            with np.errstate(all="ignore"):
+                converted = values.astype(new)
+                same = (converted.astype(old) == values) & ((converted < 0) == (values < 0))
+                lost = values[~same & (values == values)]
+            if lost.size:
+                raise InputError(
+                    f"{self.name} is {self.source.dtype} in the checkpoint, and the module takes "
+                    f"{self.dtype}, which can't hold its value {lost[0]}",
+                    "Save the checkpoint in the module's type, or round floats with --dtype.",
+                )
+            yield as_bytes(converted)
+
+    def rows(self, start: int, stop: int) -> ExactTensor:
+        source = self.source.rows(start, stop)
+        return replace(self, shape=source.shape, source=source)

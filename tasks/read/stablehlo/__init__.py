@@ -1,0 +1,1 @@
+"""StableHLO exports, in any of their files and containers."""

@@ -1,0 +1,142 @@
+"""Telling sources apart by their content, and finding the module in each."""
+
+from __future__ import annotations
+
+import codecs
+import gzip
+import os
+import re
+import zlib
+from collections.abc import Iterator
+
+from hloflow.spec import digests
+from hloflow.spec.errors import InputError, some
+from hloflow.storage import files
+from hloflow.storage.backend import FileInfo
+from hloflow.storage.safetensors_format import refuse_lfs_pointer
+from hloflow.storage.spans import Span
+from hloflow.tasks.read.model import Request
+from hloflow.tasks.read.stablehlo import jax_export, saved_model
+from hloflow.tasks.read.stablehlo.source import Source
+
+_GZIP = b"\x1f\x8b"
+_BYTECODE = b"ML\xefR"
+_UTF16 = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+_HEAD_BYTES = 1 << 16
+_COMMENTS = re.compile(rb"(?:\s++|//[^\n]*+)*+")
+_MLIR_START = re.compile(rb'module\b|"?[a-z_]+\.[a-z_]|[#!][\w$.-]+\s*=|\{-#|%|\Z')
+_WEIGHTS_ONLY = (
+    "Weights alone aren't a program. Pass a StableHLO module, and these as --checkpoint."
+)
+_KINDS_WE_READ = (
+    "A source is StableHLO text or bytecode, a jax.export artifact, a SavedModel, "
+    "a Hugging Face model or a bundle."
+)
+_FOREIGN = (
+    (re.compile(rb"\s*HloModule"), "XLA's HLO text", "Export StableHLO: lowered.as_text() in JAX."),
+    (re.compile(rb".{8}\{\"", re.DOTALL), "a safetensors file", _WEIGHTS_ONLY),
+    (re.compile(rb"\x93NUMPY"), "a NumPy array", _WEIGHTS_ONLY),
+    (re.compile(rb"PK\x03\x04"), "a zip archive (npz, PyTorch or Keras)", _KINDS_WE_READ),
+    (re.compile(rb"GGUF"), "a GGUF file", _KINDS_WE_READ),
+    (re.compile(rb".{4}TFL3", re.DOTALL), "a TensorFlow Lite model", _KINDS_WE_READ),
+    (re.compile(rb"(?i)\s*<(!doctype|html)"), "a web page", "Download the raw file."),
+)
+
+
+def open_source(request: Request) -> Source:
+    url = request.source
+    file = files.stat(url)
+    if file is None:
+        return _open_folder(request)
+    if url.endswith(f"/{saved_model.GRAPH}") and saved_model.looks_like(_head(file)):
+        return saved_model.open_saved_model(url.rpartition("/")[0], request.options.entry)
+    if _head(file).startswith(_GZIP):
+        file = _unpacked(file, request, _gunzip(file))
+    if _head(file).startswith(_UTF16):
+        file = _unpacked(file, request, _as_utf8(file))
+    head, span = _head(file), Span.whole(file)
+    refuse_lfs_pointer(url, head)
+    text = head.removeprefix(codecs.BOM_UTF8)
+    if not text.strip() and file.size <= _HEAD_BYTES:
+        raise InputError(f"{url} is empty", "Export or fetch it again.")
+    if head.startswith(_BYTECODE):
+        return Source(span, url)
+    if _BYTECODE.startswith(head):
+        raise InputError(f"{url} is truncated at byte {len(head)}", "Export or fetch it again.")
+    for signature, kind, fix in _FOREIGN:
+        if signature.match(head) and b"\0" in head[:8] + b"\0" * (not _is_mlir(text)):
+            raise InputError(f"{url} is {kind}, not a StableHLO module", fix)
+    if _is_mlir(text):
+        return Source(span, url)
+    if jax_export.looks_like(head):
+        return jax_export.open_exported(span, url)
+    raise InputError(
+        f"{url} isn't a StableHLO module: it starts with {head[:16]!r}", _KINDS_WE_READ
+    )
+
+
+def _is_mlir(text: bytes) -> bool:
+    comments = _COMMENTS.match(text)
+    return b"\0" not in text[:8] and bool(comments and _MLIR_START.match(text, comments.end()))
+
+
+def _head(file: FileInfo) -> bytes:
+    return files.read_bytes(file.url, 0, _HEAD_BYTES)
+
+
+def _open_folder(request: Request) -> Source:
+    url = request.source
+    if files.stat(files.join(url, saved_model.GRAPH)):
+        return saved_model.open_saved_model(url, request.options.entry)
+    if files.is_remote(url):
+        names = list(files.list_files(url))
+        exists = bool(names)
+    else:
+        exists = os.path.isdir(url)
+        with files.explained("list", url):
+            names = sorted(os.listdir(url)) if exists else []
+    if not exists:
+        cause = "isn't a regular file" if os.path.exists(url) else "doesn't exist"
+        raise InputError(f"{url} {cause}", "Check the path.")
+    if not names:
+        raise InputError(f"{url} is an empty folder", _KINDS_WE_READ)
+    modules = [name for name in names if ".mlir" in name]
+    raise InputError(
+        f"{url} is a folder with no config.json, {saved_model.GRAPH} or manifest.json: "
+        f"it holds {some(names)}",
+        f"Name the module itself, as in {files.join(url, modules[0])}."
+        if modules
+        else _KINDS_WE_READ,
+    )
+
+
+def _unpacked(file: FileInfo, request: Request, content: Iterator[bytes]) -> FileInfo:
+    """A seekable copy in the cache, so that workers can each decode their own ranges."""
+    key = digests.digest_of(file.url, file.size, file.version)
+    url = files.join(request.cache.root, "unpacked", key)
+    if files.stat(url) is None:
+        with files.create(url) as writer:
+            for block in content:
+                writer.write(block)
+    return files.require(url)
+
+
+def _gunzip(file: FileInfo) -> Iterator[bytes]:
+    with files.open_read(file.url) as packed:
+        try:
+            with gzip.open(packed) as stream:
+                while block := stream.read(files.CHUNK_BYTES):
+                    yield block
+        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+            cause = "truncated" if isinstance(error, EOFError) else "damaged"
+            raise InputError(
+                f"{file.url} is a {cause} gzip file, at byte {packed.tell()}: {error}",
+                "Fetch or compress it again.",
+            ) from None
+
+
+def _as_utf8(file: FileInfo) -> Iterator[bytes]:
+    """Windows PowerShell writes UTF-16 when output is redirected."""
+    decoder = codecs.getincrementaldecoder("utf-16")(errors="replace")
+    for chunk in Span.whole(file).chunks():
+        yield decoder.decode(bytes(chunk)).encode()

@@ -1,0 +1,135 @@
+"""Answering for a StableHLO source: whole where it fits, and piece by piece for the rest."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from hloflow.ir import constants, entry, load, mlir, pieces, shapes, stock, tuples, widen
+from hloflow.spec import digests, dtypes
+from hloflow.spec.dtypes import Array, Arrays
+from hloflow.spec.wiring import Operand
+from hloflow.storage.checkpoints import read_with_stock_library
+from hloflow.storage.tensors import as_bytes
+from hloflow.tasks.read.model import Query
+from hloflow.tasks.read.stablehlo import piecewise, reference, saved_model
+from hloflow.tasks.read.stablehlo.reference import ModuleReference
+
+
+def answer(truth: ModuleReference, queries: Sequence[Query]) -> list[Arrays]:
+    with mlir.context():
+        module = mlir.parse(truth.module)
+        half = widen.half_type(module) is not None
+        widens = not half or widen.can_widen(module)
+    asked = [query for query in queries if widens or not query.wide]
+    untouched, known = _stock_reading(truth) if truth.fits_whole and asked else (None, {})
+
+    def weight(operand: Operand) -> Array:
+        index, tensor = operand.index, truth.weights[operand.name]
+        if operand.name in known:
+            return known[operand.name] if index is None else known[operand.name][index : index + 1]
+        return (tensor if index is None else tensor.rows(index, index + 1)).read()
+
+    runs_whole = untouched is not None and not truth.rounded
+    whole = [q for q in asked if runs_whole and not q.overrides]
+    inner = [q for q in asked if not runs_whole or q.overrides or q.probes]
+    found = {id(query): Arrays() for query in queries}
+    for query, values in zip(inner, _piecewise(truth, inner, half, weight), strict=True):
+        found[id(query)] = values
+    if untouched is not None:
+        programs = piecewise.Programs(exact_rounding=False)
+        for query in whole:
+            arguments = [
+                weight(operand) if operand.kind == "weight" else _input(query, operand)
+                for operand in truth.arguments[: truth.declared]
+            ]
+            results = programs.get(untouched, half and query.wide)(arguments)
+            found[id(query)].update(zip(truth.outputs, results, strict=True))
+    return [found[id(query)] for query in queries]
+
+
+def _input(query: Query, operand: Operand) -> Array | None:
+    """None for a token, which callers needn't pass."""
+    return query.inputs.get(operand.name)
+
+
+def _piecewise(
+    truth: ModuleReference, queries: Sequence[Query], half: bool, weight: Callable[[Operand], Array]
+) -> list[Arrays]:
+    if not queries:
+        return []
+    overridden = {name for query in queries for name in query.overrides}
+    wishes = pieces.Wishes(
+        weights=[n for n, operand in enumerate(truth.arguments) if operand.kind == "weight"],
+        loops=truth.loops,
+        watched=overridden.union(*(query.probes for query in queries)),
+        overridden=overridden,
+        budget=reference.PIECE_BYTES,
+    )
+    with mlir.context():
+        program = pieces.split(mlir.parse(truth.module), wishes)
+    runs = [piecewise.Run(query, wide=half and query.wide) for query in queries]
+    for run in runs:
+        for number, operand in zip(program.arguments, truth.arguments, strict=True):
+            run.values[number] = operand if operand.kind == "weight" else _input(run.query, operand)
+    rows = {name: tensor.shape[0] for name, tensor in truth.weights.items() if tensor.shape}
+    piecewise.Evaluator(runs, weight, rows).evaluate(program, "")
+    with mlir.context():
+        main = mlir.functions(mlir.parse(truth.module))[mlir.ENTRY]
+        types = main.attributes["function_type"].value.results
+        result_types = [mlir.spec_of("a result", result).dtype for result in types]
+    for run in runs:
+        for name, number, dtype in zip(truth.outputs, program.results, result_types, strict=True):
+            value = run.values[number]
+            value = weight(value) if isinstance(value, Operand) else value
+            run.found[name] = piecewise.as_type(value, dtype, run.wide)
+        for probe in run.query.probes & truth.conversions.keys():
+            operand, dtype = truth.conversions[probe]
+            run.found[probe] = piecewise.as_type(weight(operand), dtype, run.query.wide)
+    return [run.found for run in runs]
+
+
+def _stock_reading(truth: ModuleReference) -> tuple[bytes, Arrays]:
+    """The untouched module, made callable, and the weights as stock libraries read them."""
+    source, calling = truth.source, truth.calling
+    arrays: Arrays = {}
+    with mlir.context():
+        module = stock.parse_whole(source.span.read(), source.name)
+        written = load.constants_of(module)
+        for name, place in truth.origins.items():
+            if tensor := constants.value_of(written[place]):
+                arrays[name] = tensor.read()
+        module = load.as_stablehlo(module, source.name)
+        main = entry.make_main(module, calling.entry, source.name)
+        if calling.platform is not None:
+            entry.fix_platform(main, calling.platform, source.name)
+        tuples.flatten_signature(main)
+        untouched = mlir.to_bytecode(shapes.refine(module, calling.shapes, source.name))
+    for name in truth.bound:
+        if (array := _from_checkpoint(truth, name)) is not None:
+            arrays[name] = array
+    return untouched, {name: _shipped(truth, name, array) for name, array in arrays.items()}
+
+
+def _from_checkpoint(truth: ModuleReference, name: str) -> Array | None:
+    if truth.checkpoint:
+        return read_with_stock_library(truth.weights[name], name)
+    return saved_model.read_with_tensorflow(truth.source, name)
+
+
+def _shipped(truth: ModuleReference, name: str, array: Array) -> Array:
+    return array.astype(dtypes.named(truth.weights[name].dtype).numpy, copy=False)
+
+
+def checksums(truth: ModuleReference) -> dict[str, str]:
+    if truth.fits_whole:
+        arrays = _stock_reading(truth)[1]
+        found = {name: digests.checksum([as_bytes(array)]) for name, array in arrays.items()}
+    else:
+        found = {}
+        for name in sorted(truth.bound):
+            fits = truth.weights[name].nbytes <= max(truth.largest_argument, reference.PIECE_BYTES)
+            if fits and (array := _from_checkpoint(truth, name)) is not None:
+                found[name] = digests.checksum([as_bytes(_shipped(truth, name, array))])
+    # The rest are so small that the stock parser read them from the skeleton.
+    small = truth.weights.keys() - truth.origins.keys() - truth.bound
+    return found | {name: truth.weights[name].checksum() for name in small}

@@ -1,0 +1,91 @@
+"""A serialised `jax.export.Exported`: a flatbuffer with a portable artifact inside.
+
+JAX's own reader needs the whole file in memory, and every pytree class registered.
+"""
+
+from __future__ import annotations
+
+import struct
+
+from hloflow.spec.errors import InputError
+from hloflow.storage.spans import Span, SpanReader
+from hloflow.tasks.read.stablehlo.source import Source
+
+# Where each field's offset is in the root's table of fields. A flatbuffer never moves one.
+_PLATFORMS, _MODULE, _CONVENTION, _KEPT_ARGUMENTS = 22, 30, 32, 34
+_NEWEST_CONVENTION = 10
+_MOST_PLATFORMS = 64
+
+
+def looks_like(head: bytes) -> bool:
+    try:
+        (root,) = struct.unpack_from("<I", head)
+        fields = root - struct.unpack_from("<i", head, root)[0]
+        (size,) = struct.unpack_from("<H", head, fields)
+        (module,) = struct.unpack_from("<H", head, fields + _MODULE)
+    except struct.error:
+        return False
+    return bool(4 <= fields < root and _KEPT_ARGUMENTS < size <= root and module)
+
+
+def open_exported(span: Span, name: str) -> Source:
+    with span.open() as reader:
+        root = _Root(reader, name)
+        start, size = root.vector(_MODULE, 1)
+        first, count = root.vector(_PLATFORMS, 4)
+        strings = [
+            root.follow(first + 4 * index, 1) for index in range(min(count, _MOST_PLATFORMS))
+        ]
+        platforms = [reader.read(at, min(n, 64)).decode(errors="replace") for at, n in strings]
+        first, count = root.vector(_KEPT_ARGUMENTS, 2)
+        kept = struct.unpack(f"<{count}H", reader.read(first, 2 * count))
+        place = root.field(_CONVENTION)
+        convention = root.number("<H", place) if place else 0
+        if reader.read(start, 4) != b"ML\xefR":
+            raise InputError(
+                f"{name}, byte {start}: the jax.export artifact's module is damaged",
+                "Write it again with Exported.serialize().",
+            )
+    if convention > _NEWEST_CONVENTION:
+        raise InputError(
+            f"{name}, byte {place}: it uses jax.export's calling convention {convention}, which is "
+            f"newer than we read ({_NEWEST_CONVENTION})",
+            "Upgrade hloflow, or export with an older JAX_EXPORT_CALLING_CONVENTION_VERSION.",
+        )
+    return Source(span.part(start, size), name, "jax.export artifact", tuple(platforms), kept)
+
+
+class _Root:
+    def __init__(self, reader: SpanReader, name: str) -> None:
+        self._reader = reader
+        self._name = name
+        self._table = self.number("<I", 0)
+        self._fields = self._table - self.number("<i", self._table)
+
+    def _require(self, end: int) -> None:
+        if end > self._reader.size:
+            raise InputError(
+                f"{self._name}, byte {self._reader.size}: the jax.export artifact is truncated: "
+                f"it needs at least {end} bytes",
+                "Finish the download or the copy, or export it again.",
+            )
+
+    def number(self, layout: str, position: int) -> int:
+        size = struct.calcsize(layout)
+        self._require(position + size)
+        return int(struct.unpack(layout, self._reader.read(position, size))[0])
+
+    def field(self, slot: int) -> int | None:
+        offset = self.number("<H", self._fields + slot)
+        return self._table + offset if offset else None
+
+    def follow(self, position: int, item_bytes: int) -> tuple[int, int]:
+        """The start and length of the vector that the offset at `position` leads to."""
+        start = position + self.number("<I", position)
+        count = self.number("<I", start)
+        self._require(start + 4 + count * item_bytes)
+        return start + 4, count
+
+    def vector(self, slot: int, item_bytes: int) -> tuple[int, int]:
+        position = self.field(slot)
+        return self.follow(position, item_bytes) if position else (0, 0)

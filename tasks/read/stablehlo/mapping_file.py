@@ -1,0 +1,84 @@
+"""The file in which a user says which weight each argument takes."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import os
+import posixpath
+import tempfile
+from collections.abc import Collection, Mapping, Sequence
+
+from hloflow.spec import dtypes
+from hloflow.spec.errors import InputError, did_you_mean, some
+from hloflow.spec.signature import TensorSpec
+from hloflow.storage import files
+
+_UNDECIDED = "?"
+_FORMAT = 'It is a JSON object like {"arg0": "dense.kernel", "arg1": null}; null keeps an input.'
+_MOST_CHOICES = 20
+
+
+def read_mapping(
+    url: str, arguments: Collection[str], keys: Collection[str]
+) -> dict[str, str | None]:
+    try:
+        mapping = json.loads(files.read_bytes(files.require(url).url))
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{url} isn't JSON: {error}", _FORMAT) from None
+    if not isinstance(mapping, dict) or not all(
+        isinstance(k, str | None) for k in mapping.values()
+    ):
+        raise InputError(f"{url} isn't a mapping of arguments to weights", _FORMAT)
+    undecided = [n for n, k in mapping.items() if k and k.startswith(_UNDECIDED) and k not in keys]
+    if undecided:
+        raise InputError(
+            f"{url} isn't filled in for {some(undecided)}",
+            f"Replace each entry that starts with {_UNDECIDED} by one weight's name, or by null.",
+        )
+    for name, key in mapping.items():
+        if name not in arguments:
+            raise InputError(
+                f"{url} names {name}, which isn't an argument of the module",
+                did_you_mean(name, arguments) or f"The arguments are {some(arguments)}.",
+            )
+        if key is not None and key not in keys:
+            raise InputError(
+                f"{url} gives {name} the weight {key}, which the checkpoint lacks",
+                did_you_mean(key, keys) or f"It has {some(keys)}.",
+            )
+    return mapping
+
+
+def write_mapping(
+    source: str,
+    arguments: Mapping[str, TensorSpec],
+    keys: Mapping[str, str],
+    doubts: Mapping[str, Sequence[str]],
+) -> str:
+    """Write what is known and what is to be chosen, never over another file. Returns its path."""
+    entries: dict[str, str | None] = {name: keys.get(name) for name in arguments}
+    for name, choices in doubts.items():
+        described = dtypes.describe(arguments[name].dtype, arguments[name].shape)
+        entries[name] = f"{_UNDECIDED} {described}: null, or one of {some(choices, _MOST_CHOICES)}"
+    text = json.dumps(entries, indent=2) + "\n"
+    stem = posixpath.basename(source).partition(".")[0] or "module"
+    try:
+        return _write_new(os.getcwd(), stem, text)
+    except OSError:
+        with files.explained("write a mapping file in", tempfile.gettempdir()):
+            return _write_new(tempfile.gettempdir(), stem, text)
+
+
+def _write_new(folder: str, stem: str, text: str) -> str:
+    numbers = itertools.count(2)
+    path = os.path.join(folder, f"{stem}.mapping.json")
+    while os.path.lexists(path):
+        if (info := files.stat(path)) and info.size == len(text):
+            with open(path, "rb") as earlier:
+                if earlier.read() == text.encode():
+                    return path
+        path = os.path.join(folder, f"{stem}.mapping.{next(numbers)}.json")
+    with open(path, "x") as file:
+        file.write(text)
+    return path

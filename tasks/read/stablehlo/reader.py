@@ -1,0 +1,226 @@
+"""A StableHLO source as a `Model`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from hloflow.ir import editing, entry, inline, mlir, names, probes, ranges, shapes, stacks, tuples
+from hloflow.ir.lift import lift
+from hloflow.ir.load import load
+from hloflow.ir.mlir import Module, Op
+from hloflow.ir.unroll import unroll
+from hloflow.spec import dtypes
+from hloflow.spec.errors import InputError
+from hloflow.spec.options import Options
+from hloflow.spec.signature import TOKEN, TensorSpec
+from hloflow.spec.wiring import Operand
+from hloflow.storage.tensors import LazyTensor, cast
+from hloflow.tasks.read.model import Function, Model, Request
+from hloflow.tasks.read.stablehlo.binding import Binding, bind
+from hloflow.tasks.read.stablehlo.containers import open_source
+from hloflow.tasks.read.stablehlo.reference import Calling, ModuleReference
+from hloflow.tasks.read.stablehlo.source import Source
+
+
+@dataclass(frozen=True)
+class _Signature:
+    """The entry function as the source declares it."""
+
+    arguments: list[TensorSpec]
+    unnamed: frozenset[str]
+    """The arguments that have only a name of ours."""
+    outputs: list[str]
+    tokens: int
+    """How many of the first arguments JAX added to order its effects."""
+
+
+def read(request: Request) -> Model:
+    source = open_source(request)
+    with mlir.context():
+        return _read_module(source, request)
+
+
+def _read_module(source: Source, request: Request) -> Model:
+    options, notes = request.options, list[str]()
+    loaded = load(source.span, source.name)
+    module = loaded.module
+    calling = _make_callable(module, source, options, notes)
+    signature = _signature(module, source)
+    binding = _bind(signature, source, request)
+    wanted = _container_shapes(signature, source) | options.shapes
+    calling = replace(calling, shapes=shapes.choose_shapes(signature.arguments, wanted))
+    module = shapes.refine(module, calling.shapes, source.name)
+
+    main, order = _flatten(module, source, calling)
+    taken = [*binding.weights, *(spec.name for spec in signature.arguments)]
+    lifted = lift(module, order, loaded.payloads, options.min_lift_bytes, taken)
+    inline.merge_equal_functions(module, order)
+    stacks.convert_after_slicing(main)
+    probes.name_ops(main)
+    declared = [
+        Operand(kind="weight", name=binding.keys[spec.name])
+        if spec.name in binding.keys
+        else Operand(kind="input", name=spec.name)
+        for spec in signature.arguments
+    ]
+    arguments = [*declared, *(Operand(kind="weight", name=weight.name) for weight in lifted)]
+    found = binding.weights | {weight.name: weight.tensor for weight in lifted}
+    weights = {name: cast(tensor, options.weight_dtype, name) for name, tensor in found.items()}
+    inputs, outputs = _inputs(main, arguments), _outputs(main, signature.outputs)
+
+    rolled = mlir.to_bytecode(module)
+    sliced, loops = unroll(main, arguments)
+    stored = {name: tensor.dtype for name, tensor in weights.items()}
+    conversions = probes.store_weights_as(main, sliced, stored)
+    module.operation.verify()
+    reference = ModuleReference(
+        source=source,
+        calling=calling,
+        module=rolled,
+        arguments=tuple(arguments),
+        declared=len(declared),
+        outputs=tuple(signature.outputs),
+        loops=loops,
+        conversions=conversions,
+        weights=weights,
+        origins={w.name: loaded.origins[w.payload] for w in lifted if w.payload is not None},
+        checkpoint=options.checkpoint,
+        bound=frozenset(binding.weights),
+        rounded=any(weights[name] is not found[name] for name in found),
+        inline=tuple(payload.tensor for payload in loaded.payloads),
+        largest_argument=max((_bytes_of(a, weights) for a in sliced), default=0),
+    )
+    function = Function(mlir.to_bytecode(module), tuple(sliced), inputs, outputs)
+    return Model(
+        kind=source.container or loaded.kind,
+        functions={calling.entry: function},
+        weights=weights,
+        reference=reference,
+        notes=(*notes, *binding.notes),
+    )
+
+
+def _bytes_of(argument: Operand, weights: Mapping[str, LazyTensor]) -> int:
+    if argument.kind != "weight":
+        return 0
+    tensor = weights[argument.name]
+    return tensor.nbytes if argument.index is None else tensor.nbytes // tensor.shape[0]
+
+
+def _make_callable(module: Module, source: Source, options: Options, notes: list[str]) -> Calling:
+    # A SavedModel's --entry names one of its signatures.
+    chosen = entry.choose_entry(module, None if source.outputs else options.entry, source.name)
+    main = entry.make_main(module, chosen, source.name)
+    inline.callees_first(module, source.name)
+    platform = None
+    if len(source.platforms) > 1 or entry.takes_platform_index(main):
+        platform = _platform(source.platforms, options, notes)
+        entry.fix_platform(main, platform, source.name)
+    tuples.flatten_signature(main)
+    return Calling(chosen, platform, {})
+
+
+def _platform(platforms: Sequence[str], options: Options, notes: list[str]) -> int:
+    """The platform whose code is kept: the CPU's where it must be validated there."""
+    targets = [target.partition(":")[0] for target in options.target]
+    wished = [*targets, "cpu"] if options.no_validate else ["cpu", *targets]
+    index = next((platforms.index(name) for name in wished if name in platforms), 0)
+    kept = platforms[index] if platforms else "the first"
+    notes.append(f"The module was exported for several platforms; the code for {kept} is kept.")
+    return index
+
+
+def _signature(module: Module, source: Source) -> _Signature:
+    main = mlir.functions(module)[mlir.ENTRY]
+    values = list(mlir.body(main).arguments)
+    tokens = sum("jax.token" in listed for listed in editing.argument_attributes(main))
+    count = len(values) - tokens
+    if source.outputs and count != len(source.inputs) + len(source.bound):
+        raise InputError(
+            f"{source.name} passes {len(source.inputs) + len(source.bound)} values to a module "
+            f"that takes {count}",
+            "Save the model again with a recent jax2tf.",
+        )
+    places = source.positions if len(source.positions or ()) == count else None
+    own = names.argument_names(module)[tokens:]
+    given = [None] * tokens + [source.inputs.get(index, name) for index, name in enumerate(own)]
+    fallbacks = [f"token{n}" for n in range(tokens)] + [f"arg{n}" for n in places or range(count)]
+    complete = names.complete(given, fallbacks)
+
+    skipped = sum("jax.token" in listed for listed in editing.result_attributes(main))
+    own = names.result_names(main)[skipped:]
+    results = [None] * skipped + [source.outputs.get(index, name) for index, name in enumerate(own)]
+    fallbacks = [f"token{n}" for n in range(skipped)] + [f"out{n}" for n in range(len(own))]
+    return _Signature(
+        [mlir.spec_of(name, value.type) for name, value in zip(complete, values, strict=True)],
+        frozenset(name for name, old in zip(complete, given, strict=True) if name != old),
+        names.complete(results, fallbacks),
+        tokens,
+    )
+
+
+def _container_shapes(signature: _Signature, source: Source) -> dict[str, tuple[int, ...]]:
+    """A SavedModel's signature may fix dimensions that its module leaves open."""
+    specs = list(enumerate(signature.arguments[signature.tokens :]))
+    dynamic = {index: spec.name for index, spec in specs if spec.static_shape is None}
+    known = dynamic.keys() <= source.shapes.keys()
+    return {name: source.shapes[index] for index, name in dynamic.items()} if known else {}
+
+
+def _bind(signature: _Signature, source: Source, request: Request) -> Binding:
+    options = request.options
+    if source.bound and options.checkpoint:
+        raise InputError(
+            f"{source.name} has its own variables, so --checkpoint has nothing to bind",
+            "Convert it without --checkpoint, then give the bundle the new weights.",
+        )
+    if options.mapping and not options.checkpoint:
+        raise InputError("--mapping needs the weights that it names", "Add --checkpoint.")
+    specs = signature.arguments[signature.tokens :]
+    if options.checkpoint:
+        return bind(specs, signature.unnamed, options.checkpoint, request)
+    for index, key in source.bound.items():
+        spec, tensor = specs[index], source.variables[key]
+        if (spec.dtype, spec.shape) != (tensor.dtype, tensor.shape):
+            raise InputError(
+                f"the variable {key} of {source.name} is "
+                f"{dtypes.describe(tensor.dtype, tensor.shape)}, "
+                f"but its module takes {dtypes.describe(spec.dtype, spec.shape)}",
+                "The graph and the variables come from different saves. Save the model again.",
+            )
+    keys = {specs[index].name: key for index, key in source.bound.items()}
+    return Binding(keys, dict(source.variables), ())
+
+
+def _flatten(module: Module, source: Source, calling: Calling) -> tuple[Op, list[str]]:
+    """`main` with its calls inlined, and the module's functions with each after those it uses."""
+    inline.inline_calls(module)
+    for function in mlir.functions(module).values():
+        if calling.platform is not None:
+            inline.inline_known_branches(function)
+        tuples.fold_tuples(function)
+    functions = mlir.functions(module)
+    order = inline.callees_first(module, source.name) if len(functions) > 1 else [mlir.ENTRY]
+    mlir.run_passes(module, "symbol-dce")
+    return functions[mlir.ENTRY], order
+
+
+def _inputs(main: Op, arguments: Sequence[Operand]) -> tuple[TensorSpec, ...]:
+    specs = []
+    for value, operand in zip(mlir.body(main).arguments, arguments, strict=True):
+        if operand.kind != "input":
+            continue
+        spec = mlir.spec_of(operand.name, value.type)
+        kind = dtypes.named(spec.dtype).kind if spec.dtype != TOKEN else None
+        if kind in ("bool", "int", "uint") and "mask" in spec.name.lower() and spec.shape:
+            spec = spec.model_copy(update={"mask": True})
+        elif kind in ("int", "uint"):
+            spec = spec.model_copy(update={"limit": ranges.index_limit(value)})
+        specs.append(spec)
+    return tuple(specs)
+
+
+def _outputs(main: Op, result_names: Sequence[str]) -> tuple[TensorSpec, ...]:
+    returned = editing.terminator(mlir.body(main)).operands
+    return tuple(mlir.spec_of(n, v.type) for n, v in zip(result_names, returned, strict=True))

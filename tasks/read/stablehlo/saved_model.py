@@ -1,0 +1,201 @@
+"""A TensorFlow SavedModel that wraps one `XlaCallModule`, read in place and without TensorFlow.
+
+The walk starts from a signature, because jax2tf also saves the module of a gradient. Numbers in
+calls to `get` and `all` are field numbers of TensorFlow's `.proto` files.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from hloflow.spec import dtypes
+from hloflow.spec.dtypes import Array
+from hloflow.spec.errors import InputError, some
+from hloflow.storage import files
+from hloflow.storage.checkpoint_tensorflow import DTYPES, TensorFlowCheckpoint, shape_of
+from hloflow.storage.protobuf import Message
+from hloflow.storage.spans import Span
+from hloflow.storage.tensors import InlineTensor, LazyTensor, RawTensor
+from hloflow.tasks.read.stablehlo.source import Source
+from hloflow.tasks.read.stablehlo.tensorflow_graph import Captured, Fed, Node, Result, Tracer
+
+GRAPH = "saved_model.pb"
+_VARIABLES = "variables/variables"
+_DEFAULT_SIGNATURE = "serving_default"
+_VALUE_SUFFIX = "/.ATTRIBUTES/VARIABLE_VALUE"
+_NEWEST_CALL_VERSION = 10
+# The field of a TensorProto that lists its values, where they aren't given as raw bytes.
+_LISTED_FLOATS = {"float32": 5, "float64": 6, "complex64": 9, "complex128": 12}
+_LISTED_INTEGERS = {
+    "int64": 10,
+    "bool": 11,
+    "float16": 13,
+    "bfloat16": 13,
+    "uint32": 16,
+    "uint64": 17,
+}
+
+
+def looks_like(head: bytes) -> bool:
+    return head.startswith(b"\x08\x01\x12")
+
+
+def open_saved_model(folder: str, signature: str | None) -> Source:
+    span = Span.whole(files.require(files.join(folder, GRAPH)))
+    try:
+        with span.open() as reader:
+            graphs = Message(reader.read, 0, span.size).all(2)
+            if not graphs:
+                raise ValueError("it holds no graph")
+            return _SavedModel(folder, span, graphs[0]).source(signature)
+    except (ValueError, LookupError) as error:
+        raise InputError(
+            f"the SavedModel {folder} is truncated or damaged: {error}",
+            "Finish the download or the copy, or save it again.",
+        ) from None
+
+
+@dataclass
+class _SavedModel:
+    folder: str
+    span: Span
+    meta_graph: Message
+
+    def _children(self, node: Message) -> dict[str, Message]:
+        nodes = self.meta_graph.get(7).all(1)
+        return {child.get(2).text(): nodes[child.number(1)] for child in node.all(1)}
+
+    def _signature(self, wanted: str | None) -> tuple[str, Message]:
+        roots = self.meta_graph.get(7).all(1)
+        holder = self._children(roots[0]).get("signatures") if roots else None
+        signatures = self._children(holder) if holder else {}
+        if not signatures:
+            raise InputError(
+                f"the SavedModel {self.folder} has no signature",
+                "Save it with tf.saved_model.save(module, path, signatures=concrete_function).",
+            )
+        only = next(iter(signatures)) if len(signatures) == 1 else _DEFAULT_SIGNATURE
+        if (wanted or only) not in signatures:
+            cause = f"has no signature {wanted}" if wanted else "has no clear entry function"
+            raise InputError(
+                f"the SavedModel {self.folder} {cause}: its signatures are {some(signatures, 10)}",
+                "Choose one with --entry.",
+            )
+        return wanted or only, signatures[wanted or only].get(8)
+
+    def source(self, wanted: str | None) -> Source:
+        key, bare = self._signature(wanted)
+        function = bare.get(1).text()
+        concrete = self.meta_graph.get(7).map(2)[function]
+        described = self.meta_graph.map(5)[key]
+        fed = [Fed(name) for name in bare.texts(2)]
+        tracer = Tracer(self.meta_graph.get(2, 2), self.folder)
+        results = tracer.call(function, [*fed, *map(Captured, concrete.numbers(2))])
+        call, operands = tracer.module_call()
+        self._refuse_unsupported(call)
+        outputs: dict[int, str] = {}
+        for name, result in zip(sorted(described.map(2)), results, strict=True):
+            if not isinstance(result, Result) or result.index in outputs:
+                raise InputError(
+                    f"the output {name} of {self.folder} isn't one of its module's results",
+                    "Return it from the JAX function, and save the model again.",
+                )
+            outputs[result.index] = name
+        inputs = {n: value.name for n, value in enumerate(operands) if isinstance(value, Fed)}
+        shapes = {n: shape_of(described.map(1)[name].get(3)) for n, name in inputs.items()}
+        bound, variables, keys = self._weights(operands)
+        module = call.attributes["module"].get(2)
+        platforms = call.attribute("platforms").get(1).texts(2)
+        return Source(
+            span=self.span.part(module.start, module.size),
+            name=self.folder,
+            container="TensorFlow SavedModel",
+            platforms=tuple(platform.lower() for platform in platforms),
+            inputs=inputs,
+            shapes={n: shape for n, shape in shapes.items() if shape and min(shape) >= 0},
+            bound=bound,
+            variables=variables,
+            outputs=outputs,
+            checkpoint_keys=keys,
+        )
+
+    def _refuse_unsupported(self, call: Node) -> None:
+        if host := [f.get(1).text() for f in call.attribute("function_list").get(1).all(9)]:
+            raise InputError(
+                f"{self.folder} calls TensorFlow functions from its module: {some(host)}",
+                "Only TensorFlow can run them. Export the model without call_tf.",
+            )
+        if (version := call.attribute("version").number(3)) > _NEWEST_CALL_VERSION:
+            raise InputError(
+                f"{self.folder} uses XlaCallModule version {version}, which is newer than we read "
+                f"({_NEWEST_CALL_VERSION})",
+                "Upgrade hloflow, or save it with an older jax2tf calling convention.",
+            )
+
+    def _weights(
+        self, operands: Sequence[object]
+    ) -> tuple[dict[int, str], dict[str, LazyTensor], dict[str, str]]:
+        """Each weight operand's name, the tensors by name, and the variables' checkpoint keys."""
+        nodes = self.meta_graph.get(7).all(1)
+        held = {n: value for n, value in enumerate(operands) if not isinstance(value, Fed)}
+        variables = {v: nodes[v.node].get(7) for v in held.values() if isinstance(v, Captured)}
+        variables = {value: saved for value, saved in variables.items() if saved.size}
+        given = [saved.get(6).text() for saved in variables.values()]
+        own_names = len(set(given)) == len(given) and not {"", "Variable"} & set(given)
+        names: dict[object, str] = {}
+        tensors: dict[str, LazyTensor] = {}
+        keys: dict[str, str] = {}
+        if variables:
+            checkpoint = TensorFlowCheckpoint(files.join(self.folder, _VARIABLES))
+            objects = checkpoint.object_graph().all(1)
+            for value, name in zip(variables, given, strict=True):
+                key = objects[value.node].get(2, 3).text()
+                names[value] = name if own_names else key.removesuffix(_VALUE_SUFFIX)
+                tensors[names[value]], keys[names[value]] = checkpoint.tensor(key), key
+        graph = {node.get(1).text(): node for node in self.meta_graph.get(2).all(1)}
+        for position, operand in held.items():
+            if operand not in names:
+                constant = operand
+                if isinstance(operand, Captured):
+                    constant = Node.of(graph[nodes[operand.node].get(9, 1).text()])
+                assert isinstance(constant, Node)
+                names[operand] = f"captured{position}"
+                tensors[names[operand]] = self._constant(constant.attributes["value"].get(8))
+        return {n: names[value] for n, value in held.items()}, tensors, keys
+
+    def _constant(self, proto: Message) -> LazyTensor:
+        dtype, shape = dtypes.named(DTYPES[proto.number(1)]), shape_of(proto.get(2))
+        if (raw := proto.get(4)).size:
+            if raw.size != dtypes.byte_size(dtype.name, shape):
+                raise ValueError(f"the constant at byte {raw.start} hasn't its shape's length")
+            return RawTensor(dtype.name, shape, self.span.file, raw.start)
+        if dtype.name in _LISTED_FLOATS:
+            values = np.frombuffer(proto.get(_LISTED_FLOATS[dtype.name]).data(), dtype.numpy)
+        else:
+            listed = np.array(proto.numbers(_LISTED_INTEGERS.get(dtype.name, 7)), np.int64)
+            values = listed.astype(f"u{dtype.itemsize}").view(dtype.numpy)
+        # The last value stands for all that follow it.
+        full = np.full(shape, values[-1] if len(values) else 0, dtype.numpy)
+        full.reshape(-1)[: len(values)] = values
+        return InlineTensor.of(full)
+
+
+def read_with_tensorflow(source: Source, name: str) -> Array | None:
+    """A variable as TensorFlow reads it; None where it isn't installed, or can't reach it."""
+    readable = name in source.checkpoint_keys and not files.is_remote(source.name)
+    if not readable or not importlib.util.find_spec("tensorflow"):
+        return None
+    import tensorflow as tf
+
+    prefix = files.join(source.name, _VARIABLES)
+    try:
+        return np.asarray(tf.train.load_variable(prefix, source.checkpoint_keys[name]))
+    except tf.errors.DataLossError:
+        raise InputError(
+            f"the variable {name} of {source.name} is damaged: it fails its checksum",
+            "Copy or save the model again.",
+        ) from None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 import traceback
 import warnings
@@ -11,6 +12,7 @@ from contextlib import contextmanager, redirect_stderr
 from dataclasses import dataclass
 from io import StringIO
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -28,6 +30,7 @@ from hloflow.tasks.read.pytorch.layers import (
     tapped,
 )
 from hloflow.tasks.read.pytorch.lowering import graph
+from hloflow.tasks.read.pytorch.lowering.decompose import Node, functional
 from hloflow.tasks.read.pytorch.lowering.table import Value, convert, numpy_type
 
 _ROOT = "wrapped"
@@ -95,6 +98,19 @@ def _make_fake(module: Module) -> None:
 
 
 @contextmanager
+def _quickly() -> Iterator[None]:
+    """Tracing makes millions of objects that all stay alive, and a stack trace for every op."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        with mock.patch("torch.fx.config.do_not_emit_stack_traces", True):
+            yield
+    finally:
+        if collecting:
+            gc.enable()
+
+
+@contextmanager
 def _explained(module: Module) -> Iterator[None]:
     """Keep PyTorch's diagnostics off the terminal, and name the module where tracing failed."""
     logging.disable(logging.CRITICAL)
@@ -141,10 +157,10 @@ def export(
 
     probed.forward = forward
     examples = tuple(torch.zeros(spec.shape, dtype=getattr(torch, spec.dtype)) for spec in inputs)
-    with _explained(module), torch.no_grad():
-        program = torch.export.export(probed, examples, strict=False)
-        program = program.run_decompositions(graph.decompositions())
-    return _lower(program, inputs, names, layers, bind)
+    with _quickly():
+        with _explained(module), torch.no_grad():
+            program = functional(torch.export.export(probed, examples, strict=False))
+        return _lower(program, inputs, names, layers, bind)
 
 
 def _lower(
@@ -170,7 +186,7 @@ def _lower(
         given = dict(zip(signature.user_inputs, values, strict=False))
         stored = dict(zip(weights, values[len(inputs) :], strict=True))
 
-        def argument(node: graph.Node) -> Value:
+        def argument(node: Node) -> Value:
             if node.name in given:
                 return given[node.name]
             if node not in slots:

@@ -23,6 +23,7 @@ from hloflow.tasks.read.pytorch.arrays import Tensor
 from hloflow.tasks.read.pytorch.exporter import Binding, spec_of
 from hloflow.tasks.read.pytorch.layers import Module
 from hloflow.tasks.read.pytorch.lowering import graph
+from hloflow.tasks.read.pytorch.lowering.decompose import Graph, Node, decompositions
 from hloflow.tasks.read.pytorch.lowering.table import Value
 
 
@@ -99,7 +100,7 @@ class Matching:
         dtype = self._state[slot].dtype
         blanks = [torch.empty(spec.shape, dtype=dtype, device="meta") for spec in weights]
         try:
-            traced = make_fx(run, graph.decompositions().materialize())(blanks).graph
+            traced = make_fx(run, decompositions())(blanks).graph
         except (RuntimeError, ValueError, IndexError) as error:
             keys = some(key for _, key in sources)
             raise InputError(
@@ -158,6 +159,6 @@ class Matching:
         return {key: owner for key, owner in pairs if owner and owner != key}
 
 
-def _assemble(traced: graph.Graph, result: graph.Node, *weights: Value) -> Value:
+def _assemble(traced: Graph, result: Node, *weights: Value) -> Value:
     given = dict(zip(traced.find_nodes(op="placeholder"), weights, strict=True))
     return graph.evaluate(traced, [result], given.__getitem__, keep_apart=True)[0]

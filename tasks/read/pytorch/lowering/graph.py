@@ -17,10 +17,10 @@ from hloflow.runtime.targets import CPU
 from hloflow.spec import dtypes
 from hloflow.spec.errors import InputError
 from hloflow.tasks.read.pytorch.arrays import to_numpy
-from hloflow.tasks.read.pytorch.lowering import elementwise, indexing, products, reductions, shapes
+from hloflow.tasks.read.pytorch.lowering import products
+from hloflow.tasks.read.pytorch.lowering.decompose import Graph, Node, decomposed, op_name, rule_for
 from hloflow.tasks.read.pytorch.lowering.products import Joined
 from hloflow.tasks.read.pytorch.lowering.table import (
-    RULES,
     Result,
     UnsupportedError,
     Value,
@@ -28,36 +28,12 @@ from hloflow.tasks.read.pytorch.lowering.table import (
     numpy_type,
 )
 
-_RULE_MODULES = (elementwise, indexing, products, reductions, shapes)
-"""Importing these is what fills the table."""
 
-Node = Any
-Graph = Any
-
-
-def _name(op: Any) -> str:
-    """`add.Tensor` for `aten.add.Tensor`."""
-    return str(getattr(op, "__name__", op))
-
-
-def rule_for(op: Any) -> Callable[..., Any] | None:
-    return RULES.get(_name(op)) or RULES.get(_name(op).partition(".")[0])
-
-
-def decompositions() -> Any:
-    """PyTorch's ways down to core ATen, but for the ops that we lower whole."""
-    table = torch.export.default_decompositions()
-    for op in list(table.keys()):
-        if rule_for(op):
-            table.pop(op)
-    return table
-
-
-def _module_of(node: Node) -> tuple[str, str]:
+def _module_of(node: Node, root: str) -> tuple[str, str]:
     """The path and class of the innermost module that made a node."""
     stack = list(node.meta.get("nn_module_stack", {}).values())
     path, kind = stack[-1] if stack else ("", "")
-    return path, str(kind).rpartition(".")[2]
+    return path.removeprefix(root).lstrip("."), str(kind).rpartition(".")[2]
 
 
 def _needed(graph: Graph, results: Sequence[Node]) -> list[Node]:
@@ -88,17 +64,25 @@ def _typed(value: Value, example: Any) -> Value:
     return convert(value, out.dtype)
 
 
-def _apply(node: Node, args: Any, kwargs: Any) -> Value:
+def _apply(node: Node, fetch: Callable[[Node], Value]) -> Value:
     if node.target is operator.getitem:
-        return args[0][args[1]]
+        return fetch(node.args[0])[node.args[1]]
+    if not hasattr(node.target, "_schema"):
+        raise UnsupportedError("control flow or a number that depends on the data")
     lower, example = rule_for(node.target), node.meta.get("val")
-    if lower is None:
-        raise UnsupportedError("")
-    if _name(node.target).startswith("as_strided.") and not _addressable(node.args[0]):
+    several = isinstance(example, list | tuple)
+    out = _result(example[0] if several else example)
+    if op_name(node.target).startswith("as_strided.") and not _addressable(node.args[0]):
         raise UnsupportedError("its operand isn't contiguous")
-    if not isinstance(example, list | tuple):
-        return _typed(lower(_result(example), *args, **kwargs), example)
-    values = lower(_result(example[0]), *args, **kwargs)
+    if lower is None:
+        inner, operands = decomposed(node)
+        given = dict(zip(inner.find_nodes(op="placeholder"), map(fetch, operands), strict=True))
+        values = _interpret(inner, inner.output_node().args[0], given.__getitem__)
+        return values if several else values[0]
+    args, kwargs = torch.fx.map_arg((node.args, node.kwargs), fetch)
+    if not several:
+        return _typed(lower(out, *args, **kwargs), example)
+    values = lower(out, *args, **kwargs)
     return [_typed(value, each) for value, each in zip(values, example, strict=True)]
 
 
@@ -120,6 +104,19 @@ def evaluate(
     lies in the weight's own layer. `root` is left off the front of module paths. With
     `keep_apart`, stacks and concatenations stay `Joined`.
     """
+    try:
+        return _interpret(graph, results, argument, root, keep_apart)
+    except UnsupportedError as error:
+        raise _refusal(error, root) from None
+
+
+def _interpret(
+    graph: Graph,
+    results: Sequence[Node],
+    argument: Callable[[Node], Value],
+    root: str = "",
+    keep_apart: bool = False,
+) -> list[Value]:
     values: dict[Node, Value] = {}
 
     def joined(node: Node) -> Value:
@@ -136,8 +133,7 @@ def evaluate(
             values[node] = to_numpy(constant) if isinstance(constant, torch.Tensor) else constant
         if node.op != "call_function":
             continue
-        name, (path, kind) = _name(node.target), _module_of(node)
-        path = path.removeprefix(root).lstrip(".")
+        name, (path, _) = op_name(node.target), _module_of(node, root)
         with ExitStack() as scope:
             if path:
                 scope.enter_context(jax.named_scope(path))
@@ -148,14 +144,16 @@ def evaluate(
                 continue
             fetch = joined if name.startswith("expert_linear.") else plain
             try:
-                values[node] = _apply(node, *torch.fx.map_arg((node.args, node.kwargs), fetch))
+                values[node] = _apply(node, fetch)
             except UnsupportedError as error:
-                raise _refusal(node, path, kind, str(error)) from None
+                error.node = node  # The outermost is set last, and is the op that the user wrote.
+                raise
     return [joined(result) if keep_apart else plain(result) for result in results]
 
 
-def _refusal(node: Node, path: str, kind: str, cause: str) -> InputError:
-    op = node.target if "." in str(node.target).split()[0] else _name(node.target)
+def _refusal(error: UnsupportedError, root: str) -> InputError:
+    target, (path, kind), cause = error.node.target, _module_of(error.node, root), str(error)
+    op = target if hasattr(target, "_schema") else op_name(target)
     where = f"{path or 'the model itself'}{f' ({kind})' if kind else ''}"
     return InputError(
         f"can't lower {op}, used by {where}{f': {cause}' if cause else ''}",

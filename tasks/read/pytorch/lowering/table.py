@@ -35,6 +35,8 @@ _F16_MAX = float(np.finfo(np.float16).max)
 class UnsupportedError(Exception):
     """An op, or a use of one, that has no lowering."""
 
+    node: Any
+
 
 @dataclass(frozen=True)
 class Result:

@@ -1,1 +1,27 @@
-"""."""
+"""Prefect flows over a Dask cluster. Wiring only: the work is in `hloflow.tasks`."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING, Any
+
+from hloflow.spec.options import Options
+
+if TYPE_CHECKING:
+    from hloflow.flows.conversion import convert
+
+__all__ = ["Options", "convert"]
+
+# Any server that Prefect starts for us inherits these.
+os.environ.setdefault("PREFECT_SERVER_ANALYTICS_ENABLED", "false")
+os.environ.setdefault("PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY", "false")
+os.environ.setdefault("DO_NOT_TRACK", "1")
+
+
+def __getattr__(name: str) -> Any:
+    """Prefect takes seconds to import, so the server and the workers are started first."""
+    if name == "convert":
+        from hloflow.flows.conversion import convert
+
+        return convert
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

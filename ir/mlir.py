@@ -14,7 +14,7 @@ from jaxlib.mlir.dialects import stablehlo
 
 from hloflow.spec import dtypes
 from hloflow.spec.errors import InputError
-from hloflow.spec.signature import TensorSpec
+from hloflow.spec.signature import TOKEN, TensorSpec
 
 # The bindings' own annotations are partial, so these names document more than they check.
 Module = Any
@@ -23,7 +23,6 @@ Value = Any
 Type = Any
 
 ENTRY = "main"
-TOKEN = "token"
 
 
 @contextmanager

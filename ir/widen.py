@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Collection
 
 from jaxlib.mlir import ir
 
 from hloflow.ir import mlir
-from hloflow.ir.mlir import Module, Op, Type
+from hloflow.ir.mlir import Module, Op, Type, Value
 
 _HALF = re.compile(r"(?<=[<x ])(?:bf16|f16)\b|^(?:bf16|f16)$")
 
@@ -32,8 +33,31 @@ def _touches_half(op: Op) -> bool:
     return any(_HALF.search(str(value.type)) for value in (*op.operands, *op.results))
 
 
-def has_half(module: Module) -> bool:
-    return any(map(_touches_half, mlir.walk(module.operation)))
+def half_type(module: Module) -> str | None:
+    """The coarsest half-precision type in the module, as NumPy spells it."""
+    ops = mlir.walk(module.operation)
+    types = {value.type for op in ops for value in (*op.operands, *op.results)}
+    found = {match for value_type in types for match in _HALF.findall(str(value_type))}
+    return "bfloat16" if "bf16" in found else "float16" if found else None
+
+
+def widen_program(program: bytes, keep: Collection[int]) -> bytes:
+    """A stored program in f32. The arguments in `keep` stay narrow and are converted inside,
+    where XLA does that on all cores and frees each copy after its use."""
+    with mlir.context():
+        module = mlir.parse(program)
+        main = mlir.functions(module)[mlir.ENTRY]
+        block = mlir.body(main)
+        narrow = [argument.type for argument in block.arguments]
+        widen(module)
+        for index in keep:
+            argument = block.arguments[index]
+            if (wide := argument.type) != narrow[index]:
+                argument.set_type(narrow[index])
+                _convert(argument, wide, ir.InsertionPoint.at_block_begin(block))
+        results = main.attributes["function_type"].value.results
+        mlir.set_signature(main, [argument.type for argument in block.arguments], results)
+        return mlir.to_bytecode(module)
 
 
 def can_widen(module: Module) -> bool:
@@ -61,20 +85,21 @@ def widen(module: Module) -> None:
             if wider(value.type) == value.type:
                 continue
             if op.name.endswith(".constant"):
-                _convert_after(op, wider(value.type))
+                # The bindings can't read half-precision elements, so the compiler widens them.
+                _convert(value, wider(value.type), ir.InsertionPoint.after(op))
             else:
                 value.set_type(wider(value.type))
         if op.name == "func.func":
             signature = op.attributes["function_type"].value
-            mlir.set_signature(op, [*map(wider, signature.inputs)], [*map(wider, signature.results)])
+            mlir.set_signature(
+                op, [*map(wider, signature.inputs)], [*map(wider, signature.results)]
+            )
         elif op.name == "chlo.constant_like" and _HALF.search(str(op.attributes["value"].type)):
             op.attributes["value"] = ir.FloatAttr.get_f32(op.attributes["value"].value)
         elif op.name == "stablehlo.dot_general" and "algorithm" in op.attributes:
             del op.attributes["algorithm"]
 
 
-def _convert_after(constant: Op, wide_type: Type) -> None:
-    """The bindings can't read half-precision elements, so the compiler widens them."""
-    with ir.InsertionPoint.after(constant):
-        convert = ir.Operation.create("stablehlo.convert", [wide_type], [constant.result])
-    constant.result.replace_all_uses_except(convert.result, convert)
+def _convert(value: Value, wide_type: Type, where: ir.InsertionPoint) -> None:
+    convert = ir.Operation.create("stablehlo.convert", [wide_type], [value], ip=where)
+    value.replace_all_uses_except(convert.result, convert)

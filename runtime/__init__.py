@@ -1,1 +1,26 @@
-"""."""
+"""Loading and running bundles with XLA. This layer needs no Prefect, Dask or framework."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from hloflow.runtime.runner import LoadedBundle
+
+__all__ = ["load"]
+
+
+def load(
+    path: str | os.PathLike[str], *, target: str | None = None, executables: bool = True
+) -> LoadedBundle:
+    """Open a bundle to call it: `load(path)(input_ids=ids)` is a dict of arrays, by name.
+
+    `target` picks the device; by default it is an accelerator that is present and that the
+    bundle was compiled for, and otherwise the CPU. Executables are machine code: for a bundle
+    that you don't trust, pass `executables=False` to compile from its portable programs.
+    """
+    from hloflow.runtime.runner import LoadedBundle
+    from hloflow.storage.bundle import Bundle
+
+    return LoadedBundle(Bundle.open(path), target=target, executables=executables)

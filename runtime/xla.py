@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +19,7 @@ from jaxlib import _jax, xla_client
 from hloflow.ir import mlir
 from hloflow.runtime.targets import CPU, Target
 from hloflow.spec.dtypes import Array
+from hloflow.spec.errors import DoesNotFitError, InputError
 from hloflow.spec.manifest import Memory
 
 Device = Any
@@ -31,6 +34,9 @@ _LIBTPU_ENVIRONMENT = {
     "TPU_WORKER_HOSTNAMES": "localhost",
     "TPU_LOG_DIR": "disabled",
 }
+_UNKNOWN_CALL = re.compile(
+    r"(?:custom call to|Custom emitter for|[Cc]ustom call target|handler registered for) '?([\w.$-]+)"
+)
 _ACCELERATOR_FILES = ("/dev/nvidiactl", "/dev/dxg", "/dev/accel0", "/dev/vfio/0")
 
 
@@ -184,3 +190,39 @@ def _register_lapack() -> None:
     from jaxlib.cpu import _lapack
 
     _lapack.initialize()
+
+
+def wait_for(buffers: Sequence[Buffer]) -> None:
+    for buffer in buffers:
+        buffer.block_until_ready()
+
+
+def memory_limit(device: Device) -> int | None:
+    """What an accelerator can hold. None for a CPU."""
+    limit: int | None = (device.memory_stats() or {}).get("bytes_limit")
+    return limit
+
+
+@contextmanager
+def compile_errors(target: Target, what: str) -> Iterator[None]:
+    """Turn the compiler's refusals into errors for users."""
+    try:
+        yield
+    except XlaError as error:
+        text = str(error)
+        cause = text.splitlines()[0][:400]
+        if "RESOURCE_EXHAUSTED" in cause:
+            raise DoesNotFitError(
+                f"{what} doesn't fit on {target.name}: {cause}",
+                "Cut it smaller with --stages, or lower --batch or --seq-len.",
+            ) from None
+        if lacking := _UNKNOWN_CALL.search(text):
+            raise InputError(
+                f"{what} has the custom call {lacking[1]}, which {target.name} lacks",
+                "Choose the --target that the module was exported for, with --no-validate if that",
+                "is an accelerator, or export it again without the call.",
+            ) from None
+        raise InputError(
+            f"XLA can't compile {what} for {target.name}: {cause}",
+            "Export the module for this platform, or choose another --target.",
+        ) from None

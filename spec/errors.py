@@ -30,6 +30,10 @@ class StorageError(HloflowError):
     exit_code = 2
 
 
+class TransientStorageError(StorageError):
+    """An object store that may well answer if the task is tried again."""
+
+
 class ValidationError(HloflowError):
     """The numbers differ from the reference."""
 

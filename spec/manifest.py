@@ -109,6 +109,8 @@ class Validation(Record):
     rtol: float | None = None
     atol: float | None = None
     """Set only where the user replaced the tolerance rule."""
+    precision: str | None = None
+    """The half-precision type that the programs compute in, if any."""
     cases: tuple[Case, ...] = ()
     weights_digest: str | None = None
     """The digest of the weights' checksums when the reference values were taken."""

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from pydantic import BaseModel, ConfigDict
 
+TOKEN = "token"
+
 
 class Record(BaseModel):
     """Frozen data that is stored as JSON. Unknown fields are ignored, so formats can grow."""
@@ -22,6 +24,8 @@ class TensorSpec(Record):
     """The value of every element when the caller leaves this input out."""
     limit: int | None = None
     """Valid values of this integer input are 0 <= value < limit, where that is known."""
+    strict: bool = False
+    """Whether values beyond `limit` are refused, as the source would; XLA clamps them silently."""
     mask: bool = False
     """Whether this input marks real positions with 1 and padding with 0, along its last axis."""
 

@@ -54,3 +54,6 @@ class Backend(ABC):
     @abstractmethod
     def move(self, source: str, dest: str) -> None:
         """Rename a file, replacing `dest`."""
+
+    def tidy(self, url: str) -> None:  # noqa: B027
+        """Clear what killed writers left below a folder. No writer may be at work there."""

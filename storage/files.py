@@ -58,6 +58,13 @@ def absolute(url: str) -> str:
     return url.rstrip("/") if is_remote(url) else os.path.abspath(os.path.expanduser(url))
 
 
+def destination(url: str) -> str:
+    """`absolute`, for a place to write to: an empty one must not mean the current folder."""
+    if not url.strip():
+        raise InputError("DEST is empty", "Name the folder that the bundle should go in.")
+    return absolute(url)
+
+
 def join(folder: str, *parts: str) -> str:
     return "/".join((folder.rstrip("/"), *parts))
 
@@ -171,3 +178,9 @@ def remove_tree(url: str) -> None:
 def move(source: str, dest: str) -> None:
     with explained("write", dest):
         backend(dest).move(source, dest)
+
+
+def tidy(url: str) -> None:
+    """Clear what killed writers left below a folder. No writer may be at work there."""
+    with explained("clean up", url):
+        backend(url).tidy(url)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import io
 import os
+import re
 import shutil
 import stat
 import sys
@@ -15,7 +16,7 @@ from contextlib import contextmanager, suppress
 from hloflow.spec.sizes import MIB
 from hloflow.storage.backend import Backend, FileInfo, Writer
 
-PARTIAL_SUFFIX = ".partial"
+_PARTIAL = re.compile(r"\.[0-9a-f]{32}\.partial")
 _WRITEBACK_BYTES = 16 * MIB
 _SYNC_FILE_RANGE_WRITE = 2
 _LIBC = ctypes.CDLL(None) if sys.platform == "linux" else None
@@ -75,7 +76,7 @@ class LocalBackend(Backend):
     def create(self, url: str) -> Iterator[Writer]:
         folder = os.path.dirname(url) or "."
         os.makedirs(folder, exist_ok=True)
-        partial = os.path.join(folder, f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
+        partial = os.path.join(folder, f".{uuid.uuid4().hex}.partial")
         descriptor = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
         try:
             yield _DiskWriter(descriptor)
@@ -98,3 +99,11 @@ class LocalBackend(Backend):
         os.makedirs(os.path.dirname(dest), exist_ok=True)
         os.replace(source, dest)
         _sync_folder(os.path.dirname(dest))
+
+    def tidy(self, url: str) -> None:
+        """Delete partial files, and then empty folders."""
+        for folder, _, names in os.walk(url, topdown=False):
+            for name in filter(_PARTIAL.fullmatch, names):
+                self.remove(os.path.join(folder, name))
+            with suppress(OSError):
+                os.rmdir(folder)

@@ -1,1 +1,64 @@
-"""."""
+"""Plan: stages, shards, compile jobs and projected memory, from a model and the options alone."""
+
+from __future__ import annotations
+
+from hloflow.runtime.arguments import require_static
+from hloflow.runtime.targets import find_targets
+from hloflow.spec.errors import InputError
+from hloflow.storage.store import find_store
+from hloflow.tasks import child, progress
+from hloflow.tasks.job import Job
+from hloflow.tasks.plan.plan import CompileJob, Plan
+from hloflow.tasks.plan.programs import cut_functions
+from hloflow.tasks.plan.projection import project
+from hloflow.tasks.plan.shards import pack
+from hloflow.tasks.read.model import Model
+
+__all__ = ["announce", "make_plan"]
+
+
+def make_plan(model: Model, job: Job) -> Plan:
+    options, targets = job.options, find_targets(job.options.target)
+    if targets or not options.no_validate:
+        for function in model.functions.values():
+            require_static(function.inputs)
+    programs = model.programs or child.call(
+        cut_functions, model.functions, options.stages, doing="cutting the model into stages"
+    )
+    if programs.kernels and not options.no_validate:
+        raise InputError(
+            f"the module has kernels that only an accelerator runs: {', '.join(programs.kernels)}",
+            "It can't be validated on a CPU. Convert it for that --target with --no-validate.",
+        )
+    stages = [stage for function in programs.functions.values() for stage in function.stages]
+    used = (a.name for stage in stages for a in stage.arguments if a.kind == "weight")
+    # In order of use, so that running the bundle reads each shard once, front to back.
+    weights = {name: model.weights[name] for name in (*used, *model.weights)}
+    first_use = {stage.program: stage.name for stage in reversed(stages)}
+    compile_jobs = tuple(
+        CompileJob(target, key, program, first_use[key], model.executables.get((target.name, key)))
+        for target in targets
+        for key, program in programs.portable.items()
+    )
+    progress.report(progress.Progress("read", finished=True))
+    return Plan(
+        job=job,
+        source_kind=model.kind,
+        programs=programs,
+        weights=weights,
+        buffers=model.buffers,
+        shards=tuple(find_store(options.store).lay_out(pack(weights, options.shard_size))),
+        compile_jobs=compile_jobs,
+        reference=model.reference,
+        assets=model.assets,
+        notes=model.notes,
+        projection=project(programs, weights, model.reference, options),
+    )
+
+
+def announce(plan: Plan) -> None:
+    """Tell the listener how much there is to do."""
+    if plan.shards:
+        progress.report(progress.Progress("stream", total=plan.weight_bytes, unit="bytes"))
+    if count := len(plan.compile_jobs):
+        progress.report(progress.Progress("compile", total=count, unit="executables"))

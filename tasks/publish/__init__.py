@@ -1,1 +1,147 @@
-"""."""
+"""Publish: gather what the workers wrote, and write the manifest last."""
+
+from __future__ import annotations
+
+import json
+import socket
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING
+
+from hloflow.runtime.targets import find_targets
+from hloflow.spec import manifest as format_
+from hloflow.spec.errors import InputError, StorageError
+from hloflow.spec.manifest import Manifest, Validation
+from hloflow.spec.report import Summary
+from hloflow.storage import files
+from hloflow.storage.bundle import Bundle
+from hloflow.storage.store import find_store, write_recorded
+from hloflow.tasks import job as jobs
+from hloflow.tasks.publish.html_report import render
+from hloflow.tasks.workspace import Workspace, commit
+
+if TYPE_CHECKING:
+    from hloflow.tasks.compile import Compiled
+    from hloflow.tasks.plan.plan import Plan
+    from hloflow.tasks.stream import Streamed
+    from hloflow.tasks.validate.trial import Validated
+
+RUN_RECORD = "reports/run.json"
+
+
+def assemble(
+    plan: Plan, workspace: Workspace, shards: Sequence[Streamed], built: Sequence[Compiled]
+) -> Bundle:
+    """Everything but the manifest is on disk after this; validation reads it through a draft."""
+    options = plan.job.options
+    stored = {name: w for shard in shards for name, w in shard.written.weights.items()}
+    weights = {n: stored[n].model_copy(update={"buffer": n in plan.buffers}) for n in plan.weights}
+    programs = {key: f"programs/{key}.mlirbc" for key in plan.programs.portable}
+    small = {
+        **{programs[key]: program for key, program in plan.programs.portable.items()},
+        **{f"assets/{name}": content for name, content in plan.assets.items()},
+        **find_store(options.store).index(weights),
+    }
+    records = write_recorded(workspace.root, small)
+    records.update(item for shard in shards for item in shard.written.files.items())
+    records.update({compiled.executable.path: compiled.file for compiled in built})
+    targets = tuple(target.name for target in find_targets(options.target))
+    manifest = Manifest(
+        job=format_.Job(
+            source_kind=plan.source_kind,
+            options=plan.job.settings(),
+            versions=jobs.versions(),
+            recipe=plan.recipe(),
+        ),
+        functions=dict(plan.programs.functions),
+        programs=programs,
+        store=options.store,
+        weights=weights,
+        targets=targets,
+        executables=tuple(compiled.executable for compiled in built),
+        validation=Validation(
+            status="skipped",
+            targets=dict.fromkeys(targets, format_.NOT_RUN),
+            precision=plan.programs.precision,
+            rtol=options.rtol,
+            atol=options.atol,
+        ),
+        notes=plan.notes,
+        files=records,
+    )
+    return Bundle(workspace.root, manifest)
+
+
+def publish(
+    job: jobs.Job,
+    workspace: Workspace,
+    draft: Bundle,
+    validated: Validated | None,
+    fingerprint: str,
+    seconds: Mapping[str, float],
+) -> Manifest:
+    """`fingerprint` is the source's from before it was read; `seconds` is the time by step."""
+    if job.fingerprint(workspace.dest) != fingerprint:
+        raise InputError(
+            f"{job.source} changed while it was being converted",
+            "Run the command again once it is fully written.",
+        )
+    manifest = _with_verdict(draft.manifest, validated) if validated else draft.manifest
+    run = {
+        "source": job.source,
+        "source_fingerprint": fingerprint,
+        "finished": datetime.now(UTC).isoformat(timespec="seconds"),
+        "host": socket.gethostname(),
+        "seconds": dict(seconds),
+    }
+    reports = {
+        RUN_RECORD: json.dumps(run, indent=1).encode(),
+        "reports/report.html": render(manifest, validated and validated.report, seconds),
+    }
+    if validated:
+        reports["reports/validation.json"] = validated.report.model_dump_json(indent=1).encode()
+    records = {**manifest.files, **write_recorded(workspace.root, reports)}
+    present = files.list_files(workspace.root)
+    for path, record in records.items():
+        if path not in present or present[path].size != record.size:
+            raise StorageError(
+                f"{files.join(workspace.root, path)} isn't as its worker wrote it",
+                "DEST must be a place that every worker shares, and that nothing else changes.",
+            )
+    manifest = manifest.model_copy(update={"files": dict(sorted(records.items()))})
+    commit(workspace, manifest.encode())
+    return manifest
+
+
+def _with_verdict(manifest: Manifest, validated: Validated) -> Manifest:
+    report = validated.report
+    ran = {
+        target: all(
+            e.path in report.executables_run for e in manifest.executables if e.target == target
+        )
+        for target in manifest.targets
+    }
+    verdict = {
+        "status": report.status,
+        "targets": {t: format_.PASSED if ran[t] else format_.NOT_RUN for t in manifest.targets},
+        "reference": report.reference,
+        "cases": validated.cases,
+        "weights_digest": manifest.weights_digest,
+    }
+    validation = Validation(**{**dict(manifest.validation), **verdict})
+    records = {**manifest.files, **validated.files}
+    return manifest.model_copy(update={"validation": validation, "files": records})
+
+
+def summarise(dest: str, manifest: Manifest, *, up_to_date: bool = False) -> Summary:
+    return Summary(
+        dest=dest,
+        up_to_date=up_to_date,
+        stages=len(next(iter(manifest.functions.values())).stages),
+        programs=len(manifest.programs),
+        weights=len(manifest.weights),
+        weight_bytes=sum(weight.nbytes for weight in manifest.weights.values()),
+        store=manifest.store,
+        validation=manifest.validation,
+        notes=manifest.notes,
+    )

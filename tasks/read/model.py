@@ -10,9 +10,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from hloflow.spec.dtypes import Arrays
+from hloflow.spec.manifest import Executable
 from hloflow.spec.options import Options
 from hloflow.spec.signature import TensorSpec
-from hloflow.spec.wiring import Layer, Operand
+from hloflow.spec.wiring import Layer, Operand, StagedFunction
+from hloflow.storage.bundle import Bundle
 from hloflow.storage.cache import Cache
 from hloflow.storage.tensors import LazyTensor
 
@@ -94,6 +96,36 @@ class Reference(ABC):
 
 
 @dataclass(frozen=True)
+class StoredValues:
+    """The reference of a source that is a bundle: the values that it carries."""
+
+    bundle: Bundle
+
+
+@dataclass(frozen=True)
+class Programs:
+    """Functions, cut into stages."""
+
+    functions: Mapping[str, StagedFunction]
+    portable: Mapping[str, bytes] = field(repr=False)
+    """Each distinct stage's StableHLO, by digest."""
+    precision: str | None
+    """The half-precision type that they compute in, if any."""
+    working_bytes: int
+    """The most that one stage's inner values take at once, in f32, if nothing is fused."""
+    kernels: tuple[str, ...]
+    """Custom calls that only an accelerator runs."""
+
+
+@dataclass(frozen=True)
+class Prebuilt:
+    """An executable that a source bundle already has."""
+
+    bundle: Bundle
+    executable: Executable
+
+
+@dataclass(frozen=True)
 class Model:
     """A source, read: programs, lazy weights, and a way to ask for the truth."""
 
@@ -103,10 +135,14 @@ class Model:
     """The main function comes first."""
     weights: Mapping[str, LazyTensor]
     """Under the source's own names, in the type that ships."""
-    reference: Reference | None
+    reference: Reference | StoredValues | None
     buffers: frozenset[str] = frozenset()
     """Weights that the model computes and that no checkpoint holds, such as RoPE's frequencies."""
     assets: Mapping[str, bytes] = field(default_factory=dict, repr=False)
     """Small files that the bundle carries under `assets/`, such as the model's config."""
     notes: tuple[str, ...] = ()
     """What the user should know, a sentence each."""
+    programs: Programs | None = None
+    """Set, in place of `functions`, by a source that is already cut."""
+    executables: Mapping[tuple[str, str], Prebuilt] = field(default_factory=dict, repr=False)
+    """By target and program."""

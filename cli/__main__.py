@@ -1,0 +1,5 @@
+import sys
+
+from hloflow.cli.main import main
+
+sys.exit(main())

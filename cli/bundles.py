@@ -1,0 +1,170 @@
+"""Commands on a finished bundle. None of them starts Prefect or Dask."""
+
+from __future__ import annotations
+
+import fnmatch
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from hloflow.cli import describing
+from hloflow.cli.flags import Json, Verbose, with_options
+from hloflow.cli.output import columns, count, emit, short_path
+from hloflow.spec import dtypes
+from hloflow.spec.errors import InputError, IntegrityError
+from hloflow.spec.options import Options
+from hloflow.spec.sizes import format_size
+
+if TYPE_CHECKING:
+    from hloflow.spec.report import Report
+
+BundlePath = Annotated[str, typer.Argument(metavar="BUNDLE", help="A bundle's folder or URL.")]
+Target = Annotated[
+    str | None,
+    typer.Option(metavar="T", help="The device to run on. By default, the best one present."),
+]
+NoExecutables = Annotated[
+    bool,
+    typer.Option(
+        "--no-executables",
+        help="Compile the portable programs and load no machine code: for an untrusted bundle.",
+    ),
+]
+
+
+@with_options("checkpoint", "mapping", "entry", "input_shape", "min_lift_bytes", "batch", "seq_len")
+def inspect(
+    path: Annotated[str, typer.Argument(metavar="PATH", help="A bundle or a source.")],
+    options: Options,
+    weights: Annotated[
+        str | None,
+        typer.Option(metavar="[PATTERN]", help="List the weights, or those that match a glob."),
+    ] = None,
+    json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Describe a bundle or a source."""
+    from hloflow.storage import files
+    from hloflow.storage.bundle import Bundle, is_bundle
+
+    if is_bundle(files.absolute(path)):
+        document = describing.describe_bundle(Bundle.open(path).manifest)
+        lines = describing.bundle_lines(path, document)
+    else:
+        from hloflow.tasks.job import Job
+        from hloflow.tasks.plan import make_plan
+        from hloflow.tasks.read import read
+
+        job = Job.prepare(
+            path, options.model_copy(update={"target": ["none"], "no_validate": True})
+        )
+        document = describing.describe_plan(make_plan(read(job, weightless=True), job), 1)
+        lines = describing.model_lines(path, document)
+    if weights is not None:
+        is_glob = any(character in weights for character in "*?")
+        document["weights"] = {
+            name: weight
+            for name, weight in document["weights"].items()
+            if (fnmatch.fnmatchcase(name, weights) if is_glob else weights in name)
+        }
+        lines = describing.weight_lines(document)
+    emit(json, document, lines)
+
+
+def run(
+    bundle: BundlePath,
+    out: Annotated[str, typer.Option(metavar="FILE", help="Where to save the outputs.")],
+    inputs: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Inputs by name: .safetensors or .npz.")
+    ] = None,
+    function: Annotated[
+        str | None, typer.Option(metavar="NAME", help="By default, the main function.")
+    ] = None,
+    target: Target = None,
+    no_executables: NoExecutables = False,
+    json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Run a bundle on inputs from a file."""
+    from hloflow.runtime.runner import LoadedBundle
+    from hloflow.storage import files, tensor_files
+    from hloflow.storage.bundle import Bundle
+
+    opened = Bundle.open(bundle)
+    tensor_files.check_suffix(out)
+    given = tensor_files.read_arrays(files.absolute(inputs)) if inputs else {}
+    # One call needs each weight once, so none is kept.
+    loaded = LoadedBundle(opened, target=target, executables=not no_executables, resident=False)
+    outputs = loaded.run(given, function)
+    tensor_files.write_arrays(files.absolute(out), outputs)
+    specs = [{"name": n, "dtype": a.dtype.name, "shape": a.shape} for n, a in outputs.items()]
+    rows = ((name, dtypes.describe(a.dtype.name, a.shape)) for name, a in outputs.items())
+    document = {"out": out, "target": loaded.target, "outputs": specs}
+    emit(json, document, [f"Ran on {loaded.target} and wrote {out}", *columns(rows)])
+
+
+def verify(bundle: BundlePath, json: Json = False, verbose: Verbose = False) -> None:
+    """Check every file against the manifest's digests."""
+    from hloflow.storage.bundle import Bundle
+
+    opened = Bundle.open(bundle)
+    opened.verify()
+    records = opened.manifest.files.values()
+    size = sum(record.size for record in records)
+    line = f"{bundle} is intact: {count(len(records) + 1, 'file')}, {format_size(size)}"
+    emit(json, {"status": "passed", "files": len(records) + 1, "bytes": size}, [line])
+
+
+@with_options("checkpoint", "mapping", "inputs", "expected", "seed", "rtol", "atol")
+def validate(
+    bundle: BundlePath,
+    options: Options,
+    against: Annotated[
+        str | None,
+        typer.Option(metavar="SOURCE", help="Take fresh reference values from this source."),
+    ] = None,
+    target: Target = None,
+    no_executables: NoExecutables = False,
+    json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Check a bundle's numbers against its stored reference values, or a source's."""
+    from hloflow.cli.display import showing_progress
+    from hloflow.runtime.chain_check import validate_stored
+    from hloflow.storage.bundle import Bundle
+
+    fresh_only = sorted(options.model_fields_set - {"rtol", "atol"})
+    if fresh_only and not against:
+        raise InputError(f"--{fresh_only[0]} needs --against SOURCE, for fresh reference values")
+    try:
+        opened = Bundle.open(bundle)
+        if against:
+            from hloflow.tasks.validate import validate_against
+
+            with showing_progress():
+                report = validate_against(opened, against, options, target, not no_executables)
+        else:
+            report = validate_stored(opened, options.rtol, options.atol, target, not no_executables)
+    except IntegrityError as damage:
+        damage.details.setdefault("first_failure", damage.details["damaged"][0])
+        raise
+    emit(json, report.model_dump(mode="json"), _report_lines(short_path(opened.root), report))
+
+
+def _report_lines(bundle: str, report: Report) -> list[str]:
+    rows = [
+        ("reference", report.reference),
+        ("executables", f"{len(report.executables_run)} stored ones ran"),
+        (
+            "comparisons",
+            f"{len(report.comparisons)}; the worst is {report.worst_share:.0%} of its bound",
+        ),
+        *(
+            (
+                a.case,
+                f"KL {a.kl:.1e} and top-1 {a.top1:.0%} (the source's own: {a.framework_kl:.1e}, {a.framework_top1:.0%})",
+            )
+            for a in report.agreement
+        ),
+    ]
+    return [f"{bundle} passed validation on {report.target}", *columns(rows)]

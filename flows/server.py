@@ -1,0 +1,126 @@
+"""One temporary Prefect server on loopback, for a run that has none configured.
+
+Prefect's own would be started again by every Dask worker, write to the user's database, and
+outlive a killed driver. This one has a folder of its own and ends when its parent does.
+"""
+
+from __future__ import annotations
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import httpx
+
+from hloflow.spec.errors import InputError
+from hloflow.tasks.child import VERBOSE_VARIABLE
+
+_START_SECONDS = 300
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    process: subprocess.Popen[bytes] | None = None
+    """None for a server that the user runs."""
+
+    def wait(self) -> None:
+        """Return once it answers."""
+        deadline = time.monotonic() + _START_SECONDS
+        while self.process and self.process.poll() is None and time.monotonic() < deadline:
+            try:
+                httpx.get(f"{self.url}/health", timeout=2, trust_env=False).raise_for_status()
+                return
+            except httpx.HTTPError:
+                time.sleep(0.1)
+        if self.process:
+            raise InputError("the temporary Prefect server didn't start", "-v shows its log.")
+        from prefect.client.orchestration import get_client
+
+        with get_client(sync_client=True) as client:
+            if error := client.api_healthcheck():
+                raise InputError(
+                    f"can't use the Prefect server at {self.url}: {error}",
+                    "Start it, or unset PREFECT_API_URL to use a temporary one.",
+                )
+
+
+@contextmanager
+def prefect_server() -> Iterator[Server]:
+    """The configured server, or else a temporary one, which may still be starting."""
+    from prefect import settings
+
+    if configured := settings.get_current_settings().api.url:
+        yield Server(configured)
+        return
+    with temporary_server() as server:
+        changes = {
+            settings.PREFECT_API_URL: server.url,
+            settings.PREFECT_LOGGING_TO_API_ENABLED: False,  # Nobody could read them there.
+        }
+        with settings.temporary_settings(changes):
+            yield server
+
+
+@contextmanager
+def temporary_server() -> Iterator[Server]:
+    home = tempfile.mkdtemp(prefix="hloflow-prefect-")
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith("PREFECT_")}
+    environment = {
+        **inherited,
+        "PREFECT_HOME": home,
+        "PREFECT_UI_ENABLED": "false",
+        "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+        "PREFECT_API_BLOCKS_REGISTER_ON_START": "false",
+        "DO_NOT_TRACK": "1",
+    }
+    output = 2 if os.environ.get(VERBOSE_VARIABLE) else subprocess.DEVNULL
+    # We bind the port, so that no other process can take it while the server starts.
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}/api"
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__, str(listener.fileno())],
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=output,
+            pass_fds=[listener.fileno()],
+            env=environment,
+            cwd=home,
+            start_new_session=True,  # After Ctrl-C the flow still has its state to report.
+        )
+    bypass = ",".join(
+        filter(None, [os.environ.get("no_proxy", os.environ.get("NO_PROXY")), "127.0.0.1"])
+    )
+    os.environ["no_proxy"] = bypass
+    try:
+        yield Server(url, process)
+    finally:
+        process.kill()
+        process.communicate()
+        shutil.rmtree(home, ignore_errors=True)
+
+
+def _serve(descriptor: int) -> None:
+    def exit_with_parent() -> None:
+        os.read(0, 1)
+        shutil.rmtree(os.environ["PREFECT_HOME"], ignore_errors=True)
+        os._exit(0)
+
+    threading.Thread(target=exit_with_parent, daemon=True).start()
+    import uvicorn
+    from prefect.server.api.server import create_app
+
+    config = uvicorn.Config(create_app(ephemeral=True, final=True), log_level="error")
+    uvicorn.Server(config).run(sockets=[socket.socket(fileno=descriptor)])
+
+
+if __name__ == "__main__":
+    _serve(int(sys.argv[1]))

@@ -1,0 +1,169 @@
+"""A function's dataflow as plain numbers, so that planning touches each MLIR op once."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+
+from jaxlib.mlir import ir
+
+from hloflow.ir import mlir
+from hloflow.ir.mlir import Module, Op, Type, Value
+from hloflow.spec import dtypes
+
+PROBE_ATTRIBUTE = "hloflow.probe"
+
+
+def op_names(names: str) -> frozenset[str]:
+    return frozenset(f"stablehlo.{name}" for name in names.split())
+
+
+SOURCES = op_names("constant iota create_token") | {"chlo.constant", "sdy.constant"}
+VIEWS = SOURCES | op_names("broadcast_in_dim broadcast reshape transpose convert")
+_EFFECTS = op_names("send recv infeed outfeed rng")
+
+
+def has_effect(op: Op) -> bool:
+    """Whether running the op matters even if nothing uses its results. Regions aren't searched."""
+    if op.name == "stablehlo.custom_call":
+        return "has_side_effect" in op.attributes and bool(op.attributes["has_side_effect"].value)
+    return op.name in _EFFECTS
+
+
+def _byte_size(value_type: Type) -> float:
+    """Infinite for what can't pass between programs: a tuple, or a quantised tensor."""
+    if str(value_type) == "!stablehlo.token":
+        return 0
+    if not isinstance(value_type, ir.RankedTensorType) or not value_type.has_static_shape:
+        return math.inf
+    dtype = dtypes.BY_MLIR.get(str(value_type.element_type))
+    return dtype.itemsize * math.prod(value_type.shape) if dtype else math.inf
+
+
+@dataclass
+class Node:
+    """A top-level op."""
+
+    op: Op
+    name: str
+    reads: tuple[int, ...]
+    """Its operands, then the outer values that its regions use."""
+    writes: range
+    effect: bool
+
+
+@dataclass
+class Graph:
+    """The live ops of a function, in program order. Values are numbered, arguments first."""
+
+    function: Op
+    arguments: int
+    values: list[Value] = field(default_factory=list)
+    numbers: dict[Value, int] = field(default_factory=dict)
+    sizes: list[float] = field(default_factory=list)
+    nodes: list[Node] = field(default_factory=list)
+    producer: dict[int, int] = field(default_factory=dict)
+    """From a value to its node. Arguments have none."""
+    returns: tuple[int, ...] = ()
+
+    @classmethod
+    def of(cls, function: Op, kept_results: int) -> Graph:
+        """The ops that the first `kept_results` results, or a side effect, depend on."""
+        block = mlir.body(function)
+        graph = cls(function, len(block.arguments))
+        size_of: dict[Type, float] = {}
+
+        def number(values: list[Value]) -> range:
+            first = len(graph.values)
+            for value in values:
+                graph.numbers[value] = len(graph.values)
+                graph.values.append(value)
+                if (value_type := value.type) not in size_of:
+                    size_of[value_type] = _byte_size(value_type)
+                graph.sizes.append(size_of[value_type])
+            return range(first, len(graph.values))
+
+        number(list(block.arguments))
+        effectful = _functions_with_effects(function.parent)
+        *ops, terminator = mlir.operations(block)
+        nodes = []
+        for op in ops:
+            whole = [op, *mlir.walk(op)] if len(op.regions) else [op]
+            used = (graph.numbers.get(value) for inner in whole for value in inner.operands)
+            reads = tuple(value for value in used if value is not None)
+            effect = any(_reaches_effect(inner, effectful) for inner in whole)
+            nodes.append(Node(op, op.name, reads, number(list(op.results)), effect))
+        graph.returns = tuple(graph.numbers[value] for value in terminator.operands)
+
+        needed = set(graph.returns[:kept_results])
+        for node in reversed(nodes):
+            if node.effect or not needed.isdisjoint(node.writes):
+                needed.update(node.reads)
+                graph.nodes.append(node)
+        graph.nodes.reverse()
+        graph.producer = {v: index for index, node in enumerate(graph.nodes) for v in node.writes}
+        return graph
+
+    def parents(self, node: Node) -> list[int]:
+        return [self.producer[value] for value in node.reads if value >= self.arguments]
+
+    def probe_of(self, value: int) -> str | None:
+        """The name under which the source's reference reports this value, if it has one."""
+        if value < self.arguments:
+            return None
+        node = self.nodes[self.producer[value]]
+        if PROBE_ATTRIBUTE not in node.op.attributes:
+            return None
+        return f"{node.op.attributes[PROBE_ATTRIBUTE].value}#{value - node.writes.start}"
+
+
+def called_functions(op: Op) -> list[str]:
+    """The functions that an op names."""
+    if op.name == "stablehlo.composite":
+        return [op.attributes["decomposition"].value]
+    if op.name == "func.call":
+        return [op.attributes["callee"].value]
+    if op.name == "stablehlo.custom_call" and "called_computations" in op.attributes:
+        return [symbol.value for symbol in op.attributes["called_computations"]]
+    return []
+
+
+def _reaches_effect(op: Op, effectful: set[str]) -> bool:
+    return has_effect(op) or bool(effectful and effectful.intersection(called_functions(op)))
+
+
+def _functions_with_effects(module: Op) -> set[str]:
+    bodies = {
+        op.attributes["sym_name"].value: op
+        for op in mlir.operations(mlir.body(module))
+        if op.name == "func.func" and op.attributes["sym_name"].value != mlir.ENTRY
+    }
+    found: set[str] = set()
+    while more := {
+        name
+        for name, function in bodies.items()
+        if name not in found and any(_reaches_effect(op, found) for op in mlir.walk(function))
+    }:
+        found |= more
+    return found
+
+
+def working_bytes(module: Module) -> int:
+    """The peak of live inner values if `main`'s ops ran in order, unfused and at least in f32.
+
+    Views of the arguments aren't counted: what copies of weights take is projected apart.
+    """
+    main = mlir.functions(module)[mlir.ENTRY]
+    graph = Graph.of(main, len(main.attributes["function_type"].value.results))
+    last_use = {value: index for index, node in enumerate(graph.nodes) for value in node.reads}
+    live: dict[int, float] = {}
+    total = peak = 0.0
+    for index, node in enumerate(graph.nodes):
+        if node.name not in VIEWS or any(value in live for value in node.reads):
+            for value in (value for value in node.writes if graph.sizes[value] < math.inf):
+                is_half = "f16>" in str(graph.values[value].type)
+                live[value] = graph.sizes[value] * (2 if is_half else 1)
+                total += live[value]
+        peak = max(peak, total)
+        total -= sum(live.pop(value, 0) for value in node.reads if last_use[value] == index)
+    return int(peak)

@@ -1,0 +1,121 @@
+"""The end-to-end check: the runtime that users get, against reference values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from hloflow.runtime.compare import Rule, rule_for
+from hloflow.runtime.reference_values import ReferenceValues
+from hloflow.runtime.runner import LoadedBundle
+from hloflow.runtime.verdict import Findings, failure, verdict
+from hloflow.spec import dtypes
+from hloflow.spec.dtypes import Array, Arrays
+from hloflow.spec.errors import InputError, ValidationError
+from hloflow.spec.report import Check, Measure, Report
+from hloflow.spec.signature import TOKEN
+from hloflow.spec.wiring import Stage
+from hloflow.storage import files
+from hloflow.storage.bundle import Bundle
+from hloflow.storage.tensor_files import read_arrays
+
+_STORED = "stored values from "
+
+
+def check_chain(
+    loaded: LoadedBundle,
+    function: str,
+    case: str,
+    inputs: Arrays,
+    values: ReferenceValues,
+    rule: Rule,
+    findings: Findings,
+    advance: Callable[[], None] = lambda: None,
+) -> None:
+    """Run every stage on our own results. `values` are `reduced` to rows."""
+    staged = loaded.manifest.functions[function]
+    depths = {stage.name: depth for depth, stage in enumerate(staged.stages, 1)}
+    outputs = list(zip(staged.results, (spec.name for spec in staged.outputs), strict=True))
+
+    def observe(stage: Stage, made: Arrays) -> None:
+        for spec in stage.outputs:
+            if spec.dtype == TOKEN:
+                continue
+            names = [output for result, output in outputs if result == spec.name]
+            # Rounding upstream may honestly move an inner index; stages alone check those.
+            inner = [spec.name] if dtypes.named(spec.dtype).inexact else []
+            for name in names or inner:
+                for check, measure in compare(name, made[spec.name], depths[stage.name]):
+                    findings.add(measure, check, function, case, stage.name, name)
+        advance()
+
+    def compare(name: str, array: Array, depth: int) -> list[tuple[Check, Measure]]:
+        ours, truth, native = (
+            values.pick(name, array),
+            values.truth.get(name),
+            values.native.get(name),
+        )
+        measures: list[tuple[Check, Measure]] = []
+        if truth is not None or native is not None:
+            measures.append(("chain", rule.shipped(ours, truth, native, depth)))
+            is_language = name == "logits" and array.ndim == 3 and array.size
+            if is_language and truth is not None and not measures[0][1].problem:
+                measure, agreement = rule.divergence(ours, truth, native, case)
+                findings.agreement.append(agreement)
+                measures += [] if rule.overridden else [("chain", measure)]
+        if name in values.expected:
+            given = values.expected[name]
+            measures.append(("expected", rule.expected(ours, given, truth, native, depth)))
+        return measures
+
+    loaded.run(inputs, function, observer=observe)
+
+
+def stored_cases(bundle: Bundle) -> list[tuple[str, str, Arrays, ReferenceValues]]:
+    """Each stored case's function, name, inputs and values, once they are known to apply."""
+    validation = bundle.manifest.validation
+    if not validation.cases:
+        raise InputError(
+            f"{bundle.root} has no reference values: it was converted with --no-validate",
+            "Validate it with --against SOURCE.",
+        )
+    if validation.weights_digest != bundle.manifest.weights_digest:
+        raise ValidationError(
+            f"the reference values in {bundle.root} were taken from other weights",
+            "Validate it with --against SOURCE.",
+        )
+
+    def arrays(path: str) -> Arrays:
+        bundle.read(path)  # Checks its digest.
+        return read_arrays(files.join(bundle.root, path))
+
+    return [
+        (c.function, c.name, arrays(c.inputs), ReferenceValues.from_arrays(arrays(c.values)))
+        for c in validation.cases
+    ]
+
+
+def check_stored(
+    loaded: LoadedBundle,
+    source: Bundle,
+    rule: Rule,
+    findings: Findings,
+    advance: Callable[[], None] = lambda: None,
+) -> Report:
+    """Check a bundle on its device against the values that `source` carries."""
+    for function, case, inputs, values in stored_cases(source):
+        check_chain(loaded, function, case, inputs, values, rule, findings, advance)
+    taken_from = (source.manifest.validation.reference or "").removeprefix(_STORED)
+    return verdict(loaded, findings, _STORED + taken_from)
+
+
+def validate_stored(
+    bundle: Bundle, rtol: float | None, atol: float | None, target: str | None, executables: bool
+) -> Report:
+    """Check a bundle against its own reference values, and raise the diagnosis if it fails."""
+    loaded = LoadedBundle(bundle, target=target, executables=executables, resident=False)
+    report = check_stored(
+        loaded, bundle, rule_for(bundle.manifest.validation, rtol, atol), Findings()
+    )
+    if report.status == "failed":
+        raise failure(report)
+    return report

@@ -1,0 +1,206 @@
+"""The tolerance rule. `docs/validation.md` states it in words and gives its measured margins."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+
+from hloflow.spec import dtypes
+from hloflow.spec.dtypes import Array
+from hloflow.spec.manifest import Validation
+from hloflow.spec.report import Agreement, Measure
+
+LOGIC_BOUND = 1e-4
+"""For one stage in f32: about the geometric middle of honest error and the faintest fault."""
+
+NOISE_FACTOR = 3.0
+"""How many times the framework's own half-precision error ours may be."""
+
+_BLOCK_ELEMENTS = 1 << 20
+
+
+def as_rows(array: Array) -> Array:
+    """One row a token: the last dimension is a row."""
+    width = array.shape[-1] if array.ndim else 1
+    return array.reshape(array.size // max(width, 1), max(width, 1))
+
+
+def _exact(array: Array) -> Array:
+    return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
+
+
+@dataclass(frozen=True)
+class _Distance:
+    relative: Array
+    """Each row's L2 error over its norm, or over the median norm if that is larger."""
+    max_abs: float
+
+    @property
+    def worst(self) -> float:
+        return float(self.relative.max(initial=0))
+
+    @property
+    def median(self) -> float:
+        return float(np.median(self.relative)) if self.relative.size else 0.0
+
+
+def _distance(ours: Array, theirs: Array) -> _Distance:
+    """Over the places where both are finite."""
+    errors, norms, max_abs = np.zeros(len(ours)), np.zeros(len(ours)), 0.0
+    step = max(_BLOCK_ELEMENTS // ours.shape[1], 1)
+    for start in range(0, len(ours), step):
+        block = slice(start, start + step)
+        a, b = _exact(ours[block]), _exact(theirs[block])
+        if not (finite := np.isfinite(a) & np.isfinite(b)).all():
+            a, b = np.where(finite, a, 0), np.where(finite, b, 0)
+        difference = np.abs(a - b)
+        errors[block], norms[block] = _norms(difference), _norms(np.abs(b))
+        max_abs = max(max_abs, float(difference.max()))
+    # A row that cancels to nearly nothing still carries the rounding error of a typical one.
+    scale = np.maximum(norms, np.median(norms) if len(norms) else 0)
+    with np.errstate(all="ignore"):
+        relative = np.where(errors == 0, 0, errors / np.where(scale > 0, scale, errors))
+    return _Distance(np.nan_to_num(relative, nan=1.0, posinf=1e300), max_abs)
+
+
+def _norms(magnitudes: Array) -> Array:
+    largest = magnitudes.max(axis=1, keepdims=True)
+    scaled = magnitudes / np.where(largest > 0, largest, 1)  # Squares could overflow.
+    norms: Array = np.sqrt(np.einsum("ij,ij->i", scaled, scaled)) * largest[:, 0]
+    return norms
+
+
+def _misplaced(ours: Array, references: list[Array]) -> str | None:
+    """What must match exactly: shapes, integers, booleans, and where NaN and infinity are."""
+    if any(reference.shape != ours.shape for reference in references):
+        return "has another shape than the reference"
+    if not dtypes.named(ours.dtype.name).inexact:
+        wrong = np.logical_and.reduce([ours != reference for reference in references])
+        return f"differs in {wrong.sum()} of {ours.size} exact elements" if wrong.any() else None
+    if all(np.isfinite(array).all() for array in (ours, *references)):
+        return None
+    a, wrong = _exact(ours), np.ones(ours.shape, bool)
+    for b in map(_exact, references):
+        same = (np.isfinite(a) & np.isfinite(b)) | (np.isnan(a) & np.isnan(b)) | (a == b)
+        wrong &= ~same
+    return f"has NaN or infinity out of place in {wrong.sum()} elements" if wrong.any() else None
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Compares arrays of rows."""
+
+    precision: str | None
+    """The half-precision type that the shipped programs compute in, if any."""
+    rtol: float | None = None
+    atol: float | None = None
+
+    @property
+    def overridden(self) -> bool:
+        return self.rtol is not None or self.atol is not None
+
+    @property
+    def _epsilon(self) -> float:
+        return float(ml_dtypes.finfo(dtypes.named(self.precision or "float32").numpy).eps)
+
+    def logic(self, ours: Array, truth: Array, stages: int = 1) -> Measure:
+        """Both sides in f32. Errors add up along a chain, so the bound does too."""
+        if settled := self._settled(ours, [truth]):
+            return settled
+        distance = _distance(ours, truth)
+        metric = "worst token's relative error"
+        bound = LOGIC_BOUND * stages
+        return Measure(error=distance.worst, bound=bound, metric=metric, max_abs=distance.max_abs)
+
+    def shipped(
+        self, ours: Array, truth: Array | None, native: Array | None, stages: int = 1
+    ) -> Measure:
+        """Ours against the f32 `truth`, allowed a multiple of the framework's own `native` error.
+
+        A program that can't be widened has no truth, and is held to one rounding step a stage.
+        """
+        references = [array for array in (truth, native) if array is not None]
+        if self.precision is None:
+            return self.logic(ours, references[0], stages)
+        if settled := self._settled(ours, references):
+            return settled
+        distance = _distance(ours, references[0])
+        if len(references) == 2:
+            bound = max(
+                NOISE_FACTOR * _distance(references[1], references[0]).median, self._epsilon
+            )
+        else:
+            bound = self._epsilon * stages
+        metric = "median token's relative error"
+        return Measure(error=distance.median, bound=bound, metric=metric, max_abs=distance.max_abs)
+
+    def expected(
+        self, ours: Array, given: Array, truth: Array | None, native: Array | None, stages: int
+    ) -> Measure:
+        """Against the user's own outputs, which may carry as much noise as ours."""
+        measure = self.logic(ours, given, stages)
+        if self.precision is None or self.overridden or measure.problem or not measure.bound:
+            return measure
+        known = truth is not None and native is not None and truth.shape == native.shape
+        noise = _distance(native, truth).worst if known else 0  # type: ignore[arg-type]
+        return measure.model_copy(update={"bound": max(NOISE_FACTOR * noise, 2 * self._epsilon)})
+
+    def divergence(
+        self, ours: Array, truth: Array, native: Array | None, case: str
+    ) -> tuple[Measure, Agreement]:
+        """For rows of logits. KL grows as the square of an error, and so does its bound."""
+        kl, top1 = _kl_and_top1(ours, truth)
+        their_kl, their_top1 = _kl_and_top1(truth if native is None else native, truth)
+        step = max(self._epsilon, LOGIC_BOUND) * float(np.abs(_exact(truth)).max(initial=0))
+        bound = max(NOISE_FACTOR**2 * float(np.median(their_kl)), step**2)
+        measure = Measure(error=float(np.median(kl)), bound=bound, metric="median KL divergence")
+        return measure, Agreement(
+            case=case,
+            kl=float(kl.mean()),
+            top1=top1,
+            framework_kl=float(their_kl.mean()),
+            framework_top1=their_top1,
+        )
+
+    def _settled(self, ours: Array, references: list[Array]) -> Measure | None:
+        """The verdict, where exactness or the user's own tolerance decides it."""
+        problem = _misplaced(ours, references)
+        if problem or not dtypes.named(ours.dtype.name).inexact:
+            return Measure(error=0, bound=0, metric="exact", problem=problem)
+        if not self.overridden:
+            return None
+        a, b = _exact(ours), _exact(references[0])
+        finite = np.isfinite(a) & np.isfinite(b)
+        difference = np.abs(a[finite] - b[finite])
+        excess = difference - (self.rtol or 0) * np.abs(b[finite])
+        return Measure(
+            error=float(excess.max(initial=0)),
+            bound=self.atol or 0,
+            metric="largest difference beyond --rtol",
+            max_abs=float(difference.max(initial=0)),
+        )
+
+
+def rule_for(recorded: Validation, rtol: float | None = None, atol: float | None = None) -> Rule:
+    """The rule that a bundle was made under, unless tolerances are given anew."""
+    if rtol is None and atol is None:
+        rtol, atol = recorded.rtol, recorded.atol
+    return Rule(recorded.precision, rtol, atol)
+
+
+def _kl_and_top1(logits: Array, truth: Array) -> tuple[Array, float]:
+    def log_softmax(row: Array) -> Array:
+        shifted = np.nan_to_num(_exact(row), neginf=-1e30)
+        shifted -= shifted.max()
+        normalised: Array = shifted - math.log(np.exp(shifted).sum())
+        return normalised
+
+    kl, agreed = np.zeros(len(truth)), 0
+    for index, (ours, theirs) in enumerate(zip(logits, truth, strict=True)):
+        q, p = log_softmax(ours), log_softmax(theirs)
+        kl[index] = max(float(np.exp(p) @ (p - q)), 0)
+        agreed += int(q.argmax() == p.argmax())
+    return kl, agreed / len(truth)

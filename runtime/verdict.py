@@ -1,0 +1,108 @@
+"""From comparisons to a verdict that names the first layer at fault."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from hloflow.spec.errors import ValidationError, some
+from hloflow.spec.report import Agreement, Check, Comparison, Measure, Report
+
+if TYPE_CHECKING:
+    from hloflow.runtime.runner import LoadedBundle
+
+_CHECKS = {
+    "logic": "run alone in f32",
+    "shipped": "run alone as it ships",
+    "chain": "run end to end",
+    "expected": "compared with --expected",
+}
+
+
+@dataclass
+class Findings:
+    comparisons: list[Comparison] = field(default_factory=list)
+    agreement: list[Agreement] = field(default_factory=list)
+    weights_compared: int = 0
+    differing_weights: list[str] = field(default_factory=list)
+
+    def add(
+        self, measure: Measure, check: Check, function: str, case: str, stage: str, value: str
+    ) -> None:
+        where = {"function": function, "case": case, "stage": stage, "value": value}
+        self.comparisons.append(Comparison(check=check, **where, **measure.model_dump()))
+
+
+def verdict(
+    loaded: LoadedBundle, findings: Findings, reference: str, *, exact_weights: bool = True
+) -> Report:
+    manifest = loaded.manifest
+    failed = [comparison for comparison in findings.comparisons if not comparison.passed]
+    # A stage that fails alone is the cause; along the chain, errors are also inherited.
+    causes = [c for c in failed if c.check in ("logic", "shipped")] or failed
+    failing = {(comparison.function, comparison.stage) for comparison in causes}
+    differing = findings.differing_weights if exact_weights or failed else []
+    stored = [name for name in differing if not manifest.weights[name].buffer]
+
+    layer = weight = None
+    stages = ((name, stage) for name, f in manifest.functions.items() for stage in f.stages)
+    for function, stage in stages:
+        suspects = [a for a in stage.arguments if a.kind == "weight" and a.name in stored]
+        fails = (function, stage.name) in failing
+        # A stacked weight is one checksum, so only the numbers can tell which slice differs.
+        weight = next((a.name for a in suspects if fails or a.index is None or not failing), None)
+        if weight or fails:
+            layer = stage.name
+            break
+    culprit = weight or layer or next(iter(differing), None)
+    weight = weight or next((name for name in differing if name not in stored), None)
+    excusable = failed and not any(comparison.problem for comparison in failed)
+    return Report(
+        status="failed" if culprit else "passed",
+        target=loaded.target,
+        reference=reference,
+        executables_run=tuple(sorted(loaded.executables_loaded)),
+        comparisons=tuple(findings.comparisons),
+        agreement=tuple(findings.agreement),
+        weights_compared=findings.weights_compared,
+        differing_weights=tuple(findings.differing_weights),
+        first_failure=culprit,
+        layer=layer,
+        weight=weight,
+        passing_atol=_rounded_up(max(c.max_abs for c in findings.comparisons))
+        if excusable
+        else None,
+    )
+
+
+def _rounded_up(value: float) -> float:
+    """To two digits, so that the figure as printed passes."""
+    return float(f"{value * 1.05:.1e}")
+
+
+def first_failed(report: Report) -> Comparison | None:
+    failed = (c for c in report.comparisons if not c.passed and c.stage == report.layer)
+    return next(failed, None)
+
+
+def failure(report: Report) -> ValidationError:
+    """A failed report as a diagnosis."""
+    lines = [f"validation failed at {report.layer or report.first_failure}"]
+    if report.weight:
+        others = [name for name in report.differing_weights if name != report.weight]
+        also = f" So do {some(others, most=3)}." if others else ""
+        lines.append(f"The weight {report.weight} differs from the source's.{also}")
+    if found := first_failed(report):
+        how_far = f"is off by {found.error:.3g} where {found.bound:.3g} is allowed ({found.metric})"
+        lines.append(
+            f"{found.value}, {_CHECKS[found.check]} on the {found.case} inputs, "
+            f"{found.problem or how_far}."
+        )
+    if report.passing_atol is not None:
+        lines.append(
+            f"The smallest tolerance that the values would pass: --atol {report.passing_atol:g}"
+        )
+    if report.reproducer:
+        lines.append(f"The report and a stand-alone reproducer are in {report.reproducer}")
+    lines.append("docs/validation-failed.md says what to try next.")
+    return ValidationError(*lines, **report.model_dump(mode="json"))

@@ -1,0 +1,94 @@
+"""What validation found, and what a conversion did."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from pydantic import Field
+
+from hloflow.spec.manifest import Validation
+from hloflow.spec.signature import Record
+
+Check = Literal["logic", "shipped", "chain", "expected"]
+
+
+class Measure(Record):
+    """How far one array is from its reference."""
+
+    error: float
+    bound: float
+    metric: str
+    """What `error` and `bound` measure, in words."""
+    max_abs: float = 0.0
+    """The largest difference of one element: the smallest `--atol` that passes."""
+    problem: str | None = None
+    """A difference that no tolerance excuses, such as NaN in other places."""
+
+    @property
+    def passed(self) -> bool:
+        return self.problem is None and self.error <= self.bound
+
+
+class Comparison(Measure):
+    check: Check
+    function: str
+    case: str
+    stage: str
+    value: str
+
+
+class Agreement(Record):
+    """A language model's next-token distributions against the f32 reference's."""
+
+    case: str
+    kl: float
+    """Mean KL divergence, in nats."""
+    top1: float
+    framework_kl: float
+    framework_top1: float
+    """The same two for the source framework itself, at the shipped precision."""
+
+
+class Report(Record):
+    status: Literal["passed", "failed"]
+    target: str
+    reference: str
+    executables_run: tuple[str, ...]
+    """The stored executables that ran. Other programs were compiled for the check."""
+    comparisons: tuple[Comparison, ...]
+    agreement: tuple[Agreement, ...] = ()
+    weights_compared: int = 0
+    differing_weights: tuple[str, ...] = ()
+    first_failure: str | None = None
+    """The weight at fault if there is one, and otherwise the first layer that differs."""
+    layer: str | None = None
+    weight: str | None = None
+    passing_atol: float | None = None
+    """The smallest `--atol` with which this failure would pass, where one would."""
+    reproducer: str | None = None
+
+    @property
+    def worst_share(self) -> float:
+        """The largest error, as a share of its bound."""
+        return max((c.error / c.bound for c in self.comparisons if c.bound), default=0.0)
+
+
+class Summary(Record):
+    """What `convert` returns."""
+
+    dest: str
+    up_to_date: bool
+    """DEST already held this job's bundle, so nothing was done."""
+    stages: int
+    programs: int
+    weights: int
+    weight_bytes: int
+    store: str
+    validation: Validation
+    worst_share: float | None = None
+    """The largest validation error, as a share of its bound."""
+    compiled: int = 0
+    bytes_streamed: int = 0
+    seconds: dict[str, float] = Field(default_factory=dict)
+    """The time that each step took. Steps overlap."""
+    notes: tuple[str, ...] = ()

@@ -1,0 +1,214 @@
+"""Weights as a zarr v3 group of uncompressed arrays.
+
+Such a chunk is only the elements' bytes, so they are written here directly: zarr-python and
+tensorstore need whole chunks copied about, and took three to five times as long as `cp`.
+"""
+
+from __future__ import annotations
+
+import itertools
+import json
+import math
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+from hloflow.spec import digests, dtypes
+from hloflow.spec.dtypes import Array
+from hloflow.spec.manifest import FileRecord, Weight
+from hloflow.spec.sizes import MIB
+from hloflow.storage import files
+from hloflow.storage.store import Region, Shard, Store, TensorStream, Written, create_hashed
+from hloflow.storage.tensors import LazyTensor, aligned_empty, as_bytes
+
+if TYPE_CHECKING:
+    from hloflow.storage.bundle import Bundle
+
+ROOT = "weights/weights.zarr"
+CHUNK_BYTES = 32 * MIB
+
+_UNSAFE = re.compile(r"[\x00-\x1f\\/%:*?\"<>|]|^\.+$|^__|^zarr\.json$")
+_PENDING_FILES = 3
+
+
+def chunk_shape(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
+    """Chunks that are runs of the C-ordered bytes, so they are written as the bytes arrive."""
+    chunks = [max(size, 1) for size in shape]
+    for axis, size in enumerate(chunks):
+        most = CHUNK_BYTES // (itemsize * math.prod(chunks[axis + 1 :]))
+        if most:
+            # zarr pads the last chunk to full size, so prefer a count that divides the axis.
+            fewest = math.ceil(size / most)
+            count = next((n for n in range(fewest, 2 * fewest) if size % n == 0), fewest)
+            chunks[axis] = math.ceil(size / count)
+            break
+        chunks[axis] = 1
+    return tuple(chunks)
+
+
+def _array_path(name: str, names: Collection[str]) -> str:
+    """The name itself wherever zarr and file systems allow it; a slash makes a subgroup."""
+    parts = name.split("/")
+    inside_array = any("/".join(parts[:count]) in names for count in range(1, len(parts)))
+    fits = all(0 < len(part.encode()) <= 200 and not _UNSAFE.search(part) for part in parts)
+    if fits and not inside_array and len(name) <= 600:
+        return f"{ROOT}/{name}"
+    readable = re.sub(r"[^A-Za-z0-9]+", "_", name).strip("_")[:100]
+    return f"{ROOT}/{readable}%{digests.digest(name.encode())[:16]}"
+
+
+def _json(document: object) -> bytes:
+    return (json.dumps(document, indent=2) + "\n").encode()
+
+
+def _array_metadata(tensor: LazyTensor, chunks: Sequence[int]) -> bytes:
+    dtype = dtypes.named(tensor.dtype)
+    zero: object = {"bool": False, "complex": [0.0, 0.0], "float": 0.0}.get(dtype.kind, 0)
+    return _json(
+        {
+            "zarr_format": 3,
+            "node_type": "array",
+            "shape": tensor.shape,
+            "data_type": dtype.name,
+            "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": chunks}},
+            "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
+            "fill_value": "NaN" if dtype.name == "float8_e8m0fnu" else zero,  # It has no zero.
+            "codecs": [{"name": "bytes", "configuration": {"endian": "little"}}],
+            "attributes": {},
+        }
+    )
+
+
+def _grid(region: Region, chunks: Sequence[int]) -> Iterator[tuple[int, ...]]:
+    """The chunks that a region touches, in C order."""
+    spans = zip(region, chunks, strict=True)
+    return itertools.product(
+        *(range(s.start // c, math.ceil(s.stop / c)) if s else range(0) for s, c in spans)
+    )
+
+
+def _chunk_path(array: str, index: Sequence[int]) -> str:
+    return f"{array}/{'.'.join(map(str, ('c', *index)))}"
+
+
+def _extent(index: Sequence[int], chunks: Sequence[int], shape: Sequence[int]) -> list[range]:
+    return [range(i * c, min((i + 1) * c, n)) for i, c, n in zip(index, chunks, shape, strict=True)]
+
+
+class _Cursor:
+    """Hands out a stream in runs of a chosen length, without copying."""
+
+    def __init__(self, stream: Iterable[memoryview]) -> None:
+        self._chunks, self._rest = iter(stream), memoryview(b"")
+
+    def take(self, count: int) -> Iterator[memoryview]:
+        while count:
+            if not len(self._rest):
+                self._rest = next(self._chunks)
+            piece, self._rest = self._rest[:count], self._rest[count:]
+            count -= len(piece)
+            yield piece
+
+    def finish(self) -> None:
+        for _ in self._chunks:
+            pass
+
+
+class _Files:
+    """Writes files one after another, while earlier ones are made durable in the background."""
+
+    def __init__(self, root: str, closer: ThreadPoolExecutor) -> None:
+        self._root, self._closer = root, closer
+        self._closing: list[Future[None]] = []
+        self.records: dict[str, FileRecord] = {}
+
+    def write(self, path: str, pieces: Iterable[bytes | memoryview]) -> None:
+        with ExitStack() as stack:
+            writer = stack.enter_context(create_hashed(files.join(self._root, path)))
+            for piece in pieces:
+                writer.write(piece)
+            self.records[path] = writer.record
+            self._closing.append(self._closer.submit(stack.pop_all().close))
+        self.wait(_PENDING_FILES)
+
+    def wait(self, leaving: int = 0) -> None:
+        while len(self._closing) > leaving:
+            self._closing.pop(0).result()
+
+
+class ZarrStore(Store):
+    def lay_out(self, groups: Sequence[Mapping[str, LazyTensor]]) -> list[Shard]:
+        names = {name for group in groups for name in group}
+        return [
+            Shard(
+                f"zarr shard {number} of {len(groups)}",
+                group,
+                {name: _array_path(name, names) for name in group},
+            )
+            for number, group in enumerate(groups, 1)
+        ]
+
+    def write(self, root: str, shard: Shard, advance: Callable[[int], None]) -> Written:
+        weights = {}
+        with ThreadPoolExecutor(_PENDING_FILES) as closer:
+            output = _Files(root, closer)
+            for name, tensor in shard.tensors.items():
+                weights[name] = _write_array(output, shard.paths[name], tensor, advance)
+            output.wait()
+        return Written(weights=weights, files=output.records)
+
+    def index(self, weights: Mapping[str, Weight]) -> dict[str, bytes]:
+        groups = {ROOT}
+        for weight in weights.values():
+            parts = weight.path.split("/")
+            groups.update("/".join(parts[:count]) for count in range(3, len(parts)))
+        metadata = _json({"zarr_format": 3, "node_type": "group", "attributes": {}})
+        return {f"{group}/zarr.json": metadata for group in sorted(groups)}
+
+    def chunks(self, bundle: Bundle, weight: Weight) -> Iterator[memoryview]:
+        chunks = weight.chunks or ()
+        for index in _grid([range(size) for size in weight.shape], chunks):
+            yield as_bytes(self.read(bundle, weight, _extent(index, chunks, weight.shape)))
+
+    def read(self, bundle: Bundle, weight: Weight, region: Region) -> Array:
+        chunks = weight.chunks or ()
+        result = aligned_empty(tuple(map(len, region)), weight.dtype)
+        for index in _grid(region, chunks):
+            # zarr reads a missing chunk as zeros; the bundle checks each against its digest.
+            path, extent = _chunk_path(weight.path, index), _extent(index, chunks, weight.shape)
+            target = result[_overlap(extent, region)]
+            if target.shape == chunks and target.flags.c_contiguous:
+                bundle.read_into(path, as_bytes(target))
+            else:
+                chunk = aligned_empty(chunks, weight.dtype)
+                bundle.read_into(path, as_bytes(chunk))
+                target[...] = chunk[_overlap(region, extent)]
+        return result
+
+
+def _overlap(other: Region, own: Region) -> tuple[Any, ...]:
+    """The part of `own` that `other` covers, as an index into `own` that always gives a view."""
+    pairs = zip(other, own, strict=True)
+    return (
+        *(slice(max(a.start - b.start, 0), min(a.stop, b.stop) - b.start) for a, b in pairs),
+        ...,
+    )
+
+
+def _write_array(
+    output: _Files, path: str, tensor: LazyTensor, advance: Callable[[int], None]
+) -> Weight:
+    chunks = chunk_shape(tensor.shape, dtypes.named(tensor.dtype).itemsize)
+    stream = TensorStream(tensor, advance)
+    cursor = _Cursor(stream)
+    for index in _grid([range(size) for size in tensor.shape], chunks):
+        size = dtypes.byte_size(tensor.dtype, [*map(len, _extent(index, chunks, tensor.shape))])
+        padding = bytes(dtypes.byte_size(tensor.dtype, chunks) - size)
+        output.write(_chunk_path(path, index), itertools.chain(cursor.take(size), [padding]))
+    cursor.finish()
+    output.write(f"{path}/zarr.json", [_array_metadata(tensor, chunks)])
+    return Weight(
+        dtype=tensor.dtype, shape=tensor.shape, checksum=stream.checksum, path=path, chunks=chunks
+    )

@@ -1,0 +1,87 @@
+"""A job as its steps see it: absolute locations, and a quick way to tell that it changed."""
+
+from __future__ import annotations
+
+import os
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from hloflow.runtime.targets import find_targets, installed_version
+from hloflow.spec import digests
+from hloflow.spec.errors import InputError
+from hloflow.spec.options import PATH_OPTIONS, RUN_OPTIONS, Options
+from hloflow.storage import files
+from hloflow.storage.cache import Cache, default_root
+
+_HUB_NAME = re.compile(r"(\w[\w.-]*)/(\w[\w.-]*)(@[\w./-]+)?")
+_FILE_SUFFIX = re.compile(r"\.(mlir|mlirbc|bc|gz|txt|bin|pb|json|safetensors|npz|pt2?|stablehlo)$")
+_PACKAGES = ("hloflow", "jax", "jaxlib", "libtpu", "jax-cuda12-pjrt", "torch", "transformers")
+
+
+@dataclass(frozen=True)
+class Job:
+    source: str
+    options: Options
+    cache: Cache
+
+    @classmethod
+    def prepare(cls, source: str, options: Options) -> Job:
+        """Refuse what is plainly wrong before anything is started."""
+        find_targets(options.target)
+        paths = {n: files.absolute(p) for n in PATH_OPTIONS if (p := getattr(options, n))}
+        for name, path in paths.items():
+            if name != "checkpoint":
+                files.require(path)
+            elif not _exists(path):
+                raise InputError(f"--checkpoint {path} doesn't exist", "Check the path.")
+        return cls(_locate(source), options.model_copy(update=paths), Cache(default_root()))
+
+    def settings(self) -> dict[str, Any]:
+        """The options that shape the bundle, with files named by content and not by path."""
+        unrecorded = {*RUN_OPTIONS, *PATH_OPTIONS, "target"}
+        chosen = self.options.model_dump(mode="json", exclude=unrecorded, exclude_defaults=True)
+        chosen["target"] = sorted(target.name for target in find_targets(self.options.target))
+        for name in ("inputs", "expected"):
+            if path := getattr(self.options, name):
+                chosen[name] = digests.checksum(
+                    files.read_chunks(path, 0, files.require(path).size)
+                )
+        return chosen
+
+    def fingerprint(self, dest: str) -> str:
+        """A digest of the source files' sizes and versions. It reads none of them."""
+        seen = []
+        for url in filter(None, (self.source, self.options.checkpoint, self.options.mapping)):
+            file = files.stat(url)
+            for path, info in ({"": file} if file else files.list_files(url)).items():
+                ours = url != dest and info.url.startswith((f"{dest}/", f"{dest}.failed-"))
+                if not ours and not path.startswith("."):
+                    seen.append((path, info.size, info.version))
+        return digests.digest_of(seen)
+
+
+def versions() -> dict[str, str]:
+    return {name: found for name in _PACKAGES if (found := installed_version(name))}
+
+
+def _exists(url: str) -> bool:
+    if files.is_remote(url):
+        return bool(files.stat(url) or files.list_files(url))
+    return os.path.exists(url)
+
+
+def _locate(source: str) -> str:
+    name = _HUB_NAME.fullmatch(source)
+    # A mistyped path must not be sent to the hub.
+    if name and not os.path.exists(name[1]) and not _FILE_SUFFIX.search(name[2]):
+        from hloflow.storage import hub
+
+        return hub.resolve(source)
+    url = files.absolute(source)
+    if not source or not _exists(url):
+        raise InputError(
+            f"{source or 'an empty SOURCE'} doesn't exist",
+            "Pass a StableHLO file, a checkpoint's folder, a bundle, or a hub name like org/model.",
+        )
+    return url

@@ -1,0 +1,75 @@
+"""How much memory there is, and how much a tree of processes uses."""
+
+from __future__ import annotations
+
+import os
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from hloflow.spec.options import Options
+from hloflow.spec.sizes import GIB
+
+_USABLE_SHARE = 0.85
+_COMFORTABLE_BYTES = 6 * GIB
+_MOST_WORKERS = 8
+"""More than this only queue for the disk."""
+
+
+def total_bytes() -> int:
+    """The machine's memory, or the container's limit where that is lower."""
+    limits = [psutil.virtual_memory().total]
+    for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            limits.append(int(Path(path).read_text()))
+    return int(min(limits))
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def local_workers(options: Options) -> tuple[int, int]:
+    """How many workers a local cluster has, and the memory of each."""
+    room = int(total_bytes() * _USABLE_SHARE)
+    fitting = max(room // (options.memory_limit or _COMFORTABLE_BYTES), 1)
+    workers = options.workers or min(cores(), fitting, _MOST_WORKERS)
+    limit = min(options.memory_limit or room // workers, room)
+    return workers, limit
+
+
+def anonymous_bytes(pid: int) -> int:
+    """Resident memory that no file backs. Mapped files are the page cache's, free to be dropped."""
+    try:
+        memory = psutil.Process(pid).memory_info()
+    except psutil.Error:
+        return 0
+    return int(memory.rss - getattr(memory, "shared", 0))
+
+
+class PeakMemory:
+    """Samples the anonymous memory of a process and its descendants while the block runs."""
+
+    def __init__(self, pid: int | None = None, interval: float = 0.1) -> None:
+        self.peak_bytes = 0
+        self._root, self._interval = psutil.Process(pid), interval
+        self._leaving = threading.Event()
+        self._sampler = threading.Thread(target=self._sample, daemon=True)
+
+    def __enter__(self) -> PeakMemory:
+        self._sampler.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._leaving.set()
+        self._sampler.join()
+
+    def _sample(self) -> None:
+        while True:
+            with suppress(psutil.Error):
+                tree = [self._root, *self._root.children(recursive=True)]
+                self.peak_bytes = max(self.peak_bytes, sum(anonymous_bytes(p.pid) for p in tree))
+            if self._leaving.wait(self._interval):
+                return

@@ -1,0 +1,51 @@
+"""What a job will do, as data."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from hloflow.runtime.targets import Target
+from hloflow.spec import digests
+from hloflow.storage.store import Shard
+from hloflow.storage.tensors import LazyTensor
+from hloflow.tasks.job import Job
+from hloflow.tasks.plan.projection import Projection
+from hloflow.tasks.read.model import Prebuilt, Programs, Reference, StoredValues
+
+
+@dataclass(frozen=True)
+class CompileJob:
+    """One distinct program for one target."""
+
+    target: Target
+    key: str
+    program: bytes = field(repr=False)
+    stage: str
+    """The first stage that runs it, to name it by."""
+    prebuilt: Prebuilt | None = None
+
+
+@dataclass(frozen=True)
+class Plan:
+    job: Job
+    source_kind: str
+    programs: Programs
+    weights: Mapping[str, LazyTensor] = field(repr=False)
+    buffers: frozenset[str]
+    shards: tuple[Shard, ...] = field(repr=False)
+    compile_jobs: tuple[CompileJob, ...]
+    reference: Reference | StoredValues | None = field(repr=False)
+    assets: Mapping[str, bytes] = field(repr=False)
+    notes: tuple[str, ...]
+    projection: Projection
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.weights.values())
+
+    def recipe(self) -> str:
+        """A digest of all that the bundle will hold, but for the weights' values."""
+        functions = {name: f.model_dump(mode="json") for name, f in self.programs.functions.items()}
+        types = {name: (tensor.dtype, tensor.shape) for name, tensor in self.weights.items()}
+        return digests.digest_of(self.job.settings(), functions, types)

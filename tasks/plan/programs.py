@@ -1,0 +1,47 @@
+"""Cutting a model's functions. This runs in a child process, since it loads MLIR."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+
+from hloflow.spec.wiring import StagedFunction
+from hloflow.tasks.read.model import Function, Programs
+
+_ACCELERATOR_KERNEL = re.compile(
+    rb"tpu_custom_call|mosaic_gpu|triton_kernel_call|__gpu\$xla\.gpu\.triton"
+)
+
+
+def cut_functions(functions: Mapping[str, Function], count: int | None) -> Programs:
+    from hloflow.ir import cut
+
+    staged, portable = {}, {}
+    for name, function in functions.items():
+        staged[name], programs = cut.cut(
+            function.module,
+            arguments=function.arguments,
+            inputs=function.inputs,
+            outputs=function.outputs,
+            probes=function.probes,
+            layers=function.layers,
+            count=count,
+        )
+        portable.update(programs)
+    return survey(staged, portable)
+
+
+def survey(functions: Mapping[str, StagedFunction], portable: Mapping[str, bytes]) -> Programs:
+    """What planning needs to know about programs that are already cut."""
+    from hloflow.ir import graph, mlir, widen
+
+    halves, working = set(), 0
+    for program in portable.values():
+        with mlir.context():
+            module = mlir.parse(program)
+            halves.add(widen.half_type(module))
+            working = max(working, graph.working_bytes(module))
+    # Bytecode keeps its strings as they are, the names of custom calls among them.
+    kernels = {k.decode() for p in portable.values() for k in _ACCELERATOR_KERNEL.findall(p)}
+    precision = min(filter(None, halves), default=None)  # bfloat16 sorts first, and is coarser.
+    return Programs(functions, portable, precision, working, tuple(sorted(kernels)))

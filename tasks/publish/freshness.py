@@ -1,0 +1,76 @@
+"""Whether DEST already holds this very job's bundle."""
+
+from __future__ import annotations
+
+import json
+from contextlib import suppress
+
+from hloflow.spec.errors import InputError, IntegrityError, StorageError
+from hloflow.spec.report import Summary
+from hloflow.storage import files, lease
+from hloflow.storage.bundle import Bundle
+from hloflow.tasks.job import Job
+from hloflow.tasks.plan.plan import Plan
+from hloflow.tasks.publish import RUN_RECORD, summarise
+from hloflow.tasks.workspace import STATE, existing_bundle
+
+
+def _occupied(job: Job, dest: str, what: str) -> None:
+    if not job.options.overwrite:
+        raise InputError(
+            f"{dest} already holds {what}", "Choose another DEST, or replace it with --overwrite."
+        )
+
+
+def _candidate(job: Job, dest: str) -> Bundle | None:
+    """The bundle at DEST, if it was made with this job's options."""
+    bundle = existing_bundle(dest)
+    if isinstance(bundle, IntegrityError):
+        _occupied(job, dest, "a bundle whose manifest is damaged")
+    elif bundle:
+        ours, theirs = job.settings(), bundle.manifest.job.options
+        differing = sorted(n for n in ours.keys() | theirs.keys() if ours.get(n) != theirs.get(n))
+        if not differing:
+            return bundle
+        flags = ", ".join("--" + name.replace("_", "-") for name in differing)
+        _occupied(job, dest, f"a bundle made with other options ({flags})")
+    return None
+
+
+def _intact(job: Job, bundle: Bundle) -> Summary | None:
+    try:
+        bundle.verify()
+    except IntegrityError as damage:
+        _occupied(job, bundle.root, f"a damaged bundle ({damage.details['damaged'][0]})")
+        return None
+    state = files.join(bundle.root, STATE)
+    if files.list_files(state):  # A job was killed just after it published, or while replacing.
+        with suppress(StorageError):
+            with lease.exclusive(files.join(state, "lock"), bundle.root):
+                unfinished = files.list_files(files.join(state, "next"))
+            if not unfinished:
+                files.remove_tree(state)
+    return summarise(bundle.root, bundle.manifest, up_to_date=True)
+
+
+def done_by_fingerprint(job: Job, dest: str) -> Summary | None:
+    """The quick answer, for source files that nothing has touched. It also refuses a taken DEST."""
+    if bundle := _candidate(job, dest):
+        with suppress(IntegrityError):
+            if json.loads(bundle.read(RUN_RECORD))["source_fingerprint"] == job.fingerprint(dest):
+                return _intact(job, bundle)
+    return None
+
+
+def done_by_content(plan: Plan, dest: str) -> Summary | None:
+    """The sure answer, for a source that was copied or saved again. It reads the weights."""
+    bundle = _candidate(plan.job, dest)
+    if bundle is None:
+        return None
+    stored = bundle.manifest.weights
+    if plan.recipe() == bundle.manifest.job.recipe and all(
+        tensor.checksum() == stored[name].checksum for name, tensor in plan.weights.items()
+    ):
+        return _intact(plan.job, bundle)
+    _occupied(plan.job, dest, "a bundle of another source, or of this one before it changed")
+    return None

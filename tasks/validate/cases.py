@@ -1,0 +1,97 @@
+"""Inputs that can expose a fault: seeded, in range, padded and unpadded, and the user's own."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from hloflow.runtime import arguments
+from hloflow.spec import dtypes
+from hloflow.spec.dtypes import Array, Arrays
+from hloflow.spec.errors import InputError
+from hloflow.spec.options import Options
+from hloflow.spec.signature import TOKEN, TensorSpec
+from hloflow.spec.wiring import StagedFunction
+from hloflow.storage.tensor_files import read_arrays
+
+USER = "user's"
+_SMALL_INTEGERS = 8
+
+
+@dataclass(frozen=True)
+class Case:
+    function: str
+    name: str
+    inputs: Arrays
+    expected: Arrays = field(default_factory=dict)
+
+
+def make_cases(functions: Mapping[str, StagedFunction], options: Options) -> list[Case]:
+    cases = []
+    for position, (name, function) in enumerate(functions.items()):
+        own = _users_case(name, function, options) if position == 0 else None
+        if any(spec.dtype != TOKEN for spec in function.inputs):
+            masked = any(spec.mask for spec in function.inputs)
+            names = ("padded", "unpadded") if masked else ("signed", "positive")
+            for variant, case in enumerate(names):
+                rng = np.random.default_rng([options.seed, variant])
+                drawn = {
+                    s.name: _draw(s, rng, variant) for s in function.inputs if s.dtype != TOKEN
+                }
+                cases.append(Case(name, case, arguments.bind(function.inputs, drawn)))
+        elif not own:
+            cases.append(Case(name, "empty", arguments.bind(function.inputs, {})))
+        cases += [own] if own else []
+    return cases
+
+
+def _users_case(name: str, function: StagedFunction, options: Options) -> Case | None:
+    if not options.inputs and not options.expected:
+        return None
+    if not options.inputs and any(spec.dtype != TOKEN for spec in function.inputs):
+        raise InputError("--expected needs --inputs", "Pass the inputs that give those outputs.")
+    inputs = arguments.bind(function.inputs, read_arrays(options.inputs) if options.inputs else {})
+    given = read_arrays(options.expected) if options.expected else {}
+    if options.expected and not given:
+        raise InputError(f"{options.expected} holds no arrays", "Save the outputs by name.")
+    arguments.refuse_unknown(list(given), function.outputs, "output")
+    expected = {
+        s.name: arguments.shaped(s, given[s.name]) for s in function.outputs if s.name in given
+    }
+    return Case(name, USER, inputs, expected)
+
+
+def _draw(spec: TensorSpec, rng: np.random.Generator, variant: int) -> Array:
+    """The second variant is unpadded and positive, for functions such as log that need that."""
+    dtype, shape = dtypes.named(spec.dtype), spec.static_shape or ()
+    values: Array
+    if spec.mask:
+        values = np.ones(shape) if variant else _padding(shape, rng)
+    elif dtype.inexact:
+        draw = (lambda: rng.uniform(0.1, 1, shape)) if variant else (lambda: rng.normal(size=shape))
+        values = np.asarray(draw() + 1j * draw() if dtype.kind == "complex" else draw())
+    else:
+        most = 2 ** (dtype.bits - (dtype.kind == "int"))
+        limit = min(spec.limit or _SMALL_INTEGERS, most)
+        values = np.asarray(rng.integers(0, limit, shape))
+        if spec.limit and values.size > 2:
+            values.flat[values.size // 2] = limit - 1  # The table's last row.
+    return values.astype(dtype.numpy)
+
+
+def _padding(shape: Sequence[int], rng: np.random.Generator) -> Array:
+    """A gap in each row, and trailing padding in every other one.
+
+    Padding at the end alone hides a dropped mask from a causal model. Padding at the start
+    leaves positions with nothing to attend to, where frameworks differ or give NaN.
+    """
+    mask = np.ones(shape)
+    length = shape[-1] if shape else 0
+    for index, row in enumerate(mask.reshape(-1, length) if length > 2 else []):
+        start = int(rng.integers(1, max(length // 3, 2)))
+        row[start : start + max(length // 4, 1)] = 0
+        if index % 2:
+            row[-max(length // 8, 1) :] = 0
+    return mask

@@ -1,0 +1,93 @@
+"""All the checks of one bundle against fresh answers. This runs in a child process."""
+
+from __future__ import annotations
+
+
+from hloflow.runtime.chain_check import check_chain, check_stored
+from hloflow.runtime.runner import LoadedBundle
+from hloflow.runtime.verdict import Findings, verdict
+from hloflow.spec.errors import ValidationError
+from hloflow.spec.manifest import Case
+from hloflow.spec.signature import TOKEN
+from hloflow.storage.store import write_recorded
+from hloflow.storage.tensor_files import encode_arrays
+from hloflow.tasks import progress
+from hloflow.tasks.read.model import StoredValues
+from hloflow.tasks.validate.trial import Trial, Validated
+from hloflow.tasks.validate.answers import Answers
+from hloflow.tasks.validate.reproducer import write_reproducer
+from hloflow.tasks.validate.stagewise import StageChecker
+
+
+def _advance() -> None:
+    progress.report(progress.Progress("validate", 1))
+
+
+def _announce(stages: int) -> None:
+    progress.report(progress.Progress("validate", total=stages, unit="stage runs"))
+
+
+def _load(trial: Trial) -> LoadedBundle:
+    return LoadedBundle(
+        trial.bundle, target=trial.target, executables=trial.executables, resident=False
+    )
+
+
+def check_afresh(trial: Trial, answers: Answers) -> Validated:
+    bundle, rule, loaded = trial.bundle, trial.rule, _load(trial)
+    manifest, cases = bundle.manifest, answers.load()
+    compared = [name for name in manifest.weights if name in answers.checksums]
+    differing = [n for n in compared if manifest.weights[n].checksum != answers.checksums[n]]
+    findings = Findings(weights_compared=len(compared), differing_weights=differing)
+    runs = [*manifest.functions, *(case.function for case, _ in cases)]
+    _announce(sum(len(manifest.functions[name].stages) for name in runs))
+
+    checker = StageChecker(bundle, loaded, rule, findings)
+    for name in manifest.functions:
+        checker.check(name, [pair for pair in cases if pair[0].function == name], _advance)
+    for case, values in cases:
+        function = manifest.functions[case.function]
+        wanted = {spec.name for spec in function.outputs if spec.dtype != TOKEN}
+        if lacking := sorted(wanted - values.truth.keys() - values.native.keys()):
+            raise ValidationError(
+                f"the source doesn't give the bundle's output {lacking[0]}",
+                "It is another model, or was exported otherwise.",
+                status="failed",
+                first_failure=lacking[0],
+            )
+        rows = values.reduced(function.inputs, case.inputs)
+        check_chain(loaded, case.function, case.name, case.inputs, rows, rule, findings, _advance)
+
+    # A tolerance of the user's own says that a source may differ a little; a conversion never may.
+    exact_weights = trial.is_draft or not rule.overridden
+    report = verdict(loaded, findings, answers.description, exact_weights=exact_weights)
+    if report.status == "failed":
+        return Validated(
+            write_reproducer(bundle, loaded, report, checker, cases, trial.failure_folder)
+        )
+    contents, stored = {}, []
+    for index, (case, values) in enumerate(cases if trial.is_draft else []):
+        function = manifest.functions[case.function]
+        sample = values.reduced(function.inputs, case.inputs, {s.name for s in function.outputs})
+        paths = {part: f"reference/case{index}-{part}.npz" for part in ("inputs", "values")}
+        given = {s.name: case.inputs[s.name] for s in function.inputs if s.dtype != TOKEN}
+        contents[paths["inputs"]] = encode_arrays(given, ".npz")
+        contents[paths["values"]] = encode_arrays(sample.to_arrays(), ".npz")
+        stored.append(Case(name=case.name, function=case.function, **paths))
+    return Validated(report, tuple(stored), write_recorded(bundle.root, contents))
+
+
+def check_carried_over(trial: Trial, stored: StoredValues) -> Validated:
+    """For a bundle made from another with the same weights, whose reference values still hold."""
+    bundle, source = trial.bundle, stored.bundle
+    cases = source.manifest.validation.cases
+    _announce(sum(len(bundle.manifest.functions[case.function].stages) for case in cases))
+    findings = Findings(weights_compared=len(source.weights))
+    findings.differing_weights += [
+        name
+        for name, weight in source.manifest.weights.items()
+        if bundle.manifest.weights[name].checksum != weight.checksum
+    ]
+    report = check_stored(_load(trial), source, trial.rule, findings, _advance)
+    contents = {path: source.read(path) for case in cases for path in (case.inputs, case.values)}
+    return Validated(report, cases, write_recorded(bundle.root, contents))

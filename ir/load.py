@@ -64,6 +64,12 @@ def parse_as_written(data: bytes, name: str) -> Module:
     return _explained(lambda: ir.Module.parse(data), data, name)
 
 
+def parse_file(path: str, name: str) -> Module:
+    with open(path, "rb") as file:
+        head = file.read(len(MAGIC))
+    return _explained(lambda: ir.Module.parseFile(path), head, name)
+
+
 def as_stablehlo(module: Module, name: str) -> Module:
     if _is_vhlo(module):
         data = mlir.to_bytecode(module)

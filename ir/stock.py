@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import codecs
 import re
+import tempfile
 
 from hloflow.ir import load
 from hloflow.ir.mlir import Module
+from hloflow.storage.spans import Span
 
 _METADATA = "\n{-#\n"
 _KEY = r'("(?:[^"\\]|\\.)*"|[\w$.-]+)'
@@ -14,9 +16,15 @@ _BLOB = re.compile(rf'^\s*{_KEY}: "0x[0-9A-F]{{8}}([0-9A-F]*)"', re.MULTILINE)
 _RESOURCE = re.compile(rf"dense_resource<{_KEY}>")
 
 
-def parse_whole(data: bytes, name: str) -> Module:
+def parse_whole(span: Span, name: str) -> Module:
     """The module as it is written, but with its resources inline, because XLA refuses those."""
-    module = load.parse_as_written(data.removeprefix(codecs.BOM_UTF8), name)
+    skipped = len(codecs.BOM_UTF8) if span.part(0, 3).read() == codecs.BOM_UTF8 else 0
+    # Only a file is aligned in memory as bytecode's resources need.
+    with tempfile.NamedTemporaryFile() as copy:
+        for chunk in span.part(skipped, span.size - skipped).chunks():
+            copy.write(chunk)
+        copy.flush()
+        module = load.parse_file(copy.name, name)
     # Printed so, large inline constants become resources with this one name, and blobs vanish.
     outline = module.operation.get_asm(large_elements_limit=16, large_resource_limit=0)
     if not set(_RESOURCE.findall(outline)) - {"__elided__"}:

@@ -16,7 +16,12 @@ _COMPLEX = {"builtin": 9, "vhlo": 1}
 _BUILTIN_INTEGER = 0
 _INTEGER_PREFIXES = ("i", "si", "ui", "?")
 _SCALARS = {
-    "builtin": {3: "bf16", 4: "f16", 5: "f32", 6: "f64"},
+    "builtin": {
+        **dict(enumerate(("bf16", "f16", "f32", "f64"), 3)),
+        **dict(enumerate(("f8E5M2", "f8E4M3", "f8E4M3FN", "f8E5M2FNUZ", "f8E4M3FNUZ"), 22)),
+        **dict(enumerate(("f8E4M3B11FNUZ", "f8E3M4", "f4E2M1FN", "f6E2M3FN", "f6E3M2FN"), 27)),
+        32: "f8E8M0FNU",
+    },
     "vhlo": {
         0: "i1",
         **dict(enumerate(("bf16", "f16", "f32", "f64", "f8E4M3FN", "f8E5M2"), 2)),

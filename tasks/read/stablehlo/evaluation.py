@@ -66,17 +66,16 @@ def _piecewise(
         budget=reference.PIECE_BYTES,
     )
     with mlir.context():
-        program = pieces.split(mlir.parse(truth.module), wishes)
+        module = mlir.parse(truth.module)
+        program = pieces.split(module, wishes)
+        types = mlir.functions(module)[mlir.ENTRY].attributes["function_type"].value.results
+        result_types = [mlir.spec_of("a result", result).dtype for result in types]
     runs = [piecewise.Run(query, wide=half and query.wide) for query in queries]
     for run in runs:
         for number, operand in zip(program.arguments, truth.arguments, strict=True):
             run.values[number] = operand if operand.kind == "weight" else _input(run.query, operand)
     rows = {name: tensor.shape[0] for name, tensor in truth.weights.items() if tensor.shape}
     piecewise.Evaluator(runs, weight, rows).evaluate(program, "")
-    with mlir.context():
-        main = mlir.functions(mlir.parse(truth.module))[mlir.ENTRY]
-        types = main.attributes["function_type"].value.results
-        result_types = [mlir.spec_of("a result", result).dtype for result in types]
     for run in runs:
         for name, number, dtype in zip(truth.outputs, program.results, result_types, strict=True):
             value = run.values[number]
@@ -93,7 +92,7 @@ def _stock_reading(truth: ModuleReference) -> tuple[bytes, Arrays]:
     source, calling = truth.source, truth.calling
     arrays: Arrays = {}
     with mlir.context():
-        module = stock.parse_whole(source.span.read(), source.name)
+        module = stock.parse_whole(source.span, source.name)
         written = load.constants_of(module)
         for name, place in truth.origins.items():
             if tensor := constants.value_of(written[place]):

@@ -1,0 +1,140 @@
+"""Arguments find their weights by name, and never by a guess."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+from hloflow.spec.errors import InputError
+from hloflow.tasks.read.model import Query
+from tests import exports
+from tests.exports import IDS, read_model, run_model
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder_of_its_own(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.chdir(tmp_path)
+
+
+def bound(arguments: dict[str, int], keys: dict[str, int], **options: str) -> list[str]:
+    """What each argument takes, of a module and a checkpoint of vectors of these lengths."""
+    declared = ", ".join(
+        f"%a{n}: tensor<{size}xf32>" + (f' loc("{name}")' if name[0] != "%" else "")
+        for n, (name, size) in enumerate(arguments.items())
+    )
+    Path("m.mlir").write_text(f"func.func @main({declared}) {{ return }}")
+    save_file({key: np.ones(size, np.float32) for key, size in keys.items()}, "weights")
+    model = read_model(Path("m.mlir").absolute(), checkpoint="weights", **options)
+    return [a.name if a.kind == "weight" else "input" for a in model.functions["main"].arguments]
+
+
+@pytest.mark.parametrize(
+    "form", ["a.{}", "a/{}", "params.a.{}", "params['a']['{}']", "state/params/a/{}", "a.{}.value"]
+)
+def test_paths_match_however_they_are_spelled(form: str) -> None:
+    keys = [form.format("b"), form.format("c")]
+    arguments = {"params['a']['b']": 2, "params['a']['c']": 2, "x": 2}
+    assert bound(arguments, dict.fromkeys(keys, 2)) == [*keys, "input"]
+
+
+@pytest.mark.parametrize("form", ["states.{}", "states[{}]", "states/{}", "{}"])
+def test_numbered_weights_are_not_taken_by_numbered_inputs(form: str) -> None:
+    arguments = ["states[0]", "states[1]", "states[2]", "inputs[0][0]", "inputs[0][1]"]
+    keys = [form.format(n) for n in range(3)]
+    assert bound(dict.fromkeys(arguments, 2), dict.fromkeys(keys, 2)) == [*keys, "input", "input"]
+
+
+def test_own_root_wins_over_a_second_copy_of_the_weights() -> None:
+    assert bound({"params['w']": 2}, {"ema.w": 2, "params.w": 2}) == ["params.w"]
+    with pytest.raises(InputError, match="--mapping"):
+        bound({"p['w']": 2}, {"ema.w": 2, "params.w": 2})
+
+
+def test_weight_of_another_layer_is_never_borrowed() -> None:
+    with pytest.raises(InputError, match=r"no weight for p\['l1'\]\['w'\]"):
+        bound(
+            {"p['l0']['w']": 2, "p['l0']['b']": 2, "p['l1']['w']": 2},
+            {"l0.w": 2, "l0.b": 2, "l2.w": 2},
+        )
+
+
+def test_shapes_decide_only_when_nothing_could_be_swapped() -> None:
+    assert bound({"%0": 2, "%1": 3, "%2": 4}, {"b": 3, "a": 2}) == ["a", "b", "input"]
+    with pytest.raises(InputError, match="--mapping"):
+        bound({"%0": 2, "%1": 2}, {"a": 2})
+    with pytest.raises(InputError, match="the name or the shape"):
+        bound({"%0": 2}, {"a": 3})
+
+
+def test_doubt_leaves_a_mapping_file_that_settles_it(tmp_path: Path) -> None:
+    arguments, keys = {"%0": 2, "%1": 2, "%2": 3, "%3": 4}, {"a": 2, "b": 2, "c": 3}
+    (tmp_path / "m.mapping.json").write_text("mine")
+    with pytest.raises(InputError, match=r"--mapping .*m\.mapping\.2\.json") as raised:
+        bound(arguments, keys)
+    path = Path(raised.value.details["mapping"])
+    assert (tmp_path / "m.mapping.json").read_text() == "mine"
+    with pytest.raises(InputError, match="isn't filled in for arg0, arg1"):
+        bound(arguments, keys, mapping=str(path))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"arg0": "b", "arg1": "a"}))
+    assert bound(arguments, keys, mapping=str(path)) == ["b", "a", "c", "input"]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("{", "isn't JSON"),
+        ("[]", "isn't a mapping"),
+        ('{"x": "a"}', "names x"),
+        ('{"w": "z"}', "lacks"),
+    ],
+)
+def test_bad_mapping_is_refused(text: str, cause: str) -> None:
+    Path("map").write_text(text)
+    with pytest.raises(InputError, match=cause):
+        bound({"w": 2}, {"a": 2}, mapping="map")
+
+
+def test_wrong_shape_or_lossy_type_is_refused(tmp_path: Path) -> None:
+    with pytest.raises(InputError, match=r"float32\[3\], but the argument w is float32\[2\]"):
+        bound({"w": 2}, {"w": 3})
+    np.savez("exact", w=np.array([0.5, 3]))
+    np.savez("lossy", w=np.array([0.1, 3]))
+    model = read_model(tmp_path / "m.mlir", checkpoint="exact.npz")
+    assert model.weights["w"].read().tobytes() == np.array([0.5, 3], np.float32).tobytes()
+    with pytest.raises(InputError, match=r"can't hold its value 0\.1"):
+        read_model(tmp_path / "m.mlir", checkpoint="lossy.npz")
+
+
+@pytest.mark.parametrize(
+    "form", ["safetensors", "npz", pytest.param("orbax", marks=pytest.mark.slow)]
+)
+def test_scanned_model_runs_on_its_checkpoint(form: str, tmp_path: Path) -> None:
+    params = exports.parameters()
+    path = exports.write_module(
+        tmp_path / "m", exports.scanned_transformer, params, IDS, kind="text"
+    )
+    assert len(read_model(path).functions["main"].inputs) == 8
+    flat = {f"blocks.{name}": weight for name, weight in params["blocks"].items()}
+    flat |= {"embed": params["embed"], "head": params["head"]}
+    if form == "safetensors":
+        save_file(flat, tmp_path / "saved")
+    elif form == "npz":
+        with open(tmp_path / "saved", "wb") as file:
+            np.savez_compressed(file, **flat)
+    else:
+        import orbax.checkpoint
+
+        with orbax.checkpoint.StandardCheckpointer() as checkpointer:
+            checkpointer.save(tmp_path / "saved", params)
+    model = read_model(path, checkpoint=tmp_path / "saved")
+    assert model.weights.keys() == flat.keys()
+    assert model.reference.checksums() == {n: w.checksum() for n, w in model.weights.items()}
+    (answer,) = model.reference.answer([Query("main", {"ids": IDS}, wide=False)])
+    for found in (run_model(model, ids=IDS), answer):
+        np.testing.assert_allclose(
+            found["logits"], exports.transformer(params, IDS)["logits"], atol=1e-5
+        )

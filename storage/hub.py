@@ -51,6 +51,7 @@ def _library() -> Any:
     try:
         import huggingface_hub.constants
         import huggingface_hub.errors
+        import huggingface_hub.utils
     except ModuleNotFoundError:
         raise missing_extra("torch", "Reading from the Hugging Face hub") from None
     return huggingface_hub
@@ -168,11 +169,23 @@ def cached_path(url: str) -> str | None:
 
 @functools.cache
 def _listing(endpoint: str, repo: str, commit: str) -> dict[str, int]:
-    api = _library().HfApi(endpoint=endpoint)
-    tree = _ask(
-        f"{repo}@{commit}", lambda: list(api.list_repo_tree(repo, revision=commit, recursive=True))
-    )
-    return {entry.path: entry.size for entry in tree if hasattr(entry, "size")}
+    """`HfApi.list_repo_tree` has long retries of its own, which would delay offline use."""
+    utils = _library().utils
+
+    def get(url: str) -> Any:
+        response = utils.get_session().get(
+            url, headers=utils.build_hf_headers(), follow_redirects=True, timeout=_TIMEOUT_SECONDS
+        )
+        utils.hf_raise_for_status(response)
+        return response
+
+    sizes: dict[str, int] = {}
+    url: str | None = f"{endpoint}/api/models/{repo}/tree/{commit}?recursive=true"
+    while url:
+        page = _ask(f"{repo}@{commit}", functools.partial(get, url))
+        sizes |= {each["path"]: each["size"] for each in page.json() if each["type"] == "file"}
+        url = page.links.get("next", {}).get("url")
+    return sizes
 
 
 _OFFLINE: set[tuple[str, str]] = set()
@@ -245,8 +258,7 @@ class _RangedReader(io.RawIOBase):
         return len(view)
 
     def _fill(self, view: memoryview) -> None:
-        from huggingface_hub import utils
-
+        utils = _library().utils
         span = f"bytes={self._position}-{self._position + len(view) - 1}"
         headers = utils.build_hf_headers(headers={"Range": span, "Accept-Encoding": "identity"})
         with utils.get_session().stream(

@@ -45,7 +45,9 @@ class Exported(Record):
     ties: dict[str, str]
     """Keys that the config ties to another key of the checkpoint, and that other key."""
     largest_parameter: int
-    """The elements of the largest parameter, with a stack of experts counting as one expert."""
+    """In elements."""
+    largest_whole: int
+    """The most elements of one weight that the reference holds at once, blocks of rows aside."""
     notes: tuple[str, ...]
 
 

@@ -30,7 +30,7 @@ from hloflow.tasks.read.pytorch.layers import (
     tapped,
 )
 from hloflow.tasks.read.pytorch.lowering import graph
-from hloflow.tasks.read.pytorch.lowering.decompose import Node, functional
+from hloflow.tasks.read.pytorch.lowering.decompose import Node, functional, op_name
 from hloflow.tasks.read.pytorch.lowering.table import Value, convert, numpy_type
 
 _ROOT = "wrapped"
@@ -43,6 +43,10 @@ class Binding:
     weights: tuple[TensorSpec, ...]
     assemble: Callable[..., Value] | None = None
     """Takes the weights in the parameter's type. None where the one weight is the parameter."""
+
+
+Bind = Callable[[Mapping[str, set[str]]], Mapping[str, Binding]]
+"""Given each parameter and buffer that the outputs depend on, with the ops that read it."""
 
 
 class _Probed(torch.nn.Module):  # type: ignore[misc]
@@ -138,13 +142,10 @@ def _explained(module: Module) -> Iterator[None]:
 def export(
     module: Module,
     inputs: Sequence[TensorSpec],
-    bind: Callable[[Sequence[str]], Mapping[str, Binding]],
+    bind: Bind,
     settings: Mapping[str, Any] | None = None,
 ) -> Function:
-    """Trace `module(**inputs, **settings)`. Its meta tensors are replaced, so it is used up.
-
-    `bind` is given the names of the parameters and buffers that the outputs depend on.
-    """
+    """Trace `module(**inputs, **settings)`. Its meta tensors are replaced, so it is used up."""
     _make_fake(module)
     probed = _Probed(module, [spec.name for spec in inputs], settings or {})
     names: list[str] = []
@@ -168,7 +169,7 @@ def _lower(
     inputs: Sequence[TensorSpec],
     output_names: Sequence[str],
     layers: Sequence[Layer],
-    bind: Callable[[Sequence[str]], Mapping[str, Binding]],
+    bind: Bind,
 ) -> Function:
     signature = program.graph_signature
     returned = zip(signature.output_specs, program.graph.output_node().args[0], strict=True)
@@ -179,7 +180,7 @@ def _lower(
         for node in graph.used_placeholders(program.graph, results)
         if node.name in state
     }
-    bindings = bind(list(slots.values()))
+    bindings = bind({slot: {op_name(u.target) for u in n.users} for n, slot in slots.items()})
     weights = {spec.name: spec for slot in slots.values() for spec in bindings[slot].weights}
 
     def main(*values: Value) -> list[Value]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -15,7 +16,7 @@ from hloflow.spec.options import Options
 from hloflow.spec.signature import TensorSpec
 from hloflow.tasks.read.pytorch import experts
 from hloflow.tasks.read.pytorch.architecture import load_architecture, unusable_config
-from hloflow.tasks.read.pytorch.arrays import to_numpy
+from hloflow.tasks.read.pytorch.arrays import Tensor, to_numpy
 from hloflow.tasks.read.pytorch.exported import Buffer, Exported
 from hloflow.tasks.read.pytorch.exporter import Binding, export, spec_of
 from hloflow.tasks.read.pytorch.inputs import call_settings, model_inputs
@@ -46,18 +47,22 @@ def export_checkpoint(
     _fix_rope(model, inputs)
     state = model.state_dict()
 
-    def bind(slots: Sequence[str]) -> dict[str, Binding]:
+    ties = matching.ties()
+    # transformers compares the two copies of a tied weight whole.
+    whole = [_elements(shipped[key]) for key in ties]
+
+    def bind(slots: Mapping[str, set[str]]) -> dict[str, Binding]:
         stored = [slot for slot in slots if slot not in computed]
         bindings = matching.bind(stored)
         for slot in stored:
+            whole.append(_elements_held(state[slot], bindings[slot], slots[slot]))
             if state[slot].is_floating_point():
                 _refuse_quantised(bindings[slot], source)
         return bindings | {name: Binding((buffer.spec,)) for name, buffer in computed.items()}
 
     function = export(model, inputs, bind, call_settings(model))
     used = [operand.name for operand in function.arguments if operand.kind == "weight"]
-    ties = matching.ties()
-    if unused := sorted(set(shipped) - {*used, *ties, *ties.values()}):
+    if unused := sorted(set(shipped) - {*used, *ties, *ties.values()}.difference(computed)):
         notes.append(f"The model doesn't use these tensors, which are left out: {some(unused)}.")
     if experts.has_experts(model):
         notes.append(_DENSE_EXPERTS)
@@ -72,11 +77,23 @@ def export_checkpoint(
         buffers=tuple(computed[name] for name in used if name in computed),
         keys=matching.keys(),
         ties=ties,
-        largest_parameter=max(
-            (t[0] if t.ndim == 3 and "experts" in name else t).numel() for name, t in state.items()
-        ),
+        largest_parameter=max(tensor.numel() for tensor in state.values()),
+        largest_whole=max(whole, default=0),
         notes=tuple(notes),
     )
+
+
+def _elements(spec: TensorSpec) -> int:
+    return math.prod(spec.static_shape or ())
+
+
+def _elements_held(parameter: Tensor, binding: Binding, readers: set[str]) -> int:
+    """How much of a parameter the reference needs at once, if it can't go block by block."""
+    stored = sum(map(_elements, binding.weights))
+    if readers == {"expert_linear.default"}:
+        return stored // len(parameter)
+    by_rows = readers <= {"linear.default", "embedding.default"} and parameter.ndim == 2
+    return 0 if by_rows and not binding.assemble else stored
 
 
 def _build(
@@ -88,7 +105,7 @@ def _build(
     stored: Counter[str] = Counter()
     for spec in (checkpoint or {}).values():
         if spec.dtype in dtypes.CASTABLE:
-            stored[spec.dtype] += dtypes.byte_size("uint8", spec.static_shape or ())
+            stored[spec.dtype] += _elements(spec)
     found = max(sorted(stored), key=stored.__getitem__) if stored else declared or "float32"
     dtype, notes = options.weight_dtype or found, []
     if not options.weight_dtype and declared not in (None, dtype):

@@ -53,7 +53,9 @@ def _input(name: str, config: Config, options: Options, dtype: str) -> TensorSpe
     tokens = given or options.shapes.get("input_ids") or (options.batch, options.seq_len)
     if name.endswith("input_ids"):
         text = config.get_text_config(decoder=True if name.startswith("decoder") else None)
-        return TensorSpec(name=name, dtype="int64", shape=tokens, limit=text.vocab_size, strict=True)
+        return TensorSpec(
+            name=name, dtype="int64", shape=tokens, limit=text.vocab_size, strict=True
+        )
     if name == "attention_mask":
         return TensorSpec(name=name, dtype="int64", shape=tokens, fill=1, limit=2, mask=True)
     if name == "token_type_ids":

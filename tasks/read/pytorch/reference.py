@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -20,17 +21,20 @@ BLOCK_ELEMENTS = 4 * MIB
 def peak_bytes(exported: Exported, stored: Mapping[str, LazyTensor], *, adapted: bool) -> int:
     """An upper bound on the memory that weights take while the reference runs.
 
-    A linear layer's weight is only ever held a block at a time, but nothing short of running the
-    model says which weights those are. So the bound is the largest parameter in f32 beside its
-    stored and shipped forms, and the blocks in flight.
+    That is the largest weight that is needed whole, in f32 beside a copy in another type or
+    layout, and the blocks in flight: as fetched, as cast, in f32, and what the allocator keeps.
     """
-    largest = exported.largest_parameter
-    block = min(largest, BLOCK_ELEMENTS) * (48 if adapted else 24)
+    block = min(exported.largest_parameter, BLOCK_ELEMENTS) * (64 if adapted else 32)
     buffers = 3 * sum(len(buffer.data) for buffer in exported.buffers)
     held = {each.file for each in stored.values() if isinstance(each, RawTensor)}
     # PyTorch can't map its format of before 1.6, so it loads such a file whole.
     unmapped = sum(f.size for f in held if not f.url.endswith(".safetensors") and not is_zip(f))
-    return largest * (8 if exported.ties else 4) + block + buffers + unmapped
+    return 8 * exported.largest_whole + block + buffers + unmapped
+
+
+def _share_the_cores() -> None:
+    """PyTorch's threads spin between ops, which is ruinous while other workers want the cores."""
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,7 @@ class TransformersReference(Reference):
         return self.memory
 
     def answer(self, queries: Sequence[Query]) -> list[Arrays]:
+        _share_the_cores()
         from hloflow.tasks.read.pytorch.streamed.forward import answer
         from hloflow.tasks.read.pytorch.streamed.loading import loaded
 
@@ -69,6 +74,7 @@ class TransformersReference(Reference):
             return answer(model, self.layers, queries)
 
     def checksums(self) -> dict[str, str]:
+        _share_the_cores()
         from hloflow.tasks.read.pytorch.streamed.deferred import checksum
         from hloflow.tasks.read.pytorch.streamed.loading import loaded
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -106,3 +108,22 @@ def assert_agrees_with_reference(model: Model, bound: float = 1e-5) -> None:
     assert all(error < bound for error in errors.values()), errors
     for name, checksum in model.reference.checksums().items():
         assert model.weights[name].checksum() == checksum, name
+
+
+def assert_computes(model: Model, plain: Any) -> None:
+    """The program gives what a loaded transformers model does, and so does the reference."""
+    inputs = example_inputs(model)
+    actual = next(iter(run(model, inputs, wide=True).values()))
+    assert worst_token(actual, plain_output(plain, inputs)) < 1e-5
+    assert_agrees_with_reference(model)
+
+
+def edit_json(path: Path, **fields: Any) -> None:
+    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+
+
+def edit_weights(folder: Path, change: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
+    from safetensors.torch import load, save_file
+
+    path = folder / "model.safetensors"
+    save_file(change(load(path.read_bytes())), path, {"format": "pt"})

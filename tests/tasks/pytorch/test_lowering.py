@@ -50,10 +50,25 @@ def without_gradients_or_autocast(x, y, i):
         return x * y
 
 
-UNARY = ["abs", "atan", "asinh", "ceil", "cos", "cosh", "erf", "erfc", "exp", "exp2", "expm1", "floor", "neg", "relu", "round", "sigmoid", "sign", "sin", "sinh", "tanh", "trunc", "square", "isnan", "isinf", "isfinite", "signbit", "logical_not", "frac"]
-POSITIVE = ["sqrt", "rsqrt", "log", "log2", "log10", "log1p", "reciprocal", "acos", "asin", "atanh", "tan", "erfinv", "lgamma"]
-BINARY = ["add", "sub", "mul", "div", "maximum", "minimum", "fmax", "fmin", "atan2", "remainder", "fmod", "hypot", "copysign", "logaddexp", "eq", "ne", "lt", "le", "gt", "ge", "logical_and", "logical_or", "logical_xor"]
-ACTIVATIONS = ["gelu", "silu", "mish", "elu", "selu", "leaky_relu", "hardtanh", "hardswish", "hardsigmoid", "relu6", "softplus", "logsigmoid", "glu", "normalize"]
+UNARY = [
+    *("abs", "atan", "asinh", "ceil", "cos", "cosh", "erf", "erfc"),
+    *("exp", "exp2", "expm1", "floor", "neg", "relu", "round", "sigmoid"),
+    *("sign", "sin", "sinh", "tanh", "trunc", "square", "isnan", "isinf"),
+    *("isfinite", "signbit", "logical_not", "frac"),
+]
+POSITIVE = [
+    *("sqrt", "rsqrt", "log", "log2", "log10", "log1p", "reciprocal", "acos"),
+    *("asin", "atanh", "tan", "erfinv", "lgamma"),
+]
+BINARY = [
+    *("add", "sub", "mul", "div", "maximum", "minimum", "fmax", "fmin"),
+    *("atan2", "remainder", "fmod", "hypot", "copysign", "logaddexp", "eq", "ne"),
+    *("lt", "le", "gt", "ge", "logical_and", "logical_or", "logical_xor"),
+]
+ACTIVATIONS = [
+    *("gelu", "silu", "mish", "elu", "selu", "leaky_relu", "hardtanh", "hardswish"),
+    *("hardsigmoid", "relu6", "softplus", "logsigmoid", "glu", "normalize"),
+]
 
 # x and y are floats of shape (2, 4, 5, 6), and i holds integers from 0 to 3 in that shape.
 CASES = {

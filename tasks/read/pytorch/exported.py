@@ -65,8 +65,13 @@ def _exporter_digest() -> str:
 
 
 def cache_key(config: bytes, checkpoint: Mapping[str, TensorSpec] | None, options: Options) -> str:
-    types = checkpoint and {name: (spec.dtype, spec.shape) for name, spec in checkpoint.items()}
+    types = {name: (spec.dtype, spec.shape) for name, spec in (checkpoint or {}).items()}
     asked = options.dtype, options.batch, options.seq_len, options.shapes
     return digests.digest_of(
-        digests.digest(config), types, asked, library_versions(), _exporter_digest()
+        digests.digest(config),
+        checkpoint is None,
+        types,
+        asked,
+        library_versions(),
+        _exporter_digest(),
     )

@@ -55,7 +55,7 @@ class _Probed(torch.nn.Module):  # type: ignore[misc]
     def __init__(self, module: Module, inputs: Sequence[str], settings: Mapping[str, Any]) -> None:
         super().__init__()
         self.add_module(_ROOT, module)
-        self.call = lambda values: module(**dict(zip(inputs, values, strict=True)), **settings)
+        self.names, self.settings = inputs, settings
         self.candidates = find_layers(module)
 
     def run(self, values: Sequence[Tensor]) -> tuple[dict[str, Tensor], dict[Layer, list[Tensor]]]:
@@ -65,8 +65,9 @@ class _Probed(torch.nn.Module):  # type: ignore[misc]
             seen.append((probe, value.clone()))  # The model may go on to change it in place.
             return value
 
-        with tapped(getattr(self, _ROOT), self.candidates, record), _LiteralsInF32():
-            outputs = named_outputs(self.call(values))
+        module, inputs = getattr(self, _ROOT), dict(zip(self.names, values, strict=True))
+        with tapped(module, self.candidates, record), _LiteralsInF32():
+            outputs = named_outputs(module(**inputs, **self.settings))
         calls, probes = Counter(probe for probe, _ in seen), dict(seen)
         ran = dict.fromkeys(layer_named(probe.rpartition(":")[0]) for probe in probes)
         return outputs, {

@@ -39,7 +39,7 @@ def export_checkpoint(
         name: spec.model_copy(update={"dtype": options.weight_dtype})
         if options.weight_dtype and spec.dtype in dtypes.CASTABLE
         else spec
-        for name, spec in (checkpoint or expected_checkpoint(model)).items()
+        for name, spec in (expected_checkpoint(model) if checkpoint is None else checkpoint).items()
     }
     matching = Matching(model, shipped, source.weights)
     computed = _compute_buffers(model)

@@ -11,7 +11,7 @@ from jaxlib.mlir import ir
 from hloflow.ir import constants, editing, mlir, scalars
 from hloflow.ir.entry import callees
 from hloflow.ir.mlir import Module, Op, Value
-from hloflow.ir.names import UniqueNames
+from hloflow.ir.names import UniqueNames, constant_name
 from hloflow.ir.scan.skeleton import Payload
 from hloflow.spec import dtypes
 from hloflow.spec.sizes import KIB, MIB
@@ -86,7 +86,7 @@ def lift(
             continue
         index = distinct.index_of(tensor)
         if index not in arguments:
-            name = editing.name_in(op.location) or (payload is not None and payloads[payload].name)
+            name = constant_name(op) or (payload is not None and payloads[payload].name)
             lifted.append(Lifted(names.claim(name or f"const{index}"), tensor, payload))
             location = ir.Location.name(lifted[-1].name)
             arguments[index] = block.add_argument(op.result.type, location)

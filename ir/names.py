@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from jaxlib.mlir import ir
 
@@ -22,7 +23,14 @@ _NAME_ATTRIBUTES = (
     "tf_saved_model.index_path",
 )
 _PATH_PART = re.compile(r"""[^\[\]'"./]+""")
+_JAX_WRAPPER = re.compile(r"p?jit(\(.*\)|:)?")
 _JAX_WRAPPED = "_wrapped_jax_export_main"
+
+
+def constant_name(constant: Op) -> str | None:
+    """Its location's name, less the `jit(f)` parts that JAX puts in every one."""
+    parts = (editing.name_in(constant.location) or "").split("/")
+    return "/".join(part for part in parts if not _JAX_WRAPPER.fullmatch(part)) or None
 
 
 def path_of(name: str) -> tuple[str, ...]:
@@ -33,7 +41,7 @@ def path_of(name: str) -> tuple[str, ...]:
 def _name_among(attributes: editing.Attributes) -> str | None:
     for key in _NAME_ATTRIBUTES:
         found = attributes.get(key)
-        parts = list(found) if isinstance(found, ir.ArrayAttr) else [found]
+        parts: list[Any] = list(found) if isinstance(found, ir.ArrayAttr) else [found]
         if parts and all(isinstance(part, ir.StringAttr) for part in parts):
             return ".".join(part.value_bytes.decode(errors="replace") for part in parts) or None
     return None

@@ -144,7 +144,7 @@ def _member(file: FileInfo, archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> 
     if info.compress_type == zipfile.ZIP_STORED:
         lengths = struct.unpack("<HH", files.read_bytes(file.url, info.header_offset + 26, 4))
         raw_offset = info.header_offset + 30 + sum(lengths)
-    transposed = shape if fortran and len(shape) > 1 and math.prod(shape) else None
+    transposed = shape if fortran and len(shape) > 1 and 0 not in shape else None
     big_endian = element.byteorder == ">"
     return NpzTensor(
         dtype, shape, file, info.filename, header_bytes, big_endian, transposed, raw_offset

@@ -43,9 +43,10 @@ class Message:
                 tag, used = read_varint(head, 0)
                 value: int | Message
                 if tag & 7 in (_VARINT, _SIZED):
-                    value, used = read_varint(head, used)
+                    size, used = read_varint(head, used)
+                    value = size
                     if tag & 7 == _SIZED:
-                        value, used = Message(self._read, position + used, value), used + value
+                        value, used = Message(self._read, position + used, size), used + size
                 elif tag & 7 in (_FIXED32, _FIXED64):
                     width = 4 if tag & 7 == _FIXED32 else 8
                     value, used = int.from_bytes(head[used : used + width], "little"), used + width

@@ -153,9 +153,9 @@ import sys, jax, tensorflow as tf
 from jax.experimental import jax2tf
 from tests import exports
 
-def save(name, function, shape=exports.IDS.shape, **held):
+def save(name, function, shape=exports.IDS.shape, tracked=None):
     module = tf.Module()
-    vars(module).update(held)
+    module.params = tracked
     module.f = tf.function(function, autograph=False)
     concrete = module.f.get_concrete_function(tf.TensorSpec(shape, tf.int32, name="ids"))
     tf.saved_model.save(module, f"{sys.argv[1]}/{name}", signatures=concrete)
@@ -165,7 +165,7 @@ variables = tf.nest.map_structure(tf.Variable, params)
 tensors = tf.nest.map_structure(tf.constant, params)
 scanned = jax2tf.convert(exports.scanned_transformer)
 inline = exports.closed_over(exports.transformer, params)
-save("variables", lambda ids: scanned(variables, ids), params=variables)
+save("variables", lambda ids: scanned(variables, ids), tracked=variables)
 save("captured", lambda ids: scanned(tensors, ids))
 save("inline", jax2tf.convert(inline))
 save("dynamic", jax2tf.convert(inline, polymorphic_shapes=["b, 8"]), (None, 8))

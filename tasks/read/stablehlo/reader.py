@@ -151,7 +151,7 @@ def _signature(module: Module, source: Source) -> _Signature:
     skipped = sum("jax.token" in listed for listed in editing.result_attributes(main))
     own = names.result_names(main)[skipped:]
     results = [None] * skipped + [source.outputs.get(index, name) for index, name in enumerate(own)]
-    fallbacks = [f"token{n}" for n in range(skipped)] + [f"out{n}" for n in range(len(own))]
+    fallbacks = [f"token_out{n}" for n in range(skipped)] + [f"out{n}" for n in range(len(own))]
     return _Signature(
         [mlir.spec_of(name, value.type) for name, value in zip(complete, values, strict=True)],
         frozenset(name for name, old in zip(complete, given, strict=True) if name != old),

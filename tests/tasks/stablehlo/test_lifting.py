@@ -177,9 +177,8 @@ def chain(length: int) -> str:
     for n in range(length):
         value = hexed(np.arange(n, n + 16, dtype=np.float32)) if n % 10 == 0 else "dense<1.0>"
         lines.append(f"%c{n} = stablehlo.constant {value} : tensor<16xf32>")
-        lines.append(
-            f"%v{n + 1} = call @f(%v{n}, %c{n}) : (tensor<16xf32>, tensor<16xf32>) -> tensor<16xf32>"
-        )
+        types = "(tensor<16xf32>, tensor<16xf32>) -> tensor<16xf32>"
+        lines.append(f"%v{n + 1} = call @f(%v{n}, %c{n}) : {types}")
     lines.append(f"return %v{length} : tensor<16xf32> }}")
     lines.append("func.func @f(%a: tensor<16xf32>, %b: tensor<16xf32>) -> tensor<16xf32> {")
     return "\n".join(

@@ -95,6 +95,26 @@ def test_pallas_kernel_is_kept_and_its_weight_lifted(tmp_path: Path) -> None:
         assert "@tpu_custom_call" in str(mlir.parse(model.functions["main"].module))
 
 
+def test_effects_and_shardings_are_kept(tmp_path: Path) -> None:
+    mesh = jax.sharding.Mesh(jax.devices()[:1], ("model",))
+    split = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec(None, "model"))
+
+    def model(x: jax.Array) -> jax.Array:
+        jax.debug.print("{}", x, ordered=True)
+        return jax.lax.with_sharding_constraint(x @ PARAMS["head"], split)
+
+    x = PARAMS["embed"]
+    read = read_model(exports.write_module(tmp_path / "m", model, x, kind="text"))
+    function = read.functions["main"]
+    assert [spec.name for spec in function.inputs] == ["token0", "x"]
+    assert list(read.weights) == ["const0"]
+    with mlir.context():
+        text = str(mlir.parse(function.module))
+    assert all(part in text for part in ("sdy.mesh", "sdy.sharding_constraint", "callback"))
+    with pytest.raises(InputError, match="--no-validate"):
+        read.reference.answer([Query("main", {"x": x}, wide=False)])
+
+
 @pytest.fixture(scope="module")
 def saved_models(tmp_path_factory: pytest.TempPathFactory) -> Path:
     return exports.write_saved_models(tmp_path_factory.mktemp("saved"))
@@ -114,7 +134,7 @@ def test_jax2tf_saved_model_is_read(name: str, saved_models: Path, logits: np.nd
 def test_saved_model_with_tensorflow_ops_is_refused_by_name(saved_models: Path) -> None:
     with pytest.raises(InputError, match="TensorFlow's Abs op"):
         read_model(saved_models / "mixed")
-    with pytest.raises(InputError, match="no signature other.*serving_default"):
+    with pytest.raises(InputError, match=r"no signature other.*serving_default"):
         read_model(saved_models / "inline", entry="other")
 
 

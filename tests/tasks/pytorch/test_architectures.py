@@ -38,6 +38,41 @@ ROPES = {
     },
 }
 
+_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 24}
+OTHERS = {
+    "BartForConditionalGeneration": {
+        "pad_token_id": 0,
+        "decoder_layers": 2,
+        "decoder_attention_heads": 4,
+    },
+    "BloomForCausalLM": {},
+    "CohereForCausalLM": {},
+    "DeepseekV3ForCausalLM": {
+        **_EXPERTS,
+        **dict.fromkeys(("kv_lora_rank", "q_lora_rank", "v_head_dim"), 8),
+        **dict.fromkeys(("qk_rope_head_dim", "qk_nope_head_dim"), 8),
+        "n_routed_experts": 4,
+        "n_group": 2,
+        "topk_group": 1,
+        "first_k_dense_replace": 1,
+        "num_key_value_heads": 4,
+    },
+    "GPTJForCausalLM": {"rotary_dim": 4},
+    "GPTNeoXForCausalLM": {},
+    "GptOssForCausalLM": {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "OPTForCausalLM": {"ffn_dim": 48, "word_embed_proj_dim": 32},
+    "PhiForCausalLM": {},
+    "Qwen2MoeForCausalLM": {**_EXPERTS, "num_experts": 4, "shared_expert_intermediate_size": 16},
+    "RobertaForMaskedLM": {"pad_token_id": 1},
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", OTHERS)
+def test_other_architectures_need_no_code_of_their_own(tmp_path, name):
+    folder = tiny_checkpoint(tmp_path / "model", name, dtype="bfloat16", layers=2, **OTHERS[name])
+    assert_agrees_with_reference(read_model(folder, tmp_path / "cache"))
+
 
 @pytest.mark.parametrize(
     ("architecture", "dtype"),

@@ -80,11 +80,12 @@ def anonymous_bytes():
 @pytest.mark.parametrize("architecture", ["llama", "mixtral"])
 def test_memory_stays_under_the_bound_when_loading_casts_and_stacks(tmp_path, architecture):
     sizes = {"hidden_size": 512, "intermediate_size": 2048}
-    layers = 24 if architecture == "llama" else 6
+    layers = 24 if architecture == "llama" else 12
     folder = tiny_checkpoint(tmp_path / "model", architecture, layers=layers, **sizes)
     model = read_model(folder, tmp_path / "cache", dtype="bf16")
     bound, inputs = model.reference.peak_bytes, example_inputs(model)
-    assert bound < sum(weight.nbytes for weight in model.weights.values()) / 3
+    # So holding the cast weights, as plain transformers does, would break the bound.
+    assert bound < sum(weight.nbytes for weight in model.weights.values()) / 2
     model.reference.answer([])  # Its imports aren't part of the bound.
     samples = [anonymous_bytes()]
     worker = threading.Thread(target=ask, args=(model, inputs), kwargs={"wide": True})

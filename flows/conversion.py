@@ -85,11 +85,5 @@ def _build(
                 steps.validate_draft, dest, draft, *answers, workspace, memory=memory["validate"]
             )
         manifest = publish(job, workspace, draft, validated, fingerprint, timeline.seconds)
-    return summarise(dest, manifest).model_copy(
-        update={
-            "compiled": sum(compiled.fresh for compiled in built),
-            "bytes_streamed": sum(shard.fresh_bytes for shard in shards),
-            "worst_share": validated and validated.report.worst_share,
-            "seconds": timeline.seconds,
-        }
-    )
+    summary = summarise(dest, manifest, shards, built, validated)
+    return summary.model_copy(update={"seconds": timeline.seconds})

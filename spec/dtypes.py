@@ -91,6 +91,11 @@ def named(name: str) -> DType:
     return BY_NAME[name]
 
 
+def widened(array: Array) -> Array:
+    """f32 for half precision; anything else as it is."""
+    return array.astype("float32") if array.dtype.name in HALF_PRECISION else array
+
+
 def byte_size(dtype: str, shape: Sequence[int]) -> int:
     return named(dtype).itemsize * math.prod(shape)
 

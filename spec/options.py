@@ -20,6 +20,9 @@ _INPUT_SHAPE = re.compile(r"(.+)=(\d+(?:x\d+)*)")
 PATH_OPTIONS = ("checkpoint", "mapping", "inputs", "expected")
 """Options that name a file or folder."""
 
+PROGRAM_OPTIONS = ("dtype", "stages", "batch", "seq_len", "entry", "input_shape", "min_lift_bytes")
+"""Options that shape the programs."""
+
 RUN_OPTIONS = ("overwrite", "workers", "memory_limit", "scheduler", "compile_timeout")
 """Options that say how a job runs, and don't change what it makes."""
 

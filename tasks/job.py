@@ -7,11 +7,13 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from hloflow.runtime.targets import find_targets, installed_version
+from hloflow.runtime.targets import NO_TARGET, find_targets, installed_version
 from hloflow.spec import digests
 from hloflow.spec.errors import InputError
-from hloflow.spec.options import PATH_OPTIONS, RUN_OPTIONS, Options
+from hloflow.spec.manifest import Manifest
+from hloflow.spec.options import PATH_OPTIONS, PROGRAM_OPTIONS, RUN_OPTIONS, Options
 from hloflow.storage import files
+from hloflow.storage.bundle import Bundle, is_bundle
 from hloflow.storage.cache import Cache, default_root
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*)/(\w[\w.-]*)(@[\w./-]+)?")
@@ -35,7 +37,10 @@ class Job:
                 files.require(path)
             elif not _exists(path):
                 raise InputError(f"--checkpoint {path} doesn't exist", "Check the path.")
-        return cls(_locate(source), options.model_copy(update=paths), Cache(default_root()))
+        source, options = _locate(source), options.model_copy(update=paths)
+        if is_bundle(source):
+            options = _inherit(options, Bundle.open(source))
+        return cls(source, options, Cache(default_root()))
 
     def settings(self) -> dict[str, Any]:
         """The options that shape the bundle, with files named by content and not by path."""
@@ -59,6 +64,30 @@ class Job:
                 if not ours and not path.startswith("."):
                     seen.append((path, info.size, info.version))
         return digests.digest_of(seen)
+
+
+def recorded_options(manifest: Manifest) -> Options:
+    """The options that a bundle was made with, but for those that named files."""
+    # Trust is given by whoever runs the command, never by a manifest.
+    known = Options.model_fields.keys() - {*PATH_OPTIONS, "trust_remote_code"}
+    recorded = {name: value for name, value in manifest.job.options.items() if name in known}
+    return Options(**{**recorded, "target": list(manifest.targets) or [NO_TARGET]})
+
+
+def _inherit(options: Options, source: Bundle) -> Options:
+    """A bundle made from a bundle keeps its programs, its targets and what isn't asked anew."""
+    made_with = recorded_options(source.manifest)
+    asked = options.model_dump(exclude_unset=True)
+    for name in PROGRAM_OPTIONS:
+        kept = (getattr(made_with, name), Options.model_fields[name].default)
+        if asked.pop(name, kept[0]) not in kept:
+            raise InputError(
+                f"--{name.replace('_', '-')} can't change in a bundle, whose programs are fixed",
+                "Convert the source that it was made from.",
+            )
+    if asked.get("target") != [NO_TARGET]:
+        asked["target"] = [*made_with.target, *asked.get("target", [])]
+    return Options(**{**made_with.model_dump(exclude={"no_validate"}), **asked})
 
 
 def versions() -> dict[str, str]:

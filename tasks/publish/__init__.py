@@ -133,7 +133,15 @@ def _with_verdict(manifest: Manifest, validated: Validated) -> Manifest:
     return manifest.model_copy(update={"validation": validation, "files": records})
 
 
-def summarise(dest: str, manifest: Manifest, *, up_to_date: bool = False) -> Summary:
+def summarise(
+    dest: str,
+    manifest: Manifest,
+    shards: Sequence[Streamed] = (),
+    built: Sequence[Compiled] = (),
+    validated: Validated | None = None,
+    *,
+    up_to_date: bool = False,
+) -> Summary:
     return Summary(
         dest=dest,
         up_to_date=up_to_date,
@@ -143,5 +151,8 @@ def summarise(dest: str, manifest: Manifest, *, up_to_date: bool = False) -> Sum
         weight_bytes=sum(weight.nbytes for weight in manifest.weights.values()),
         store=manifest.store,
         validation=manifest.validation,
+        worst_share=validated.report.worst_share if validated else None,
+        compiled=sum(compiled.fresh for compiled in built),
+        bytes_streamed=sum(shard.fresh_bytes for shard in shards),
         notes=manifest.notes,
     )

@@ -8,13 +8,13 @@ from collections.abc import Mapping
 from hloflow.runtime.compare import rule_for
 from hloflow.runtime.verdict import failure
 from hloflow.spec.errors import InputError
-from hloflow.spec.options import PATH_OPTIONS, Options
+from hloflow.spec.options import Options
 from hloflow.spec.report import Report
 from hloflow.spec.wiring import StagedFunction
 from hloflow.storage import files
 from hloflow.storage.bundle import Bundle
 from hloflow.tasks import child, progress
-from hloflow.tasks.job import Job
+from hloflow.tasks.job import Job, recorded_options
 from hloflow.tasks.plan.plan import Plan
 from hloflow.tasks.publish.html_report import render
 from hloflow.tasks.read import read
@@ -50,8 +50,8 @@ def validate_against(
 ) -> Report:
     """Check a published bundle afresh. The source is read with the options that made it."""
     manifest = bundle.manifest
-    recorded = {k: v for k, v in manifest.job.options.items() if k not in (*PATH_OPTIONS, "target")}
-    job = Job.prepare(source, Options(**{**recorded, **given.model_dump(exclude_unset=True)}))
+    options = recorded_options(manifest).model_copy(update=given.model_dump(exclude_unset=True))
+    job = Job.prepare(source, options)
     model = read(job)
     progress.report(progress.Progress("read", finished=True))
     if not isinstance(model.reference, Reference):

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from hloflow.ir import widen
 from hloflow.runtime import arguments, xla
 from hloflow.runtime.compare import Rule, as_rows
@@ -24,10 +22,6 @@ from hloflow.tasks.validate.cases import Case
 Run = Callable[[Sequence[Array | xla.Buffer]], list[Array]]
 
 
-def _widened(array: Array) -> Array:
-    return array.astype(np.float32) if array.dtype.name in dtypes.HALF_PRECISION else array
-
-
 @dataclass
 class Feed:
     """One case's values so far, at one precision: the reference's where it has them, else ours."""
@@ -43,7 +37,7 @@ class Feed:
                 taken.append(weights[position])
             else:
                 array = (self.inputs if operand.kind == "input" else self.values)[operand.name]
-                taken.append(_widened(array) if wide else array)
+                taken.append(dtypes.widened(array) if wide else array)
         return taken
 
     def carry_on(self, made: Arrays) -> None:

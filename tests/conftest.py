@@ -1,0 +1,103 @@
+import json
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from tests.checkpoints import tiny_checkpoint
+from tests.pipeline import convert_directly
+
+os.environ.update(
+    JAX_PLATFORMS="cpu",
+    AWS_EC2_METADATA_DISABLED="true",
+    DO_NOT_TRACK="1",
+    PREFECT_SERVER_ANALYTICS_ENABLED="false",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    TF_CPP_MIN_LOG_LEVEL="3",
+)
+os.environ.pop("PREFECT_API_URL", None)
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["HLOFLOW_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["PREFECT_HOME"] = str(tmp_path_factory.mktemp("prefect"))
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("HLOFLOW_CACHE_DIR", str(tmp_path / "empty-cache"))
+    return tmp_path / "empty-cache"
+
+
+@pytest.fixture(scope="session")
+def example():
+    return ROOT / "examples" / "mlp.mlir"
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    """A tiny bf16 checkpoint. Tests must not change it."""
+    return tiny_checkpoint(tmp_path_factory.mktemp("llama"), dtype="bfloat16")
+
+
+@pytest.fixture(scope="session")
+def llama_bundle(llama, tmp_path_factory):
+    """Its bundle, for 16 tokens. Tests must not change it."""
+    dest = tmp_path_factory.mktemp("llama-bundle") / "bundle"
+    convert_directly(llama, dest, seq_len=16)
+    return dest
+
+
+@dataclass
+class Outcome:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def hloflow(capfd):
+    """The command line, in this process."""
+    from hloflow.cli.main import main
+
+    def run(*words):
+        capfd.readouterr()
+        code = main([str(word) for word in words])
+        return Outcome(code, *capfd.readouterr())
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def command():
+    """The installed command, for tests that need a process of its own."""
+    return [sys.executable, "-m", "hloflow.cli"]
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    from tests.s3 import S3Server
+
+    with S3Server() as server:
+        yield server
+
+
+@pytest.fixture
+def s3(s3_server, monkeypatch):
+    """A real S3 server on loopback, with a new bucket at `s3.url`."""
+    for name, value in s3_server.environment.items():
+        monkeypatch.setenv(name, value)
+    s3_server.new_bucket()
+    return s3_server

@@ -18,7 +18,7 @@ from tests.tasks.pytorch.running import (
     worst_token,
 )
 
-QUICK = {("llama", "float32"), ("mixtral", "bfloat16"), ("t5", "float16"), ("vit", "bfloat16")}
+QUICK = {("llama", "float32"), ("mixtral", "bfloat16")}
 
 ROPES = {
     "linear": {"factor": 2.0},
@@ -97,9 +97,8 @@ def test_program_and_reference_give_what_transformers_gives(tmp_path, architectu
         assert noise[0] < 2 * noise[1]
 
 
-@pytest.mark.parametrize(
-    "rope", [pytest.param(r, marks=() if r == "llama3" else pytest.mark.slow) for r in ROPES]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("rope", ROPES)
 def test_scaled_rope_is_exported(tmp_path, rope):
     parameters = {"rope_type": rope, "rope_theta": 100.0, **ROPES[rope]}
     folder = tiny_checkpoint(tmp_path / "model", layers=1, rope_parameters=parameters)

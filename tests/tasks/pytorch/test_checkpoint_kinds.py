@@ -120,7 +120,7 @@ def test_checkpoint_option_replaces_the_weights(tmp_path, clean_llama, export_ca
     assert_computes(model, plain_model(other))
 
 
-@pytest.mark.parametrize("architecture", ["llama", "mixtral"])
+@pytest.mark.parametrize("architecture", ["llama", pytest.param("mixtral", marks=pytest.mark.slow)])
 def test_a_config_alone_plans_the_same_model(tmp_path, export_cache, architecture):
     folder = tiny_checkpoint(tmp_path, architecture, layers=2)
     real = read_model(folder, export_cache)

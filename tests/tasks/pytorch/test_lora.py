@@ -48,6 +48,7 @@ def test_adapter_folder_gives_the_merged_model(tmp_path, clean_llama, export_cac
     assert_computes(read_model(tmp_path, export_cache), merged)
 
 
+@pytest.mark.slow
 def test_adapter_of_transposed_weights_is_merged(tmp_path, export_cache):
     base = tiny_checkpoint(tmp_path / "base", "gpt2", layers=1)
     merged = save_adapter(base, tmp_path / "adapter", target_modules=["c_attn", "c_proj"])

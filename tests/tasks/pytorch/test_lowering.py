@@ -188,7 +188,12 @@ def on_xla(expression, inputs, *, wide=False):
     return list(run_function(function, arrays, {}, wide=wide).values())
 
 
-@pytest.mark.parametrize("case", CASES)
+SLOW = ("resizing", "pooling", "padding", "activations", "writes", "integers", "positive")
+
+
+@pytest.mark.parametrize(
+    "case", [pytest.param(case, marks=pytest.mark.slow if case in SLOW else ()) for case in CASES]
+)
 def test_ops_give_what_pytorch_gives(case):
     expected = torch.utils._pytree.tree_leaves(CASES[case](**tensors()))
     for index, (got, want) in enumerate(zip(on_xla(CASES[case], tensors()), expected, strict=True)):

@@ -12,6 +12,7 @@ import multiprocessing
 import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import blake3
@@ -27,6 +28,8 @@ from hloflow.storage.cache import Cache
 from hloflow.storage.safetensors_format import encode_header
 from hloflow.tasks.read.model import Request
 from hloflow.tasks.read.stablehlo.reader import read
+
+_SMALL_MODULE = "func.func @f() { %0 = stablehlo.create_token : !stablehlo.token return }"
 
 
 def _ours(path: Path) -> None:
@@ -49,6 +52,9 @@ def _stock(path: Path) -> None:
 
 
 def _measured(work: Callable[[Path], None], path: Path) -> tuple[float, int]:
+    with mlir.context():  # The bindings import each dialect's classes when they first meet it.
+        module = ir.Module.parse(_SMALL_MODULE)
+        list(mlir.walk(module.operation))
     start = time.process_time()
     work(path)
     peak = Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]
@@ -58,13 +64,15 @@ def _measured(work: Callable[[Path], None], path: Path) -> tuple[float, int]:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Time reading hex text beside the stock parser.")
     parser.add_argument("--size", choices=SIZES, default="100m")
+    parser.add_argument("--layers", type=int, help="in place of the size's")
     parser.add_argument("--folder", help="where to write the files")
     parser.add_argument("--rounds", type=int, default=3)
     given = parser.parse_args()
+    size = replace(SIZES[given.size], layers=given.layers or SIZES[given.size].layers)
     sides = {"hloflow: scan, decode, hash, store": _ours, "stock parser: parse": _stock}
     results: dict[str, list[tuple[float, int]]] = {name: [] for name in sides}
     with tempfile.TemporaryDirectory(dir=given.folder) as folder:
-        path = write_export(Path(folder, "model.mlir"), SIZES[given.size], text=True)
+        path = write_export(Path(folder, "model.mlir"), size, text=True)
         print(f"{format_size(path.stat().st_size)} of text; the best of {given.rounds} rounds")
         for _ in range(given.rounds):
             for name, work in sides.items():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import binascii
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -10,6 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from hloflow.spec import dtypes
+from hloflow.spec.dtypes import Array
 from hloflow.spec.errors import InputError
 from hloflow.storage import files
 from hloflow.storage.backend import FileInfo
@@ -17,6 +17,30 @@ from hloflow.storage.tensors import LazyTensor, as_bytes
 
 _HEX_DIGITS = b"0123456789abcdefABCDEF"
 _STEP_BYTES = 1 << 20
+_HEX_STEP = 1 << 17  # With its three scratch arrays, this many digits stay in the CPU's cache.
+
+
+def _decode(digits: memoryview, scratch: Array, decoded: Array) -> bool:
+    """Fill the start of `decoded`, and say whether all were digits.
+
+    NumPy's vector instructions beat `binascii`, which takes a character at a time.
+    """
+    characters = np.frombuffer(digits, np.uint8)
+    as_number, as_letter, values = scratch[:, : len(characters)]
+    # Subtraction wraps around, so of a digit's two readings the right one is the smaller.
+    np.subtract(characters, ord("0"), out=as_number)
+    np.bitwise_or(characters, 0x20, out=as_letter)
+    as_letter -= ord("a") - 10
+    np.minimum(as_number, as_letter, out=values)
+    # What else reads as 0 to 15: the six characters after `9`, and the one before `A` or `a`.
+    as_number -= 10
+    if values.max() > 15 or as_number.min() < 6 or as_letter.min() < 10:
+        return False
+    pairs = values.view("<u2")
+    pairs *= 0x1001
+    pairs >>= 8
+    np.copyto(decoded[: len(pairs)], pairs, casting="unsafe")
+    return True
 
 
 @dataclass(frozen=True)
@@ -28,18 +52,20 @@ class HexTensor(LazyTensor):
 
     def chunks(self) -> Iterator[memoryview]:
         position = self.offset
-        for digits in files.read_chunks(self.file.url, self.offset, 2 * self.nbytes):
-            try:
-                decoded = binascii.a2b_hex(digits)
-            except binascii.Error:
-                good = len(digits) - len(bytes(digits).lstrip(_HEX_DIGITS))
-                raise InputError(
-                    f"{self.file.url} is damaged at byte {position + good}: "
-                    "a constant holds something that isn't a hexadecimal digit",
-                    "Export or fetch it again.",
-                ) from None
-            position += len(digits)
-            yield memoryview(decoded)
+        scratch = np.empty((3, min(2 * self.nbytes, _HEX_STEP)), np.uint8)
+        decoded = np.empty(min(self.nbytes, files.REMOTE_CHUNK_BYTES // 2), np.uint8)
+        for chunk in files.read_chunks(self.file.url, self.offset, 2 * self.nbytes):
+            for start in range(0, len(chunk), _HEX_STEP):
+                digits = chunk[start : start + _HEX_STEP]
+                if not _decode(digits, scratch, decoded[start // 2 :]):
+                    good = len(digits) - len(bytes(digits).lstrip(_HEX_DIGITS))
+                    raise InputError(
+                        f"{self.file.url} is damaged at byte {position + start + good}: "
+                        "a constant holds something that isn't a hexadecimal digit",
+                        "Export or fetch it again.",
+                    )
+            position += len(chunk)
+            yield as_bytes(decoded[: len(chunk) // 2])
 
     def rows(self, start: int, stop: int) -> HexTensor:
         skipped = 2 * start * dtypes.byte_size(self.dtype, self.shape[1:])

@@ -37,8 +37,16 @@ class _Signature:
 
 def read(request: Request) -> Model:
     source = open_source(request)
-    with mlir.context():
-        return _read_module(source, request)
+    try:
+        with mlir.context():
+            return _read_module(source, request)
+    except (UnicodeDecodeError, RuntimeError) as error:
+        # MLIR's strings are any bytes, and its bindings fail on one that isn't UTF-8.
+        if isinstance(error, RuntimeError) and "str_from_cstr" not in str(error):
+            raise
+        raise InputError(
+            f"{source.name} has a name that isn't UTF-8 text", "It is damaged. Export it again."
+        ) from None
 
 
 def _read_module(source: Source, request: Request) -> Model:

@@ -73,6 +73,7 @@ CASES: dict[str, tuple[str | bytes, str]] = {
     "cut in a constant": (GOOD[:3000], "line 3: the file is truncated"),
     "cut after it": (GOOD[:-20], "truncated"),
     "cut gzip": (gzip.compress(GOOD.encode())[:2000], "truncated gzip file"),
+    "bytes for a name": (function('"\\FF"'), "a name that isn't UTF-8"),
     "no function": ("module {}", "defines no function"),
     "two entries": (function("a") + function("b"), "(?s)no clear entry.*a, b.*--entry"),
     "recursion": (function("main", "main"), "calls itself"),

@@ -115,7 +115,9 @@ def verify(bundle: BundlePath, json: Json = False, verbose: Verbose = False) -> 
     emit(json, {"status": "passed", "files": len(records) + 1, "bytes": size}, [line])
 
 
-@with_options("checkpoint", "mapping", "inputs", "expected", "seed", "rtol", "atol", "trust_remote_code")
+@with_options(
+    "checkpoint", "mapping", "inputs", "expected", "seed", "rtol", "atol", "trust_remote_code"
+)
 def validate(
     bundle: BundlePath,
     options: Options,

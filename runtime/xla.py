@@ -16,7 +16,7 @@ from jax._src import compiler, xla_bridge
 from jax.experimental import topologies
 from jaxlib import _jax, xla_client
 
-from hloflow.ir import mlir
+from hloflow.ir import mlir, tokens
 from hloflow.runtime.targets import CPU, Target
 from hloflow.spec.dtypes import Array
 from hloflow.spec.errors import DoesNotFitError, InputError
@@ -138,9 +138,10 @@ def compile_and_load(program: bytes, target: Target, device: Device, **overrides
     if b"lapack_" in program:
         _register_lapack()
     with mlir.context():
-        made = device.client.compile_and_load(
-            mlir.parse(program), _jax.DeviceList((device,)), options
-        )
+        module = mlir.parse(program)
+        if target.platform == "cpu":
+            tokens.return_tokens_as_arrays(module)
+        made = device.client.compile_and_load(module, _jax.DeviceList((device,)), options)
     return Loaded(made, device)
 
 

@@ -75,7 +75,12 @@ class _Extension(ZDType[Any, Any], HasItemSize):  # type: ignore[misc]
 
 def _register(dtype: dtypes.DType) -> type:
     bases = (_Extension, HasEndianness) if dtype.itemsize > 1 else (_Extension,)
-    fields = {"native": dtype.numpy, "dtype_cls": type(dtype.numpy), "_zarr_v3_name": dtype.name, "__module__": __name__}
+    fields = {
+        "native": dtype.numpy,
+        "dtype_cls": type(dtype.numpy),
+        "_zarr_v3_name": dtype.name,
+        "__module__": __name__,
+    }
     made = dataclass(frozen=True, kw_only=True)(type(dtype.name, bases, fields))
     if dtype.name not in data_type_registry.contents:
         data_type_registry.register(dtype.name, made)

@@ -32,6 +32,7 @@ VERBOSE_VARIABLE = "HLOFLOW_VERBOSE"
 _PULSE_SECONDS = 0.2
 _ENVIRONMENT = {
     "JAX_PLATFORMS": "cpu",
+    "OMP_WAIT_POLICY": "PASSIVE",  # Spinning threads starve the other workers.
     "DO_NOT_TRACK": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "TOKENIZERS_PARALLELISM": "false",

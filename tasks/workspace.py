@@ -109,7 +109,6 @@ def claim(dest: str, plan: Plan) -> Iterator[Workspace]:
     leave = False
     try:
         with lease.exclusive(files.join(dest, STATE, "lock"), dest) as confirm_lock:
-            _finish_swap(dest)
             replacing = is_bundle(dest)
             resumed = bool(files.list_files(files.join(dest, STATE, "receipts")))
             root = files.join(dest, STATE, "next") if replacing else dest
@@ -190,8 +189,19 @@ def commit(workspace: Workspace, manifest: bytes) -> None:
     _finish_swap(workspace.dest)
 
 
+def recover(dest: str) -> None:
+    """Finish the work of a job that was killed after its new bundle was complete."""
+    state = files.join(dest, STATE)
+    left = files.list_files(state)
+    replaced = f"next/{MANIFEST}" in left
+    if replaced or (left and is_bundle(dest) and not any(p.startswith("next/") for p in left)):
+        with lease.exclusive(files.join(state, "lock"), dest):
+            _finish_swap(dest)
+            files.remove_tree(state)
+
+
 def _finish_swap(dest: str) -> None:
-    """Move a complete new bundle over the old. If this is cut short, the next claim ends it."""
+    """Move a complete new bundle over the old. If this is cut short, `recover` ends it."""
     staged = files.join(dest, STATE, "next")
     if not is_bundle(staged):
         return

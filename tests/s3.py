@@ -55,7 +55,9 @@ class S3Server:
     def upload(self, folder, prefix):
         for path in folder.rglob("*"):
             if path.is_file():
-                self.client.upload_file(str(path), self.bucket, f"{prefix}/{path.relative_to(folder)}")
+                self.client.upload_file(
+                    str(path), self.bucket, f"{prefix}/{path.relative_to(folder)}"
+                )
         return f"{self.url}/{prefix}"
 
     def contents(self, prefix):

@@ -5,14 +5,13 @@ from __future__ import annotations
 import json
 from contextlib import suppress
 
-from hloflow.spec.errors import InputError, IntegrityError, StorageError
+from hloflow.spec.errors import InputError, IntegrityError
 from hloflow.spec.report import Summary
-from hloflow.storage import files, lease
 from hloflow.storage.bundle import Bundle
 from hloflow.tasks.job import Job
 from hloflow.tasks.plan.plan import Plan
 from hloflow.tasks.publish import RUN_RECORD, summarise
-from hloflow.tasks.workspace import STATE, existing_bundle
+from hloflow.tasks.workspace import existing_bundle, recover
 
 
 def _occupied(job: Job, dest: str, what: str) -> None:
@@ -43,18 +42,12 @@ def _intact(job: Job, bundle: Bundle) -> Summary | None:
     except IntegrityError as damage:
         _occupied(job, bundle.root, f"a damaged bundle ({damage.details['damaged'][0]})")
         return None
-    state = files.join(bundle.root, STATE)
-    if files.list_files(state):  # A job was killed just after it published, or while replacing.
-        with suppress(StorageError):
-            with lease.exclusive(files.join(state, "lock"), bundle.root):
-                unfinished = files.list_files(files.join(state, "next"))
-            if not unfinished:
-                files.remove_tree(state)
     return summarise(bundle.root, bundle.manifest, up_to_date=True)
 
 
 def done_by_fingerprint(job: Job, dest: str) -> Summary | None:
     """The quick answer, for source files that nothing has touched. It also refuses a taken DEST."""
+    recover(dest)
     if bundle := _candidate(job, dest):
         with suppress(IntegrityError):
             if json.loads(bundle.read(RUN_RECORD))["source_fingerprint"] == job.fingerprint(dest):

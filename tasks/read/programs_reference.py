@@ -35,7 +35,9 @@ class ProgramsReference(Reference):
         return 4 * max(stage_weight_bytes(stage, self.weights) for stage in stages)
 
     def _shipped(self, name: str, array: Array) -> Array:
-        return array.astype(dtypes.named(self.bundle.manifest.weights[name].dtype).numpy, copy=False)
+        return array.astype(
+            dtypes.named(self.bundle.manifest.weights[name].dtype).numpy, copy=False
+        )
 
     def _whole(self, name: str) -> Array:
         array = read_with_stock_library(self.weights[name], name)
@@ -70,9 +72,13 @@ class ProgramsReference(Reference):
             if (stage.program, weights) not in compiled:
                 program = self.bundle.program(stage.program)
                 program = widen.widen_program(program, weights) if query.wide else program
-                compiled[stage.program, weights] = xla.compile_for_host(program, exact_rounding=True)
+                compiled[stage.program, weights] = xla.compile_for_host(
+                    program, exact_rounding=True
+                )
             taken = [
-                self._weight(a) if a.kind == "weight" else (inputs if a.kind == "input" else values)[a.name]
+                self._weight(a)
+                if a.kind == "weight"
+                else (inputs if a.kind == "input" else values)[a.name]
                 for a in stage.arguments
             ]
             results = compiled[stage.program, weights](taken)

@@ -1,11 +1,42 @@
 PYTHON ?= python3
 BIN := .venv/bin
 LAYERS := cli flows tasks runtime ir storage spec
+# Not byte-compiling every file of every package halves the time to install.
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
+PYTEST := $(BIN)/python -m pytest -q -n 2 --dist loadgroup
+DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: lint
+.PHONY: demo test test-all setup lint
 
-lint:
+demo: .venv/has-torch .venv/has-compilers
+	@$(BIN)/python examples/demo.py $(DEMO_MODEL) out/smollm2
+
+test: .venv/has-test .venv/has-compilers
+	$(PYTEST) -m "not slow"
+
+test-all: setup
+	$(PYTEST)
+
+setup: .venv/has-test .venv/has-compilers .venv/has-lint .venv/has-all
+
+lint: .venv/has-test .venv/has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	@mkdir -p build/src/hloflow && for layer in $(LAYERS); do ln -sfn ../../../$$layer build/src/hloflow/$$layer; done
-	$(BIN)/mypy $(LAYERS:%=-p hloflow.%)
+	@# mypy can't follow the package-dir mapping, so it gets the layers as links.
+	@mkdir -p build/src/hloflow
+	@for layer in $(LAYERS); do ln -sfn ../../../$$layer build/src/hloflow/$$layer; done
+	$(BIN)/mypy --strict $(LAYERS:%=-p hloflow.%)
+	$(BIN)/lint-imports
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "hloflow needs Python 3.11: run make with PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+
+.venv/has-%: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable ".[$*]"
+	@touch $@
+
+# Not every platform has these; the demo and the tests say which target they skip.
+.venv/has-compilers: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable ".[tpu,cuda]" || $(INSTALL) --editable ".[cuda]" || $(INSTALL) --editable ".[tpu]" || true
+	@touch $@

@@ -1,0 +1,73 @@
+"""Running a command for its time and peak memory, and the baselines that several scripts share."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hloflow.spec.sizes import format_size
+from hloflow.tasks.memory import PeakMemory
+
+
+@dataclass(frozen=True)
+class Measured:
+    seconds: float
+    peak_bytes: int
+    """Anonymous memory of the whole process tree."""
+    stdout: str
+
+    @property
+    def json(self) -> Any:
+        return json.loads(self.stdout)
+
+    def __str__(self) -> str:
+        return f"{self.seconds:6.1f} s  {format_size(self.peak_bytes):>10}"
+
+
+def measure(*words: object) -> Measured:
+    start = time.perf_counter()
+    with tempfile.TemporaryFile("w+") as errors:
+        process = subprocess.Popen(
+            list(map(str, words)), stdout=subprocess.PIPE, stderr=errors, text=True
+        )
+        with PeakMemory(process.pid, interval=0.2) as memory:
+            stdout = process.communicate()[0]
+        if process.returncode:
+            errors.seek(0)
+            sys.exit(f"{words} failed:\n{errors.read()[-3000:]}")
+    return Measured(time.perf_counter() - start, memory.peak_bytes, stdout)
+
+
+def hloflow(*words: object) -> Measured:
+    return measure(sys.executable, "-m", "hloflow.cli", *words, "--json")
+
+
+def warm(path: Path) -> None:
+    """Read the source once, so that whatever comes next finds the same page cache."""
+    os.sync()
+    for file in [path] if path.is_file() else sorted(path.iterdir()):
+        subprocess.run(["cat", file], stdout=subprocess.DEVNULL, check=True)
+
+
+def discard(path: Path) -> None:
+    shutil.rmtree(path) if path.is_dir() else path.unlink()
+    os.sync()
+
+
+def cp_and_sync(source: Path, copy: Path) -> float:
+    """Seconds for the floor of any conversion. The copy is deleted."""
+    warm(source)
+    start = time.perf_counter()
+    subprocess.run(["cp", "-r", "--reflink=never", source, copy], check=True)
+    os.sync()
+    seconds = time.perf_counter() - start
+    discard(copy)
+    return seconds

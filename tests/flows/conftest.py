@@ -1,0 +1,97 @@
+import contextlib
+import os
+import signal
+import subprocess
+import time
+
+import psutil
+import pytest
+
+from hloflow.flows.cluster import scheduler
+from hloflow.flows.server import prefect_server
+from hloflow.spec.options import Options
+
+
+@pytest.fixture(scope="package")
+def server():
+    """One Prefect server for all these tests."""
+    with prefect_server() as started:
+        started.wait()
+        yield started.url
+
+
+@pytest.fixture(scope="package")
+def cluster(server):
+    """The address of one Dask cluster for all these tests."""
+    with scheduler(Options(workers=2)) as address:
+        yield address
+
+
+class Running:
+    """`hloflow convert` in a process group of its own, with its own cluster."""
+
+    def __init__(self, words, folder, environment):
+        self._out, self._err = folder / "stdout", folder / "stderr"
+        with self._out.open("w") as out, self._err.open("w") as err:
+            self.process = subprocess.Popen(
+                list(map(str, words)),
+                stdout=out,
+                stderr=err,
+                env=os.environ | environment,
+                start_new_session=True,
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
+            )
+        self.seen = set()
+
+    @property
+    def out(self):
+        return self._out.read_text()
+
+    @property
+    def err(self):
+        return self._err.read_text()
+
+    def family(self):
+        with contextlib.suppress(psutil.Error):
+            self.seen.update(psutil.Process(self.process.pid).children(recursive=True))
+        return self.seen
+
+    def until(self, condition):
+        deadline = time.monotonic() + 600
+        while not (found := condition()):
+            assert self.process.poll() is None and time.monotonic() < deadline, self.err
+            time.sleep(0.005)
+        self.family()
+        return found
+
+    def wait(self):
+        while self.process.poll() is None:
+            self.family()
+            time.sleep(0.1)
+        return self.process.returncode
+
+    def survivors(self):
+        _, alive = psutil.wait_procs(list(self.seen), timeout=10)
+        return [process for process in alive if process.status() != psutil.STATUS_ZOMBIE]
+
+    def kill_everything(self):
+        family = list(self.family())
+        self.process.kill()
+        for process in family:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        self.process.wait()
+
+
+@pytest.fixture
+def start(command, tmp_path_factory):
+    started = []
+
+    def run(*words, prefix=(), **environment):
+        folder = tmp_path_factory.mktemp("run")
+        started.append(Running([*prefix, *command, "convert", *words], folder, environment))
+        return started[-1]
+
+    yield run
+    for running in started:
+        running.kill_everything()

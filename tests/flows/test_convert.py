@@ -1,0 +1,74 @@
+import json
+import re
+import subprocess
+import sys
+
+import psutil
+import pytest
+from prefect import get_client
+
+from hloflow.flows import Options, convert
+from hloflow.spec.errors import DoesNotFitError, InputError, ValidationError
+from hloflow.storage.bundle import Bundle
+from tests.pipeline import tree
+
+pytestmark = pytest.mark.xdist_group("flows")
+
+
+def test_flow_on_dask_makes_the_same_bundle_as_the_plain_steps(
+    cluster, llama, llama_bundle, tmp_path
+):
+    summary = convert(str(llama), str(tmp_path / "b"), Options(seq_len=16, scheduler=cluster))
+    assert (summary.validation.status, summary.bytes_streamed) == ("passed", summary.weight_bytes)
+    assert summary.seconds.keys() == {"read", "stream", "compile", "reference", "validate"}
+    assert tree(tmp_path / "b", "programs", "weights") == tree(llama_bundle, "programs", "weights")
+    with get_client(sync_client=True) as client:
+        assert client.read_flow_runs()
+
+
+def test_failures_on_workers_come_back_as_our_errors_and_leave_nothing(cluster, example, tmp_path):
+    options = {"scheduler": cluster}
+    (tmp_path / "junk").write_text("junk")
+    with pytest.raises(InputError, match="junk"):
+        convert(str(tmp_path / "junk"), str(tmp_path / "b"), options)
+    with pytest.raises(DoesNotFitError, match="--memory-limit"):
+        convert(str(example), str(tmp_path / "b"), {**options, "memory_limit": "250MB"})
+    (tmp_path / "nan").write_text(example.read_text().replace("stablehlo.tanh", "stablehlo.log"))
+    with pytest.raises(ValidationError):
+        convert(str(tmp_path / "nan"), str(tmp_path / "b"), options)
+    assert not (tmp_path / "b").exists()
+
+
+def test_command_with_nothing_configured_stays_on_loopback_is_quiet_and_ends_all(
+    start, example, tmp_path
+):
+    running = start(example, tmp_path / "b")
+    running.until((tmp_path / "b").exists)
+    family = [psutil.Process(running.process.pid), *running.family()]
+    sockets = [
+        each for process in family if process.is_running() for each in process.net_connections()
+    ]
+    assert {each.laddr.ip for each in sockets} == {"127.0.0.1"}
+    assert running.wait() == 0, running.err
+    assert not running.survivors()
+    steps = [
+        re.fullmatch(r"(read|stream|compile|reference|validate): .*", line)
+        for line in running.err.splitlines()
+    ]
+    assert all(steps) and len({step[1] for step in steps}) == 5, running.err
+    assert "cpu: run and passed" in running.out and "Next: hloflow inspect" in running.out
+
+    again = start(example, tmp_path / "b", "--json")
+    assert again.wait() == 0 and not again.seen
+    assert (json.loads(again.out)["compiled"], json.loads(again.out)["bytes_streamed"]) == (0, 0)
+
+
+@pytest.mark.slow
+def test_flow_runs_from_a_plain_script_with_nothing_configured(example, tmp_path):
+    script = "import sys\nfrom hloflow.flows import convert\nprint(convert(*sys.argv[1:]).stages)"
+    (tmp_path / "script.py").write_text(script)
+    printed = subprocess.check_output(
+        [sys.executable, tmp_path / "script.py", example, tmp_path / "b"]
+    )
+    assert printed.split() == [b"3"]
+    Bundle.open(tmp_path / "b").verify()

@@ -1,0 +1,175 @@
+"""Real kills, a full disk and an outage, against the real command."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import time
+
+import numpy as np
+import psutil
+import pytest
+from safetensors.numpy import save_file
+
+from benchmarks.checkpoint_files import write_checkpoint
+from hloflow.storage.bundle import Bundle
+from hloflow.tasks.memory import PeakMemory
+from tests.pipeline import convert_directly, plan_for, tree
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("flows")]
+
+LAYERS, WIDTH = 12, 2048
+SHARD_BYTES = 4 * WIDTH * WIDTH
+
+
+def module(layers, rows, columns):
+    vector, matrix = f"tensor<1x{rows}xf32>", f"tensor<{rows}x{columns}xf32>"
+    result = f"tensor<1x{columns}xf32>"
+    weights = "".join(f', %w{n}: {matrix} loc("w{n}")' for n in range(layers))
+    body = "".join(
+        f"%x{n + 1} = stablehlo.dot %x{n}, %w{n} : ({vector}, {matrix}) -> {result}\n"
+        for n in range(layers)
+    )
+    return f'func.func @main(%x0: {vector} loc("x"){weights}) -> {result} {{\n{body}return %x{layers} : {result}\n}}'
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    """A source of twelve shards, its arguments, and the bytes of an undisturbed run."""
+    folder, rng = tmp_path_factory.mktemp("job"), np.random.default_rng(0)
+    (folder / "m.mlir").write_text(module(LAYERS, WIDTH, WIDTH))
+    weights = {f"w{n}": rng.standard_normal((WIDTH, WIDTH), "float32") / 45 for n in range(LAYERS)}
+    save_file(weights, folder / "w.safetensors")
+    options = {"checkpoint": folder / "w.safetensors", "shard_size": SHARD_BYTES}
+    convert_directly(folder / "m.mlir", folder / "calm", **options)
+    flags = ["--checkpoint", options["checkpoint"], "--shard-size", SHARD_BYTES, "--json"]
+    return folder / "m.mlir", flags, options, tree(folder / "calm", "programs", "weights")
+
+
+def receipts(dest):
+    return [path for path in dest.glob(".hloflow/receipts/*") if not path.name.startswith(".")]
+
+
+def writer_of(running, dest):
+    for process in running.family():
+        with contextlib.suppress(psutil.Error):
+            if any(file.path.startswith(f"{dest}/weights") for file in process.open_files()):
+                return process
+    return None
+
+
+def test_killed_worker_does_not_fail_the_job(job, start, server, tmp_path):
+    source, flags, _, calm = job
+    running = start(source, tmp_path / "b", *flags, PREFECT_API_URL=server)
+    running.until((tmp_path / "b").exists)
+    running.until(lambda: writer_of(running, tmp_path / "b")).kill()
+    assert running.wait() == 0, running.err
+    assert tree(tmp_path / "b", "programs", "weights") == calm
+
+
+MOMENTS = {
+    "read": lambda running, dest: "read:" in running.err,
+    "stream": lambda running, dest: len(receipts(dest)) >= 3,
+    "compile": lambda running, dest: (dest / "executables").exists(),
+    "validate": lambda running, dest: (dest / "programs").exists(),
+    "publish": lambda running, dest: (dest / "reports").exists(),
+}
+
+
+@pytest.mark.parametrize("step", MOMENTS)
+def test_everything_killed_leaves_no_wrong_bundle_and_the_rerun_does_only_the_rest(
+    step, job, start, server, tmp_path
+):
+    (source, flags, options, calm), dest = job, tmp_path / "b"
+    running = start(source, dest, *flags, PREFECT_API_URL=server)
+    running.until(lambda: MOMENTS[step](running, dest))
+    running.kill_everything()
+    finished = len(receipts(dest))
+    if (dest / "manifest.json").exists():
+        Bundle.open(dest).verify()
+        finished = LAYERS
+    assert (
+        convert_directly(source, dest, **options).bytes_streamed
+        == (LAYERS - finished) * SHARD_BYTES
+    )
+    assert tree(dest, "programs", "weights") == calm
+    assert tree(dest).keys() == {"manifest.json", *Bundle.open(dest).manifest.files}
+
+
+@pytest.mark.parametrize("how", ["ctrl-c", "driver killed"])
+def test_no_process_outlives_the_command(how, job, start, tmp_path):
+    source, flags, _, _ = job
+    running = start(source, tmp_path / "b", *flags)
+    running.until(lambda: receipts(tmp_path / "b"))
+    if how == "ctrl-c":
+        os.killpg(running.process.pid, signal.SIGINT)
+        assert running.wait() == 130 and "Traceback" not in running.err, running.err
+    else:
+        running.process.kill()
+    assert len(running.seen) >= 3 and not running.survivors()
+    assert not (tmp_path / "b" / "manifest.json").exists()
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    (disk := tmp_path / "disk").mkdir()
+    mount = ["mount", "-t", "tmpfs", "-o", "size=230m", "tmpfs", disk]
+    if subprocess.run(mount, capture_output=True).returncode:
+        pytest.skip("mounting a small file system needs root")
+    yield disk
+    subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+def test_disk_that_fills_up_loses_no_finished_shard(small_disk, job, start, server):
+    (source, flags, options, calm), dest = job, small_disk / "b"
+    with (small_disk / "other").open("wb") as other:
+        running = start(source, dest, *flags, "--workers", 1, PREFECT_API_URL=server)
+        running.until(lambda: receipts(dest))
+        os.posix_fallocate(other.fileno(), 0, 64 << 20)
+    assert running.wait() == 4 and "the disk is full" in running.err, running.err
+    assert "Traceback" not in running.err and not (dest / "manifest.json").exists()
+    finished = len(receipts(dest))
+    (small_disk / "other").unlink()
+    assert (
+        finished
+        and convert_directly(source, dest, **options).bytes_streamed
+        == (LAYERS - finished) * SHARD_BYTES
+    )
+    assert tree(dest, "programs", "weights") == calm
+
+
+def test_s3_server_that_goes_away_and_comes_back_loses_nothing(job, s3, start, server):
+    source, flags, _, calm = job
+    before = s3.received
+    running = start(source, f"{s3.url}/b", *flags, PREFECT_API_URL=server)
+    running.until(lambda: s3.received - before > 3 * SHARD_BYTES)
+    s3.up = False
+    time.sleep(8)
+    s3.up = True
+    assert running.wait() == 0, running.err
+    assert calm.items() <= s3.contents("b").items()
+
+
+def test_tensor_larger_than_a_workers_limit_streams(start, server, tmp_path):
+    (tmp_path / "m.mlir").write_text(module(1, 16384, 12288))
+    save_file({"w0": np.ones((16384, 12288), "float32")}, tmp_path / "w")
+    flags = ["--checkpoint", tmp_path / "w", "--memory-limit", "600MB", "--workers", 1, "--json"]
+    refused = start(tmp_path / "m.mlir", tmp_path / "b", *flags, PREFECT_API_URL=server)
+    assert refused.wait() == 4 and "--no-validate" in refused.err
+    running = start(
+        tmp_path / "m.mlir", tmp_path / "b", *flags, "--no-validate", PREFECT_API_URL=server
+    )
+    with PeakMemory(running.process.pid) as memory:
+        assert running.wait() == 0, running.err
+    assert memory.peak_bytes < json.loads(running.out)["bytes_streamed"] == 768 << 20
+
+
+@pytest.mark.parametrize("store", ["safetensors", "zarr"])
+def test_measured_memory_stays_under_the_projection(store, start, tmp_path):
+    source = write_checkpoint(tmp_path / "source", "llama-2-7b", layers=1)
+    running = start(source, tmp_path / "b", "--store", store, "--workers", 2)
+    with PeakMemory(running.process.pid, interval=0.02) as memory:
+        assert running.wait() == 0, running.err
+    projected = plan_for(source, store=store).projection.total_bytes(2)
+    assert projected / 4 < memory.peak_bytes < projected

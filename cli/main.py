@@ -13,7 +13,7 @@ from typing import Any
 
 import typer
 
-from hloflow.cli import bundles, caching, converting
+from hloflow.cli import bundles, caching, converting, operating
 from hloflow.cli.output import complain
 from hloflow.spec.errors import HloflowError, InputError
 
@@ -33,6 +33,7 @@ for _command in (
     bundles.run,
     bundles.verify,
     bundles.validate,
+    operating.batch,
     caching.cache,
 ):
     app.command()(_command)

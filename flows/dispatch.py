@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import asyncio
+import threading
 import time
 import uuid
+import weakref
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import astuple, dataclass
+from contextvars import ContextVar
+from dataclasses import astuple, dataclass, field, replace
 from typing import Any
 
 import distributed
@@ -23,6 +26,9 @@ from hloflow.tasks.memory import local_workers
 from hloflow.tasks.plan.projection import WORKER_BYTES, idle_child_bytes
 
 _WAIT_FOR_WORKERS_SECONDS = 120
+_MOST_JOBS_AT_ONCE = 32
+
+_connected: ContextVar[Workers | None] = ContextVar("workers", default=None)
 
 # In each worker, by run.
 _active: Counter[str] = Counter()
@@ -71,6 +77,11 @@ class Workers:
     run: str
     memory_limit: int
     """Of the largest worker."""
+    # The runs of a batch share these two.
+    halted: threading.Event = field(default_factory=threading.Event)
+    futures: weakref.WeakValueDictionary[str, Any] = field(
+        default_factory=weakref.WeakValueDictionary
+    )
 
     def submit(
         self,
@@ -81,8 +92,10 @@ class Workers:
         in_child: bool = True,
         priority: int = 0,
     ) -> Any:
+        if self.halted.is_set():
+            raise StoppedError
         call = Call(self.run, label, arguments, idle_child_bytes(self.memory_limit))
-        return self.client.submit(
+        future = self.client.submit(
             task,
             parameters={"call": call},
             return_type="state",
@@ -90,6 +103,17 @@ class Workers:
             resources={cluster.MEMORY: memory, **({cluster.PROCESSES: 1} if in_child else {})},
             priority=priority,
         )
+        self.futures[future.key] = future
+        return future
+
+    def halt(self) -> None:
+        """From another thread, make every run on this connection stop its tasks and raise."""
+        self.halted.set()
+        self.client.cancel(list(self.futures.values()))
+
+    def jobs_at_once(self) -> int:
+        """Enough that workers have tasks while other jobs talk to Prefect or publish."""
+        return min(sum(self.client.nthreads().values()) + 1, _MOST_JOBS_AT_ONCE)
 
     def gather(self, *groups: Sequence[Any]) -> list[list[Any]]:
         """Each group's results. On the first failure the rest are stopped, and it is raised."""
@@ -118,6 +142,19 @@ class Workers:
 @contextmanager
 def connect(options: Options) -> Iterator[Workers]:
     """Workers for the current flow run. Their progress goes to the current listener."""
+    with _connection(options) as shared:
+        run, listener = f"hloflow-{uuid.uuid4().hex}", progress.current_listener()
+        shared.client.subscribe_topic(run, lambda event: listener(progress.Progress(*event[1])))
+        limit = min(shared.memory_limit, options.memory_limit or shared.memory_limit)
+        yield replace(shared, run=run, memory_limit=limit)
+
+
+@contextmanager
+def _connection(options: Options) -> Iterator[Workers]:
+    """Nested calls share one."""
+    if shared := _connected.get():
+        yield shared
+        return
     with get_client(sync_client=True) as api:
         # Told of no server, as under Prefect's ephemeral one, each worker would start its own.
         shared_server = settings.temporary_settings({settings.PREFECT_API_URL: str(api.api_url)})
@@ -136,9 +173,12 @@ def connect(options: Options) -> Iterator[Workers]:
             ) from None
         limit = options.memory_limit if options.scheduler else local_workers(options)[1]
         client.register_plugin(cluster.Resources(limit))
-        run, listener = f"hloflow-{uuid.uuid4().hex}", progress.current_listener()
-        client.subscribe_topic(run, lambda event: listener(progress.Progress(*event[1])))
-        yield Workers(client, run, limit or _largest_limit(client))
+        workers = Workers(client, "", limit or _largest_limit(client))
+        token = _connected.set(workers)
+        try:
+            yield workers
+        finally:
+            _connected.reset(token)
 
 
 def _largest_limit(client: Any) -> int:

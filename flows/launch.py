@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import logging
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from hloflow.spec.options import Options
 from hloflow.spec.report import Summary
 from hloflow.storage import files
+from hloflow.tasks.batch import expand, folder_of, read_job_file, settle
+from hloflow.tasks.batch.outcomes import Outcome, require_success
 from hloflow.tasks.child import VERBOSE_VARIABLE
 from hloflow.tasks.job import Job
 from hloflow.tasks.publish.freshness import done_by_fingerprint
@@ -18,6 +22,29 @@ def run_convert(source: str, dest: str, options: Options) -> Summary:
     job, dest = Job.prepare(source, options), files.destination(dest)
     if done := done_by_fingerprint(job, dest):
         return done
+    with _services(options):
+        from hloflow.flows.conversion import convert
+
+        return convert(job.source, dest, job.options)
+
+
+def run_batch(jobs: str, overrides: Options) -> list[Outcome]:
+    job_file = read_job_file(jobs, overrides.model_dump(exclude_defaults=True))
+    outcomes = []
+    for entry in expand(job_file, folder_of(jobs)):
+        if outcome := settle(entry):
+            outcomes.append(outcome)
+            continue
+        with _services(job_file.cluster):
+            from hloflow.flows.batching import batch
+
+            return batch(files.absolute(jobs), overrides)
+    require_success(outcomes)
+    return outcomes
+
+
+@contextmanager
+def _services(options: Options) -> Iterator[None]:
     if not os.environ.get(VERBOSE_VARIABLE):
         os.environ["PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL"] = "CRITICAL"
         os.environ["PREFECT_LOGGING_INTERNAL_LEVEL"] = "CRITICAL"
@@ -30,7 +57,7 @@ def run_convert(source: str, dest: str, options: Options) -> Summary:
         from hloflow.flows.cluster import scheduler
 
         with scheduler(options):
-            from hloflow.flows.conversion import convert
+            import hloflow.flows.conversion  # noqa: F401  (slow, so done while the server starts)
 
             server.wait()
-            return convert(job.source, dest, job.options)
+            yield

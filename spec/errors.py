@@ -6,6 +6,8 @@ import difflib
 from collections.abc import Iterable
 from typing import Any, ClassVar
 
+from hloflow.spec.credentials import redact
+
 
 class HloflowError(Exception):
     """A failure with a known cause. The first line says what and where; the rest, what to do."""
@@ -13,7 +15,7 @@ class HloflowError(Exception):
     exit_code: ClassVar[int] = 1
 
     def __init__(self, *lines: str, **details: Any) -> None:
-        super().__init__("\n  ".join(line for line in lines if line))
+        super().__init__(redact("\n  ".join(line for line in lines if line)))
         self.details = details
         """Fields added to the command's `--json` output."""
 

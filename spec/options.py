@@ -23,7 +23,10 @@ PATH_OPTIONS = ("checkpoint", "mapping", "inputs", "expected")
 PROGRAM_OPTIONS = ("dtype", "stages", "batch", "seq_len", "entry", "input_shape", "min_lift_bytes")
 """Options that shape the programs."""
 
-RUN_OPTIONS = ("overwrite", "workers", "memory_limit", "scheduler", "compile_timeout")
+CLUSTER_OPTIONS = ("workers", "scheduler")
+"""Options that choose the cluster."""
+
+RUN_OPTIONS = ("overwrite", "memory_limit", "compile_timeout", *CLUSTER_OPTIONS)
 """Options that say how a job runs, and don't change what it makes."""
 
 

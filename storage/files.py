@@ -10,6 +10,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from hloflow.spec import credentials
 from hloflow.spec.errors import DoesNotFitError, InputError, StorageError
 from hloflow.spec.sizes import MIB
 from hloflow.storage.backend import Backend, FileInfo, Writer
@@ -54,6 +55,11 @@ def backend(url: str) -> Backend:
 
 def absolute(url: str) -> str:
     """The location as a worker in another folder must name it."""
+    if credentials.in_url(url):  # Locations are logged and recorded.
+        raise InputError(
+            f"{url} holds credentials",
+            "Take them out, and set them in the environment, as in AWS_SECRET_ACCESS_KEY.",
+        )
     url = url.removeprefix("file://")
     return url.rstrip("/") if is_remote(url) else os.path.abspath(os.path.expanduser(url))
 

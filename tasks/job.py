@@ -17,6 +17,7 @@ from hloflow.storage.bundle import Bundle, is_bundle
 from hloflow.storage.cache import Cache, default_root
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*)/(\w[\w.-]*)(@[\w./-]+)?")
+_PINNED = re.compile(r"@[0-9a-f]{40}")
 _FILE_SUFFIX = re.compile(r"\.(mlir|mlirbc|bc|gz|txt|bin|pb|json|safetensors|npz|pt2?|stablehlo)$")
 _PACKAGES = ("hloflow", "jax", "jaxlib", "libtpu", "jax-cuda12-pjrt", "torch", "transformers")
 
@@ -69,7 +70,7 @@ class Job:
 def recorded_options(manifest: Manifest) -> Options:
     """The options that a bundle was made with, but for those that named files."""
     # Trust is given by whoever runs the command, never by a manifest.
-    known = Options.model_fields.keys() - {*PATH_OPTIONS, "trust_remote_code"}
+    known = Options.model_fields.keys() - {*PATH_OPTIONS, *RUN_OPTIONS, "trust_remote_code"}
     recorded = {name: value for name, value in manifest.job.options.items() if name in known}
     return Options(**{**recorded, "target": list(manifest.targets) or [NO_TARGET]})
 
@@ -100,10 +101,14 @@ def _exists(url: str) -> bool:
     return os.path.exists(url)
 
 
-def _locate(source: str) -> str:
+def is_hub_name(source: str, folder: str = ".") -> bool:
+    """Whether it reads as `org/name`, and not as a path from `folder`, even a mistyped one."""
     name = _HUB_NAME.fullmatch(source)
-    # A mistyped path must not be sent to the hub.
-    if name and not os.path.exists(name[1]) and not _FILE_SUFFIX.search(name[2]):
+    return bool(name and not _FILE_SUFFIX.search(name[2]) and not _exists(f"{folder}/{name[1]}"))
+
+
+def _locate(source: str) -> str:
+    if is_hub_name(source) or (source.startswith("hf://") and not _PINNED.search(source)):
         from hloflow.storage import hub
 
         return hub.resolve(source)

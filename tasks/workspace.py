@@ -90,6 +90,7 @@ def existing_bundle(dest: str) -> Bundle | IntegrityError | None:
         raise InputError(
             f"{dest} isn't empty, and isn't a bundle: it holds {some(foreign)}",
             "Choose a new or empty folder. --overwrite replaces only a bundle.",
+            occupied=True,
         )
     return None
 

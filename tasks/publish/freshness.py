@@ -6,7 +6,9 @@ import json
 from contextlib import suppress
 
 from hloflow.spec.errors import InputError, IntegrityError
+from hloflow.spec.manifest import MANIFEST
 from hloflow.spec.report import Summary
+from hloflow.storage import files
 from hloflow.storage.bundle import Bundle
 from hloflow.tasks.job import Job
 from hloflow.tasks.plan.plan import Plan
@@ -17,7 +19,9 @@ from hloflow.tasks.workspace import existing_bundle, recover
 def _occupied(job: Job, dest: str, what: str) -> None:
     if not job.options.overwrite:
         raise InputError(
-            f"{dest} already holds {what}", "Choose another DEST, or replace it with --overwrite."
+            f"{dest} already holds {what}",
+            "Choose another DEST, or replace it with --overwrite.",
+            occupied=True,
         )
 
 
@@ -36,22 +40,37 @@ def _candidate(job: Job, dest: str) -> Bundle | None:
     return None
 
 
-def _intact(job: Job, bundle: Bundle) -> Summary | None:
+def _untouched(bundle: Bundle) -> bool:
+    """Whether each file has its size and is no newer than the manifest, which was written last."""
+    present = files.list_files(bundle.root)
+    published = present[MANIFEST].modified
+    return published > 0 and all(
+        (file := present.get(path)) and file.size == record.size and file.modified <= published
+        for path, record in bundle.manifest.files.items()
+    )
+
+
+def _intact(job: Job, bundle: Bundle, quick: bool = False) -> Summary | None:
     try:
-        bundle.verify()
+        if not (quick and _untouched(bundle)):
+            bundle.verify()
     except IntegrityError as damage:
         _occupied(job, bundle.root, f"a damaged bundle ({damage.details['damaged'][0]})")
         return None
     return summarise(bundle.root, bundle.manifest, up_to_date=True)
 
 
-def done_by_fingerprint(job: Job, dest: str) -> Summary | None:
-    """The quick answer, for source files that nothing has touched. It also refuses a taken DEST."""
+def done_by_fingerprint(job: Job, dest: str, *, quick: bool = False) -> Summary | None:
+    """The answer for source files that nothing has touched. It also refuses a taken DEST.
+
+    If `quick`, a bundle that looks untouched isn't read. Nor is one in an object store, whose
+    weights would pass through the driver.
+    """
     recover(dest)
     if bundle := _candidate(job, dest):
         with suppress(IntegrityError):
             if json.loads(bundle.read(RUN_RECORD))["source_fingerprint"] == job.fingerprint(dest):
-                return _intact(job, bundle)
+                return _intact(job, bundle, quick or files.is_remote(dest))
     return None
 
 

@@ -1,0 +1,58 @@
+"""Many jobs on one cluster. Each that has work to do is a run of `convert`."""
+
+from __future__ import annotations
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
+
+from prefect import flow
+
+from hloflow.flows.conversion import convert
+from hloflow.flows.dispatch import connect
+from hloflow.spec.options import Options
+from hloflow.tasks import progress
+from hloflow.tasks.batch import Entry, expand, folder_of, read_job_file, settle
+from hloflow.tasks.batch.outcomes import Outcome, require_success
+
+
+@flow(name="batch", persist_result=False)
+def batch(jobs: str, overrides: Options = Options()) -> list[Outcome]:  # noqa: B008
+    """Run the jobs of a job file, but for those that are up to date or still being written."""
+    job_file = read_job_file(jobs, overrides.model_dump(exclude_defaults=True))
+    entries = expand(job_file, folder_of(jobs))
+    settled = list(map(settle, entries))
+    pending = [entry for entry, outcome in zip(entries, settled, strict=True) if not outcome]
+    converted = iter(_side_by_side(pending, job_file.cluster) if pending else ())
+    outcomes = [outcome or next(converted) for outcome in settled]
+    require_success(outcomes)
+    return outcomes
+
+
+def _side_by_side(entries: list[Entry], cluster: Options) -> list[Outcome]:
+    """Threads only wait here. Dask starts a task once a worker has the memory for it."""
+    progress.report(progress.Progress("jobs", total=len(entries), unit="jobs"))
+    progress.report(progress.Progress("jobs"))
+    with connect(cluster) as workers, ThreadPoolExecutor(workers.jobs_at_once()) as pool:
+        try:
+            started = [pool.submit(copy_context().run, _run, entry) for entry in entries]
+            return [job.result() for job in started]
+        except BaseException:
+            pool.shutdown(wait=False, cancel_futures=True)
+            workers.halt()
+            raise
+
+
+def _run(entry: Entry) -> Outcome:
+    start = time.monotonic()
+    try:
+        with progress.listening(lambda _: None):  # Many jobs' steps would be one jumble.
+            summary = convert(entry.source, entry.dest, entry.options)
+    except Exception as error:
+        return entry.failure(error, round(time.monotonic() - start, 2))
+    finally:
+        progress.report(progress.Progress("jobs", 1))
+    seconds = round(time.monotonic() - start, 2)
+    if summary.up_to_date:
+        return entry.outcome("skipped", "up to date", seconds=seconds)
+    return entry.outcome("converted", f"validation {summary.validation.status}", seconds=seconds)

@@ -1,0 +1,166 @@
+"""A job file's text, checked whole, so that a mistake stops a batch before anything runs."""
+
+from __future__ import annotations
+
+import codecs
+import re
+import tomllib
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from hloflow.spec import credentials
+from hloflow.spec.errors import InputError, did_you_mean
+from hloflow.spec.options import CLUSTER_OPTIONS, PATH_OPTIONS, Options, parse_options
+
+PLACEHOLDERS = ("name", "stem", "parent")
+PLACEHOLDER = re.compile(r"\{([^{}]*)\}")
+
+_TABLES = ("defaults", "job", "schedule")
+_PLACES = ("source", "dest")
+_SCHEDULE_KEYS = ("cron", "timezone", "validate")
+_ESCAPE_IN_PATH = re.compile(r"[\x00-\x1f]")
+_SYNTAX_ADVICE = (
+    ("\\", "Write a path with / or in single quotes: in double quotes, \\ starts an escape."),
+    ("“", 'Use straight quotes (") and not typographic ones.'),
+    ("", 'A job file is TOML: [[job]] on a line, then lines like source = "path".'),
+)
+
+
+@dataclass(frozen=True)
+class JobTable:
+    """One `[[job]]` with the defaults filled in. Its paths are as they were written."""
+
+    where: str
+    source: str
+    dest: str
+    options: Options
+
+
+@dataclass(frozen=True)
+class Schedule:
+    where: str
+    cron: str
+    timezone: str = "UTC"
+    validate: str | None = None
+    """Bundles to validate again at these times. Otherwise the jobs are run."""
+
+
+@dataclass(frozen=True)
+class JobFile:
+    jobs: tuple[JobTable, ...]
+    schedules: tuple[Schedule, ...]
+    cluster: Options
+    """The options of the one cluster that all the jobs share."""
+
+
+def parse_job_file(data: bytes, name: str, overrides: Mapping[str, Any] | None = None) -> JobFile:
+    """`name` is the file's, for errors. `overrides` are options that win over the file's."""
+    document = _read_toml(data, name)
+    if stray := [key for key in document if key in (*_PLACES, *Options.model_fields)]:
+        raise InputError(
+            f"{name}: {stray[0]} is outside any table", "Put it under [[job]] or [defaults]."
+        )
+    _refuse_unknown(document, _TABLES, name)
+    defaults = document.get("defaults", {})
+    if not isinstance(defaults, dict):
+        raise InputError(f"{name}: defaults must be one table", "Start it with [defaults].")
+    _options(defaults, f"{name}, [defaults]")
+    jobs = tuple(
+        _job({**defaults, **table, **(overrides or {})}, where)
+        for where, table in _tables(document, "job", name)
+    )
+    if not jobs:
+        raise InputError(f"{name} has no jobs", "Add a [[job]] table with a source and a dest.")
+    schedules = tuple(_schedule(t, where) for where, t in _tables(document, "schedule", name))
+    return JobFile(jobs, schedules, _shared_cluster(jobs))
+
+
+def _read_toml(data: bytes, name: str) -> dict[str, Any]:
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # As PowerShell writes.
+    try:
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{name}, line {line}: this isn't UTF-8", "Save it as UTF-8.") from None
+    lines = re.split(r"\r\n?|\n", text)
+    try:
+        return tomllib.loads("\n".join(lines))
+    except (ValueError, RecursionError) as error:
+        at = re.search(r"at line (\d+)", str(error))
+        faulty = lines[int(at[1]) - 1 if at else -1]
+        advice = next(advice for sign, advice in _SYNTAX_ADVICE if sign in faulty)
+        raise InputError(f"{name} isn't valid TOML: {error}", advice) from None
+
+
+def _tables(document: dict[str, Any], key: str, name: str) -> list[tuple[str, dict[str, Any]]]:
+    found = document.get(key, [])
+    tables = found if isinstance(found, list) else [found]
+    if not all(isinstance(table, dict) for table in tables):
+        raise InputError(f"{name}: {key} must be a table", f"Start each one with [[{key}]].")
+    return [(f"{name}, {key} {number}", table) for number, table in enumerate(tables, 1)]
+
+
+def _refuse_unknown(table: Mapping[str, Any], known: Collection[str], where: str) -> None:
+    for key in table:
+        if key in _SCHEDULE_KEYS[:2] and key not in known:
+            raise InputError(f"{where}: {key} doesn't belong here", "Put it under [[schedule]].")
+        if key not in known:
+            nearest = did_you_mean(key.lower().strip("-"), known, cutoff=0)
+            raise InputError(f"{where}: there is no key {key}", nearest)
+
+
+def _text(table: Mapping[str, Any], key: str, where: str) -> str:
+    value = table.get(key)
+    if not isinstance(value, str) or not value.strip():
+        cause = f"{key} can't be {value!r}" if key in table else f"{key} is missing"
+        raise InputError(f"{where}: {cause}", f'Write it like {key} = "...".')
+    if _ESCAPE_IN_PATH.search(value):
+        raise InputError(f"{where}: {key} has a control character", _SYNTAX_ADVICE[0][1])
+    if credentials.in_url(value):
+        raise InputError(
+            f"{where}: {key} holds credentials", "Take them out, and set them in the environment."
+        )
+    return value
+
+
+def _options(table: Mapping[str, Any], where: str) -> Options:
+    _refuse_unknown(table, (*_PLACES, *Options.model_fields), where)
+    for key in (key for key in (*_PLACES, *PATH_OPTIONS) if key in table):
+        for word in PLACEHOLDER.findall(_text(table, key, where)) if key != "source" else ():
+            if word not in PLACEHOLDERS:
+                nearest = did_you_mean(f"{{{word}}}", (f"{{{p}}}" for p in PLACEHOLDERS), 0)
+                raise InputError(f"{where}: {key} has the unknown placeholder {{{word}}}", nearest)
+    values = {key: value for key, value in table.items() if key not in _PLACES}
+    for key, value in values.items():
+        # pydantic would take `true` for the number 1.
+        if isinstance(value, bool) and Options.model_fields[key].annotation is not bool:
+            raise InputError(f"{where}: {key} can't be {str(value).lower()}: it isn't a switch")
+    try:
+        return parse_options(values)
+    except InputError as error:
+        as_key = re.sub(r"^--([\w-]+)", lambda flag: flag[1].replace("-", "_"), str(error))
+        raise InputError(f"{where}: {as_key}") from None
+
+
+def _job(table: Mapping[str, Any], where: str) -> JobTable:
+    options = _options(table, where)
+    return JobTable(where, _text(table, "source", where), _text(table, "dest", where), options)
+
+
+def _schedule(table: Mapping[str, Any], where: str) -> Schedule:
+    _refuse_unknown(table, _SCHEDULE_KEYS, where)
+    return Schedule(where, **{key: _text(table, key, where) for key in {"cron", *table}})
+
+
+def _shared_cluster(jobs: tuple[JobTable, ...]) -> Options:
+    chosen: dict[str, Any] = {}
+    for job in jobs:
+        for key in job.options.model_fields_set.intersection(CLUSTER_OPTIONS):
+            if chosen.setdefault(key, getattr(job.options, key)) != getattr(job.options, key):
+                raise InputError(
+                    f"{job.where}: {key} differs from an earlier job's",
+                    "All the jobs share one cluster: set it once, under [defaults].",
+                )
+    limits = [job.options.memory_limit or 0 for job in jobs]
+    return Options(**chosen, memory_limit=max(limits) if all(limits) else None)

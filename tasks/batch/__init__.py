@@ -1,0 +1,122 @@
+"""Batch: the jobs that a file asks for, and which of them need any work."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from hloflow.runtime.targets import find_targets
+from hloflow.spec import credentials
+from hloflow.spec.errors import HloflowError, InputError
+from hloflow.spec.job_file import PLACEHOLDER, JobFile, JobTable, parse_job_file
+from hloflow.spec.options import PATH_OPTIONS, Options
+from hloflow.storage import files
+from hloflow.tasks.batch import globs
+from hloflow.tasks.batch.outcomes import Outcome
+from hloflow.tasks.batch.readiness import unfinished
+from hloflow.tasks.job import Job, is_hub_name
+from hloflow.tasks.publish.freshness import done_by_fingerprint
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One conversion, with absolute locations."""
+
+    where: str
+    source: str
+    dest: str
+    options: Options
+    from_glob: bool = False
+    unmatched: bool = False
+    """`source` is a glob that nothing matches yet."""
+
+    def outcome(self, status: Any, detail: str = "", **more: Any) -> Outcome:
+        return Outcome(source=self.source, dest=self.dest, status=status, detail=detail, **more)
+
+    def failure(self, error: Exception, seconds: float = 0.0) -> Outcome:
+        if not isinstance(error, HloflowError):
+            cause = credentials.redact(f"{type(error).__name__}: {error}")
+            error = HloflowError("this is a bug in hloflow; please report it", cause)
+        known = {"exit_code": error.exit_code, "occupied": bool(error.details.get("occupied"))}
+        return self.outcome("failed", str(error), seconds=seconds, **known)
+
+
+def read_job_file(path: str, overrides: Mapping[str, Any] | None = None) -> JobFile:
+    url = files.require(files.absolute(path)).url
+    job_file = parse_job_file(files.read_bytes(url), posixpath.basename(url), overrides)
+    for table in job_file.jobs:
+        try:
+            find_targets(table.options.target)
+        except InputError as error:
+            raise InputError(f"{table.where}: {error}") from None
+    return job_file
+
+
+def folder_of(path: str) -> str:
+    """What a job file's relative paths start from."""
+    return posixpath.dirname(files.absolute(path))
+
+
+def expand(job_file: JobFile, folder: str) -> list[Entry]:
+    """A job for each match of each source."""
+    entries = [entry for table in job_file.jobs for entry in _entries(table, folder)]
+    # Bundles may be written beside their sources, where the next run's glob finds them.
+    ours = {entry.dest for entry in entries}
+    entries = [entry for entry in entries if not (entry.from_glob and entry.source in ours)]
+    taken: dict[str, Entry] = {}
+    for entry in (entry for entry in entries if not entry.unmatched):
+        if (other := taken.setdefault(entry.dest, entry)) is not entry:
+            raise InputError(
+                f"{entry.where}: {other.source} and {entry.source} both have the dest {entry.dest}",
+                "Give each its own: {name} is a match's last path part, {parent} the one before.",
+            )
+    return entries
+
+
+def _entries(table: JobTable, folder: str) -> Iterator[Entry]:
+    if is_hub_name(table.source, folder):
+        yield _entry(table, f"hf://{table.source}", folder, from_glob=False)
+    elif not globs.is_glob(table.source, folder):
+        yield _entry(table, globs.resolve(table.source, folder), folder, from_glob=False)
+    elif found := globs.matches(table.source, folder):
+        yield from (_entry(table, source, folder, from_glob=True) for source in found)
+    else:
+        source, dest = (globs.resolve(path, folder) for path in (table.source, table.dest))
+        yield Entry(table.where, source, dest, table.options, unmatched=True)
+
+
+def _entry(table: JobTable, source: str, folder: str, *, from_glob: bool) -> Entry:
+    *_, parent, name = source.split("/")
+    words = {"name": name, "stem": posixpath.splitext(name)[0], "parent": parent}
+
+    def place(path: str) -> str:
+        # Filled in after the start is chosen, so that a match named `~` stays a name.
+        start = "" if files.is_remote(path) or path.startswith(("/", "~")) else "./"
+        return globs.resolve(start + PLACEHOLDER.sub(lambda word: words[word[1]], path), folder)
+
+    paths = {key: place(path) for key in PATH_OPTIONS if (path := getattr(table.options, key))}
+    options = table.options.model_copy(update=paths)
+    return Entry(table.where, source, place(table.dest), options, from_glob)
+
+
+def settle(entry: Entry) -> Outcome | None:
+    """The outcome of a job that needs no cluster: it is up to date, must wait, or is refused."""
+    if entry.unmatched:
+        return entry.outcome("waiting", "nothing matches yet")
+    try:
+        weights = entry.options.checkpoint
+        # A folder that is named outright and holds no model is a mistake, and isn't waited for.
+        expected = entry.from_glob and (
+            files.is_remote(entry.source) or os.path.isdir(entry.source)
+        )
+        cause = unfinished(entry.source, needs_weights=not weights, needs_config=expected)
+        if cause := cause or (weights and unfinished(weights, needs_config=False)):
+            return entry.outcome("waiting", cause)
+        if done_by_fingerprint(Job.prepare(entry.source, entry.options), entry.dest, quick=True):
+            return entry.outcome("skipped", "up to date")
+    except HloflowError as error:
+        return entry.failure(error)
+    return None

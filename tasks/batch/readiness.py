@@ -1,0 +1,103 @@
+"""Whether a checkpoint is still being written, judged by its index and its files' lengths.
+
+Age says nothing: a copy keeps old times, and a stalled upload is old and unfinished.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+import zipfile
+
+from hloflow.spec.manifest import MANIFEST
+from hloflow.storage import files
+from hloflow.storage.backend import FileInfo
+from hloflow.storage.safetensors_format import MAX_HEADER_BYTES
+from hloflow.tasks.workspace import STATE
+
+_CONFIGS = ("config.json", "adapter_config.json")
+_WEIGHTS = re.compile(r".*\.safetensors|(pytorch|adapter)_model.*\.bin")
+_NUMBERED = re.compile(r"(.*-)\d+(-of-(\d+)\.\w+)")
+_WHOLE_MODEL = ("model.safetensors", "pytorch_model.bin")
+
+
+def unfinished(url: str, *, needs_weights: bool = True, needs_config: bool = True) -> str | None:
+    """Why the checkpoint isn't whole yet; None if it is, or if waiting wouldn't mend it."""
+    if files.scheme(url) == "hf":
+        return None
+    if file := files.stat(url):
+        return _too_short(file)
+    listed = files.list_files(url)
+    if MANIFEST in listed:
+        return None
+    if any(path.startswith(f"{STATE}/") for path in listed):
+        return "its bundle has no manifest yet"
+    present = {name: file for name, file in listed.items() if "/" not in name}
+    weights = [name for name in present if _WEIGHTS.fullmatch(name)]
+    documents = {}
+    for name in present:
+        if name in _CONFIGS or name.endswith(".index.json"):
+            try:
+                documents[name] = json.loads(files.read_bytes(present[name].url))
+            except (ValueError, RecursionError) as error:
+                return f"{name} is cut short" if _ends_early(error) else None
+    # transformers reads a whole model's file first, and leaves older shards beside it.
+    whole = [name for name in _WHOLE_MODEL if name in present][:1]
+    indexed = [] if whole else sorted(_indexed_shards(documents))
+    for name in whole or indexed or weights:
+        if name not in listed:
+            return f"its index names {name}, which isn't there yet"
+        if cause := _too_short(listed[name]):
+            return cause
+    configured = any(name in present for name in _CONFIGS)
+    if not whole and not indexed and configured and any(map(_NUMBERED.fullmatch, weights)):
+        return "its shards have no index yet"
+    if configured and needs_weights and not (weights or indexed):
+        return "it has a config and no weights yet"
+    if needs_config and not configured and (weights or indexed or not present):
+        return "it has no config.json yet"
+    return None
+
+
+def _ends_early(error: Exception) -> bool:
+    if not isinstance(error, json.JSONDecodeError):
+        return False
+    return error.msg.startswith("Unterminated") or "}" not in error.doc[error.pos :]
+
+
+def _indexed_shards(documents: dict[str, object]) -> set[str]:
+    for name in sorted(documents):  # safetensors' index comes before PyTorch's.
+        index = documents[name]
+        if isinstance(index, dict) and isinstance(placed := index.get("weight_map"), dict):
+            return set(map(str, placed.values()))
+    return set()
+
+
+def _too_short(file: FileInfo) -> str | None:
+    name = file.url.rpartition("/")[2]
+    if not _WEIGHTS.fullmatch(name):
+        return None
+    head = _read(file, 0, 9)
+    if len(head) < 9:
+        return f"{name} has only {file.size} bytes"
+    if name.endswith(".bin"):
+        with files.open_read(file.url) as reader:  # A zip file's directory is written last.
+            cut = head.startswith(b"PK") and not zipfile.is_zipfile(reader)
+        return f"{name} is cut short" if cut else None
+    needed = 8 + int.from_bytes(head[:8], "little")
+    if head[8:] != b"{" or needed > MAX_HEADER_BYTES:
+        return None
+    if needed <= file.size:
+        try:
+            entries = json.loads(_read(file, 8, needed - 8)).items()
+            needed += max(e["data_offsets"][1] for key, e in entries if key != "__metadata__")
+        except (ValueError, LookupError, TypeError, RecursionError):
+            return None
+    return f"{name} has {file.size} of its {needed} bytes" if file.size < needed else None
+
+
+def _read(file: FileInfo, offset: int, length: int) -> bytes:
+    """Just these bytes: a buffered reader would fetch tensors from an object store too."""
+    buffer = bytearray(min(length, file.size - offset))
+    files.read_into(file.url, offset, memoryview(buffer))
+    return bytes(buffer)

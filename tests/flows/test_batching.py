@@ -1,0 +1,38 @@
+import shutil
+
+import pytest
+
+from hloflow.storage.bundle import Bundle
+
+pytestmark = pytest.mark.xdist_group("flows")
+
+
+def test_failure_does_not_stop_the_rest_and_the_next_run_skips_what_is_done(
+    cluster, hloflow, example, tmp_path
+):
+    (tmp_path / "in" / "c-unfinished").mkdir(parents=True)
+    (tmp_path / "in" / "a-junk.mlir").write_text("junk")
+    shutil.copy(example, tmp_path / "in" / "b.mlir")
+    jobs = tmp_path / "jobs.toml"
+    jobs.write_text('[[job]]\nsource = "in/*"\ndest = "out/{stem}"\n')
+    first = hloflow("batch", jobs, "--scheduler", cluster, "--json")
+    assert first.code == 5 and "a-junk.mlir" in first.err and "Traceback" not in first.out
+    outcomes = [(job["status"], job["exit_code"]) for job in first.json["jobs"]]
+    assert outcomes == [("failed", 2), ("converted", 0), ("waiting", 0)]
+    Bundle.open(tmp_path / "out" / "b").verify()
+
+    (tmp_path / "in" / "a-junk.mlir").unlink()
+    second = hloflow("batch", jobs)
+    assert (second.code, second.out.splitlines()[-1]) == (0, "1 skipped, 1 waiting")
+
+    jobs.write_text(jobs.read_text() + "stages = 1")
+    taken = hloflow("batch", jobs)
+    assert taken.code == 2 and "--overwrite" in taken.err and "1 failed" in taken.out
+
+
+def test_mistake_in_the_last_job_stops_the_batch_before_the_first_runs(hloflow, example, tmp_path):
+    job = f"[[job]]\nsource = '{example}'\n"
+    (tmp_path / "jobs.toml").write_text(f"{job}dest = 'a'\n{job}dest = 'b'\ntarget = 'tpu:v5'")
+    refused = hloflow("batch", tmp_path / "jobs.toml")
+    assert refused.code == 2 and "job 2" in refused.err and "Did you mean tpu:" in refused.err
+    assert not (tmp_path / "a").exists()

@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from hloflow.cli.describing import describe_plan, plain_notes, plan_lines, show_warnings
 from hloflow.cli.flags import Json, Verbose, with_options
 from hloflow.cli.output import columns, count, emit, short_path
 from hloflow.spec.options import Options
@@ -45,6 +46,7 @@ def convert(
         "total_seconds": round(elapsed, 2),
         "peak_memory_bytes": memory.peak_bytes,
     }
+    show_warnings(summary.notes)
     emit(json, document, _summary_lines(summary, elapsed, memory.peak_bytes))
 
 
@@ -62,7 +64,7 @@ def _summary_lines(summary: Summary, elapsed: float, peak: int) -> list[str]:
         ),
         ("validation", verdict),
         *([("reference", validation.reference)] if validation.reference else []),
-        *(("note", note) for note in summary.notes),
+        *(("note", note) for note in plain_notes(summary.notes)),
         ("time", f"{elapsed:.1f} s"),
         ("peak memory", f"{format_size(peak)}, all processes on this machine together"),
     ]
@@ -71,9 +73,19 @@ def _summary_lines(summary: Summary, elapsed: float, peak: int) -> list[str]:
 
 
 @with_options()
-def plan(source: Source, options: Options, json: Json = False, verbose: Verbose = False) -> None:
+def plan(
+    source: Source,
+    options: Options,
+    measure: Annotated[
+        bool,
+        typer.Option(
+            "--compile", help="Compile for the memory figures. --devices auto implies it."
+        ),
+    ] = False,
+    json: Json = False,
+    verbose: Verbose = False,
+) -> None:
     """Print what `convert` would do and need, reading no weights."""
-    from hloflow.cli.describing import describe_plan, plan_lines
     from hloflow.tasks.job import Job
     from hloflow.tasks.memory import local_workers
     from hloflow.tasks.plan import make_plan
@@ -81,7 +93,8 @@ def plan(source: Source, options: Options, json: Json = False, verbose: Verbose 
 
     job = Job.prepare(source, options)
     workers, limit = local_workers(options)
-    planned = make_plan(read(job, weightless=True), job)
+    planned = make_plan(read(job, weightless=True), job, measure or options.devices == "auto")
     planned.projection.require_memory(limit)
     document = describe_plan(planned, workers)
+    show_warnings(planned.notes)
     emit(json, document, plan_lines(source, document))

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from hloflow.cli.output import columns, count
+from hloflow.cli.output import columns, complain, count
 from hloflow.spec import dtypes
+from hloflow.spec.layout import WARNING
 from hloflow.spec.sizes import format_size
 
 if TYPE_CHECKING:
@@ -23,11 +25,14 @@ def describe_bundle(manifest: Manifest) -> Document:
 
 def describe_plan(plan: Plan, workers: int) -> Document:
     projection = plan.projection
+    weights: Document = {n: {"dtype": t.dtype, "shape": t.shape} for n, t in plan.weights.items()}
+    for name, split in plan.splits.items():
+        weights[name]["split"] = split
     return {
         "kind": "source",
         "source_kind": plan.source_kind,
         "functions": {n: f.model_dump(mode="json") for n, f in plan.programs.functions.items()},
-        "weights": {n: {"dtype": t.dtype, "shape": t.shape} for n, t in plan.weights.items()},
+        "weights": weights,
         "store": plan.job.options.store,
         "executables": [],
         "shards": [{"name": shard.name, "bytes": shard.nbytes} for shard in plan.shards],
@@ -39,6 +44,8 @@ def describe_plan(plan: Plan, workers: int) -> Document:
             "total_bytes": projection.total_bytes(workers),
         },
         "disk_bytes": projection.disk_bytes,
+        "layout": plan.layout.model_dump(mode="json"),
+        "fits": [fit.model_dump(mode="json") for fit in plan.fits],
         "notes": plan.notes,
     }
 
@@ -66,7 +73,50 @@ def model_lines(title: str, document: Document) -> list[str]:
     size = format_size(sum(map(_weight_bytes, weights)))
     kinds = ", ".join(sorted({weight["dtype"] for weight in weights}))
     lines += ["", f"{count(len(weights), 'weight')}, {size}" + (f" ({kinds})" if kinds else "")]
-    return [*lines, *(f"note: {note}" for note in document["notes"])]
+    if (layout := document.get("layout")) and layout["devices"] > 1:
+        size, split = layout["tensor_parallel"], sum("split" in weight for weight in weights)
+        groups = f"{count(layout['devices'] // size, 'group')} of {size}"
+        lines.append(
+            f"{layout['devices']} devices"
+            + (f", in {groups}; {count(split, 'weight')} split" if size > 1 else ", in a pipeline")
+        )
+    return [*lines, *(f"note: {note}" for note in plain_notes(document["notes"]))]
+
+
+def plain_notes(notes: Iterable[str]) -> list[str]:
+    return [note for note in notes if not note.startswith(WARNING)]
+
+
+def show_warnings(notes: Iterable[str]) -> None:
+    for note in notes:
+        if note.startswith(WARNING):
+            complain(note)
+
+
+def _fit_lines(fit: Document) -> list[str]:
+    rows = [("device", "stages", "weights", "in, out, cache", "temporaries", "headroom")]
+    for load in fit["loads"]:
+        devices, stages = (
+            " to ".join(dict.fromkeys((str(load[key][0]), str(load[key][-1]))))
+            for key in ("devices", "stages")
+        )
+        rows.append(
+            (
+                devices,
+                stages,
+                format_size(load["weight_bytes"]),
+                format_size(load["state_bytes"]),
+                format_size(load["temporary_bytes"]),
+                "-" if load["headroom_bytes"] is None else format_size(load["headroom_bytes"]),
+            )
+        )
+    title = fit["target"]
+    if fit["memory_bytes"]:
+        verdict = "fits" if fit["fits"] else "doesn't fit at once"
+        title += f", {format_size(fit['memory_bytes'])} a device, {count(fit['hosts'], 'host')}"
+        title += f": {verdict}"
+    source = "the compiler's figures" if fit["measured"] else "estimated; --compile measures"
+    return ["", f"{title} ({source})", *columns(rows)]
 
 
 def weight_lines(document: Document) -> list[str]:
@@ -75,6 +125,7 @@ def weight_lines(document: Document) -> list[str]:
             name,
             dtypes.describe(weight["dtype"], weight["shape"]),
             format_size(_weight_bytes(weight)),
+            f"split {'x'.join(map(str, weight['split']))}" if "split" in weight else "",
         )
         for name, weight in document["weights"].items()
     )
@@ -102,17 +153,14 @@ def plan_lines(title: str, document: Document) -> list[str]:
     memory = document["memory"]
     targets = dict.fromkeys(job["target"] for job in document["compile_jobs"])
     tasks = ", ".join(f"{step} {format_size(size)}" for step, size in memory["task_bytes"].items())
+    executables = count(len(document["compile_jobs"]), "executable")
+    workers = count(memory["workers"], "worker")
     rows = [
         ("stream", f"{count(len(document['shards']), 'shard')} of {document['store']}"),
-        (
-            "compile",
-            f"{count(len(document['compile_jobs']), 'executable')} for {', '.join(targets) or 'no target'}",
-        ),
+        ("compile", f"{executables} for {', '.join(targets) or 'no target'}"),
         ("disk", format_size(document["disk_bytes"])),
-        (
-            "memory",
-            f"at most {format_size(memory['total_bytes'])} with {count(memory['workers'], 'worker')}",
-        ),
+        ("memory", f"at most {format_size(memory['total_bytes'])} with {workers}"),
         ("per task", tasks),
     ]
-    return [*model_lines(title, document), "", *columns(rows, indent="")]
+    tables = (line for fit in document["fits"] for line in _fit_lines(fit))
+    return [*model_lines(title, document), "", *columns(rows, indent=""), *tables]

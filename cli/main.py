@@ -13,7 +13,7 @@ from typing import Any
 
 import typer
 
-from hloflow.cli import bundles, caching, converting, operating
+from hloflow.cli import auditing, bundles, caching, converting, hardware, operating
 from hloflow.cli.output import complain
 from hloflow.spec.errors import HloflowError, InputError
 
@@ -34,6 +34,9 @@ for _command in (
     bundles.verify,
     bundles.validate,
     operating.batch,
+    hardware.targets,
+    auditing.diff,
+    auditing.reproduce,
     caching.cache,
 ):
     app.command()(_command)

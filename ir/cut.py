@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxlib.mlir import ir
 
-from hloflow.ir import inline, mlir
+from hloflow.ir import inline, mlir, shardings
 from hloflow.ir.assign import Assignment, Span, assign
 from hloflow.ir.graph import PROBE_ATTRIBUTE, Graph, called_functions
 from hloflow.ir.mlir import Module, Op
@@ -68,9 +68,13 @@ def cut(
         operands = [tuple(map(operand, piece.arguments)) for piece in pieces]
         ops = [[graph.nodes[index].op for index in piece.nodes] for piece in pieces]
         titles = name_stages(assignment.layers, operands, ops)
-        programs, stages = {}, []
+        programs, stages, partitions = {}, [], shardings.partitions(parsed)
         for piece, title, taken in zip(pieces, titles, operands, strict=True):
-            program = mlir.to_portable(_module_of(piece, graph, parsed))
+            part = _module_of(piece, graph, parsed)
+            if partitions > 1:
+                shardings.set_partitions(part, partitions)
+                shardings.close_edges(part)
+            program = mlir.to_portable(part)
             key = digests.digest(program)[:32]
             programs[key] = program
             made = tuple(mlir.spec_of(names[v], graph.values[v].type) for v in piece.results)
@@ -120,7 +124,7 @@ def _trace(
     def visit(root: int | None) -> None:
         stack = [] if root is None or root in order else [(root, iter(graph.nodes[root].reads))]
         while stack:
-            index, reads = stack[-1]
+            _, reads = stack[-1]
             fresh = (i for i in map(local, reads) if i is not None and i not in order)
             if (parent := next(fresh, None)) is None:
                 order[stack.pop()[0]] = None

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import psutil
-
 from hloflow.runtime import arguments, xla
-from hloflow.runtime.targets import CPU, Target, find_target
-from hloflow.spec.dtypes import Arrays
+from hloflow.runtime.hosting import find_hosting, weights_fit
+from hloflow.spec.dtypes import Array, Arrays
 from hloflow.spec.errors import InputError, did_you_mean
 from hloflow.spec.manifest import Manifest
 from hloflow.spec.signature import TOKEN
@@ -20,25 +19,11 @@ from hloflow.storage.bundle import Bundle, Weights
 logger = logging.getLogger("hloflow")
 
 Observer = Callable[[Stage, Arrays], None]
-
-
-def _pick_target(manifest: Manifest, name: str | None) -> tuple[Target, xla.Device]:
-    if name is not None:
-        target = find_target(name)
-        if devices := xla.devices_of(target):
-            return target, devices[0]
-        raise InputError(
-            f"this machine has no {target.name} device that JAX can see",
-            "Run this on a machine that has one, or leave the target out to use the CPU.",
-        )
-    for target in map(find_target, manifest.targets):
-        if target != CPU and (devices := xla.devices_of(target)):
-            return target, devices[0]
-    return CPU, xla.devices_of(CPU)[0]
+Devices = tuple[xla.Device, ...]
 
 
 class LoadedBundle:
-    """A bundle on a device. Call it, with inputs by name, to run its main function."""
+    """A bundle on its devices. Call it, with inputs by name, to run its main function."""
 
     def __init__(
         self,
@@ -49,18 +34,26 @@ class LoadedBundle:
         resident: bool | None = None,
     ) -> None:
         self._bundle, self._trusted = bundle, executables
-        self._target, self._device = _pick_target(bundle.manifest, target)
-        self._loaded: dict[str, xla.Loaded] = {}
-        self._held: dict[Operand, xla.Buffer] = {}
+        hosting = find_hosting(bundle.manifest, target)
+        self._target, self._groups = hosting.target, hosting.groups
+        self._loaded: dict[tuple[str, Devices], xla.Loaded] = {}
+        self._held: dict[tuple[str, int | None, Devices], xla.Buffer] = {}
+        self._ready: dict[tuple[str, int], dict[int, xla.Buffer]] = {}
+        """By function and stage, the resident weights by their position among its arguments."""
         self._checked: set[str] = set()
         self._warned: set[str] = set()
-        self._resident = self._weights_fit() if resident is None else resident
+        self._resident = weights_fit(bundle.manifest, hosting) if resident is None else resident
         self.executables_loaded: set[str] = set()
         """The paths of the stored executables in use. Other programs were compiled here."""
 
     @property
     def target(self) -> str:
         return self._target.name
+
+    @property
+    def resident(self) -> bool:
+        """Whether weights stay on their devices between calls; if not, each stage reads its own."""
+        return self._resident
 
     @property
     def manifest(self) -> Manifest:
@@ -82,16 +75,21 @@ class LoadedBundle:
         observer: Observer | None = None,
     ) -> Arrays:
         """Run a function, the main one by default. `observer` sees each stage's outputs."""
-        staged = self._function(function)
+        function, staged = self._function(function)
         bound = arguments.bind(staged.inputs, inputs)
-        values = {("input", name): xla.to_device(a, self._device) for name, a in bound.items()}
+        values = {("input", name): array for name, array in bound.items()}
         last_use = {(a.kind, a.name): stage for stage in staged.stages for a in stage.arguments}
-        for stage in staged.stages:
-            taken = [
-                self.weight(a) if a.kind == "weight" else values[a.kind, a.name]
-                for a in stage.arguments
-            ]
-            results = self.executable(stage.program)(taken)
+        for number, stage in enumerate(staged.stages):
+            loaded = self.executable(stage.program, self.manifest.layout.group_of(function, number))
+            taken = dict(self._stage_weights(function, number, loaded))
+            for position, a in enumerate(stage.arguments):
+                if position not in taken:
+                    taken[position] = loaded.place(position, values[a.kind, a.name])
+                    values[a.kind, a.name] = taken[position]
+            results = loaded([taken[position] for position in range(len(taken))])
+            if len(self._groups) > 1:  # A token can't be copied; waiting for it orders effects.
+                pairs = zip(stage.outputs, results, strict=True)
+                results = [xla.to_host(r) if spec.dtype == TOKEN else r for spec, r in pairs]
             made = {spec.name: result for spec, result in zip(stage.outputs, results, strict=True)}
             values.update({("value", name): result for name, result in made.items()})
             if not self._resident:  # Or the next stages' weights would pile up behind this call.
@@ -108,38 +106,74 @@ class LoadedBundle:
             if spec.dtype != TOKEN
         }
 
-    def weight(self, operand: Operand) -> xla.Buffer:
-        """A stage's weight argument, checked and on the device."""
-        if operand in self._held:
-            return self._held[operand]
-        tensor = self.weights[operand.name]
-        if operand.index is None:
-            array = tensor.read()
-        else:
-            if operand.name not in self._checked:
-                tensor.checksum()  # Raises if it is damaged; a slice has no checksum of its own.
-                self._checked.add(operand.name)
-            array = tensor[operand.index : operand.index + 1]
-        buffer = xla.to_device(array, self._device)
+    def _stage_weights(
+        self, function: str, number: int, loaded: xla.Loaded
+    ) -> dict[int, xla.Buffer]:
+        if (function, number) in self._ready:
+            return self._ready[function, number]
+        taken = enumerate(self.manifest.functions[function].stages[number].arguments)
+        weights = {p: self._placed(a, loaded, p) for p, a in taken if a.kind == "weight"}
         if self._resident:
-            self._held[operand] = buffer
+            self._ready[function, number] = weights
+        return weights
+
+    def weight(self, operand: Operand) -> xla.Buffer:
+        """A weight argument, checked, and placed as the first stage that takes it has it."""
+        program, group, position = self._first_uses[operand]
+        return self._placed(operand, self.executable(program, group), position)
+
+    @functools.cached_property
+    def _first_uses(self) -> dict[Operand, tuple[str, int, int]]:
+        uses: dict[Operand, tuple[str, int, int]] = {}
+        for name, function in self.manifest.functions.items():
+            for number, stage in enumerate(function.stages):
+                group = self.manifest.layout.group_of(name, number)
+                for position, operand in enumerate(stage.arguments):
+                    uses.setdefault(operand, (stage.program, group, position))
+        return uses
+
+    def _placed(self, operand: Operand, loaded: xla.Loaded, position: int) -> xla.Buffer:
+        key = (operand.name, operand.index, loaded.devices)
+        if key in self._held:
+            return loaded.place(position, self._held[key])
+        tensor = self.weights[operand.name]
+        if tensor.record.split and tensor.record.chunks and operand.index is None:
+            # Each chunk has its own digest, and lies within one device's part.
+            buffer = loaded.place_parts(position, tensor.shape, tensor.__getitem__)
+        else:
+            buffer = loaded.place(position, self._read(operand))
+        if self._resident:
+            self._held[key] = buffer
         return buffer
 
-    def executable(self, program: str) -> xla.Loaded:
-        if program not in self._loaded:
-            self._loaded[program] = self._load(program) or self._compile(program)
-        return self._loaded[program]
+    def _read(self, operand: Operand) -> Array:
+        """From a local safetensors file this is a mapping, so a device copies only its part."""
+        tensor = self.weights[operand.name]
+        if operand.index is None:
+            return tensor.read()
+        if operand.name not in self._checked:
+            tensor.checksum()  # Raises if it is damaged; a slice has no checksum of its own.
+            self._checked.add(operand.name)
+        return tensor[operand.index : operand.index + 1]
 
-    def _load(self, program: str) -> xla.Loaded | None:
+    def executable(self, program: str, group: int = 0) -> xla.Loaded:
+        key = (program, self._groups[group])
+        if key not in self._loaded:
+            self._loaded[key] = self._load(*key) or self._compile(*key)
+        return self._loaded[key]
+
+    def _load(self, program: str, devices: Devices) -> xla.Loaded | None:
         if not self._trusted:
             return None
         key = (self._target.name, program)
         stored = next((e for e in self.manifest.executables if (e.target, e.program) == key), None)
         reason = self._target.mismatch(stored.build) if stored else "the bundle has none"
+        if self._target.tpu and len(devices) > 1 and devices != self._groups[0]:
+            reason = reason or "its collectives are routed for the first group's chips"
         if stored and not reason:
             raw = self._bundle.read(stored.path)
             try:
-                loaded = xla.load_executable(raw, self._target, self._device)
+                loaded = xla.load_executable(raw, self._target, devices)
                 self.executables_loaded.add(stored.path)
                 return loaded
             except xla.XlaError as error:
@@ -150,31 +184,18 @@ class LoadedBundle:
             logger.warning(message, self._target.name, reason)
         return None
 
-    def _compile(self, program: str) -> xla.Loaded:
+    def _compile(self, program: str, devices: Devices) -> xla.Loaded:
         portable = self._bundle.program(program)
         with xla.compile_errors(self._target, f"program {program[:12]}"):
-            return xla.compile_and_load(portable, self._target, self._device)
+            return xla.compile_and_load(portable, self._target, devices)
 
-    def _function(self, name: str | None) -> StagedFunction:
+    def _function(self, name: str | None) -> tuple[str, StagedFunction]:
         functions = self.manifest.functions
         if name is not None and name not in functions:
             raise InputError(
                 f"the bundle has no function {name}",
                 f"{did_you_mean(name, functions)} It has: {', '.join(functions)}.".strip(),
             )
-        staged = functions[name or next(iter(functions))]
-        arguments.require_static(staged.inputs)
-        return staged
-
-    def _weights_fit(self) -> bool:
-        size = sum(weight.nbytes for weight in self.manifest.weights.values())
-        scratch = max(
-            (
-                e.memory.temporary_bytes
-                for e in self.manifest.executables
-                if e.target == self.target
-            ),
-            default=0,
-        )
-        room = xla.memory_limit(self._device) or 0.6 * psutil.virtual_memory().available
-        return bool(size + scratch < 0.95 * room)
+        name = name or next(iter(functions))
+        arguments.require_static(functions[name].inputs)
+        return name, functions[name]

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import functools
+import math
 import platform
+import re
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 from typing import Literal
 
-from hloflow.runtime.gpus import H100, Gpu
-from hloflow.spec.errors import InputError, did_you_mean, missing_extra
-from hloflow.spec.manifest import Build
-from hloflow.spec.sizes import GIB
+from hloflow.runtime import gpus, tpus
+from hloflow.spec import digests
+from hloflow.spec.errors import DoesNotFitError, InputError, did_you_mean, missing_extra
+from hloflow.spec.manifest import Build, Manifest
+from hloflow.spec.sizes import MIB, format_size
+from hloflow.storage import files
 
 NO_TARGET = "none"
 """`--target none` keeps only the portable programs."""
@@ -24,6 +28,10 @@ _COMPILER_PACKAGES = {
 }
 # Only these can end up in generated code; the rest of a CPU's flags vary harmlessly.
 _CODE_FEATURES = ("sse", "ssse", "avx", "amx", "fma", "f16c", "bmi", "gfni", "asimd", "sve", "bf16")
+_GPUS_PER_HOST = 8
+_DESCRIPTION_FILE = re.compile(
+    r"(?:cuda:)?(.*/.*|.*\.(?:txtpb|pbtxt|textproto|txt))", re.IGNORECASE
+)
 
 
 @dataclass(frozen=True)
@@ -33,11 +41,28 @@ class Target:
     name: str
     platform: Literal["cpu", "tpu", "cuda"]
     device_kinds: tuple[str, ...] = ()
-    """What JAX calls the real device: its `device_kind` holds one of these."""
+    """What JAX calls the real device, or for a GPU a part of that."""
     memory_bytes: int | None = None
-    topology: str = ""
-    """libtpu's name for the TPU generation."""
-    gpu: Gpu | None = None
+    """What programs may use of one device."""
+    tpu: tpus.Tpu | None = None
+    gpu: gpus.Gpu | None = None
+
+    @property
+    def devices_per_host(self) -> int | None:
+        if self.tpu:
+            return math.prod(self.tpu.host_chips) * self.tpu.devices_per_chip
+        return _GPUS_PER_HOST if self.gpu else None
+
+    @property
+    def spelling(self) -> str:
+        """What `find_target` takes for it anywhere: a described GPU is spelt as its description."""
+        described = self.gpu and self.name not in TARGETS
+        return f"cuda:{self.gpu.target_config}" if self.gpu and described else self.name
+
+    def matches(self, device_kind: str) -> bool:
+        if self.tpu:  # "TPU v5" is a v5p, and "TPU v5 lite" isn't.
+            return device_kind in self.device_kinds
+        return not self.device_kinds or any(kind in device_kind for kind in self.device_kinds)
 
     @property
     def folder(self) -> str:
@@ -51,6 +76,19 @@ class Target:
     def require_compiler(self) -> None:
         if not self.installed:
             raise missing_extra(self.platform, f"compiling for {self.name}")
+
+    def overfull(self, what: str, needed: int) -> DoesNotFitError:
+        """The error for one stage that needs more than a device has."""
+        capacity = self.memory_bytes or 0
+        return DoesNotFitError(
+            f"{what} doesn't fit on {self.name}: it needs {format_size(needed)} and a device has "
+            f"{format_size(capacity)}, which is {format_size(needed - capacity)} short",
+            "Split it with --tensor-parallel or --stages, or lower --batch or --seq-len.",
+            target=self.name,
+            needed_bytes=needed,
+            available_bytes=capacity,
+            shortfall_bytes=needed - capacity,
+        )
 
     def build(self) -> Build:
         """What an executable made on this machine is built with and for."""
@@ -75,22 +113,57 @@ class Target:
         return None
 
 
+def _gpu_target(name: str, kind: str, gpu: gpus.Gpu) -> Target:
+    return Target(name, "cuda", (kind,), int(gpu.memory_bytes * gpus.USABLE_SHARE), gpu=gpu)
+
+
 CPU = Target("cpu", "cpu")
 TARGETS = {
     target.name: target
     for target in (
         CPU,
-        Target("tpu:v5e", "tpu", ("TPU v5 lite", "TPU v5e"), int(15.75 * GIB), topology="v5e"),
-        Target("cuda:h100", "cuda", ("H100",), H100.memory_bytes, gpu=H100),
+        # A TPU's memory is libtpu's own limit, rounded down to a MiB.
+        Target("tpu:v4", "tpu", ("TPU v4",), 31_229 * MIB, tpus.V4),
+        Target("tpu:v5e", "tpu", ("TPU v5 lite", "TPU v5e"), 16_125 * MIB, tpus.V5E),
+        Target("tpu:v5p", "tpu", ("TPU v5", "TPU v5p"), 98_040 * MIB, tpus.V5P),
+        Target("tpu:v6e", "tpu", ("TPU v6 lite", "TPU v6e"), 31_995 * MIB, tpus.V6E),
+        Target("tpu:7x", "tpu", ("TPU7x",), 97_019 * MIB, tpus.V7X),
+        _gpu_target("cuda:a100", "A100", gpus.A100),
+        _gpu_target("cuda:h100", "H100", gpus.H100),
+        _gpu_target("cuda:h200", "H200", gpus.H200),
+        _gpu_target("cuda:b200", "B200", gpus.B200),
     )
 }
 
 
+def _described(text: str, origin: str) -> Target:
+    gpu = gpus.parse_description(text, origin)
+    words = re.sub(r"[^a-z0-9]+", "-", gpu.name.lower().removeprefix("nvidia")).strip("-")[:40]
+    return _gpu_target(
+        f"cuda:{words}-{digests.digest(gpu.target_config.encode())[:8]}", gpu.name, gpu
+    )
+
+
 def find_target(name: str) -> Target:
-    if name.lower() not in TARGETS:
-        hint = did_you_mean(name.lower(), TARGETS, cutoff=0)
-        raise InputError(f"there is no target {name}", f"{hint} Known: {', '.join(TARGETS)}.")
-    return TARGETS[name.lower()]
+    """By name, or as `cuda:` and the path or the text of a GPU's description."""
+    if name.lower() in TARGETS:
+        return TARGETS[name.lower()]
+    if name.startswith("cuda:") and gpus.MARK in name and "{" in name:
+        return _described(name.removeprefix("cuda:"), "--target")
+    if path := _DESCRIPTION_FILE.fullmatch(name):
+        file = files.require(files.absolute(path[1]))
+        text = files.read_bytes(file.url, length=MIB).decode("utf-8-sig", errors="replace")
+        return _described(text, file.url)
+    raise InputError(
+        f"there is no target {name}",
+        f"{did_you_mean(name.lower(), TARGETS, cutoff=0)} Known: {', '.join(TARGETS)}.",
+        "Add another GPU with --target cuda:FILE.txtpb, XLA's description of it.",
+    )
+
+
+def target_in(manifest: Manifest, name: str) -> Target:
+    """`find_target`, for a name that may be one of the GPUs that a bundle describes."""
+    return find_target(f"cuda:{manifest.gpus[name]}" if name in manifest.gpus else name)
 
 
 def find_targets(names: list[str]) -> tuple[Target, ...]:

@@ -7,10 +7,11 @@ import re
 from typing import Annotated, Any, Literal
 
 import pydantic
-from pydantic import AfterValidator, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from hloflow.spec import digests, dtypes
 from hloflow.spec.errors import InputError, IntegrityError
+from hloflow.spec.layout import Layout
 from hloflow.spec.signature import Record
 from hloflow.spec.wiring import StagedFunction
 
@@ -53,6 +54,8 @@ class Weight(Record):
     """In a zarr store, the shape of its chunks."""
     buffer: bool = False
     """Whether the model computes it, so that no checkpoint holds it."""
+    split: tuple[int, ...] | None = Field(default=None, exclude_if=lambda split: not split)
+    """Into how many equal parts each dimension is cut, where devices hold only a part each."""
 
     @property
     def nbytes(self) -> int:
@@ -135,6 +138,9 @@ class Manifest(Record):
     store: Literal["safetensors", "zarr"]
     weights: dict[str, Weight]
     targets: tuple[str, ...]
+    gpus: dict[str, str] = Field(default_factory=dict, exclude_if=lambda gpus: not gpus)
+    """XLA's description of each target that isn't built in."""
+    layout: Layout = Field(default=Layout(), exclude_if=lambda layout: layout.devices == 1)
     executables: tuple[Executable, ...]
     validation: Validation
     notes: tuple[str, ...] = ()
@@ -147,6 +153,11 @@ class Manifest(Record):
                 weights = {a.name for a in stage.arguments if a.kind == "weight"}
                 if stage.program not in self.programs or not weights <= self.weights.keys():
                     raise ValueError(f"stage {stage.name} needs what the manifest doesn't list")
+        for name, groups in self.layout.placement.items():
+            if name not in self.functions or len(groups) != len(self.functions[name].stages):
+                raise ValueError(f"the layout doesn't place the stages of {name}")
+        if unknown := [t for t in self.targets if not re.fullmatch(r"[\w:-]+", t)]:
+            raise ValueError(f"{unknown[0]!r} isn't a target's name")
         return self
 
     @property

@@ -10,6 +10,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_valida
 
 from hloflow.spec import dtypes
 from hloflow.spec.errors import InputError, did_you_mean
+from hloflow.spec.layout import MOST_DEVICES
 from hloflow.spec.sizes import GIB, parse_size
 
 Size = Annotated[int, BeforeValidator(lambda v: parse_size(v) if isinstance(v, str) else v)]
@@ -43,7 +44,7 @@ class Options(BaseModel):
     target: Many = _option(
         ["cpu"],
         "T",
-        "What to compile for: cpu, cuda:h100, tpu:v5e, or none. Repeat for several.",
+        "What to compile for: cpu, cuda:h100, tpu:v5e (see `hloflow targets`), or none. Repeatable.",
         min_length=1,
     )
     store: Literal["safetensors", "zarr"] = _option("safetensors", None, "The weights' format.")
@@ -52,6 +53,12 @@ class Options(BaseModel):
     )
     stages: int | None = _option(
         None, "N", "Cut into N stages, balanced by weight bytes. By default, one a layer.", ge=1
+    )
+    tensor_parallel: int | None = _option(
+        None, "N", "Split each stage's matmul weights over N devices.", ge=1, le=MOST_DEVICES
+    )
+    devices: int | Literal["auto"] | None = _option(
+        None, "N|auto", "Spread the stages over N devices in all, or over the fewest that fit."
     )
     batch: int = _option(1, "N", "Batch size that a checkpoint is exported for.", ge=1)
     seq_len: int = _option(128, "N", "Sequence length that a checkpoint is exported for.", ge=1)
@@ -88,6 +95,9 @@ class Options(BaseModel):
         None, "X", "Replace the tolerance rule with this absolute one.", ge=0, allow_inf_nan=False
     )
     no_validate: bool = _option(False, None, "Publish without validating. The manifest says so.")
+    hash_sources: bool = _option(
+        False, None, "Record the SHA-256 of large source files too, which reads them twice."
+    )
     overwrite: bool = _option(False, None, "Replace the bundle at DEST once the new one is good.")
     workers: int | None = _option(
         None, "N", "Workers of the local cluster. By default, sized to the machine.", ge=1
@@ -104,6 +114,14 @@ class Options(BaseModel):
     @classmethod
     def _distinct_targets(cls, targets: list[str]) -> list[str]:
         return list(dict.fromkeys(target.strip() for target in targets))
+
+    @field_validator("devices", mode="before")
+    @classmethod
+    def _count_or_auto(cls, devices: object) -> object:
+        counted = str(devices).isdecimal() and 1 <= int(str(devices)) <= MOST_DEVICES
+        if devices not in (None, "auto") and not counted:
+            raise ValueError(f"it should be auto, or a count from 1 to {MOST_DEVICES}")
+        return devices
 
     @field_validator("input_shape")
     @classmethod

@@ -6,7 +6,7 @@ import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import blake3
@@ -40,6 +40,8 @@ class Shard:
     tensors: Mapping[str, LazyTensor]
     paths: Mapping[str, str]
     """Where in the bundle each tensor goes."""
+    splits: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    """For tensors that are split over devices, the number of parts along each dimension."""
 
     @property
     def nbytes(self) -> int:

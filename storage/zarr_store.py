@@ -48,6 +48,21 @@ def chunk_shape(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
     return tuple(chunks)
 
 
+def split_chunk_shape(shape: Sequence[int], itemsize: int, split: Sequence[int]) -> tuple[int, ...]:
+    """Chunks that each lie within one device's part, and whose bands stay within CHUNK_BYTES."""
+    parts = [max(size // count, 1) for size, count in zip(shape, split, strict=True)]
+    return tuple(
+        next(size for size in range(min(most, part), 0, -1) if part % size == 0)
+        for most, part in zip(chunk_shape(shape, itemsize), parts, strict=True)
+    )
+
+
+def _band(chunks: Sequence[int], shape: Sequence[int]) -> tuple[int, ...]:
+    """The smallest box of whole chunks that is a run of the C-ordered bytes."""
+    axis = next((axis for axis, size in enumerate(chunks) if size > 1), len(chunks))
+    return (*chunks[: axis + 1], *(max(size, 1) for size in shape[axis + 1 :]))
+
+
 def _array_path(name: str, names: Collection[str]) -> str:
     """The name itself wherever zarr and file systems allow it; a slash makes a subgroup."""
     parts = name.split("/")
@@ -155,7 +170,8 @@ class ZarrStore(Store):
         with ThreadPoolExecutor(_PENDING_FILES) as closer:
             output = _Files(root, closer)
             for name, tensor in shard.tensors.items():
-                weights[name] = _write_array(output, shard.paths[name], tensor, advance)
+                path, split = shard.paths[name], shard.splits.get(name)
+                weights[name] = _write_array(output, path, tensor, split, advance)
             output.wait()
         return Written(weights=weights, files=output.records)
 
@@ -168,9 +184,9 @@ class ZarrStore(Store):
         return {f"{group}/zarr.json": metadata for group in sorted(groups)}
 
     def chunks(self, bundle: Bundle, weight: Weight) -> Iterator[memoryview]:
-        chunks = weight.chunks or ()
-        for index in _grid([range(size) for size in weight.shape], chunks):
-            yield as_bytes(self.read(bundle, weight, _extent(index, chunks, weight.shape)))
+        band = _band(weight.chunks or (), weight.shape)
+        for index in _grid([range(size) for size in weight.shape], band):
+            yield as_bytes(self.read(bundle, weight, _extent(index, band, weight.shape)))
 
     def read(self, bundle: Bundle, weight: Weight, region: Region) -> Array:
         chunks = weight.chunks or ()
@@ -197,16 +213,43 @@ def _overlap(other: Region, own: Region) -> tuple[Any, ...]:
     )
 
 
-def _write_array(
-    output: _Files, path: str, tensor: LazyTensor, advance: Callable[[int], None]
-) -> Weight:
-    chunks = chunk_shape(tensor.shape, dtypes.named(tensor.dtype).itemsize)
-    stream = TensorStream(tensor, advance)
-    cursor = _Cursor(stream)
+def _write_runs(
+    output: _Files, path: str, tensor: LazyTensor, chunks: Sequence[int], cursor: _Cursor
+) -> None:
     for index in _grid([range(size) for size in tensor.shape], chunks):
         size = dtypes.byte_size(tensor.dtype, [*map(len, _extent(index, chunks, tensor.shape))])
         padding = bytes(dtypes.byte_size(tensor.dtype, chunks) - size)
         output.write(_chunk_path(path, index), itertools.chain(cursor.take(size), [padding]))
+
+
+def _write_tiles(
+    output: _Files, path: str, tensor: LazyTensor, chunks: Sequence[int], cursor: _Cursor
+) -> None:
+    """Chunks that cut across rows: one band is held at a time. They divide the tensor evenly."""
+    band = aligned_empty(_band(chunks, tensor.shape), tensor.dtype)
+    for position in _grid([range(size) for size in tensor.shape], band.shape):
+        rest = as_bytes(band)
+        for piece in cursor.take(band.nbytes):
+            rest[: len(piece)], rest = piece, rest[len(piece) :]
+        held = _extent(position, band.shape, tensor.shape)
+        for index in _grid(held, chunks):
+            tile = band[_overlap(_extent(index, chunks, tensor.shape), held)]
+            output.write(_chunk_path(path, index), [as_bytes(tile)])
+
+
+def _write_array(
+    output: _Files,
+    path: str,
+    tensor: LazyTensor,
+    split: Sequence[int] | None,
+    advance: Callable[[int], None],
+) -> Weight:
+    shape, itemsize = tensor.shape, dtypes.named(tensor.dtype).itemsize
+    chunks = split_chunk_shape(shape, itemsize, split) if split else chunk_shape(shape, itemsize)
+    stream = TensorStream(tensor, advance)
+    cursor = _Cursor(stream)
+    write = _write_runs if _band(chunks, shape) == chunks else _write_tiles
+    write(output, path, tensor, chunks, cursor)
     cursor.finish()
     output.write(f"{path}/zarr.json", [_array_metadata(tensor, chunks)])
     return Weight(

@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from hloflow.runtime.targets import NO_TARGET, find_targets, installed_version
+from hloflow.runtime.targets import NO_TARGET, find_targets, installed_version, target_in
 from hloflow.spec import digests
 from hloflow.spec.errors import InputError
 from hloflow.spec.manifest import Manifest
@@ -31,7 +31,16 @@ class Job:
     @classmethod
     def prepare(cls, source: str, options: Options) -> Job:
         """Refuse what is plainly wrong before anything is started."""
-        find_targets(options.target)
+        targets = find_targets(options.target)
+        if any(target.spelling != target.name for target in targets):
+            # A GPU's description travels as text, so that workers needn't see its file.
+            options = options.model_copy(update={"target": [t.spelling for t in targets]})
+        size = options.tensor_parallel or 1
+        if isinstance(options.devices, int) and options.devices % size:
+            raise InputError(
+                f"--devices {options.devices} isn't a multiple of --tensor-parallel {size}",
+                f"It counts all the devices: use {size}, {2 * size} and so on, or auto.",
+            )
         paths = {n: files.absolute(p) for n in PATH_OPTIONS if (p := getattr(options, n))}
         for name, path in paths.items():
             if name != "checkpoint":
@@ -72,7 +81,10 @@ def recorded_options(manifest: Manifest) -> Options:
     # Trust is given by whoever runs the command, never by a manifest.
     known = Options.model_fields.keys() - {*PATH_OPTIONS, *RUN_OPTIONS, "trust_remote_code"}
     recorded = {name: value for name, value in manifest.job.options.items() if name in known}
-    return Options(**{**recorded, "target": list(manifest.targets) or [NO_TARGET]})
+    if recorded.get("devices") == "auto":
+        recorded["devices"] = manifest.layout.devices
+    targets = [target_in(manifest, name).spelling for name in manifest.targets]
+    return Options(**{**recorded, "target": targets or [NO_TARGET]})
 
 
 def _inherit(options: Options, source: Bundle) -> Options:

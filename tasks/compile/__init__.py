@@ -14,7 +14,7 @@ from hloflow.tasks.plan.plan import CompileJob
 from hloflow.tasks.workspace import Workspace
 
 _COMPILER_SETTINGS = 1
-"""Raise this when `runtime/xla.py` changes what it asks of the compiler."""
+"""Raise this when `runtime/xla/` changes what it asks of the compiler."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,7 @@ def compile_program(work: CompileJob, job: Job, workspace: Workspace) -> Compile
         raw = work.prebuilt.bundle.read(executable.path)
     else:
         raw, memory, fresh = build(work, job)
+        fresh = fresh or work.compiled
         executable = Executable(
             target=work.target.name,
             program=work.key,
@@ -52,7 +53,7 @@ def build(work: CompileJob, job: Job) -> tuple[bytes, Memory, bool]:
     key = digests.digest_of(work.key, work.target, work.target.build(), _COMPILER_SETTINGS)
     if entry := job.cache.get("executables", key):
         figures, _, raw = entry.partition(b"\n")
-        return raw, Memory.model_validate_json(figures), False
+        return raw, _fitting(Memory.model_validate_json(figures), work), False
     raw, memory = child.call(
         _compile,
         work.program,
@@ -62,7 +63,14 @@ def build(work: CompileJob, job: Job) -> tuple[bytes, Memory, bool]:
         timeout=job.options.compile_timeout,
     )
     job.cache.put("executables", key, memory.model_dump_json().encode() + b"\n" + raw)
-    return raw, memory, True
+    return raw, _fitting(memory, work), True
+
+
+def _fitting(memory: Memory, work: CompileJob) -> Memory:
+    """The CUDA compiler only warns of a program that its device can't hold."""
+    if work.target.memory_bytes and memory.total_bytes > work.target.memory_bytes:
+        raise work.target.overfull(f"the stage {work.stage}", memory.total_bytes)
+    return memory
 
 
 def _compile(program: bytes, target: Target, stage: str) -> tuple[bytes, Memory]:

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from hloflow.runtime.arguments import require_static
 from hloflow.runtime.targets import find_targets
 from hloflow.spec.errors import InputError
+from hloflow.spec.layout import WARNING
 from hloflow.storage.store import find_store
 from hloflow.tasks import child, progress
 from hloflow.tasks.job import Job
-from hloflow.tasks.plan.plan import CompileJob, Plan
+from hloflow.tasks.plan.costs import weight_splits
+from hloflow.tasks.plan.fitting import spread
+from hloflow.tasks.plan.plan import Plan, compile_jobs
 from hloflow.tasks.plan.programs import cut_functions
 from hloflow.tasks.plan.projection import project
 from hloflow.tasks.plan.shards import pack
@@ -17,7 +22,8 @@ from hloflow.tasks.read.model import Model
 __all__ = ["announce", "make_plan"]
 
 
-def make_plan(model: Model, job: Job) -> Plan:
+def make_plan(model: Model, job: Job, measure: bool | None = None) -> Plan:
+    """`measure` takes the compiler's memory figures; by default, when --devices asks for a fit."""
     options, targets = job.options, find_targets(job.options.target)
     if targets or not options.no_validate:
         for function in model.functions.values():
@@ -30,16 +36,15 @@ def make_plan(model: Model, job: Job) -> Plan:
             f"the module has kernels that only an accelerator runs: {', '.join(programs.kernels)}",
             "It can't be validated on a CPU. Convert it for that --target with --no-validate.",
         )
+    placed = spread(model, programs, job, bool(options.devices) if measure is None else measure)
+    programs = placed.programs
     stages = [stage for function in programs.functions.values() for stage in function.stages]
     used = (a.name for stage in stages for a in stage.arguments if a.kind == "weight")
     # In order of use, so that running the bundle reads each shard once, front to back.
     weights = {name: model.weights[name] for name in (*used, *model.weights)}
-    first_use = {stage.program: stage.name for stage in reversed(stages)}
-    compile_jobs = tuple(
-        CompileJob(target, key, program, first_use[key], model.executables.get((target.name, key)))
-        for target in targets
-        for key, program in programs.portable.items()
-    )
+    splits = weight_splits(programs, weights)
+    shards = find_store(options.store).lay_out(pack(weights, options.shard_size))
+    kept_notes = (note for note in model.notes if not note.startswith(WARNING))
     progress.report(progress.Progress("read", finished=True))
     return Plan(
         job=job,
@@ -47,11 +52,16 @@ def make_plan(model: Model, job: Job) -> Plan:
         programs=programs,
         weights=weights,
         buffers=model.buffers,
-        shards=tuple(find_store(options.store).lay_out(pack(weights, options.shard_size))),
-        compile_jobs=compile_jobs,
+        shards=tuple(
+            replace(s, splits={n: splits[n] for n in s.tensors if n in splits}) for s in shards
+        ),
+        compile_jobs=compile_jobs(programs, targets, model.executables, placed.compiled),
         reference=model.reference,
         assets=model.assets,
-        notes=model.notes,
+        notes=(*kept_notes, *placed.notes),
+        layout=placed.layout,
+        splits=splits,
+        fits=placed.fits,
         projection=project(programs, weights, model.reference, options),
     )
 

@@ -33,15 +33,19 @@ def cut_functions(functions: Mapping[str, Function], count: int | None) -> Progr
 
 def survey(functions: Mapping[str, StagedFunction], portable: Mapping[str, bytes]) -> Programs:
     """What planning needs to know about programs that are already cut."""
-    from hloflow.ir import graph, mlir, widen
+    from hloflow.ir import graph, mlir, shardings, widen
 
-    halves, working = set(), 0
-    for program in portable.values():
+    halves, working, partitions, splits = set(), 0, 1, {}
+    for key, program in portable.items():
         with mlir.context():
             module = mlir.parse(program)
+            partitions = max(partitions, shardings.partitions(module))
+            splits[key] = shardings.argument_splits(module)
             halves.add(widen.half_type(module))
             working = max(working, graph.working_bytes(module))
     # Bytecode keeps its strings as they are, the names of custom calls among them.
     kernels = {k.decode() for p in portable.values() for k in _ACCELERATOR_KERNEL.findall(p)}
     precision = min(filter(None, halves), default=None)  # bfloat16 sorts first, and is coarser.
-    return Programs(functions, portable, precision, working, tuple(sorted(kernels)))
+    return Programs(
+        functions, portable, precision, working, tuple(sorted(kernels)), partitions, splits
+    )

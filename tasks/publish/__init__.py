@@ -17,6 +17,7 @@ from hloflow.storage import files
 from hloflow.storage.bundle import Bundle
 from hloflow.storage.store import find_store, write_recorded
 from hloflow.tasks import job as jobs
+from hloflow.tasks.publish import provenance
 from hloflow.tasks.publish.html_report import render
 from hloflow.tasks.workspace import Workspace, commit
 
@@ -35,7 +36,10 @@ def assemble(
     """Everything but the manifest is on disk after this; validation reads it through a draft."""
     options = plan.job.options
     stored = {name: w for shard in shards for name, w in shard.written.weights.items()}
-    weights = {n: stored[n].model_copy(update={"buffer": n in plan.buffers}) for n in plan.weights}
+    weights = {
+        n: stored[n].model_copy(update={"buffer": n in plan.buffers, "split": plan.splits.get(n)})
+        for n in plan.weights
+    }
     programs = {key: f"programs/{key}.mlirbc" for key in plan.programs.portable}
     small = {
         **{programs[key]: program for key, program in plan.programs.portable.items()},
@@ -45,7 +49,8 @@ def assemble(
     records = write_recorded(workspace.root, small)
     records.update(item for shard in shards for item in shard.written.files.items())
     records.update({compiled.executable.path: compiled.file for compiled in built})
-    targets = tuple(target.name for target in find_targets(options.target))
+    chosen = find_targets(options.target)
+    targets = tuple(target.name for target in chosen)
     manifest = Manifest(
         job=format_.Job(
             source_kind=plan.source_kind,
@@ -58,6 +63,8 @@ def assemble(
         store=options.store,
         weights=weights,
         targets=targets,
+        gpus={t.name: t.gpu.target_config for t in chosen if t.gpu and t.spelling != t.name},
+        layout=plan.layout,
         executables=tuple(compiled.executable for compiled in built),
         validation=Validation(
             status="skipped",
@@ -79,6 +86,7 @@ def publish(
     validated: Validated | None,
     fingerprint: str,
     seconds: Mapping[str, float],
+    sources: Sequence[Sequence[provenance.Descriptor]],
 ) -> Manifest:
     """`fingerprint` is the source's from before it was read; `seconds` is the time by step."""
     if job.fingerprint(workspace.dest) != fingerprint:
@@ -96,6 +104,7 @@ def publish(
     }
     reports = {
         RUN_RECORD: json.dumps(run, indent=1).encode(),
+        provenance.PROVENANCE: provenance.statement(job, manifest, sources),
         "reports/report.html": render(manifest, validated and validated.report, seconds),
     }
     if validated:

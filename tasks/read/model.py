@@ -115,6 +115,10 @@ class Programs:
     """The most that one stage's inner values take at once, in f32, if nothing is fused."""
     kernels: tuple[str, ...]
     """Custom calls that only an accelerator runs."""
+    partitions: int
+    """How many devices run each stage together."""
+    splits: Mapping[str, tuple[tuple[int, ...] | None, ...]] = field(repr=False)
+    """By program, the parts along each dimension of each argument that is split."""
 
 
 @dataclass(frozen=True)

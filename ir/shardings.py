@@ -1,0 +1,158 @@
+"""Sharding annotations: reading a program's own, and writing ours in Shardy's dialect."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+
+from jaxlib.mlir import ir
+
+from hloflow.ir import editing, mlir
+from hloflow.ir.mlir import Module, Op, Value
+
+Split = tuple[int, ...]
+"""Into how many equal parts each dimension is cut."""
+
+_SHARDY, _GSPMD = "sdy.sharding", "mhlo.sharding"
+_PARTITIONS = "mhlo.num_partitions"
+_MESH, _AXIS = "mesh", "model"
+_CONSTRAINTS = ("sdy.sharding_constraint", "sdy.reshard")
+
+_MESH_AXIS = re.compile(r'"((?:[^"\\]|\\.)*)"=(\d+)')
+_USED_AXIS = re.compile(r'"((?:[^"\\]|\\.)*)"(?::\(\d+\)(\d+))?')
+_TILES = re.compile(r"devices=\[([\d,]+)\]")
+
+
+def _meshes(module: Module) -> dict[str, Op]:
+    ops = mlir.operations(module.body)
+    return {op.attributes["sym_name"].value: op for op in ops if op.name == "sdy.mesh"}
+
+
+def _axis_sizes(mesh: object) -> dict[str, int]:
+    return {name: int(size) for name, size in _MESH_AXIS.findall(str(mesh))}
+
+
+def _tiles(sharding: object) -> list[int]:
+    found = _TILES.search(str(sharding))
+    return [int(count) for count in found[1].split(",")] if found else []
+
+
+def partitions(module: Module) -> int:
+    """How many devices run the module together."""
+    attributes = module.operation.attributes
+    counts = [int(attributes[_PARTITIONS].value) if _PARTITIONS in attributes else 1]
+    for mesh in _meshes(module).values():
+        counts.append(math.prod(_axis_sizes(mesh.attributes["mesh"]).values()))
+    if max(counts) == 1 and (main := mlir.functions(module).get(mlir.ENTRY)):
+        edges = (*editing.argument_attributes(main), *editing.result_attributes(main))
+        counts += [math.prod(_tiles(edge[_GSPMD])) for edge in edges if _GSPMD in edge]
+    return max(counts)
+
+
+def set_partitions(module: Module, count: int) -> None:
+    module.operation.attributes[_PARTITIONS] = ir.Attribute.parse(f"{count} : i32")
+
+
+def uses_shardy(module: Module) -> bool:
+    """Otherwise its annotations are GSPMD's, which Shardy would silently ignore."""
+    attributes = module.operation.attributes
+    exported = "mhlo.frontend_attributes" in attributes and "xla.sdy" in str(
+        attributes["mhlo.frontend_attributes"]
+    )
+    return exported or bool(_meshes(module))
+
+
+def argument_splits(module: Module) -> tuple[Split | None, ...]:
+    """For each argument of `main` its split, or None where every device has all of it."""
+    main, meshes = mlir.functions(module)[mlir.ENTRY], _meshes(module)
+    found: list[Split | None] = []
+    for value, notes in zip(
+        mlir.body(main).arguments, editing.argument_attributes(main), strict=True
+    ):
+        parts: Sequence[int] = ()
+        if _SHARDY in notes:
+            parts = _shardy_parts(str(notes[_SHARDY]), meshes)
+        elif _GSPMD in notes:
+            parts = _tiles(notes[_GSPMD])[: getattr(value.type, "rank", 0)]
+        found.append(tuple(parts) if math.prod(parts) > 1 else None)
+    return tuple(found)
+
+
+def _shardy_parts(sharding: str, meshes: Mapping[str, Op]) -> list[int]:
+    named = re.match(r'#sdy\.sharding<@"?([^,"]+)', sharding)
+    sizes = _axis_sizes(meshes[named[1]].attributes["mesh"] if named else sharding)
+    dimensions = re.search(r", \[(\{.*?)\]", sharding)
+    return [
+        math.prod(int(part or sizes[axis]) for axis, part in _USED_AXIS.findall(dimension))
+        for dimension in re.findall(r"\{(.*?)\}", dimensions[1] if dimensions else "")
+    ]
+
+
+def _sharding(value: Value, axis: int | None, mesh: str = _MESH) -> ir.Attribute:
+    rank = getattr(value.type, "rank", 0)
+    dimensions = ", ".join(f'{{"{_AXIS}"}}' if d == axis else "{}" for d in range(rank))
+    return ir.Attribute.parse(f'#sdy.sharding<@"{mesh}", [{dimensions}]>')
+
+
+def close_edges(module: Module, axes: Mapping[int, int] | None = None) -> None:
+    """Split the arguments in `axes`, and keep whole whatever else is unannotated.
+
+    Left open, Shardy would choose their splits, and the manifest couldn't state them.
+    """
+    meshes = _meshes(module)
+    if not meshes:
+        return
+    mesh = max(meshes, key=lambda name: len(_axis_sizes(meshes[name].attributes["mesh"])))
+    main = mlir.functions(module)[mlir.ENTRY]
+    block = mlir.body(main)
+    taken = zip(block.arguments, editing.argument_attributes(main), strict=True)
+    made = zip(editing.terminator(block).operands, editing.result_attributes(main), strict=True)
+    editing.refresh_signature(
+        main,
+        [
+            {_SHARDY: _sharding(value, (axes or {}).get(position), mesh), **notes}
+            for position, (value, notes) in enumerate(taken)
+        ],
+        [{_SHARDY: _sharding(value, None, mesh), **notes} for value, notes in made],
+    )
+
+
+def forget(module: Module) -> None:
+    """Drop the annotations of a module for one device, where they say nothing."""
+    for op in list(mlir.walk(module.operation)):
+        target = op.attributes["call_target_name"].value if op.name.endswith("custom_call") else ""
+        if op.name in _CONSTRAINTS or target == "Sharding":
+            editing.replace(op, list(op.operands))
+            continue
+        for key in (_SHARDY, _GSPMD):
+            if key in op.attributes:
+                del op.attributes[key]
+        if op.name == "func.func":
+            editing.refresh_signature(op, [], [])
+    mlir.run_passes(module, "symbol-dce")
+    if not any(op.name == "sdy.manual_computation" for op in mlir.walk(module.operation)):
+        for mesh in _meshes(module).values():
+            mesh.erase()
+
+
+def annotate(module: Module, count: int, axes: Mapping[int, int], whole: Sequence[Value]) -> None:
+    """Spread a module over `count` devices: `axes` by argument, and `whole` gathered on each."""
+    set_partitions(module, count)
+    mesh = {
+        "sym_name": ir.StringAttr.get(_MESH),
+        "mesh": ir.Attribute.parse(f'#sdy.mesh<["{_AXIS}"={count}]>'),
+    }
+    start = ir.InsertionPoint.at_block_begin(module.body)
+    ir.Operation.create("sdy.mesh", attributes=mesh, ip=start)
+    for value in whole:
+        if isinstance(value, ir.OpResult):
+            constraint = ir.Operation.create(
+                "sdy.sharding_constraint",
+                [value.type],
+                [value],
+                {"sharding": _sharding(value, None)},
+                ip=ir.InsertionPoint.after(value.owner),
+            )
+            value.replace_all_uses_except(constraint.result, constraint)
+    close_edges(module, axes)

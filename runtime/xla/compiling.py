@@ -1,0 +1,146 @@
+"""From programs to executables, and from stored bytes back to them."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from jax._src import compiler
+from jaxlib import _jax
+
+from hloflow.ir import mlir, shardings, tokens
+from hloflow.runtime.targets import CPU, Target
+from hloflow.runtime.xla.devices import Device, described_devices, devices_of
+from hloflow.runtime.xla.loaded import Loaded
+from hloflow.spec.dtypes import Array
+from hloflow.spec.errors import DoesNotFitError, InputError
+from hloflow.spec.manifest import Memory
+
+XlaError = _jax.JaxRuntimeError
+
+_UNKNOWN_CALL = re.compile(
+    r"(?:custom call to|Custom emitter for|[Cc]ustom call target|handler registered for)"
+    r" '?([\w.$-]+)"
+)
+_CPU_RENDEZVOUS_SECONDS = 1800
+"""Virtual devices share a few cores, and XLA aborts if one keeps the rest waiting for 40 s."""
+
+
+def _options(target: Target, devices: Sequence[Device], **overrides: object) -> Any:
+    if target.platform == "cuda":
+        # Triton's matmuls can't be tuned without the device; cuBLASLt picks its kernel at run time.
+        overrides["xla_gpu_enable_triton_gemm"] = False
+    if target.platform == "cpu" and len(devices) > 1:
+        overrides["xla_cpu_collective_call_terminate_timeout_seconds"] = _CPU_RENDEZVOUS_SECONDS
+    return compiler.get_compile_options(
+        num_replicas=1,
+        num_partitions=len(devices),
+        device_assignment=np.array([[device.id for device in devices]]),
+        env_options_overrides=overrides,
+        detailed_logging=False,
+    )
+
+
+def _compile(
+    program: bytes, target: Target, devices: Sequence[Device] | None, **overrides: object
+) -> tuple[Any, Sequence[Device]]:
+    """With no devices given, for as many as the program needs: virtual CPUs, or stand-ins."""
+    if b"lapack_" in program:
+        _register_lapack()
+    with mlir.context():
+        module = mlir.parse(program)
+        count, present = shardings.partitions(module), bool(devices) or target.platform == "cpu"
+        if not devices:
+            devices = (
+                devices_of(CPU, count)[:count] if present else described_devices(target, count)
+            )
+        options = _options(target, devices, **overrides)
+        if count > 1:
+            options.executable_build_options.use_shardy_partitioner = shardings.uses_shardy(module)
+        if target.platform == "cpu":
+            tokens.return_tokens_as_arrays(module)
+        client = devices[0].client
+        build = client.compile_and_load if present else client.compile
+        return build(module, _jax.DeviceList(tuple(devices)), options), devices
+
+
+def compile_and_load(program: bytes, target: Target, devices: Sequence[Device]) -> Loaded:
+    """Compile for devices that are present."""
+    return Loaded(*_compile(program, target, devices))
+
+
+def compile_for_host(
+    module: bytes, *, exact_rounding: bool = False
+) -> Callable[[Sequence[Array]], list[Array]]:
+    """A module as a function of NumPy arrays, on stock XLA.
+
+    XLA may skip the rounding between fused half-precision ops; `exact_rounding` forbids that.
+    """
+    overrides = {"xla_allow_excess_precision": False} if exact_rounding else {}
+    return Loaded(*_compile(module, CPU, None, **overrides)).on_host
+
+
+def compile_ahead(program: bytes, target: Target) -> tuple[bytes, Memory]:
+    """A serialised executable for devices that need not be present, and its memory figures."""
+    made, _ = _compile(program, target, None)
+    figures = made.get_compiled_memory_stats()
+    return bytes(made.serialize()), Memory(
+        argument_bytes=figures.argument_size_in_bytes,
+        output_bytes=figures.output_size_in_bytes,
+        temporary_bytes=figures.temp_size_in_bytes,
+        code_bytes=figures.generated_code_size_in_bytes,
+        alias_bytes=figures.alias_size_in_bytes,
+    )
+
+
+def optimised_hlo(program: bytes, target: Target) -> str:
+    """What each device runs, with its collectives, as the target's compiler leaves it."""
+    return str(_compile(program, target, None)[0].hlo_modules()[0].to_string())
+
+
+def load_executable(raw: bytes, target: Target, devices: Sequence[Device]) -> Loaded:
+    """Load machine code. The caller has checked its digest: a damaged one can kill the process."""
+    if b"lapack_" in raw:
+        _register_lapack()
+    # The options move it from the first devices, which it was compiled for, to these.
+    first = [device.id for device in devices] == list(range(len(devices)))
+    options = None if first else _options(target, devices)
+    made = devices[0].client.deserialize_executable(raw, _jax.DeviceList(tuple(devices)), options)
+    return Loaded(made, devices)
+
+
+@functools.cache
+def _register_lapack() -> None:
+    """JAX binds its linear algebra kernels only when it lowers a call to one, which we never do."""
+    from jaxlib.cpu import _lapack
+
+    _lapack.initialize()
+
+
+@contextmanager
+def compile_errors(target: Target, what: str) -> Iterator[None]:
+    """Turn the compiler's refusals into errors for users."""
+    try:
+        yield
+    except XlaError as error:
+        text = str(error)
+        cause = text.splitlines()[0][:400]
+        if "RESOURCE_EXHAUSTED" in cause:
+            raise DoesNotFitError(
+                f"{what} doesn't fit on {target.name}: {cause}",
+                "Split it with --tensor-parallel or --stages, or lower --batch or --seq-len.",
+            ) from None
+        if lacking := _UNKNOWN_CALL.search(text):
+            raise InputError(
+                f"{what} has the custom call {lacking[1]}, which {target.name} lacks",
+                "Choose the --target that the module was exported for, with --no-validate if that",
+                "is an accelerator, or export it again without the call.",
+            ) from None
+        raise InputError(
+            f"XLA can't compile {what} for {target.name}: {cause}",
+            "Export the module for this platform, or choose another --target.",
+        ) from None

@@ -1,0 +1,113 @@
+"""An executable on its devices, and arrays on their way to and from it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src.sharding_impls import GSPMDSharding
+from jaxlib import _jax, xla_client
+
+from hloflow.runtime.xla.devices import Device
+from hloflow.spec.dtypes import Array
+
+Buffer = Any
+Index = tuple[slice, ...]
+
+
+class Loaded:
+    """It says itself how its arguments and results are split, whoever annotated the program."""
+
+    def __init__(self, executable: Any, devices: Sequence[Device]) -> None:
+        self.executable, self.devices = executable, tuple(devices)
+        self._sharded = len(devices) > 1
+        if self._sharded:
+            self._taken = self._shardings(executable.get_parameter_shardings())
+            self._made = self._shardings(executable.get_output_shardings())
+
+    def _shardings(self, protos: Sequence[Any] | None) -> Callable[[int], Any]:
+        tilings = [xla_client.HloSharding.from_proto(proto) for proto in protos or ()]
+        listed = [GSPMDSharding(self.devices, tiling) for tiling in tilings]
+        whole = GSPMDSharding.get_replicated(self.devices)
+        return lambda position: listed[position] if listed else whole
+
+    def __call__(self, arguments: Sequence[Buffer]) -> list[Buffer]:
+        """Each argument must be as `place` leaves it."""
+        results = self.executable.execute_sharded(list(arguments))
+        parts = results.disassemble_into_single_device_arrays()
+        if not self._sharded:
+            return [shards[0] for shards in parts]
+        return [_joined(shards, self._made(position)) for position, shards in enumerate(parts)]
+
+    def place(self, position: int, array: Array | Buffer) -> Buffer:
+        """An argument on the devices, split as the executable takes it."""
+        if not self._sharded:
+            return to_device(array, self.devices[0])
+        sharding = self._taken(position)
+        if isinstance(array, jax.Array):
+            if array.sharding == sharding:
+                return array
+            if _client(array) is self.devices[0].client:
+                with jax.enable_x64(True):
+                    return jax.device_put(array, sharding)
+        whole = np.asarray(array)
+        return self.place_parts(position, whole.shape, lambda index: whole[(*index, ...)])
+
+    def place_parts(
+        self, position: int, shape: tuple[int, ...], read: Callable[[Index], Array]
+    ) -> Buffer:
+        """An argument of which each device gets only the part that `read` gives for it."""
+        sharding = self._taken(position)
+        holders: dict[tuple[tuple[int, int], ...], list[Device]] = {}
+        for device, index in sharding.devices_indices_map(shape).items():
+            box = tuple(span.indices(size)[:2] for span, size in zip(index, shape, strict=True))
+            holders.setdefault(box, []).append(device)
+        shards = {}
+        for box, devices in holders.items():
+            part = read(tuple(slice(*ends) for ends in box))
+            shards.update({device: to_device(part, device) for device in devices})
+        return _joined([shards[device] for device in self.devices], sharding)
+
+    def on_host(self, arguments: Sequence[Array]) -> list[Array]:
+        """Call it with NumPy arrays, for NumPy arrays."""
+        return [to_host(out) for out in self([self.place(*a) for a in enumerate(arguments)])]
+
+
+def _joined(shards: Sequence[Buffer], sharding: Any) -> Buffer:
+    tiling, shape = sharding._hlo_sharding, shards[0].shape
+    if not tiling.is_replicated():
+        counts = tiling.tile_assignment_dimensions()
+        shape = tuple(size * count for size, count in zip(shape, counts, strict=False))
+    with jax.enable_x64(True):
+        return jax.make_array_from_single_device_arrays(shape, sharding, list(shards))
+
+
+def _client(buffer: Buffer) -> Any:
+    return next(iter(buffer.sharding.device_set)).client
+
+
+def to_device(array: Array | Buffer, device: Device) -> Buffer:
+    """On a CPU, an array that is aligned to 64 bytes is shared and not copied."""
+    if isinstance(array, jax.Array):
+        if array.sharding.device_set == {device}:
+            return array
+        if _client(array) is not device.client:
+            array = to_host(array)
+    with jax.enable_x64(True):  # Otherwise 64-bit types are silently narrowed.
+        return jax.device_put(array, device)
+
+
+def to_host(buffer: Buffer) -> Array:
+    """A token comes back as an empty bool array, which is also how one goes in."""
+    try:
+        return np.asarray(buffer)
+    except _jax.JaxRuntimeError as error:
+        if "token-shape" not in str(error):
+            raise
+        return np.zeros(0, bool)
+
+
+def wait_for(buffers: Sequence[Buffer]) -> None:
+    jax.block_until_ready(buffers)

@@ -1,0 +1,67 @@
+"""What each stage of a model puts on a device, from its wiring and its programs' splits."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Mapping
+
+from hloflow.spec import dtypes
+from hloflow.spec.signature import TOKEN, TensorSpec
+from hloflow.spec.wiring import StagedFunction
+from hloflow.storage.tensors import LazyTensor
+from hloflow.tasks.plan.placement import Cost
+from hloflow.tasks.read.model import Programs
+
+
+def weight_splits(
+    programs: Programs, weights: Mapping[str, LazyTensor]
+) -> dict[str, tuple[int, ...]]:
+    """Each weight that is split, as the first stage to split it does."""
+    splits: dict[str, tuple[int, ...]] = {}
+    for stage in (stage for function in programs.functions.values() for stage in function.stages):
+        for operand, split in zip(stage.arguments, programs.splits[stage.program], strict=True):
+            if operand.kind == "weight" and split:
+                sizes = zip(weights[operand.name].shape, split, strict=True)
+                if not any(size % parts for size, parts in sizes):
+                    splits.setdefault(operand.name, split)
+    return splits
+
+
+def stage_costs(programs: Programs, weights: Mapping[str, LazyTensor]) -> dict[str, list[Cost]]:
+    return {name: _costs(f, programs, weights) for name, f in programs.functions.items()}
+
+
+def _size(spec: TensorSpec) -> int:
+    return 0 if spec.dtype == TOKEN else dtypes.byte_size(spec.dtype, spec.static_shape or ())
+
+
+def _costs(
+    function: StagedFunction, programs: Programs, weights: Mapping[str, LazyTensor]
+) -> list[Cost]:
+    sizes = {("input", spec.name): _size(spec) for spec in function.inputs}
+    lasting = {*sizes, *(("value", name) for name in function.results)}
+    made_in: dict[tuple[str, str], int] = {}
+    for position, stage in enumerate(function.stages):
+        taken = ((a.kind, a.name) for a in stage.arguments if a.kind == "value")
+        lasting.update(key for key in taken if made_in[key] < position - 1)
+        for spec in stage.outputs:
+            sizes["value", spec.name], made_in["value", spec.name] = _size(spec), position
+
+    costs = []
+    for stage in function.stages:
+        held: dict[Hashable, int] = {}
+        values: dict[Hashable, int] = {}
+        for operand, split in zip(stage.arguments, programs.splits[stage.program], strict=True):
+            parts = math.prod(split or ())
+            if operand.kind == "weight":
+                tensor = weights[operand.name]
+                parts *= 1 if operand.index is None else tensor.shape[0]
+                held[operand.name, operand.index, split] = tensor.nbytes // parts
+            else:
+                values[operand.kind, operand.name] = sizes[operand.kind, operand.name] // parts
+        argument_bytes = sum(held.values()) + sum(values.values())
+        values.update({("value", spec.name): _size(spec) for spec in stage.outputs})
+        state = {key: size for key, size in values.items() if key in lasting}
+        passing = sum(values.values()) - sum(state.values())
+        costs.append(Cost(stage.name, stage.program, held, state, argument_bytes, passing))
+    return costs

@@ -1,0 +1,114 @@
+"""Splitting a model's programs for tensor parallelism. This runs in a child process."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from hloflow.spec import digests
+from hloflow.spec.errors import InputError, some
+from hloflow.spec.signature import TOKEN
+from hloflow.spec.wiring import Stage
+from hloflow.tasks.plan.programs import survey
+from hloflow.tasks.read.model import Programs
+
+if TYPE_CHECKING:
+    from hloflow.ir.tensor_parallel import Dataflow
+
+_OFFERED = range(2, 65)
+
+Use = tuple[str, tuple[int, ...]]
+"""A program, and which of its arguments are weights."""
+
+
+def _use(stage: Stage) -> Use:
+    return stage.program, tuple(p for p, a in enumerate(stage.arguments) if a.kind == "weight")
+
+
+def split_programs(programs: Programs, count: int) -> tuple[Programs, tuple[str, ...]]:
+    """The programs for groups of `count` devices, and notes on what couldn't be split."""
+    from hloflow.ir import mlir, shardings
+    from hloflow.ir.tensor_parallel import Dataflow
+
+    stages: dict[Use, list[Stage]] = defaultdict(list)
+    for function in programs.functions.values():
+        made = (spec for stage in function.stages for spec in stage.outputs)
+        if any(spec.dtype == TOKEN for spec in (*function.inputs, *made)):
+            raise InputError(
+                "--tensor-parallel can't split a function that takes or passes tokens",
+                "Spread it with --devices alone, or export it without its side effects.",
+            )
+        for stage in function.stages:
+            stages[_use(stage)].append(stage)
+    with mlir.context():
+        flows = {}
+        for use in stages:
+            module = mlir.parse(programs.portable[use[0]])
+            shardings.forget(module)
+            flows[use] = Dataflow(module, use[1])
+        notes = _judge(flows, stages, count)
+        split = {}
+        for use, flow in flows.items():
+            flow.apply(flow.choose(count), count)
+            split[use] = mlir.to_portable(flow.module)
+    keys = {use: digests.digest(program)[:32] for use, program in split.items()}
+    functions = {
+        name: function.model_copy(
+            update={
+                "stages": tuple(
+                    stage.model_copy(update={"program": keys[_use(stage)]})
+                    for stage in function.stages
+                )
+            }
+        )
+        for name, function in programs.functions.items()
+    }
+    surveyed = survey(functions, {keys[use]: program for use, program in split.items()})
+    # Gathering a value on every device doesn't copy it.
+    return replace(surveyed, working_bytes=programs.working_bytes), notes
+
+
+def _judge(
+    flows: dict[Use, Dataflow], stages: dict[Use, list[Stage]], count: int
+) -> tuple[str, ...]:
+    """Refuse a count that leaves most of the weights whole, and note one that leaves some."""
+
+    def outcome(parts: int) -> tuple[float, float, list[str]]:
+        split = whole = 0.0
+        names: list[str] = []
+        for use, flow in flows.items():
+            choice, sizes = flow.choose(parts), flow.graph.sizes
+            uneven = [weight for weight in choice.uneven if weight not in choice.axes]
+            split += len(stages[use]) * sum(sizes[weight] for weight in choice.axes)
+            whole += len(stages[use]) * sum(sizes[weight] for weight in uneven)
+            names += [stage.arguments[weight].name for stage in stages[use] for weight in uneven]
+        return split, whole, list(dict.fromkeys(names))
+
+    split, whole, names = outcome(count)
+    if split and not whole:
+        return ()
+    outcomes = {parts: outcome(parts) for parts in _OFFERED}
+    usable = [parts for parts, (cut, left, _) in outcomes.items() if cut > left]
+    even = [parts for parts in usable if not outcomes[parts][1]]
+    if split > whole:
+        better = f" These values split all of them: {_listed(even)}." if even else ""
+        return (
+            f"--tensor-parallel {count} doesn't divide the heads or the size of "
+            f"{some(names, most=3)}, so every device holds those whole.{better}",
+        )
+    if not names and not usable:
+        raise InputError(
+            "--tensor-parallel finds no weight to split: no matmul in the model takes one",
+            "If the weights are arguments, bind them with --checkpoint; or use --devices alone.",
+        )
+    raise InputError(
+        f"--tensor-parallel {count} doesn't divide the heads or the size of "
+        f"{some(names, most=3) or 'any weight'}",
+        f"These values work: {_listed(even or usable)}." if usable else "Use --devices alone.",
+        tensor_parallel_choices=even or usable,
+    )
+
+
+def _listed(counts: list[int]) -> str:
+    return ", ".join(map(str, counts))

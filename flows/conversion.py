@@ -16,6 +16,7 @@ from hloflow.tasks.plan import announce
 from hloflow.tasks.plan.plan import Plan
 from hloflow.tasks.publish import assemble, publish, summarise
 from hloflow.tasks.publish.freshness import done_by_fingerprint
+from hloflow.tasks.publish.provenance import source_groups
 from hloflow.tasks.workspace import claim
 
 
@@ -77,13 +78,18 @@ def _build(
             )
             for work in plan.compile_jobs
         ]
-        answers, shards, built = workers.gather(asking, streaming, compiling)
+        digesting = [
+            workers.submit(steps.describe_sources, group[0].name, group, in_child=False)
+            for group in source_groups(job, dest)
+            if group
+        ]
+        answers, shards, built, sources = workers.gather(asking, streaming, compiling, digesting)
         draft = assemble(plan, workspace, shards, built)
         validated = None
         if answers:
             validated = workers.call(
                 steps.validate_draft, dest, draft, *answers, workspace, memory=memory["validate"]
             )
-        manifest = publish(job, workspace, draft, validated, fingerprint, timeline.seconds)
+        manifest = publish(job, workspace, draft, validated, fingerprint, timeline.seconds, sources)
     summary = summarise(dest, manifest, shards, built, validated)
     return summary.model_copy(update={"seconds": timeline.seconds})

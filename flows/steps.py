@@ -14,7 +14,7 @@ from hloflow.tasks import compile as compiling
 from hloflow.tasks import plan, stream, validate
 from hloflow.tasks import read as reading
 from hloflow.tasks.child import ChildKilledError
-from hloflow.tasks.publish import freshness
+from hloflow.tasks.publish import freshness, provenance
 
 
 def _worth_retrying(task: object, task_run: object, state: Any) -> bool:
@@ -45,5 +45,6 @@ make_plan = _step("plan", plan.make_plan)
 compare_with_dest = _step("compare", freshness.done_by_content)
 stream_shard = _step("stream", stream.stream_shard)
 compile_program = _step("compile", compiling.compile_program)
+describe_sources = _step("digest", provenance.describe_sources)
 take_reference = _step("reference", validate.take_reference)
 validate_draft = _step("validate", validate.validate)

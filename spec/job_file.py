@@ -22,6 +22,8 @@ _SCHEDULE_KEYS = ("cron", "timezone", "validate")
 _ESCAPE_IN_PATH = re.compile(r"[\x00-\x1f]")
 _SYNTAX_ADVICE = (
     ("\\", "Write a path with / or in single quotes: in double quotes, \\ starts an escape."),
+    ("\xa0", "That line has a non-breaking space: type a plain one."),
+    ("```", "Remove the Markdown fence around the file's text."),
     ("“", 'Use straight quotes (") and not typographic ones.'),
     ("", 'A job file is TOML: [[job]] on a line, then lines like source = "path".'),
 )
@@ -150,7 +152,8 @@ def _job(table: Mapping[str, Any], where: str) -> JobTable:
 
 def _schedule(table: Mapping[str, Any], where: str) -> Schedule:
     _refuse_unknown(table, _SCHEDULE_KEYS, where)
-    return Schedule(where, **{key: _text(table, key, where) for key in {"cron", *table}})
+    given = {key: _text(table, key, where) for key in ("cron", *table)}
+    return Schedule(where, **{**given, "cron": " ".join(given["cron"].split())})
 
 
 def _shared_cluster(jobs: tuple[JobTable, ...]) -> Options:

@@ -7,7 +7,7 @@ from hloflow.storage import files
 from hloflow.tasks.compile import compile_program
 from hloflow.tasks.job import Job
 from hloflow.tasks.plan import make_plan
-from hloflow.tasks.publish import assemble, freshness, publish, summarise
+from hloflow.tasks.publish import assemble, freshness, provenance, publish, summarise
 from hloflow.tasks.read import read
 from hloflow.tasks.stream import stream_shard
 from hloflow.tasks.validate import take_reference, validate
@@ -40,7 +40,8 @@ def convert_directly(source, dest, *, tamper=lambda model: model, **options):
         validated = None
         if not job.options.no_validate:
             validated = validate(draft, take_reference(plan, workspace), workspace)
-        manifest = publish(job, workspace, draft, validated, fingerprint, {})
+        sources = list(map(provenance.describe_sources, provenance.source_groups(job, dest)))
+        manifest = publish(job, workspace, draft, validated, fingerprint, {}, sources)
     return summarise(dest, manifest, shards, built, validated)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import posixpath
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -109,10 +108,7 @@ def settle(entry: Entry) -> Outcome | None:
     try:
         weights = entry.options.checkpoint
         # A folder that is named outright and holds no model is a mistake, and isn't waited for.
-        expected = entry.from_glob and (
-            files.is_remote(entry.source) or os.path.isdir(entry.source)
-        )
-        cause = unfinished(entry.source, needs_weights=not weights, needs_config=expected)
+        cause = unfinished(entry.source, needs_weights=not weights, needs_config=entry.from_glob)
         if cause := cause or (weights and unfinished(weights, needs_config=False)):
             return entry.outcome("waiting", cause)
         if done_by_fingerprint(Job.prepare(entry.source, entry.options), entry.dest, quick=True):

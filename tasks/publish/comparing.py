@@ -1,0 +1,137 @@
+"""What differs between two bundles, and the job that a bundle's provenance describes."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
+
+from hloflow.runtime.targets import NO_TARGET
+from hloflow.spec import dtypes
+from hloflow.spec.errors import InputError
+from hloflow.spec.manifest import Manifest, Weight
+from hloflow.spec.options import PATH_OPTIONS, Options
+from hloflow.spec.signature import Record
+from hloflow.spec.wiring import Stage
+from hloflow.storage.bundle import Bundle
+from hloflow.tasks.job import recorded_options
+from hloflow.tasks.publish.provenance import PROVENANCE
+
+T = TypeVar("T")
+
+
+class Change(Record):
+    name: str
+    change: Literal["changed", "only in A", "only in B"]
+    a: str | None
+    b: str | None
+
+
+class Difference(Record):
+    weights: tuple[Change, ...]
+    programs: tuple[Change, ...]
+    """By function and stage."""
+    options: tuple[Change, ...]
+    versions: tuple[Change, ...]
+    sources: tuple[Change, ...]
+    """Source files whose digests, or else sizes, differ."""
+
+
+@dataclass(frozen=True)
+class Origin:
+    source: str
+    paths: dict[str, str]
+    """The options that named files."""
+    sources: dict[str, str]
+    """Each source file's digest, or else its size."""
+
+
+def read_origin(bundle: Bundle) -> Origin | None:
+    if PROVENANCE not in bundle.manifest.files:
+        return None
+    try:
+        build = json.loads(bundle.read(PROVENANCE))["predicate"]["buildDefinition"]
+        asked = build["externalParameters"]
+        paths = {name: str(url) for name, url in asked["options"].items() if name in PATH_OPTIONS}
+        sources = {
+            each["name"]: next(iter(each["digest"].values()))
+            if "digest" in each
+            else f"{each['annotations']['size']} bytes"
+            for each in build["resolvedDependencies"]
+            if "uri" in each
+        }
+        return Origin(str(asked["source"]), paths, sources)
+    except (ValueError, LookupError, TypeError, AttributeError):
+        raise bundle.damaged(PROVENANCE, "isn't a provenance statement of hloflow's") from None
+
+
+def job_to_rebuild(bundle: Bundle, source: str | None, given: Options) -> tuple[str, Options]:
+    """The source and options that should give the same programs and weights again."""
+    origin = read_origin(bundle)
+    if origin is None:
+        raise InputError(f"{bundle.root} has no {PROVENANCE}", "Convert its source again.")
+    recorded = recorded_options(bundle.manifest).model_dump()
+    if bundle.manifest.job.options.get("trust_remote_code"):
+        _require_trust(given)
+    # Neither executables nor validation change what is compared, unless they chose the layout.
+    targets = recorded["target"] if recorded.get("devices") == "auto" else [NO_TARGET]
+    paths = {name: url for name, url in origin.paths.items() if name in ("checkpoint", "mapping")}
+    chosen = {**recorded, **paths, "target": targets, "no_validate": True}
+    return source or origin.source, Options(**{**chosen, **given.model_dump(exclude_unset=True)})
+
+
+def _require_trust(given: Options) -> None:
+    if not given.trust_remote_code:
+        raise InputError(
+            "the bundle was made by running code that came with its checkpoint",
+            "Pass --trust-remote-code to run that code again.",
+        )
+
+
+def compare(a: Bundle, b: Bundle) -> Difference:
+    """By the manifests' checksums, which are the same in either store. No weight is read."""
+    one, other = a.manifest, b.manifest
+    origins = [read_origin(bundle) for bundle in (a, b)]
+    sources = [origin.sources if origin and all(origins) else {} for origin in origins]
+    return Difference(
+        weights=_changes(one.weights, other.weights, _weight),
+        programs=_changes(dict(_stages(one)), dict(_stages(other)), _stage),
+        options=_changes(*_options(one, other), json.dumps),
+        versions=_changes(one.job.versions, other.job.versions, str),
+        sources=_changes(sources[0], sources[1], str),
+    )
+
+
+def _changes(
+    a: Mapping[str, T], b: Mapping[str, T], show: Callable[[T], str]
+) -> tuple[Change, ...]:
+    changes = []
+    for name in {**a, **b}:
+        left, right = (show(side[name]) if name in side else None for side in (a, b))
+        if left != right:
+            kind: Any = "only in B" if left is None else "only in A" if right is None else "changed"
+            changes.append(Change(name=name, change=kind, a=left, b=right))
+    return tuple(changes)
+
+
+def _weight(weight: Weight) -> str:
+    return f"{dtypes.describe(weight.dtype, weight.shape)} {weight.checksum}"
+
+
+def _stages(manifest: Manifest) -> Iterator[tuple[str, Stage]]:
+    for name, function in manifest.functions.items():
+        yield from ((f"{name}/{stage.name}", stage) for stage in function.stages)
+
+
+def _stage(stage: Stage) -> str:
+    """One program with other arguments computes something else."""
+    return f"{stage.program}({', '.join(operand.name for operand in stage.arguments)})"
+
+
+def _options(a: Manifest, b: Manifest) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A manifest leaves out the options that had their defaults."""
+    named = sorted({*a.job.options, *b.job.options})
+    usual = Options().model_dump(mode="json")
+    one, other = ({n: side.job.options.get(n, usual.get(n)) for n in named} for side in (a, b))
+    return one, other

@@ -1,0 +1,128 @@
+"""How a bundle was made, as an in-toto statement with a SLSA provenance predicate."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import platform
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+from hloflow.spec.manifest import Manifest
+from hloflow.spec.options import PATH_OPTIONS
+from hloflow.spec.sizes import MIB
+from hloflow.storage import files
+from hloflow.storage.backend import FileInfo
+from hloflow.tasks import progress
+from hloflow.tasks.job import Job
+from hloflow.tasks.read.pytorch import lora
+
+PROVENANCE = "reports/provenance.json"
+BUILD_TYPE = "urn:hloflow:convert:v1"
+
+HASHED_BYTES = 64 * MIB
+"""How much of a source is read a second time for digests, smallest files first, unless all is."""
+
+Descriptor = dict[str, Any]
+"""An in-toto resource descriptor."""
+
+
+@dataclass(frozen=True)
+class SourceFile:
+    name: str
+    """The option that names it, and then its path below that."""
+    file: FileInfo
+    hashed: bool
+
+
+def _places(job: Job) -> dict[str, str]:
+    """Everything that the job reads, by role."""
+    named = {name: url for name in PATH_OPTIONS if (url := getattr(job.options, name))}
+    places = {"source": job.source, **named}
+    whole_model = "checkpoint" in named and files.stat(files.join(named["checkpoint"], lora.CONFIG))
+    if lora.is_adapter(job.source) and not whole_model:
+        places["base"] = lora.base_model(job.source)
+    return places
+
+
+def source_groups(job: Job, dest: str) -> list[list[SourceFile]]:
+    """The files to describe, a list for each task: first all that take next to no time."""
+    found = {}
+    for role, url in _places(job).items():
+        file = files.stat(url)
+        if files.scheme(url) == "hf":
+            found[role] = FileInfo(url, 0, url.partition("@")[2][:40])
+            continue
+        for path, info in ({"": file} if file else files.list_files(url)).items():
+            ours = url != dest and info.url.startswith((f"{dest}/", f"{dest}.failed-"))
+            if not ours and not path.startswith("."):
+                found[f"{role}/{path}".rstrip("/")] = info
+    groups: list[list[SourceFile]] = [[]]
+    total = 0
+    for name, info in sorted(found.items(), key=lambda item: item[1].size):
+        total += info.size
+        if total > HASHED_BYTES and job.options.hash_sources:
+            groups.append([SourceFile(name, info, hashed=True)])
+        else:
+            groups[0].append(SourceFile(name, info, hashed=total <= HASHED_BYTES))
+    return groups
+
+
+def describe_sources(group: Sequence[SourceFile]) -> list[Descriptor]:
+    """Take the digests of source files, for the provenance statement."""
+    return [_describe(source) for source in group]
+
+
+def _describe(source: SourceFile) -> Descriptor:
+    file = source.file
+    described = {"name": source.name, "uri": file.url}
+    if files.scheme(file.url) == "hf":  # The commit names every file's content.
+        return {**described, "digest": {"gitCommit": file.version}}
+    notes = {"annotations": {"size": file.size, "version": file.version}}
+    if not source.hashed:
+        return {**described, **notes}
+    hasher = hashlib.sha256()
+    for chunk in files.read_chunks(file.url, 0, file.size):
+        hasher.update(chunk)
+        progress.pulse()
+    return {**described, "digest": {"sha256": hasher.hexdigest()}, **notes}
+
+
+def statement(job: Job, manifest: Manifest, groups: Sequence[Sequence[Descriptor]]) -> bytes:
+    """Its subjects are the bundle's files but for the reports, which differ from run to run."""
+    paths = {name: url for name in PATH_OPTIONS if (url := getattr(job.options, name))}
+    sources = sorted((each for group in groups for each in group), key=lambda each: each["name"])
+    tensors = {"name": "tensors", "digest": {"hloflowTensors": manifest.weights_digest}}
+    document = {
+        "_type": "https://in-toto.io/Statement/v1",
+        "subject": [
+            {"name": path, "digest": {"blake3": record.digest}}
+            for path, record in sorted(manifest.files.items())
+        ],
+        "predicateType": "https://slsa.dev/provenance/v1",
+        "predicate": {
+            "buildDefinition": {
+                "buildType": BUILD_TYPE,
+                "externalParameters": {
+                    "source": job.source,
+                    "options": {**manifest.job.options, **paths},
+                },
+                "internalParameters": {"platform": f"{platform.system()} {platform.machine()}"},
+                "resolvedDependencies": [*sources, tensors],
+            },
+            "runDetails": {
+                "builder": {
+                    "id": "urn:hloflow",
+                    "version": {**manifest.job.versions, "python": platform.python_version()},
+                },
+                "metadata": {
+                    "invocationId": str(uuid.uuid4()),
+                    "finishedOn": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
+                },
+            },
+        },
+    }
+    return json.dumps(document, indent=1).encode()

@@ -1,8 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 LAYERS := cli flows tasks runtime ir storage spec
-# Not byte-compiling every file of every package halves the time to install.
-INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/python -m pytest -q -n 2 --dist loadgroup
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 

@@ -14,9 +14,14 @@ import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
+
 from benchmarks.checkpoint_files import checkpoint_bytes, write_checkpoint
 from benchmarks.measuring import discard, hloflow, measure, warm
+from hloflow.spec.options import Options
 from hloflow.spec.sizes import GIB, format_size
+from hloflow.storage.bundle import Bundle
+from hloflow.tasks.validate.cases import make_cases
 
 TARGETS = ("--target", "cpu", "--target", "tpu:v5e")
 
@@ -35,21 +40,26 @@ def run(folder: Path, model: str, layers: int | None) -> None:
     print(f"  convert    {converted}  (projected {format_size(projected)})")
     print(f"  steps      {steps}; validation {converted.json['validation']['status']}", flush=True)
     if model == "llama-2-7b":
-        _time_validation(source, dest)
+        _time_validation(source, dest, steps["reference"] + steps["validate"])
+    else:
+        discard(dest)
     discard(source)
+
+
+def _time_validation(source: Path, dest: Path, seconds: float) -> None:
+    """The baseline gets validation's input, its padded and unpadded sets, as one batch."""
+    cases = make_cases(Bundle.open(dest).manifest.functions, Options())
     discard(dest)
-
-
-def _time_validation(source: Path, dest: Path) -> None:
-    """All of `validate --against`, from start to exit, against the baseline's passes alone."""
-    plain = 0.0
-    for inputs in sorted(dest.glob("reference/*-inputs.npz")):
-        warm(source)
-        passed = measure(sys.executable, "-m", "benchmarks.plain_forward", source, inputs)
-        plain += passed.json["forward_seconds"]
-        print(f"  plain f32 pass on {inputs.name}: {passed.json['forward_seconds']:.1f} s")
-    validated = hloflow("validate", dest, "--against", source)
-    print(f"  validate   {validated}  {validated.seconds / plain:.2f}x those passes", flush=True)
+    inputs = {
+        name: np.concatenate([case.inputs[name] for case in cases]) for name in cases[0].inputs
+    }
+    np.savez(batch := source.with_name("inputs.npz"), **inputs)
+    warm(source)
+    plain = measure(sys.executable, "-m", "benchmarks.plain_forward", source, batch).json
+    ratio = seconds / plain["forward_seconds"]
+    print(
+        f"  validation {seconds:6.1f} s, {ratio:.2f}x a plain f32 pass of {plain['forward_seconds']:.1f} s"
+    )
 
 
 def main() -> None:

@@ -6,6 +6,7 @@ outlive a killed driver. This one has a folder of its own and ends when its pare
 
 from __future__ import annotations
 
+import gc
 import os
 import shutil
 import socket
@@ -80,6 +81,7 @@ def temporary_server() -> Iterator[Server]:
         "PREFECT_UI_ENABLED": "false",
         "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
         "PREFECT_API_BLOCKS_REGISTER_ON_START": "false",
+        "PREFECT_API_DATABASE_MIGRATE_ON_START": "false",
         "DO_NOT_TRACK": "1",
     }
     output = 2 if os.environ.get(VERBOSE_VARIABLE) else subprocess.DEVNULL
@@ -115,10 +117,24 @@ def _serve(descriptor: int) -> None:
         os._exit(0)
 
     threading.Thread(target=exit_with_parent, daemon=True).start()
+    gc.disable()  # Collecting during these imports frees nothing, and takes a fifth of the time.
+    import sqlalchemy
     import uvicorn
     from prefect.server.api.server import create_app
+    from prefect.server.database.orm_models import Base
 
+    # An empty database needs only today's tables; replaying every migration takes ten seconds.
+    database = sqlalchemy.create_engine(f"sqlite:///{os.environ['PREFECT_HOME']}/prefect.db")
+    with database.begin() as connection:
+        connection.exec_driver_sql("PRAGMA synchronous = OFF")
+        for table in Base.metadata.tables.values():
+            connection.execute(sqlalchemy.schema.CreateTable(table))
+            for index in (index for index in table.indexes if index.unique):
+                connection.execute(sqlalchemy.schema.CreateIndex(index, if_not_exists=True))
+    database.dispose()
     config = uvicorn.Config(create_app(ephemeral=True, final=True), log_level="error")
+    gc.freeze()
+    gc.enable()
     uvicorn.Server(config).run(sockets=[socket.socket(fileno=descriptor)])
 
 

@@ -24,13 +24,11 @@ _LONGEST_REDONE_CHAIN = 6
 
 @dataclass(frozen=True)
 class Piece:
-    """A module of `inputs`, then a flag and a value to carry on from for each of `overridable`."""
+    """A module from `inputs` to `outputs`."""
 
     module: bytes = field(repr=False)
     inputs: tuple[int, ...]
-    overridable: tuple[int, ...]
     outputs: tuple[int, ...]
-    """As computed, before any override."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +71,6 @@ class Wishes:
     loops: Collection[str]
     """The probes of the loops that the host drives."""
     watched: Collection[str]
-    overridden: Collection[str]
     budget: int
     """The bytes of weights at which a piece ends."""
 
@@ -81,7 +78,7 @@ class Wishes:
 def split(module: Module, wishes: Wishes) -> Program:
     block = mlir.body(mlir.functions(module)[mlir.ENTRY])
     weights = {block.arguments[position] for position in wishes.weights}
-    return _Splitter(module, wishes, weights).program(block, wishes.watched, wishes.overridden)
+    return _Splitter(module, wishes, weights).program(block, wishes.watched)
 
 
 def _within(loop: str, probes: Collection[str]) -> set[str]:
@@ -113,7 +110,7 @@ class _Splitter:
     def _number(self, values: Any) -> tuple[int, ...]:
         return tuple(self._numbers.setdefault(value, len(self._numbers)) for value in values)
 
-    def program(self, block: Any, watched: Collection[str], overridden: Collection[str]) -> Program:
+    def program(self, block: Any, watched: Collection[str]) -> Program:
         *ops, last = mlir.operations(block)
         steps: list[_Group | Row | Loop] = [group := _Group()]
         labels: dict[Value, str] = {}
@@ -145,10 +142,7 @@ class _Splitter:
         taken = set(results)
         for step in steps:
             taken.update(self._number(step.inputs) if isinstance(step, _Group) else step.inputs)
-        overridable = {
-            v for v, n in labels.items() if n in overridden and editing.static_type(v.type)
-        }
-        built = [self._piece(s, taken, overridable) if isinstance(s, _Group) else s for s in steps]
+        built = [self._piece(s, taken) if isinstance(s, _Group) else s for s in steps]
         return Program(
             self._number(block.arguments),
             tuple(step for step in built if step),
@@ -166,11 +160,8 @@ class _Splitter:
         carried = {a for a, start in stacks.unchanged_carries(op).items() if start in self._whole}
         self._whole |= carried
         self._weights |= carried
-        watched, overridden = self._wishes.watched, self._wishes.overridden
-        condition = self.program(mlir.body(op), (), ())
-        body = self.program(
-            stacks.loop_body(op), _within(probe, watched), _within(probe, overridden)
-        )
+        condition = self.program(mlir.body(op), ())
+        body = self.program(stacks.loop_body(op), _within(probe, self._wishes.watched))
         captured = self._reach(editing.free_values(op), _Group())[1]
         inputs = self._number([*op.operands, *captured])
         return Loop(probe, inputs, self._number(op.results), condition, body)
@@ -222,7 +213,7 @@ class _Splitter:
         self._add(group, wanted)
         group.shown.update(dict.fromkeys(wanted))
 
-    def _piece(self, group: _Group, taken: set[int], overridable: set[Value]) -> Piece | None:
+    def _piece(self, group: _Group, taken: set[int]) -> Piece | None:
         results = [result for op in group.ops for result in op.results]
         outputs = [v for v in results if v in group.shown or self._numbers.get(v) in taken]
         if not outputs:
@@ -233,31 +224,17 @@ class _Splitter:
         end = editing.terminator(block)
         point, unknown = ir.InsertionPoint(end), ir.Location.unknown()
         values = {value: block.add_argument(value.type, unknown) for value in group.inputs}
-        computed = {}
         for op in group.ops:
             copy = editing.clone(op, point, values)
             if editing.PROBE in copy.attributes:
                 del copy.attributes[editing.PROBE]
-            for value in op.results:
-                computed[value] = values[value]
-                if value in overridable:
-                    flag = block.add_argument(mlir.tensor_type("bool", ()), unknown)
-                    choices = [flag, block.add_argument(value.type, unknown), values[value]]
-                    values[value] = editing.insert(
-                        end, "stablehlo.select", [value.type], choices
-                    ).result
-        editing.insert(end, "func.return", [], [computed[value] for value in outputs])
+        editing.insert(end, "func.return", [], [values[value] for value in outputs])
         end.erase()
         editing.refresh_signature(main)
         for symbol in self._symbols:
             symbol.clone(ip=ir.InsertionPoint(main))
         mlir.run_passes(module, "symbol-dce,strip-debuginfo")
-        return Piece(
-            mlir.to_bytecode(module),
-            self._number(group.inputs),
-            self._number(value for value in results if value in overridable),
-            self._number(outputs),
-        )
+        return Piece(mlir.to_bytecode(module), self._number(group.inputs), self._number(outputs))
 
 
 def _is_tuple(value: Value) -> bool:

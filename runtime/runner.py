@@ -196,6 +196,11 @@ class LoadedBundle:
                 f"the bundle has no function {name}",
                 f"{did_you_mean(name, functions)} It has: {', '.join(functions)}.".strip(),
             )
+        if calls := self.manifest.host_calls:  # XLA would crash on the missing handler.
+            raise InputError(
+                f"the bundle calls back to its host ({', '.join(calls)}), which we can't serve",
+                "Export it without callbacks and debug prints, or run its programs elsewhere.",
+            )
         name = name or next(iter(functions))
         arguments.require_static(functions[name].inputs)
         return name, functions[name]

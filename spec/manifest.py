@@ -143,6 +143,8 @@ class Manifest(Record):
     layout: Layout = Field(default=Layout(), exclude_if=lambda layout: layout.devices == 1)
     executables: tuple[Executable, ...]
     validation: Validation
+    host_calls: tuple[str, ...] = ()
+    """Ops and custom calls in the programs that need a function on the host."""
     notes: tuple[str, ...] = ()
     files: dict[RelativePath, FileRecord]
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol
@@ -40,8 +41,11 @@ class Backend(ABC):
         """An unbuffered, seekable reader."""
 
     @abstractmethod
-    def create(self, url: str) -> AbstractContextManager[Writer]:
-        """A writer whose file appears, whole and durable, only when the block ends well."""
+    def create(self, url: str, *, durable: bool = True) -> AbstractContextManager[Writer]:
+        """A writer whose file appears whole, and only when the block ends well."""
+
+    def sync(self, urls: Sequence[str]) -> None:  # noqa: B027
+        """Make files durable that were created without that."""
 
     @abstractmethod
     def remove(self, url: str) -> None:

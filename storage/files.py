@@ -7,7 +7,7 @@ import functools
 import importlib
 import io
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from hloflow.spec import credentials
@@ -160,10 +160,19 @@ def _fill(reader: io.RawIOBase, buffer: memoryview, url: str) -> None:
 
 
 @contextmanager
-def create(url: str) -> Iterator[Writer]:
-    """A writer whose file appears, whole and durable, only when the block ends well."""
-    with explained("write", url), backend(url).create(url) as writer:
+def create(url: str, *, durable: bool = True) -> Iterator[Writer]:
+    """A writer whose file appears whole, and only when the block ends well.
+
+    Many files are faster made without `durable`, and then given to `sync` together.
+    """
+    with explained("write", url), backend(url).create(url, durable=durable) as writer:
         yield writer
+
+
+def sync(urls: Sequence[str]) -> None:
+    if urls:
+        with explained("write", urls[0]):
+            backend(urls[0]).sync(urls)
 
 
 def write_bytes(url: str, data: bytes) -> None:

@@ -306,7 +306,7 @@ class HubBackend(Backend):
             return _RangedReader(_Place.of(url), info.size)
         raise FileNotFoundError(errno.ENOENT, "it isn't on the hub, or the hub can't be reached")
 
-    def create(self, url: str) -> AbstractContextManager[Writer]:
+    def create(self, url: str, *, durable: bool = True) -> AbstractContextManager[Writer]:
         raise _read_only(url)
 
     def remove(self, url: str) -> None:

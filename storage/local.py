@@ -10,7 +10,7 @@ import shutil
 import stat
 import sys
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from hloflow.spec.sizes import MIB
@@ -34,7 +34,11 @@ class _DiskWriter:
         self._written += len(rest)
         while len(rest):
             rest = rest[os.write(self._descriptor, rest) :]
-        if _LIBC and self._written - self._flushed >= _WRITEBACK_BYTES:
+        if self._written - self._flushed >= _WRITEBACK_BYTES:
+            self.start_writeback()
+
+    def start_writeback(self) -> None:
+        if _LIBC and self._written > self._flushed:
             span = ctypes.c_int64(self._flushed), ctypes.c_int64(self._written - self._flushed)
             _LIBC.sync_file_range(self._descriptor, *span, _SYNC_FILE_RANGE_WRITE)
             self._flushed = self._written
@@ -73,19 +77,30 @@ class LocalBackend(Backend):
         return io.FileIO(url)
 
     @contextmanager
-    def create(self, url: str) -> Iterator[Writer]:
+    def create(self, url: str, *, durable: bool = True) -> Iterator[Writer]:
         folder = os.path.dirname(url) or "."
         os.makedirs(folder, exist_ok=True)
         partial = os.path.join(folder, f".{uuid.uuid4().hex}.partial")
         descriptor = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
         try:
-            yield _DiskWriter(descriptor)
-            os.fsync(descriptor)
+            yield (writer := _DiskWriter(descriptor))
+            writer.start_writeback()
+            if durable:
+                os.fsync(descriptor)
             os.replace(partial, url)
         finally:
             os.close(descriptor)
             self.remove(partial)
-        _sync_folder(folder)
+        if durable:
+            _sync_folder(folder)
+
+    def sync(self, urls: Sequence[str]) -> None:
+        for url in urls:
+            with open(url, "rb") as file:
+                os.fsync(file.fileno())
+        folders = {os.path.dirname(url) for url in urls}
+        for folder in folders | set(map(os.path.dirname, folders)):
+            _sync_folder(folder)
 
     def remove(self, url: str) -> None:
         with suppress(FileNotFoundError):

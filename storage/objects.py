@@ -198,7 +198,7 @@ class ObjectBackend(Backend):
         return _RangeReader(file)
 
     @contextmanager
-    def create(self, url: str) -> Iterator[Writer]:
+    def create(self, url: str, *, durable: bool = True) -> Iterator[Writer]:
         upload = _Upload(url)
         try:
             yield upload

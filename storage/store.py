@@ -102,15 +102,17 @@ class HashingWriter:
 
 
 @contextmanager
-def create_hashed(url: str) -> Iterator[HashingWriter]:
-    with files.create(url) as writer:
+def create_hashed(url: str, *, durable: bool = True) -> Iterator[HashingWriter]:
+    with files.create(url, durable=durable) as writer:
         yield HashingWriter(writer)
 
 
 def write_recorded(root: str, contents: Mapping[str, bytes]) -> dict[str, FileRecord]:
     """Write small files below `root`, and give their manifest entries."""
     for path, data in contents.items():
-        files.write_bytes(files.join(root, path), data)
+        with files.create(files.join(root, path), durable=False) as writer:
+            writer.write(data)
+    files.sync([files.join(root, path) for path in contents])
     return {
         path: FileRecord(size=len(data), digest=digests.digest(data))
         for path, data in contents.items()

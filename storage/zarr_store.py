@@ -132,7 +132,7 @@ class _Cursor:
 
 
 class _Files:
-    """Writes files one after another, while earlier ones are made durable in the background."""
+    """Writes files one after another, while earlier ones are closed, or uploaded, in the background."""
 
     def __init__(self, root: str, closer: ThreadPoolExecutor) -> None:
         self._root, self._closer = root, closer
@@ -141,7 +141,7 @@ class _Files:
 
     def write(self, path: str, pieces: Iterable[bytes | memoryview]) -> None:
         with ExitStack() as stack:
-            writer = stack.enter_context(create_hashed(files.join(self._root, path)))
+            writer = stack.enter_context(create_hashed(files.join(self._root, path), durable=False))
             for piece in pieces:
                 writer.write(piece)
             self.records[path] = writer.record
@@ -173,6 +173,7 @@ class ZarrStore(Store):
                 path, split = shard.paths[name], shard.splits.get(name)
                 weights[name] = _write_array(output, path, tensor, split, advance)
             output.wait()
+        files.sync([files.join(root, path) for path in output.records])
         return Written(weights=weights, files=output.records)
 
     def index(self, weights: Mapping[str, Weight]) -> dict[str, bytes]:

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from hloflow.spec.wiring import StagedFunction
 from hloflow.tasks.read.model import Function, Programs
 
+_HOST_CALL = re.compile(rb"xla_\w*python_\w+_callback|\b(?:send|recv|infeed|outfeed)(?=_v\d+\0)")
 _ACCELERATOR_KERNEL = re.compile(
     rb"tpu_custom_call|mosaic_gpu|triton_kernel_call|__gpu\$xla\.gpu\.triton"
 )
@@ -44,8 +45,11 @@ def survey(functions: Mapping[str, StagedFunction], portable: Mapping[str, bytes
             halves.add(widen.half_type(module))
             working = max(working, graph.working_bytes(module))
     # Bytecode keeps its strings as they are, the names of custom calls among them.
-    kernels = {k.decode() for p in portable.values() for k in _ACCELERATOR_KERNEL.findall(p)}
+    kernels, host_calls = (
+        tuple(sorted({name.decode() for p in portable.values() for name in pattern.findall(p)}))
+        for pattern in (_ACCELERATOR_KERNEL, _HOST_CALL)
+    )
     precision = min(filter(None, halves), default=None)  # bfloat16 sorts first, and is coarser.
     return Programs(
-        functions, portable, precision, working, tuple(sorted(kernels)), partitions, splits
+        functions, portable, precision, working, kernels, host_calls, partitions, splits
     )

@@ -73,6 +73,7 @@ def assemble(
             rtol=options.rtol,
             atol=options.atol,
         ),
+        host_calls=plan.programs.host_calls,
         notes=plan.notes,
         files=records,
     )
@@ -94,7 +95,7 @@ def publish(
             f"{job.source} changed while it was being converted",
             "Run the command again once it is fully written.",
         )
-    manifest = _with_verdict(draft.manifest, validated) if validated else draft.manifest
+    manifest = with_verdict(draft.manifest, validated) if validated else draft.manifest
     run = {
         "source": job.source,
         "source_fingerprint": fingerprint,
@@ -122,7 +123,7 @@ def publish(
     return manifest
 
 
-def _with_verdict(manifest: Manifest, validated: Validated) -> Manifest:
+def with_verdict(manifest: Manifest, validated: Validated) -> Manifest:
     report = validated.report
     ran = {
         target: all(

@@ -27,7 +27,7 @@ _READERS: tuple[tuple[Callable[[str], bool], str], ...] = (
 
 def read(job: Job, *, weightless: bool = False) -> Model:
     progress.report(progress.Progress("read"))
-    if files.scheme(job.source) == "hf" and not weightless and not job.options.scheduler:
+    if files.scheme(job.source) == "hf" and not weightless and job.options.local_cluster:
         from hloflow.storage import hub
 
         hub.download(job.source)  # Once, for all the workers of this machine.

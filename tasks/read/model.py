@@ -59,12 +59,6 @@ class Query:
     wide: bool
     """Compute in f32, on the shipped weights upcast; otherwise in the shipped precision."""
     probes: frozenset[str] = frozenset()
-    overrides: Arrays = field(default_factory=dict)
-    """Values to carry on from at these probes, once what was computed there is recorded.
-
-    This isolates each stage's own noise. A reference that can't intervene ignores them, and
-    its noise then includes that of earlier stages.
-    """
 
 
 class Reference(ABC):
@@ -115,6 +109,8 @@ class Programs:
     """The most that one stage's inner values take at once, in f32, if nothing is fused."""
     kernels: tuple[str, ...]
     """Custom calls that only an accelerator runs."""
+    host_calls: tuple[str, ...]
+    """Ops and custom calls that need a function on the host."""
     partitions: int
     """How many devices run each stage together."""
     splits: Mapping[str, tuple[tuple[int, ...] | None, ...]] = field(repr=False)

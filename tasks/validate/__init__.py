@@ -34,7 +34,9 @@ def take_reference(plan: Plan, workspace: Workspace) -> Answers | StoredValues:
             "Convert its own source instead, or pass --no-validate.",
         )
     programs, folder = plan.programs, workspace.state("scratch")
-    return _ask(plan.reference, programs.functions, programs.precision, plan.job, folder)
+    return _ask(
+        plan.reference, programs.functions, programs.precision, plan.weight_bytes, plan.job, folder
+    )
 
 
 def validate(draft: Bundle, answers: Answers | StoredValues, workspace: Workspace) -> Validated:
@@ -68,7 +70,8 @@ def validate_against(
             )
     rule = rule_for(manifest.validation, given.rtol, given.atol)
     with tempfile.TemporaryDirectory(prefix="hloflow-") as scratch:
-        answers = _ask(model.reference, manifest.functions, rule.precision, job, scratch)
+        size = sum(weight.nbytes for weight in manifest.weights.values())
+        answers = _ask(model.reference, manifest.functions, rule.precision, size, job, scratch)
         trial = Trial(bundle, rule, f"{scratch}.failed", False, target or "cpu", executables)
         return _judged(trial, answers).report
 
@@ -77,11 +80,12 @@ def _ask(
     reference: Reference,
     functions: Mapping[str, StagedFunction],
     precision: str | None,
+    weight_bytes: int,
     job: Job,
     folder: str,
 ) -> Answers:
     progress.report(progress.Progress("reference"))
-    arguments = reference, functions, precision is not None, job.options, folder
+    arguments = reference, functions, precision is not None, weight_bytes, job.options, folder
     answers = child.call(ask, *arguments, doing=f"running {job.source} for reference values")
     progress.report(progress.Progress("reference", finished=True))
     return answers
@@ -89,10 +93,8 @@ def _ask(
 
 def _judged(trial: Trial, answers: Answers | StoredValues) -> Validated:
     progress.report(progress.Progress("validate"))
-    if trial.target == "cpu":
-        validated = child.call(_check, trial, answers, doing="validating")
-    else:  # Children see only the CPU.
-        validated = _check(trial, answers)
+    elsewhere = trial.target != "cpu"
+    validated = child.call(_check, trial, answers, doing="validating", accelerators=elsewhere)
     report = validated.report
     if report.status == "failed":
         if report.reproducer:

@@ -11,11 +11,14 @@ from hloflow.runtime.reference_values import ReferenceValues
 from hloflow.spec import dtypes
 from hloflow.spec.errors import ValidationError
 from hloflow.spec.options import Options
+from hloflow.spec.sizes import GIB
 from hloflow.spec.wiring import StagedFunction
 from hloflow.storage import files
 from hloflow.storage.tensor_files import read_arrays, write_arrays
 from hloflow.tasks.read.model import Query, Reference
 from hloflow.tasks.validate.cases import USER, Case, make_cases
+
+_THOROUGH_BYTES = GIB
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,7 @@ def ask(
     reference: Reference,
     functions: Mapping[str, StagedFunction],
     half: bool,
+    weight_bytes: int,
     options: Options,
     folder: str,
 ) -> Answers:
@@ -52,11 +56,19 @@ def ask(
         outputs = {spec.name for spec in functions[case.function].outputs}
         return Query(case.function, case.inputs, wide, probes - outputs)
 
-    answers = reference.answer([query(c, wide) for wide in {half: 0, False: 0} for c in cases])
-    natives = answers[len(cases) :] or [{} for _ in cases]
+    # Each case as it ships costs four more passes over the weights, on top of two for its logic.
+    firsts = {case.function: case for case in reversed(cases)}
+    thorough = weight_bytes <= _THOROUGH_BYTES
+    as_shipped = [
+        c for c in cases if half and (thorough or c.name == USER or c is firsts[c.function])
+    ]
+    answers = reference.answer(
+        [*(query(c, half) for c in cases), *(query(c, False) for c in as_shipped)]
+    )
+    natives = dict(zip(map(id, as_shipped), answers[len(cases) :], strict=True))
     values = [
-        ReferenceValues(truth, native, case.expected)
-        for case, truth, native in zip(cases, answers, natives, strict=False)
+        ReferenceValues(truth, natives.get(id(case), {}), case.expected)
+        for case, truth in zip(cases, answers, strict=False)
     ]
     _refuse_only_nan(functions, cases, values)
     stored = []

@@ -39,13 +39,14 @@ def check_afresh(trial: Trial, answers: Answers) -> Validated:
     compared = [name for name in manifest.weights if name in answers.checksums]
     differing = [n for n in compared if manifest.weights[n].checksum != answers.checksums[n]]
     findings = Findings(weights_compared=len(compared), differing_weights=differing)
-    runs = [*manifest.functions, *(case.function for case, _ in cases)]
+    chained = [(case, values) for case, values in cases if values.native or not rule.precision]
+    runs = [*manifest.functions, *(case.function for case, _ in chained)]
     _announce(sum(len(manifest.functions[name].stages) for name in runs))
 
     checker = StageChecker(bundle, loaded, rule, findings)
     for name in manifest.functions:
         checker.check(name, [pair for pair in cases if pair[0].function == name], _advance)
-    for case, values in cases:
+    for case, values in chained:
         function = manifest.functions[case.function]
         wanted = {spec.name for spec in function.outputs if spec.dtype != TOKEN}
         if lacking := sorted(wanted - values.truth.keys() - values.native.keys()):
@@ -66,7 +67,7 @@ def check_afresh(trial: Trial, answers: Answers) -> Validated:
             write_reproducer(bundle, loaded, report, checker, cases, trial.failure_folder)
         )
     contents, stored = {}, []
-    for index, (case, values) in enumerate(cases if trial.is_draft else []):
+    for index, (case, values) in enumerate(chained if trial.is_draft else []):
         function = manifest.functions[case.function]
         sample = values.reduced(function.inputs, case.inputs, {s.name for s in function.outputs})
         paths = {part: f"reference/case{index}-{part}.npz" for part in ("inputs", "values")}

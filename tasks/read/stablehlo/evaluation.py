@@ -57,8 +57,8 @@ def _answer(
         return (tensor if index is None else tensor.rows(index, index + 1)).read()
 
     runs_whole = untouched is not None and not truth.rounded
-    whole = [q for q in asked if runs_whole and not q.overrides]
-    inner = [q for q in asked if not runs_whole or q.overrides or q.probes]
+    whole = asked if runs_whole else []
+    inner = [q for q in asked if not runs_whole or q.probes]
     found = {id(query): Arrays() for query in queries}
     for query, values in zip(inner, _piecewise(truth, inner, half, weight), strict=True):
         found[id(query)] = values
@@ -84,12 +84,10 @@ def _piecewise(
 ) -> list[Arrays]:
     if not queries:
         return []
-    overridden = {name for query in queries for name in query.overrides}
     wishes = pieces.Wishes(
         weights=[n for n, operand in enumerate(truth.arguments) if operand.kind == "weight"],
         loops=truth.loops,
-        watched=overridden.union(*(query.probes for query in queries)),
-        overridden=overridden,
+        watched={probe for query in queries for probe in query.probes},
         budget=reference.PIECE_BYTES,
     )
     with mlir.context():

@@ -100,7 +100,7 @@ class Evaluator:
         for step in program.steps:
             labels = {n: prefix + program.labels[n] for n in step.outputs if n in program.labels}
             if isinstance(step, Piece):
-                self._run_piece(step, labels)
+                self._run_piece(step)
             elif isinstance(step, Row):
                 self._take_row(step)
             else:
@@ -115,18 +115,16 @@ class Evaluator:
         for number, name in labels.items():
             if name in run.query.probes and (value := self._array(run.values[number])) is not None:
                 run.found[name] = value
-            if name in run.query.overrides:
-                run.values[number] = run.query.overrides[name]
 
     def _array(self, value: Held) -> Array | None:
         return self._read(value) if isinstance(value, Operand) else value
 
-    def _run_piece(self, piece: Piece, labels: Mapping[int, str]) -> None:
+    def _run_piece(self, piece: Piece) -> None:
         weights: dict[Operand, Array] = {}
         for run in self._runs:
             program = self._programs.get(piece.module, run.wide)
             arguments: list[Array | None] = []
-            for number, spec in zip(piece.inputs, program.arguments, strict=False):
+            for number, spec in zip(piece.inputs, program.arguments, strict=True):
                 value = run.values[number]
                 if isinstance(value, Operand):
                     # Wide runs come last, so each weight's f32 copy can take its place.
@@ -135,9 +133,6 @@ class Evaluator:
                     )
                     value = weights[value]
                 arguments.append(value)
-            for number in piece.overridable:
-                override = run.query.overrides.get(labels[number])
-                arguments += [np.array(override is not None), override]
             run.values.update(zip(piece.outputs, program(arguments), strict=True))
 
     def _take_row(self, row: Row) -> None:

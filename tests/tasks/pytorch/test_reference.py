@@ -40,21 +40,14 @@ def test_probes_are_transformers_hidden_states_bit_for_bit(clean_llama, export_c
     np.testing.assert_array_equal(answer["logits"], plain.logits)
 
 
-def test_an_override_is_recorded_before_it_acts_and_only_in_its_query(clean_llama, export_cache):
+def test_queries_that_share_a_pass_get_their_own_answers(clean_llama, export_cache):
     model = read_model(clean_llama, export_cache)
-    one, other = example_inputs(model, 0), example_inputs(model, 1)
-    alone, other_alone = ask(model, one, wide=True), ask(model, other, wide=True)
-    probes = frozenset({FIRST, SECOND})
-    steered, untouched = model.reference.answer(
-        [
-            Query("forward", one, True, probes, {FIRST: other_alone[FIRST]}),
-            Query("forward", one, True, probes),
-        ]
-    )
-    assert steered.keys() == {FIRST, SECOND, "logits"}
-    assert worst_token(steered[FIRST], alone[FIRST]) < 1e-5
-    assert worst_token(steered[SECOND], other_alone[SECOND]) < 1e-5
-    assert worst_token(untouched["logits"], alone["logits"]) < 1e-5
+    cases, probes = [example_inputs(model, seed) for seed in (0, 1)], frozenset({FIRST, SECOND})
+    together = model.reference.answer([Query("forward", case, True, probes) for case in cases])
+    for case, answer in zip(cases, together, strict=True):
+        alone = ask(model, case, wide=True)
+        assert answer.keys() == {FIRST, SECOND, "logits"}
+        assert all(worst_token(value, alone[name]) < 1e-5 for name, value in answer.items())
 
 
 def test_weights_worked_through_in_blocks_give_the_same(tmp_path, export_cache, monkeypatch):

@@ -132,15 +132,15 @@ def test_function_that_reads_bits_has_no_wide_answer(tmp_path: Path) -> None:
     assert read_model(path).reference.answer([Query("main", {"x": x}, wide=True)]) == [{}]
 
 
-def test_reference_carries_on_from_an_override(tmp_path: Path) -> None:
+def test_reference_reports_a_value_from_inside_a_loop(tmp_path: Path) -> None:
     model = read_model(exports.write_module(tmp_path / "m", LOOPS["scan"], X, kind="text"))
     third = jax.lax.scan(step, X, STACK[:3])[0]
     values = every_value(model, x=X).items()
     (probe,) = (p for p, v in values if v.shape == X.shape and np.allclose(v, third, atol=1e-6))
-    query = Query("main", {"x": X}, False, frozenset([probe]), {probe: X})
+    query = Query("main", {"x": X}, False, frozenset([probe]))
     (answer,) = model.reference.answer([query])
     np.testing.assert_allclose(answer[probe], third, atol=1e-5)
-    np.testing.assert_allclose(answer["out0"], jax.lax.scan(step, X, STACK[3:])[0], atol=1e-5)
+    np.testing.assert_allclose(answer["out0"], jax.lax.scan(step, X, STACK)[0], atol=1e-5)
 
 
 @pytest.mark.parametrize("scanned", [False, True])

@@ -134,13 +134,9 @@ def _run(model: Module, layers: Sequence[str], queries: Sequence[Query]) -> list
         return list(value.chunk(len(queries)))
 
     def tap(probe: str, value: Tensor) -> Tensor:
-        if any(probe in query.overrides for query in queries):
-            value = value.clone()
         for query, found, share in zip(queries, answers, shares(value), strict=True):
             if probe in query.probes:
                 found[probe] = to_numpy(share.clone())
-            if probe in query.overrides:
-                share.copy_(to_torch(query.overrides[probe]))
         return value
 
     with _in_f32(model) if wide else nullcontext(), tapped(model, layers, tap), _Streaming():

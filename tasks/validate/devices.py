@@ -1,0 +1,105 @@
+"""Validation on a real GPU or TPU, by a worker that has one."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from hloflow.runtime.targets import CPU, Target, find_targets
+from hloflow.spec.errors import DoesNotFitError, HloflowError, InputError, ValidationError
+from hloflow.spec.manifest import PASSED
+from hloflow.spec.options import Options
+from hloflow.spec.report import Report
+from hloflow.storage.bundle import Bundle
+from hloflow.tasks import child
+from hloflow.tasks.publish import with_verdict
+from hloflow.tasks.validate.trial import Validated
+
+_DEVICE_FILES = ("/dev/nvidiactl", "/dev/dxg", "/dev/accel0", "/dev/vfio/0")
+_PROBE_SECONDS = 120
+
+logger = logging.getLogger("hloflow")
+
+
+def accelerators(options: Options) -> tuple[Target, ...]:
+    """The job's targets that only a device of their own can validate."""
+    targets = () if options.no_validate else find_targets(options.target)
+    return tuple(target for target in targets if target != CPU)
+
+
+@functools.cache
+def devices_here(target: Target) -> int:
+    """How many of the target's devices JAX can use on this machine."""
+    if not any(map(os.path.exists, _DEVICE_FILES)):
+        return 0
+    try:
+        doing = f"looking for {target.name}"
+        return child.call(_count, target, doing=doing, timeout=_PROBE_SECONDS, accelerators=True)
+    except (HloflowError, child.ChildFailure) as error:
+        logger.warning("this worker's devices aren't used: %s", error)
+        return 0
+
+
+def _count(target: Target) -> int:
+    from hloflow.runtime import xla
+
+    return len(xla.devices_of(target))
+
+
+def choose_devices(options: Options, needed: int, offered: Mapping[str, int]) -> dict[str, int]:
+    """The targets that some worker has `needed` devices of, and how many that worker has."""
+    if options.require_device and options.no_validate:
+        raise InputError("--require-device validates, and --no-validate doesn't", "Pass only one.")
+    wanted = [target.name for target in accelerators(options)]
+    chosen = {name: offered[name] for name in wanted if offered.get(name, 0) >= needed}
+    if options.require_device and (lacking := [name for name in wanted if name not in chosen]):
+        amount = "a device" if needed == 1 else f"{needed} devices"
+        raise DoesNotFitError(
+            f"no worker has {amount} of {' or '.join(lacking)} that JAX can use",
+            "Add a worker that has, or leave --require-device out to publish it compiled, not run.",
+        )
+    return chosen
+
+
+def validate_on_device(draft: Bundle, validated: Validated, target: str) -> Report:
+    """Run the target's stored executables on its device, against the source's values."""
+    checkable = Bundle(draft.root, with_verdict(draft.manifest, validated))
+    return against_stored(checkable, target)
+
+
+def against_stored(
+    bundle: Bundle, target: str, rtol: float | None = None, atol: float | None = None
+) -> Report:
+    doing, elsewhere = f"validating on {target}", target != CPU.name
+    return child.call(_check, bundle, target, rtol, atol, doing=doing, accelerators=elsewhere)
+
+
+def _check(bundle: Bundle, target: str, rtol: float | None, atol: float | None) -> Report:
+    from hloflow.runtime.chain_check import validate_stored
+
+    return validate_stored(bundle, rtol, atol, target, True)
+
+
+def with_devices(
+    draft: Bundle, validated: Validated, reports: Sequence[Report], options: Options
+) -> Validated:
+    """One validation that includes what ran on devices. It holds the job to --require-device."""
+    every = (validated.report, *reports)
+    ran = tuple(sorted({path for report in every for path in report.executables_run}))
+    compared = tuple(
+        each.model_copy(update={"case": f"{each.case} ({report.target})"})
+        for report in reports
+        for each in report.comparisons
+    )
+    more = {"executables_run": ran, "comparisons": validated.report.comparisons + compared}
+    validated = replace(validated, report=validated.report.model_copy(update=more))
+    statuses = with_verdict(draft.manifest, validated).validation.targets
+    if options.require_device and (unrun := [t for t in statuses if statuses[t] != PASSED]):
+        raise ValidationError(
+            f"the stored executables for {unrun[0]} didn't run on its device",
+            "They were built with other versions than that worker has. Install the same on all.",
+        )
+    return validated

@@ -1,0 +1,28 @@
+"""Validating bundles that are already published, as a schedule does."""
+
+from __future__ import annotations
+
+from hloflow.spec.errors import InputError
+from hloflow.spec.options import Options
+from hloflow.spec.report import Report
+from hloflow.storage.bundle import Bundle, is_bundle
+from hloflow.tasks.batch import globs
+from hloflow.tasks.validate import validate_against
+from hloflow.tasks.validate.devices import against_stored
+
+
+def find_bundles(pattern: str) -> list[str]:
+    if not globs.is_glob(pattern, "."):
+        return [Bundle.open(pattern).root]
+    if found := list(filter(is_bundle, globs.matches(pattern, "."))):
+        return found
+    raise InputError(f"no bundle matches {pattern}", "Check the pattern.")
+
+
+def validate_published(url: str, against: str | None, target: str, given: Options) -> Report:
+    """Check a bundle's files against its manifest, and then its numbers."""
+    bundle = Bundle.open(url)
+    bundle.verify()
+    if against:
+        return validate_against(bundle, against, given, target)
+    return against_stored(bundle, target, given.rtol, given.atol)

@@ -52,7 +52,7 @@ def convert(
 
 def _summary_lines(summary: Summary, elapsed: float, peak: int) -> list[str]:
     dest, validation = short_path(summary.dest), summary.validation
-    verdict = validation.status
+    verdict: str = validation.status
     if summary.worst_share is not None:
         verdict += f"; the worst error is {summary.worst_share:.0%} of its bound"
     rows = [

@@ -73,7 +73,7 @@ def cut(
             part = _module_of(piece, graph, parsed)
             if partitions > 1:
                 shardings.set_partitions(part, partitions)
-                shardings.close_edges(part)
+                shardings.close_edges(part, {})
             program = mlir.to_portable(part)
             key = digests.digest(program)[:32]
             programs[key] = program

@@ -95,7 +95,17 @@ def _sharding(value: Value, axis: int | None, mesh: str = _MESH) -> ir.Attribute
     return ir.Attribute.parse(f'#sdy.sharding<@"{mesh}", [{dimensions}]>')
 
 
-def close_edges(module: Module, axes: Mapping[int, int] | None = None) -> None:
+def _constraint(argument: Value) -> ir.Attribute | None:
+    """What every use of an argument constrains it to: how an export splits a constant."""
+    users = [use.owner.operation for use in argument.uses]
+    if users and all(op.name in _CONSTRAINTS for op in users):
+        asked = {str(op.attributes["sharding"]) for op in users}
+        if len(asked) == 1:
+            return ir.Attribute.parse(re.sub(r"(, )?\?\}", "}", asked.pop()))
+    return None
+
+
+def close_edges(module: Module, axes: Mapping[int, int]) -> None:
     """Split the arguments in `axes`, and keep whole whatever else is unannotated.
 
     Left open, Shardy would choose their splits, and the manifest couldn't state them.
@@ -111,7 +121,7 @@ def close_edges(module: Module, axes: Mapping[int, int] | None = None) -> None:
     editing.refresh_signature(
         main,
         [
-            {_SHARDY: _sharding(value, (axes or {}).get(position), mesh), **notes}
+            {_SHARDY: _constraint(value) or _sharding(value, axes.get(position), mesh), **notes}
             for position, (value, notes) in enumerate(taken)
         ],
         [{_SHARDY: _sharding(value, None, mesh), **notes} for value, notes in made],

@@ -123,7 +123,7 @@ TARGETS = {
     for target in (
         CPU,
         # A TPU's memory is libtpu's own limit, rounded down to a MiB.
-        Target("tpu:v4", "tpu", ("TPU v4",), 31_229 * MIB, tpus.V4),
+        Target("tpu:v4", "tpu", ("TPU v4",), 31_484 * MIB, tpus.V4),
         Target("tpu:v5e", "tpu", ("TPU v5 lite", "TPU v5e"), 16_125 * MIB, tpus.V5E),
         Target("tpu:v5p", "tpu", ("TPU v5", "TPU v5p"), 98_040 * MIB, tpus.V5P),
         Target("tpu:v6e", "tpu", ("TPU v6 lite", "TPU v6e"), 31_995 * MIB, tpus.V6E),
@@ -163,7 +163,9 @@ def find_target(name: str) -> Target:
 
 def target_in(manifest: Manifest, name: str) -> Target:
     """`find_target`, for a name that may be one of the GPUs that a bundle describes."""
-    return find_target(f"cuda:{manifest.gpus[name]}" if name in manifest.gpus else name)
+    if name in manifest.gpus:
+        return _described(manifest.gpus[name], f"the manifest's {name}")
+    return find_target(name)
 
 
 def find_targets(names: list[str]) -> tuple[Target, ...]:

@@ -134,6 +134,11 @@ def compile_errors(target: Target, what: str) -> Iterator[None]:
                 f"{what} doesn't fit on {target.name}: {cause}",
                 "Split it with --tensor-parallel or --stages, or lower --batch or --seq-len.",
             ) from None
+        if "GpuTargetConfigProto" in cause:
+            raise InputError(
+                f"XLA can't read the description of {target.name}",
+                "It must be a GpuTargetConfigProto as text, with only fields that this XLA knows.",
+            ) from None
         if lacking := _UNKNOWN_CALL.search(text):
             raise InputError(
                 f"{what} has the custom call {lacking[1]}, which {target.name} lacks",

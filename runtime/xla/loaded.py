@@ -53,7 +53,7 @@ class Loaded:
                 with jax.enable_x64(True):
                     return jax.device_put(array, sharding)
         whole = np.asarray(array)
-        return self.place_parts(position, whole.shape, lambda index: whole[(*index, ...)])
+        return self.place_parts(position, whole.shape, lambda index: np.asarray(whole[index]))
 
     def place_parts(
         self, position: int, shape: tuple[int, ...], read: Callable[[Index], Array]

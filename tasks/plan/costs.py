@@ -61,7 +61,7 @@ def _costs(
                 values[operand.kind, operand.name] = sizes[operand.kind, operand.name] // parts
         argument_bytes = sum(held.values()) + sum(values.values())
         values.update({("value", spec.name): _size(spec) for spec in stage.outputs})
-        state = {key: size for key, size in values.items() if key in lasting}
+        state: dict[Hashable, int] = {key: size for key, size in values.items() if key in lasting}
         passing = sum(values.values()) - sum(state.values())
         costs.append(Cost(stage.name, stage.program, held, state, argument_bytes, passing))
     return costs

@@ -68,6 +68,8 @@ class _Planner:
         self._limited = [target for target in self._targets if target.memory_bytes]
         self._variants: dict[int, _Variant] = {}
         self._compiled: set[tuple[str, str]] = set()
+        self._overfull: DoesNotFitError | None = None
+        """The compiler's word on the last stage that no single group could hold."""
 
     def spread(self, measure: bool) -> Spread:
         asked, own = self._job.options, self._programs.partitions
@@ -162,7 +164,8 @@ class _Planner:
             raise self._refusal(layout, where, target)
         largest = max(stages, key=lambda cost: cost.argument_bytes)
         if capacity and largest.argument_bytes > capacity:
-            raise self._stage_refusal(largest, layout, target)
+            overfull = target.overfull(f"the stage {largest.name}", largest.argument_bytes)
+            raise _advised(overfull, *self._advice(layout))
         fit = self._estimated(layout, target)
         if measure or (resident and not fit.fits and target.installed):
             try:
@@ -170,8 +173,7 @@ class _Planner:
             except DoesNotFitError as error:
                 if type(error) is not DoesNotFitError:  # The compiler was killed.
                     raise
-                fix, details = self._advice(layout)
-                raise DoesNotFitError(str(error), fix, **error.details, **details) from None
+                raise _advised(error, *self._advice(layout)) from None
         if resident and not fit.fits:
             raise self._refusal(layout, where, target)
         return fit
@@ -216,6 +218,7 @@ class _Planner:
             except DoesNotFitError as error:
                 if type(error) is not DoesNotFitError:
                     raise
+                self._overfull = error
                 too_large.add(layout.tensor_parallel)
         return None
 
@@ -239,6 +242,8 @@ class _Planner:
         variant = self._variant(layout.tensor_parallel)
         load = self._fit(layout, target, variant.figures.get(target.name, 0)).fullest
         capacity = target.memory_bytes or 0
+        if self._overfull and load.total_bytes <= capacity:
+            return _advised(self._overfull, fix, details)
         return DoesNotFitError(
             f"the model doesn't fit on {where}: a device needs {format_size(load.total_bytes)} "
             f"({format_size(load.weight_bytes)} of it weights), and {target.name} has "
@@ -251,10 +256,9 @@ class _Planner:
             **details,
         )
 
-    def _stage_refusal(self, stage: Cost, layout: Layout, target: Target) -> DoesNotFitError:
-        fix, details = self._advice(layout)
-        error = target.overfull(f"the stage {stage.name}", stage.argument_bytes)
-        return DoesNotFitError(str(error), fix, **error.details, **details)
+
+def _advised(error: DoesNotFitError, fix: str, details: dict[str, object]) -> DoesNotFitError:
+    return DoesNotFitError(str(error).partition("\n")[0], fix, **error.details, **details)
 
 
 def _warnings(fit: Fit, layout: Layout) -> Iterator[str]:

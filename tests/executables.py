@@ -1,0 +1,56 @@
+"""Looking inside executables: their collectives, and the architectures of their cubins."""
+
+import collections
+import re
+import struct
+
+_RIEGELI_SIGNATURE = bytes.fromhex("83af70d10d884a3f")
+_CUDA_MACHINE = 190
+
+
+def collectives(hlo):
+    names = "all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter"
+    return dict(collections.Counter(re.findall(rf" ({names})(?:-start)?\(", hlo)))
+
+
+def _varint(data, at):
+    value = shift = 0
+    while True:
+        value |= (data[at] & 0x7F) << shift
+        at, shift = at + 1, shift + 7
+        if data[at - 1] < 0x80:
+            return value, at
+
+
+def _unsnappy(data):
+    size, at = _varint(data, 0)
+    out = bytearray()
+    while len(out) < size:
+        kind, high = data[at] & 3, data[at] >> 2
+        extra = (max(high - 59, 0), 1, 2, 4)[kind]
+        number = int.from_bytes(data[at + 1 : at + 1 + extra], "little")
+        at += 1 + extra
+        if kind == 0:
+            length = (number if extra else high) + 1
+            out += data[at : at + length]
+            at += length
+        else:
+            length, back = (
+                ((high & 7) + 4, high >> 3 << 8 | number) if kind == 1 else (high + 1, number)
+            )
+            for _ in range(length):
+                out.append(out[-back])
+    return bytes(out)
+
+
+def architectures(executable):
+    """For one under 64 KiB, which is a single snappy-compressed chunk of a riegeli file."""
+    chunk = executable[executable.index(_RIEGELI_SIGNATURE) + 64 + 40 :]
+    sizes, at = _varint(chunk, 1)
+    records = _unsnappy(chunk[_varint(chunk, at + sizes)[1] :])
+    found = set()
+    for start in (match.start() for match in re.finditer(b"\x7fELF", records)):
+        abi, machine, flags = struct.unpack_from("<8xB9xH28xI", records, start)
+        if machine == _CUDA_MACHINE:
+            found.add(f"sm_{(flags >> 8 if abi >= 8 else flags) & 0xFF}")
+    return found

@@ -16,7 +16,7 @@ test: .venv/has-test .venv/has-compilers
 test-all: setup
 	$(PYTEST)
 
-setup: .venv/has-test .venv/has-compilers .venv/has-lint .venv/has-all
+setup: .venv/has-test .venv/has-compilers .venv/has-lint .venv/has-all .venv/has-slow
 
 lint: .venv/has-test .venv/has-lint
 	$(BIN)/ruff check .

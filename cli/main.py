@@ -34,6 +34,7 @@ for _command in (
     bundles.verify,
     bundles.validate,
     operating.batch,
+    operating.serve,
     hardware.targets,
     auditing.diff,
     auditing.reproduce,

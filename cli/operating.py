@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import sys
 import time
 from collections import Counter
 from typing import Annotated, Any
@@ -51,3 +53,37 @@ def _table(outcomes: list[dict[str, Any]]) -> list[str]:
     tally = Counter(outcome["status"] for outcome in outcomes)
     total = ", ".join(f"{number} {status}" for status, number in tally.items())
     return [*columns([("status", "source", "dest", "time", ""), *rows], indent=""), total]
+
+
+@with_options("memory_limit", *CLUSTER_OPTIONS)
+def serve(
+    options: Options,
+    jobs: Annotated[
+        str | None, typer.Argument(metavar="[JOBS.toml]", help="Jobs, and their schedules.")
+    ] = None,
+    port: Annotated[
+        int,
+        typer.Option(
+            metavar="N",
+            min=0,
+            max=65535,
+            help="Of the local server, unless PREFECT_API_URL is set.",
+        ),
+    ] = 4200,
+    name: Annotated[
+        str | None,
+        typer.Option("--name", metavar="NAME", help="Of the deployments. By default, the file's."),
+    ] = None,
+    json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Register the convert, batch and validate deployments, and run them until interrupted."""
+    from hloflow.flows import serving
+
+    def ready(found: serving.Serving) -> None:
+        rows = ((each, "; ".join(at) or "on request") for each, at in found.deployments.items())
+        title = f"Serving at {found.ui_url}"
+        emit(json, dataclasses.asdict(found), [title, *columns(rows), "Ctrl-C stops it."])
+        sys.stdout.flush()
+
+    serving.serve(jobs, name, port, options, ready)

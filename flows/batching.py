@@ -6,25 +6,34 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 
-from prefect import flow
-
+from hloflow.flows import showing
+from hloflow.flows.connection import connect
 from hloflow.flows.conversion import convert
-from hloflow.flows.dispatch import connect
+from hloflow.flows.declaring import Location, flow, scrub_stored_parameters
 from hloflow.spec.options import Options
 from hloflow.tasks import progress
 from hloflow.tasks.batch import Entry, expand, folder_of, read_job_file, settle
 from hloflow.tasks.batch.outcomes import Outcome, require_success
+from hloflow.tasks.publish import markdown
 
 
-@flow(name="batch", persist_result=False)
-def batch(jobs: str, overrides: Options = Options()) -> list[Outcome]:  # noqa: B008
-    """Run the jobs of a job file, but for those that are up to date or still being written."""
+@flow("batch", "jobs")
+def batch(jobs: Location, overrides: Options = Options()) -> list[Outcome]:  # noqa: B008
+    """Run the jobs of a job file, but for those that are up to date or still being written.
+
+    Args:
+        jobs: A job file's path or URL.
+        overrides: Options that win over the file's, where they differ from their defaults.
+    """
+    scrub_stored_parameters()
     job_file = read_job_file(jobs, overrides.model_dump(exclude_defaults=True))
     entries = expand(job_file, folder_of(jobs))
     settled = list(map(settle, entries))
     pending = [entry for entry, outcome in zip(entries, settled, strict=True) if not outcome]
-    converted = iter(_side_by_side(pending, job_file.cluster) if pending else ())
+    with showing.progress_bars():
+        converted = iter(_side_by_side(pending, job_file.cluster) if pending else ())
     outcomes = [outcome or next(converted) for outcome in settled]
+    showing.artifact("jobs", jobs, markdown.of_batch, outcomes)
     require_success(outcomes)
     return outcomes
 

@@ -8,19 +8,25 @@ import os
 import signal
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from importlib.machinery import ModuleSpec
+from importlib.util import find_spec
 from typing import Any
 
 import dask
 import distributed
 
+from hloflow.flows import cluster_class
+from hloflow.runtime.targets import Target
+from hloflow.spec import credentials
+from hloflow.spec.errors import InputError
 from hloflow.spec.options import Options
 from hloflow.tasks.child import VERBOSE_VARIABLE
 from hloflow.tasks.memory import local_workers, total_bytes
 from hloflow.tasks.plan.projection import WORKER_BYTES
+from hloflow.tasks.validate.devices import devices_here
 
 MEMORY = "hloflow-memory"
 """A Dask resource: the bytes that a worker has for its tasks."""
@@ -28,7 +34,9 @@ MEMORY = "hloflow-memory"
 PROCESSES = "hloflow-processes"
 """A Dask resource: how many child processes a worker may keep busy. Each uses every core."""
 
-_running: ContextVar[str | None] = ContextVar("scheduler", default=None)
+_running: ContextVar[Any] = ContextVar("cluster", default=None)
+
+_DASHBOARD_ROUTES = ["distributed.http.statics", "distributed.http.scheduler.info"]
 
 _LOCAL_CONFIG = {
     # Dask would limit each worker, and so its children, to one thread for linear algebra.
@@ -59,16 +67,59 @@ class Resources(distributed.WorkerPlugin):  # type: ignore[misc]
         await worker.set_resources(**amounts)
 
 
+async def advertise_devices(targets: Sequence[Target], dask_worker: Any) -> dict[str, int]:
+    """Runs in a worker: each target that it has devices of becomes a resource of that name."""
+    for target in targets:
+        known = dask_worker.state.total_resources
+        if target.name not in known and (count := await asyncio.to_thread(devices_here, target)):
+            await dask_worker.set_resources(**{target.name: count})
+    return {t.name: int(dask_worker.state.total_resources.get(t.name, 0)) for t in targets}
+
+
 @contextmanager
-def scheduler(options: Options) -> Iterator[str]:
+def scheduler(options: Options, *, dashboard: bool = False) -> Iterator[str]:
     """A scheduler's address. Nested calls share one cluster."""
-    if address := options.scheduler or _running.get():
-        yield address
+    cluster_class.cluster_arguments(options)
+    if options.scheduler and credentials.in_url(options.scheduler):
+        raise InputError(f"{options.scheduler} holds credentials", "Dask authenticates with TLS.")
+    if options.scheduler or _running.get():
+        yield options.scheduler or _running.get().scheduler_address
         return
-    verbose = bool(os.environ.get(VERBOSE_VARIABLE))
+    name = options.cluster_class
     with (
         _main_not_rerun(),
-        dask.config.set(_LOCAL_CONFIG),
+        cluster_class.started(name, options) if name else _local(options, dashboard) as cluster,
+    ):
+        token = _running.set(cluster)
+        try:
+            yield cluster.scheduler_address
+        finally:
+            _running.reset(token)
+
+
+def how_to_connect(address: str) -> dict[str, Any]:
+    """A cluster that we started may have keys or a forwarded port that its address doesn't tell."""
+    ours = _running.get()
+    return {"cluster": ours} if ours and ours.scheduler_address == address else {"address": address}
+
+
+def dashboard_link(client: Any) -> str | None:
+    """None where the scheduler serves no dashboard, as without the package bokeh."""
+
+    def has_pages(dask_scheduler: Any) -> bool:
+        served = getattr(getattr(dask_scheduler, "http_application", None), "applications", ())
+        return any(type(each).__module__.startswith("bokeh") for each in served)
+
+    return str(client.dashboard_link) if client.run_on_scheduler(has_pages) else None
+
+
+@contextmanager
+def _local(options: Options, dashboard: bool) -> Iterator[Any]:
+    verbose = bool(os.environ.get(VERBOSE_VARIABLE))
+    dashboard = dashboard and find_spec("bokeh") is not None
+    pages = {"distributed.scheduler.http.routes": _DASHBOARD_ROUTES} if dashboard else {}
+    with (
+        dask.config.set({**_LOCAL_CONFIG, **pages}),
         tempfile.TemporaryDirectory(prefix="hloflow-dask-") as folder,
         distributed.LocalCluster(
             n_workers=local_workers(options)[0],
@@ -76,17 +127,13 @@ def scheduler(options: Options) -> Iterator[str]:
             memory_limit=0,  # Dask would count mapped files; the plan does the accounting.
             host="127.0.0.1",
             dashboard_address="127.0.0.1:0",
-            scheduler_kwargs={"dashboard": False},
+            scheduler_kwargs={"dashboard": dashboard},
             local_directory=folder,
             preload=[__name__],
             silence_logs=logging.INFO if verbose else logging.CRITICAL,
         ) as cluster,
     ):
-        token = _running.set(cluster.scheduler_address)
-        try:
-            yield cluster.scheduler_address
-        finally:
-            _running.reset(token)
+        yield cluster
 
 
 def dask_setup(worker: Any) -> None:

@@ -2,36 +2,52 @@
 
 from __future__ import annotations
 
-from prefect import flow
-
-from hloflow.flows import steps
-from hloflow.flows.dispatch import Workers, connect
+from hloflow.flows import showing, steps
+from hloflow.flows.connection import connect
+from hloflow.flows.declaring import Location, flow, scrub_stored_parameters
+from hloflow.flows.dispatch import Workers
 from hloflow.spec.options import Options
 from hloflow.spec.report import Summary
 from hloflow.storage import files
-from hloflow.storage.bundle import is_bundle
+from hloflow.storage.bundle import Bundle, is_bundle
 from hloflow.tasks import progress
 from hloflow.tasks.job import Job
 from hloflow.tasks.plan import announce
 from hloflow.tasks.plan.plan import Plan
-from hloflow.tasks.publish import assemble, publish, summarise
+from hloflow.tasks.publish import assemble, markdown, publish, summarise
 from hloflow.tasks.publish.freshness import done_by_fingerprint
 from hloflow.tasks.publish.provenance import source_groups
+from hloflow.tasks.validate.devices import accelerators, choose_devices, with_devices
+from hloflow.tasks.validate.trial import Validated
 from hloflow.tasks.workspace import claim
 
 
-@flow(name="convert", persist_result=False)
-def convert(source: str, dest: str, options: Options = Options()) -> Summary:  # noqa: B008
-    """Turn a checkpoint, a StableHLO export or a bundle into a validated bundle at `dest`."""
+@flow("convert", "source", "dest")
+def convert(source: Location, dest: Location, options: Options = Options()) -> Summary:  # noqa: B008
+    """Turn a checkpoint, a StableHLO export or a bundle into a validated bundle.
+
+    Args:
+        source: A StableHLO export, a Hugging Face folder or hub name, or a bundle.
+        dest: The bundle's folder or URL.
+        options: How to convert.
+    """
+    scrub_stored_parameters()
     job, dest = Job.prepare(source, options), files.destination(dest)
     if done := done_by_fingerprint(job, dest):
         return done
     fingerprint = job.fingerprint(dest)
-    with progress.timed() as timeline, connect(job.options) as workers:
+    with (
+        showing.failed_validation(dest, job.source),
+        showing.progress_bars(),
+        progress.timed() as timeline,
+        connect(job.options) as workers,
+    ):
+        workers.require_reach(job.locations, dest)
         model = workers.call(steps.read, job.source, job)
         plan = workers.call(steps.make_plan, job.source, model, job)
         if is_bundle(dest) and (done := workers.call(steps.compare_with_dest, dest, plan, dest)):
             return done
+        showing.artifact("plan", dest, markdown.of_plan, plan)
         plan.projection.require_memory(workers.memory_limit)
         return _build(plan, dest, workers, fingerprint, timeline)
 
@@ -40,6 +56,8 @@ def _build(
     plan: Plan, dest: str, workers: Workers, fingerprint: str, timeline: progress.Timeline
 ) -> Summary:
     job, memory = plan.job, plan.projection.task_bytes
+    offered = workers.devices(accelerators(job.options))
+    devices = choose_devices(job.options, plan.layout.tensor_parallel, offered)
     with claim(dest, plan) as workspace:
         announce(plan)
         # The reference is the longest task that needs nothing else, so it goes first.
@@ -90,6 +108,22 @@ def _build(
             validated = workers.call(
                 steps.validate_draft, dest, draft, *answers, workspace, memory=memory["validate"]
             )
+            validated = _on_devices(plan, draft, validated, workers, devices)
+            showing.artifact("validation", dest, markdown.of_report, validated.report)
         manifest = publish(job, workspace, draft, validated, fingerprint, timeline.seconds, sources)
     summary = summarise(dest, manifest, shards, built, validated)
     return summary.model_copy(update={"seconds": timeline.seconds})
+
+
+def _on_devices(
+    plan: Plan, draft: Bundle, validated: Validated, workers: Workers, devices: dict[str, int]
+) -> Validated:
+    """Each task takes all of its worker's devices, so that no other runs on them meanwhile."""
+    memory = plan.projection.task_bytes["validate"]
+    running = [
+        workers.submit(
+            steps.validate_on_device, name, draft, validated, name, memory=memory, devices={name: n}
+        )
+        for name, n in devices.items()
+    ]
+    return with_devices(draft, validated, workers.gather(running)[0], plan.job.options)

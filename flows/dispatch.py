@@ -8,27 +8,25 @@ import time
 import uuid
 import weakref
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from contextvars import ContextVar
-from dataclasses import astuple, dataclass, field, replace
+from dataclasses import astuple, dataclass, field
 from typing import Any
 
 import distributed
-from prefect import Task, get_client, settings
-from prefect_dask import DaskTaskRunner
+from prefect import State, Task
 
-from hloflow.flows import cluster
-from hloflow.spec.errors import DoesNotFitError, InputError
-from hloflow.spec.options import Options
+from hloflow.flows import cluster, survey
+from hloflow.flows.declaring import short
+from hloflow.runtime.targets import Target
+from hloflow.spec.errors import DoesNotFitError, TransientStorageError
 from hloflow.tasks import child, progress
-from hloflow.tasks.memory import local_workers
-from hloflow.tasks.plan.projection import WORKER_BYTES, idle_child_bytes
+from hloflow.tasks.plan.projection import idle_child_bytes
 
-_WAIT_FOR_WORKERS_SECONDS = 120
+WORTH_RETRYING = (TransientStorageError, child.ChildKilledError)
+RETRY_SECONDS = (1.0, 4.0, 16.0)
+
 _MOST_JOBS_AT_ONCE = 32
-
-_connected: ContextVar[Workers | None] = ContextVar("workers", default=None)
 
 # In each worker, by run.
 _active: Counter[str] = Counter()
@@ -77,6 +75,10 @@ class Workers:
     run: str
     memory_limit: int
     """Of the largest worker."""
+    local: bool
+    """Whether we started them on this machine."""
+    tracked: bool
+    """Whether they reach the Prefect server, so that each task is a run there."""
     # The runs of a batch share these two.
     halted: threading.Event = field(default_factory=threading.Event)
     futures: weakref.WeakValueDictionary[str, Any] = field(
@@ -91,20 +93,36 @@ class Workers:
         memory: int = 0,
         in_child: bool = True,
         priority: int = 0,
+        devices: Mapping[str, int] | None = None,
     ) -> Any:
         if self.halted.is_set():
             raise StoppedError
-        call = Call(self.run, label, arguments, idle_child_bytes(self.memory_limit))
-        future = self.client.submit(
-            task,
-            parameters={"call": call},
-            return_type="state",
-            key=f"{task.name}-{uuid.uuid4().hex}",
-            resources={cluster.MEMORY: memory, **({cluster.PROCESSES: 1} if in_child else {})},
-            priority=priority,
-        )
+        call = Call(self.run, short(label), arguments, idle_child_bytes(self.memory_limit))
+        processes = {cluster.PROCESSES: 1} if in_child else {}
+        how = {
+            "key": f"{task.name}-{uuid.uuid4().hex}",
+            "resources": {cluster.MEMORY: memory, **processes, **(devices or {})},
+            "priority": priority,
+        }
+        if self.tracked:
+            future = self.client.submit(task, parameters={"call": call}, return_type="state", **how)
+        else:
+            future = self.client.submit(_untracked, task, call, **how)
         self.futures[future.key] = future
         return future
+
+    def require_reach(self, sources: Sequence[str], dest: str | None) -> None:
+        if not self.local:
+            survey.require_reach(self.client, sources, dest)
+
+    def devices(self, targets: Sequence[Target]) -> dict[str, int]:
+        """For each target, the most devices that one worker has."""
+        answers = (
+            self.client.run(cluster.advertise_devices, targets, on_error="ignore")
+            if targets
+            else {}
+        )
+        return {t.name: max((a[t.name] for a in answers.values()), default=0) for t in targets}
 
     def halt(self) -> None:
         """From another thread, make every run on this connection stop its tasks and raise."""
@@ -120,7 +138,8 @@ class Workers:
         futures, results = [future for group in groups for future in group], {}
         try:
             for future in distributed.as_completed(futures, loop=self.client.loop):
-                results[future.key] = future.result().result()
+                made = future.result()
+                results[future.key] = made.result() if isinstance(made, State) else made
                 future.release()  # Or Dask would run it again if its worker died.
         except BaseException as error:
             # DEST is cleaned up next, so nothing may still be writing to it.
@@ -128,8 +147,9 @@ class Workers:
                 self.client.cancel(list(futures))
                 self.client.run(_stop, self.run)
             if isinstance(error, distributed.KilledWorker):
+                step = error.task.rpartition("-")[0]
                 raise DoesNotFitError(
-                    f"workers kept dying in {error.task.rpartition('-')[0]}, probably out of memory",
+                    f"workers kept dying in {step}, probably out of memory",
                     "Lower --workers and run the same command again; finished work is kept.",
                 ) from None
             raise
@@ -139,53 +159,11 @@ class Workers:
         return self.gather([self.submit(task, label, *arguments, memory=memory)])[0][0]
 
 
-@contextmanager
-def connect(options: Options) -> Iterator[Workers]:
-    """Workers for the current flow run. Their progress goes to the current listener."""
-    with _connection(options) as shared:
-        run, listener = f"hloflow-{uuid.uuid4().hex}", progress.current_listener()
-        shared.client.subscribe_topic(run, lambda event: listener(progress.Progress(*event[1])))
-        limit = min(shared.memory_limit, options.memory_limit or shared.memory_limit)
-        yield replace(shared, run=run, memory_limit=limit)
-
-
-@contextmanager
-def _connection(options: Options) -> Iterator[Workers]:
-    """Nested calls share one."""
-    if shared := _connected.get():
-        yield shared
-        return
-    with get_client(sync_client=True) as api:
-        # Told of no server, as under Prefect's ephemeral one, each worker would start its own.
-        shared_server = settings.temporary_settings({settings.PREFECT_API_URL: str(api.api_url)})
-    with (
-        shared_server,
-        cluster.scheduler(options) as address,
-        DaskTaskRunner(address=address) as runner,
-    ):
+def _untracked(task: Task[[Call], Any], call: Call) -> Any:
+    """The task's function with its retries, on a worker that can't reach the Prefect server."""
+    for delay in RETRY_SECONDS:
         try:
-            client = runner.client
-            client.wait_for_workers(1, timeout=_WAIT_FOR_WORKERS_SECONDS)
-        except (OSError, ValueError) as error:
-            raise InputError(
-                f"can't use the Dask scheduler at {address}: {error}",
-                "Start it and its workers, or leave --scheduler out to use a local cluster.",
-            ) from None
-        limit = options.memory_limit if options.scheduler else local_workers(options)[1]
-        client.register_plugin(cluster.Resources(limit))
-        workers = Workers(client, "", limit or _largest_limit(client))
-        token = _connected.set(workers)
-        try:
-            yield workers
-        finally:
-            _connected.reset(token)
-
-
-def _largest_limit(client: Any) -> int:
-    while True:
-        workers = client.scheduler_info(n_workers=-1)["workers"].values()
-        if limits := [
-            w["resources"][cluster.MEMORY] for w in workers if cluster.MEMORY in w["resources"]
-        ]:
-            return int(max(limits)) + WORKER_BYTES
-        time.sleep(0.05)
+            return task.fn(call)
+        except WORTH_RETRYING:
+            time.sleep(delay)
+    return task.fn(call)

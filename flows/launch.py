@@ -56,7 +56,7 @@ def _services(options: Options) -> Iterator[None]:
     with prefect_server() as server:
         from hloflow.flows.cluster import scheduler
 
-        with scheduler(options):
+        with scheduler(options, dashboard=server.process is None):
             import hloflow.flows.conversion  # noqa: F401  (slow, so done while the server starts)
 
             server.wait()

@@ -52,6 +52,13 @@ class Server:
                     f"can't use the Prefect server at {self.url}: {error}",
                     "Start it, or unset PREFECT_API_URL to use a temporary one.",
                 )
+            try:  # Its health is told to anyone.
+                client.read_flows(limit=1)
+            except httpx.HTTPStatusError as refusal:
+                raise InputError(
+                    f"the Prefect server at {self.url} answers HTTP {refusal.response.status_code}",
+                    "Check the URL, and set PREFECT_API_AUTH_STRING or PREFECT_API_KEY.",
+                ) from None
 
 
 @contextmanager

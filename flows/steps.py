@@ -5,26 +5,30 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from prefect import Task, task
+import distributed
+from prefect import Task, get_run_logger, task
 from prefect.cache_policies import NO_CACHE
+from prefect.context import TaskRunContext
 
-from hloflow.flows.dispatch import Call
-from hloflow.spec.errors import TransientStorageError
+from hloflow.flows.dispatch import RETRY_SECONDS, WORTH_RETRYING, Call
 from hloflow.tasks import compile as compiling
 from hloflow.tasks import plan, stream, validate
 from hloflow.tasks import read as reading
-from hloflow.tasks.child import ChildKilledError
 from hloflow.tasks.publish import freshness, provenance
+from hloflow.tasks.validate import devices, published
 
 
 def _worth_retrying(task: object, task_run: object, state: Any) -> bool:
-    return isinstance(state.data, TransientStorageError | ChildKilledError)
+    return isinstance(state.data, WORTH_RETRYING)
 
 
 def _step(name: str, function: Callable[..., Any]) -> Task[[Call], Any]:
     """Every step looks for its own finished work first, so running one again is safe."""
 
     def run(call: Call) -> Any:
+        if TaskRunContext.get():
+            where = distributed.get_worker().address
+            get_run_logger().info("%s %s, on the worker %s", name, call.label, where)
         with call.on_worker():
             return function(*call.arguments)
 
@@ -34,8 +38,8 @@ def _step(name: str, function: Callable[..., Any]) -> Task[[Call], Any]:
         task_run_name=f"{name} {{call.label}}",
         cache_policy=NO_CACHE,
         persist_result=False,
-        retries=3,
-        retry_delay_seconds=[1, 4, 16],
+        retries=len(RETRY_SECONDS),
+        retry_delay_seconds=list(RETRY_SECONDS),
         retry_condition_fn=_worth_retrying,
     )(run)
 
@@ -48,3 +52,5 @@ compile_program = _step("compile", compiling.compile_program)
 describe_sources = _step("digest", provenance.describe_sources)
 take_reference = _step("reference", validate.take_reference)
 validate_draft = _step("validate", validate.validate)
+validate_on_device = _step("validate on device", devices.validate_on_device)
+validate_published = _step("validate bundle", published.validate_published)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from typing import Any
 
 HIDDEN = "***"
 
@@ -17,6 +18,7 @@ _SECRET_NAME = re.compile(
     r"|(api|access|account)_?key",
     re.IGNORECASE,
 )
+_ASSIGNMENT = re.compile(r"""([\w-]+)["']?\s*[=:]\s*(?=["']?(\$\{|.))""")
 _SHORTEST_SECRET = 8
 """Striking out shorter values, such as `1` or `false`, would garble ordinary words."""
 
@@ -40,3 +42,20 @@ def redact(text: str) -> str:
         if len(value) >= _SHORTEST_SECRET and value in text and is_secret_name(name):
             text = text if os.path.exists(value) else text.replace(value, HIDDEN)
     return text
+
+
+def in_argument(argument: str) -> bool:
+    """Whether `NAME=VALUE` gives a secret outright, at any depth, and not as `${VARIABLE}`."""
+    outright = (name for name, value in _ASSIGNMENT.findall(argument) if value != "${")
+    return in_url(argument) or any(map(is_secret_name, outright))
+
+
+def scrub(value: Any) -> Any:
+    """JSON-like parameters, fit to be stored."""
+    if isinstance(value, dict):
+        return {key: scrub(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(scrub, value))
+    if isinstance(value, str) and re.match(r"\w+=", value) and in_argument(value):
+        return f"{value.partition('=')[0]}={HIDDEN}"
+    return redact(value) if isinstance(value, str) and in_url(value) else value

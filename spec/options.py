@@ -24,7 +24,7 @@ PATH_OPTIONS = ("checkpoint", "mapping", "inputs", "expected")
 PROGRAM_OPTIONS = ("dtype", "stages", "batch", "seq_len", "entry", "input_shape", "min_lift_bytes")
 """Options that shape the programs."""
 
-CLUSTER_OPTIONS = ("workers", "scheduler")
+CLUSTER_OPTIONS = ("workers", "scheduler", "cluster_class", "cluster_arg")
 """Options that choose the cluster."""
 
 RUN_OPTIONS = ("overwrite", "memory_limit", "compile_timeout", *CLUSTER_OPTIONS)
@@ -95,6 +95,9 @@ class Options(BaseModel):
         None, "X", "Replace the tolerance rule with this absolute one.", ge=0, allow_inf_nan=False
     )
     no_validate: bool = _option(False, None, "Publish without validating. The manifest says so.")
+    require_device: bool = _option(
+        False, None, "Publish only if every target was validated on a real device of its own."
+    )
     hash_sources: bool = _option(
         False, None, "Record the SHA-256 of large source files too, which reads them twice."
     )
@@ -107,6 +110,12 @@ class Options(BaseModel):
     )
     scheduler: str | None = _option(
         None, "ADDRESS", "Run on this Dask scheduler and not on a local cluster."
+    )
+    cluster_class: str | None = _option(
+        None, "CLASS", "Start a Dask cluster for the run, like dask_jobqueue.SLURMCluster."
+    )
+    cluster_arg: Many = _option(
+        [], "NAME=VALUE", "An argument of --cluster-class: JSON, or else text. Repeat for several."
     )
     compile_timeout: float = _option(1800, "SECONDS", "The longest one compile may take.", gt=0)
 
@@ -130,6 +139,11 @@ class Options(BaseModel):
             if not _INPUT_SHAPE.fullmatch(shape):
                 raise ValueError(f"{shape!r} isn't a shape; write it like input_ids=2x128")
         return shapes
+
+    @property
+    def local_cluster(self) -> bool:
+        """Whether the workers are ones that we start on this machine."""
+        return not (self.scheduler or self.cluster_class)
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:

@@ -44,7 +44,8 @@ class ChildFailure(RuntimeError):
 
 
 class _Child:
-    def __init__(self) -> None:
+    def __init__(self, settings: dict[str, str] = _ENVIRONMENT) -> None:
+        self.settings = settings
         self.connection, theirs = Pipe()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         output = 2 if os.environ.get(VERBOSE_VARIABLE) else self._log.fileno()
@@ -54,7 +55,7 @@ class _Child:
             stdout=output,
             stderr=output,
             pass_fds=[theirs.fileno()],
-            env={**os.environ, **_ENVIRONMENT},
+            env={**os.environ, **settings},
         )
         theirs.close()
 
@@ -75,13 +76,21 @@ _idle: list[_Child] = []
 
 
 def call(
-    function: Callable[..., T], *arguments: object, doing: str, timeout: float | None = None
+    function: Callable[..., T],
+    *arguments: object,
+    doing: str,
+    timeout: float | None = None,
+    accelerators: bool = False,
 ) -> T:
-    """`function(*arguments)` in a child. `doing` completes "while …" in an error."""
-    child = _take()
+    """`function(*arguments)` in a child. `doing` completes "while …" in an error.
+
+    Only a child that asks for `accelerators` sees them. It isn't reused, so it lets go of them.
+    """
+    seeing = {name: value for name, value in _ENVIRONMENT.items() if name != "JAX_PLATFORMS"}
+    child = _Child(seeing) if accelerators else _take()
     deadline = None if timeout is None else time.monotonic() + timeout
     try:
-        child.connection.send(({**os.environ, **_ENVIRONMENT}, os.getcwd(), sys.path))
+        child.connection.send(({**os.environ, **child.settings}, os.getcwd(), sys.path))
         child.connection.send((function, arguments))
         while True:
             while not child.connection.poll(min(_PULSE_SECONDS, timeout or _PULSE_SECONDS)):
@@ -102,7 +111,10 @@ def call(
     except BaseException:
         child.stop()
         raise
-    _idle.append(child)
+    if accelerators:
+        child.stop()
+    else:
+        _idle.append(child)
     if kind == "error":
         raise payload
     result: T = payload

@@ -52,6 +52,11 @@ class Job:
             options = _inherit(options, Bundle.open(source))
         return cls(source, options, Cache(default_root()))
 
+    @property
+    def locations(self) -> list[str]:
+        """The source, and the files that options name."""
+        return [self.source, *filter(None, (getattr(self.options, n) for n in PATH_OPTIONS))]
+
     def settings(self) -> dict[str, Any]:
         """The options that shape the bundle, with files named by content and not by path."""
         unrecorded = {*RUN_OPTIONS, *PATH_OPTIONS, "target"}
@@ -83,6 +88,8 @@ def recorded_options(manifest: Manifest) -> Options:
     recorded = {name: value for name, value in manifest.job.options.items() if name in known}
     if recorded.get("devices") == "auto":
         recorded["devices"] = manifest.layout.devices
+        if manifest.layout.tensor_parallel > 1:
+            recorded["tensor_parallel"] = manifest.layout.tensor_parallel
     targets = [target_in(manifest, name).spelling for name in manifest.targets]
     return Options(**{**recorded, "target": targets or [NO_TARGET]})
 

@@ -78,6 +78,7 @@ def job_to_rebuild(bundle: Bundle, source: str | None, given: Options) -> tuple[
     targets = recorded["target"] if recorded.get("devices") == "auto" else [NO_TARGET]
     paths = {name: url for name, url in origin.paths.items() if name in ("checkpoint", "mapping")}
     chosen = {**recorded, **paths, "target": targets, "no_validate": True}
+    chosen["require_device"] = False
     return source or origin.source, Options(**{**chosen, **given.model_dump(exclude_unset=True)})
 
 

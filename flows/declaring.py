@@ -1,0 +1,51 @@
+"""What our flows have in common: telling names, and parameters that are stored without secrets."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Annotated, Any, ParamSpec, TypeVar
+
+from prefect import Flow, get_client
+from prefect.context import FlowRunContext
+from pydantic import WithJsonSchema
+
+from hloflow.spec import credentials
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+Location = Annotated[str, WithJsonSchema({"type": "string", "pattern": credentials.PLAIN_LOCATION})]
+"""A path or URL. The server refuses a run whose URL holds credentials, and so never stores them."""
+
+
+class _DiscreetFlow(Flow[P, R]):
+    def serialize_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
+        stored: dict[str, Any] = credentials.scrub(super().serialize_parameters(parameters))
+        return stored
+
+
+def flow(name: str, *subjects: str) -> Callable[[Callable[P, R]], Flow[P, R]]:
+    """Declare a flow whose runs are named after the locations in these parameters."""
+
+    def run_name() -> str:
+        context = FlowRunContext.get()
+        given = (context and context.parameters) or {}
+        return f"{name} {' to '.join(short(given[subject]) for subject in subjects)}"
+
+    return lambda function: _DiscreetFlow(
+        function, name=name, flow_run_name=run_name, persist_result=False
+    )
+
+
+def short(location: str) -> str:
+    """Its last two parts, which are what tells one checkpoint from another."""
+    return "/".join(credentials.redact(location).rstrip("/").split("/")[-2:])
+
+
+def scrub_stored_parameters() -> None:
+    """A form's options reach the server before us, so a secret among them is struck out there."""
+    context = FlowRunContext.get()
+    run = context.flow_run if context else None
+    if run and (clean := credentials.scrub(run.parameters)) != run.parameters:
+        with get_client(sync_client=True) as client:
+            client.update_flow_run(run.id, parameters=clean)

@@ -1,0 +1,56 @@
+"""Validating published bundles again, on the cluster."""
+
+from __future__ import annotations
+
+from hloflow.flows import showing, steps
+from hloflow.flows.connection import connect
+from hloflow.flows.declaring import Location, flow
+from hloflow.runtime.targets import find_target
+from hloflow.spec.errors import HloflowError
+from hloflow.spec.options import Options
+from hloflow.spec.report import Report
+from hloflow.storage import files
+from hloflow.tasks.publish import markdown
+from hloflow.tasks.validate.devices import accelerators, choose_devices
+from hloflow.tasks.validate.published import find_bundles
+
+
+@flow("validate", "bundle")
+def validate(
+    bundle: Location,
+    against: Location = "",
+    target: str = "cpu",
+    rtol: float | None = None,
+    atol: float | None = None,
+    scheduler: str | None = None,
+) -> list[Report]:
+    """Check published bundles' files and numbers. It never changes them.
+
+    Args:
+        bundle: A bundle's folder or URL, or a glob that matches several.
+        against: A source to take fresh reference values from. By default, the stored ones.
+        target: The device to run on. Any but cpu needs a worker that has one.
+        rtol: Replace the tolerance rule with this relative one.
+        atol: Replace the tolerance rule with this absolute one.
+        scheduler: Run on this Dask scheduler and not on a local cluster.
+    """
+    urls, source = find_bundles(bundle), files.absolute(against) if against else None
+    target, given = find_target(target).name, Options(rtol=rtol, atol=atol)
+    options = Options(target=[target], require_device=True, scheduler=scheduler, workers=1)
+    reports, failures = [], []
+    with connect(options) as workers:
+        workers.require_reach([*urls, *filter(None, [source])], None)
+        devices = choose_devices(options, 1, workers.devices(accelerators(options)))
+        for url in urls:
+            try:
+                with showing.failed_validation(url, source):
+                    checking = workers.submit(
+                        steps.validate_published, url, url, source, target, given, devices=devices
+                    )
+                    reports += workers.gather([checking])[0]
+                showing.artifact("validation", url, markdown.of_report, reports[-1])
+            except HloflowError as failure:  # One bad bundle mustn't hide the state of the rest.
+                failures.append(failure)
+    if failures:
+        raise failures[0]
+    return reports

@@ -1,0 +1,77 @@
+"""A plan, a validation and a batch as Markdown tables. Every cell is text, whatever it holds."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from hloflow.spec.credentials import redact
+from hloflow.spec.report import Comparison, Report
+from hloflow.spec.sizes import format_size
+
+if TYPE_CHECKING:
+    from hloflow.tasks.batch.outcomes import Outcome
+    from hloflow.tasks.plan.plan import Plan
+
+_MOST_ROWS = 1000
+_PUNCTUATION = re.compile(r"[!-/:-@\[-`{-~]")
+
+
+def text(value: object) -> str:
+    """One line that renders as it reads: no link, image, tag or table edge comes of it."""
+    return _PUNCTUATION.sub(r"\\\g<0>", " ".join(redact(str(value)).split()))
+
+
+def table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    cells = [list(map(text, row)) for row in rows]
+    lines = [heads, ["---"] * len(heads), *cells[:_MOST_ROWS]]
+    rest = f"\n\n{len(cells) - _MOST_ROWS} more rows are left out." * (len(cells) > _MOST_ROWS)
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines) + rest
+
+
+def of_plan(plan: Plan) -> str:
+    stages = sum(len(function.stages) for function in plan.programs.functions.values())
+    targets = ", ".join(dict.fromkeys(work.target.name for work in plan.compile_jobs))
+    rows = [
+        ("source", f"{plan.job.source} ({plan.source_kind})"),
+        ("stages", stages),
+        ("distinct programs", len(plan.programs.portable)),
+        ("weights", f"{len(plan.weights)}, {format_size(plan.weight_bytes)}"),
+        ("shards", f"{len(plan.shards)} of {plan.job.options.store}"),
+        ("executables", f"{len(plan.compile_jobs)} for {targets or 'no target'}"),
+        ("disk", format_size(plan.projection.disk_bytes)),
+        *((f"memory to {step}", format_size(n)) for step, n in plan.projection.task_bytes.items()),
+        *(("note", note) for note in plan.notes),
+    ]
+    return f"## Plan\n\n{table(['what', 'planned'], rows)}"
+
+
+def of_report(report: Report) -> str:
+    """For each stage and check, the comparison that came nearest to failing."""
+    worst: dict[tuple[str, str, str], Comparison] = {}
+    for each in sorted(report.comparisons, key=_severity):
+        worst[each.function, each.stage, each.check] = each
+    in_order = dict.fromkeys((c.function, c.stage, c.check) for c in report.comparisons)
+    rows = (
+        (c.function, c.stage, c.check, c.case, f"{c.error:.2e}", f"{c.bound:.2e}", _result(c))
+        for c in map(worst.__getitem__, in_order)
+    )
+    heads = ["function", "stage", "check", "inputs", "error", "bound", "result"]
+    culprit = f" at {text(report.first_failure)}" if report.first_failure else ""
+    title = f"## Validation {report.status}{culprit}"
+    return f"{title}\n\nReference: {text(report.reference)}\n\n{table(heads, rows)}"
+
+
+def _severity(each: Comparison) -> tuple[bool, float]:
+    return not each.passed, each.error / each.bound if each.bound else 0.0
+
+
+def _result(each: Comparison) -> str:
+    return "passed" if each.passed else f"FAILED {each.problem or ''}"
+
+
+def of_batch(outcomes: Sequence[Outcome]) -> str:
+    first = sorted(outcomes, key=lambda each: (each.status != "failed", each.status == "skipped"))
+    rows = ((o.status, o.source, o.dest, f"{o.seconds:.1f}", o.detail) for o in first)
+    return f"## Jobs\n\n{table(['status', 'source', 'dest', 'seconds', 'detail'], rows)}"

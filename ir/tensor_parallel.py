@@ -119,14 +119,14 @@ class _Chooser:
         held = self._flow.behind[weight]
         largest = max(held, key=self._graph.sizes.__getitem__)
         small = self._graph.sizes[largest] <= _SMALL_SHARE * self._flow.largest
+        if small and Stop.UNEVEN not in stops:
+            return
         if Stop.CUT in stops and self._split_weight(weight, stops[Stop.CUT]):
             self._choice.whole.append(result)
             self._inside[result] = Stop.CUT
             column = Product.of(node.op).result_dimension(side, stops[Stop.CUT])
             self._fused[result] = column if isinstance(column, int) else 0
-        elif Stop.MIXED in stops and (small or self._by_rows(node, side, rows)):
-            return
-        elif stops or not small:
+        elif Stop.MIXED not in stops or not self._by_rows(node, side, rows):
             self._choice.uneven.append(largest)
             self._inside[result] = Stop.UNEVEN
 

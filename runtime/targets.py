@@ -144,16 +144,23 @@ def _described(text: str, origin: str) -> Target:
     )
 
 
+def description_file(name: str) -> str | None:
+    """The path in a target that is given as a GPU's description file."""
+    inline = gpus.MARK in name and "{" in name
+    path = None if inline else _DESCRIPTION_FILE.fullmatch(name)
+    return path[1] if path else None
+
+
 def find_target(name: str) -> Target:
     """By name, or as `cuda:` and the path or the text of a GPU's description."""
     if name.lower() in TARGETS:
         return TARGETS[name.lower()]
-    if name.startswith("cuda:") and gpus.MARK in name and "{" in name:
-        return _described(name.removeprefix("cuda:"), "--target")
-    if path := _DESCRIPTION_FILE.fullmatch(name):
-        file = files.require(files.absolute(path[1]))
+    if path := description_file(name):
+        file = files.require(files.absolute(path))
         text = files.read_bytes(file.url, length=MIB).decode("utf-8-sig", errors="replace")
         return _described(text, file.url)
+    if gpus.MARK in name:
+        return _described(name.removeprefix("cuda:"), "--target")
     raise InputError(
         f"there is no target {name}",
         f"{did_you_mean(name.lower(), TARGETS, cutoff=0)} Known: {', '.join(TARGETS)}.",

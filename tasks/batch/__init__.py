@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from hloflow.runtime.targets import find_targets
+from hloflow.runtime.targets import description_file, find_targets
 from hloflow.spec import credentials
 from hloflow.spec.errors import HloflowError, InputError
 from hloflow.spec.job_file import PLACEHOLDER, JobFile, JobTable, parse_job_file
@@ -48,10 +48,16 @@ def read_job_file(path: str, overrides: Mapping[str, Any] | None = None) -> JobF
     job_file = parse_job_file(files.read_bytes(url), posixpath.basename(url), overrides)
     for table in job_file.jobs:
         try:
-            find_targets(table.options.target)
+            find_targets(_targets(table.options, folder_of(url)))
         except InputError as error:
             raise InputError(f"{table.where}: {error}") from None
     return job_file
+
+
+def _targets(options: Options, folder: str) -> list[str]:
+    """A GPU's description, like any other path, is relative to the job file."""
+    paths = ((name, description_file(name)) for name in options.target)
+    return [f"cuda:{globs.resolve(path, folder)}" if path else name for name, path in paths]
 
 
 def folder_of(path: str) -> str:
@@ -98,6 +104,8 @@ def _entry(table: JobTable, source: str, folder: str, *, from_glob: bool) -> Ent
 
     paths = {key: place(path) for key in PATH_OPTIONS if (path := getattr(table.options, key))}
     options = table.options.model_copy(update=paths)
+    if any(map(description_file, options.target)):
+        options = options.model_copy(update={"target": _targets(options, folder)})
     return Entry(table.where, source, place(table.dest), options, from_glob)
 
 

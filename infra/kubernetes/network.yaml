@@ -1,0 +1,11 @@
+# Whoever reaches the scheduler can run code on the workers, so only this namespace may.
+# `kubectl port-forward` still reaches the UI and the dashboard.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata: {name: this-namespace-only}
+spec:
+  podSelector: {}
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - podSelector: {}

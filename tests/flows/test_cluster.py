@@ -1,0 +1,125 @@
+import os
+import sys
+from importlib import metadata
+
+import distributed
+import pytest
+from prefect import get_client
+
+from hloflow.flows import Options, convert, survey
+from hloflow.flows.cluster import scheduler
+from hloflow.spec.errors import DoesNotFitError, InputError
+from hloflow.storage.bundle import Bundle
+from tests.stack import tls_settings
+
+pytestmark = pytest.mark.xdist_group("flows")
+
+
+@pytest.fixture
+def client(cluster):
+    with distributed.Client(cluster, set_as_default=False) as connected:
+        yield connected
+
+
+def test_worker_with_another_version_is_named_with_both(client, monkeypatch):
+    survey.require_our_versions(client)
+    monkeypatch.setattr(survey, "installed_version", {"jaxlib": "0.0.1"}.get)
+    said = rf"worker tcp://.* jaxlib {metadata.version('jaxlib')} \(here 0.0.1\)"
+    with pytest.raises(InputError, match=said):
+        survey.require_our_versions(client)
+
+
+def test_worker_that_sees_other_files_is_named_and_nothing_is_left(client, tmp_path, monkeypatch):
+    survey.require_reach(client, [str(tmp_path)], str(tmp_path / "b"))
+    # Relative paths stand in for another machine's disk, since the workers are in another folder.
+    monkeypatch.chdir(tmp_path)
+    os.mkdir("only-here")
+    with pytest.raises(InputError, match="can't see only-here"):
+        survey.require_reach(client, ["only-here"], None)
+    with pytest.raises(InputError, match="doesn't share only-here"):
+        survey.require_reach(client, [], "only-here")
+    assert [path.name for path in tmp_path.rglob("*")] == ["only-here"]
+
+
+def test_require_device_refuses_before_any_weight_is_written(cluster, example, tmp_path):
+    options = Options(scheduler=cluster, target=["cuda:b200"], require_device=True)
+    with pytest.raises(DoesNotFitError, match="no worker has a device of cuda:b200"):
+        convert(str(example), str(tmp_path / "b"), options)
+    assert not (tmp_path / "b").exists()
+
+
+@pytest.mark.slow
+def test_validation_for_a_target_goes_to_the_worker_that_advertises_it(
+    client, cluster, example, tmp_path
+):
+    """The worker claims a device that it lacks, so the task fails there."""
+    pytest.importorskip("libtpu")
+
+    async def claim(dask_worker, count):
+        await dask_worker.set_resources(**{"tpu:v5e": count})
+
+    chosen = next(iter(client.nthreads()))
+    client.run(claim, count=1, workers=[chosen])
+    try:
+        with pytest.raises(InputError, match="this machine has no tpu:v5e device"):
+            convert(str(example), str(tmp_path / "b"), Options(scheduler=cluster, target="tpu:v5e"))
+    finally:
+        client.run(claim, count=0, workers=[chosen])
+    ran = client.run(lambda dask_worker: [str(entry[0]) for entry in dask_worker.state.log])
+    assert [name for name in ran if "validate on device" in str(ran[name])] == [chosen]
+    assert not (tmp_path / "b").exists()
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ({"cluster_class": "subprocess.Popen"}, "isn't a Dask cluster class"),
+        ({"cluster_class": "dask_nothing.Cluster"}, "can't import"),
+        ({"cluster_class": "a.B", "cluster_arg": "cores"}, "NAME=VALUE"),
+        ({"cluster_class": "a.B", "scheduler": "tcp://127.0.0.1:1"}, "Pass one"),
+        ({"cluster_arg": "cores=1"}, "needs --cluster-class"),
+        ({"cluster_class": "distributed.LocalCluster", "cluster_arg": "a=${UNSET_}"}, "isn't set"),
+    ],
+)
+def test_bad_cluster_choice_is_one_clear_error(options, said, monkeypatch):
+    from hloflow.flows import cluster
+
+    monkeypatch.setattr(cluster, "_running", cluster.ContextVar("none", default=None))
+    with pytest.raises(InputError, match=said), scheduler(Options(**options)):
+        pass
+
+
+def test_secrets_given_to_the_flow_are_refused_and_not_stored(server, example, tmp_path):
+    secret = {"cluster_class": "a.B", "cluster_arg": ['env={"HF_TOKEN": "hunter2"}']}
+    for source, options in (("s3://key:hunter2@bucket/m", {}), (str(example), secret)):
+        with pytest.raises(InputError, match="holds") as refusal:
+            convert(source, str(tmp_path / "b"), options)
+        assert "hunter2" not in str(refusal.value)
+    with get_client(sync_client=True) as api:
+        stored = str(api.read_flow_runs())
+    assert "hunter2" not in stored and "env=***" in stored and "s3://***@bucket/m" in stored
+
+
+@pytest.mark.slow
+def test_cluster_class_starts_a_cluster_for_the_run(start, server, example, tmp_path):
+    """dask-jobqueue's stand-in for a queue: its jobs are shell scripts on this machine."""
+    pytest.importorskip("dask_jobqueue")
+    arguments = (
+        *("cores=2", "processes=1", "memory=${JOB_MEMORY}", f"python={sys.executable}"),
+        'scheduler_options={"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}',
+        f"local_directory={tmp_path}",
+    )
+    flags = [word for argument in arguments for word in ("--cluster-arg", argument)]
+    flags += ["--cluster-class", "dask_jobqueue.local.LocalCluster", "--no-validate"]
+    running = start(example, tmp_path / "b", *flags, PREFECT_API_URL=server, JOB_MEMORY="4GiB")
+    assert running.wait() == 0, running.err
+    Bundle.open(tmp_path / "b").verify()
+
+
+@pytest.mark.slow
+def test_local_cluster_uses_tls_where_dask_is_told_to_require_it(start, server, example, tmp_path):
+    settings = {**tls_settings(tmp_path), "PREFECT_API_URL": server}
+    flags = ["--workers", 1, "--no-validate", "--target", "none", "-v"]
+    running = start(example, tmp_path / "b", *flags, **settings)
+    assert running.wait() == 0, running.err
+    assert "tls://127.0.0.1" in running.err and "tcp://" not in running.err

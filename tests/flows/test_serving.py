@@ -1,0 +1,86 @@
+import os
+import re
+import signal
+
+import pytest
+from markdown_it import MarkdownIt
+
+from hloflow.flows.serving import deployments
+from hloflow.spec.errors import InputError
+from hloflow.spec.options import Options
+from hloflow.tasks.publish import markdown
+from tests.stack import PATIENCE, Api, Stack, tool
+
+pytestmark = pytest.mark.xdist_group("flows")
+
+
+def test_example_file_gives_three_deployments_with_schedules_and_described_fields(example):
+    jobs = example.with_name("jobs.toml")
+    convert, batch, validate = deployments(str(jobs), None, Options(workers=1))
+    assert [each.flow_name for each in (convert, batch, validate)] == ["convert", "batch", "validate"]
+    (nightly,), (weekly,) = batch.schedules, validate.schedules
+    assert (nightly.schedule.cron, nightly.schedule.timezone) == ("0 2 * * *", "Europe/Berlin")
+    assert weekly.parameters == {"bundle": f"{jobs.parent.parent}/out/nightly/*"}
+    assert (batch.concurrency_limit, convert.parameters) == (1, {"options": {"workers": 1}})
+    for deployment in (convert, batch, validate):
+        schema = deployment._parameter_openapi_schema
+        fields = {**schema.properties, **schema.definitions.get("Options", {}).get("properties", {})}
+        assert all(field["description"] for field in fields.values())
+
+
+@pytest.mark.parametrize(
+    ("schedule", "said"),
+    [
+        ('cron = "0 2 * *"', "schedule 1: cron can't be"),
+        ('cron = "0 2 * * *"\ntimezone = "Europe/Berlim"', "Did you mean Europe/Berlin"),
+    ],
+)
+def test_bad_schedule_is_refused_before_a_server_starts(schedule, said, tmp_path):
+    (tmp_path / "j.toml").write_text(f'[[job]]\nsource = "a"\ndest = "b"\n[schedule]\n{schedule}')
+    with pytest.raises(InputError, match=said):
+        deployments(str(tmp_path / "j.toml"), None, Options())
+
+
+def test_names_in_an_artifact_stay_text():
+    name = "![x](http://127.0.0.1/x) <img src=x> | `a` **b**\n# c"
+    page = MarkdownIt().enable("table").render(markdown.table(["name"], [[name]]))
+    assert set(re.findall(r"<(\w+)", page)) == {"table", "thead", "tbody", "tr", "th", "td"}
+    assert "![x](http://127.0.0.1/x) &lt;img src=x&gt; | `a` **b** # c" in page
+
+
+@pytest.mark.slow
+def test_conversion_started_from_the_form_shows_its_validation_table(command, example, tmp_path):
+    """HLOFLOW_SCREENSHOT names a file for the picture in the docs."""
+    playwright, chromium = pytest.importorskip("playwright.sync_api"), tool("chromium")
+    (tmp_path / "mlp.mlir").write_text(example.read_text())
+    with Stack(tmp_path) as stack, playwright.sync_playwright() as driver:
+        serving = stack.start("serve", *command, "serve", "--port", 0, "--workers", 1)
+        ui = stack.until(lambda: re.search(r"Serving at (\S+)", stack.log("serve")))[1]
+        assert ui.startswith("http://127.0.0.1:")
+        api, elsewhere = Api(f"{ui}/api"), []
+        # Chromium's own look-ups of its maker's hosts go nowhere.
+        offline = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--disable-quic"]
+        browser = driver.chromium.launch(executable_path=chromium, args=offline)
+        page = browser.new_page(viewport={"width": 1280, "height": 860})
+        page.set_default_timeout(180_000)
+        page.on("request", lambda r: r.url.startswith((ui, "data:")) or elsewhere.append(r.url))
+
+        page.goto(f"{ui}/v2/deployments/deployment/{api.deployment('convert/hloflow')['id']}/run")
+        page.get_by_text("Sequence length that a checkpoint is exported for").wait_for()
+        page.get_by_label("source").first.fill("mlp.mlir")
+        page.get_by_label("dest").first.fill("out/mlp")
+        page.get_by_role("button", name="Submit").click()
+        (run,) = stack.until(lambda: api.post("/flow_runs/filter"))
+        assert stack.until(lambda: api.ended(run["id"]))["type"] == "COMPLETED", api.logs(run["id"])
+        assert (tmp_path / "out/mlp/manifest.json").exists()
+
+        page.goto(f"{ui}/v2/runs/flow-run/{run['id']}?tab=Artifacts")
+        page.get_by_text("Validation of").click()
+        page.get_by_role("heading", name="Validation passed").wait_for()
+        assert page.get_by_role("cell", name="passed").count() >= 6
+        if picture := os.environ.get("HLOFLOW_SCREENSHOT"):
+            page.screenshot(path=picture)
+        browser.close()
+        assert not elsewhere
+        serving.send_signal(signal.SIGTERM)
+        assert serving.wait(PATIENCE) == 0 and "Traceback" not in stack.log("serve")

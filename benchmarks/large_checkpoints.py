@@ -55,11 +55,10 @@ def _time_validation(source: Path, dest: Path, seconds: float) -> None:
     }
     np.savez(batch := source.with_name("inputs.npz"), **inputs)
     warm(source)
-    plain = measure(sys.executable, "-m", "benchmarks.plain_forward", source, batch).json
-    ratio = seconds / plain["forward_seconds"]
-    print(
-        f"  validation {seconds:6.1f} s, {ratio:.2f}x a plain f32 pass of {plain['forward_seconds']:.1f} s"
-    )
+    baseline = measure(sys.executable, "-m", "benchmarks.plain_forward", source, batch)
+    plain = baseline.json["forward_seconds"]
+    ratio = seconds / plain
+    print(f"  validation {seconds:6.1f} s, {ratio:.2f}x a plain f32 pass of {plain:.1f} s")
 
 
 def main() -> None:

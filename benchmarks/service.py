@@ -75,7 +75,9 @@ def tasks(folder: Path) -> None:
         for name, words in commands.items()
     }
     try:
-        while not any(each.laddr.port == 4291 for each in started["Prefect server"].net_connections()):
+        while not any(
+            each.laddr.port == 4291 for each in started["Prefect server"].net_connections()
+        ):
             time.sleep(1)
         costs = []
         for run, shards in enumerate((SHARDS[0], *SHARDS)):  # The first warms everything up.

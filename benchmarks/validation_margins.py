@@ -42,7 +42,10 @@ def honest(source: Path, dest: Path, dtype: str, seeds: int, tokens: int) -> Non
 
 
 def faulty(source: Path, bundle: Path, altered: Path) -> None:
-    config, weights = json.loads((source / "config.json").read_text()), load_file(source / "model.safetensors")
+    config, weights = (
+        json.loads((source / "config.json").read_text()),
+        load_file(source / "model.safetensors"),
+    )
     faults = {f"{name} x 1.01": ({}, {name: weights[name] * 1.01}) for name in SCALED}
     faults["norm epsilon 1e-6 for 1e-5"] = ({"rms_norm_eps": 1e-6}, {})
     altered.mkdir()

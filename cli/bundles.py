@@ -164,7 +164,8 @@ def _report_lines(bundle: str, report: Report) -> list[str]:
         *(
             (
                 a.case,
-                f"KL {a.kl:.1e} and top-1 {a.top1:.0%} (the source's own: {a.framework_kl:.1e}, {a.framework_top1:.0%})",
+                f"KL {a.kl:.1e} and top-1 {a.top1:.0%} "
+                f"(the source's own: {a.framework_kl:.1e}, {a.framework_top1:.0%})",
             )
             for a in report.agreement
         ),

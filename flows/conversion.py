@@ -45,7 +45,9 @@ def convert(source: Location, dest: Location, options: Options = Options()) -> S
         workers.require_reach(job.locations, dest)
         model = workers.call(steps.read, job.source, job)
         plan = workers.call(steps.make_plan, job.source, model, job)
-        if is_bundle(dest) and (done := workers.call(steps.compare_with_dest, dest, plan, dest)):
+        if is_bundle(dest):
+            done = workers.call(steps.compare_with_dest, dest, plan, dest)
+        if done:
             return done
         showing.artifact("plan", dest, markdown.of_plan, plan)
         plan.projection.require_memory(workers.memory_limit)

@@ -18,6 +18,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import httpx
 
@@ -70,7 +71,7 @@ def prefect_server() -> Iterator[Server]:
         yield Server(configured)
         return
     with temporary_server() as server:
-        changes = {
+        changes: dict[Any, Any] = {
             settings.PREFECT_API_URL: server.url,
             settings.PREFECT_LOGGING_TO_API_ENABLED: False,  # Nobody could read them there.
         }

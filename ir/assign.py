@@ -106,7 +106,8 @@ def _ways_to_float(
     marked = {value for span in spans for value in (span.input, span.output)}
     sources: list[frozenset[int]] = [frozenset([value]) for value in range(graph.arguments)]
     origin: dict[int, frozenset[int]] = {}
-    side, weights_only = set(), set()
+    side: set[int] = set()
+    weights_only: set[int] = set()
     for index, node in enumerate(graph.nodes):
         if node.effect or not marked.isdisjoint(node.writes):
             continue

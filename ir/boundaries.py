@@ -36,7 +36,7 @@ class _Run:
 
 
 def _likely_periods(fingerprints: Sequence[int]) -> list[int]:
-    """The commonest distances between equal windows. Wide windows see past a layer's own repeats."""
+    """The commonest distances between equal windows. Wide ones see past a layer's own repeats."""
     votes: Counter[int] = Counter()
     windows, width = list(fingerprints), 1
     while len(windows) > 1:

@@ -59,8 +59,9 @@ def shaped(spec: TensorSpec, value: Any) -> Array:
         array = np.ascontiguousarray(array).view(np.complex128)[..., 0]  # As safetensors holds it.
     wanted = dtypes.describe(spec.dtype, spec.shape)
     if array.shape != spec.shape or array.dtype.name not in dtypes.BY_NAME:
+        given = dtypes.describe(array.dtype.name, array.shape)
         raise InputError(
-            f"{spec.name} must be {wanted}, and is {dtypes.describe(array.dtype.name, array.shape)}",
+            f"{spec.name} must be {wanted}, and is {given}",
             "A bundle's shapes are fixed when it is made (--batch, --seq-len, --input-shape).",
         )
     return array

@@ -29,8 +29,8 @@ class Findings:
     def add(
         self, measure: Measure, check: Check, function: str, case: str, stage: str, value: str
     ) -> None:
-        where = {"function": function, "case": case, "stage": stage, "value": value}
-        self.comparisons.append(Comparison(check=check, **where, **measure.model_dump()))
+        where = {"check": check, "function": function, "case": case, "stage": stage, "value": value}
+        self.comparisons.append(Comparison.model_validate(measure.model_dump() | where))
 
 
 def verdict(

@@ -44,7 +44,7 @@ class Options(BaseModel):
     target: Many = _option(
         ["cpu"],
         "T",
-        "What to compile for: cpu, cuda:h100, tpu:v5e (see `hloflow targets`), or none. Repeatable.",
+        "What to compile for: cpu, cuda:h100, tpu:v5e (see `hloflow targets`) or none. Repeatable.",
         min_length=1,
     )
     store: Literal["safetensors", "zarr"] = _option("safetensors", None, "The weights' format.")

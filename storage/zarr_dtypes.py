@@ -81,7 +81,7 @@ def _register(dtype: dtypes.DType) -> type:
         "_zarr_v3_name": dtype.name,
         "__module__": __name__,
     }
-    made = dataclass(frozen=True, kw_only=True)(type(dtype.name, bases, fields))
+    made: type = dataclass(frozen=True, kw_only=True)(type(dtype.name, bases, fields))
     if dtype.name not in data_type_registry.contents:
         data_type_registry.register(dtype.name, made)
     globals()[dtype.name] = made  # So that arrays of this type can be pickled.

@@ -132,7 +132,7 @@ class _Cursor:
 
 
 class _Files:
-    """Writes files one after another, while earlier ones are closed, or uploaded, in the background."""
+    """Writes files in turn, while earlier ones are closed, or uploaded, in the background."""
 
     def __init__(self, root: str, closer: ThreadPoolExecutor) -> None:
         self._root, self._closer = root, closer

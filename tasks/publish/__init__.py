@@ -106,7 +106,7 @@ def publish(
     reports = {
         RUN_RECORD: json.dumps(run, indent=1).encode(),
         provenance.PROVENANCE: provenance.statement(job, manifest, sources),
-        "reports/report.html": render(manifest, validated and validated.report, seconds),
+        "reports/report.html": render(manifest, validated.report if validated else None, seconds),
     }
     if validated:
         reports["reports/validation.json"] = validated.report.model_dump_json(indent=1).encode()

@@ -144,7 +144,8 @@ def _plot(stages: Sequence[str], comparisons: Sequence[Comparison]) -> _Html:
         colour, label = _SERIES[check]
         shapes.append(_tag("text", f"● {label}", x=_LEFT + 170 * slot, y=16, fill=colour))
         for index, stage in enumerate(stages):
-            if (share := worst.get((check, stage))) is not None:
+            if (check, stage) in worst:
+                share = worst[check, stage]
                 tip = _tag("title", f"{stage}, {label}: {share:.3g} of the bound")
                 shapes.append(_tag("circle", tip, cx=x(index), cy=y(share), r=3.5, fill=colour))
     return _tag("svg", *shapes, viewBox="-40 0 940 370", role="img", aria_label="error by layer")

@@ -19,6 +19,7 @@ from hloflow.storage.backend import FileInfo
 from hloflow.tasks import progress
 from hloflow.tasks.job import Job
 from hloflow.tasks.read.pytorch import lora
+from hloflow.tasks.read.pytorch.source import CONFIG
 
 PROVENANCE = "reports/provenance.json"
 BUILD_TYPE = "urn:hloflow:convert:v1"
@@ -42,7 +43,7 @@ def _places(job: Job) -> dict[str, str]:
     """Everything that the job reads, by role."""
     named = {name: url for name in PATH_OPTIONS if (url := getattr(job.options, name))}
     places = {"source": job.source, **named}
-    whole_model = "checkpoint" in named and files.stat(files.join(named["checkpoint"], lora.CONFIG))
+    whole_model = "checkpoint" in named and files.stat(files.join(named["checkpoint"], CONFIG))
     if lora.is_adapter(job.source) and not whole_model:
         places["base"] = lora.base_model(job.source)
     return places

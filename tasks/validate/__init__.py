@@ -66,7 +66,7 @@ def validate_against(
         if theirs is None or inputs != [(s.name, s.dtype, s.shape) for s in theirs.inputs]:
             raise InputError(
                 f"{source} has no function {name} with the bundle's inputs",
-                "Pass the source that the bundle was made from, with its --checkpoint if it had one.",
+                "Pass the source that the bundle was made from, and its --checkpoint if any.",
             )
     rule = rule_for(manifest.validation, given.rtol, given.atol)
     with tempfile.TemporaryDirectory(prefix="hloflow-") as scratch:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
@@ -70,7 +71,7 @@ def _draw(spec: TensorSpec, rng: np.random.Generator, variant: int) -> Array:
     if spec.mask:
         values = np.ones(shape) if variant else _padding(shape, rng)
     elif dtype.inexact:
-        draw = (lambda: rng.uniform(0.1, 1, shape)) if variant else (lambda: rng.normal(size=shape))
+        draw = partial(rng.uniform, 0.1, 1, shape) if variant else partial(rng.normal, size=shape)
         values = np.asarray(draw() + 1j * draw() if dtype.kind == "complex" else draw())
     else:
         most = 2 ** (dtype.bits - (dtype.kind == "int"))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-
 from hloflow.runtime.chain_check import check_chain, check_stored
 from hloflow.runtime.runner import LoadedBundle
 from hloflow.runtime.verdict import Findings, verdict
@@ -13,10 +12,10 @@ from hloflow.storage.store import write_recorded
 from hloflow.storage.tensor_files import encode_arrays
 from hloflow.tasks import progress
 from hloflow.tasks.read.model import StoredValues
-from hloflow.tasks.validate.trial import Trial, Validated
 from hloflow.tasks.validate.answers import Answers
 from hloflow.tasks.validate.reproducer import write_reproducer
 from hloflow.tasks.validate.stagewise import StageChecker
+from hloflow.tasks.validate.trial import Trial, Validated
 
 
 def _advance() -> None:

@@ -31,7 +31,8 @@ def module(layers, rows, columns):
         f"%x{n + 1} = stablehlo.dot %x{n}, %w{n} : ({vector}, {matrix}) -> {result}\n"
         for n in range(layers)
     )
-    return f'func.func @main(%x0: {vector} loc("x"){weights}) -> {result} {{\n{body}return %x{layers} : {result}\n}}'
+    head = f'func.func @main(%x0: {vector} loc("x"){weights}) -> {result}'
+    return f"{head} {{\n{body}return %x{layers} : {result}\n}}"
 
 
 @pytest.fixture(scope="module")

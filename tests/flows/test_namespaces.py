@@ -20,7 +20,9 @@ KEYS = {
     "AWS_DEFAULT_REGION": "us-east-1",
     "no_proxy": "*",
 }
-UPLOAD = "import s3fs; s = s3fs.S3FileSystem(); s.mkdirs('models', True); s.put('in', 'models/in', True)"
+UPLOAD = (
+    "import s3fs; s = s3fs.S3FileSystem(); s.mkdirs('models', True); s.put('in', 'models/in', True)"
+)
 # Each worker's files are in a /tmp that only it has.
 ALONE = 'mount -t tmpfs tmpfs "$0" && cd "$0" && HOME="$0" TMPDIR="$0" exec "$@"'
 
@@ -56,8 +58,12 @@ def test_s3_to_s3_with_no_shared_folder_sends_under_1_percent_through_the_head(
     save_file(weights, tmp_path / "in/w.safetensors")
     with Stack(tmp_path, **KEYS) as stack:
         hosts, address = network(stack), f"tcp://{HEAD}:8786"
-        stack.start("s3", *hosts[STORE], sys.executable, "-m", "moto.server", "-H", STORE, "-p", 9000)
-        stack.start("scheduler", *hosts[HEAD], "dask", "scheduler", "--host", HEAD, "--no-dashboard")
+        stack.start(
+            "s3", *hosts[STORE], sys.executable, "-m", "moto.server", "-H", STORE, "-p", 9000
+        )
+        stack.start(
+            "scheduler", *hosts[HEAD], "dask", "scheduler", "--host", HEAD, "--no-dashboard"
+        )
         for worker in WORKERS:
             alone = ("unshare", "--mount", "sh", "-c", ALONE, everyones)
             stack.start(worker, *hosts[worker], *alone, "dask", "worker", address, "--nthreads", 2)

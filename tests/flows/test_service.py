@@ -37,7 +37,10 @@ def service(s3_server, command, tmp_path_factory):
     s3.new_bucket()
     s3.client.put_bucket_versioning(Bucket=s3.bucket, VersioningConfiguration={"Status": "Enabled"})
     port, dask_port = free_port(), free_port()
-    api, address = Api(f"http://127.0.0.1:{port}/api", ("me", PASSWORD)), f"tls://127.0.0.1:{dask_port}"
+    api, address = (
+        Api(f"http://127.0.0.1:{port}/api", ("me", PASSWORD)),
+        f"tls://127.0.0.1:{dask_port}",
+    )
     with Stack(folder, **s3.environment, **tls_settings(folder)) as stack:
         stack.start(
             *("prefect", "prefect", "server", "start", "--port", port, "--no-ui"),
@@ -56,7 +59,10 @@ def service(s3_server, command, tmp_path_factory):
             convert_directly(old, f"{s3.url}/out/checkpoint-1", **OPTIONS)
         (folder / "nightly.toml").write_text(JOBS.format(url=s3.url))
         stack.until(lambda: api.get("/health"))
-        stack.environment |= {"PREFECT_API_URL": api.url, "PREFECT_API_AUTH_STRING": f"me:{PASSWORD}"}
+        stack.environment |= {
+            "PREFECT_API_URL": api.url,
+            "PREFECT_API_AUTH_STRING": f"me:{PASSWORD}",
+        }
         stack.start("serve", *command, "serve", "nightly.toml", "--scheduler", address)
         stack.until(lambda: "Serving at" in stack.log("serve"))
         yield SimpleNamespace(stack=stack, api=api, s3=s3, address=address, new=new)
@@ -78,7 +84,9 @@ def test_schedule_converts_the_new_checkpoint_and_a_killed_worker_costs_only_its
     at_the_kill = len(writes(s3, "out/checkpoint-2"))
 
     ours = {"deployments": {"id": {"any_": [deployment["id"]]}}}
-    (run,) = api.post("/flow_runs/filter", flow_runs={"state": {"type": {"any_": ["RUNNING"]}}}, **ours)
+    (run,) = api.post(
+        "/flow_runs/filter", flow_runs={"state": {"type": {"any_": ["RUNNING"]}}}, **ours
+    )
     api.post(f"/deployments/{deployment['id']}/pause_deployment")
     overlapping = api.start("batch/nightly")
     assert stack.until(lambda: api.ended(overlapping))["type"] == "CANCELLED"
@@ -136,9 +144,13 @@ def test_failed_validation_emits_an_event_that_fires_an_automation(service, exam
     np.savez(tmp_path / "out.npz", result=np.full((2, 16), 9, "float32"))
     files = {"inputs": str(tmp_path / "in.npz"), "expected": str(tmp_path / "out.npz")}
     options = {"scheduler": service.address, **files}
-    run = api.start("convert/nightly", source=str(example), dest=str(tmp_path / "b"), options=options)
+    run = api.start(
+        "convert/nightly", source=str(example), dest=str(tmp_path / "b"), options=options
+    )
     assert "validation failed" in stack.until(lambda: api.ended(run))["message"]
-    (table,) = [each["data"] for each in api.of_run("artifacts", run) if each["key"] == "validation"]
+    (table,) = [
+        each["data"] for each in api.of_run("artifacts", run) if each["key"] == "validation"
+    ]
     assert "FAILED" in table
     theirs = {"deployments": {"id": {"any_": [action["deployment_id"]]}}}
     (fired,) = stack.until(lambda: api.post("/flow_runs/filter", **theirs))

@@ -17,14 +17,21 @@ pytestmark = pytest.mark.xdist_group("flows")
 def test_example_file_gives_three_deployments_with_schedules_and_described_fields(example):
     jobs = example.with_name("jobs.toml")
     convert, batch, validate = deployments(str(jobs), None, Options(workers=1))
-    assert [each.flow_name for each in (convert, batch, validate)] == ["convert", "batch", "validate"]
+    assert [each.flow_name for each in (convert, batch, validate)] == [
+        "convert",
+        "batch",
+        "validate",
+    ]
     (nightly,), (weekly,) = batch.schedules, validate.schedules
     assert (nightly.schedule.cron, nightly.schedule.timezone) == ("0 2 * * *", "Europe/Berlin")
     assert weekly.parameters == {"bundle": f"{jobs.parent.parent}/out/nightly/*"}
     assert (batch.concurrency_limit, convert.parameters) == (1, {"options": {"workers": 1}})
     for deployment in (convert, batch, validate):
         schema = deployment._parameter_openapi_schema
-        fields = {**schema.properties, **schema.definitions.get("Options", {}).get("properties", {})}
+        fields = {
+            **schema.properties,
+            **schema.definitions.get("Options", {}).get("properties", {}),
+        }
         assert all(field["description"] for field in fields.values())
 
 

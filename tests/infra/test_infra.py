@@ -25,7 +25,10 @@ def test_stack_has_no_default_password_and_publishes_only_on_loopback():
     ports = [p for each in yaml.safe_load(text)["services"].values() for p in each.get("ports", [])]
     assert all(port.startswith(("127.0.0.1:", "${HLOFLOW_BIND:-127.0.0.1}:")) for port in ports)
     for path in (INFRA / "kubernetes").iterdir():
-        assert not re.search(r"kind: (Secret|Ingress)|NodePort|LoadBalancer|host", path.read_text().replace("--host", ""))
+        assert not re.search(
+            r"kind: (Secret|Ingress)|NodePort|LoadBalancer|host",
+            path.read_text().replace("--host", ""),
+        )
 
 
 @slow
@@ -115,7 +118,10 @@ def test_the_stacks_own_commands_convert_a_model_and_so_does_the_work_pool(examp
         stack.until(lambda: "Serving at" in stack.log("serve"))
         run = [*host, "prefect", "deployment", "run", "--watch", "--watch-interval", 2]
         stack.run(*run, "batch/jobs", **client)
-        assert "run and passed" in in_store("print(s3.cat('hloflow/bundles/mlp/manifest.json'))").stdout
+        assert (
+            "run and passed"
+            in in_store("print(s3.cat('hloflow/bundles/mlp/manifest.json'))").stdout
+        )
 
         (runner,) = [o for o in yaml.safe_load_all(objects) if o["metadata"]["name"] == "runner"]
         (container,) = runner["spec"]["template"]["spec"]["containers"]

@@ -133,7 +133,8 @@ def test_stages_option_gives_that_many_with_even_weights(count, tmp_path):
 
 
 CROSSING = """
-func.func @main(%x: tensor<2xf32>, %t: !stablehlo.token) -> (tensor<2xf32>, tensor<2xf32>, !stablehlo.token) {
+func.func @main(%x: tensor<2xf32>, %t: !stablehlo.token)
+    -> (tensor<2xf32>, tensor<2xf32>, !stablehlo.token) {
   %t1 = stablehlo.after_all %t : !stablehlo.token
   %a = stablehlo.exponential %x : tensor<2xf32>
   %pair = stablehlo.tuple %a, %x : tuple<tensor<2xf32>, tensor<2xf32>>

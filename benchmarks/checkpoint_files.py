@@ -61,6 +61,7 @@ _LLAMA_3_1 = {
 }
 
 MODELS = {
+    "smollm2-135m": _llama(576, 1536, 30, 9, 3, vocab_size=49152, tie_word_embeddings=True),
     "tinyllama-1.1b": _llama(2048, 5632, 22, 32, 4, max_position_embeddings=2048),
     "llama-2-7b": _llama(4096, 11008, 32, 32, 32),
     "llama-2-13b": _llama(5120, 13824, 40, 40, 40),
@@ -87,6 +88,7 @@ def tensor_shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
         "mlp.up_proj": (mlp, hidden),
         "mlp.down_proj": (hidden, mlp),
     }
+    head = {"lm_head.weight": (config["vocab_size"], hidden)}
     return {
         "model.embed_tokens.weight": (config["vocab_size"], hidden),
         **{
@@ -95,7 +97,7 @@ def tensor_shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
             for name, shape in layer.items()
         },
         "model.norm.weight": (hidden,),
-        "lm_head.weight": (config["vocab_size"], hidden),
+        **({} if config["tie_word_embeddings"] else head),
     }
 
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,6 +25,8 @@ class Measured:
     peak_bytes: int
     """Anonymous memory of the whole process tree."""
     stdout: str
+    killed: bool = False
+    """Whether it passed its memory cap."""
 
     @property
     def json(self) -> Any:
@@ -32,18 +36,22 @@ class Measured:
         return f"{self.seconds:6.1f} s  {format_size(self.peak_bytes):>10}"
 
 
-def measure(*words: object) -> Measured:
-    start = time.perf_counter()
+def measure(*words: object, cap_bytes: float = math.inf) -> Measured:
+    start, stdout, killed = time.perf_counter(), None, False
     with tempfile.TemporaryFile("w+") as errors:
         process = subprocess.Popen(
             list(map(str, words)), stdout=subprocess.PIPE, stderr=errors, text=True
         )
         with PeakMemory(process.pid, interval=0.2) as memory:
-            stdout = process.communicate()[0]
-        if process.returncode:
+            while stdout is None:
+                if killed := memory.peak_bytes > cap_bytes:
+                    process.kill()
+                with suppress(subprocess.TimeoutExpired):
+                    stdout = process.communicate(timeout=0.2)[0]
+        if process.returncode and not killed:
             errors.seek(0)
             sys.exit(f"{words} failed:\n{errors.read()[-3000:]}")
-    return Measured(time.perf_counter() - start, memory.peak_bytes, stdout)
+    return Measured(time.perf_counter() - start, memory.peak_bytes, stdout, killed)
 
 
 def hloflow(*words: object) -> Measured:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from hloflow.cli.output import columns, complain, count
@@ -54,15 +54,23 @@ def _weight_bytes(weight: Document) -> int:
     return dtypes.byte_size(weight["dtype"], weight["shape"])
 
 
+def _signature(function: Document, role: str) -> Iterator[tuple[str, str, str]]:
+    """A row for each input or output, and one for each run of like tensors of a KV cache."""
+
+    def likeness(spec: Document) -> tuple[str, str]:
+        cached = spec["name"] in function.get("cache", ())
+        return "" if cached else spec["name"], dtypes.describe(spec["dtype"], spec["shape"])
+
+    for (_, typed), run in itertools.groupby(function[f"{role}s"], likeness):
+        first, *rest = (spec["name"] for spec in run)
+        yield role, f"{first} to {rest[-1]}" if rest else first, typed
+
+
 def model_lines(title: str, document: Document) -> list[str]:
     """The functions, their stages with equal neighbours folded, and the weights in sum."""
     lines = [f"{title}: {document['source_kind']}"]
     for name, function in document["functions"].items():
-        signature = [
-            (role, spec["name"], dtypes.describe(spec["dtype"], spec["shape"]))
-            for role in ("input", "output")
-            for spec in function[f"{role}s"]
-        ]
+        signature = [row for role in ("input", "output") for row in _signature(function, role)]
         stages = []
         for program, run in itertools.groupby(function["stages"], lambda stage: stage["program"]):
             first, *rest = (stage["name"] for stage in run)

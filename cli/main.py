@@ -13,7 +13,7 @@ from typing import Any
 
 import typer
 
-from hloflow.cli import auditing, bundles, caching, converting, hardware, operating
+from hloflow.cli import auditing, bundles, caching, converting, generating, hardware, operating
 from hloflow.cli.output import complain
 from hloflow.spec.errors import HloflowError, InputError
 
@@ -31,6 +31,7 @@ for _command in (
     converting.plan,
     bundles.inspect,
     bundles.run,
+    generating.generate,
     bundles.verify,
     bundles.validate,
     operating.batch,

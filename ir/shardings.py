@@ -105,8 +105,10 @@ def _constraint(argument: Value) -> ir.Attribute | None:
     return None
 
 
-def close_edges(module: Module, axes: Mapping[int, int]) -> None:
-    """Split the arguments in `axes`, and keep whole whatever else is unannotated.
+def close_edges(
+    module: Module, axes: Mapping[int, int], results: Mapping[int, int] | None = None
+) -> None:
+    """Split the arguments in `axes` and the `results`, and keep whole whatever else is unannotated.
 
     Left open, Shardy would choose their splits, and the manifest couldn't state them.
     """
@@ -124,7 +126,10 @@ def close_edges(module: Module, axes: Mapping[int, int]) -> None:
             {_SHARDY: _constraint(value) or _sharding(value, axes.get(position), mesh), **notes}
             for position, (value, notes) in enumerate(taken)
         ],
-        [{_SHARDY: _sharding(value, None, mesh), **notes} for value, notes in made],
+        [
+            {_SHARDY: _sharding(value, (results or {}).get(position), mesh), **notes}
+            for position, (value, notes) in enumerate(made)
+        ],
     )
 
 
@@ -146,7 +151,7 @@ def forget(module: Module) -> None:
             mesh.erase()
 
 
-def annotate(module: Module, count: int, axes: Mapping[int, int], whole: Sequence[Value]) -> None:
+def annotate(module: Module, count: int, axes: Mapping[int, int], whole: Sequence[Value], results: Mapping[int, int] | None = None) -> None:
     """Spread a module over `count` devices: `axes` by argument, and `whole` gathered on each."""
     set_partitions(module, count)
     mesh = {
@@ -165,4 +170,4 @@ def annotate(module: Module, count: int, axes: Mapping[int, int], whole: Sequenc
                 ip=ir.InsertionPoint.after(value.owner),
             )
             value.replace_all_uses_except(constraint.result, constraint)
-    close_edges(module, axes)
+    close_edges(module, axes, results)

@@ -7,7 +7,7 @@ is then split by rows: the pair costs one all-reduce. XLA's partitioner does the
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from hloflow.ir import dimensions, mlir, shardings
@@ -27,6 +27,8 @@ class Choice:
     """Values that every device must have all of."""
     uneven: list[int] = field(default_factory=list)
     """Matmul weights left whole, since the devices don't divide their heads or their size."""
+    inner: dict[int, int] = field(default_factory=dict)
+    """The dimension along which each value between a pair of matmuls is split."""
 
 
 class Dataflow:
@@ -50,16 +52,22 @@ class Dataflow:
     def choose(self, parts: int) -> Choice:
         return _Chooser(self, parts).run()
 
-    def apply(self, choice: Choice, parts: int) -> None:
+    def apply(self, choice: Choice, parts: int, cache: Mapping[int, int | None] | None = None) -> None:
+        """`cache` has the results that stay split as they are made, and the argument of each."""
+        results, axes = {}, dict(choice.axes)
+        for result, argument in (cache or {}).items():
+            if (axis := choice.inner.get(self.graph.returns[result])) is not None:
+                results[result] = axis
+                axes.update({} if argument is None else {argument: axis})
         whole = [self.graph.values[value] for value in dict.fromkeys(choice.whole)]
-        shardings.annotate(self.module, parts, choice.axes, whole)
+        shardings.annotate(self.module, parts, axes, whole, results)
 
 
 class _Chooser:
     def __init__(self, flow: Dataflow, parts: int) -> None:
         self._flow, self._graph, self._parts = flow, flow.graph, parts
         self._choice = Choice()
-        self._split: dict[int, int] = {}
+        self._split = self._choice.inner
         """The dimension along which each value is split so far."""
         self._inside: dict[int, Stop] = {}
         """Values between a pair of matmuls whose split was stopped, and why."""

@@ -47,12 +47,16 @@ def bind(specs: Sequence[TensorSpec], given: Mapping[str, Any]) -> Arrays:
     return bound
 
 
+def as_array(name: str, value: Any) -> Array:
+    try:
+        return np.asarray(value)
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{name} isn't an array: {error}") from None
+
+
 def shaped(spec: TensorSpec, value: Any) -> Array:
     """`value` as a numeric array of the spec's shape, in whatever type it has."""
-    try:
-        array = np.asarray(value)
-    except (ValueError, TypeError) as error:
-        raise InputError(f"{spec.name} isn't an array: {error}") from None
+    array = as_array(spec.name, value)
     if array.dtype.kind == "V" and array.dtype.itemsize == 2 and spec.dtype == "bfloat16":
         array = array.view(dtypes.named("bfloat16").numpy)  # As `np.savez` leaves it.
     if spec.dtype == "complex128" and array.dtype == np.float64 and array.shape == (*spec.shape, 2):

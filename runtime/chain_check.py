@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from hloflow.runtime.compare import Rule, rule_for
+from hloflow.runtime.decode_check import check_generation
 from hloflow.runtime.reference_values import ReferenceValues
 from hloflow.runtime.runner import LoadedBundle
 from hloflow.runtime.verdict import Findings, failure, verdict
 from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Array, Arrays
 from hloflow.spec.errors import InputError, ValidationError
+from hloflow.spec.generation import FORWARD, LOGITS, PREFILL, generates, shares_stages
 from hloflow.spec.report import Check, Measure, Report
 from hloflow.spec.signature import TOKEN
 from hloflow.spec.wiring import Stage
@@ -35,8 +37,12 @@ def check_chain(
     staged = loaded.manifest.functions[function]
     depths = {stage.name: depth for depth, stage in enumerate(staged.stages, 1)}
     outputs = list(zip(staged.results, (spec.name for spec in staged.outputs), strict=True))
+    functions = loaded.manifest.functions
+    seen: Arrays = {}
+    prefill = functions[PREFILL] if function == FORWARD and generates(functions) else None
 
     def observe(stage: Stage, made: Arrays) -> None:
+        seen.update({name: made[name] for name in made if prefill and name in prefill.results})
         for spec in stage.outputs:
             if spec.dtype == TOKEN:
                 continue
@@ -68,6 +74,14 @@ def check_chain(
         return measures
 
     loaded.run(inputs, function, observer=observe)
+    if prefill and (LOGITS in values.truth or LOGITS in values.native):
+        if shares_stages(functions):
+            given = zip(prefill.outputs, prefill.results, strict=True)
+            prefilled = {spec.name: seen[result] for spec, result in given}
+        else:
+            prefilled = loaded.run(inputs, PREFILL)
+        seen.clear()
+        check_generation(loaded, case, inputs, prefilled, values, rule, findings)
 
 
 def stored_cases(bundle: Bundle) -> list[tuple[str, str, Arrays, ReferenceValues]]:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from hloflow.runtime import arguments, xla
+from hloflow.runtime import arguments, padding, schedule, xla
 from hloflow.runtime.hosting import find_hosting, weights_fit
+from hloflow.runtime.text import Text
 from hloflow.spec.dtypes import Array, Arrays
 from hloflow.spec.errors import InputError, did_you_mean
 from hloflow.spec.manifest import Manifest
@@ -40,6 +41,7 @@ class LoadedBundle:
         self._held: dict[tuple[str, int | None, Devices], xla.Buffer] = {}
         self._ready: dict[tuple[str, int], dict[int, xla.Buffer]] = {}
         """By function and stage, the resident weights by their position among its arguments."""
+        self._releases: dict[str, list[list[schedule.Key]]] = {}
         self._checked: set[str] = set()
         self._warned: set[str] = set()
         self._resident = weights_fit(bundle.manifest, hosting) if resident is None else resident
@@ -76,35 +78,87 @@ class LoadedBundle:
     ) -> Arrays:
         """Run a function, the main one by default. `observer` sees each stage's outputs."""
         function, staged = self._function(function)
-        bound = arguments.bind(staged.inputs, inputs)
-        values = {("input", name): array for name, array in bound.items()}
-        last_use = {(a.kind, a.name): stage for stage in staged.stages for a in stage.arguments}
-        for number, stage in enumerate(staged.stages):
+        padded, trims = padding.pad(staged, inputs)
+        [results] = self.call(function, [arguments.bind(staged.inputs, padded)], {}, observer)
+        kept = (spec.name for spec in staged.outputs if spec.dtype != TOKEN)
+        return padding.trim({name: xla.to_host(results[name]) for name in kept}, trims)
+
+    def generate(
+        self, prompt: str, max_new_tokens: int | None = None, *, chat: bool = False
+    ) -> Iterator[str]:
+        """A language model's greedy continuation, in pieces as they come."""
+        from hloflow.runtime import generation  # Which imports this module for its types.
+
+        generation.require_generation(self.manifest)
+        ids = self._text.encode(prompt, chat=chat)
+        generation.room_after(self.manifest, len(ids), max_new_tokens)
+        return self._text.pieces(generation.greedy(self, ids, max_new_tokens, self._text.stop))
+
+    @functools.cached_property
+    def _text(self) -> Text:
+        return Text(self._bundle)
+
+    def call(
+        self,
+        function: str,
+        steps: Sequence[Arrays],
+        cache: dict[str, xla.Buffer],
+        observer: Observer | None = None,
+    ) -> list[dict[str, xla.Buffer]]:
+        """Each step's outputs, left on the devices, for inputs that are already exactly right.
+
+        The tensors in `cache` are inputs of every step, and each step replaces them there.
+        """
+        function, staged = self._function(function)
+        if function not in self._releases:
+            self._releases[function] = schedule.releases(staged)
+        values = [{("input", name): array for name, array in step.items()} for step in steps]
+        weights: dict[int, xla.Buffer] = {}
+        current = None
+        for number, step in schedule.interleave(staged, len(steps)):
+            stage = staged.stages[number]
             loaded = self.executable(stage.program, self.manifest.layout.group_of(function, number))
-            taken = dict(self._stage_weights(function, number, loaded))
-            for position, a in enumerate(stage.arguments):
-                if position not in taken:
-                    taken[position] = loaded.place(position, values[a.kind, a.name])
-                    values[a.kind, a.name] = taken[position]
-            results = loaded([taken[position] for position in range(len(taken))])
-            if len(self._groups) > 1:  # A token can't be copied; waiting for it orders effects.
-                pairs = zip(stage.outputs, results, strict=True)
-                results = [xla.to_host(r) if spec.dtype == TOKEN else r for spec, r in pairs]
-            made = {spec.name: result for spec, result in zip(stage.outputs, results, strict=True)}
-            values.update({("value", name): result for name, result in made.items()})
-            if not self._resident:  # Or the next stages' weights would pile up behind this call.
-                xla.wait_for(results)
-            del taken
+            if number != current:
+                weights = {}  # The last stage's go before the next one's are read.
+                weights, current = self._stage_weights(function, number, loaded), number
+            made = self._call_stage(stage, loaded, weights, values[step], cache)
             if observer:
                 observer(stage, {name: xla.to_host(result) for name, result in made.items()})
-            for key in ((a.kind, a.name) for a in stage.arguments):
-                if last_use[key] is stage and key[1] not in staged.results:
-                    values.pop(key, None)
-        return {
-            spec.name: xla.to_host(values["value", name])
-            for spec, name in zip(staged.outputs, staged.results, strict=True)
-            if spec.dtype != TOKEN
-        }
+            for name, result in made.items():
+                if name in cache:
+                    cache[name] = result
+                values[step]["value", name] = result
+            for key in self._releases[function][number]:
+                values[step].pop(key, None)
+        named = list(zip(staged.outputs, staged.results, strict=True))
+        return [
+            {spec.name: own["value", name] for spec, name in named if spec.name not in cache}
+            for own in values
+        ]
+
+    def _call_stage(
+        self,
+        stage: Stage,
+        loaded: xla.Loaded,
+        weights: Mapping[int, xla.Buffer],
+        values: dict[schedule.Key, xla.Buffer],
+        cache: Mapping[str, xla.Buffer],
+    ) -> dict[str, xla.Buffer]:
+        taken = []
+        for position, a in enumerate(stage.arguments):
+            if position in weights:
+                taken.append(weights[position])
+                continue
+            key = (a.kind, a.name)
+            values[key] = loaded.place(position, values[key] if key in values else cache[a.name])
+            taken.append(values[key])
+        results = loaded(taken)
+        if len(self._groups) > 1:  # A token can't be copied; waiting for it orders effects.
+            pairs = zip(stage.outputs, results, strict=True)
+            results = [xla.to_host(r) if spec.dtype == TOKEN else r for spec, r in pairs]
+        if not self._resident:  # Or the next stages' weights would pile up behind this call.
+            xla.wait_for(results)
+        return {spec.name: result for spec, result in zip(stage.outputs, results, strict=True)}
 
     def _stage_weights(
         self, function: str, number: int, loaded: xla.Loaded

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from hloflow.spec.errors import ValidationError, some
+from hloflow.spec.generation import DECODE, FORWARD, PREFILL
 from hloflow.spec.report import Agreement, Check, Comparison, Measure, Report
 
 if TYPE_CHECKING:
@@ -98,6 +99,10 @@ def failure(report: Report) -> ValidationError:
             f"{found.value}, {_CHECKS[found.check]} on the {found.case} inputs, "
             f"{found.problem or how_far}."
         )
+        if all(c.passed or c.function in (PREFILL, DECODE) for c in report.comparisons) and any(
+            c.function == FORWARD for c in report.comparisons
+        ):
+            lines.append(f"That is in {found.function}; forward passed, and --forward-only keeps it.")
     if report.passing_atol is not None:
         lines.append(
             f"The smallest tolerance that the values would pass: --atol {report.passing_atol:g}"

@@ -21,7 +21,10 @@ _INPUT_SHAPE = re.compile(r"(.+)=(\d+(?:x\d+)*)")
 PATH_OPTIONS = ("checkpoint", "mapping", "inputs", "expected")
 """Options that name a file or folder."""
 
-PROGRAM_OPTIONS = ("dtype", "stages", "batch", "seq_len", "entry", "input_shape", "min_lift_bytes")
+PROGRAM_OPTIONS = (
+    *("dtype", "stages", "batch", "seq_len", "forward_only"),
+    *("entry", "input_shape", "min_lift_bytes"),
+)
 """Options that shape the programs."""
 
 CLUSTER_OPTIONS = ("workers", "scheduler", "cluster_class", "cluster_arg")
@@ -62,6 +65,9 @@ class Options(BaseModel):
     )
     batch: int = _option(1, "N", "Batch size that a checkpoint is exported for.", ge=1)
     seq_len: int = _option(128, "N", "Sequence length that a checkpoint is exported for.", ge=1)
+    forward_only: bool = _option(
+        False, None, "Leave out a language model's prefill and decode, which `generate` needs."
+    )
     checkpoint: str | None = _option(
         None,
         "PATH",

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Literal
 
+from pydantic import Field
+
 from hloflow.spec.signature import Record, TensorSpec
 
 
@@ -37,6 +39,15 @@ class Stage(Record):
     """Named by their probe where the source can report them, and `%N` otherwise."""
 
 
+class Length(Record):
+    """A sequence length that a caller's inputs may fall short of."""
+
+    inputs: dict[str, int]
+    """The inputs whose last axis it is, and the value that pads each."""
+    outputs: dict[str, tuple[int, ...]]
+    """The axes of each output that are trimmed again."""
+
+
 class StagedFunction(Record):
     """A function as stages that run in order."""
 
@@ -45,3 +56,12 @@ class StagedFunction(Record):
     stages: tuple[Stage, ...]
     results: tuple[str, ...]
     """The stage output that each of `outputs` is."""
+    cache: tuple[str, ...] = Field(default=(), exclude_if=lambda cache: not cache)
+    """The outputs that are a KV cache. An input of the same name is updated in place."""
+    lengths: tuple[Length, ...] = Field(default=(), exclude_if=lambda lengths: not lengths)
+
+    def updates(self, stage: Stage) -> dict[int, int]:
+        """For each of a stage's arguments that is cache, the position of its updated value."""
+        made = {spec.name: p for p, spec in enumerate(stage.outputs) if spec.name in self.cache}
+        taken = enumerate(stage.arguments)
+        return {p: made[a.name] for p, a in taken if a.kind == "input" and a.name in made}

@@ -19,6 +19,7 @@ from typing import Any, TypeVar
 from urllib.parse import quote
 
 from hloflow.spec.errors import InputError, StorageError, missing_extra
+from hloflow.spec.generation import SOURCE_FILES
 from hloflow.storage import checkpoint_safetensors, files
 from hloflow.storage.backend import Backend, FileInfo, Writer
 
@@ -217,8 +218,8 @@ def download(url: str) -> None:
                 get = functools.partial(_library().hf_hub_download, place.repo, name, **where)
                 _ask(f"{place.repo}/{name}", get)
 
-    fetch("config.json")
-    fetch("adapter_config.json")
+    for name in ("config.json", "adapter_config.json", *SOURCE_FILES):
+        fetch(name)
     for choices in (ADAPTER_FILES, WEIGHT_FILES):
         if entry := next((name for name in choices if name in sizes), None):
             fetch(entry)

@@ -28,7 +28,13 @@ def weight_splits(
 
 
 def stage_costs(programs: Programs, weights: Mapping[str, LazyTensor]) -> dict[str, list[Cost]]:
-    return {name: _costs(f, programs, weights) for name, f in programs.functions.items()}
+    cache = {
+        stage.arguments[position].name: math.prod(programs.splits[stage.program][position] or ())
+        for function in programs.functions.values()
+        for stage in function.stages
+        for position in function.updates(stage)
+    }
+    return {name: _costs(f, programs, weights, cache) for name, f in programs.functions.items()}
 
 
 def _size(spec: TensorSpec) -> int:
@@ -36,8 +42,12 @@ def _size(spec: TensorSpec) -> int:
 
 
 def _costs(
-    function: StagedFunction, programs: Programs, weights: Mapping[str, LazyTensor]
+    function: StagedFunction,
+    programs: Programs,
+    weights: Mapping[str, LazyTensor],
+    cache: Mapping[str, int],
 ) -> list[Cost]:
+    """`cache` has the number of parts that each tensor of a KV cache is split into."""
     sizes = {("input", spec.name): _size(spec) for spec in function.inputs}
     lasting = {*sizes, *(("value", name) for name in function.results)}
     made_in: dict[tuple[str, str], int] = {}
@@ -60,7 +70,9 @@ def _costs(
             else:
                 values[operand.kind, operand.name] = sizes[operand.kind, operand.name] // parts
         argument_bytes = sum(held.values()) + sum(values.values())
-        values.update({("value", spec.name): _size(spec) for spec in stage.outputs})
+        for position in function.updates(stage):  # Its updated value is the same memory.
+            del values["input", stage.arguments[position].name]
+        values.update({("value", s.name): _size(s) // cache.get(s.name, 1) for s in stage.outputs})
         state: dict[Hashable, int] = {key: size for key, size in values.items() if key in lasting}
         passing = sum(values.values()) - sum(state.values())
         costs.append(Cost(stage.name, stage.program, held, state, argument_bytes, passing))

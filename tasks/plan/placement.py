@@ -69,8 +69,16 @@ class Fit(Record):
         return (self.fullest.headroom_bytes or 0) >= 0
 
 
+def _union(parts: Iterable[Sizes]) -> Sizes:
+    """Two functions' values of one name are never held together, so the larger counts."""
+    largest: dict[Hashable, int] = {}
+    for key, size in (item for sizes in parts for item in sizes.items()):
+        largest[key] = max(size, largest.get(key, 0))
+    return largest
+
+
 def union_bytes(parts: Iterable[Sizes]) -> int:
-    return sum({key: size for sizes in parts for key, size in sizes.items()}.values())
+    return sum(_union(parts).values())
 
 
 def balance(stages: Sequence[Sizes], groups: int) -> tuple[int, ...]:
@@ -112,11 +120,13 @@ def balance(stages: Sequence[Sizes], groups: int) -> tuple[int, ...]:
 def place(costs: Mapping[str, Sequence[Cost]], devices: int, tensor_parallel: int) -> Layout:
     """It depends on no compiler, so that one placement serves all of a bundle's targets."""
     groups = devices // tensor_parallel
-    placement = {
-        name: balance([{**c.weights, **c.state} for c in stages], min(groups, len(stages)))
-        for name, stages in costs.items()
-        if groups > 1
-    }
+    # Functions that are cut alike are placed alike, so that a weight or a cache has one home.
+    together = {}
+    for count in {len(stages) for stages in costs.values() if groups > 1}:
+        alike = zip(*(stages for stages in costs.values() if len(stages) == count), strict=True)
+        sizes = [_union({**c.weights, **c.state} for c in twins) for twins in alike]
+        together[count] = balance(sizes, min(groups, count))
+    placement = {name: together[len(stages)] for name, stages in costs.items() if together}
     return Layout(devices=devices, tensor_parallel=tensor_parallel, placement=placement)
 
 
@@ -139,8 +149,8 @@ def device_loads(
             temporary = figures + max(cost.passing_bytes for cost in held)
         else:
             # A TPU pads arrays to whole tiles, which only the compiler's figure shows.
-            weights += sum(
-                max(figures[c.program].argument_bytes - c.argument_bytes, 0) for c in held
+            weights += union_bytes(
+                {c.name: max(figures[c.program].argument_bytes - c.argument_bytes, 0)} for c in held
             )
             code = sum(figures[program].code_bytes for program in {c.program for c in held})
             temporary = code + max(
@@ -150,7 +160,7 @@ def device_loads(
         loads.append(
             DeviceLoad(
                 devices=tuple(range(first, first + layout.tensor_parallel)),
-                stages=tuple(cost.name for cost in held),
+                stages=tuple(dict.fromkeys(cost.name for cost in held)),
                 weight_bytes=weights,
                 state_bytes=state,
                 temporary_bytes=temporary,

@@ -74,4 +74,5 @@ class Plan:
         """A digest of all that the bundle will hold, but for the weights' values."""
         functions = {name: f.model_dump(mode="json") for name, f in self.programs.functions.items()}
         types = {name: (tensor.dtype, tensor.shape) for name, tensor in self.weights.items()}
-        return digests.digest_of(self.job.settings(), functions, types)
+        assets = {name: digests.digest(content) for name, content in self.assets.items()}
+        return digests.digest_of(self.job.settings(), functions, types, assets)

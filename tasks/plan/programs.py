@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
+from hloflow.spec import digests
 from hloflow.spec.wiring import StagedFunction
 from hloflow.tasks.read.model import Function, Programs
 
@@ -15,21 +16,54 @@ _ACCELERATOR_KERNEL = re.compile(
 
 
 def cut_functions(functions: Mapping[str, Function], count: int | None) -> Programs:
+    """Functions that differ only in how many of one module's results they give share its stages."""
     from hloflow.ir import cut
 
     staged, portable = {}, {}
-    for name, function in functions.items():
-        staged[name], programs = cut.cut(
-            function.module,
-            arguments=function.arguments,
-            inputs=function.inputs,
-            outputs=function.outputs,
-            probes=function.probes,
-            layers=function.layers,
-            count=count,
-        )
-        portable.update(programs)
-    return survey(staged, portable)
+    done: dict[object, StagedFunction] = {}
+    for name, function in sorted(functions.items(), key=lambda item: -len(item[1].outputs)):
+        key = function.module, function.arguments
+        if key not in done:
+            done[key], programs = cut.cut(
+                function.module,
+                arguments=function.arguments,
+                inputs=function.inputs,
+                outputs=function.outputs,
+                probes=function.probes,
+                layers=function.layers,
+                count=count,
+            )
+            portable.update(programs)
+        own = {
+            "outputs": function.outputs,
+            "results": done[key].results[: len(function.outputs)],
+            "cache": function.cache,
+            "lengths": function.lengths,
+        }
+        staged[name] = _in_place(done[key].model_copy(update=own), portable)
+    staged = {name: staged[name] for name in functions}
+    used = (stage.program for function in staged.values() for stage in function.stages)
+    return survey(staged, {key: portable[key] for key in used})
+
+
+def _in_place(function: StagedFunction, portable: dict[str, bytes]) -> StagedFunction:
+    """With the programs that update a cache replaced by ones that reuse its memory."""
+    from hloflow.ir import donation, mlir
+
+    keys: dict[object, str] = {}
+    stages = []
+    for stage in function.stages:
+        updates = function.updates(stage)
+        use = stage.program, tuple(updates.items())
+        if updates and use not in keys:
+            with mlir.context():
+                module = mlir.parse(portable[stage.program])
+                donation.donate(module, updates)
+                program = mlir.to_portable(module)
+            keys[use] = digests.digest(program)[:32]
+            portable[keys[use]] = program
+        stages.append(stage.model_copy(update={"program": keys.get(use, stage.program)}))
+    return function.model_copy(update={"stages": tuple(stages)})
 
 
 def survey(functions: Mapping[str, StagedFunction], portable: Mapping[str, bytes]) -> Programs:

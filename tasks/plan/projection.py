@@ -106,12 +106,15 @@ def project(
 
     if not options.no_validate:
         runs = (3 if options.inputs else 2) * (2 if programs.precision else 1)
-        kept = runs * _wide_bytes(spec for stage in stages for spec in stage.outputs)
+        # `forward`'s values serve `prefill` and `decode` too, and one KV cache is held at a time.
+        cache = {s for f in programs.functions.values() for s in f.outputs if s.name in f.cache}
+        asked = (stage for f in programs.functions.values() if not f.cache for stage in f.stages)
+        kept = runs * _wide_bytes(s for stage in asked for s in stage.outputs if s not in cache)
         working = programs.working_bytes + 4 * max(_wide_bytes(stage.outputs) for stage in stages)
         # A safetensors weight is mapped, but XLA's CPU matmul makes an f32 copy of a half one.
         copies = (2 if programs.precision else 0) + 1
         held = copies * max(stage_weight_bytes(stage, weights) for stage in stages)
-        tasks["validate"] = _FRAMEWORK_BYTES + code + kept + working + held
+        tasks["validate"] = _FRAMEWORK_BYTES + code + kept + working + held + _wide_bytes(cache)
         if isinstance(reference, Reference):
             tasks["reference"] = _FRAMEWORK_BYTES + reference.peak_bytes + 2 * kept + runs * working
         disk += kept

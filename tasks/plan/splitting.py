@@ -28,10 +28,11 @@ def _use(stage: Stage) -> Use:
 
 def split_programs(programs: Programs, count: int) -> tuple[Programs, tuple[str, ...]]:
     """The programs for groups of `count` devices, and notes on what couldn't be split."""
-    from hloflow.ir import mlir, shardings
+    from hloflow.ir import donation, mlir, shardings
     from hloflow.ir.tensor_parallel import Dataflow
 
     stages: dict[Use, list[Stage]] = defaultdict(list)
+    caches: dict[Use, dict[int, int | None]] = defaultdict(dict)
     for function in programs.functions.values():
         made = (spec for stage in function.stages for spec in stage.outputs)
         if any(spec.dtype == TOKEN for spec in (*function.inputs, *made)):
@@ -41,6 +42,9 @@ def split_programs(programs: Programs, count: int) -> tuple[Programs, tuple[str,
             )
         for stage in function.stages:
             stages[_use(stage)].append(stage)
+            sources = {result: argument for argument, result in function.updates(stage).items()}
+            kept = (p for p, spec in enumerate(stage.outputs) if spec.name in function.cache)
+            caches[_use(stage)].update({result: sources.get(result) for result in kept})
     with mlir.context():
         flows = {}
         for use in stages:
@@ -50,7 +54,9 @@ def split_programs(programs: Programs, count: int) -> tuple[Programs, tuple[str,
         notes = _judge(flows, stages, count)
         split = {}
         for use, flow in flows.items():
-            flow.apply(flow.choose(count), count)
+            flow.apply(flow.choose(count), count, caches[use])
+            if updates := {a: result for result, a in caches[use].items() if a is not None}:
+                donation.donate(flow.module, updates)
             split[use] = mlir.to_portable(flow.module)
     keys = {use: digests.digest(program)[:32] for use, program in split.items()}
     functions = {

@@ -13,7 +13,7 @@ from hloflow.spec.dtypes import Arrays
 from hloflow.spec.manifest import Executable
 from hloflow.spec.options import Options
 from hloflow.spec.signature import TensorSpec
-from hloflow.spec.wiring import Layer, Operand, StagedFunction
+from hloflow.spec.wiring import Layer, Length, Operand, StagedFunction
 from hloflow.storage.bundle import Bundle
 from hloflow.storage.cache import Cache
 from hloflow.storage.tensors import LazyTensor
@@ -48,6 +48,9 @@ class Function:
     """
     layers: tuple[Layer, ...] = ()
     """The source's own layers in running order, where it has them."""
+    cache: tuple[str, ...] = ()
+    lengths: tuple[Length, ...] = ()
+    """Both as in `StagedFunction`."""
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from hloflow.runtime import arguments
+from hloflow.runtime import arguments, padding
 from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Array, Arrays
 from hloflow.spec.errors import InputError
@@ -32,6 +32,8 @@ class Case:
 def make_cases(functions: Mapping[str, StagedFunction], options: Options) -> list[Case]:
     cases = []
     for position, (name, function) in enumerate(functions.items()):
+        if function.cache:  # `forward`'s cases check it.
+            continue
         own = _users_case(name, function, options) if position == 0 else None
         if any(spec.dtype != TOKEN for spec in function.inputs):
             masked = any(spec.mask for spec in function.inputs)
@@ -53,7 +55,13 @@ def _users_case(name: str, function: StagedFunction, options: Options) -> Case |
         return None
     if not options.inputs and any(spec.dtype != TOKEN for spec in function.inputs):
         raise InputError("--expected needs --inputs", "Pass the inputs that give those outputs.")
-    inputs = arguments.bind(function.inputs, read_arrays(options.inputs) if options.inputs else {})
+    padded, trims = padding.pad(function, read_arrays(options.inputs) if options.inputs else {})
+    inputs = arguments.bind(function.inputs, padded)
+    if trims and options.expected:
+        raise InputError(
+            f"--expected needs inputs of the full length, and those in {options.inputs} are shorter",
+            "Pad both files, or convert with their length as --seq-len.",
+        )
     given = read_arrays(options.expected) if options.expected else {}
     if options.expected and not given:
         raise InputError(f"{options.expected} holds no arrays", "Save the outputs by name.")

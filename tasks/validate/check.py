@@ -6,6 +6,7 @@ from hloflow.runtime.chain_check import check_chain, check_stored
 from hloflow.runtime.runner import LoadedBundle
 from hloflow.runtime.verdict import Findings, verdict
 from hloflow.spec.errors import ValidationError
+from hloflow.spec.generation import FORWARD, PREFILL, generates, shares_stages
 from hloflow.spec.manifest import Case
 from hloflow.spec.signature import TOKEN
 from hloflow.storage.store import write_recorded
@@ -39,12 +40,15 @@ def check_afresh(trial: Trial, answers: Answers) -> Validated:
     differing = [n for n in compared if manifest.weights[n].checksum != answers.checksums[n]]
     findings = Findings(weights_compared=len(compared), differing_weights=differing)
     chained = [(case, values) for case, values in cases if values.native or not rule.precision]
-    runs = [*manifest.functions, *(case.function for case, _ in chained)]
+    alone = {case.function: case.function for case, _ in cases}
+    if generates(manifest.functions) and not shares_stages(manifest.functions):
+        alone[PREFILL] = FORWARD
+    runs = [*alone, *(case.function for case, _ in chained)]
     _announce(sum(len(manifest.functions[name].stages) for name in runs))
 
     checker = StageChecker(bundle, loaded, rule, findings)
-    for name in manifest.functions:
-        checker.check(name, [pair for pair in cases if pair[0].function == name], _advance)
+    for name, owner in alone.items():
+        checker.check(name, [pair for pair in cases if pair[0].function == owner], _advance)
     for case, values in chained:
         function = manifest.functions[case.function]
         wanted = {spec.name for spec in function.outputs if spec.dtype != TOKEN}

@@ -9,6 +9,7 @@ from hloflow.runtime import xla
 from hloflow.runtime.reference_values import ReferenceValues
 from hloflow.runtime.runner import LoadedBundle
 from hloflow.runtime.verdict import first_failed
+from hloflow.spec.generation import FORWARD
 from hloflow.spec.report import Report
 from hloflow.spec.signature import TOKEN
 from hloflow.storage import files
@@ -35,16 +36,19 @@ def write_reproducer(
 ) -> Report:
     """In f32 where the logic check failed, since half-precision noise could hide the fault."""
     failed = first_failed(report)
-    case, values = next(
-        pair
-        for pair in cases
-        if not failed or (pair[0].function, pair[0].name) == (failed.function, failed.case)
-    )
-    stages = bundle.manifest.functions[case.function].stages
+    key = (failed.function, failed.case) if failed else (cases[0][0].function, cases[0][0].name)
+    if key not in checker.feeds:  # Only a run of several tokens failed, and no stage alone.
+        return report
+    function = bundle.manifest.functions[key[0]]
+    owner = FORWARD if function.cache else key[0]
+    values = next(values for case, values in cases if (case.function, case.name) == (owner, key[1]))
+    stages = function.stages
     stage = next((stage for stage in stages if stage.name == report.layer), stages[0])
-    truth, native = checker.feeds[case.function, case.name]
+    truth, native = checker.feeds[key]
     wide = bool(values.truth and values.native and (not failed or failed.check == "logic"))
     feed = truth if wide or not values.native else native
+    if any(a.kind == "value" and a.name not in feed.values for a in stage.arguments):
+        return report  # It takes an earlier stage's part of the cache, which isn't kept.
 
     weights = {i: loaded.weight(a) for i, a in enumerate(stage.arguments) if a.kind == "weight"}
     taken = [xla.to_host(array) for array in feed.arguments(stage, weights, wide)]

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from hloflow.ir import widen
 from hloflow.runtime import arguments, xla
@@ -11,40 +11,18 @@ from hloflow.runtime.compare import Rule, as_rows
 from hloflow.runtime.reference_values import ReferenceValues, real_rows
 from hloflow.runtime.runner import LoadedBundle
 from hloflow.runtime.verdict import Findings
-from hloflow.spec import dtypes
+from hloflow.runtime.decode_check import is_large
+from hloflow.spec.generation import DECODE, PREFILL, generates
 from hloflow.spec.dtypes import Array, Arrays
 from hloflow.spec.report import Check, Measure
 from hloflow.spec.signature import TOKEN
-from hloflow.spec.wiring import Stage, StagedFunction
+from hloflow.spec.wiring import Operand, Stage, StagedFunction
 from hloflow.storage.bundle import Bundle
 from hloflow.tasks.validate.cases import Case
+from hloflow.tasks.validate.feed import Feed
+from hloflow.tasks.validate.tokenwise import Decoding, Token
 
 Run = Callable[[Sequence[Array | xla.Buffer]], list[Array]]
-
-
-@dataclass
-class Feed:
-    """One case's values so far, at one precision: the reference's where it has them, else ours."""
-
-    inputs: Arrays
-    reference: Arrays
-    values: Arrays
-
-    def arguments(self, stage: Stage, weights: dict[int, xla.Buffer], wide: bool) -> list[Array]:
-        taken = []
-        for position, operand in enumerate(stage.arguments):
-            if operand.kind == "weight":
-                taken.append(weights[position])
-            else:
-                array = (self.inputs if operand.kind == "input" else self.values)[operand.name]
-                taken.append(dtypes.widened(array) if wide else array)
-        return taken
-
-    def carry_on(self, made: Arrays) -> None:
-        for name, ours in made.items():
-            theirs = self.reference.get(name)
-            usable = theirs is not None and theirs.shape == ours.shape
-            self.values[name] = self.reference[name].astype(ours.dtype) if usable else ours
 
 
 class StageChecker:
@@ -63,22 +41,51 @@ class StageChecker:
         advance: Callable[[], None],
     ) -> None:
         """Stage by stage and then case by case, so that each weight is read once."""
-        function = self._bundle.manifest.functions[name]
-        feeds = []
+        functions = self._bundle.manifest.functions
+        function, feeds = functions[name], {}
         for case, values in cases:
             inputs = arguments.bind(function.inputs, case.inputs)
-            feeds.append(
-                (case.name, Feed(inputs, values.truth, {}), Feed(inputs, values.native, {}))
-            )
-        for stage in function.stages:
-            taken = enumerate(stage.arguments)
-            weights = {i: self._loaded.weight(a) for i, a in taken if a.kind == "weight"}
-            for case_name, truth, native in feeds:
+            feeds[case.name] = Feed(inputs, values.truth, {}), Feed(inputs, values.native, {})
+            self.feeds[name, case.name] = feeds[case.name]
+        fills_cache = generates(functions) and function.stages == functions[PREFILL].stages
+        truths = {case: truth for case, (truth, _) in feeds.items() if truth.reference}
+        decoding = Decoding(functions, truths, is_large(self._loaded)) if fills_cache else None
+        for number, stage in enumerate(function.stages):
+            weights = self._weights(stage, {})
+            for case_name, (truth, native) in feeds.items():
                 for check, value, measure in self._measure(function, stage, weights, truth, native):
                     self._findings.add(measure, check, name, case_name, stage.name, value)
-                self.feeds[name, case_name] = truth, native
+            if decoding:
+                held = {stage.arguments[i]: weight for i, weight in weights.items()}
+                for due in decoding.due_after(number):
+                    self._check_tokens(due, held, decoding.tokens)
+                spent = decoding.spent_after(number)
+                for feed in (*itertools.chain(*feeds.values()), *(t.feed for t in decoding.tokens)):
+                    feed.forget(spent)
+                del held
             del weights
             advance()
+
+    def _weights(self, stage: Stage, held: Mapping[Operand, xla.Buffer]) -> dict[int, xla.Buffer]:
+        taken = ((i, a) for i, a in enumerate(stage.arguments) if a.kind == "weight")
+        return {i: held[a] if a in held else self._loaded.weight(a) for i, a in taken}
+
+    def _check_tokens(
+        self, stage: Stage, held: Mapping[Operand, xla.Buffer], tokens: Sequence[Token]
+    ) -> None:
+        """A stage of `decode`. A token that fails is kept, for the reproducer."""
+        weights, half = self._weights(stage, held), self._rule.precision is not None
+        program = self._widen(stage, weights) if half else self._shipped(stage)
+        for token in tokens:
+            made = _named(stage, program(token.arguments(stage, weights)))
+            for value, measure in token.compare(made, self._rule):
+                self._findings.add(measure, "logic", DECODE, token.case, stage.name, value)
+                if not measure.passed:
+                    self.feeds.setdefault((DECODE, token.case), (token.snapshot(),) * 2)
+            token.feed.carry_on(made)
+
+    def _shipped(self, stage: Stage) -> Run:
+        return self._loaded.executable(stage.program).on_host
 
     def _measure(
         self,
@@ -89,15 +96,14 @@ class StageChecker:
         native: Feed,
     ) -> Iterator[tuple[Check, str, Measure]]:
         def run(program: Run, feed: Feed, wide: bool) -> Arrays:
-            results = program(feed.arguments(stage, weights, wide))
-            return dict(zip((spec.name for spec in stage.outputs), results, strict=True))
+            return _named(stage, program(feed.arguments(stage, weights, wide)))
 
         def rows(array: Array) -> Array:
             real = real_rows(array, function.inputs, truth.inputs)
             return as_rows(array) if real is None else as_rows(array)[real]
 
         half = self._rule.precision is not None
-        shipped = self._loaded.executable(stage.program).on_host
+        shipped = self._shipped(stage)
         names = [spec.name for spec in stage.outputs if spec.dtype != TOKEN]
         if truth.reference:
             made = run(self._widen(stage, weights) if half else shipped, truth, wide=half)
@@ -121,3 +127,7 @@ class StageChecker:
             program = widen.widen_program(self._bundle.program(stage.program), key[1])
             self._wide[key] = xla.compile_for_host(program)
         return self._wide[key]
+
+
+def _named(stage: Stage, results: Sequence[Array]) -> Arrays:
+    return dict(zip((spec.name for spec in stage.outputs), results, strict=True))

@@ -13,7 +13,7 @@ from hloflow.spec import digests
 from hloflow.spec.errors import missing_extra
 from hloflow.spec.options import Options
 from hloflow.spec.signature import Record, TensorSpec
-from hloflow.spec.wiring import Layer, Operand
+from hloflow.spec.wiring import Layer, Length, Operand
 
 
 class Buffer(Record):
@@ -25,6 +25,19 @@ class Buffer(Record):
     data: bytes
 
 
+class Signature(Record):
+    """A `Function`, with its module given by its place in `Exported.modules`."""
+
+    module: int
+    arguments: tuple[Operand, ...]
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    probes: tuple[str, ...]
+    layers: tuple[Layer, ...]
+    cache: tuple[str, ...]
+    lengths: tuple[Length, ...]
+
+
 class Exported(Record):
     """It depends on the checkpoint's names, shapes and types, and never on its values."""
 
@@ -32,13 +45,10 @@ class Exported(Record):
 
     dtype: str
     """The type that the model computes in."""
-    module: bytes
-    arguments: tuple[Operand, ...]
-    inputs: tuple[TensorSpec, ...]
-    outputs: tuple[TensorSpec, ...]
-    layers: tuple[Layer, ...]
+    modules: tuple[bytes, ...]
+    functions: dict[str, Signature]
     weights: tuple[TensorSpec, ...]
-    """The checkpoint's tensors that the function reads, in the type that ships."""
+    """The checkpoint's tensors that the functions read, in the type that ships."""
     buffers: tuple[Buffer, ...]
     keys: dict[str, str]
     """The checkpoint's key for each parameter that is stored as it is."""
@@ -66,7 +76,7 @@ def _exporter_digest() -> str:
 
 def cache_key(config: bytes, checkpoint: Mapping[str, TensorSpec] | None, options: Options) -> str:
     types = {name: (spec.dtype, spec.shape) for name, spec in (checkpoint or {}).items()}
-    asked = options.dtype, options.batch, options.seq_len, options.shapes
+    asked = options.dtype, options.batch, options.seq_len, options.shapes, options.forward_only
     return digests.digest_of(
         digests.digest(config),
         checkpoint is None,

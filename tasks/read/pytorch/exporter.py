@@ -48,14 +48,46 @@ class Binding:
 Bind = Callable[[Mapping[str, set[str]]], Mapping[str, Binding]]
 """Given each parameter and buffer that the outputs depend on, with the ops that read it."""
 
+Call = Callable[[Module, Mapping[str, Tensor]], dict[str, Tensor]]
+"""Runs a module on inputs by name, for outputs by name."""
+
+
+@dataclass(frozen=True)
+class Traced:
+    """A program that returns its `outputs`, and then each layer's input and output."""
+
+    program: Any
+    inputs: Sequence[TensorSpec]
+    outputs: Sequence[str]
+    layers: Sequence[Layer] = ()
+    root: str = ""
+    """What tracing put in front of the module's own paths."""
+
+    @property
+    def probes(self) -> tuple[str, ...]:
+        return tuple(probe for layer in self.layers for probe in (layer.input, layer.output))
+
+    @property
+    def results(self) -> list[Node]:
+        specs, graph = self.program.graph_signature.output_specs, self.program.graph
+        returned = zip(specs, graph.output_node().args[0], strict=True)
+        return [node for spec, node in returned if spec.kind.name == "USER_OUTPUT"]
+
+    def inputs_behind(self, probe: str) -> set[str]:
+        """The inputs that a probe's value depends on."""
+        result = self.results[len(self.outputs) + self.probes.index(probe)]
+        used = {node.name for node in graph.used_placeholders(self.program.graph, [result])}
+        named = zip(self.program.graph_signature.user_inputs, self.inputs, strict=True)
+        return {spec.name for node, spec in named if node in used}
+
 
 class _Probed(torch.nn.Module):  # type: ignore[misc]
     """Returns a module's outputs, and then the hidden states around its layers."""
 
-    def __init__(self, module: Module, inputs: Sequence[str], settings: Mapping[str, Any]) -> None:
+    def __init__(self, module: Module, inputs: Sequence[str], call: Call) -> None:
         super().__init__()
         self.add_module(_ROOT, module)
-        self.names, self.settings = inputs, settings
+        self.names, self.call = inputs, call
         self.candidates = find_layers(module)
 
     def run(self, values: Sequence[Tensor]) -> tuple[dict[str, Tensor], dict[Layer, list[Tensor]]]:
@@ -67,7 +99,7 @@ class _Probed(torch.nn.Module):  # type: ignore[misc]
 
         module, inputs = getattr(self, _ROOT), dict(zip(self.names, values, strict=True))
         with tapped(module, self.candidates, record), _LiteralsInF32():
-            outputs = named_outputs(module(**inputs, **self.settings))
+            outputs = self.call(module, inputs)
         calls, probes = Counter(probe for probe, _ in seen), dict(seen)
         ran = dict.fromkeys(layer_named(probe.rpartition(":")[0]) for probe in probes)
         return outputs, {
@@ -146,9 +178,18 @@ def export(
     bind: Bind,
     settings: Mapping[str, Any] | None = None,
 ) -> Function:
-    """Trace `module(**inputs, **settings)`. Its meta tensors are replaced, so it is used up."""
+    """Trace `module(**inputs, **settings)`, and lower it."""
+
+    def call(module: Module, given: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return named_outputs(module(**given, **(settings or {})))
+
+    return lower(trace(module, inputs, call), bind)
+
+
+def trace(module: Module, inputs: Sequence[TensorSpec], call: Call) -> Traced:
+    """The module's meta tensors are replaced, so afterwards it is good only for more tracing."""
     _make_fake(module)
-    probed = _Probed(module, [spec.name for spec in inputs], settings or {})
+    probed = _Probed(module, [spec.name for spec in inputs], call)
     names: list[str] = []
     layers: list[Layer] = []
 
@@ -159,25 +200,18 @@ def export(
 
     probed.forward = forward
     examples = tuple(torch.zeros(spec.shape, dtype=getattr(torch, spec.dtype)) for spec in inputs)
-    with _quickly():
-        with _explained(module), torch.no_grad():
-            program = functional(torch.export.export(probed, examples, strict=False))
-        return _lower(program, inputs, names, layers, bind)
+    with _quickly(), _explained(module), torch.no_grad():
+        program = functional(torch.export.export(probed, examples, strict=False))
+    return Traced(program, inputs, names, layers, _ROOT)
 
 
-def _lower(
-    program: Any,
-    inputs: Sequence[TensorSpec],
-    output_names: Sequence[str],
-    layers: Sequence[Layer],
-    bind: Bind,
-) -> Function:
+@_quickly()
+def lower(traced: Traced, bind: Bind) -> Function:
+    program, inputs, results = traced.program, traced.inputs, traced.results
     signature = program.graph_signature
-    returned = zip(signature.output_specs, program.graph.output_node().args[0], strict=True)
-    results = [node for spec, node in returned if spec.kind.name == "USER_OUTPUT"]
     state = {**signature.inputs_to_parameters, **signature.inputs_to_buffers}
     slots = {
-        node: state[node.name].removeprefix(f"{_ROOT}.")
+        node: state[node.name].removeprefix(f"{traced.root}.")
         for node in graph.used_placeholders(program.graph, results)
         if node.name in state
     }
@@ -198,7 +232,7 @@ def _lower(
             parts = [convert(stored[spec.name], dtype) for spec in binding.weights]
             return binding.assemble(*parts) if binding.assemble else parts[0]
 
-        return graph.evaluate(program.graph, results, argument, root=_ROOT)
+        return graph.evaluate(program.graph, results, argument, root=traced.root)
 
     types = [(spec.dtype, spec.static_shape or ()) for spec in (*inputs, *weights.values())]
     return Function(
@@ -210,10 +244,10 @@ def _lower(
         inputs=tuple(inputs),
         outputs=tuple(
             spec_of(name, node.meta["val"])
-            for name, node in zip(output_names, results, strict=False)
+            for name, node in zip(traced.outputs, results, strict=False)
         ),
-        probes=tuple(probe for layer in layers for probe in (layer.input, layer.output)),
-        layers=tuple(layers),
+        probes=traced.probes,
+        layers=tuple(traced.layers),
     )
 
 

@@ -17,9 +17,10 @@ from hloflow.spec.signature import TensorSpec
 from hloflow.tasks.read.pytorch import experts
 from hloflow.tasks.read.pytorch.architecture import load_architecture, unusable_config
 from hloflow.tasks.read.pytorch.arrays import Tensor, to_numpy
-from hloflow.tasks.read.pytorch.exported import Buffer, Exported
-from hloflow.tasks.read.pytorch.exporter import Binding, export, spec_of
-from hloflow.tasks.read.pytorch.inputs import call_settings, model_inputs
+from hloflow.tasks.read.pytorch.exported import Buffer, Exported, Signature
+from hloflow.tasks.read.pytorch.exporter import Binding, spec_of
+from hloflow.tasks.read.pytorch.functions import export_functions
+from hloflow.tasks.read.pytorch.inputs import model_inputs
 from hloflow.tasks.read.pytorch.layers import Module
 from hloflow.tasks.read.pytorch.matching import Matching, expected_checkpoint
 from hloflow.tasks.read.pytorch.source import Source
@@ -60,26 +61,28 @@ def export_checkpoint(
                 _refuse_quantised(bindings[slot], source)
         return bindings | {name: Binding((buffer.spec,)) for name, buffer in computed.items()}
 
-    function = export(model, inputs, bind, call_settings(model))
-    used = [operand.name for operand in function.arguments if operand.kind == "weight"]
+    functions, shortfall = export_functions(model, inputs, bind, forward_only=options.forward_only)
+    modules = list(dict.fromkeys(function.module for function in functions.values()))
+    taken = (operand for function in functions.values() for operand in function.arguments)
+    used = list(dict.fromkeys(operand.name for operand in taken if operand.kind == "weight"))
     if unused := sorted(set(shipped) - {*used, *ties, *ties.values()}.difference(computed)):
         notes.append(f"The model doesn't use these tensors, which are left out: {some(unused)}.")
     if experts.has_experts(model):
         notes.append(_DENSE_EXPERTS)
     return Exported(
         dtype=dtype,
-        module=function.module,
-        arguments=function.arguments,
-        inputs=function.inputs,
-        outputs=function.outputs,
-        layers=function.layers,
+        modules=tuple(modules),
+        functions={
+            name: Signature(**{**vars(function), "module": modules.index(function.module)})
+            for name, function in functions.items()
+        },
         weights=tuple(shipped[name] for name in used if name not in computed),
         buffers=tuple(computed[name] for name in used if name in computed),
         keys=matching.keys(),
         ties=ties,
         largest_parameter=max(tensor.numel() for tensor in state.values()),
         largest_whole=max(whole, default=0),
-        notes=tuple(notes),
+        notes=(*notes, *shortfall),
     )
 
 

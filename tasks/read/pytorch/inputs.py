@@ -81,6 +81,12 @@ def _sample_shape(name: str, config: Config) -> tuple[int, ...]:
     )
 
 
+def counts_from_padding_row(model: Module) -> bool:
+    """Whether positions are numbered from the ids, as RoBERTa's are."""
+    tables = (module for name, module in model.named_modules() if _POSITION_TABLE.search(name))
+    return any(getattr(table, "padding_idx", None) is not None for table in tables)
+
+
 def _require_positions(model: Module, length: int) -> None:
     """Refuse a length past a table of positions: XLA would silently reuse its last row."""
     text = model.config.get_text_config()

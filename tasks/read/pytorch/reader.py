@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from hloflow.spec import digests
 from hloflow.spec.errors import missing_extra
+from hloflow.spec.generation import FORWARD, IDS
 from hloflow.spec.signature import TensorSpec
 from hloflow.storage import files
 from hloflow.storage.tensors import AbsentTensor, InlineTensor, LazyTensor, cast
@@ -14,8 +15,7 @@ from hloflow.tasks.read.pytorch import lora
 from hloflow.tasks.read.pytorch.exported import Exported, cache_key, library_versions
 from hloflow.tasks.read.pytorch.reference import TransformersReference, peak_bytes
 from hloflow.tasks.read.pytorch.source import CONFIG, Source, read_config, read_weights
-
-FORWARD = "forward"
+from hloflow.tasks.read.pytorch.tokenizer_files import text_assets
 
 
 def read(request: Request) -> Model:
@@ -53,19 +53,25 @@ def read(request: Request) -> Model:
         source=source,
         dtype=exported.dtype,
         cast_to=options.weight_dtype,
-        layers=tuple(layer.name for layer in exported.layers),
+        layers=tuple(layer.name for layer in exported.functions[FORWARD].layers),
         weights=tuple(name for name in weights if name not in adapted),
         buffers=tuple(buffers),
         versions=library_versions(),
         memory=peak_bytes(exported, stored or {}, adapted=bool(adapted)),
     )
+    assets = {CONFIG: text}
+    if not request.weightless and any(s.name.endswith(IDS) for s in exported.functions[FORWARD].inputs):
+        folders = filter(None, (source.adapter, source.folder, source.weights))
+        carried, remarks = text_assets(list(folders), text, request.cache)
+        assets |= carried
+        notes += remarks
     return Model(
         kind=f"Hugging Face {config.get('model_type', 'model')}",
-        functions={FORWARD: _function(exported, same)},
+        functions={name: _function(exported, name, same) for name in exported.functions},
         weights=weights | adapted | buffers,
         reference=reference,
         buffers=frozenset(buffers),
-        assets={CONFIG: text},
+        assets=assets,
         notes=tuple(notes),
     )
 
@@ -122,15 +128,11 @@ def _repeats(
     return {key: owner for key, owner in ties.items() if equal(stored[key], stored[owner])}
 
 
-def _function(exported: Exported, same: Mapping[str, str]) -> Function:
-    return Function(
-        module=exported.module,
-        arguments=tuple(
-            each.model_copy(update={"name": same.get(each.name, each.name)})
-            for each in exported.arguments
-        ),
-        inputs=exported.inputs,
-        outputs=exported.outputs,
-        probes=tuple(probe for layer in exported.layers for probe in (layer.input, layer.output)),
-        layers=exported.layers,
+def _function(exported: Exported, name: str, same: Mapping[str, str]) -> Function:
+    signature = exported.functions[name]
+    arguments = tuple(
+        each.model_copy(update={"name": same.get(each.name, each.name)})
+        for each in signature.arguments
     )
+    module = exported.modules[signature.module]
+    return Function(**{**dict(signature), "module": module, "arguments": arguments})

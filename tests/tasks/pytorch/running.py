@@ -23,7 +23,7 @@ from hloflow.tasks.read.pytorch.reader import read
 def read_model(
     source: Path | str, cache: Path, *, weightless: bool = False, **options: Any
 ) -> Model:
-    chosen = Options(**{"batch": 2, "seq_len": 12, **options})
+    chosen = Options(**{"batch": 2, "seq_len": 12, "forward_only": True, **options})
     return read(Request(str(source), chosen, Cache(str(cache)), weightless))
 
 

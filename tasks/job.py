@@ -15,6 +15,7 @@ from hloflow.spec.options import PATH_OPTIONS, PROGRAM_OPTIONS, RUN_OPTIONS, Opt
 from hloflow.storage import files
 from hloflow.storage.bundle import Bundle, is_bundle
 from hloflow.storage.cache import Cache, default_root
+from hloflow.tasks import factory
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*)/(\w[\w.-]*)(@[\w./-]+)?")
 _PINNED = re.compile(r"@[0-9a-f]{40}")
@@ -47,6 +48,8 @@ class Job:
                 files.require(path)
             elif not _exists(path):
                 raise InputError(f"--checkpoint {path} doesn't exist", "Check the path.")
+        if factory.is_python(source):
+            source, paths["entry"] = factory.locate(source, options.entry)
         source, options = _locate(source), options.model_copy(update=paths)
         if is_bundle(source):
             options = _inherit(options, Bundle.open(source))

@@ -15,6 +15,7 @@ from hloflow.spec.options import PATH_OPTIONS, Options
 from hloflow.spec.signature import Record
 from hloflow.spec.wiring import Stage
 from hloflow.storage.bundle import Bundle
+from hloflow.tasks import factory
 from hloflow.tasks.job import recorded_options
 from hloflow.tasks.publish.provenance import PROVENANCE
 
@@ -72,7 +73,9 @@ def job_to_rebuild(bundle: Bundle, source: str | None, given: Options) -> tuple[
     if origin is None:
         raise InputError(f"{bundle.root} has no {PROVENANCE}", "Convert its source again.")
     recorded = recorded_options(bundle.manifest).model_dump()
-    if bundle.manifest.job.options.get("trust_remote_code"):
+    if bundle.manifest.job.options.get("trust_remote_code") or (
+        source is None and factory.is_python(origin.source)
+    ):
         _require_trust(given)
     # Neither executables nor validation change what is compared, unless they chose the layout.
     targets = recorded["target"] if recorded.get("devices") == "auto" else [NO_TARGET]

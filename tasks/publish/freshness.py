@@ -10,6 +10,7 @@ from hloflow.spec.manifest import MANIFEST
 from hloflow.spec.report import Summary
 from hloflow.storage import files
 from hloflow.storage.bundle import Bundle
+from hloflow.tasks import factory
 from hloflow.tasks.job import Job
 from hloflow.tasks.plan.plan import Plan
 from hloflow.tasks.publish import RUN_RECORD, summarise
@@ -67,7 +68,8 @@ def done_by_fingerprint(job: Job, dest: str, *, quick: bool = False) -> Summary 
     weights would pass through the driver.
     """
     recover(dest)
-    if bundle := _candidate(job, dest):
+    # A factory may read any file, so only what it makes can tell.
+    if (bundle := _candidate(job, dest)) and not factory.is_python(job.source):
         with suppress(IntegrityError):
             if json.loads(bundle.read(RUN_RECORD))["source_fingerprint"] == job.fingerprint(dest):
                 return _intact(job, bundle, quick or files.is_remote(dest))

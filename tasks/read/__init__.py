@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from hloflow.storage import files
 from hloflow.storage.bundle import is_bundle
-from hloflow.tasks import child, progress
+from hloflow.tasks import child, factory, progress
 from hloflow.tasks.job import Job
 from hloflow.tasks.read.model import Model, Request
 
@@ -20,6 +20,7 @@ def _is_checkpoint(url: str) -> bool:
 # The first reader that recognises the source takes it; the last explains what isn't one.
 _READERS: tuple[tuple[Callable[[str], bool], str], ...] = (
     (is_bundle, "bundle"),
+    (lambda url: factory.is_python(url) or url.endswith(".pt2"), "python.reader"),
     (_is_checkpoint, "pytorch.reader"),
     (lambda _: True, "stablehlo.reader"),
 )

@@ -77,6 +77,10 @@ class Reference(ABC):
     def peak_bytes(self) -> int:
         """The most anonymous memory that weights take during `answer`, imports aside."""
 
+    def examples(self) -> Arrays | None:
+        """Inputs of the main function that came with the source, if it has any."""
+        return None
+
     @abstractmethod
     def answer(self, queries: Sequence[Query]) -> list[Arrays]:
         """For each query, its outputs and those of its probes that exist, by name.

@@ -48,7 +48,7 @@ def ask(
     options: Options,
     folder: str,
 ) -> Answers:
-    cases = make_cases(functions, options)
+    cases = make_cases(functions, options, reference.examples())
 
     def query(case: Case, wide: bool) -> Query:
         stages = functions[case.function].stages

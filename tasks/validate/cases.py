@@ -29,7 +29,9 @@ class Case:
     expected: Arrays = field(default_factory=dict)
 
 
-def make_cases(functions: Mapping[str, StagedFunction], options: Options) -> list[Case]:
+def make_cases(
+    functions: Mapping[str, StagedFunction], options: Options, examples: Arrays | None = None
+) -> list[Case]:
     cases = []
     for position, (name, function) in enumerate(functions.items()):
         if function.cache:  # `forward`'s cases check it.
@@ -46,6 +48,10 @@ def make_cases(functions: Mapping[str, StagedFunction], options: Options) -> lis
                 cases.append(Case(name, case, arguments.bind(function.inputs, drawn)))
         elif not own:
             cases.append(Case(name, "empty", arguments.bind(function.inputs, {})))
+        shapes = {spec.name: spec.shape for spec in function.inputs if spec.dtype != TOKEN}
+        # `--input-shape` may have left the examples behind.
+        if position == 0 and examples and shapes == {n: a.shape for n, a in examples.items()}:
+            cases.append(Case(name, "example", arguments.bind(function.inputs, examples)))
         cases += [own] if own else []
     return cases
 

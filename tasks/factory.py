@@ -1,0 +1,130 @@
+"""A source named `package.module:factory`: finding its file, and later calling it.
+
+A job knows it as the module's file, with the dotted name as `--entry`, so whatever checks, digests
+or records a source's files needs to know nothing more.
+"""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import os
+import re
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from hloflow.spec.errors import HloflowError, InputError, did_you_mean
+from hloflow.storage import files
+
+_NAME = re.compile(r"(?P<folder>.*/)?(?P<module>[\w-]+(\.\w+)*):(?P<factory>[^\W\d]\w*)")
+_INSTALLED = {"site-packages", "dist-packages"}
+
+
+def is_python(source: str) -> bool:
+    """Whether converting it runs the user's code, before or after it is located."""
+    named = _NAME.fullmatch(source) and not os.path.exists(source)
+    return not files.is_remote(source) and bool(named or source.endswith(".py"))
+
+
+def locate(source: str, entry: str | None) -> tuple[str, str]:
+    """The module's file and `module:factory`. Nothing is imported.
+
+    A leading folder is where to look first; a job file's sources have the file's own.
+    """
+    if source.endswith(".py"):
+        path = files.require(files.absolute(source)).url
+        if not entry:
+            raise InputError(
+                f"{source} is Python code, and no factory in it is named",
+                f"Name the function that builds the model, as in {source}:build.",
+            )
+        return path, entry if ":" in entry else f"{Path(path).stem}:{entry}"
+    name = _NAME.fullmatch(source)
+    assert name
+    folder, module = files.absolute(name["folder"] or "."), name["module"]
+    if module.endswith(".py") and os.path.isfile(os.path.join(folder, module)):
+        module = module.removesuffix(".py")
+    top, *rest = module.split(".")
+    places = [Path(root, top) for root in (folder, *filter(None, sys.path))]
+    if top not in sys.modules and (found := importlib.util.find_spec(top)):  # An editable install.
+        places += map(Path, found.submodule_search_locations or [])
+    for place in (place.joinpath(*rest) for place in places):
+        for file in (place / "__init__.py", place.with_name(f"{place.name}.py")):
+            if file.is_file():
+                return files.absolute(str(file)), f"{module}:{name['factory']}"
+    raise InputError(
+        f"there is no Python module {module} in {folder} or among the installed packages",
+        "Run this from the folder that holds it, or name its file, as in path/to/model.py:build.",
+    )
+
+
+@contextmanager
+def called(path: str, entry: str) -> Iterator[Any]:
+    """What the factory returns. Its modules are forgotten afterwards, as this process is reused."""
+    module, _, name = entry.partition(":")
+    depth = module.count(".") + path.endswith("/__init__.py")
+    root, before = Path(path).parents[min(depth, len(Path(path).parents) - 1)], set(sys.modules)
+    sys.path.insert(0, str(root))
+    importlib.invalidate_caches()
+    # Bytecode is trusted by a file's size and second, which a quick edit may leave as they were.
+    writes, sys.dont_write_bytecode = sys.dont_write_bytecode, True
+    try:
+        with explained(f"importing {module}"):
+            imported = importlib.import_module(module)
+        if os.path.realpath(getattr(imported, "__file__", None) or "") != os.path.realpath(path):
+            raise InputError(
+                f"importing {module} gives another module than {path}", "Rename that file."
+            )
+        if not callable(factory := getattr(imported, name, None)):
+            offered = (each for each, value in vars(imported).items() if callable(value))
+            raise InputError(
+                f"{path} has no function {name}",
+                did_you_mean(name, offered) or "Name a function that takes no arguments.",
+            )
+        with explained(f"calling {entry}"):
+            _seed()
+            made = factory()
+        yield made
+    finally:
+        sys.dont_write_bytecode = writes
+        sys.path.remove(str(root))
+        for key in set(sys.modules) - before:
+            file = Path(vars(sys.modules[key]).get("__file__") or "/")
+            own = file.is_relative_to(root) and not _INSTALLED.intersection(file.parts)
+            named = f"{module}.".startswith(f"{key}.") and not _INSTALLED.intersection(root.parts)
+            if (own or named) and not key.startswith("hloflow."):
+                del sys.modules[key]
+
+
+def _seed() -> None:
+    """A factory is called once to convert and again to validate, and must give the same model."""
+    for name, seed in (("random", "seed"), ("numpy.random", "seed"), ("torch", "manual_seed")):
+        if name in sys.modules or name != "torch":
+            getattr(importlib.import_module(name), seed)(0)
+
+
+@contextmanager
+def explained(doing: str) -> Iterator[None]:
+    """A failure of the user's own code, as one error that says where it happened."""
+    try:
+        yield
+    except (HloflowError, MemoryError):
+        raise
+    except (Exception, SystemExit) as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        ours = str(Path(__file__).parent)
+        own = [
+            f" ({frame.filename}, line {frame.lineno})"
+            for frame in frames
+            if not frame.filename.startswith(("<", ours, sys.base_prefix + "/lib"))
+            and not _INSTALLED.intersection(Path(frame.filename).parts)
+        ]
+        cause = (str(error).strip().splitlines() or [""])[0][:300]
+        raise InputError(
+            f"{doing} failed{own[-1] if own else ''}: {type(error).__name__}: {cause}",
+            "Check that it works in Python by itself; docs/python-models.md says what it must do.",
+        ) from None

@@ -1,0 +1,100 @@
+"""A JAX or Flax model as a `Model`: lowered on shapes alone, then read as any export is."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src import config as jax_config
+
+from hloflow.ir import labels, mlir
+from hloflow.spec import dtypes
+from hloflow.spec.errors import InputError, did_you_mean, some
+from hloflow.spec.generation import FORWARD
+from hloflow.spec.signature import TensorSpec
+from hloflow.storage.checkpoints import open_checkpoint
+from hloflow.tasks import factory
+from hloflow.tasks.read.model import Model, Request
+from hloflow.tasks.read.python.jax_model import JaxModel
+from hloflow.tasks.read.python.jax_reference import JaxReference
+from hloflow.tasks.read.python.made import Made, Origin, check_shapes
+from hloflow.tasks.read.python.snapshot import keep, keep_arrays
+from hloflow.tasks.read.stablehlo import reader as stablehlo
+from hloflow.tasks.read.stablehlo.binding import bind
+from hloflow.tasks.read.stablehlo.reference import ModuleReference
+
+
+def read_function(origin: Origin, made: Made, request: Request) -> Model:
+    options = request.options
+    with factory.explained(f"tracing {origin.name}"):
+        model = JaxModel(made)
+    check_shapes(options, model.examples, origin.name)
+    checkpoint, keys = _bound(origin, made, model, request)
+    stored = open_checkpoint(checkpoint) if checkpoint else {}
+    # A model's own types are often only its defaults, and it runs on whatever was saved.
+    parameters = {
+        name: jax.ShapeDtypeStruct(leaf.shape, dtypes.named(stored[keys[name]].dtype).numpy)
+        for name, leaf in model.parameters.items()
+    }
+    inputs = {
+        name: jax.ShapeDtypeStruct(options.shapes.get(name, example.shape), example.dtype)
+        for name, example in model.examples.items()
+    }
+    if clashing := [name for name in inputs if name in stored]:
+        raise InputError(
+            f"{clashing[0]} names both an input and a weight of {origin.name}", "Rename the input."
+        )
+    outputs: list[str] = []
+
+    def main(*values: Any) -> tuple[Any, ...]:
+        given = dict(zip(inputs, values[len(parameters) :], strict=True))
+        results = model(dict(zip(parameters, values, strict=False)), given)
+        outputs[:] = results
+        return tuple(results.values())
+
+    # Tracebacks in locations would put this machine's paths into every digest.
+    with factory.explained(f"tracing {origin.name}"), jax_config.traceback_in_locations_limit(0):
+        traced = jax.jit(main, keep_unused=True).trace(*parameters.values(), *inputs.values())
+        module = traced.lower(lowering_platforms=("cpu",)).compiler_ir()
+    with module.context:
+        labels.label(module, [*(keys[name] for name in parameters), *inputs], outputs)
+        path = keep([mlir.to_bytecode(module)], ".mlirbc", request.cache)
+
+    plain = {"entry": None, "input_shape": [], "checkpoint": checkpoint, "mapping": None}
+    read = stablehlo.read(replace(request, source=path, options=options.model_copy(update=plain)))
+    assert isinstance(read.reference, ModuleReference)
+    [function] = read.functions.values()
+    shipped = {key: read.weights[key].dtype for key in keys.values()}
+    reference = JaxReference(origin, jax.__version__, read.reference, keys, shipped)
+    return replace(read, kind=model.kind, functions={FORWARD: function}, reference=reference)
+
+
+def _bound(
+    origin: Origin, made: Made, model: JaxModel, request: Request
+) -> tuple[str | None, dict[str, str]]:
+    """The checkpoint, and its key for each parameter."""
+    if not model.parameters:
+        return None, {}
+    if not made.checkpoint:
+        if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in model.parameters.values()):
+            raise InputError(
+                f"{origin.name} gives the shapes of its parameters, and not their values",
+                "Name their Orbax or safetensors checkpoint with --checkpoint, or return its path.",
+            )
+        arrays = {name: np.asarray(jax.numpy.asarray(leaf)) for name, leaf in model.parameters.items()}
+        return keep_arrays(arrays, request.cache), {name: name for name in arrays}
+    specs = [
+        TensorSpec(name=name, dtype=leaf.dtype.name, shape=leaf.shape)
+        for name, leaf in model.parameters.items()
+    ]
+    keys = bind(specs, (), made.checkpoint, replace(request, weightless=True)).keys
+    if missing := [name for name in model.parameters if name not in keys]:
+        spare = open_checkpoint(made.checkpoint).keys() - keys.values()
+        raise InputError(
+            f"{made.checkpoint} has no weight for {some(missing)}",
+            did_you_mean(missing[0], spare),
+            "Pass the whole checkpoint of this very model.",
+        )
+    return made.checkpoint, keys

@@ -1,0 +1,111 @@
+"""What a factory returned, sorted out."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from hloflow.spec.errors import InputError, did_you_mean, some
+from hloflow.spec.options import Options
+from hloflow.storage import files
+from hloflow.tasks import factory
+
+
+@dataclass(frozen=True)
+class Made:
+    model: Any
+    inputs: Any
+    """One example, a tuple of positional ones, or a dict of keyword ones."""
+    parameters: Any = None
+    checkpoint: str | None = None
+
+    @property
+    def is_torch(self) -> bool:
+        return "torch" in sys.modules and isinstance(self.model, sys.modules["torch"].nn.Module)
+
+    def arguments(self, function: Callable[..., Any], skip: int = 0) -> Arguments:
+        """The examples, named as `function` names its parameters after the first `skip`."""
+        if isinstance(self.inputs, Arguments):
+            return self.inputs
+        if isinstance(self.inputs, Mapping):
+            return Arguments({str(name): value for name, value in self.inputs.items()}, 0)
+        values = self.inputs if isinstance(self.inputs, tuple | list) else (self.inputs,)
+        try:
+            declared = list(inspect.signature(function).parameters.values())[skip:]
+        except (TypeError, ValueError):
+            declared = []
+        names = [p.name for p in declared if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        names += (f"arg{index}" for index in range(len(names), len(values)))
+        return Arguments(dict(zip(names, values, strict=False)), len(values))
+
+
+@dataclass(frozen=True)
+class Arguments:
+    values: dict[str, Any]
+    positional: int
+
+    def apply(self, function: Callable[..., Any], values: Mapping[str, Any]) -> Any:
+        """Call with other values of the same names."""
+        names = list(self.values)
+        keywords = {name: values[name] for name in names[self.positional :]}
+        return function(*(values[name] for name in names[: self.positional]), **keywords)
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Enough to make the model again in another process."""
+
+    source: str
+    options: Options
+
+    @property
+    def name(self) -> str:
+        return (self.options.entry or "") if factory.is_python(self.source) else self.source
+
+    @contextmanager
+    def made(self) -> Iterator[Made]:
+        if not factory.is_python(self.source):
+            from hloflow.tasks.read.python.archive import load
+
+            yield Made(*load(self.source, self.options), checkpoint=self.options.checkpoint)
+            return
+        with factory.called(self.source, self.name) as result:
+            yield self._sorted_out(result)
+
+    def _sorted_out(self, result: Any) -> Made:
+        if not isinstance(result, tuple) or not 2 <= len(result) <= 4 or not callable(result[0]):
+            raise InputError(
+                f"{self.name} returned a {type(result).__name__}, and not a model with its inputs",
+                "Return (model, example_inputs), and then its parameters or a checkpoint's path.",
+            )
+        model, inputs, *rest = result
+        paths = [os.fspath(each) for each in rest if isinstance(each, str | os.PathLike)]
+        trees = [each for each in rest if not isinstance(each, str | os.PathLike)]
+        checkpoint = self.options.checkpoint or (files.absolute(paths[0]) if paths else None)
+        return Made(model, inputs, trees[0] if trees else None, checkpoint)
+
+
+def path_name(path: Iterable[Any]) -> str:
+    """A pytree's key path, JAX's or PyTorch's, joined with dots."""
+    fields = ("key", "idx", "name")
+    return ".".join(str(next(getattr(k, f) for f in fields if hasattr(k, f))) for k in path)
+
+
+def check_shapes(options: Options, inputs: Iterable[str], name: str) -> None:
+    known = list(inputs)
+    for given in options.shapes:
+        if given not in known:
+            raise InputError(
+                f"--input-shape names {given}, but the inputs of {name} are {some(known)}",
+                did_you_mean(given, known),
+            )
+    if {"batch", "seq_len"} & options.model_dump(exclude_defaults=True).keys():
+        raise InputError(
+            f"--batch and --seq-len don't apply to {name}, whose example inputs give its shapes",
+            "Change the examples, or pass --input-shape NAME=2x128.",
+        )

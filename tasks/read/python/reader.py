@@ -1,0 +1,21 @@
+"""Reads a factory or a `.pt2` file, with the framework that its model belongs to."""
+
+from __future__ import annotations
+
+from hloflow.runtime import xla
+from hloflow.runtime.targets import CPU
+from hloflow.tasks.read.model import Model, Request
+from hloflow.tasks.read.python.made import Origin
+
+
+def read(request: Request) -> Model:
+    xla.devices_of(CPU)  # Starts JAX our way, before the user's code can probe for accelerators.
+    origin = Origin(request.source, request.options)
+    with origin.made() as made:
+        if made.is_torch:
+            from hloflow.tasks.read.python.torch_reader import read_module
+
+            return read_module(origin, made, request)
+        from hloflow.tasks.read.python.jax_reader import read_function
+
+        return read_function(origin, made, request)

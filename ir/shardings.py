@@ -151,7 +151,13 @@ def forget(module: Module) -> None:
             mesh.erase()
 
 
-def annotate(module: Module, count: int, axes: Mapping[int, int], whole: Sequence[Value], results: Mapping[int, int] | None = None) -> None:
+def annotate(
+    module: Module,
+    count: int,
+    axes: Mapping[int, int],
+    whole: Sequence[Value],
+    results: Mapping[int, int] | None = None,
+) -> None:
     """Spread a module over `count` devices: `axes` by argument, and `whole` gathered on each."""
     set_partitions(module, count)
     mesh = {

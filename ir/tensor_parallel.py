@@ -52,7 +52,9 @@ class Dataflow:
     def choose(self, parts: int) -> Choice:
         return _Chooser(self, parts).run()
 
-    def apply(self, choice: Choice, parts: int, cache: Mapping[int, int | None] | None = None) -> None:
+    def apply(
+        self, choice: Choice, parts: int, cache: Mapping[int, int | None] | None = None
+    ) -> None:
         """`cache` has the results that stay split as they are made, and the argument of each."""
         results, axes = {}, dict(choice.axes)
         for result, argument in (cache or {}).items():

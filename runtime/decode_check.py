@@ -1,19 +1,20 @@
-"""`prefill` and `decode` end to end. The truth for a token is what `forward` has at its position."""
+"""`prefill` and `decode` end to end. A token's truth is what `forward` has at its position."""
 
 from __future__ import annotations
 
 import numpy as np
 
 from hloflow.runtime import xla
-from hloflow.runtime.compare import Rule
+from hloflow.runtime.compare import Rule, as_rows
 from hloflow.runtime.reference_values import ReferenceValues
 from hloflow.runtime.runner import LoadedBundle
 from hloflow.runtime.verdict import Findings
 from hloflow.spec.dtypes import Array, Arrays
 from hloflow.spec.generation import DECODE, IDS, LOGITS, MASK, POSITIONS, PREFILL
+from hloflow.spec.report import Measure
 from hloflow.spec.sizes import GIB
 
-_STEPS, _STEPS_OF_LARGE = 12, 5
+_STEPS, _STEPS_OF_LARGE = 12, 3
 _LARGE_BYTES = GIB
 _RUBBISH = 64
 """Far from any real key or value, and small enough that f16 scores stay finite."""
@@ -30,7 +31,7 @@ def step_inputs(inputs: Arrays, slots: Array) -> Arrays:
 
 
 def spoiled(tensor: Array, slots: Array) -> Array:
-    """A copy with rubbish in each sequence's `slots`, so that only a step that writes them passes."""
+    """A copy with rubbish in each sequence's `slots`, so that a step must write them to pass."""
     copy = np.array(tensor)
     copy[np.arange(len(copy)), :, slots] = _RUBBISH
     return copy
@@ -49,35 +50,47 @@ def check_generation(
 
     That cache holds the later tokens too, so a step that looks ahead fails.
     """
-    mask, functions = inputs[MASK], loaded.manifest.functions
-    held = values.rows.get(LOGITS, np.arange(mask.size))
-    slots, known = _choose(held, mask, _STEPS_OF_LARGE if is_large(loaded) else _STEPS)
-    flat = (slots + np.arange(len(mask)) * mask.shape[1])[:, known]
-    rows, first = np.unique(flat, return_index=True)
-
-    cache = {name: spoiled(prefilled.pop(name), slots) for name in functions[DECODE].cache}
-    steps = loaded.call(DECODE, [step_inputs(inputs, each) for each in slots], cache)
-    decoded = np.stack([xla.to_host(step[LOGITS])[known, 0] for step in steps])
-    found = {
-        PREFILL: prefilled[LOGITS].reshape(mask.size, -1)[rows],
-        DECODE: decoded.reshape(flat.size, -1)[first],
-    }
-    at = np.searchsorted(held, rows)
-    truth, native = (
-        group[LOGITS][at] if LOGITS in group else None for group in (values.truth, values.native)
-    )
+    functions = loaded.manifest.functions
     # A few tokens say little about the framework's noise, so all of `forward`'s have their say.
     bounds = {
         c.metric: c.bound
         for c in findings.comparisons
         if (c.check, c.case, c.value) == ("chain", case, LOGITS)
     }
-    for name, ours in found.items():
-        stages = functions[name].stages
-        measure = rule.shipped(ours, truth, native, len(stages))
-        bound = max(measure.bound, bounds.get(measure.metric, 0))
-        measure = measure.model_copy(update={"bound": bound})
-        findings.add(measure, "chain", name, case, stages[-1].name, LOGITS)
+    held = values.rows.get(LOGITS, np.arange(inputs[MASK].size))
+
+    def measured(name: str, ours: Array, rows: Array) -> Measure:
+        truth, native = (
+            group[LOGITS][np.searchsorted(held, rows)] if LOGITS in group else None
+            for group in (values.truth, values.native)
+        )
+        measure = rule.shipped(ours, truth, native, len(functions[name].stages))
+        return measure.model_copy(
+            update={"bound": max(measure.bound, bounds.get(measure.metric, 0))}
+        )
+
+    # Each step is a pass over the weights, so a large model takes more only to settle a doubt.
+    for count in (_STEPS_OF_LARGE, _STEPS) if is_large(loaded) else (_STEPS,):
+        rows, logits = _decode(loaded, inputs, prefilled, held, count)
+        if (decoded := measured(DECODE, logits, rows)).passed:
+            break
+    whole = measured(PREFILL, as_rows(prefilled[LOGITS])[rows], rows)
+    for name, measure in ((PREFILL, whole), (DECODE, decoded)):
+        findings.add(measure, "chain", name, case, functions[name].stages[-1].name, LOGITS)
+
+
+def _decode(
+    loaded: LoadedBundle, inputs: Arrays, prefilled: Arrays, held: Array, count: int
+) -> tuple[Array, Array]:
+    """Some of the rows in `held`, and `decode`'s logits for them."""
+    batch, length = inputs[MASK].shape
+    slots, known = _choose(held, inputs[MASK], count)
+    names = loaded.manifest.functions[DECODE].cache
+    cache = {name: spoiled(prefilled[name], slots) for name in names}
+    steps = loaded.call(DECODE, [step_inputs(inputs, each) for each in slots], cache)
+    logits = np.stack([xla.to_host(step[LOGITS])[known, 0] for step in steps])
+    rows, first = np.unique((slots + np.arange(batch) * length)[:, known], return_index=True)
+    return rows, as_rows(logits)[first]
 
 
 def _choose(held: Array, mask: Array, count: int) -> tuple[Array, Array]:

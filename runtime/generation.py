@@ -1,4 +1,4 @@
-"""Greedy generation: one `prefill`, then a `decode` for each token, with the cache left in place."""
+"""Greedy generation: one `prefill`, then a `decode` for each token, on a cache that stays put."""
 
 from __future__ import annotations
 

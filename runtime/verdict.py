@@ -102,7 +102,9 @@ def failure(report: Report) -> ValidationError:
         if all(c.passed or c.function in (PREFILL, DECODE) for c in report.comparisons) and any(
             c.function == FORWARD for c in report.comparisons
         ):
-            lines.append(f"That is in {found.function}; forward passed, and --forward-only keeps it.")
+            lines.append(
+                f"That is in {found.function}; forward passed, and --forward-only keeps it."
+            )
     if report.passing_atol is not None:
         lines.append(
             f"The smallest tolerance that the values would pass: --atol {report.passing_atol:g}"

@@ -35,7 +35,9 @@ class Tokens(Record):
 
 def generates(functions: Mapping[str, StagedFunction]) -> bool:
     """By the cache and not by names alone: an export's own function may be called `decode`."""
-    return FORWARD in functions and all(name in functions and functions[name].cache for name in (PREFILL, DECODE))
+    return FORWARD in functions and all(
+        name in functions and functions[name].cache for name in (PREFILL, DECODE)
+    )
 
 
 def shares_stages(functions: Mapping[str, StagedFunction]) -> bool:

@@ -22,6 +22,7 @@ from hloflow.storage import files
 
 _NAME = re.compile(r"(?P<folder>.*/)?(?P<module>[\w-]+(\.\w+)*):(?P<factory>[^\W\d]\w*)")
 _INSTALLED = {"site-packages", "dist-packages"}
+_STANDARD = Path(os.__file__).parent
 
 
 def is_python(source: str) -> bool:
@@ -93,11 +94,15 @@ def called(path: str, entry: str) -> Iterator[Any]:
         sys.dont_write_bytecode = writes
         sys.path.remove(str(root))
         for key in set(sys.modules) - before:
-            file = Path(vars(sys.modules[key]).get("__file__") or "/")
-            own = file.is_relative_to(root) and not _INSTALLED.intersection(file.parts)
-            named = f"{module}.".startswith(f"{key}.") and not _INSTALLED.intersection(root.parts)
+            file = Path(getattr(sys.modules[key], "__dict__", {}).get("__file__") or _STANDARD)
+            own = file.is_relative_to(root) and not _is_library(file)
+            named = f"{module}.".startswith(f"{key}.") and not _is_library(root)
             if (own or named) and not key.startswith("hloflow."):
                 del sys.modules[key]
+
+
+def _is_library(path: Path) -> bool:
+    return path.is_relative_to(_STANDARD) or bool(_INSTALLED.intersection(path.parts))
 
 
 def _seed() -> None:
@@ -120,8 +125,7 @@ def explained(doing: str) -> Iterator[None]:
         own = [
             f" ({frame.filename}, line {frame.lineno})"
             for frame in frames
-            if not frame.filename.startswith(("<", ours, sys.base_prefix + "/lib"))
-            and not _INSTALLED.intersection(Path(frame.filename).parts)
+            if not frame.filename.startswith(("<", ours)) and not _is_library(Path(frame.filename))
         ]
         cause = (str(error).strip().splitlines() or [""])[0][:300]
         raise InputError(

@@ -12,7 +12,7 @@ import numpy as np
 from jax._src import compiler
 from jaxlib import _jax
 
-from hloflow.ir import mlir, shardings, tokens
+from hloflow.ir import mlir, one_token, shardings, tokens
 from hloflow.runtime.targets import CPU, Target
 from hloflow.runtime.xla.devices import Device, described_devices, devices_of
 from hloflow.runtime.xla.loaded import Loaded
@@ -46,7 +46,11 @@ def _options(target: Target, devices: Sequence[Device], **overrides: object) -> 
 
 
 def _compile(
-    program: bytes, target: Target, devices: Sequence[Device] | None, **overrides: object
+    program: bytes,
+    target: Target,
+    devices: Sequence[Device] | None,
+    stock: bool = False,
+    **overrides: object,
 ) -> tuple[Any, Sequence[Device]]:
     """With no devices given, for as many as the program needs: virtual CPUs, or stand-ins."""
     if b"lapack_" in program:
@@ -61,6 +65,8 @@ def _compile(
         options = _options(target, devices, **overrides)
         if count > 1:
             options.executable_build_options.use_shardy_partitioner = shardings.uses_shardy(module)
+        elif not stock:
+            one_token.speed_up(module, cpu=target.platform == "cpu")
         if target.platform == "cpu":
             tokens.return_tokens_as_arrays(module)
         client = devices[0].client
@@ -74,14 +80,14 @@ def compile_and_load(program: bytes, target: Target, devices: Sequence[Device]) 
 
 
 def compile_for_host(
-    module: bytes, *, exact_rounding: bool = False
+    module: bytes, *, exact_rounding: bool = False, stock: bool = True
 ) -> Callable[[Sequence[Array]], list[Array]]:
-    """A module as a function of NumPy arrays, on stock XLA.
+    """A module as a function of NumPy arrays, by default on `stock` XLA, with no rewriting.
 
     XLA may skip the rounding between fused half-precision ops; `exact_rounding` forbids that.
     """
     overrides = {"xla_allow_excess_precision": False} if exact_rounding else {}
-    return Loaded(*_compile(module, CPU, None, **overrides)).on_host
+    return Loaded(*_compile(module, CPU, None, stock, **overrides)).on_host
 
 
 def compile_ahead(program: bytes, target: Target) -> tuple[bytes, Memory]:

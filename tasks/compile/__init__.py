@@ -13,7 +13,7 @@ from hloflow.tasks.job import Job
 from hloflow.tasks.plan.plan import CompileJob
 from hloflow.tasks.workspace import Workspace
 
-_COMPILER_SETTINGS = 1
+_COMPILER_SETTINGS = 2
 """Raise this when `runtime/xla/` changes what it asks of the compiler."""
 
 

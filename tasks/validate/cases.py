@@ -65,7 +65,7 @@ def _users_case(name: str, function: StagedFunction, options: Options) -> Case |
     inputs = arguments.bind(function.inputs, padded)
     if trims and options.expected:
         raise InputError(
-            f"--expected needs inputs of the full length, and those in {options.inputs} are shorter",
+            f"--expected needs full-length inputs, and those in {options.inputs} are shorter",
             "Pad both files, or convert with their length as --seq-len.",
         )
     given = read_arrays(options.expected) if options.expected else {}

@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from hloflow.ir import widen
 from hloflow.runtime import arguments, xla
 from hloflow.runtime.compare import Rule, as_rows
+from hloflow.runtime.decode_check import is_large
 from hloflow.runtime.reference_values import ReferenceValues, real_rows
 from hloflow.runtime.runner import LoadedBundle
 from hloflow.runtime.verdict import Findings
-from hloflow.runtime.decode_check import is_large
-from hloflow.spec.generation import DECODE, PREFILL, generates
 from hloflow.spec.dtypes import Array, Arrays
+from hloflow.spec.generation import DECODE, PREFILL, generates
 from hloflow.spec.report import Check, Measure
 from hloflow.spec.signature import TOKEN
 from hloflow.spec.wiring import Operand, Stage, StagedFunction
@@ -125,7 +125,7 @@ class StageChecker:
         key = (stage.program, tuple(weights))
         if key not in self._wide:
             program = widen.widen_program(self._bundle.program(stage.program), key[1])
-            self._wide[key] = xla.compile_for_host(program)
+            self._wide[key] = xla.compile_for_host(program, stock=False)
         return self._wide[key]
 
 

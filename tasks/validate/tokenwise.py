@@ -72,7 +72,9 @@ class Decoding:
             for case, feed in list(cases.items())[: 1 if large else None]
             for share in ((1,) if large else (0.2, 1))
         ]
-        made = {s.name: number for number, stage in enumerate(prefill.stages) for s in stage.outputs}
+        made = {
+            s.name: number for number, stage in enumerate(prefill.stages) for s in stage.outputs
+        }
         self._last_use = {value: made[value] for value in cache.values()}
         for number, stage in enumerate(prefill.stages):
             self._last_use.update({a.name: number for a in stage.arguments if a.name in cache})

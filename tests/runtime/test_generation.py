@@ -18,8 +18,9 @@ from hloflow.runtime.chain_check import validate_stored
 from hloflow.runtime.text import Text
 from hloflow.spec.errors import InputError, ValidationError
 from hloflow.storage.bundle import Bundle
+from hloflow.tasks.read import read
 from tests.checkpoints import ARCHITECTURES, tiny_checkpoint
-from tests.pipeline import convert_directly, plan_for
+from tests.pipeline import convert_directly, job_for, plan_for
 from tests.tasks.pytorch.running import edit_json, plain_model
 from tests.tasks.pytorch.test_architectures import OTHERS, ROPES
 
@@ -170,11 +171,11 @@ def test_template_gets_no_way_out_of_its_sandbox(bundle, monkeypatch):
 
 def test_generate_imports_no_framework(bundle):
     code = (
-        "import sys; from hloflow.cli.main import main; "
-        "code = main(['generate', sys.argv[1], '--chat', '--prompt', 'a', '--max-new-tokens', '2']); "
-        "sys.exit(code or sorted({'torch', 'transformers', 'prefect', 'dask'} & {*sys.modules}) or 0)"
+        "import sys; from hloflow.cli.main import main; assert main(sys.argv[1:]) == 0; "
+        "assert not {'torch', 'transformers', 'prefect', 'dask'} & {*sys.modules}"
     )
-    done = subprocess.run([sys.executable, "-c", code, bundle], capture_output=True, text=True)
+    words = ["generate", bundle, "--chat", "--prompt", "a", "--max-new-tokens", "2"]
+    done = subprocess.run([sys.executable, "-c", code, *words], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
 
@@ -192,12 +193,11 @@ def edited_decode(edit):
     return tamper
 
 
-def never_written(main, arguments):
+def wrong_value_written(main, arguments):
     [use] = arguments["cache.1.value"].uses
     update = use.owner.operation
     with mlir.ir.InsertionPoint(update):
-        same = mlir.stablehlo.maximum(update.operands[0], update.operands[0])
-    update.result.replace_all_uses_with(same)
+        update.operands[1] = mlir.stablehlo.tanh(update.operands[1])
 
 
 def written_to_the_first_slot(main, arguments):
@@ -205,14 +205,17 @@ def written_to_the_first_slot(main, arguments):
     use.owner.operation.operands[4] = use.owner.operation.operands[5]
 
 
-@pytest.mark.parametrize("fault", [never_written, written_to_the_first_slot])
+@pytest.mark.parametrize("fault", [wrong_value_written, written_to_the_first_slot])
 def test_fault_in_decode_alone_is_caught_afresh_and_from_stored_values(
     source, bundle, tmp_path, fault
 ):
     with pytest.raises(ValidationError, match="--forward-only") as caught:
         convert_directly(source, tmp_path / "b", tamper=edited_decode(fault), seq_len=LENGTH)
     failed = [c for c in caught.value.details["comparisons"] if c["error"] > c["bound"]]
-    assert {(c["function"], c["check"]) for c in failed} == {("decode", "logic"), ("decode", "chain")}
+    assert {(c["function"], c["check"]) for c in failed} == {
+        ("decode", "logic"),
+        ("decode", "chain"),
+    }
     assert caught.value.details["first_failure"] == "model.layers.1"
     assert caught.value.details["reproducer"]
     report = validate_stored(Bundle.open(bundle), None, None, None, True)
@@ -221,9 +224,6 @@ def test_fault_in_decode_alone_is_caught_afresh_and_from_stored_values(
 
 @pytest.mark.parametrize("dtype", [pytest.param("f32", marks=pytest.mark.slow), "bf16"])
 def test_decode_that_ignores_the_window_is_caught(source, tmp_path, dtype):
-    from hloflow.tasks.read import read
-    from tests.pipeline import job_for
-
     shutil.copytree(source, tmp_path / "m")
     edit_json(tmp_path / "m" / "config.json", sliding_window=6)
     wider = read(job_for(tmp_path / "m", seq_len=LENGTH, dtype=dtype)).functions["decode"]
@@ -305,7 +305,9 @@ def test_model_that_cannot_decode_is_published_with_the_reason(tmp_path, hloflow
         ("t5", {}, {"decoder_input_ids": [PROMPT[:3]]}),
         # The pooled output is as wide as the sequence is long, and must not be trimmed.
         pytest.param("BertModel", {}, {}, marks=pytest.mark.slow),
-        pytest.param("LlamaForSequenceClassification", {"pad_token_id": 3}, {}, marks=pytest.mark.slow),
+        pytest.param(
+            "LlamaForSequenceClassification", {"pad_token_id": 3}, {}, marks=pytest.mark.slow
+        ),
     ],
 )
 def test_other_text_models_are_padded_and_trimmed(tmp_path, name, config, inputs):

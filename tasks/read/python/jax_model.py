@@ -65,7 +65,9 @@ class JaxModel:
 
     def __call__(self, parameters: Mapping[str, Any], inputs: Mapping[str, Any]) -> dict[str, Any]:
         result = self._run(self._apply, self._parameters.holding(parameters), inputs)
-        found = [(path_name(p), v) for p, v in jax.tree.flatten_with_path(result)[0] if _is_array(v)]
+        found = [
+            (path_name(p), v) for p, v in jax.tree.flatten_with_path(result)[0] if _is_array(v)
+        ]
         if not found:
             raise InputError(
                 f"the {self.kind} returns no array", "Return one, or a tuple or dict of them."
@@ -87,7 +89,7 @@ class JaxModel:
         return sys.modules["flax.linen"].unbox(self._shapes(model.init, jax.random.key(0)))
 
     def _tree_of(self, tensors: Mapping[str, LazyTensor]) -> Any:
-        """The checkpoint as shapes: nested by its keys' parts, or flat if the function wants that."""
+        """The checkpoint as shapes: nested by its keys' parts, or flat if only that works."""
         flat = {
             key: jax.ShapeDtypeStruct(tensor.shape, dtypes.named(tensor.dtype).numpy)
             for key, tensor in tensors.items()

@@ -83,7 +83,9 @@ def _bound(
                 f"{origin.name} gives the shapes of its parameters, and not their values",
                 "Name their Orbax or safetensors checkpoint with --checkpoint, or return its path.",
             )
-        arrays = {name: np.asarray(jax.numpy.asarray(leaf)) for name, leaf in model.parameters.items()}
+        arrays = {
+            name: np.asarray(jax.numpy.asarray(leaf)) for name, leaf in model.parameters.items()
+        }
         return keep_arrays(arrays, request.cache), {name: name for name in arrays}
     specs = [
         TensorSpec(name=name, dtype=leaf.dtype.name, shape=leaf.shape)

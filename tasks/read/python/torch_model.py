@@ -17,9 +17,9 @@ from hloflow.storage.checkpoint_torch import read_torch_file
 from hloflow.storage.checkpoints import open_checkpoint, read_with_stock_library
 from hloflow.storage.tensors import LazyTensor
 from hloflow.tasks.read.model import Query
+from hloflow.tasks.read.python.made import Made, path_name
 from hloflow.tasks.read.pytorch.arrays import Tensor, to_numpy, to_torch
 from hloflow.tasks.read.pytorch.layers import Module, tapped
-from hloflow.tasks.read.python.made import Made, path_name
 
 _HALVES = (torch.bfloat16, torch.float16)
 _PICKLES = (".pt", ".pth", ".bin", ".ckpt")
@@ -62,7 +62,7 @@ class TorchModel:
         return open_checkpoint(self._checkpoint) if self._checkpoint else {}
 
     def weights(self, keys: Sequence[str], shipped: Mapping[str, str]) -> dict[str, Tensor]:
-        """As PyTorch has them or the checkpoint's own library reads them, in the type that ships."""
+        """As PyTorch has them or the checkpoint's own library reads them, in the shipped type."""
         found = dict(self.state)
         if self._checkpoint and self._checkpoint.endswith(_PICKLES):
             with files.open_read(self._checkpoint) as stream:

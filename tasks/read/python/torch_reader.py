@@ -35,7 +35,9 @@ def read_module(origin: Origin, made: Made, request: Request) -> Model:
         )
     check_shapes(options, model.examples, origin.name)
     inputs = [
-        spec_of(name, example).model_copy(update={"shape": options.shapes.get(name, tuple(example.shape))})
+        spec_of(name, example).model_copy(
+            update={"shape": options.shapes.get(name, tuple(example.shape))}
+        )
         for name, example in model.examples.items()
     ]
     stored = model.stored()
@@ -65,7 +67,9 @@ def read_module(origin: Origin, made: Made, request: Request) -> Model:
             if slot not in persistent:
                 computed.add(key)
             shipped = cast(found[key], None if key in computed else options.weight_dtype, key)
-            bindings[slot] = Binding((TensorSpec(name=key, dtype=shipped.dtype, shape=shipped.shape),))
+            bindings[slot] = Binding(
+                (TensorSpec(name=key, dtype=shipped.dtype, shape=shipped.shape),)
+            )
         return bindings
 
     function = lower(trace(model.module, inputs, model.call), bind)

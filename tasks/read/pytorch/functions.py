@@ -55,7 +55,9 @@ def _obstacle(model: Module, inputs: Sequence[TensorSpec]) -> str | None:
         return "it is an encoder-decoder, and only causal language models get a KV cache"
     if [spec.name for spec in inputs] != [IDS, MASK] or inputs[0].shape != inputs[1].shape:
         return f"its inputs aren't just {IDS} and an {MASK} of the same shape"
-    if not getattr(config, "is_causal", True) or getattr(config, "use_bidirectional_attention", 0) in (True, "all"):
+    if not getattr(config, "is_causal", True) or getattr(
+        config, "use_bidirectional_attention", 0
+    ) in (True, "all"):
         return "its attention isn't causal"
     if not kv_cache.cache_argument(model):
         return "its forward takes no KV cache"
@@ -74,7 +76,9 @@ def _obstacle(model: Module, inputs: Sequence[TensorSpec]) -> str | None:
         square = buffer.ndim > 1 and buffer.shape[-1] == buffer.shape[-2] >= length
         known = square and buffer.dtype == torch.bool and type(buffer) is torch.Tensor
         if known and not buffer.is_meta and not buffer[..., length - 1, :length].all():
-            return f"the window in {name} takes every query to be the last; lower --seq-len to fit it"
+            return (
+                f"the window in {name} takes every query to be the last; lower --seq-len to fit it"
+            )
     return None
 
 

@@ -136,7 +136,9 @@ def prefill(model: Module, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return _call(model, _Cache(model, {}), inputs)
 
 
-def decode(model: Module, inputs: Mapping[str, Tensor], *, skips_padding: bool) -> dict[str, Tensor]:
+def decode(
+    model: Module, inputs: Mapping[str, Tensor], *, skips_padding: bool
+) -> dict[str, Tensor]:
     """One token of each sequence. A model that `skips_padding` numbers only real tokens."""
     slots, mask = inputs[POSITIONS], inputs[MASK]
     mask = mask * (torch.arange(mask.shape[1]) <= slots)

@@ -1,4 +1,4 @@
-"""Which axes of a text model's outputs follow its inputs' lengths, so that short ones can be padded."""
+"""Which axes of a text model's outputs follow its inputs' lengths, for padding short inputs."""
 
 from __future__ import annotations
 

@@ -60,7 +60,9 @@ def read(request: Request) -> Model:
         memory=peak_bytes(exported, stored or {}, adapted=bool(adapted)),
     )
     assets = {CONFIG: text}
-    if not request.weightless and any(s.name.endswith(IDS) for s in exported.functions[FORWARD].inputs):
+    if not request.weightless and any(
+        s.name.endswith(IDS) for s in exported.functions[FORWARD].inputs
+    ):
         folders = filter(None, (source.adapter, source.folder, source.weights))
         carried, remarks = text_assets(list(folders), text, request.cache)
         assets |= carried

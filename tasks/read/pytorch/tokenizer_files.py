@@ -63,7 +63,9 @@ def _fields(text: bytes | None) -> dict[str, Any]:
 def _stop_tokens(places: Sequence[Any]) -> tuple[int, ...]:
     for place in places:
         ids = place.get("eos_token_id") if isinstance(place, dict) else None
-        if stop := [each for each in (ids if isinstance(ids, list) else [ids]) if type(each) is int]:
+        if stop := [
+            each for each in (ids if isinstance(ids, list) else [ids]) if type(each) is int
+        ]:
             return tuple(stop)
     return ()
 
@@ -89,7 +91,9 @@ def _tokenizer(found: Mapping[str, bytes], cache: Cache) -> tuple[bytes, dict[st
 
     cause = f"{TOKENIZER} is missing"
     if _SETTINGS in found or TOKENIZER not in found:
-        key = digests.digest_of({n: digests.digest(c) for n, c in found.items()}, library_versions())
+        key = digests.digest_of(
+            {n: digests.digest(c) for n, c in found.items()}, library_versions()
+        )
         try:
             entry = cache.get("exports", key) or _as_transformers_has_it(found)
         except Exception as error:  # Each tokenizer class fails in its own way.

@@ -149,7 +149,8 @@ SCALED = """
     import jax, numpy as np
 
     def build():
-        return lambda p, x: x @ p["w"] * {factor}, np.ones((2, 16), "f4"), {{"w": np.eye(16, dtype="f4")}}
+        x, parameters = np.ones((2, 16), "f4"), {{"w": np.eye(16, dtype="f4")}}
+        return lambda p, x: x @ p["w"] * {factor}, x, parameters
 """
 
 

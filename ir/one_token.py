@@ -91,15 +91,14 @@ def _grouped(op: Op) -> Value | None:
 
 
 def _by_rows(op: Op) -> Value | None:
-    """A token times a weight, on a CPU.
-
-    XLA would run it on one thread, after copying a half-precision weight whole into f32.
-    """
+    """A token times a half-precision weight, which XLA's CPU matmul would first copy into f32."""
     token, weight = op.operands
     product, shape = Product.of(op), shape_of(weight)
     if (widening := _made_by(weight, "convert")) is not None and _element(weight) == "f32":
         weight = widening.operands[0]
     if len(shape) != 2 or editing.producer(weight) is not None or _element(op.result) != "f32":
+        return None
+    if _element(weight) not in _HALVES:
         return None
     if product.batch[1] or product.contracted[1] != [1] or math.prod(shape) < _WORTHWHILE_ELEMENTS:
         return None
@@ -108,12 +107,6 @@ def _by_rows(op: Op) -> Value | None:
     rows, width = shape
     zero = stablehlo.constant(ir.Attribute.parse("dense<0.0> : tensor<f32>"))
     vector = stablehlo.convert(_typed([width], zero), _reshape(token, [width]))
-    if _element(weight) == "f32":  # With a second token it counts as a matmul, which has threads.
-        pair = stablehlo.pad(_reshape(vector, [1, width]), zero, [0, 0], [1, 0], [0, 0])
-        both = _dot(op, weight, pair, [], (1, 1), [rows, 2])
-        return stablehlo.slice(both, [0, 0], [rows, 1], [1, 1])
-    if _element(weight) not in _HALVES:
-        return None
     wide = _typed(shape, zero)
     terms = stablehlo.multiply(
         stablehlo.broadcast_in_dim(wide, vector, [1]), stablehlo.convert(wide, weight)

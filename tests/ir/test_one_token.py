@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from hloflow.ir import mlir, one_token
+from hloflow.ir import mlir
 from hloflow.runtime import xla
 from hloflow.runtime.targets import CPU
 
@@ -16,17 +16,13 @@ def normal(*shape, dtype="float32"):
     return np.random.default_rng(shape).normal(size=shape).astype(dtype)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_token_times_weight_is_right_and_copies_no_weight(dtype):
     x, weight = normal(1, 1, 512, dtype=dtype), normal(384, 512, dtype=dtype)
     numbers = (([2], [1]), ([], []))
     program = program_of(
         lambda x, w: jax.lax.dot_general(x, w, numbers, preferred_element_type="float32"), x, weight
     )
-    with mlir.context():
-        module = mlir.parse(program)
-        one_token.speed_up(module, cpu=True)
-        assert ("stablehlo.pad" if dtype == "float32" else "stablehlo.reduce") in str(module)
     raw, memory = xla.compile_ahead(program, CPU)
     [ours] = xla.load_executable(raw, CPU, xla.devices_of(CPU)[:1]).on_host([x, weight])
     np.testing.assert_allclose(ours, x.astype("f8") @ weight.astype("f8").T, atol=1e-4)

@@ -202,7 +202,7 @@ def test_diagnosis_gives_a_tolerance_that_passes_and_a_reproducer_that_fails(sou
 
 def test_good_bundle_passes_against_its_own_source(source, good):
     report = validate_against(good, str(source), Options(seed=5))
-    assert report.status == "passed" and len(report.executables_run) == 3
+    assert report.status == "passed" and len(report.executables_run) == len(good.manifest.programs)
     assert {c.check for c in report.comparisons} >= {"logic", "chain"}
     assert report.weights_compared == len(good.weights)
     assert all(a.kl < 0.01 and a.top1 > 0.7 for a in report.agreement) and report.agreement

@@ -56,13 +56,24 @@ class Dataflow:
         self, choice: Choice, parts: int, cache: Mapping[int, int | None] | None = None
     ) -> None:
         """`cache` has the results that stay split as they are made, and the argument of each."""
-        results, axes = {}, dict(choice.axes)
+        results, axes, held = {}, dict(choice.axes), list(choice.whole)
         for result, argument in (cache or {}).items():
             if (axis := choice.inner.get(self.graph.returns[result])) is not None:
                 results[result] = axis
                 axes.update({} if argument is None else {argument: axis})
-        whole = [self.graph.values[value] for value in dict.fromkeys(choice.whole)]
+            else:  # Or the partitioner would split it as the queries are, only to gather it.
+                held += self._since_matmul(self.graph.returns[result])
+        whole = [self.graph.values[value] for value in dict.fromkeys(held)]
         shardings.annotate(self.module, parts, axes, whole, results)
+
+    def _since_matmul(self, value: int) -> list[int]:
+        """A value, and those on the way to it from the last matmuls."""
+        found = [value]
+        for each in found:  # The list grows as they are found.
+            node = self.graph.nodes[self.graph.producer[each]] if each in self.graph.producer else None
+            if node and node.name not in DOTS:
+                found += sorted(set(node.reads).difference(self.behind, found))
+        return found
 
 
 class _Chooser:

@@ -31,7 +31,7 @@ def test_real_model_gives_transformers_logits_and_stock_tools_its_bytes(tmp_path
     text = "The capital of France is Paris, and the capital of Italy is"
     ids = transformers.AutoTokenizer.from_pretrained(MODEL)(text, return_tensors="np").input_ids
     summary = convert_directly(MODEL, tmp_path / "s", seq_len=ids.shape[1])
-    assert (summary.stages, summary.programs) == (32, 3)
+    assert (summary.stages, summary.programs) == (32, 6)
     convert_directly(tmp_path / "s", tmp_path / "z", store="zarr")
 
     def theirs(dtype):

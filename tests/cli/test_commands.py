@@ -61,9 +61,9 @@ def test_inspect_lists_weights_by_pattern(pattern, count, llama_bundle, hloflow)
 def test_plan_needs_only_a_config(llama, tmp_path, hloflow):
     shutil.copy(llama / "config.json", tmp_path)
     plan = hloflow("plan", tmp_path, "--target", "cpu", "--target", "tpu:v5e", "--json").json
-    assert len(plan["compile_jobs"]) == 6 and plan["memory"]["total_bytes"] > 0
+    assert len(plan["compile_jobs"]) == 12 and plan["memory"]["total_bytes"] > 0
     assert (
-        "6 executables for cpu, tpu:v5e"
+        "12 executables for cpu, tpu:v5e"
         in hloflow("plan", tmp_path, "--target", "cpu", "--target", "tpu:v5e").out
     )
     assert hloflow("plan", tmp_path, "--memory-limit", "100MB").code == 4

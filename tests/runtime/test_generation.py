@@ -222,7 +222,8 @@ def test_fault_in_decode_alone_is_caught_afresh_and_from_stored_values(
     assert {c.function for c in report.comparisons} == {"forward", "prefill", "decode"}
 
 
-@pytest.mark.parametrize("dtype", [pytest.param("f32", marks=pytest.mark.slow), "bf16"])
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["f32", "bf16"])
 def test_decode_that_ignores_the_window_is_caught(source, tmp_path, dtype):
     shutil.copytree(source, tmp_path / "m")
     edit_json(tmp_path / "m" / "config.json", sliding_window=6)
@@ -299,15 +300,14 @@ def test_model_that_cannot_decode_is_published_with_the_reason(tmp_path, hloflow
     assert outcome.code == 2 and "--seq-len 8 or less" in outcome.err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "config", "inputs"),
     [
         ("t5", {}, {"decoder_input_ids": [PROMPT[:3]]}),
         # The pooled output is as wide as the sequence is long, and must not be trimmed.
-        pytest.param("BertModel", {}, {}, marks=pytest.mark.slow),
-        pytest.param(
-            "LlamaForSequenceClassification", {"pad_token_id": 3}, {}, marks=pytest.mark.slow
-        ),
+        ("BertModel", {}, {}),
+        ("LlamaForSequenceClassification", {"pad_token_id": 3}, {}),
     ],
 )
 def test_other_text_models_are_padded_and_trimmed(tmp_path, name, config, inputs):

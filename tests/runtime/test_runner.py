@@ -93,4 +93,4 @@ def test_validating_a_bundle_needs_no_prefect_dask_or_torch(llama_bundle):
         [sys.executable, "-c", script, llama_bundle], capture_output=True, text=True
     )
     assert (done.returncode, done.stderr) == (0, "")
-    assert "3 stored ones ran" in done.stdout
+    assert "6 stored ones ran" in done.stdout

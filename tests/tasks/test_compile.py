@@ -31,7 +31,7 @@ def test_accelerator_is_added_to_a_bundle_once_a_program_and_labelled_not_run(
     target, llama_bundle, tmp_path, empty_cache
 ):
     summary = convert_directly(llama_bundle, tmp_path / "b", target=target)
-    assert (summary.stages, summary.compiled) == (5, 3)
+    assert (summary.stages, summary.compiled) == (5, 6)
     assert summary.validation.targets == {"cpu": "run and passed", target: "compiled, not run"}
     bundle = Bundle.open(tmp_path / "b")
     layer = bundle.manifest.functions["forward"].stages[1]
@@ -44,12 +44,13 @@ def test_accelerator_is_added_to_a_bundle_once_a_program_and_labelled_not_run(
 
 
 def test_next_fine_tune_compiles_nothing_unless_the_cache_is_damaged(llama, tmp_path, empty_cache):
-    assert convert_directly(llama, tmp_path / "a", seq_len=16).compiled == 3
+    options = {"seq_len": 16, "forward_only": True}
+    assert convert_directly(llama, tmp_path / "a", **options).compiled == 3
     tuned = tiny_checkpoint(tmp_path / "tuned", dtype="bfloat16", seed=1)
-    assert convert_directly(tuned, tmp_path / "b", seq_len=16).compiled == 0
+    assert convert_directly(tuned, tmp_path / "b", **options).compiled == 0
     entry = next((empty_cache / "executables").iterdir())
     entry.write_bytes(entry.read_bytes()[:-1])
-    assert convert_directly(tuned, tmp_path / "c", seq_len=16).compiled == 1
+    assert convert_directly(tuned, tmp_path / "c", **options).compiled == 1
 
 
 @pytest.mark.parametrize("no_validate", [True, False])

@@ -31,7 +31,8 @@ def test_layers_are_stages_that_share_one_program(llama):
 
 @pytest.mark.parametrize("count", [1, 2, 8])
 def test_any_number_of_stages_validates(count, llama, tmp_path):
-    assert convert_directly(llama, tmp_path / "b", seq_len=16, stages=count).stages == count
+    options = {"seq_len": 16, "stages": count, "forward_only": True}
+    assert convert_directly(llama, tmp_path / "b", **options).stages == count
 
 
 def test_job_over_the_memory_limit_is_refused_with_the_numbers(llama):

@@ -129,7 +129,7 @@ def test_fresh_process_makes_its_own_devices_and_compiles_nothing(combined):
     done = subprocess.run(
         [sys.executable, "-c", script, combined], capture_output=True, text=True, env=environment
     )
-    assert (done.returncode, done.stderr) == (0, "") and "3 stored ones ran" in done.stdout
+    assert (done.returncode, done.stderr) == (0, "") and "6 stored ones ran" in done.stdout
 
 
 def test_bundle_as_a_source_keeps_its_layout(combined, tmp_path):
@@ -160,8 +160,9 @@ def test_heads_that_do_not_divide_stay_whole_or_are_refused_with_the_values_that
     attention = {n.split(".")[-2] for n in plan.splits if n.startswith("model.layers.0.self_attn")}
     assert attention == {"q_proj", "o_proj"}
     assert re.search(r"k_proj.*split all of them: 2\.", plan.notes[0])
-    layer = plan.programs.portable[plan.programs.functions["forward"].stages[1].program]
-    assert collectives(xla.optimised_hlo(layer, CPU)) == {"all-reduce": 2}
+    for name in ("forward", "decode"):
+        layer = plan.programs.portable[plan.programs.functions[name].stages[1].program]
+        assert collectives(xla.optimised_hlo(layer, CPU)) == {"all-reduce": 2}
     with pytest.raises(InputError, match=r"These values work: 2\."):
         plan_for(llama, seq_len=16, tensor_parallel=5)
 

@@ -41,8 +41,10 @@ def export_functions(
         try:
             if not (reason := _obstacle(model, inputs)):
                 return _with_cache(model, inputs, bind), []
-        except InputError as error:  # If `forward` is at fault too, it says so below.
-            reason = str(error).splitlines()[0].rstrip(".")
+        except MemoryError:
+            raise
+        except Exception as error:  # If `forward` is at fault too, it fails again below.
+            reason = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
     forward = export(model, inputs, bind, call_settings(model))
     forward = replace(forward, lengths=lengths.measure(model, inputs, forward.outputs))
     return {FORWARD: forward}, [f"{NOT_EXPORTED}{reason}."] if reason else []

@@ -169,7 +169,14 @@ class LoadedBundle:
         weights = {p: self._placed(a, loaded, p) for p, a in taken if a.kind == "weight"}
         if self._resident:
             self._ready[function, number] = weights
+        self.read_ahead(function, number + 1)
         return weights
+
+    def read_ahead(self, function: str, number: int) -> None:
+        """Have the disk fetch a stage's weights while the stage before it runs."""
+        for stage in self.manifest.functions[function].stages[number : number + 1]:
+            whole = (a for a in stage.arguments if a.kind == "weight" and a.index is None)
+            self.weights.read_ahead(operand.name for operand in whole)
 
     def weight(self, operand: Operand) -> xla.Buffer:
         """A weight argument, checked, and placed as the first stage that takes it has it."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -18,7 +18,7 @@ from hloflow.spec import digests
 from hloflow.spec.dtypes import Array
 from hloflow.spec.errors import InputError, IntegrityError, did_you_mean, some
 from hloflow.spec.manifest import MANIFEST, FileRecord, Manifest, Weight
-from hloflow.storage import files
+from hloflow.storage import files, local
 from hloflow.storage.backend import FileInfo
 from hloflow.storage.store import find_store
 from hloflow.storage.tensors import LazyTensor, as_bytes
@@ -208,6 +208,17 @@ class Weights(Mapping[str, StoredTensor]):
         if record is None:
             raise UnknownWeightError(f"the bundle has no weight {name}", did_you_mean(name, self))
         return StoredTensor(record.dtype, record.shape, name, record, self.bundle)
+
+    def read_ahead(self, names: Iterable[str]) -> None:
+        """Start bringing these into the page cache, where they are spans of local files."""
+        if not files.is_remote(self.bundle.root):
+            records = (self[name].record for name in names)
+            spans = [
+                (_inside(self.bundle.root, record.path), record.offset, record.nbytes)
+                for record in records
+                if record.offset is not None
+            ]
+            local.read_ahead(spans)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.bundle.manifest.weights)

@@ -9,6 +9,7 @@ import re
 import shutil
 import stat
 import sys
+import threading
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -18,6 +19,9 @@ from hloflow.storage.backend import Backend, FileInfo, Writer
 
 _PARTIAL = re.compile(r"\.[0-9a-f]{32}\.partial")
 _WRITEBACK_BYTES = 16 * MIB
+_WORTH_A_THREAD_BYTES = 16 * MIB
+_ADVICE_BYTES = MIB // 4
+"""Linux reads at most one device request's worth for each piece of advice."""
 _SYNC_FILE_RANGE_WRITE = 2
 _LIBC = ctypes.CDLL(None) if sys.platform == "linux" else None
 
@@ -51,6 +55,19 @@ def _sync_folder(path: str) -> None:
             os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def read_ahead(spans: Sequence[tuple[str, int, int]]) -> None:
+    """Ask, in the background, for each path's bytes from an offset and of a length."""
+
+    def ask() -> None:
+        for path, offset, length in spans:
+            with suppress(OSError), open(path, "rb", buffering=0) as file:
+                for start in range(offset, offset + length, _ADVICE_BYTES):
+                    os.posix_fadvise(file.fileno(), start, _ADVICE_BYTES, os.POSIX_FADV_WILLNEED)
+
+    if _LIBC and sum(length for _, _, length in spans) >= _WORTH_A_THREAD_BYTES:
+        threading.Thread(target=ask, daemon=True).start()
 
 
 class LocalBackend(Backend):

@@ -111,7 +111,7 @@ def project(
         asked = (stage for f in programs.functions.values() if not f.cache for stage in f.stages)
         kept = runs * _wide_bytes(s for stage in asked for s in stage.outputs if s not in cache)
         working = programs.working_bytes + 4 * max(_wide_bytes(stage.outputs) for stage in stages)
-        # A safetensors weight is mapped, but XLA's CPU matmul makes an f32 copy of a half one.
+        # A half-precision weight is held in f32 too, for the logic check.
         copies = (2 if programs.precision else 0) + 1
         held = copies * max(stage_weight_bytes(stage, weights) for stage in stages)
         tasks["validate"] = _FRAMEWORK_BYTES + code + kept + working + held + _wide_bytes(cache)

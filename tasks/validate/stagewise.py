@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from hloflow.ir import widen
 from hloflow.runtime import arguments, xla
 from hloflow.runtime.compare import Rule, as_rows
 from hloflow.runtime.decode_check import is_large
@@ -21,8 +20,7 @@ from hloflow.storage.bundle import Bundle
 from hloflow.tasks.validate.cases import Case
 from hloflow.tasks.validate.feed import Feed
 from hloflow.tasks.validate.tokenwise import Decoding, Token
-
-Run = Callable[[Sequence[Array | xla.Buffer]], list[Array]]
+from hloflow.tasks.validate.widened import Run, WideStages
 
 
 class StageChecker:
@@ -30,7 +28,7 @@ class StageChecker:
         self, bundle: Bundle, loaded: LoadedBundle, rule: Rule, findings: Findings
     ) -> None:
         self._bundle, self._loaded, self._rule, self._findings = bundle, loaded, rule, findings
-        self._wide: dict[tuple[str, tuple[int, ...]], Run] = {}
+        self._widen = WideStages(bundle).of
         self.feeds: dict[tuple[str, str], tuple[Feed, Feed]] = {}
         """By function and case, what was fed in f32 and as shipped: a reproducer's inputs."""
 
@@ -52,6 +50,7 @@ class StageChecker:
         decoding = Decoding(functions, truths, is_large(self._loaded)) if fills_cache else None
         for number, stage in enumerate(function.stages):
             weights = self._weights(stage, {})
+            self._loaded.read_ahead(name, number + 1)
             for case_name, (truth, native) in feeds.items():
                 for check, value, measure in self._measure(function, stage, weights, truth, native):
                     self._findings.add(measure, check, name, case_name, stage.name, value)
@@ -119,14 +118,6 @@ class StageChecker:
                 theirs = rows(native.reference[name])
                 yield "shipped", name, self._rule.shipped(rows(made[name]), yardstick, theirs)
             native.carry_on(made)
-
-    def _widen(self, stage: Stage, weights: dict[int, xla.Buffer]) -> Run:
-        """From the stored program, or a fault in that would escape."""
-        key = (stage.program, tuple(weights))
-        if key not in self._wide:
-            program = widen.widen_program(self._bundle.program(stage.program), key[1])
-            self._wide[key] = xla.compile_for_host(program, stock=False)
-        return self._wide[key]
 
 
 def _named(stage: Stage, results: Sequence[Array]) -> Arrays:

@@ -39,3 +39,6 @@ $(BIN)/python:
 .venv/has-compilers: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable ".[tpu,cuda]" || $(INSTALL) --editable ".[cuda]" || $(INSTALL) --editable ".[tpu]" || true
 	@touch $@
+
+docs/manifest.schema.json: $(wildcard spec/*.py) | .venv/has-test
+	$(BIN)/python -c 'import json, hloflow.spec.manifest as m; print(json.dumps(m.Manifest.model_json_schema(), indent=1))' > $@

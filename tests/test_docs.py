@@ -1,0 +1,79 @@
+"""What the README and the docs show is what the product does."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import jsonschema
+import pytest
+import typer
+
+from hloflow.cli.main import _prepared, app
+from hloflow.spec.manifest import Manifest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+SCHEMA = ROOT / "docs" / "manifest.schema.json"
+
+# The reader's own files, hosts and devices, and a server, which the tests of flows start.
+NOT_HERE = re.compile(r"s3://|/shared/|\./[\w-]+|llama-2-70b|hloflow serve|(?<!/)smollm2\b")
+
+
+def blocks(page, language):
+    return re.findall(rf"(?ms)^```{language}\n(.*?)^```", page.read_text())
+
+
+def commands(page):
+    lines = "".join(blocks(page, "sh")).replace("\\\n", "").splitlines()
+    return [line for line in lines if line.startswith("hloflow ")]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_commands_parse_and_links_lead_somewhere(page):
+    known = typer.main.get_command(app).commands
+    for line in commands(page):
+        name, *words = _prepared(shlex.split(line, comments=True)[1:])
+        known[name].make_context(name, words)
+    prose = re.sub(r"(?ms)^```.*?^```|`[^`\n]*`", "", page.read_text())
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            titles = re.findall(r"(?m)^#+ (.*)", target.read_text().lower())
+            assert anchor in [re.sub(r"[^\w -]", "", t).replace(" ", "-") for t in titles], path
+
+
+def test_every_command_and_page_is_listed():
+    listed = (ROOT / "docs" / "interfaces.md").read_text()
+    assert [n for n in typer.main.get_command(app).commands if f"| `{n}" not in listed] == []
+    assert [p.name for p in PAGES[1:] if f"(docs/{p.name})" not in PAGES[0].read_text()] == []
+
+
+def test_json_schema_is_the_manifests(llama_bundle):
+    """To renew it: `make docs/manifest.schema.json`."""
+    schema = json.loads(SCHEMA.read_text())
+    assert schema == Manifest.model_json_schema()
+    jsonschema.validate(json.loads((llama_bundle / "manifest.json").read_text()), schema)
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("flows")
+def test_commands_and_python_run_as_they_are_shown(tmp_path):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    shown = {}
+    for page in PAGES:
+        shown |= {line: shlex.split(line, comments=True) for line in commands(page)}
+        shown |= {code: [sys.executable, "-c", code] for code in blocks(page, "python")}
+    runnable = [words for text, words in shown.items() if not NOT_HERE.search(text)]
+    assert len(runnable) > 15
+    for words in sorted(runnable, key=lambda words: words[1] != "convert"):
+        done = subprocess.run(
+            words, cwd=tmp_path, env=os.environ | {"PATH": path}, capture_output=True, text=True
+        )
+        assert done.returncode == 0, (words, done.stderr[-2000:])

@@ -12,10 +12,11 @@ import numpy as np
 from jax._src import compiler
 from jaxlib import _jax
 
-from hloflow.ir import mlir, one_token, shardings, tokens
+from hloflow.ir import effects, mlir, one_token, shardings, tokens
 from hloflow.runtime.targets import CPU, Target
 from hloflow.runtime.xla.devices import Device, described_devices, devices_of
 from hloflow.runtime.xla.loaded import Loaded
+from hloflow.runtime.xla.relay import Relay, relay_for
 from hloflow.spec.dtypes import Array
 from hloflow.spec.errors import DoesNotFitError, InputError
 from hloflow.spec.manifest import Memory
@@ -50,9 +51,13 @@ def _compile(
     target: Target,
     devices: Sequence[Device] | None,
     stock: bool = False,
+    hosted: bool = True,
     **overrides: object,
-) -> tuple[Any, Sequence[Device]]:
-    """With no devices given, for as many as the program needs: virtual CPUs, or stand-ins."""
+) -> tuple[Any, Sequence[Device], Relay | None]:
+    """With no devices given, for as many as the program needs: virtual CPUs, or stand-ins.
+
+    If `stock`, no op is rewritten for speed. Unless `hosted`, host calls stay as they are written.
+    """
     if b"lapack_" in program:
         _register_lapack()
     with mlir.context():
@@ -67,11 +72,14 @@ def _compile(
             options.executable_build_options.use_shardy_partitioner = shardings.uses_shardy(module)
         elif not stock:
             one_token.speed_up(module, cpu=target.platform == "cpu")
+        relay = None
         if target.platform == "cpu":
+            relay = relay_for(module) if hosted and effects.may_have_effects(program) else None
             tokens.return_tokens_as_arrays(module)
         client = devices[0].client
         build = client.compile_and_load if present else client.compile
-        return build(module, _jax.DeviceList(tuple(devices)), options), devices
+        handlers = [relay.handlers] if relay else []
+        return build(module, _jax.DeviceList(tuple(devices)), options, *handlers), devices, relay
 
 
 def compile_and_load(program: bytes, target: Target, devices: Sequence[Device]) -> Loaded:
@@ -87,12 +95,12 @@ def compile_for_host(
     XLA may skip the rounding between fused half-precision ops; `exact_rounding` forbids that.
     """
     overrides = {"xla_allow_excess_precision": False} if exact_rounding else {}
-    return Loaded(*_compile(module, CPU, None, stock, **overrides)).on_host
+    return Loaded(*_compile(module, CPU, None, stock, True, **overrides)).on_host
 
 
 def compile_ahead(program: bytes, target: Target) -> tuple[bytes, Memory]:
     """A serialised executable for devices that need not be present, and its memory figures."""
-    made, _ = _compile(program, target, None)
+    made = _compile(program, target, None)[0]
     figures = made.get_compiled_memory_stats()
     return bytes(made.serialize()), Memory(
         argument_bytes=figures.argument_size_in_bytes,
@@ -108,15 +116,25 @@ def optimised_hlo(program: bytes, target: Target) -> str:
     return str(_compile(program, target, None)[0].hlo_modules()[0].to_string())
 
 
-def load_executable(raw: bytes, target: Target, devices: Sequence[Device]) -> Loaded:
-    """Load machine code. The caller has checked its digest: a damaged one can kill the process."""
+def load_executable(
+    raw: bytes, target: Target, devices: Sequence[Device], program: bytes | None = None
+) -> Loaded:
+    """Load machine code. The caller has checked its digest: a damaged one can kill the process.
+
+    One that calls its host needs the `program` that it was compiled from.
+    """
     if b"lapack_" in raw:
         _register_lapack()
     # The options move it from the first devices, which it was compiled for, to these.
     first = [device.id for device in devices] == list(range(len(devices)))
     options = None if first else _options(target, devices)
-    made = devices[0].client.deserialize_executable(raw, _jax.DeviceList(tuple(devices)), options)
-    return Loaded(made, devices)
+    relay = None
+    if program and target.platform == "cpu" and effects.may_have_effects(program):
+        with mlir.context():
+            relay = relay_for(mlir.parse(program))
+    handlers = [relay.handlers] if relay else []
+    load = devices[0].client.deserialize_executable
+    return Loaded(load(raw, _jax.DeviceList(tuple(devices)), options, *handlers), devices, relay)
 
 
 @functools.cache

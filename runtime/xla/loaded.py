@@ -10,7 +10,9 @@ import numpy as np
 from jax._src.sharding_impls import GSPMDSharding
 from jaxlib import _jax, xla_client
 
+from hloflow.runtime.effects import Host
 from hloflow.runtime.xla.devices import Device
+from hloflow.runtime.xla.relay import Relay
 from hloflow.spec.dtypes import Array
 
 Buffer = Any
@@ -20,8 +22,10 @@ Index = tuple[slice, ...]
 class Loaded:
     """It says itself how its arguments and results are split, whoever annotated the program."""
 
-    def __init__(self, executable: Any, devices: Sequence[Device]) -> None:
-        self.executable, self.devices = executable, tuple(devices)
+    def __init__(
+        self, executable: Any, devices: Sequence[Device], relay: Relay | None = None
+    ) -> None:
+        self.executable, self.devices, self._relay = executable, tuple(devices), relay
         self._sharded = len(devices) > 1
         if self._sharded:
             self._taken = self._shardings(executable.get_parameter_shardings())
@@ -33,9 +37,19 @@ class Loaded:
         whole = GSPMDSharding.get_replicated(self.devices)
         return lambda position: listed[position] if listed else whole
 
+    def answered_by(self, host: Host) -> Loaded:
+        """Have `host` answer its effects from now on. Until then, stand-ins do."""
+        if self._relay:
+            self._relay.host = host
+        return self
+
     def __call__(self, arguments: Sequence[Buffer]) -> list[Buffer]:
         """Each argument must be as `place` leaves it."""
-        results = self.executable.execute_sharded(list(arguments))
+        execute = self.executable.execute_sharded
+        if self._relay:
+            results = self._relay.run(lambda: execute(list(arguments), with_tokens=True))
+        else:
+            results = execute(list(arguments))
         parts = results.disassemble_into_single_device_arrays()
         if not self._sharded:
             return [shards[0] for shards in parts]

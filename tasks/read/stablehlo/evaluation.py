@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Sequence
 
 from hloflow.ir import constants, entry, load, mlir, pieces, shapes, stock, tuples, widen
-from hloflow.ir.mlir import Module
 from hloflow.runtime import xla
 from hloflow.runtime.targets import CPU
 from hloflow.spec import digests, dtypes
 from hloflow.spec.dtypes import Array, Arrays
-from hloflow.spec.errors import InputError
 from hloflow.spec.wiring import Operand
 from hloflow.storage.checkpoints import read_with_stock_library
 from hloflow.storage.tensors import as_bytes
@@ -19,29 +16,14 @@ from hloflow.tasks.read.model import Query
 from hloflow.tasks.read.stablehlo import piecewise, reference, saved_model
 from hloflow.tasks.read.stablehlo.reference import ModuleReference
 
-_CALL = "stablehlo.custom_call"
-_HOST_CALL = re.compile(r"xla_\w*python_\w+_callback|stablehlo\.(send|recv|infeed|outfeed)")
-
 
 def answer(truth: ModuleReference, queries: Sequence[Query]) -> list[Arrays]:
     with mlir.context():
         module = mlir.parse(truth.module)
         half = widen.half_type(module) is not None
         widens = not half or widen.can_widen(module)
-        _refuse_host_calls(module, truth.source.name)
     with xla.compile_errors(CPU, truth.source.name):
         return _answer(truth, queries, half, widens)
-
-
-def _refuse_host_calls(module: Module, name: str) -> None:
-    """XLA crashes on a call to a Python function that isn't there."""
-    for op in mlir.walk(module.operation):
-        called = op.attributes["call_target_name"].value if op.name == _CALL else op.name
-        if _HOST_CALL.fullmatch(called):
-            raise InputError(
-                f"{name} calls back to its host ({called}), so it can't be run here to validate it",
-                "Convert it with --no-validate, or export it without callbacks and debug prints.",
-            )
 
 
 def _answer(

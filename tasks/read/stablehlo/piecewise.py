@@ -85,12 +85,17 @@ class Evaluator:
     """Takes all runs through each piece together, so that a weight is read once."""
 
     def __init__(
-        self, runs: Sequence[Run], read: Callable[[Operand], Array], rows: Mapping[str, int]
+        self,
+        runs: Sequence[Run],
+        read: Callable[[Operand], Array],
+        rows: Mapping[str, int],
+        *,
+        exact_rounding: bool = True,
     ) -> None:
         self._runs = sorted(runs, key=lambda run: run.wide)
         self._read = read
         self._rows = rows
-        self._programs = Programs(exact_rounding=True)
+        self._programs = Programs(exact_rounding=exact_rounding)
 
     def evaluate(self, program: Program, prefix: str) -> None:
         last_use = {

@@ -5,13 +5,25 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from hloflow.ir import editing, entry, inline, mlir, names, probes, ranges, shapes, stacks, tuples
+from hloflow.ir import (
+    editing,
+    effects,
+    entry,
+    inline,
+    mlir,
+    names,
+    probes,
+    ranges,
+    shapes,
+    stacks,
+    tuples,
+)
 from hloflow.ir.lift import lift
 from hloflow.ir.load import load
 from hloflow.ir.mlir import Module, Op
 from hloflow.ir.unroll import unroll
 from hloflow.spec import dtypes
-from hloflow.spec.errors import InputError
+from hloflow.spec.errors import InputError, some
 from hloflow.spec.options import Options
 from hloflow.spec.signature import TOKEN, TensorSpec
 from hloflow.spec.wiring import Operand
@@ -77,6 +89,11 @@ def _read_module(source: Source, request: Request) -> Model:
     weights = {name: cast(tensor, options.weight_dtype, name) for name, tensor in found.items()}
     inputs, outputs = _inputs(main, arguments), _outputs(main, signature.outputs)
 
+    if calls := dict.fromkeys(e.name for e in effects.in_order(module) if e.host):
+        notes.append(
+            f"It calls its host ({some(calls)}). Validation answers with stand-ins; "
+            "to run it, pass load(..., callbacks=...)."
+        )
     rolled = mlir.to_bytecode(module)
     sliced, loops = unroll(main, arguments)
     stored = {name: tensor.dtype for name, tensor in weights.items()}

@@ -111,8 +111,7 @@ def test_effects_and_shardings_are_kept(tmp_path: Path) -> None:
     with mlir.context():
         text = str(mlir.parse(function.module))
     assert all(part in text for part in ("sdy.mesh", "sdy.sharding_constraint", "callback"))
-    with pytest.raises(InputError, match="--no-validate"):
-        read.reference.answer([Query("main", {"x": x}, wide=False)])
+    assert "callback0" in read.notes[0]
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,92 @@
+"""What an export is asked for, and what it did."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import pydantic
+from pydantic import BaseModel, ConfigDict, Field
+
+from hloflow.spec.errors import InputError, did_you_mean
+from hloflow.spec.signature import Record
+
+_STABLEHLO_ONLY = ("optimize", "expand_composites", "weights", "stablehlo_version")
+
+
+class ExportOptions(BaseModel):
+    """How to export. Each field is also a flag, and a key of a job file's `[[job.export]]`."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    to: Literal["savedmodel", "orbax", "coreml", "stablehlo"] = Field(description="The format.")
+    function: str | None = Field(
+        default=None, description="The function to export. By default, the main one."
+    )
+    optimize: bool = Field(
+        default=False, description="stablehlo: run XLA's hardware-independent optimisations."
+    )
+    expand_composites: bool = Field(
+        default=False, description="stablehlo: replace each composite by its decomposition."
+    )
+    weights: Literal["inline", "arguments"] | None = Field(
+        default=None,
+        description="stablehlo: where the weights go. By default inline, if at most 512 MiB.",
+    )
+    stablehlo_version: str | None = Field(
+        default=None,
+        description="stablehlo: the oldest version that must read it. By default, 12 weeks old.",
+    )
+    no_validate: bool = Field(default=False, description="Publish without running the export.")
+    overwrite: bool = Field(
+        default=False, description="Replace the export at DEST once the new one is good."
+    )
+
+
+def parse_export_options(values: Mapping[str, Any]) -> ExportOptions:
+    """Options from users' values, or an error that names the one at fault."""
+    try:
+        options = ExportOptions(**values)
+    except pydantic.ValidationError as error:
+        problem = error.errors()[0]
+        name = str(problem["loc"][0])
+        if problem["type"] == "extra_forbidden":
+            hint = did_you_mean(name, ExportOptions.model_fields)
+            raise InputError(f"there is no export option {name}", hint) from None
+        if problem["type"] == "missing":
+            fix = "Choose savedmodel, orbax, coreml or stablehlo."
+            raise InputError("--to is missing", fix) from None
+        cause = problem["msg"].replace("Input should", "it should")
+        raise InputError(f"{_flag(name)} can't be {problem['input']}: {cause}") from None
+    stray = [name for name in _STABLEHLO_ONLY if getattr(options, name)]
+    if stray and options.to != "stablehlo":
+        raise InputError(f"{_flag(stray[0])} is only for stablehlo", "Leave it out.")
+    version = options.stablehlo_version
+    if version is not None and not re.fullmatch(r"([0-9]{1,4}\.){2}[0-9]{1,4}", version):
+        raise InputError(f"--stablehlo-version can't be {version}", "Write it like 1.9.0.")
+    return options
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+class Exported(Record):
+    """What `export` returns."""
+
+    dest: str
+    format: str
+    function: str
+    up_to_date: bool = False
+    """DEST already held this very export, so nothing was done."""
+    bytes: int = 0
+    validation: Literal["passed", "skipped"] = "skipped"
+    checked: str = ""
+    """Just what was checked, in words."""
+    worst_share: float | None = None
+    """The largest error, as a share of its bound."""
+    ops_before: int | None = None
+    ops_after: int | None = None
+    """Set by `--optimize`."""
+    notes: tuple[str, ...] = ()

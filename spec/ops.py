@@ -1,0 +1,74 @@
+"""A function op by op, and what a compiler made of each."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from hloflow.spec.signature import Record, TensorSpec
+
+Status = Literal["ok", "failed", "crashed", "timeout", "mismatch"]
+
+
+@dataclass(frozen=True)
+class Variant:
+    """The ops that have one name, the same types and attributes, and the same regions."""
+
+    name: str
+    signature: str
+    module: str = field(repr=False)
+    """Text whose `main` is just this op, with the constants that it must see."""
+    inner: frozenset[tuple[str, str]]
+    """The names and signatures of the ops in its regions or its decomposition."""
+    arguments: tuple[TensorSpec, ...]
+    runs: bool
+    """Whether it maps plain tensors to plain tensors, the same ones each time."""
+    count: int = 0
+
+
+@dataclass(frozen=True)
+class Step:
+    """One op of `main`. Values are numbered, arguments first."""
+
+    variant: int
+    reads: tuple[int, ...]
+    writes: tuple[int, ...]
+    constant: Any = None
+    """A constant's own lazy tensor, since those of one type share a variant."""
+
+
+@dataclass(frozen=True)
+class Dataflow:
+    variants: tuple[Variant, ...]
+    steps: tuple[Step, ...]
+
+
+class Trial(Record):
+    """What became of one variant."""
+
+    signature: str
+    count: int
+    status: Status = "ok"
+    detail: str = ""
+    compared_on: Literal["real inputs", "generated inputs"] | None = None
+    """None if its numbers weren't compared."""
+    worst_share: float | None = None
+
+
+class OpResult(Record):
+    """All the variants of an op that passed, or one that didn't."""
+
+    name: str
+    count: int
+    status: Status
+    variants: tuple[Trial, ...]
+    module: str | None = None
+    """For a failure, the path of its stand-alone module."""
+
+
+class OpsReport(Record):
+    status: Literal["passed", "failed"]
+    compiler: str
+    numerics: str
+    """What the results were compared with, or why they weren't."""
+    ops: tuple[OpResult, ...]

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from hloflow.runtime.compare import Rule, rule_for
 from hloflow.runtime.decode_check import check_generation
+from hloflow.runtime.effects import stand_in
 from hloflow.runtime.reference_values import ReferenceValues
 from hloflow.runtime.runner import LoadedBundle
 from hloflow.runtime.verdict import Findings, failure, verdict
@@ -126,7 +127,9 @@ def validate_stored(
     bundle: Bundle, rtol: float | None, atol: float | None, target: str | None, executables: bool
 ) -> Report:
     """Check a bundle against its own reference values, and raise the diagnosis if it fails."""
-    loaded = LoadedBundle(bundle, target=target, executables=executables, resident=False)
+    loaded = LoadedBundle(
+        bundle, target=target, executables=executables, resident=False, host=stand_in
+    )
     report = check_stored(
         loaded, bundle, rule_for(bundle.manifest.validation, rtol, atol), Findings()
     )

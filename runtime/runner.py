@@ -7,7 +7,7 @@ import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from hloflow.runtime import arguments, padding, schedule, xla
+from hloflow.runtime import arguments, effects, padding, schedule, xla
 from hloflow.runtime.hosting import find_hosting, weights_fit
 from hloflow.runtime.text import Text
 from hloflow.spec.dtypes import Array, Arrays
@@ -33,7 +33,9 @@ class LoadedBundle:
         target: str | None = None,
         executables: bool = True,
         resident: bool | None = None,
+        host: effects.Host | None = None,
     ) -> None:
+        self._host = host or effects.Bound(None)
         self._bundle, self._trusted = bundle, executables
         hosting = find_hosting(bundle.manifest, target)
         self._target, self._groups = hosting.target, hosting.groups
@@ -220,7 +222,7 @@ class LoadedBundle:
     def executable(self, program: str, group: int = 0) -> xla.Loaded:
         key = (program, self._groups[group])
         if key not in self._loaded:
-            self._loaded[key] = self._load(*key) or self._compile(*key)
+            self._loaded[key] = (self._load(*key) or self._compile(*key)).answered_by(self._host)
         return self._loaded[key]
 
     def _load(self, program: str, devices: Devices) -> xla.Loaded | None:
@@ -234,7 +236,9 @@ class LoadedBundle:
         if stored and not reason:
             raw = self._bundle.read(stored.path)
             try:
-                loaded = xla.load_executable(raw, self._target, devices)
+                loaded = xla.load_executable(
+                    raw, self._target, devices, self._bundle.program(program)
+                )
                 self.executables_loaded.add(stored.path)
                 return loaded
             except xla.XlaError as error:
@@ -257,11 +261,7 @@ class LoadedBundle:
                 f"the bundle has no function {name}",
                 f"{did_you_mean(name, functions)} It has: {', '.join(functions)}.".strip(),
             )
-        if calls := self.manifest.host_calls:  # XLA would crash on the missing handler.
-            raise InputError(
-                f"the bundle calls back to its host ({', '.join(calls)}), which we can't serve",
-                "Export it without callbacks and debug prints, or run its programs elsewhere.",
-            )
         name = name or next(iter(functions))
+        effects.require_served(self.manifest, name, self._target.name, self._host)
         arguments.require_static(functions[name].inputs)
         return name, functions[name]

@@ -10,6 +10,7 @@ import pydantic
 from pydantic import AfterValidator, Field, model_validator
 
 from hloflow.spec import digests, dtypes
+from hloflow.spec.effects import StagedEffect
 from hloflow.spec.errors import InputError, IntegrityError
 from hloflow.spec.layout import Layout
 from hloflow.spec.signature import Record
@@ -143,8 +144,8 @@ class Manifest(Record):
     layout: Layout = Field(default=Layout(), exclude_if=lambda layout: layout.devices == 1)
     executables: tuple[Executable, ...]
     validation: Validation
-    host_calls: tuple[str, ...] = ()
-    """Ops and custom calls in the programs that need a function on the host."""
+    effects: tuple[StagedEffect, ...] = ()
+    """Each function's side effects, in the order that they are written."""
     notes: tuple[str, ...] = ()
     files: dict[RelativePath, FileRecord]
 

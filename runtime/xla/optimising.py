@@ -33,6 +33,7 @@ def optimise(module: Module) -> Module:
                 mlir.to_bytecode(module),
                 CPU,
                 None,
+                stock=True,
                 hosted=False,
                 xla_enable_hlo_passes_only=_PASSES,
                 xla_dump_to=folder,

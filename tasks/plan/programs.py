@@ -9,7 +9,6 @@ from hloflow.spec import digests
 from hloflow.spec.wiring import StagedFunction
 from hloflow.tasks.read.model import Function, Programs
 
-_HOST_CALL = re.compile(rb"xla_\w*python_\w+_callback|\b(?:send|recv|infeed|outfeed)(?=_v\d+\0)")
 _ACCELERATOR_KERNEL = re.compile(
     rb"tpu_custom_call|mosaic_gpu|triton_kernel_call|__gpu\$xla\.gpu\.triton"
 )
@@ -68,7 +67,7 @@ def _in_place(function: StagedFunction, portable: dict[str, bytes]) -> StagedFun
 
 def survey(functions: Mapping[str, StagedFunction], portable: Mapping[str, bytes]) -> Programs:
     """What planning needs to know about programs that are already cut."""
-    from hloflow.ir import graph, mlir, shardings, widen
+    from hloflow.ir import effects, graph, mlir, shardings, widen
 
     halves, working, partitions, splits = set(), 0, 1, {}
     for key, program in portable.items():
@@ -79,11 +78,8 @@ def survey(functions: Mapping[str, StagedFunction], portable: Mapping[str, bytes
             halves.add(widen.half_type(module))
             working = max(working, graph.working_bytes(module))
     # Bytecode keeps its strings as they are, the names of custom calls among them.
-    kernels, host_calls = (
-        tuple(sorted({name.decode() for p in portable.values() for name in pattern.findall(p)}))
-        for pattern in (_ACCELERATOR_KERNEL, _HOST_CALL)
-    )
+    found = (name for p in portable.values() for name in _ACCELERATOR_KERNEL.findall(p))
+    kernels = tuple(sorted({name.decode() for name in found}))
+    staged = effects.of_stages(functions, portable)
     precision = min(filter(None, halves), default=None)  # bfloat16 sorts first, and is coarser.
-    return Programs(
-        functions, portable, precision, working, kernels, host_calls, partitions, splits
-    )
+    return Programs(functions, portable, precision, working, kernels, staged, partitions, splits)

@@ -73,7 +73,7 @@ def assemble(
             rtol=options.rtol,
             atol=options.atol,
         ),
-        host_calls=plan.programs.host_calls,
+        effects=plan.programs.effects,
         notes=plan.notes,
         files=records,
     )

@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from hloflow.spec.dtypes import Arrays
+from hloflow.spec.effects import StagedEffect
 from hloflow.spec.manifest import Executable
 from hloflow.spec.options import Options
 from hloflow.spec.signature import TensorSpec
@@ -116,8 +117,7 @@ class Programs:
     """The most that one stage's inner values take at once, in f32, if nothing is fused."""
     kernels: tuple[str, ...]
     """Custom calls that only an accelerator runs."""
-    host_calls: tuple[str, ...]
-    """Ops and custom calls that need a function on the host."""
+    effects: tuple[StagedEffect, ...]
     partitions: int
     """How many devices run each stage together."""
     splits: Mapping[str, tuple[tuple[int, ...] | None, ...]] = field(repr=False)

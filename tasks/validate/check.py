@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from hloflow.runtime.chain_check import check_chain, check_stored
+from hloflow.runtime.effects import stand_in
 from hloflow.runtime.runner import LoadedBundle
 from hloflow.runtime.verdict import Findings, verdict
 from hloflow.spec.errors import ValidationError
@@ -29,7 +30,11 @@ def _announce(stages: int) -> None:
 
 def _load(trial: Trial) -> LoadedBundle:
     return LoadedBundle(
-        trial.bundle, target=trial.target, executables=trial.executables, resident=False
+        trial.bundle,
+        target=trial.target,
+        executables=trial.executables,
+        resident=False,
+        host=stand_in,
     )
 
 

@@ -1,0 +1,220 @@
+"""A Core ML package, translated op by op from StableHLO by stablehlo-coreml."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+import psutil
+
+from hloflow.ir import effects, join, mlir, portable, retype
+from hloflow.ir.mlir import Module
+from hloflow.runtime import arguments
+from hloflow.spec import dtypes
+from hloflow.spec.dtypes import Array, Arrays
+from hloflow.spec.errors import DoesNotFitError, InputError, some
+from hloflow.spec.sizes import format_size
+from hloflow.spec.wiring import Operand
+from hloflow.storage.tensors import InlineTensor, LazyTensor
+from hloflow.tasks.export import coreml_replay, naming
+from hloflow.tasks.export.coreml_libraries import StableHloConverter, ct, mb, sanitize_name, shc
+from hloflow.tasks.export.subject import Ran, Retyped, Subject, Written
+
+_NATIVE = ("bool", "int8", "uint8", "int16", "uint16", "int32", "float32")
+_MEMORY_COST = 6
+"""Bytes of memory for a byte of f32 weights: the module, the converter's copies, and the replay."""
+_ELSEWHERE = "Rewrite the source without it, or export --to stablehlo."
+
+
+def write(subject: Subject, path: str) -> Written:
+    arguments.require_static(subject.inputs)
+    if not subject.inputs or not subject.outputs:
+        raise InputError("a Core ML model needs an input and an output", "Export --to stablehlo.")
+    _require_memory(subject)
+    edges = [("input", s.name) for s in subject.inputs] + [
+        ("output", s.name) for s in subject.outputs
+    ]
+    names = naming.renamed(edges, sanitize_name)
+    called = Written(names=names).called
+    inputs = [Operand(kind="input", name=spec.name) for spec in subject.inputs]
+    weights = [Operand(kind="weight", name=name) for name in subject.weights]
+    edge = join.Edge([*inputs, *weights], [spec.name for spec in subject.outputs])
+    with mlir.context():
+        module = join.join(subject.function, subject.programs(), subject.weights, edge)
+        _refuse_unsupported(module)
+        changes = _changes(retype.element_types(module))
+        retype.retype(module, changes, functools.partial(_converted, "a constant"))
+        held = {
+            name: _converted(f"the weight {name}", tensor, changes.get(tensor.dtype, tensor.dtype))
+            for name, tensor in subject.weights.items()
+        }
+        join.inline_weights(module, edge, held)
+        final = [Operand(kind="input", name=called("input", a.name)) for a in inputs]
+        join.name_edge(module, join.Edge(final, edge.outputs))
+        program = _translate(module)
+        del module
+    _save(program, [called("output", name) for name in edge.outputs], path)
+    notes = ["It is for iOS 18 and macOS 15 or newer, and computes in float32."]
+    if changes:
+        listed = ", ".join(f"{old} to {new}" for old, new in sorted(changes.items()))
+        notes.append(f"Types are changed throughout, inputs and outputs too: {listed}.")
+    if any(dtypes.named(old).bits >= 32 for old in changes):
+        notes.append("That is narrowing. Every constant fits; inputs and results must fit too.")
+    if any(not spec.shape for spec in (*subject.inputs, *subject.outputs)):
+        notes.append("A scalar input or output has the shape [1].")
+    return Written((*notes, *naming.renaming_notes(names, "Core ML")), names=names)
+
+
+def _require_memory(subject: Subject) -> None:
+    size = sum(dtypes.byte_size("float32", tensor.shape) for tensor in subject.weights.values())
+    if _MEMORY_COST * size > (free := psutil.virtual_memory().available):
+        raise DoesNotFitError(
+            f"coremltools holds all the weights at once: it needs about "
+            f"{format_size(_MEMORY_COST * size)} of memory, and {format_size(free)} is free",
+            "Use a larger machine.",
+        )
+
+
+def _refuse_unsupported(module: Module) -> None:
+    if found := effects.in_order(module):
+        raise InputError(
+            "Core ML can't express the bundle's side effects: "
+            + some(dict.fromkeys(effect.name for effect in found)),
+            "Export --to stablehlo, or make the source again without them.",
+        )
+    native = StableHloConverter._composite_ops_registry
+    portable.expand_composites(module, keep=native)
+    portable.drop_hints(module)
+    portable.modernise(module)
+    known = {kind.OPERATION_NAME for kind in StableHloConverter._stablehlo_ops_registry}
+    lacking = {
+        f"{op.name} @{op.attributes['call_target_name'].value}" if is_call else op.name
+        for op in portable.reachable_ops(module, native)
+        if (is_call := op.name == "stablehlo.custom_call") or op.name not in known
+    }
+    if lacking:
+        raise InputError(
+            f"Core ML has no translation of these ops: {', '.join(sorted(lacking))}",
+            "Rewrite the source without them, or export --to stablehlo.",
+            unsupported=sorted(lacking),
+        )
+
+
+def _changes(found: set[str]) -> dict[str, str]:
+    changes = {}
+    for name in sorted(found.difference(_NATIVE)):
+        dtype = dtypes.BY_NAME.get(name)
+        if dtype is None or dtype.kind == "complex":
+            raise InputError(f"Core ML has no type like {name}", _ELSEWHERE)
+        changes[name] = "float32" if dtype.inexact else "int32"
+    return changes
+
+
+def _converted(what: str, tensor: LazyTensor, dtype: str) -> LazyTensor:
+    if dtype == tensor.dtype:
+        return tensor
+    if dtypes.named(tensor.dtype).bits < 32:
+        return Retyped(dtype, tensor.shape, tensor)
+    return InlineTensor.of(_narrowed(what, tensor.read(), dtype))
+
+
+def _narrowed(what: str, array: Array, dtype: str) -> Array:
+    """An integer must keep its value. A float may be rounded, but not to zero or infinity."""
+    with np.errstate(all="ignore"):
+        narrow = array.astype(dtype)
+    if narrow.dtype.kind == "f":
+        lost = (np.isinf(narrow) & np.isfinite(array)) | ((narrow == 0) & (array != 0))
+    else:
+        lost = (array > np.iinfo(narrow.dtype).max) | (array < np.iinfo(narrow.dtype).min)
+    if lost.any():
+        raise InputError(
+            f"{what} holds {array[lost].flat[0]}, which doesn't survive narrowing from "
+            f"{array.dtype.name} to {dtype}, and Core ML has nothing wider",
+            _ELSEWHERE,
+        )
+    return narrow
+
+
+def _translate(module: Module) -> Any:
+    converter = StableHloConverter(opset_version=ct.target.iOS18)
+    dispatch = converter.dispatch_op
+
+    def named_on_failure(self: Any, context: Any, op: Any) -> Any:
+        try:
+            return dispatch(self, context, op)
+        except (InputError, MemoryError):
+            raise
+        except Exception as error:
+            name = op.operation.name
+            types = ", ".join(str(value.type) for value in op.operands)
+            raise InputError(
+                f"Core ML has no translation of {name} on ({types}): {_brief(error)}",
+                _ELSEWHERE,
+                unsupported=[name],
+            ) from None
+
+    converter.dispatch_op = named_on_failure
+    return converter.convert(module)
+
+
+def _brief(error: Exception) -> str:
+    return " ".join(str(error).split())[:300] or type(error).__name__
+
+
+def _save(program: Any, outputs: list[str], path: str) -> None:
+    main = program.functions[mlir.ENTRY]
+    with main:
+        pairs = zip(main.outputs, outputs, strict=True)
+        main.set_outputs([mb.identity(x=value, name=name) for value, name in pairs])
+    try:
+        model = ct.convert(
+            program,
+            source="milinternal",
+            minimum_deployment_target=ct.target.iOS18,
+            compute_precision=ct.precision.FLOAT32,
+            pass_pipeline=shc.build_pass_pipeline(),
+            skip_model_load=True,
+        )
+    except (ValueError, TypeError, NotImplementedError, AssertionError) as error:
+        raise InputError(f"coremltools refuses the program: {_brief(error)}", _ELSEWHERE) from None
+    model.save(path)
+
+
+def run(subject: Subject, path: str, written: Written, cases: list[Arrays]) -> Ran:
+    main = coreml_replay.read_back(path)
+    outputs = []
+    try:
+        for inputs in cases:
+            given = {written.called("input", n): _as_input(n, array) for n, array in inputs.items()}
+            made = coreml_replay.replay(main, given)
+            outputs.append(
+                {
+                    spec.name: _as_output(
+                        made[written.called("output", spec.name)], spec.dtype, spec.shape
+                    )
+                    for spec in subject.outputs
+                }
+            )
+    except coreml_replay.NoArithmeticError as lacking:
+        how = f"only that coremltools reads it back: its op {lacking} can't be replayed"
+        return Ran(None, f"{how}, so no numbers were compared")
+    how = (
+        "coremltools read the package back, and each of its ops was replayed in float32 with "
+        "coremltools' own arithmetic, or NumPy's where it has none (Core ML itself didn't run)"
+    )
+    return Ran(outputs, how, in_f32=True)
+
+
+def _as_input(name: str, array: Array) -> Array:
+    dtype = dtypes.named(array.dtype.name)
+    if dtype.name in _NATIVE or dtype.bits < 32:
+        return array
+    return _narrowed(f"the reference input {name}", array, _changes({dtype.name})[dtype.name])
+
+
+def _as_output(array: Array, dtype: str, shape: tuple[int | None, ...]) -> Array:
+    """Core ML returns booleans and small integers as floats or int32, and scalars as vectors."""
+    array = array.reshape(()) if not shape and array.size == 1 else array
+    kind = dtypes.named(dtype)
+    return array if dtype in dtypes.CASTABLE else array.astype(kind.numpy)

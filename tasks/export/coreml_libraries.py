@@ -1,0 +1,33 @@
+"""coremltools and stablehlo-coreml, imported without the frameworks that they would drag in."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+__all__ = ["Function", "StableHloConverter", "ct", "load_program", "mb", "sanitize_name", "shc"]
+
+_FRONT_ENDS = ("tensorflow", "torch", "transformers", "sklearn", "xgboost")
+
+
+@contextmanager
+def _hidden() -> Iterator[None]:
+    """coremltools imports each framework that it finds: many seconds, and a gigabyte."""
+    absent = [name for name in _FRONT_ENDS if name not in sys.modules]
+    sys.modules.update(dict.fromkeys(absent))  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        for name in absent:
+            del sys.modules[name]
+
+
+with _hidden():
+    import coremltools as ct
+    import stablehlo_coreml as shc
+    from coremltools.converters.mil.frontend.milproto.load import load as load_program
+    from coremltools.converters.mil.mil import Builder as mb
+    from coremltools.converters.mil.mil import Function
+    from stablehlo_coreml.converter import StableHloConverter
+    from stablehlo_coreml.function_interface import sanitize_name

@@ -1,0 +1,113 @@
+"""What is exported: one function of a bundle, with the weights that it takes."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from hloflow.spec import dtypes
+from hloflow.spec.dtypes import Arrays
+from hloflow.spec.errors import InputError, did_you_mean
+from hloflow.spec.export import ExportOptions
+from hloflow.spec.signature import TOKEN, TensorSpec
+from hloflow.spec.wiring import StagedFunction
+from hloflow.storage.bundle import Bundle
+from hloflow.storage.tensors import LazyTensor, as_bytes
+
+
+@dataclass(frozen=True)
+class Subject:
+    bundle: Bundle
+    name: str
+    options: ExportOptions
+
+    @classmethod
+    def of(cls, bundle: Bundle, options: ExportOptions) -> Subject:
+        functions = bundle.manifest.functions
+        name = options.function or next(iter(functions))
+        if name not in functions:
+            raise InputError(
+                f"the bundle has no function {name}",
+                f"{did_you_mean(name, functions)} It has: {', '.join(functions)}.".strip(),
+            )
+        return cls(bundle, name, options)
+
+    @property
+    def function(self) -> StagedFunction:
+        return self.bundle.manifest.functions[self.name]
+
+    @property
+    def inputs(self) -> list[TensorSpec]:
+        return [spec for spec in self.function.inputs if spec.dtype != TOKEN]
+
+    @property
+    def outputs(self) -> list[TensorSpec]:
+        return [spec for spec in self.function.outputs if spec.dtype != TOKEN]
+
+    @property
+    def weights(self) -> dict[str, LazyTensor]:
+        """In order of first use."""
+        operands = (operand for stage in self.function.stages for operand in stage.arguments)
+        return {a.name: self.bundle.weights[a.name] for a in operands if a.kind == "weight"}
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.weights.values())
+
+    def programs(self) -> dict[str, bytes]:
+        keys = {stage.program for stage in self.function.stages}
+        return {key: self.bundle.program(key) for key in keys}
+
+    def weights_as(self, held: Collection[str]) -> tuple[dict[str, LazyTensor], list[str]]:
+        """The weights in types that a format holds, and a note if any had to be widened."""
+        weights, changes = self.weights, set()
+        for name, tensor in weights.items():
+            if tensor.dtype not in held:
+                kind = dtypes.named(tensor.dtype).kind
+                wider = "float32" if kind == "float" else f"{kind}8"
+                weights[name] = Retyped(wider, tensor.shape, tensor)
+                changes.add(f"{tensor.dtype} as {wider}")
+        note = f"Weights are stored wider, and converted inside: {', '.join(sorted(changes))}."
+        return weights, [note] if changes else []
+
+
+@dataclass(frozen=True)
+class Retyped(LazyTensor):
+    """Another tensor's values, in a type that is known to hold them."""
+
+    source: LazyTensor
+
+    def chunks(self) -> Iterator[memoryview]:
+        old, new = dtypes.named(self.source.dtype).numpy, dtypes.named(self.dtype).numpy
+        return (as_bytes(np.frombuffer(chunk, old).astype(new)) for chunk in self.source.chunks())
+
+    def rows(self, start: int, stop: int) -> Retyped:
+        source = self.source.rows(start, stop)
+        return replace(self, shape=source.shape, source=source)
+
+
+@dataclass(frozen=True)
+class Written:
+    """What a format's `write` has to tell."""
+
+    notes: tuple[str, ...] = ()
+    op_counts: tuple[int, int] | None = None
+    """Before and after optimising."""
+    names: Mapping[str, str] = field(default_factory=dict)
+    """What the format calls each input (`input/NAME`), output and weight, where that differs."""
+
+    def called(self, kind: str, name: str) -> str:
+        return self.names.get(f"{kind}/{name}", name)
+
+
+@dataclass(frozen=True)
+class Ran:
+    """What an export gave for each case."""
+
+    outputs: list[Arrays] | None
+    """None if nothing here can run it."""
+    how: str
+    in_f32: bool = False
+    """Whether it computes in f32 what the bundle computes in half precision."""

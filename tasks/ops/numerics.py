@@ -1,0 +1,124 @@
+"""Running ops alone, on the values that they meet in their function. This runs in a child."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from hloflow.ir import mlir, retype
+from hloflow.runtime import xla
+from hloflow.runtime.compare import Rule, as_rows
+from hloflow.runtime.targets import CPU, Target
+from hloflow.runtime.xla import bare
+from hloflow.spec import dtypes
+from hloflow.spec.dtypes import Array, Arrays
+from hloflow.spec.ops import Variant
+from hloflow.spec.options import Options
+from hloflow.spec.report import Measure
+from hloflow.spec.wiring import StagedFunction
+from hloflow.storage.tensor_files import read_arrays, write_arrays
+from hloflow.storage.tensors import InlineTensor, LazyTensor
+from hloflow.tasks.ops.compilers import brief
+from hloflow.tasks.ops.subject import Subject
+from hloflow.tasks.validate.cases import make_cases
+
+_WIDER = {d.name: "float64" for d in dtypes.ALL if d.kind == "float"} | {"complex64": "complex128"}
+# In a wider type these would compute something else, or compound the rounding of many ops.
+_AS_THEY_ARE = ("bitcast_convert", "custom_call", "reduce_precision", "quantize", "next_after")
+_COMPOUND = ("while", "stablehlo.if", "case", "composite")
+
+
+def trace(subject: Subject, inputs: Arrays, paths: Mapping[int, str]) -> None:
+    """Run the function op by op on the CPU, and save the operands that each variant first meets.
+
+    What an op that can't run here would have given is unknown, and so is all that follows from it.
+    """
+    values: dict[int, Array | LazyTensor] = {}
+    for number, a in enumerate(subject.arguments):
+        if a.kind == "input":
+            values[number] = inputs[a.name]
+        else:
+            whole = subject.weights[a.name]
+            values[number] = whole if a.index is None else whole.rows(a.index, a.index + 1)
+    steps, waiting = subject.dataflow.steps, set(paths)
+    waiting &= {step.variant for step in steps}
+    last_use = {number: step for step in steps for number in (*step.writes, *step.reads)}
+    for step in steps:
+        if not waiting:
+            return
+        if step.variant in paths and all(number in values for number in step.reads):
+            variant = subject.dataflow.variants[step.variant]
+            held = (values[number] for number in step.reads)
+            taken = [each.read() if isinstance(each, LazyTensor) else each for each in held]
+            if step.variant in waiting:
+                write_arrays(paths[step.variant], {f"arg{n}": a for n, a in enumerate(taken)})
+                waiting.remove(step.variant)
+            try:
+                made = [step.constant] if step.constant else _run(variant, CPU, taken)
+            except xla.XlaError:
+                made = []
+            values.update(zip(step.writes, made, strict=False))
+        for number in (*step.writes, *step.reads):
+            if last_use[number] is step:
+                values.pop(number, None)
+
+
+def _run(variant: Variant, target: Target, taken: Sequence[Array]) -> list[Array]:
+    return bare.load_as_written(variant.module, target).on_host(taken)
+
+
+def compare(variant: Variant, target: Target, path: str) -> dict[str, Any]:
+    """The fields of the variant's `Trial`. Its operands are at `path` afterwards."""
+    real = os.path.exists(path)
+    if not real:
+        function = StagedFunction(inputs=variant.arguments, outputs=(), stages=(), results=())
+        write_arrays(path, make_cases({"": function}, Options())[-1].inputs)
+    stored = read_arrays(path)
+    taken = [stored[s.name].astype(dtypes.named(s.dtype).numpy) for s in variant.arguments]
+    try:
+        ours = _run(variant, target, taken)
+    except xla.XlaError as error:
+        return {"status": "failed", "detail": f"it compiles, and fails to run: {brief(error)}"}
+    try:
+        wanted = _reference(variant, taken)
+    except xla.XlaError:
+        return {"detail": "it runs; the CPU can't, so there is nothing to compare with"}
+    measures = [_measure(a, b) for a, b in zip(ours, wanted, strict=True)]
+    found: dict[str, Any] = {"compared_on": "real inputs" if real else "generated inputs"}
+    for number, each in enumerate(measures):
+        if not each.passed:
+            how_far = (
+                f"is off by {each.error:.3g} where {each.bound:.3g} is allowed ({each.metric})"
+            )
+            detail = f"result {number} {each.problem or how_far}"
+            return found | {"status": "mismatch", "detail": detail}
+    return found | {"worst_share": max((m.error / m.bound for m in measures if m.bound), default=0)}
+
+
+def _reference(variant: Variant, taken: Sequence[Array]) -> list[Array]:
+    names = [variant.name, *(name for name, _ in variant.inner)]
+    widens = not any(name.endswith((*_AS_THEY_ARE, *_COMPOUND)) for name in names)
+    with mlir.context():
+        module = mlir.parse(variant.module.encode())
+        if widens:
+            retype.retype(module, _WIDER, lambda old, new: InlineTensor.of(old.read().astype(new)))
+            taken = [a.astype(_WIDER.get(a.dtype.name, a.dtype), copy=False) for a in taken]
+        program = mlir.to_bytecode(module)
+    return bare.load_unoptimised(program).on_host(taken)
+
+
+def _measure(ours: Array, wanted: Array) -> Measure:
+    """Against the reference as the op's own type would hold it. Hardware flushes subnormals."""
+    dtype = dtypes.named(ours.dtype.name)
+    with np.errstate(all="ignore"):
+        wanted = wanted.astype(ours.dtype)
+        if dtype.inexact:
+            tiny = ml_dtypes.finfo(ours.dtype).tiny
+            flushed = (np.abs(ours) <= tiny) & (np.abs(wanted) <= tiny)
+            wanted = np.where(flushed, ours, wanted)
+    coarse = dtype.name if dtype.inexact and dtype.bits < 32 else None
+    return Rule(coarse).shipped(as_rows(ours), None, as_rows(wanted))

@@ -1,0 +1,62 @@
+"""The function whose ops are tried, from a bundle or from any other source."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from hloflow.spec.dtypes import Arrays
+from hloflow.spec.errors import InputError, did_you_mean
+from hloflow.spec.ops import Dataflow
+from hloflow.spec.options import Options
+from hloflow.spec.signature import TensorSpec
+from hloflow.spec.wiring import Operand, StagedFunction
+from hloflow.storage.tensors import LazyTensor
+from hloflow.tasks.read.model import Model
+from hloflow.tasks.read.stablehlo.reference import ModuleReference
+
+
+@dataclass(frozen=True)
+class Subject:
+    dataflow: Dataflow
+    arguments: tuple[Operand, ...]
+    inputs: tuple[TensorSpec, ...]
+    weights: Mapping[str, LazyTensor]
+
+    @classmethod
+    def of(cls, model: Model, name: str | None) -> Subject:
+        """This runs in a child process."""
+        from hloflow.ir import isolate, join, mlir
+
+        known = list(model.programs.functions if model.programs else model.functions)
+        if (name := name or known[0]) not in known:
+            raise InputError(
+                f"there is no function {name}",
+                f"{did_you_mean(name, known)} There are: {', '.join(known)}.".strip(),
+            )
+        with mlir.context():
+            if model.programs:
+                staged = model.programs.functions[name]
+                inputs = staged.inputs
+                used = (a.name for s in staged.stages for a in s.arguments if a.kind == "weight")
+                arguments = (
+                    *(Operand(kind="input", name=spec.name) for spec in inputs),
+                    *(Operand(kind="weight", name=weight) for weight in dict.fromkeys(used)),
+                )
+                edge = join.Edge(arguments, [spec.name for spec in staged.outputs])
+                module = join.join(staged, model.programs.portable, model.weights, edge)
+            else:
+                # An export's reference has it as it was written, with its loops still rolled.
+                function, inputs = model.functions[name], model.functions[name].inputs
+                written = (
+                    model.reference if isinstance(model.reference, ModuleReference) else function
+                )
+                arguments, module = written.arguments, mlir.parse(written.module)
+            return cls(isolate.isolate(module), arguments, inputs, model.weights)
+
+    def sample_inputs(self, options: Options) -> Arrays:
+        """The user's, or else seeded ones."""
+        from hloflow.tasks.validate.cases import make_cases
+
+        function = StagedFunction(inputs=self.inputs, outputs=(), stages=(), results=())
+        return make_cases({"": function}, options)[-1 if options.inputs else 0].inputs

@@ -13,7 +13,7 @@ from typing import Any
 
 import typer
 
-from hloflow.cli import auditing, bundles, caching, converting, generating, hardware, operating
+from hloflow.cli import auditing, bundles, caching, converting, exporting, generating, hardware, operating
 from hloflow.cli.output import complain
 from hloflow.spec.errors import HloflowError, InputError
 
@@ -34,6 +34,8 @@ for _command in (
     generating.generate,
     bundles.verify,
     bundles.validate,
+    exporting.export,
+    exporting.ops,
     operating.batch,
     operating.serve,
     hardware.targets,

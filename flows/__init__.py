@@ -6,16 +6,23 @@ import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
+from hloflow.spec.export import ExportOptions
 from hloflow.spec.options import Options
 
 if TYPE_CHECKING:
     from hloflow.flows.batching import batch
     from hloflow.flows.conversion import convert
+    from hloflow.flows.exporting import export
     from hloflow.flows.validation import validate
 
-__all__ = ["Options", "batch", "convert", "validate"]
+__all__ = ["ExportOptions", "Options", "batch", "convert", "export", "validate"]
 
-_MODULES = {"batch": "batching", "convert": "conversion", "validate": "validation"}
+_MODULES = {
+    "batch": "batching",
+    "convert": "conversion",
+    "export": "exporting",
+    "validate": "validation",
+}
 
 # Any server that Prefect starts for us inherits these.
 os.environ.setdefault("PREFECT_SERVER_ANALYTICS_ENABLED", "false")

@@ -10,6 +10,7 @@ from hloflow.flows import showing
 from hloflow.flows.connection import connect
 from hloflow.flows.conversion import convert
 from hloflow.flows.declaring import Location, flow, scrub_stored_parameters
+from hloflow.flows.exporting import export
 from hloflow.spec.options import Options
 from hloflow.tasks import progress
 from hloflow.tasks.batch import Entry, expand, folder_of, read_job_file, settle
@@ -57,11 +58,14 @@ def _run(entry: Entry) -> Outcome:
     try:
         with progress.listening(lambda _: None):  # Many jobs' steps would be one jumble.
             summary = convert(entry.source, entry.dest, entry.options)
+            exported = [export(entry.dest, each.dest, each.options) for each in entry.exports]
     except Exception as error:
         return entry.failure(error, round(time.monotonic() - start, 2))
     finally:
         progress.report(progress.Progress("jobs", 1))
     seconds = round(time.monotonic() - start, 2)
-    if summary.up_to_date:
+    news = [f"exported to {each.format}" for each in exported if not each.up_to_date]
+    if summary.up_to_date and not news:
         return entry.outcome("skipped", "up to date", seconds=seconds)
-    return entry.outcome("converted", f"validation {summary.validation.status}", seconds=seconds)
+    detail = ", ".join([f"validation {summary.validation.status}", *news])
+    return entry.outcome("converted", detail, seconds=seconds, exports=tuple(exported))

@@ -12,7 +12,7 @@ from prefect.context import TaskRunContext
 
 from hloflow.flows.dispatch import RETRY_SECONDS, WORTH_RETRYING, Call
 from hloflow.tasks import compile as compiling
-from hloflow.tasks import plan, stream, validate
+from hloflow.tasks import export, plan, stream, validate
 from hloflow.tasks import read as reading
 from hloflow.tasks.publish import freshness, provenance
 from hloflow.tasks.validate import devices, published
@@ -54,3 +54,4 @@ take_reference = _step("reference", validate.take_reference)
 validate_draft = _step("validate", validate.validate)
 validate_on_device = _step("validate on device", devices.validate_on_device)
 validate_published = _step("validate bundle", published.validate_published)
+exporters = {name: _step(f"export to {name}", export.export) for name in export.FORMATS}

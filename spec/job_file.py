@@ -11,6 +11,7 @@ from typing import Any
 
 from hloflow.spec import credentials
 from hloflow.spec.errors import InputError, did_you_mean
+from hloflow.spec.export import ExportOptions, parse_export_options
 from hloflow.spec.options import CLUSTER_OPTIONS, PATH_OPTIONS, Options, parse_options
 
 PLACEHOLDERS = ("name", "stem", "parent")
@@ -18,6 +19,7 @@ PLACEHOLDER = re.compile(r"\{([^{}]*)\}")
 
 _TABLES = ("defaults", "job", "schedule")
 _PLACES = ("source", "dest")
+_EXPORT = "export"
 _SCHEDULE_KEYS = ("cron", "timezone", "validate")
 _ESCAPE_IN_PATH = re.compile(r"[\x00-\x1f]")
 _SYNTAX_ADVICE = (
@@ -30,6 +32,14 @@ _SYNTAX_ADVICE = (
 
 
 @dataclass(frozen=True)
+class ExportTable:
+    """One `[[job.export]]`: another format to write the job's bundle in."""
+
+    dest: str
+    options: ExportOptions
+
+
+@dataclass(frozen=True)
 class JobTable:
     """One `[[job]]` with the defaults filled in. Its paths are as they were written."""
 
@@ -37,6 +47,7 @@ class JobTable:
     source: str
     dest: str
     options: Options
+    exports: tuple[ExportTable, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -63,6 +74,8 @@ def parse_job_file(data: bytes, name: str, overrides: Mapping[str, Any] | None =
         raise InputError(
             f"{name}: {stray[0]} is outside any table", "Put it under [[job]] or [defaults]."
         )
+    if _EXPORT in document:
+        raise InputError(f"{name}: an export belongs to a job", "Start it with [[job.export]].")
     _refuse_unknown(document, _TABLES, name)
     defaults = document.get("defaults", {})
     if not isinstance(defaults, dict):
@@ -95,11 +108,12 @@ def _read_toml(data: bytes, name: str) -> dict[str, Any]:
         raise InputError(f"{name} isn't valid TOML: {error}", advice) from None
 
 
-def _tables(document: dict[str, Any], key: str, name: str) -> list[tuple[str, dict[str, Any]]]:
+def _tables(document: Mapping[str, Any], key: str, name: str) -> list[tuple[str, dict[str, Any]]]:
     found = document.get(key, [])
     tables = found if isinstance(found, list) else [found]
     if not all(isinstance(table, dict) for table in tables):
-        raise InputError(f"{name}: {key} must be a table", f"Start each one with [[{key}]].")
+        title = f"job.{key}" if key == _EXPORT else key
+        raise InputError(f"{name}: {key} must be a table", f"Start each one with [[{title}]].")
     return [(f"{name}, {key} {number}", table) for number, table in enumerate(tables, 1)]
 
 
@@ -127,13 +141,10 @@ def _text(table: Mapping[str, Any], key: str, where: str) -> str:
 
 
 def _options(table: Mapping[str, Any], where: str) -> Options:
-    _refuse_unknown(table, (*_PLACES, *Options.model_fields), where)
-    for key in (key for key in (*_PLACES, *PATH_OPTIONS) if key in table):
-        for word in PLACEHOLDER.findall(_text(table, key, where)) if key != "source" else ():
-            if word not in PLACEHOLDERS:
-                nearest = did_you_mean(f"{{{word}}}", (f"{{{p}}}" for p in PLACEHOLDERS), 0)
-                raise InputError(f"{where}: {key} has the unknown placeholder {{{word}}}", nearest)
-    values = {key: value for key, value in table.items() if key not in _PLACES}
+    _refuse_unknown(table, (*_PLACES, _EXPORT, *Options.model_fields), where)
+    for key in (key for key in ("dest", *PATH_OPTIONS) if key in table):
+        _path(table, key, where)
+    values = {key: value for key, value in table.items() if key not in (*_PLACES, _EXPORT)}
     for key, value in values.items():
         # pydantic would take `true` for the number 1.
         if isinstance(value, bool) and Options.model_fields[key].annotation is not bool:
@@ -141,13 +152,38 @@ def _options(table: Mapping[str, Any], where: str) -> Options:
     try:
         return parse_options(values)
     except InputError as error:
-        as_key = re.sub(r"^--([\w-]+)", lambda flag: flag[1].replace("-", "_"), str(error))
-        raise InputError(f"{where}: {as_key}") from None
+        raise _about_a_key(error, where) from None
+
+
+def _about_a_key(error: InputError, where: str) -> InputError:
+    as_key = re.sub(r"^--([\w-]+)", lambda flag: flag[1].replace("-", "_"), str(error))
+    return InputError(f"{where}: {as_key}")
+
+
+def _path(table: Mapping[str, Any], key: str, where: str) -> str:
+    path = _text(table, key, where)
+    for word in PLACEHOLDER.findall(path):
+        if word not in PLACEHOLDERS:
+            nearest = did_you_mean(f"{{{word}}}", (f"{{{p}}}" for p in PLACEHOLDERS), 0)
+            raise InputError(f"{where}: {key} has the unknown placeholder {{{word}}}", nearest)
+    return path
+
+
+def _export(table: Mapping[str, Any], where: str, job: Options) -> ExportTable:
+    _refuse_unknown(table, ("dest", *ExportOptions.model_fields), where)
+    values = {key: value for key, value in table.items() if key != "dest"}
+    try:
+        options = parse_export_options({"overwrite": job.overwrite, **values})
+    except InputError as error:
+        raise _about_a_key(error, where) from None
+    return ExportTable(_path(table, "dest", where), options)
 
 
 def _job(table: Mapping[str, Any], where: str) -> JobTable:
     options = _options(table, where)
-    return JobTable(where, _text(table, "source", where), _text(table, "dest", where), options)
+    exports = tuple(_export(t, place, options) for place, t in _tables(table, _EXPORT, where))
+    source, dest = (_text(table, key, where) for key in _PLACES)
+    return JobTable(where, source, dest, options, exports)
 
 
 def _schedule(table: Mapping[str, Any], where: str) -> Schedule:

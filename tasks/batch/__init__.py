@@ -10,12 +10,13 @@ from typing import Any
 from hloflow.runtime.targets import description_file, find_targets
 from hloflow.spec import credentials
 from hloflow.spec.errors import HloflowError, InputError
-from hloflow.spec.job_file import PLACEHOLDER, JobFile, JobTable, parse_job_file
+from hloflow.spec.job_file import PLACEHOLDER, ExportTable, JobFile, JobTable, parse_job_file
 from hloflow.spec.options import PATH_OPTIONS, Options
 from hloflow.storage import files
 from hloflow.tasks.batch import globs
 from hloflow.tasks.batch.outcomes import Outcome
 from hloflow.tasks.batch.readiness import unfinished
+from hloflow.tasks.export import is_exported, require_suffix
 from hloflow.tasks.job import Job, is_hub_name
 from hloflow.tasks.publish.freshness import done_by_fingerprint
 
@@ -31,6 +32,11 @@ class Entry:
     from_glob: bool = False
     unmatched: bool = False
     """`source` is a glob that nothing matches yet."""
+    exports: tuple[ExportTable, ...] = ()
+
+    @property
+    def dests(self) -> list[str]:
+        return [self.dest, *(each.dest for each in self.exports)]
 
     def outcome(self, status: Any, detail: str = "", **more: Any) -> Outcome:
         return Outcome(source=self.source, dest=self.dest, status=status, detail=detail, **more)
@@ -49,6 +55,8 @@ def read_job_file(path: str, overrides: Mapping[str, Any] | None = None) -> JobF
     for table in job_file.jobs:
         try:
             find_targets(_targets(table.options, folder_of(url)))
+            for each in table.exports:
+                require_suffix(each.dest.rstrip("/"), each.options)
         except InputError as error:
             raise InputError(f"{table.where}: {error}") from None
     return job_file
@@ -69,15 +77,18 @@ def expand(job_file: JobFile, folder: str) -> list[Entry]:
     """A job for each match of each source."""
     entries = [entry for table in job_file.jobs for entry in _entries(table, folder)]
     # Bundles may be written beside their sources, where the next run's glob finds them.
-    ours = {entry.dest for entry in entries}
+    ours = {dest for entry in entries for dest in entry.dests}
     entries = [entry for entry in entries if not (entry.from_glob and entry.source in ours)]
     taken: dict[str, Entry] = {}
     for entry in (entry for entry in entries if not entry.unmatched):
-        if (other := taken.setdefault(entry.dest, entry)) is not entry:
-            raise InputError(
-                f"{entry.where}: {other.source} and {entry.source} both have the dest {entry.dest}",
-                "Give each its own: {name} is a match's last path part, {parent} the one before.",
-            )
+        for dest in entry.dests:
+            if other := taken.get(dest):
+                raise InputError(
+                    f"{entry.where}: {other.source} and {entry.source} both have the dest {dest}",
+                    "Give each its own: {name} is a match's last path part, {parent} the one "
+                    "before.",
+                )
+            taken[dest] = entry
     return entries
 
 
@@ -106,7 +117,8 @@ def _entry(table: JobTable, source: str, folder: str, *, from_glob: bool) -> Ent
     options = table.options.model_copy(update=paths)
     if any(map(description_file, options.target)):
         options = options.model_copy(update={"target": _targets(options, folder)})
-    return Entry(table.where, source, place(table.dest), options, from_glob)
+    exports = tuple(ExportTable(place(each.dest), each.options) for each in table.exports)
+    return Entry(table.where, source, place(table.dest), options, from_glob, exports=exports)
 
 
 def settle(entry: Entry) -> Outcome | None:
@@ -119,7 +131,8 @@ def settle(entry: Entry) -> Outcome | None:
         cause = unfinished(entry.source, needs_weights=not weights, needs_config=entry.from_glob)
         if cause := cause or (weights and unfinished(weights, needs_config=False)):
             return entry.outcome("waiting", cause)
-        if done_by_fingerprint(Job.prepare(entry.source, entry.options), entry.dest, quick=True):
+        done = done_by_fingerprint(Job.prepare(entry.source, entry.options), entry.dest, quick=True)
+        if done and all(is_exported(entry.dest, e.dest, e.options) for e in entry.exports):
             return entry.outcome("skipped", "up to date")
     except HloflowError as error:
         return entry.failure(error)

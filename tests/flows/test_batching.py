@@ -36,3 +36,16 @@ def test_mistake_in_the_last_job_stops_the_batch_before_the_first_runs(hloflow, 
     refused = hloflow("batch", tmp_path / "jobs.toml")
     assert refused.code == 2 and "job 2" in refused.err and "Did you mean tpu:" in refused.err
     assert not (tmp_path / "a").exists()
+
+
+def test_job_exports_its_bundle_and_makes_again_only_an_export_that_is_gone(
+    cluster, hloflow, example, tmp_path
+):
+    jobs, module = tmp_path / "jobs.toml", tmp_path / "out" / "mlp.mlirbc"
+    export = "[[job.export]]\nto = 'stablehlo'\ndest = 'out/{stem}.mlirbc'\noptimize = true"
+    jobs.write_text(f"[[job]]\nsource = '{example}'\ndest = 'bundle'\n{export}")
+    (first,) = hloflow("batch", jobs, "--scheduler", cluster, "--json").json["jobs"]
+    assert [(e["dest"], e["validation"]) for e in first["exports"]] == [(str(module), "passed")]
+    assert hloflow("batch", jobs).out.splitlines()[-1] == "1 skipped"
+    module.unlink()
+    assert hloflow("batch", jobs, "--scheduler", cluster).code == 0 and module.exists()

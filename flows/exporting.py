@@ -1,0 +1,34 @@
+"""Exporting a bundle, on the cluster."""
+
+from __future__ import annotations
+
+from hloflow.flows import steps
+from hloflow.flows.connection import connect
+from hloflow.flows.declaring import Location, flow
+from hloflow.spec.export import Exported, ExportOptions, parse_export_options
+from hloflow.spec.options import Options
+from hloflow.storage import files
+from hloflow.tasks.export import memory_needed
+
+
+@flow("export", "bundle", "dest")
+def export(
+    bundle: Location, dest: Location, options: ExportOptions, scheduler: str | None = None
+) -> Exported:
+    """Write a bundle in another format, checked against its reference values.
+
+    Args:
+        bundle: A bundle's folder or URL.
+        dest: Where the export goes.
+        options: The format, and how to write it.
+        scheduler: Run on this Dask scheduler and not on a local cluster.
+    """
+    bundle, dest = files.absolute(bundle), files.destination(dest)
+    options = parse_export_options(options.model_dump())
+    with connect(Options(scheduler=scheduler, workers=1)) as workers:
+        workers.require_reach([bundle], f"{dest}.hloflow-probe")
+        # The exporter itself refuses what its machine can't hold; this keeps others off it.
+        memory = min(memory_needed(bundle, options), workers.memory_limit // 2)
+        step = steps.exporters[options.to]
+        made: Exported = workers.call(step, dest, bundle, dest, options, memory=memory)
+    return made

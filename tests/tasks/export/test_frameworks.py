@@ -197,3 +197,26 @@ def test_what_core_ml_lacks_is_refused_by_name(hloflow, bundle_of, tmp_path, bod
     bundle = bundle_of(f"{head} {{\n{body}\nreturn %y : tensor<2xi64>\n}}")
     refused = hloflow("export", bundle, tmp_path / "m.mlpackage", "--to", "coreml")
     assert refused.code == 2 and cause in refused.err and not (tmp_path / "m.mlpackage").exists()
+
+
+@needs("tensorflow")
+def test_stock_tensorflow_gives_smollm2_its_own_logits(hloflow, tmp_path):
+    import torch
+    import transformers
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    except OSError:
+        pytest.skip(f"{name} can't be fetched")
+    inputs = dict(tokenizer("The capital of France is the city of", return_tensors="np"))
+    convert_directly(name, tmp_path / "b", seq_len=inputs["input_ids"].shape[1], dtype="f32")
+    exported(hloflow, tmp_path / "b", tmp_path / "s", "savedmodel")
+    specs = load(tmp_path / "b").manifest.functions["forward"].inputs
+    typed = {spec.name: inputs[spec.name].astype(spec.dtype) for spec in specs}
+    ours = stock(TENSORFLOW, tmp_path / "s", tmp_path, **typed)["logits"]
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    with torch.no_grad():
+        wanted = model(**{key: torch.tensor(value) for key, value in inputs.items()}).logits.numpy()
+    print(f"largest difference: {np.abs(ours - wanted).max():.2g}")
+    np.testing.assert_allclose(ours, wanted, atol=1e-3)

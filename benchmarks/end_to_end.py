@@ -2,8 +2,8 @@
 
     python -m benchmarks.end_to_end [smollm2-135m tinyllama-1.1b llama-2-7b] [--plot FILE]
 
-Both start with an empty cache and the source in the page cache. The script is killed if it passes
-two thirds of the machine's memory.
+Both make `forward` alone, from an empty cache and a source in the page cache. The script is killed
+if it passes two thirds of the machine's memory.
 """
 
 from __future__ import annotations
@@ -43,7 +43,7 @@ def compare(folder: Path, model: str) -> tuple[Measured, Measured]:
     warm(source)
     os.environ["HLOFLOW_CACHE_DIR"] = f"{folder}/cache-{model}"
     flags = [f"--target={target}" for target in TARGETS]
-    ours = hloflow("convert", source, dest, *flags)
+    ours = hloflow("convert", source, dest, *flags, "--forward-only")
     discard(dest)
     print(f"  hloflow  {ours}  {ours.seconds / (copying + forward):.2f}x the floor")
     print(f"  steps    {ours.json['seconds']}", flush=True)

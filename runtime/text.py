@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from datetime import datetime
 from typing import Any, NoReturn
 
-from hloflow.spec.errors import InputError
+from hloflow.spec.errors import InputError, missing_extra
 from hloflow.spec.generation import TEMPLATE, TOKENIZER, TOKENS, Tokens
 from hloflow.storage.bundle import Bundle
 
@@ -18,7 +18,10 @@ class Text:
     """A bundle's tokenizer."""
 
     def __init__(self, bundle: Bundle) -> None:
-        from tokenizers import Tokenizer
+        try:
+            from tokenizers import Tokenizer
+        except ImportError:
+            raise missing_extra("generate", "Generating text") from None
 
         self._bundle = bundle
         if (described := self._asset(TOKENIZER)) is None:
@@ -96,7 +99,10 @@ class Text:
 
 def _sandbox() -> Any:
     """What chat templates are written for. They come with the model, so they get no way out."""
-    from jinja2 import TemplateError, ext, sandbox
+    try:
+        from jinja2 import TemplateError, ext, sandbox
+    except ImportError:
+        raise missing_extra("generate", "A chat template") from None
 
     class Marks(ext.Extension):
         """`{% generation %}` marks the assistant's words for training, and changes no text."""

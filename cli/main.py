@@ -13,7 +13,16 @@ from typing import Any
 
 import typer
 
-from hloflow.cli import auditing, bundles, caching, converting, exporting, generating, hardware, operating
+from hloflow.cli import (
+    auditing,
+    bundles,
+    caching,
+    converting,
+    exporting,
+    generating,
+    hardware,
+    operating,
+)
 from hloflow.cli.output import complain
 from hloflow.spec.errors import HloflowError, InputError
 
@@ -43,7 +52,7 @@ for _command in (
     auditing.reproduce,
     caching.cache,
 ):
-    app.command()(_command)
+    app.command(short_help=(_command.__doc__ or "").partition("\n")[0])(_command)
 
 
 def _prepared(arguments: Sequence[str]) -> list[str]:

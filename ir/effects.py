@@ -87,7 +87,7 @@ def in_order(module: Module) -> list[Effect]:
 
     def within(name: str) -> list[Effect]:
         if name not in known:
-            known[name] = found = []
+            found = known.setdefault(name, [])
             for op in mlir.walk(functions[name]):
                 found += filter(None, [effect_of(op)])
                 found += (effect for callee in callees(op) for effect in within(callee))

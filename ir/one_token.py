@@ -17,7 +17,6 @@ from hloflow.ir.dimensions import Product, shape_of
 from hloflow.ir.mlir import Module, Op, Value
 
 _WORTHWHILE_ELEMENTS = 1 << 16
-_HALVES = ("bf16", "f16")
 
 
 def speed_up(module: Module, *, cpu: bool) -> None:
@@ -91,18 +90,21 @@ def _grouped(op: Op) -> Value | None:
 
 
 def _by_rows(op: Op) -> Value | None:
-    """A token times a half-precision weight, which XLA's CPU matmul would first copy into f32."""
+    """A token times a bf16 weight, which XLA's CPU matmul would first copy into f32.
+
+    An f16 weight is copied in this form too, so it is left alone.
+    """
     token, weight = op.operands
     product, shape = Product.of(op), shape_of(weight)
     if (widening := _made_by(weight, "convert")) is not None and _element(weight) == "f32":
         weight = widening.operands[0]
     if len(shape) != 2 or editing.producer(weight) is not None or _element(op.result) != "f32":
         return None
-    if _element(weight) not in _HALVES:
+    if _element(weight) != "bf16":
         return None
     if product.batch[1] or product.contracted[1] != [1] or math.prod(shape) < _WORTHWHILE_ELEMENTS:
         return None
-    if math.prod(shape_of(token)) != shape[1] or _element(token) not in ("f32", *_HALVES):
+    if math.prod(shape_of(token)) != shape[1] or _element(token) not in ("f32", "bf16"):
         return None
     rows, width = shape
     zero = stablehlo.constant(ir.Attribute.parse("dense<0.0> : tensor<f32>"))

@@ -70,7 +70,9 @@ class Dataflow:
         """A value, and those on the way to it from the last matmuls."""
         found = [value]
         for each in found:  # The list grows as they are found.
-            node = self.graph.nodes[self.graph.producer[each]] if each in self.graph.producer else None
+            node = (
+                self.graph.nodes[self.graph.producer[each]] if each in self.graph.producer else None
+            )
             if node and node.name not in DOTS:
                 found += sorted(set(node.reads).difference(self.behind, found))
         return found

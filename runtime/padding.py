@@ -28,7 +28,7 @@ def pad(function: StagedFunction, given: Mapping[str, Any]) -> tuple[dict[str, A
         ):
             continue
         leader, *others = arrays
-        size, full = arrays[leader].shape[-1], specs[leader].shape[-1] or 0
+        size, full = int(arrays[leader].shape[-1]), specs[leader].shape[-1] or 0
         if size > full:
             raise too_long(f"{leader} has {size} tokens", size, full)
         if odd := [name for name in others if arrays[name].shape[-1] != size]:

@@ -235,10 +235,9 @@ class LoadedBundle:
             reason = reason or "its collectives are routed for the first group's chips"
         if stored and not reason:
             raw = self._bundle.read(stored.path)
+            portable = self._bundle.program(program) if self.manifest.effects else None
             try:
-                loaded = xla.load_executable(
-                    raw, self._target, devices, self._bundle.program(program)
-                )
+                loaded = xla.load_executable(raw, self._target, devices, portable)
                 self.executables_loaded.add(stored.path)
                 return loaded
             except xla.XlaError as error:

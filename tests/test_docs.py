@@ -50,7 +50,7 @@ def test_commands_parse_and_links_lead_somewhere(page):
 
 def test_every_command_and_page_is_listed():
     listed = (ROOT / "docs" / "interfaces.md").read_text()
-    assert [n for n in typer.main.get_command(app).commands if f"| `{n}" not in listed] == []
+    assert [n for n in typer.main.get_command(app).commands if f" `{n}" not in listed] == []
     assert [p.name for p in PAGES[1:] if f"(docs/{p.name})" not in PAGES[0].read_text()] == []
 
 

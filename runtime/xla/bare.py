@@ -19,9 +19,13 @@ def compile_as_written(module: str, target: Target) -> None:
 
 @functools.lru_cache(maxsize=1024)
 def load_as_written(module: str, target: Target) -> Loaded:
-    return Loaded(*_compile(module.encode(), target, devices_of(target)[:1], stock=True, hosted=False))
+    return Loaded(
+        *_compile(module.encode(), target, devices_of(target)[:1], stock=True, hosted=False)
+    )
 
 
 def load_unoptimised(module: bytes) -> Loaded:
     """On the CPU, with LLVM's optimisations off."""
-    return Loaded(*_compile(module, CPU, None, stock=True, hosted=False, xla_backend_optimization_level=0))
+    return Loaded(
+        *_compile(module, CPU, None, stock=True, hosted=False, xla_backend_optimization_level=0)
+    )

@@ -104,8 +104,8 @@ def _plain(value: Any) -> Any:
 def _windows(x: Array, sizes: Sequence[int], strides: Any, dilations: Any) -> Array:
     """`[batch, channel, *places, *window]`."""
     spans = [(size - 1) * step + 1 for size, step in zip(sizes, dilations, strict=True)]
-    view: Array = sliding_window_view(x, spans, tuple(range(2, x.ndim)))  # type: ignore[call-overload]
-    return view[(..., *(slice(None, None, step) for step in (*strides, *dilations)))]
+    view: Array = sliding_window_view(x, spans, tuple(range(2, x.ndim)))
+    return view[tuple(slice(None, None, step) for step in (1, 1, *strides, *dilations))]
 
 
 def _padded(x: Array, pad_type: str, pad: Any, fill: float) -> Array:
@@ -125,7 +125,7 @@ def _conv(
     axes = [1, *range(2 + rank, 2 + 2 * rank)], list(range(1, 2 + rank))
     parts = zip(np.split(windows, groups, 1), np.split(weight, groups), strict=True)
     made = np.concatenate([np.tensordot(part, kernel, axes) for part, kernel in parts], -1)
-    return np.moveaxis(made + more.get("bias", 0), -1, 1)
+    return np.asarray(np.moveaxis(made + more.get("bias", 0), -1, 1))
 
 
 def _max_pool(x: Array, kernel_sizes: Any, strides: Any, pad_type: str, **more: Any) -> Array:

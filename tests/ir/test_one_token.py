@@ -16,9 +16,8 @@ def normal(*shape, dtype="float32"):
     return np.random.default_rng(shape).normal(size=shape).astype(dtype)
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-def test_token_times_weight_is_right_and_copies_no_weight(dtype):
-    x, weight = normal(1, 1, 512, dtype=dtype), normal(384, 512, dtype=dtype)
+def test_token_times_bf16_weight_is_right_and_copies_no_weight():
+    x, weight = normal(1, 1, 512, dtype="bfloat16"), normal(384, 512, dtype="bfloat16")
     numbers = (([2], [1]), ([], []))
     program = program_of(
         lambda x, w: jax.lax.dot_general(x, w, numbers, preferred_element_type="float32"), x, weight

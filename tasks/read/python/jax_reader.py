@@ -62,7 +62,8 @@ def read_function(origin: Origin, made: Made, request: Request) -> Model:
         labels.label(module, [*(keys[name] for name in parameters), *inputs], outputs)
         path = keep([mlir.to_bytecode(module)], ".mlirbc", request.cache)
 
-    plain = {"entry": None, "input_shape": [], "checkpoint": checkpoint, "mapping": None}
+    shapes: list[str] = []  # The trace has fixed them.
+    plain = {"entry": None, "input_shape": shapes, "checkpoint": checkpoint, "mapping": None}
     read = stablehlo.read(replace(request, source=path, options=options.model_copy(update=plain)))
     assert isinstance(read.reference, ModuleReference)
     [function] = read.functions.values()

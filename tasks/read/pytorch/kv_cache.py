@@ -127,7 +127,7 @@ def cache_argument(model: Module) -> str | None:
 
 
 def _call(model: Module, cache: _Cache, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    settings = {cache_argument(model): cache, "use_cache": True, "return_dict": True}
+    settings = {str(cache_argument(model)): cache, "use_cache": True, "return_dict": True}
     return named_outputs(model(**inputs, **settings)) | cache.tensors()
 
 

@@ -122,7 +122,9 @@ def _as_transformers_has_it(found: Mapping[str, bytes]) -> bytes:
         for name, content in found.items():
             Path(folder, name).write_bytes(content)
         try:
-            loaded = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+            loaded = transformers.AutoTokenizer.from_pretrained(
+                folder, trust_remote_code=False, local_files_only=True
+            )
         except Exception as error:
             raise ValueError(str(error).replace(folder, "the source")) from None
     return f"{json.dumps(loaded.special_tokens_map)}\n{loaded.backend_tokenizer.to_str()}".encode()

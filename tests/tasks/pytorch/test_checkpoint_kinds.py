@@ -148,7 +148,8 @@ from hloflow.spec.options import Options
 from hloflow.storage.cache import Cache
 from hloflow.tasks.read.model import Request
 from hloflow.tasks.read.pytorch.reader import read
-model = read(Request(sys.argv[1], Options(batch=2, seq_len=12), Cache(sys.argv[2])))
+options = Options(batch=2, seq_len=12, forward_only=True)
+model = read(Request(sys.argv[1], options, Cache(sys.argv[2])))
 model = pickle.loads(pickle.dumps(model))
 sys.stdout.buffer.write(pickle.dumps((model, {"torch", "jax", "transformers"} & set(sys.modules))))
 """

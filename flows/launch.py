@@ -56,6 +56,8 @@ def _services(options: Options) -> Iterator[None]:
     with prefect_server() as server:
         from hloflow.flows.cluster import scheduler
 
+        if options.cluster_class:  # Its workers' logs are the user's, and it may read them itself.
+            os.environ.pop("DASK_LOGGING__DISTRIBUTED", None)
         with scheduler(options, dashboard=server.process is None):
             import hloflow.flows.conversion  # noqa: F401  (slow, so done while the server starts)
 

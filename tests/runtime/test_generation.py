@@ -306,7 +306,7 @@ def test_model_that_cannot_decode_is_published_with_the_reason(tmp_path, hloflow
     [
         ("t5", {}, {"decoder_input_ids": [PROMPT[:3]]}),
         # The pooled output is as wide as the sequence is long, and must not be trimmed.
-        ("BertModel", {}, {}),
+        ("BertModel", {"pad_token_id": 0}, {}),
         ("LlamaForSequenceClassification", {"pad_token_id": 3}, {}),
     ],
 )

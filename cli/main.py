@@ -79,6 +79,13 @@ def _set_up_logs(verbose: bool) -> None:
     logger.handlers[0].setFormatter(logging.Formatter("warning: %(message)s"))
 
 
+def _interrupted(error: BaseException | None) -> bool:
+    """A library may wrap a Ctrl-C that lands inside it in an error of its own."""
+    while error and not isinstance(error, KeyboardInterrupt):
+        error = error.__cause__ or error.__context__
+    return error is not None
+
+
 def _dispatch(words: list[str]) -> None:
     command = typer.main.get_command(app)
     try:
@@ -94,6 +101,8 @@ def _dispatch(words: list[str]) -> None:
     except typer.Exit:
         return
     except Exception as error:
+        if _interrupted(error):
+            raise KeyboardInterrupt from None
         if not hasattr(error, "format_message"):  # typer doesn't export its usage error's class.
             raise
         path = getattr(getattr(error, "ctx", None), "command_path", "hloflow")

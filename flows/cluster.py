@@ -36,6 +36,7 @@ PROCESSES = "hloflow-processes"
 
 _running: ContextVar[Any] = ContextVar("cluster", default=None)
 
+_STEPS = "hloflow.flows.steps"
 _DASHBOARD_ROUTES = ["distributed.http.statics", "distributed.http.scheduler.info"]
 
 _LOCAL_CONFIG = {
@@ -60,6 +61,8 @@ class Resources(distributed.WorkerPlugin):  # type: ignore[misc]
         worker.loop.add_callback(self._advertise, worker)
 
     async def _advertise(self, worker: Any) -> None:
+        # No task comes before this is done: Prefect's imports deadlock if two threads share them.
+        await asyncio.to_thread(__import__, _STEPS)
         while worker.status.name in ("init", "starting"):
             await asyncio.sleep(0.02)
         limit = self._memory_limit or worker.memory_manager.memory_limit or total_bytes()
@@ -139,7 +142,7 @@ def _local(options: Options, dashboard: bool) -> Iterator[Any]:
 def dask_setup(worker: Any) -> None:
     """Runs in each local worker as it starts."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The driver stops us, in order.
-    worker.loop.run_in_executor(None, __import__, "hloflow.flows.steps")
+    worker.loop.run_in_executor(None, __import__, _STEPS)
 
 
 @contextmanager

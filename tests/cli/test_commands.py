@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pydantic
 import pytest
 from safetensors.numpy import load_file
 
@@ -127,3 +128,16 @@ def test_cache_is_shown_and_pruned_but_foreign_files_stay(example, tmp_path, emp
     assert hloflow("cache", "prune", "--older-than", 1, "--json").json["bytes"] == size > 0
     assert hloflow("cache", "prune", "--json").json["removed_bytes"] == size
     assert [path.name for path in empty_cache.rglob("*") if path.is_file()] == ["mine.txt"]
+
+
+def test_ctrl_c_that_a_library_wraps_is_still_an_interruption(hloflow, llama_bundle, monkeypatch):
+    class Interrupted(pydantic.BaseModel):
+        @pydantic.model_serializer
+        def serialise(self):
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(
+        "hloflow.storage.bundle.Bundle.verify", lambda *_: Interrupted().model_dump()
+    )
+    outcome = hloflow("verify", llama_bundle)
+    assert outcome.code == 130 and "Traceback" not in outcome.err

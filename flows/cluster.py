@@ -40,8 +40,6 @@ _STEPS = "hloflow.flows.steps"
 _DASHBOARD_ROUTES = ["distributed.http.statics", "distributed.http.scheduler.info"]
 
 _LOCAL_CONFIG = {
-    # Dask would limit each worker, and so its children, to one thread for linear algebra.
-    "distributed.nanny.pre-spawn-environ": {},
     "distributed.worker.profile.enabled": False,
     "distributed.admin.tick.limit": "1h",
     "distributed.scheduler.http.routes": [],
@@ -121,8 +119,10 @@ def _local(options: Options, dashboard: bool) -> Iterator[Any]:
     verbose = bool(os.environ.get(VERBOSE_VARIABLE))
     dashboard = dashboard and find_spec("bokeh") is not None
     pages = {"distributed.scheduler.http.routes": _DASHBOARD_ROUTES} if dashboard else {}
+    # Dask's own would limit each worker, and so its children, to one thread for linear algebra.
+    seed = {name: os.environ[name] for name in ("PYTHONHASHSEED",) if name in os.environ}
     with (
-        dask.config.set({**_LOCAL_CONFIG, **pages}),
+        dask.config.set({**_LOCAL_CONFIG, **pages, "distributed.nanny.pre-spawn-environ": seed}),
         tempfile.TemporaryDirectory(prefix="hloflow-dask-") as folder,
         distributed.LocalCluster(
             n_workers=local_workers(options)[0],

@@ -184,6 +184,8 @@ def _require_disk(dest: str, needed: int) -> None:
 def commit(workspace: Workspace, manifest: bytes) -> None:
     """Make it a bundle."""
     workspace.confirm()
+    for folder in _FOLDERS:  # A worker that died during this run left its unfinished file.
+        files.tidy(files.join(workspace.root, folder))
     # Written aside first: a writer killed in DEST itself would leave a stray file there.
     files.write_bytes(workspace.state(MANIFEST), manifest)
     files.move(workspace.state(MANIFEST), files.join(workspace.root, MANIFEST))

@@ -40,8 +40,6 @@ def test_bytes_do_not_depend_on_workers_folders_or_hash_seeds(
         running = start(
             *(source, folder / "out", "--workers", workers, "--shard-size", "8KB", *flags),
             PYTHONHASHSEED=seed,
-            # Dask would give every worker one fixed seed of its own.
-            DASK_DISTRIBUTED__NANNY__ENVIRON=str({"PYTHONHASHSEED": seed}),
             HLOFLOW_CACHE_DIR=str(folder / "cache"),
             PREFECT_API_URL=server,
         )

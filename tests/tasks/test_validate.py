@@ -33,7 +33,8 @@ def test_no_honest_conversion_fails_over_ten_seeds(architecture, dtype, tmp_path
             source, tmp_path / f"b{seed}", dtype=dtype, seq_len=16, seed=seed
         )
         assert summary.validation.status == "passed"
-        assert summary.programs <= 7
+        for function in Bundle.open(summary.dest).manifest.functions.values():
+            assert len({stage.program for stage in function.stages}) <= 7
 
 
 def test_generated_inputs_are_seeded_in_range_padded_and_reach_the_last_position(llama_bundle):

@@ -14,6 +14,7 @@ from prefect import artifacts
 from prefect.events import emit_event
 from prefect.settings import get_current_settings
 
+from hloflow.flows.declaring import short
 from hloflow.spec.errors import IntegrityError, ValidationError
 from hloflow.spec.report import Report
 from hloflow.tasks import progress
@@ -31,7 +32,7 @@ def watched() -> bool:
 
 def artifact(key: str, about: str, render: Callable[..., str], *subject: Any) -> None:
     if watched():
-        description = f"{key.capitalize()} of {markdown.text(about)}"
+        description = f"{key.capitalize()} of {markdown.text(short(about))}"
         with suppress(httpx.HTTPError):  # A server's bad minute mustn't cost a conversion.
             artifacts.create_markdown_artifact(render(*subject), key=key, description=description)
 

@@ -141,7 +141,7 @@ def test_failed_validation_emits_an_event_that_fires_an_automation(service, exam
     }
     api.post("/automations/", name="check the last good one", trigger=trigger, actions=[action])
     np.savez(tmp_path / "in.npz", arg0=np.ones((2, 16), "float32"))
-    np.savez(tmp_path / "out.npz", result=np.full((2, 16), 9, "float32"))
+    np.savez(tmp_path / "out.npz", out0=np.full((2, 16), 9, "float32"))
     files = {"inputs": str(tmp_path / "in.npz"), "expected": str(tmp_path / "out.npz")}
     options = {"scheduler": service.address, **files}
     run = api.start(

@@ -64,7 +64,7 @@ def test_compose_refuses_to_start_without_its_passwords(tmp_path):
 
 def start_postgres(stack, host, environment):
     """What its image does on first start. PostgreSQL refuses to run as root."""
-    initdb = Path(tool("initdb", *Path("/usr/lib/postgresql").glob("*/bin")))
+    initdb = Path(tool("initdb", *Path("/usr/lib/postgresql").glob("*/bin"))).resolve()
     data = Path(stack.run("mktemp", "-d", "-p", "/tmp").stdout.strip())
     stack.callback(shutil.rmtree, data, ignore_errors=True)
     (data / "password").write_text(environment["POSTGRES_PASSWORD"])

@@ -109,7 +109,8 @@ def dashboard_link(client: Any) -> str | None:
 
     def has_pages(dask_scheduler: Any) -> bool:
         served = getattr(getattr(dask_scheduler, "http_application", None), "applications", ())
-        return any(type(each).__module__.startswith("bokeh") for each in served)
+        kinds = (kind for each in served for kind in type(each).__mro__)
+        return any(kind.__module__.startswith("bokeh") for kind in kinds)
 
     return str(client.dashboard_link) if client.run_on_scheduler(has_pages) else None
 

@@ -70,7 +70,8 @@ def test_conversion_started_from_the_form_shows_its_validation_table(command, ex
         browser = driver.chromium.launch(executable_path=chromium, args=offline)
         page = browser.new_page(viewport={"width": 1280, "height": 860})
         page.set_default_timeout(180_000)
-        page.on("request", lambda r: r.url.startswith((ui, "data:")) or elsewhere.append(r.url))
+        local = (ui, f"blob:{ui}", "data:")
+        page.on("request", lambda r: r.url.startswith(local) or elsewhere.append(r.url))
 
         page.goto(f"{ui}/v2/deployments/deployment/{api.deployment('convert/hloflow')['id']}/run")
         page.get_by_text("Sequence length that a checkpoint is exported for").wait_for()

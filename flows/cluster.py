@@ -66,6 +66,10 @@ class Resources(distributed.WorkerPlugin):  # type: ignore[misc]
         limit = self._memory_limit or worker.memory_manager.memory_limit or total_bytes()
         amounts = {MEMORY: limit - WORKER_BYTES, PROCESSES: max(worker.state.nthreads // 2, 1)}
         await worker.set_resources(**amounts)
+        # The scheduler looks again at tasks that no worker could take only when one resumes.
+        if worker.status is distributed.Status.running:
+            worker.status = distributed.Status.paused
+            worker.status = distributed.Status.running
 
 
 async def advertise_devices(targets: Sequence[Target], dask_worker: Any) -> dict[str, int]:

@@ -65,7 +65,9 @@ class Running:
         return found
 
     def wait(self):
+        deadline = time.monotonic() + 600
         while self.process.poll() is None:
+            assert time.monotonic() < deadline, self.err
             self.family()
             time.sleep(0.1)
         return self.process.returncode

@@ -60,9 +60,10 @@ def writer_of(running, dest):
     return None
 
 
-def test_killed_worker_does_not_fail_the_job(job, start, server, tmp_path):
+@pytest.mark.parametrize("workers", [1, 2])
+def test_killed_worker_does_not_fail_the_job(workers, job, start, server, tmp_path):
     source, flags, _, calm = job
-    running = start(source, tmp_path / "b", *flags, PREFECT_API_URL=server)
+    running = start(source, tmp_path / "b", *flags, "--workers", workers, PREFECT_API_URL=server)
     running.until((tmp_path / "b").exists)
     running.until(lambda: writer_of(running, tmp_path / "b")).kill()
     assert running.wait() == 0, running.err

@@ -7,8 +7,10 @@ import logging
 import os
 import signal
 import sys
+import threading
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import typer
@@ -79,11 +81,27 @@ def _set_up_logs(verbose: bool) -> None:
     logger.handlers[0].setFormatter(logging.Formatter("warning: %(message)s"))
 
 
-def _interrupted(error: BaseException | None) -> bool:
-    """A library may wrap a Ctrl-C that lands inside it in an error of its own."""
-    while error and not isinstance(error, KeyboardInterrupt):
-        error = error.__cause__ or error.__context__
-    return error is not None
+@contextmanager
+def _interruptible() -> Iterator[None]:
+    """A library may turn a Ctrl-C that lands inside it into an error of its own."""
+    pressed = []
+
+    def interrupt(number: int, frame: object) -> None:
+        pressed.append(number)
+        raise KeyboardInterrupt
+
+    usual = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    if ours := usual and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGINT, interrupt)
+    try:
+        yield
+    except Exception:
+        if pressed:
+            raise KeyboardInterrupt from None
+        raise
+    finally:
+        if ours:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def _dispatch(words: list[str]) -> None:
@@ -101,8 +119,6 @@ def _dispatch(words: list[str]) -> None:
     except typer.Exit:
         return
     except Exception as error:
-        if _interrupted(error):
-            raise KeyboardInterrupt from None
         if not hasattr(error, "format_message"):  # typer doesn't export its usage error's class.
             raise
         path = getattr(getattr(error, "ctx", None), "command_path", "hloflow")
@@ -114,7 +130,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     _set_up_logs(verbose="-v" in words or "--verbose" in words)
     details: dict[str, Any] = {}
     try:
-        _dispatch(words)
+        with _interruptible():
+            _dispatch(words)
         return 0
     except HloflowError as error:
         code, message, details = error.exit_code, str(error), error.details

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import tempfile
 from typing import Any
 
 import numpy as np
@@ -167,18 +168,23 @@ def _save(program: Any, outputs: list[str], path: str) -> None:
     with main:
         pairs = zip(main.outputs, outputs, strict=True)
         main.set_outputs([mb.identity(x=value, name=name) for value, name in pairs])
-    try:
-        model = ct.convert(
-            program,
-            source="milinternal",
-            minimum_deployment_target=ct.target.iOS18,
-            compute_precision=ct.precision.FLOAT32,
-            pass_pipeline=shc.build_pass_pipeline(),
-            skip_model_load=True,
-        )
-    except (ValueError, TypeError, NotImplementedError, AssertionError) as error:
-        raise InputError(f"coremltools refuses the program: {_brief(error)}", _ELSEWHERE) from None
-    model.save(path)
+    # coremltools would remove its own copy only at exit, and our child processes are killed.
+    with tempfile.TemporaryDirectory(prefix="hloflow-") as scratch:
+        try:
+            model = ct.convert(
+                program,
+                source="milinternal",
+                minimum_deployment_target=ct.target.iOS18,
+                compute_precision=ct.precision.FLOAT32,
+                pass_pipeline=shc.build_pass_pipeline(),
+                skip_model_load=True,
+                package_dir=f"{scratch}/model.mlpackage",
+            )
+        except (ValueError, TypeError, NotImplementedError, AssertionError) as error:
+            raise InputError(
+                f"coremltools refuses the program: {_brief(error)}", _ELSEWHERE
+            ) from None
+        model.save(path)
 
 
 def run(subject: Subject, path: str, written: Written, cases: list[Arrays]) -> Ran:

@@ -1,10 +1,11 @@
+import contextlib
 import runpy
 import shutil
+import signal
 import subprocess
 import sys
 
 import numpy as np
-import pydantic
 import pytest
 from safetensors.numpy import load_file
 
@@ -130,14 +131,14 @@ def test_cache_is_shown_and_pruned_but_foreign_files_stay(example, tmp_path, emp
     assert [path.name for path in empty_cache.rglob("*") if path.is_file()] == ["mine.txt"]
 
 
-def test_ctrl_c_that_a_library_wraps_is_still_an_interruption(hloflow, llama_bundle, monkeypatch):
-    class Interrupted(pydantic.BaseModel):
-        @pydantic.model_serializer
-        def serialise(self):
-            raise KeyboardInterrupt
+def test_ctrl_c_that_a_library_hides_is_still_an_interruption(hloflow, llama_bundle, monkeypatch):
+    def hiding(*_):
+        with contextlib.suppress(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
+        raise RuntimeError("as pydantic's serialiser does")
 
-    monkeypatch.setattr(
-        "hloflow.storage.bundle.Bundle.verify", lambda *_: Interrupted().model_dump()
-    )
+    monkeypatch.setattr("hloflow.storage.bundle.Bundle.verify", hiding)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
     outcome = hloflow("verify", llama_bundle)
+    assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
     assert outcome.code == 130 and "Traceback" not in outcome.err

@@ -85,7 +85,7 @@ def test_conversion_started_from_the_form_shows_its_validation_table(command, ex
         page.goto(f"{ui}/v2/runs/flow-run/{run['id']}?tab=Artifacts")
         page.get_by_text("Validation of").click()
         page.get_by_role("heading", name="Validation passed").wait_for()
-        assert page.get_by_role("cell", name="passed").count() >= 6
+        page.get_by_role("cell", name="passed").nth(5).wait_for()
         if picture := os.environ.get("HLOFLOW_SCREENSHOT"):
             page.screenshot(path=picture)
         browser.close()

@@ -28,9 +28,9 @@ def blocks(page, language):
     return re.findall(rf"(?ms)^```{language}\n(.*?)^```", page.read_text())
 
 
-def commands(page):
+def commands(page, starts="hloflow "):
     lines = "".join(blocks(page, "sh")).replace("\\\n", "").splitlines()
-    return [line for line in lines if line.startswith("hloflow ")]
+    return [line for line in lines if line.startswith(starts)]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -68,11 +68,12 @@ def test_commands_and_python_run_as_they_are_shown(tmp_path):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     shown = {}
     for page in PAGES:
-        shown |= {line: shlex.split(line, comments=True) for line in commands(page)}
+        lines = commands(page, ("hloflow ", "python examples/"))
+        shown |= {line: shlex.split(line, comments=True) for line in lines}
         shown |= {code: [sys.executable, "-c", code] for code in blocks(page, "python")}
     runnable = [words for text, words in shown.items() if not NOT_HERE.search(text)]
     assert len(runnable) > 15
-    for words in sorted(runnable, key=lambda words: words[1] != "convert"):
+    for words in sorted(runnable, key=lambda w: (w[0] != "python", w[1] != "convert")):
         done = subprocess.run(
             words, cwd=tmp_path, env=os.environ | {"PATH": path}, capture_output=True, text=True
         )

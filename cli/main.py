@@ -116,6 +116,13 @@ def _dispatch(words: list[str]) -> None:
                 "Install hloflow again without --no-deps.",
             ) from None
         raise
+    except UnicodeEncodeError as error:
+        if error.encoding == "utf-8":
+            raise
+        raise InputError(
+            f"this locale's encoding, {error.encoding}, lacks {error.object[error.start]!a}",
+            "Set PYTHONUTF8=1, or use a UTF-8 locale.",
+        ) from None
     except typer.Exit:
         return
     except Exception as error:

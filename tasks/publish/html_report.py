@@ -147,7 +147,8 @@ def _plot(stages: Sequence[str], comparisons: Sequence[Comparison]) -> _Html:
             if (check, stage) in worst:
                 share = worst[check, stage]
                 tip = _tag("title", f"{stage}, {label}: {share:.3g} of the bound")
-                shapes.append(_tag("circle", tip, cx=x(index), cy=y(share), r=3.5, fill=colour))
+                size = 2 + 1.25 * (len(shown) - slot)  # Later dots mustn't hide equal ones.
+                shapes.append(_tag("circle", tip, cx=x(index), cy=y(share), r=size, fill=colour))
     return _tag("svg", *shapes, viewBox="-40 0 940 370", role="img", aria_label="error by layer")
 
 

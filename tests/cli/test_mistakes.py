@@ -1,6 +1,8 @@
 """What new users get wrong first. Each gets exit 2 and what to do, and changes nothing."""
 
+import os
 import shutil
+import subprocess
 
 import numpy as np
 import pytest
@@ -44,3 +46,11 @@ def test_mistake_is_answered_with_what_to_do(words, example, hloflow, tmp_path, 
 def test_every_command_has_help_and_is_described_whole(name, hloflow):
     assert f"Usage: hloflow {name}" in hloflow(name, "--help").out
     assert "...\n" not in hloflow("--help").out.partition("Commands:")[2]
+
+
+def test_name_that_the_locale_cannot_spell_is_explained(command, tmp_path):
+    (tmp_path / "j.toml").write_text('[[job]]\nsource = "zoë/*"\ndest = "{name}"', "utf-8")
+    ascii_only = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    words = [*command, "batch", tmp_path / "j.toml"]
+    done = subprocess.run(words, env=ascii_only, capture_output=True, text=True)
+    assert done.returncode == 2 and "PYTHONUTF8=1" in done.stderr

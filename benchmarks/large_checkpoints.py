@@ -2,7 +2,7 @@
 
     python -m benchmarks.large_checkpoints [tinyllama-1.1b llama-2-7b llama-2-13b llama-2-70b:2]
 
-`NAME:N` keeps N layers. Validation is timed beside plain streamed PyTorch on the same inputs.
+`NAME:N` keeps N layers.
 """
 
 from __future__ import annotations
@@ -10,18 +10,12 @@ from __future__ import annotations
 import argparse
 import os
 import shutil
-import sys
 import tempfile
 from pathlib import Path
 
-import numpy as np
-
 from benchmarks.checkpoint_files import checkpoint_bytes, write_checkpoint
-from benchmarks.measuring import discard, hloflow, measure, warm
-from hloflow.spec.options import Options
+from benchmarks.measuring import discard, hloflow
 from hloflow.spec.sizes import GIB, format_size
-from hloflow.storage.bundle import Bundle
-from hloflow.tasks.validate.cases import make_cases
 
 TARGETS = ("--target", "cpu", "--target", "tpu:v5e")
 
@@ -39,26 +33,8 @@ def run(folder: Path, model: str, layers: int | None) -> None:
     steps = converted.json["seconds"]
     print(f"  convert    {converted}  (projected {format_size(projected)})")
     print(f"  steps      {steps}; validation {converted.json['validation']['status']}", flush=True)
-    if model == "llama-2-7b":
-        _time_validation(source, dest, steps["reference"] + steps["validate"])
-    else:
-        discard(dest)
-    discard(source)
-
-
-def _time_validation(source: Path, dest: Path, seconds: float) -> None:
-    """The baseline gets validation's input, its padded and unpadded sets, as one batch."""
-    cases = make_cases(Bundle.open(dest).manifest.functions, Options())
     discard(dest)
-    inputs = {
-        name: np.concatenate([case.inputs[name] for case in cases]) for name in cases[0].inputs
-    }
-    np.savez(batch := source.with_name("inputs.npz"), **inputs)
-    warm(source)
-    baseline = measure(sys.executable, "-m", "benchmarks.plain_forward", source, batch)
-    plain = baseline.json["forward_seconds"]
-    ratio = seconds / plain
-    print(f"  validation {seconds:6.1f} s, {ratio:.2f}x a plain f32 pass of {plain:.1f} s")
+    discard(source)
 
 
 def main() -> None:

@@ -5,17 +5,26 @@ from __future__ import annotations
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
+from typing import TypeVar
+
+import httpx
+from prefect import Flow
 
 from hloflow.flows import showing
 from hloflow.flows.connection import connect
 from hloflow.flows.conversion import convert
 from hloflow.flows.declaring import Location, flow, scrub_stored_parameters
 from hloflow.flows.exporting import export
+from hloflow.spec.errors import InputError
 from hloflow.spec.options import Options
 from hloflow.tasks import progress
 from hloflow.tasks.batch import Entry, expand, folder_of, read_job_file, settle
 from hloflow.tasks.batch.outcomes import Outcome, require_success
 from hloflow.tasks.publish import markdown
+
+T = TypeVar("T")
+
+_ATTEMPTS = 3
 
 
 @flow("batch", "jobs")
@@ -53,12 +62,30 @@ def _side_by_side(entries: list[Entry], cluster: Options) -> list[Outcome]:
             raise
 
 
+def _child_run(child: Flow[..., T], *arguments: object) -> T:
+    """A run of its own where someone can look at it. Recording one costs more than a tiny job."""
+    if not showing.watched():
+        return child.fn(*arguments)
+    for _ in range(_ATTEMPTS):
+        try:
+            return child(*arguments)
+        except httpx.HTTPStatusError as refusal:
+            # A busy SQLite outlasts the client's own retries now and then. Finished work is kept.
+            if not refusal.response.is_server_error:
+                raise
+            status = refusal.response.status_code
+    raise InputError(
+        f"the Prefect server keeps answering HTTP {status}",
+        "Run the batch again. A server on SQLite does this under load: use PostgreSQL.",
+    )
+
+
 def _run(entry: Entry) -> Outcome:
     start = time.monotonic()
     try:
         with progress.listening(lambda _: None):  # Many jobs' steps would be one jumble.
-            summary = convert(entry.source, entry.dest, entry.options)
-            exported = [export(entry.dest, each.dest, each.options) for each in entry.exports]
+            summary = _child_run(convert, entry.source, entry.dest, entry.options)
+            exported = [_child_run(export, entry.dest, e.dest, e.options) for e in entry.exports]
     except Exception as error:
         return entry.failure(error, round(time.monotonic() - start, 2))
     finally:

@@ -1,7 +1,10 @@
 import shutil
 
+import httpx
 import pytest
 
+from hloflow.flows import batching
+from hloflow.spec.errors import InputError
 from hloflow.storage.bundle import Bundle
 
 pytestmark = pytest.mark.xdist_group("flows")
@@ -49,3 +52,18 @@ def test_job_exports_its_bundle_and_makes_again_only_an_export_that_is_gone(
     assert hloflow("batch", jobs).out.splitlines()[-1] == "1 skipped"
     module.unlink()
     assert hloflow("batch", jobs, "--scheduler", cluster).code == 0 and module.exists()
+
+
+def test_job_is_started_again_while_the_server_is_busy(monkeypatch):
+    monkeypatch.setattr(batching.showing, "watched", lambda: True)
+
+    def answering(*statuses):
+        request = httpx.Request("POST", "http://127.0.0.1/api/task_runs/")
+        answers = (httpx.Response(status, request=request) for status in statuses)
+        return batching._child_run(lambda: next(answers).raise_for_status().status_code)
+
+    assert answering(503, 503, 201) == 201
+    with pytest.raises(InputError, match="keeps answering HTTP 503"):
+        answering(503, 503, 503, 201)
+    with pytest.raises(httpx.HTTPStatusError):
+        answering(404, 201)

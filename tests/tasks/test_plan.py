@@ -10,6 +10,7 @@ from hloflow.spec.sizes import MIB
 from hloflow.storage.safetensors_format import encode_header
 from hloflow.storage.tensors import AbsentTensor
 from hloflow.tasks.plan.shards import pack
+from tests.checkpoints import tiny_checkpoint
 from tests.pipeline import convert_directly, plan_for
 
 
@@ -21,6 +22,12 @@ def test_shards_keep_order_and_their_files_stay_within_the_limit(sizes, limit):
     for group in groups:
         size = len(encode_header(group)) + sum(tensor.nbytes for tensor in group.values())
         assert size <= limit or len(group) == 1
+
+
+def test_a_deeper_model_has_the_very_same_programs_to_compile(llama, tmp_path):
+    deeper = tiny_checkpoint(tmp_path, dtype="bfloat16", layers=5)
+    ours, theirs = (plan_for(source, seq_len=16).programs.portable for source in (llama, deeper))
+    assert ours == theirs
 
 
 def test_layers_are_stages_that_share_one_program(llama):

@@ -91,6 +91,7 @@ def tasks(folder: Path) -> None:
         for process in started.values():
             for member in (*process.children(recursive=True), process):
                 member.kill()
+            process.wait()
     for name in costs[0]:
         each = (costs[2][name] - costs[1][name]) / (SHARDS[1] - SHARDS[0])
         print(f"a task, {name}: {1000 * each:.1f} CPU-ms")

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -47,6 +49,20 @@ def anonymous_bytes(pid: int) -> int:
     except psutil.Error:
         return 0
     return int(memory.rss - getattr(memory, "shared", 0))
+
+
+@contextmanager
+def uncollected() -> Iterator[None]:
+    """For imports and tracing, whose objects stay alive, so that each collection is wasted."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.freeze()  # With unfreeze, this makes them old without a look at any of them.
+            gc.unfreeze()
+            gc.enable()
 
 
 class PeakMemory:

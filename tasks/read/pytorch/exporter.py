@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import logging
 import traceback
 import warnings
@@ -20,6 +19,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from hloflow.spec.errors import HloflowError, InputError
 from hloflow.spec.signature import TensorSpec
 from hloflow.spec.wiring import Layer, Operand
+from hloflow.tasks.memory import uncollected
 from hloflow.tasks.read.model import Function
 from hloflow.tasks.read.pytorch.arrays import Tensor, dtype_name, to_numpy
 from hloflow.tasks.read.pytorch.layers import (
@@ -137,14 +137,8 @@ def _make_fake(module: Module) -> None:
 @contextmanager
 def _quickly() -> Iterator[None]:
     """Tracing makes millions of objects that all stay alive, and a stack trace for every op."""
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        with mock.patch("torch.fx.config.do_not_emit_stack_traces", True):
-            yield
-    finally:
-        if collecting:
-            gc.enable()
+    with uncollected(), mock.patch("torch.fx.config.do_not_emit_stack_traces", True):
+        yield
 
 
 @contextmanager

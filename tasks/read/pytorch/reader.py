@@ -10,6 +10,7 @@ from hloflow.spec.generation import FORWARD, IDS
 from hloflow.spec.signature import TensorSpec
 from hloflow.storage import files
 from hloflow.storage.tensors import AbsentTensor, InlineTensor, LazyTensor, cast
+from hloflow.tasks.memory import uncollected
 from hloflow.tasks.read.model import Function, Model, Request
 from hloflow.tasks.read.pytorch import lora
 from hloflow.tasks.read.pytorch.exported import Exported, cache_key, library_versions
@@ -105,13 +106,14 @@ def _export(
     reusable = not source.trust_remote_code
     if reusable and (cached := request.cache.get("exports", key)):
         return Exported.model_validate_json(cached)
-    try:
-        from hloflow.tasks.read.pytorch.hugging_face import export_checkpoint
-    except ModuleNotFoundError as error:
-        if error.name not in ("torch", "transformers"):
-            raise
-        raise missing_extra("torch", "Reading a Hugging Face checkpoint") from None
-    exported = export_checkpoint(source, checkpoint, request.options)
+    with uncollected():
+        try:
+            from hloflow.tasks.read.pytorch.hugging_face import export_checkpoint
+        except ModuleNotFoundError as error:
+            if error.name not in ("torch", "transformers"):
+                raise
+            raise missing_extra("torch", "Reading a Hugging Face checkpoint") from None
+        exported = export_checkpoint(source, checkpoint, request.options)
     if reusable:
         request.cache.put("exports", key, exported.model_dump_json().encode())
     return exported

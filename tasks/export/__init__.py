@@ -33,7 +33,10 @@ FORMATS = {
     "stablehlo": Format("StableHLO module", suffixes=(".mlir", ".mlirbc")),
     "savedmodel": Format("SavedModel", "tensorflow", ("tensorflow",), landmark="saved_model.pb"),
     "orbax": Format(
-        "Orbax export", "orbax", ("orbax", "tensorstore"), landmark="program.jaxexport"
+        "Orbax export",
+        "orbax",
+        ("orbax", "tensorstore", "flatbuffers"),
+        landmark="program.jaxexport",
     ),
     "coreml": Format(
         "Core ML package",

@@ -228,7 +228,8 @@ def _homes(
         if index in anchored:
             stages = {anchored[index]}
         elif len(stages) > 1 and node.name not in VIEWS and index not in pinned:
-            before = [stage for stage in outside if stage <= min(stages)]
+            first = min(stages)
+            before = [stage for stage in outside if stage <= first]
             stages = {max(earliest[index], *before[-1:], 0)}
         if len(stages) == 1:
             (homes[index],) = stages

@@ -69,12 +69,15 @@ def cut(
         ops = [[graph.nodes[index].op for index in piece.nodes] for piece in pieces]
         titles = name_stages(assignment.layers, operands, ops)
         programs, stages, partitions = {}, [], shardings.partitions(parsed)
+        portable: dict[bytes, bytes] = {}
         for piece, title, taken in zip(pieces, titles, operands, strict=True):
             part = _module_of(piece, graph, parsed)
             if partitions > 1:
                 shardings.set_partitions(part, partitions)
                 shardings.close_edges(part, {})
-            program = mlir.to_portable(part)
+            if (plain := mlir.to_bytecode(part)) not in portable:  # Equal layers are equal bytes.
+                portable[plain] = mlir.to_portable(part)
+            program = portable[plain]
             key = digests.digest(program)[:32]
             programs[key] = program
             made = tuple(mlir.spec_of(names[v], graph.values[v].type) for v in piece.results)

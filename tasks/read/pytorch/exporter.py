@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import traceback
 import warnings
@@ -137,7 +138,18 @@ def _make_fake(module: Module) -> None:
 @contextmanager
 def _quickly() -> Iterator[None]:
     """Tracing makes millions of objects that all stay alive, and a stack trace for every op."""
-    with uncollected(), mock.patch("torch.fx.config.do_not_emit_stack_traces", True):
+    compile_now = torch.fx.graph_module._forward_from_src
+
+    def compile_when_called(*source: Any) -> Callable[..., Any]:
+        """Each pass has Python compile the whole graph again, and nothing runs most of them."""
+        compiled = functools.cache(lambda: compile_now(*source))
+        return lambda *args, **kwargs: compiled()(*args, **kwargs)
+
+    with (
+        uncollected(),
+        mock.patch("torch.fx.config.do_not_emit_stack_traces", True),
+        mock.patch("torch.fx.graph_module._forward_from_src", compile_when_called),
+    ):
         yield
 
 

@@ -12,13 +12,13 @@ from hloflow.cli.output import columns, emit, short_path
 from hloflow.spec.errors import InputError, some
 from hloflow.spec.export import Exported, ExportOptions, parse_export_options
 from hloflow.spec.ops import OpsReport
-from hloflow.spec.options import Options
+from hloflow.spec.options import Options, flag_of
 from hloflow.spec.sizes import format_size
 
 
 def _flag(name: str, metavar: str | None = None) -> object:
     description = ExportOptions.model_fields[name].description
-    return typer.Option("--" + name.replace("_", "-"), metavar=metavar, help=description)
+    return typer.Option(flag_of(name), metavar=metavar, help=description)
 
 
 def export(

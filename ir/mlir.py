@@ -55,13 +55,16 @@ def to_bytecode(module: Module) -> bytes:
     return buffer.getvalue()
 
 
+def usual_version() -> str:
+    requirement = stablehlo.StablehloCompatibilityRequirement.WEEK_12
+    return str(stablehlo.get_version_from_compatibility_requirement(requirement))
+
+
 def to_portable(module: Module) -> bytes:
     """A portable artifact that any StableHLO consumer of the last 12 weeks reads."""
-    requirement = stablehlo.StablehloCompatibilityRequirement.WEEK_12
-    version = stablehlo.get_version_from_compatibility_requirement(requirement)
     serialise = _jax.mlir.serialize_portable_artifact
     try:
-        return bytes(serialise(to_bytecode(module), version, True))
+        return bytes(serialise(to_bytecode(module), usual_version(), True))
     except _jax.JaxRuntimeError:  # It uses something newer than that.
         return bytes(serialise(to_bytecode(module), stablehlo.get_current_version(), True))
 

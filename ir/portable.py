@@ -54,11 +54,6 @@ def expand_composites(module: Module, keep: Collection[str] = ()) -> None:
     inline.inline_calls(module)
 
 
-def usual_version() -> str:
-    requirement = stablehlo.StablehloCompatibilityRequirement.WEEK_12
-    return str(stablehlo.get_version_from_compatibility_requirement(requirement))
-
-
 def as_numbers(version: str) -> tuple[int, ...]:
     return tuple(map(int, version.split(".")))
 
@@ -71,7 +66,7 @@ def serialise(module: Module, version: str | None) -> tuple[bytes, str]:
             f"we can't write StableHLO {version}", f"Choose a version from {oldest} to {newest}."
         )
     bytecode, cause = mlir.to_bytecode(module), ""
-    for attempt in [version] if version else [usual_version(), newest]:
+    for attempt in [version] if version else [mlir.usual_version(), newest]:
         try:
             return bytes(_jax.mlir.serialize_portable_artifact(bytecode, attempt, False)), attempt
         except _jax.JaxRuntimeError as error:

@@ -9,7 +9,8 @@ from typing import Any, Literal
 import pydantic
 from pydantic import BaseModel, ConfigDict, Field
 
-from hloflow.spec.errors import InputError, did_you_mean
+from hloflow.spec.errors import InputError
+from hloflow.spec.options import flag_of, option_error
 from hloflow.spec.signature import Record
 
 _STABLEHLO_ONLY = ("optimize", "expand_composites", "weights", "stablehlo_version")
@@ -49,27 +50,17 @@ def parse_export_options(values: Mapping[str, Any]) -> ExportOptions:
     try:
         options = ExportOptions(**values)
     except pydantic.ValidationError as error:
-        problem = error.errors()[0]
-        name = str(problem["loc"][0])
-        if problem["type"] == "extra_forbidden":
-            hint = did_you_mean(name, ExportOptions.model_fields)
-            raise InputError(f"there is no export option {name}", hint) from None
-        if problem["type"] == "missing":
+        if error.errors()[0]["type"] == "missing":
             fix = "Choose savedmodel, orbax, coreml or stablehlo."
             raise InputError("--to is missing", fix) from None
-        cause = problem["msg"].replace("Input should", "it should")
-        raise InputError(f"{_flag(name)} can't be {problem['input']}: {cause}") from None
+        raise option_error(error, ExportOptions, "export option") from None
     stray = [name for name in _STABLEHLO_ONLY if getattr(options, name)]
     if stray and options.to != "stablehlo":
-        raise InputError(f"{_flag(stray[0])} is only for stablehlo", "Leave it out.")
+        raise InputError(f"{flag_of(stray[0])} is only for stablehlo", "Leave it out.")
     version = options.stablehlo_version
     if version is not None and not re.fullmatch(r"([0-9]{1,4}\.){2}[0-9]{1,4}", version):
         raise InputError(f"--stablehlo-version can't be {version}", "Write it like 1.9.0.")
     return options
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 class Exported(Record):

@@ -168,11 +168,20 @@ def parse_options(values: dict[str, Any]) -> Options:
     try:
         return Options(**values)
     except pydantic.ValidationError as error:
-        problem = error.errors()[0]
-        name = str(problem["loc"][0])
-        if problem["type"] == "extra_forbidden":
-            hint = did_you_mean(name, Options.model_fields)
-            raise InputError(f"there is no option {name}", hint) from None
-        cause = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-        flag = "--" + name.replace("_", "-")
-        raise InputError(f"{flag} can't be {problem['input']}: {cause}") from None
+        raise option_error(error, Options, "option") from None
+
+
+def option_error(
+    error: pydantic.ValidationError, model: type[pydantic.BaseModel], noun: str
+) -> InputError:
+    """The first problem with a model's values, in users' words."""
+    problem = error.errors()[0]
+    name = str(problem["loc"][0])
+    if problem["type"] == "extra_forbidden":
+        return InputError(f"there is no {noun} {name}", did_you_mean(name, model.model_fields))
+    cause = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    return InputError(f"{flag_of(name)} can't be {problem['input']}: {cause}")
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")

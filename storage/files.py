@@ -199,3 +199,11 @@ def tidy(url: str) -> None:
     """Clear what killed writers left below a folder. No writer may be at work there."""
     with explained("clean up", url):
         backend(url).tidy(url)
+
+
+def top_level(url: str) -> set[str]:
+    """The names directly in a folder, or none if it isn't there."""
+    if is_remote(url):
+        return {path.partition("/")[0] for path in list_files(url)}
+    with explained("read", url):
+        return set(os.listdir(url)) if os.path.isdir(url) else set()

@@ -84,7 +84,7 @@ def existing_bundle(dest: str) -> Bundle | IntegrityError | None:
             return Bundle.open(dest)
         except IntegrityError as damage:
             return damage
-    present = set(_top_level(dest))
+    present = files.top_level(dest)
     ours = {STATE, *_FOLDERS} if STATE in present else set()
     if foreign := sorted(present - ours - {"lost+found"}):
         raise InputError(
@@ -93,13 +93,6 @@ def existing_bundle(dest: str) -> Bundle | IntegrityError | None:
             occupied=True,
         )
     return None
-
-
-def _top_level(dest: str) -> list[str]:
-    if files.is_remote(dest):
-        return [path.partition("/")[0] for path in files.list_files(dest)]
-    with files.explained("read", dest):
-        return os.listdir(dest) if os.path.exists(dest) else []
 
 
 @contextmanager

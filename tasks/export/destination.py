@@ -73,7 +73,7 @@ class Destination:
         )
 
     def require_free(self, overwrite: bool) -> None:
-        is_file, held = files.stat(self.url) is not None, self._top_level()
+        is_file, held = files.stat(self.url) is not None, files.top_level(self.url)
         if not is_file and not held and (self.landmark or not os.path.isdir(self.url)):
             return
         if self.landmark is None:
@@ -92,12 +92,6 @@ class Destination:
                 "Pass --overwrite to replace it, or choose another DEST.",
                 occupied=True,
             )
-
-    def _top_level(self) -> set[str]:
-        if files.is_remote(self.url):
-            return {path.partition("/")[0] for path in files.list_files(self.url)}
-        with files.explained("read", self.url):
-            return set(os.listdir(self.url)) if os.path.isdir(self.url) else set()
 
     @contextmanager
     def staging(self) -> Iterator[str]:

@@ -67,7 +67,7 @@ def write(subject: Subject, path: str) -> Written:
     with mlir.context():
         module = join.join(subject.function, subject.programs(), weights, _edge(subject))
         notes += _effect_notes(effects.in_order(module))
-        version = min(newest, portable.usual_version(), key=portable.as_numbers)
+        version = min(newest, mlir.usual_version(), key=portable.as_numbers)
         artifact, _ = portable.serialise(module, version)
     names = naming.renamed((("input", s.name) for s in subject.inputs), _parameter_name)
     names |= naming.renamed((("weight", name) for name in weights), _variable_name)

@@ -13,8 +13,8 @@ import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from hloflow.ir import boundaries, mlir
-from hloflow.ir.graph import PROBE_ATTRIBUTE, SOURCES, VIEWS, Graph, Node, op_names
+from hloflow.ir import boundaries, editing, mlir
+from hloflow.ir.graph import SOURCES, VIEWS, Graph, Node, op_names
 from hloflow.ir.mlir import Op
 from hloflow.spec.sizes import GIB
 
@@ -187,7 +187,7 @@ def _fingerprints(graph: Graph, trunk: Sequence[int]) -> list[int]:
 def _shape_of(node: Node) -> object:
     def describe(op: Op) -> object:
         # Complex constants can't be read through the bindings, and a value is not a shape anyway.
-        kept = (name for name in op.attributes if name not in (PROBE_ATTRIBUTE, "value"))
+        kept = (name for name in op.attributes if name not in (editing.PROBE, "value"))
         attributes = tuple((name, op.attributes[name]) for name in kept)
         return op.name, attributes, tuple(value.type for value in (*op.operands, *op.results))
 

@@ -90,6 +90,10 @@ def payload_of(op: Op) -> int | None:
     return int(index) if index.isdecimal() else None
 
 
-def put_back(placeholder: Op, tensor: LazyTensor) -> None:
-    value = f"{literal(tensor)} : {type_text(tensor.dtype, tensor.shape)}"
-    editing.replace(placeholder, insert_constant(placeholder, value).results)
+def insert_tensor(before: Op, tensor: LazyTensor) -> Op:
+    """A constant that holds the tensor's values."""
+    return insert_constant(before, f"{literal(tensor)} : {type_text(tensor.dtype, tensor.shape)}")
+
+
+def replace_by_tensor(op: Op, tensor: LazyTensor) -> None:
+    editing.replace(op, insert_tensor(op, tensor).results)

@@ -8,9 +8,9 @@ from typing import Any
 
 from jaxlib.mlir import ir
 
-from hloflow.ir import inline, mlir, shardings
+from hloflow.ir import editing, inline, mlir, shardings
 from hloflow.ir.assign import Assignment, Span, assign
-from hloflow.ir.graph import PROBE_ATTRIBUTE, Graph, called_functions
+from hloflow.ir.graph import Graph
 from hloflow.ir.mlir import Module, Op
 from hloflow.ir.stage_names import name_stages
 from hloflow.spec import digests
@@ -165,12 +165,12 @@ def _module_of(piece: _Piece, graph: Graph, source: Module) -> Module:
             node = graph.nodes[index]
             copy = node.op.clone().operation
             for op in (copy, *mlir.walk(copy)):
-                if PROBE_ATTRIBUTE in op.attributes:
-                    del op.attributes[PROBE_ATTRIBUTE]
+                if editing.PROBE in op.attributes:
+                    del op.attributes[editing.PROBE]
                 for position, value in enumerate(op.operands):
                     if (number := graph.numbers.get(value)) is not None:
                         op.operands[position] = copies[number]
-                called += called_functions(op)
+                called += mlir.callees(op)
             copies.update(zip(node.writes, copy.results, strict=True))
         ir.Operation.create("func.return", operands=[copies[value] for value in piece.results])
     if called:
@@ -198,4 +198,4 @@ def _copy_functions(names: list[str], source: Module, dest: Module) -> None:
             if name not in copied:
                 copied.add(name)
                 functions[name].clone()
-                names += [n for op in mlir.walk(functions[name]) for n in called_functions(op)]
+                names += [n for op in mlir.walk(functions[name]) for n in mlir.callees(op)]

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from jaxlib.mlir import ir
 
 from hloflow.ir import mlir
-from hloflow.ir.mlir import Op, Type, Value
+from hloflow.ir.mlir import Module, Op, Type, Value
 from hloflow.ir.scan.skeleton import Shape
 from hloflow.spec import dtypes
 
@@ -51,6 +51,10 @@ def insert(before: Op, name: str, results: Sequence[Type], operands: Sequence[Va
     return made.operation
 
 
+def new_token(before: Op, after: Sequence[Value] = ()) -> Value:
+    return insert(before, "stablehlo.after_all", [mlir.token_type()], after).result
+
+
 def replace(op: Op, values: Sequence[Value]) -> None:
     for old, new in zip(op.results, values, strict=True):
         old.replace_all_uses_with(new)
@@ -88,6 +92,23 @@ def clone(op: Op, point: Any, values: dict[Value, Value]) -> Op:
                 operands[index] = values[operand]
     values.update(zip(op.results, copy.results, strict=True))
     return copy
+
+
+def module_of(ops: Iterable[Op], taken: Iterable[Value], returned: Iterable[Value]) -> Module:
+    """A module whose `main` runs copies of these ops."""
+    module = ir.Module.parse("func.func public @main() { return }")
+    main = mlir.functions(module)[mlir.ENTRY]
+    block = mlir.body(main)
+    end = terminator(block)
+    values = {value: block.add_argument(value.type, ir.Location.unknown()) for value in taken}
+    for op in ops:
+        copy = clone(op, ir.InsertionPoint(end), values)
+        if PROBE in copy.attributes:
+            del copy.attributes[PROBE]
+    insert(end, "func.return", [], [values[value] for value in returned])
+    end.erase()
+    refresh_signature(main)
+    return module
 
 
 def _attributes(function: Op, key: str, count: int) -> list[Attributes]:

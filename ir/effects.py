@@ -9,15 +9,14 @@ from typing import Any
 from jaxlib.mlir import ir
 
 from hloflow.ir import graph, mlir
-from hloflow.ir.entry import callees
-from hloflow.ir.mlir import Module, Op, Type, Value
+from hloflow.ir.mlir import Module, Op, Type, Value, callees, is_token
 from hloflow.spec.effects import Effect, StagedEffect
 from hloflow.spec.signature import TensorSpec
 from hloflow.spec.wiring import StagedFunction
 
 PYTHON_CALLBACK = re.compile(r"xla_\w*python_\w+_callback")
 
-_CALL, _TOKEN = "stablehlo.custom_call", "!stablehlo.token"
+_CALL = "stablehlo.custom_call"
 _TRANSFERS = graph.op_names("send recv infeed outfeed")
 _TO_AND_FROM_HOST = (2, 3)
 # Custom calls that a compiler or its runtime provides, and that may claim side effects.
@@ -26,10 +25,6 @@ _COMPILERS_OWN = re.compile(
     r"|Unpin|CreateBuffer|tpu_custom_call|mosaic_gpu\w*|triton_kernel_call\w*"
     r"|(xla\.|mhlo\.|stablehlo\.|__gpu\$|__cu|__xla|lapack_|cusolver_|hipsolver_).*"
 )
-
-
-def is_token(value_type: Type) -> bool:
-    return str(value_type) == _TOKEN
 
 
 def leaves(types: Iterable[Type]) -> Iterator[Type]:

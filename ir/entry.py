@@ -5,7 +5,7 @@ from __future__ import annotations
 from jaxlib.mlir import ir
 
 from hloflow.ir import constants, editing, mlir, scalars
-from hloflow.ir.mlir import Module, Op
+from hloflow.ir.mlir import Module, Op, callees
 from hloflow.spec.errors import InputError, did_you_mean, some
 
 _DONATIONS = ("tf.aliasing_output", "jax.buffer_donor")
@@ -36,17 +36,6 @@ def choose_entry(module: Module, wanted: str | None, name: str) -> str:
             f"Choose one with --entry, as in --entry {candidates[0]}.",
         )
     return candidates[0]
-
-
-def callees(op: Op) -> list[str]:
-    """The functions that one op refers to."""
-    if op.name == "func.call":
-        return [op.attributes["callee"].value]
-    if op.name == "stablehlo.composite":
-        return [op.attributes["decomposition"].value]
-    if op.name == "stablehlo.custom_call" and "called_computations" in op.attributes:
-        return [symbol.value for symbol in op.attributes["called_computations"]]
-    return []
 
 
 def _is_public(function: Op) -> bool:

@@ -7,11 +7,9 @@ from dataclasses import dataclass, field
 
 from jaxlib.mlir import ir
 
-from hloflow.ir import mlir
+from hloflow.ir import editing, mlir
 from hloflow.ir.mlir import Module, Op, Type, Value
 from hloflow.spec import dtypes
-
-PROBE_ATTRIBUTE = "hloflow.probe"
 
 
 def op_names(names: str) -> frozenset[str]:
@@ -32,7 +30,7 @@ def has_effect(op: Op) -> bool:
 
 def _byte_size(value_type: Type) -> float:
     """Infinite for what can't pass between programs: a tuple, or a quantised tensor."""
-    if str(value_type) == "!stablehlo.token":
+    if mlir.is_token(value_type):
         return 0
     if not isinstance(value_type, ir.RankedTensorType) or not value_type.has_static_shape:
         return math.inf
@@ -112,24 +110,13 @@ class Graph:
         if value < self.arguments:
             return None
         node = self.nodes[self.producer[value]]
-        if PROBE_ATTRIBUTE not in node.op.attributes:
+        if editing.PROBE not in node.op.attributes:
             return None
-        return f"{node.op.attributes[PROBE_ATTRIBUTE].value}#{value - node.writes.start}"
-
-
-def called_functions(op: Op) -> list[str]:
-    """The functions that an op names."""
-    if op.name == "stablehlo.composite":
-        return [op.attributes["decomposition"].value]
-    if op.name == "func.call":
-        return [op.attributes["callee"].value]
-    if op.name == "stablehlo.custom_call" and "called_computations" in op.attributes:
-        return [symbol.value for symbol in op.attributes["called_computations"]]
-    return []
+        return f"{node.op.attributes[editing.PROBE].value}#{value - node.writes.start}"
 
 
 def _reaches_effect(op: Op, effectful: set[str]) -> bool:
-    return has_effect(op) or bool(effectful and effectful.intersection(called_functions(op)))
+    return has_effect(op) or bool(effectful and effectful.intersection(mlir.callees(op)))
 
 
 def _functions_with_effects(module: Op) -> set[str]:

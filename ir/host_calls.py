@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from jaxlib.mlir import ir
 
-from hloflow.ir import editing, mlir, portable
-from hloflow.ir.effects import effect_of, is_token, leaves
-from hloflow.ir.mlir import Module, Op, Type, Value
+from hloflow.ir import editing, mlir, portable, tuples
+from hloflow.ir.effects import effect_of, leaves
+from hloflow.ir.mlir import Module, Op, Type, Value, is_token
 from hloflow.spec.effects import Effect
 
 
@@ -32,14 +32,9 @@ def _calls_host(op: Op) -> bool:
     return any(effect and effect.host for effect in map(effect_of, editing.with_nested(op)))
 
 
-def _after(before: Op, tokens: Sequence[Value]) -> Value:
-    token_type = ir.Type.parse("!stablehlo.token")
-    return editing.insert(before, "stablehlo.after_all", [token_type], tokens).result
-
-
 def _thread(block: Any, token: Value | None, routed: list[Effect]) -> Value:
     """The token that follows all of a block's host calls."""
-    token = _after(block.operations[0].operation, []) if token is None else token
+    token = editing.new_token(block.operations[0].operation) if token is None else token
     for op in filter(_calls_host, mlir.operations(block)):
         if effect := effect_of(op):
             token = _route(op, token, len(routed))
@@ -77,8 +72,8 @@ def _thread_through(op: Op, token: Value, routed: list[Effect]) -> Value:
 
 
 def _route(op: Op, token: Value, index: int) -> Value:
-    taken = [leaf for value in op.operands for leaf in _unpack(op, value)]
-    ready = _after(op, [token, *(value for value in taken if is_token(value.type))])
+    taken = [leaf for value in op.operands for leaf in tuples.unpack(op, value)]
+    ready = editing.new_token(op, [token, *(value for value in taken if is_token(value.type))])
     given = [each for each in leaves(value.type for value in op.results) if not is_token(each)]
     data = [value for value in taken if not is_token(value.type)]
     call = editing.insert(op, "stablehlo.custom_call", [token.type, *given], [ready, *data])
@@ -93,18 +88,6 @@ def _route(op: Op, token: Value, index: int) -> Value:
     rest = iter(results)
     editing.replace(op, [_pack(op, value.type, token, rest) for value in op.results])
     return token
-
-
-def _unpack(before: Op, value: Value) -> Sequence[Value]:
-    if not isinstance(value.type, ir.TupleType):
-        return [value]
-    leaves: list[Value] = []
-    for index in range(value.type.num_types):
-        member = [value.type.get_type(index)]
-        element = editing.insert(before, "stablehlo.get_tuple_element", member, [value])
-        element.attributes["index"] = ir.Attribute.parse(f"{index} : i32")
-        leaves += _unpack(before, element.result)
-    return leaves
 
 
 def _pack(before: Op, wanted: Type, token: Value, data: Iterator[Value]) -> Value:

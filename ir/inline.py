@@ -8,8 +8,7 @@ from __future__ import annotations
 from jaxlib.mlir import ir
 
 from hloflow.ir import editing, limits, mlir, scalars
-from hloflow.ir.entry import callees
-from hloflow.ir.mlir import Module, Op
+from hloflow.ir.mlir import Module, Op, callees
 from hloflow.spec.errors import InputError
 
 # Shardy finds a shard_map's body again by the name of its call.

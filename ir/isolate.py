@@ -8,9 +8,7 @@ from dataclasses import replace
 from jaxlib.mlir import ir
 
 from hloflow.ir import constants, editing, effects, graph, inline, mlir, scalars, shardings, tuples
-from hloflow.ir.entry import callees
-from hloflow.ir.mlir import Module, Op, Value
-from hloflow.ir.scan.skeleton import literal, type_text
+from hloflow.ir.mlir import Module, Op, Value, callees
 from hloflow.spec import dtypes
 from hloflow.spec.ops import Dataflow, Step, Variant
 from hloflow.storage.encodings import SplatTensor
@@ -78,11 +76,11 @@ class _Isolator:
     def _count(self, op: Op) -> tuple[int, list[Value], list[Value]]:
         kept, taken = _operands(op)
         # A token that nothing takes is no result, and some compilers accept only such a one.
-        returned = [v for v in op.results if not effects.is_token(v.type) or editing.is_used(v)]
+        returned = [v for v in op.results if not mlir.is_token(v.type) or editing.is_used(v)]
         is_constant = op.name == constants.CONSTANT
         key = str(op.result.type) if is_constant else None
         if key not in self._numbers:
-            module = _module_of(op, kept, taken, returned)
+            module = editing.module_of([*kept, op], taken, returned)
             key = key or module.operation.get_asm(print_generic_op_form=True)
             if key not in self._numbers:
                 self._numbers[key] = len(self.variants)
@@ -142,20 +140,6 @@ def _operands(op: Op) -> tuple[list[Op], list[Value]]:
     return list(kept), taken
 
 
-def _module_of(op: Op, kept: list[Op], taken: list[Value], returned: list[Value]) -> Module:
-    module = ir.Module.parse("func.func public @main() { return }")
-    main = mlir.functions(module)[mlir.ENTRY]
-    block = mlir.body(main)
-    end = editing.terminator(block)
-    values = {value: block.add_argument(value.type, ir.Location.unknown()) for value in taken}
-    for each in (*kept, op):
-        editing.clone(each, ir.InsertionPoint(end), values)
-    editing.insert(end, "func.return", [], [values[value] for value in returned])
-    end.erase()
-    editing.refresh_signature(main)
-    return module
-
-
 def hollowed(text: str, failed: Collection[tuple[str, str]]) -> str | None:
     """A variant's module with zeros for those of its inner ops that failed alone, if that works."""
     module = mlir.parse(text.encode())
@@ -165,12 +149,11 @@ def hollowed(text: str, failed: Collection[tuple[str, str]]) -> str | None:
             continue
         zeros = []
         for value in op.results:
-            if effects.is_token(value.type):
-                zeros.append(editing.insert(op, "stablehlo.after_all", [value.type], []).result)
+            if mlir.is_token(value.type):
+                zeros.append(editing.new_token(op))
             elif typed := editing.static_type(value.type):
                 zero = SplatTensor(*typed, bytes(dtypes.named(typed[0]).itemsize))
-                constant = f"{literal(zero)} : {type_text(*typed)}"
-                zeros.append(constants.insert_constant(op, constant).result)
+                zeros.append(constants.insert_tensor(op, zero).result)
             else:
                 return None
         editing.replace(op, zeros)

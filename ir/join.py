@@ -9,7 +9,6 @@ from jaxlib.mlir import ir
 
 from hloflow.ir import constants, editing, inline, mlir, shardings
 from hloflow.ir.mlir import Module, Op, Value
-from hloflow.ir.scan.skeleton import literal, type_text
 from hloflow.spec.errors import InputError
 from hloflow.spec.signature import TOKEN
 from hloflow.spec.wiring import Operand, StagedFunction
@@ -49,8 +48,7 @@ def join(
         values[operand] = block.add_argument(_type_of(held.dtype, held.shape), location)
     for spec in function.inputs:
         if (operand := Operand(kind="input", name=spec.name)) not in values and spec.dtype == TOKEN:
-            token = _type_of(TOKEN, ())
-            values[operand] = editing.insert(end, "stablehlo.after_all", [token], []).result
+            values[operand] = editing.new_token(end)
 
     for stage in function.stages:
         callee = callees[stage.program]
@@ -86,7 +84,7 @@ def name_edge(module: Module, edge: Edge) -> None:
 
 def _type_of(dtype: str, shape: Sequence[int | None]) -> mlir.Type:
     if dtype == TOKEN:
-        return ir.Type.parse("!stablehlo.token")
+        return mlir.token_type()
     unknown = ir.ShapedType.get_dynamic_size()
     return mlir.tensor_type(dtype, [unknown if size is None else size for size in shape])
 
@@ -141,9 +139,7 @@ def inline_weights(module: Module, edge: Edge, weights: Mapping[str, LazyTensor]
     kept = list(edge.arguments)
     for position, operand in reversed(list(enumerate(kept))):
         if operand.kind == "weight" and operand.name in weights:
-            tensor = weights[operand.name]
-            value = f"{literal(tensor)} : {type_text(tensor.dtype, tensor.shape)}"
-            constant = constants.insert_constant(block.operations[0].operation, value)
+            constant = constants.insert_tensor(block.operations[0].operation, weights[operand.name])
             constant.location = ir.Location.name(operand.name)
             block.arguments[position].replace_all_uses_with(constant.result)
             block.erase_argument(position)

@@ -9,8 +9,7 @@ from dataclasses import dataclass, replace
 from jaxlib.mlir import ir
 
 from hloflow.ir import constants, editing, mlir, scalars
-from hloflow.ir.entry import callees
-from hloflow.ir.mlir import Module, Op, Value
+from hloflow.ir.mlir import Module, Op, Value, callees
 from hloflow.ir.names import UniqueNames, constant_name
 from hloflow.ir.scan.skeleton import Payload
 from hloflow.spec import dtypes
@@ -94,7 +93,7 @@ def lift(
     editing.refresh_signature(main)
     for op in list(mlir.walk(module.operation)) if payloads else ():
         if (payload := constants.payload_of(op)) is not None:
-            constants.put_back(op, payloads[payload].tensor)
+            constants.replace_by_tensor(op, payloads[payload].tensor)
     return lifted
 
 

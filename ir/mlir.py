@@ -23,6 +23,7 @@ Value = Any
 Type = Any
 
 ENTRY = "main"
+_TOKEN_TYPE = "!stablehlo.token"
 
 
 @contextmanager
@@ -60,13 +61,23 @@ def usual_version() -> str:
     return str(stablehlo.get_version_from_compatibility_requirement(requirement))
 
 
+def serialise(module: Module, version: str | None, *, mixed: bool) -> tuple[bytes, str]:
+    """A portable artifact and its version: by default the usual one, or else the newest.
+
+    One that is `mixed` may keep other dialects, such as Shardy's. Raises ValueError.
+    """
+    bytecode, cause = to_bytecode(module), ""
+    for attempt in [version] if version else [usual_version(), stablehlo.get_current_version()]:
+        try:
+            return bytes(_jax.mlir.serialize_portable_artifact(bytecode, attempt, mixed)), attempt
+        except _jax.JaxRuntimeError as error:
+            cause = " ".join(str(error).split())[:400]
+    raise ValueError(cause)
+
+
 def to_portable(module: Module) -> bytes:
-    """A portable artifact that any StableHLO consumer of the last 12 weeks reads."""
-    serialise = _jax.mlir.serialize_portable_artifact
-    try:
-        return bytes(serialise(to_bytecode(module), usual_version(), True))
-    except _jax.JaxRuntimeError:  # It uses something newer than that.
-        return bytes(serialise(to_bytecode(module), stablehlo.get_current_version(), True))
+    """A bundle's program, which any StableHLO consumer of the last 12 weeks reads."""
+    return serialise(module, None, mixed=True)[0]
 
 
 def run_passes(module: Module, passes: str) -> None:
@@ -98,6 +109,17 @@ def walk(op: Op) -> Iterator[Op]:
                     yield from walk(inner)
 
 
+def callees(op: Op) -> list[str]:
+    """The functions that one op refers to."""
+    if op.name == "func.call":
+        return [op.attributes["callee"].value]
+    if op.name == "stablehlo.composite":
+        return [op.attributes["decomposition"].value]
+    if op.name == "stablehlo.custom_call" and "called_computations" in op.attributes:
+        return [symbol.value for symbol in op.attributes["called_computations"]]
+    return []
+
+
 def set_signature(function: Op, inputs: Sequence[Type], results: Sequence[Type]) -> None:
     signature = ir.FunctionType.get(list(inputs), list(results))
     function.attributes["function_type"] = ir.TypeAttr.get(signature)
@@ -107,9 +129,17 @@ def tensor_type(dtype: str, shape: Sequence[int]) -> Type:
     return ir.RankedTensorType.get(list(shape), ir.Type.parse(dtypes.named(dtype).mlir))
 
 
+def token_type() -> Type:
+    return ir.Type.parse(_TOKEN_TYPE)
+
+
+def is_token(value_type: Type) -> bool:
+    return str(value_type) == _TOKEN_TYPE
+
+
 def spec_of(name: str, value_type: Type) -> TensorSpec:
     """A tensor or token type, as the manifest records it."""
-    if str(value_type) == "!stablehlo.token":
+    if is_token(value_type):
         return TensorSpec(name=name, dtype=TOKEN, shape=())
     ranked = isinstance(value_type, ir.RankedTensorType)
     dtype = dtypes.BY_MLIR.get(str(value_type.element_type)) if ranked else None

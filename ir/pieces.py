@@ -218,19 +218,8 @@ class _Splitter:
         outputs = [v for v in results if v in group.shown or self._numbers.get(v) in taken]
         if not outputs:
             return None
-        module = ir.Module.parse("func.func public @main() { return }")
+        module = editing.module_of(group.ops, group.inputs, outputs)
         main = mlir.functions(module)[mlir.ENTRY]
-        block = mlir.body(main)
-        end = editing.terminator(block)
-        point, unknown = ir.InsertionPoint(end), ir.Location.unknown()
-        values = {value: block.add_argument(value.type, unknown) for value in group.inputs}
-        for op in group.ops:
-            copy = editing.clone(op, point, values)
-            if editing.PROBE in copy.attributes:
-                del copy.attributes[editing.PROBE]
-        editing.insert(end, "func.return", [], [values[value] for value in outputs])
-        end.erase()
-        editing.refresh_signature(main)
         for symbol in self._symbols:
             symbol.clone(ip=ir.InsertionPoint(main))
         mlir.run_passes(module, "symbol-dce,strip-debuginfo")
@@ -242,4 +231,4 @@ def _is_tuple(value: Value) -> bool:
 
 
 def _can_cross(value: Value) -> bool:
-    return bool(editing.static_type(value.type)) or str(value.type) == "!stablehlo.token"
+    return bool(editing.static_type(value.type)) or mlir.is_token(value.type)

@@ -5,13 +5,11 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection
 
-from jaxlib import _jax
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
 from hloflow.ir import editing, inline, mlir
-from hloflow.ir.entry import callees
-from hloflow.ir.mlir import Module, Op
+from hloflow.ir.mlir import Module, Op, callees
 from hloflow.spec.errors import InputError
 
 _STRUCTURE = ("func.func", "func.return", "stablehlo.return")
@@ -65,16 +63,13 @@ def serialise(module: Module, version: str | None) -> tuple[bytes, str]:
         raise InputError(
             f"we can't write StableHLO {version}", f"Choose a version from {oldest} to {newest}."
         )
-    bytecode, cause = mlir.to_bytecode(module), ""
-    for attempt in [version] if version else [mlir.usual_version(), newest]:
-        try:
-            return bytes(_jax.mlir.serialize_portable_artifact(bytecode, attempt, False)), attempt
-        except _jax.JaxRuntimeError as error:
-            cause = " ".join(str(error).split())[:400]
-    raise InputError(
-        f"the program can't be written as StableHLO {version or newest}: {cause}",
-        "It uses a newer op or type. Ask for a newer version, or export the source without it.",
-    )
+    try:
+        return mlir.serialise(module, version, mixed=False)
+    except ValueError as cause:
+        raise InputError(
+            f"the program can't be written as StableHLO {version or newest}: {cause}",
+            "It uses a newer op or type. Ask for a newer version, or export the source without it.",
+        ) from None
 
 
 def mark(module: Module, text: str) -> None:

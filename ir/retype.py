@@ -7,9 +7,8 @@ from collections.abc import Callable, Iterator, Mapping
 
 from jaxlib.mlir import ir
 
-from hloflow.ir import constants, editing, mlir
+from hloflow.ir import constants, mlir
 from hloflow.ir.mlir import Module, Op, Type, Value
-from hloflow.ir.scan.skeleton import literal, type_text
 from hloflow.spec import dtypes
 from hloflow.storage.tensors import LazyTensor
 
@@ -49,9 +48,7 @@ def retype(
         if op.name == constants.CONSTANT and changed(op.result.type) != op.result.type:
             tensor = constants.value_of(op)
             assert tensor is not None
-            tensor = convert(tensor, changes[tensor.dtype])
-            text = f"{literal(tensor)} : {type_text(tensor.dtype, tensor.shape)}"
-            editing.replace(op, constants.insert_constant(op, text).results)
+            constants.replace_by_tensor(op, convert(tensor, changes[tensor.dtype]))
             continue
         for value in _values(op):
             value.set_type(changed(value.type))

@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 from jaxlib.mlir import ir
 
 from hloflow.ir import editing, effects, graph, inline, mlir
-from hloflow.ir.entry import callees
-from hloflow.ir.mlir import Module, Op, Value
+from hloflow.ir.mlir import Module, Op, Value, callees
 
 _CALL, _PREFIX = "stablehlo.custom_call", "hloflow.shielded."
 # HLO has no composites, and prints custom calls otherwise. The CPU's simplifier rewrites the rest
@@ -33,7 +32,6 @@ def shield(module: Module) -> Shields:
     """
     functions = mlir.functions(module)
     main, shields, numbers = functions.pop(mlir.ENTRY), Shields(), dict[str, int]()
-    token_type = ir.Type.parse("!stablehlo.token")
 
     def reaches_effect(op: Op) -> bool:
         return any(
@@ -65,8 +63,7 @@ def shield(module: Module) -> Shields:
     chain: list[Value] = []
     for op in mlir.operations(mlir.body(main)):
         if reaches_effect(op):
-            start = chain or editing.insert(op, "stablehlo.after_all", [token_type], []).results
-            chain = hide(op, list(start))
+            chain = hide(op, chain or [editing.new_token(op)])
         else:
             visit(op)
     shields.symbols = [function.detach_from_parent() for function in functions.values()]

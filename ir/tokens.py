@@ -19,7 +19,7 @@ def return_tokens_as_arrays(module: Module) -> None:
         return
     block = mlir.body(main)
     end = block.operations[len(block.operations) - 1].operation
-    tokens = [i for i, value in enumerate(end.operands) if str(value.type) == "!stablehlo.token"]
+    tokens = [i for i, value in enumerate(end.operands) if mlir.is_token(value.type)]
     if len(tokens) > 1:
         empty = {"value": ir.Attribute.parse("dense<> : tensor<0xi1>")}
         for index in tokens:

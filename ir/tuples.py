@@ -14,6 +14,19 @@ def _members(tuple_type: Type) -> list[Type]:
     return [tuple_type.get_type(index) for index in range(tuple_type.num_types)]
 
 
+def unpack(before: Op, value: Value) -> list[Value]:
+    """A tuple's leaves, in order, or else the value itself."""
+    if not isinstance(value.type, ir.TupleType):
+        return [value]
+    leaves: list[Value] = []
+    for index in range(value.type.num_types):
+        member = [value.type.get_type(index)]
+        element = editing.insert(before, "stablehlo.get_tuple_element", member, [value])
+        element.attributes["index"] = ir.Attribute.parse(f"{index} : i32")
+        leaves += unpack(before, element.result)
+    return leaves
+
+
 def flatten_signature(function: Op) -> None:
     """Replace each tuple argument and result by its leaves, in order."""
     block = mlir.body(function)
@@ -37,14 +50,8 @@ def flatten_signature(function: Op) -> None:
         return editing.insert(first, "stablehlo.tuple", [value_type], leaves).result
 
     def give(value: Value, attributes: editing.Attributes) -> list[Value]:
-        if not isinstance(value.type, ir.TupleType):
-            results.append(attributes)
-            return [value]
-        leaves = []
-        for index, member in enumerate(_members(value.type)):
-            element = editing.insert(last, "stablehlo.get_tuple_element", [member], [value])
-            element.attributes["index"] = ir.IntegerAttr.get(ir.IntegerType.get_signless(32), index)
-            leaves += give(element.result, {})
+        leaves = unpack(last, value)
+        results.extend([{}] * len(leaves) if isinstance(value.type, ir.TupleType) else [attributes])
         return leaves
 
     for argument, attributes in zip(old, editing.argument_attributes(function), strict=True):

@@ -13,8 +13,8 @@ from hloflow.runtime.verdict import Findings, failure, verdict
 from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Array, Arrays
 from hloflow.spec.errors import InputError, ValidationError
-from hloflow.spec.generation import FORWARD, LOGITS, PREFILL, generates, shares_stages
-from hloflow.spec.report import Check, Measure, Report
+from hloflow.spec.generation import DECODE, FORWARD, LOGITS, PREFILL, generates, shares_stages
+from hloflow.spec.report import Agreement, Check, Measure, Report
 from hloflow.spec.signature import TOKEN
 from hloflow.spec.wiring import Stage
 from hloflow.storage import files
@@ -51,38 +51,55 @@ def check_chain(
             # Rounding upstream may honestly move an inner index; stages alone check those.
             inner = [spec.name] if dtypes.named(spec.dtype).inexact else []
             for name in names or inner:
-                for check, measure in compare(name, made[spec.name], depths[stage.name]):
+                given = name, made[spec.name], values, depths[stage.name]
+                measures, agreement = measure_end_to_end(rule, case, *given)
+                findings.agreement += [agreement] if agreement else []
+                for check, measure in measures:
                     findings.add(measure, check, function, case, stage.name, name)
         advance()
-
-    def compare(name: str, array: Array, depth: int) -> list[tuple[Check, Measure]]:
-        ours, truth, native = (
-            values.pick(name, array),
-            values.truth.get(name),
-            values.native.get(name),
-        )
-        measures: list[tuple[Check, Measure]] = []
-        if truth is not None or native is not None:
-            measures.append(("chain", rule.shipped(ours, truth, native, depth)))
-            is_language = name == "logits" and array.ndim == 3 and array.size
-            if is_language and truth is not None and not measures[0][1].problem:
-                measure, agreement = rule.divergence(ours, truth, native, case)
-                findings.agreement.append(agreement)
-                measures += [] if rule.overridden else [("chain", measure)]
-        if name in values.expected:
-            given = values.expected[name]
-            measures.append(("expected", rule.expected(ours, given, truth, native, depth)))
-        return measures
 
     loaded.run(inputs, function, observer=observe)
     if prefill and (LOGITS in values.truth or LOGITS in values.native):
         if shares_stages(functions):
-            given = zip(prefill.outputs, prefill.results, strict=True)
-            prefilled = {spec.name: seen[result] for spec, result in given}
+            pairs = zip(prefill.outputs, prefill.results, strict=True)
+            prefilled = {spec.name: seen[result] for spec, result in pairs}
         else:
             prefilled = loaded.run(inputs, PREFILL)
         seen.clear()
         check_generation(loaded, case, inputs, prefilled, values, rule, findings)
+        for _ in functions[DECODE].stages:
+            advance()
+
+
+def measure_end_to_end(
+    rule: Rule,
+    case: str,
+    name: str,
+    array: Array,
+    values: ReferenceValues,
+    depth: int,
+    *,
+    in_f32: bool = False,
+) -> tuple[list[tuple[Check, Measure]], Agreement | None]:
+    """A value that `depth` stages made, against all that is known of it.
+
+    One that was computed `in_f32` has no half-precision noise to excuse it.
+    """
+    ours, truth, native = values.pick(name, array), values.truth.get(name), values.native.get(name)
+    measures: list[tuple[Check, Measure]] = []
+    agreement = None
+    if in_f32 and truth is not None:
+        measures.append(("chain", rule.logic(ours, truth, depth)))
+    elif truth is not None or native is not None:
+        measures.append(("chain", rule.shipped(ours, truth, native, depth)))
+    is_language = name == LOGITS and array.ndim == 3 and array.size
+    if is_language and truth is not None and not measures[0][1].problem:
+        measure, agreement = rule.divergence(ours, truth, native, case)
+        measures += [] if rule.overridden else [("chain", measure)]
+    if name in values.expected:
+        given = values.expected[name]
+        measures.append(("expected", rule.expected(ours, given, truth, native, depth)))
+    return measures, agreement
 
 
 def stored_cases(bundle: Bundle) -> list[tuple[str, str, Arrays, ReferenceValues]]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-import ml_dtypes
 import numpy as np
 
 from hloflow.spec import dtypes
@@ -104,6 +103,8 @@ class Rule:
 
     @property
     def _epsilon(self) -> float:
+        import ml_dtypes  # It takes half a second, which a job that is up to date needn't spend.
+
         return float(ml_dtypes.finfo(dtypes.named(self.precision or "float32").numpy).eps)
 
     def logic(self, ours: Array, truth: Array, stages: int = 1) -> Measure:

@@ -21,7 +21,7 @@ _RUBBISH = 64
 
 
 def is_large(loaded: LoadedBundle) -> bool:
-    return sum(weight.nbytes for weight in loaded.manifest.weights.values()) > _LARGE_BYTES
+    return loaded.manifest.weight_bytes > _LARGE_BYTES
 
 
 def step_inputs(inputs: Arrays, slots: Array) -> Arrays:

@@ -11,10 +11,9 @@ from hloflow.runtime import arguments, effects, padding, schedule, xla
 from hloflow.runtime.hosting import find_hosting, weights_fit
 from hloflow.runtime.text import Text
 from hloflow.spec.dtypes import Array, Arrays
-from hloflow.spec.errors import InputError, did_you_mean
 from hloflow.spec.manifest import Manifest
 from hloflow.spec.signature import TOKEN
-from hloflow.spec.wiring import Operand, Stage, StagedFunction
+from hloflow.spec.wiring import Operand, Stage, StagedFunction, choose_function
 from hloflow.storage.bundle import Bundle, Weights
 
 logger = logging.getLogger("hloflow")
@@ -255,12 +254,7 @@ class LoadedBundle:
 
     def _function(self, name: str | None) -> tuple[str, StagedFunction]:
         functions = self.manifest.functions
-        if name is not None and name not in functions:
-            raise InputError(
-                f"the bundle has no function {name}",
-                f"{did_you_mean(name, functions)} It has: {', '.join(functions)}.".strip(),
-            )
-        name = name or next(iter(functions))
+        name = choose_function(functions, name)
         effects.require_served(self.manifest, name, self._target.name, self._host)
         arguments.require_static(functions[name].inputs)
         return name, functions[name]

@@ -29,6 +29,7 @@ _COMPILER_PACKAGES = {
 # Only these can end up in generated code; the rest of a CPU's flags vary harmlessly.
 _CODE_FEATURES = ("sse", "ssse", "avx", "amx", "fma", "f16c", "bmi", "gfni", "asimd", "sve", "bf16")
 _GPUS_PER_HOST = 8
+_ACCELERATOR_FILES = ("/dev/nvidiactl", "/dev/dxg", "/dev/accel0", "/dev/vfio/0")
 _DESCRIPTION_FILE = re.compile(
     r"(?:cuda:)?(.*/.*|.*\.(?:txtpb|pbtxt|textproto|txt))", re.IGNORECASE
 )
@@ -177,6 +178,11 @@ def target_in(manifest: Manifest, name: str) -> Target:
 
 def find_targets(names: list[str]) -> tuple[Target, ...]:
     return tuple(dict.fromkeys(find_target(name) for name in names if name != NO_TARGET))
+
+
+def may_have_accelerator() -> bool:
+    """Whether this machine has a GPU's or a TPU's driver, found without loading it."""
+    return any(Path(path).exists() for path in _ACCELERATOR_FILES)
 
 
 @functools.cache

@@ -94,11 +94,8 @@ def failure(report: Report) -> ValidationError:
         also = f" So do {some(others, most=3)}." if others else ""
         lines.append(f"The weight {report.weight} differs from the source's.{also}")
     if found := first_failed(report):
-        how_far = f"is off by {found.error:.3g} where {found.bound:.3g} is allowed ({found.metric})"
-        lines.append(
-            f"{found.value}, {_CHECKS[found.check]} on the {found.case} inputs, "
-            f"{found.problem or how_far}."
-        )
+        how = f"{_CHECKS[found.check]} on the {found.case} inputs"
+        lines.append(f"{found.value}, {how}, {found.fault}.")
         if all(c.passed or c.function in (PREFILL, DECODE) for c in report.comparisons) and any(
             c.function == FORWARD for c in report.comparisons
         ):

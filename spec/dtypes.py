@@ -43,6 +43,11 @@ class DType:
         return self.kind in ("float", "complex")
 
     @property
+    def roomier(self) -> str:
+        """For a type that only ml_dtypes has: one of NumPy's own that holds all its values."""
+        return "float32" if self.kind == "float" else f"{self.kind}8"
+
+    @property
     def numpy(self) -> np.dtype[Any]:
         import ml_dtypes
         import numpy as np

@@ -10,7 +10,7 @@ import pydantic
 from pydantic import BaseModel, ConfigDict, Field
 
 from hloflow.spec.errors import InputError
-from hloflow.spec.options import flag_of, option_error
+from hloflow.spec.options import flag_of, option, option_error
 from hloflow.spec.signature import Record
 
 _STABLEHLO_ONLY = ("optimize", "expand_composites", "weights", "stablehlo_version")
@@ -22,9 +22,7 @@ class ExportOptions(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     to: Literal["savedmodel", "orbax", "coreml", "stablehlo"] = Field(description="The format.")
-    function: str | None = Field(
-        default=None, description="The function to export. By default, the main one."
-    )
+    function: str | None = option(None, "NAME", "The function to export. By default, the main one.")
     optimize: bool = Field(
         default=False, description="stablehlo: run XLA's hardware-independent optimisations."
     )
@@ -35,9 +33,10 @@ class ExportOptions(BaseModel):
         default=None,
         description="stablehlo: where the weights go. By default inline, if at most 512 MiB.",
     )
-    stablehlo_version: str | None = Field(
-        default=None,
-        description="stablehlo: the oldest version that must read it. By default, 12 weeks old.",
+    stablehlo_version: str | None = option(
+        None,
+        "X.Y.Z",
+        "stablehlo: the oldest version that must read it. By default, 12 weeks old.",
     )
     no_validate: bool = Field(default=False, description="Publish without running the export.")
     overwrite: bool = Field(

@@ -164,6 +164,10 @@ class Manifest(Record):
         return self
 
     @property
+    def weight_bytes(self) -> int:
+        return sum(weight.nbytes for weight in self.weights.values())
+
+    @property
     def weights_digest(self) -> str:
         return digests.digest_of({name: w.checksum for name, w in self.weights.items()})
 

@@ -34,7 +34,7 @@ RUN_OPTIONS = ("overwrite", "memory_limit", "compile_timeout", *CLUSTER_OPTIONS)
 """Options that say how a job runs, and don't change what it makes."""
 
 
-def _option(default: Any, metavar: str | None, description: str, **limits: Any) -> Any:
+def option(default: Any, metavar: str | None, description: str, **limits: Any) -> Any:
     extra: dict[str, Any] = {"metavar": metavar} if metavar else {}
     return Field(default, description=description, json_schema_extra=extra, **limits)
 
@@ -44,86 +44,86 @@ class Options(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    target: Many = _option(
+    target: Many = option(
         ["cpu"],
         "T",
         "What to compile for: cpu, cuda:h100, tpu:v5e (see `hloflow targets`) or none. Repeatable.",
         min_length=1,
     )
-    store: Literal["safetensors", "zarr"] = _option("safetensors", None, "The weights' format.")
-    dtype: Literal["bf16", "f16", "f32"] | None = _option(
+    store: Literal["safetensors", "zarr"] = option("safetensors", None, "The weights' format.")
+    dtype: Literal["bf16", "f16", "f32"] | None = option(
         None, None, "Cast the weights to this type. By default they keep the source's."
     )
-    stages: int | None = _option(
+    stages: int | None = option(
         None, "N", "Cut into N stages, balanced by weight bytes. By default, one a layer.", ge=1
     )
-    tensor_parallel: int | None = _option(
+    tensor_parallel: int | None = option(
         None, "N", "Split each stage's matmul weights over N devices.", ge=1, le=MOST_DEVICES
     )
-    devices: int | Literal["auto"] | None = _option(
+    devices: int | Literal["auto"] | None = option(
         None, "N|auto", "Spread the stages over N devices in all, or over the fewest that fit."
     )
-    batch: int = _option(1, "N", "Batch size that a checkpoint is exported for.", ge=1)
-    seq_len: int = _option(128, "N", "Sequence length that a checkpoint is exported for.", ge=1)
-    forward_only: bool = _option(
+    batch: int = option(1, "N", "Batch size that a checkpoint is exported for.", ge=1)
+    seq_len: int = option(128, "N", "Sequence length that a checkpoint is exported for.", ge=1)
+    forward_only: bool = option(
         False, None, "Leave out a language model's prefill and decode, which `generate` needs."
     )
-    checkpoint: str | None = _option(
+    checkpoint: str | None = option(
         None,
         "PATH",
         "Weights for a module's arguments (safetensors, npz or Orbax), or new ones for a bundle.",
     )
-    trust_remote_code: bool = _option(
+    trust_remote_code: bool = option(
         False, None, "Run the Python code that comes with a Hugging Face checkpoint."
     )
-    mapping: str | None = _option(
+    mapping: str | None = option(
         None, "FILE", "A JSON file that says which weight of --checkpoint each argument takes."
     )
-    entry: str | None = _option(None, "NAME", "The module's entry function, if it isn't clear.")
-    input_shape: Many = _option(
+    entry: str | None = option(None, "NAME", "The module's entry function, if it isn't clear.")
+    input_shape: Many = option(
         [], "NAME=2x128", "Fix an input's dynamic dimensions. Repeat for several."
     )
-    min_lift_bytes: Size = _option(
+    min_lift_bytes: Size = option(
         64, "SIZE", "Constants of at least this size become weights.", ge=0
     )
-    shard_size: Size = _option(
+    shard_size: Size = option(
         GIB, "SIZE", "The most that one shard holds, unless one tensor is larger.", ge=1
     )
-    inputs: str | None = _option(
+    inputs: str | None = option(
         None, "FILE", "Inputs to validate with, beside the generated ones (.safetensors or .npz)."
     )
-    expected: str | None = _option(None, "FILE", "The outputs that --inputs must give.")
-    seed: int = _option(0, "N", "Seed of the generated validation inputs.", ge=0)
-    rtol: float | None = _option(
+    expected: str | None = option(None, "FILE", "The outputs that --inputs must give.")
+    seed: int = option(0, "N", "Seed of the generated validation inputs.", ge=0)
+    rtol: float | None = option(
         None, "X", "Replace the tolerance rule with this relative one.", ge=0, allow_inf_nan=False
     )
-    atol: float | None = _option(
+    atol: float | None = option(
         None, "X", "Replace the tolerance rule with this absolute one.", ge=0, allow_inf_nan=False
     )
-    no_validate: bool = _option(False, None, "Publish without validating. The manifest says so.")
-    require_device: bool = _option(
+    no_validate: bool = option(False, None, "Publish without validating. The manifest says so.")
+    require_device: bool = option(
         False, None, "Publish only if every target was validated on a real device of its own."
     )
-    hash_sources: bool = _option(
+    hash_sources: bool = option(
         False, None, "Record the SHA-256 of large source files too, which reads them twice."
     )
-    overwrite: bool = _option(False, None, "Replace the bundle at DEST once the new one is good.")
-    workers: int | None = _option(
+    overwrite: bool = option(False, None, "Replace the bundle at DEST once the new one is good.")
+    workers: int | None = option(
         None, "N", "Workers of the local cluster. By default, sized to the machine.", ge=1
     )
-    memory_limit: Size | None = _option(
+    memory_limit: Size | None = option(
         None, "SIZE", "Memory for each worker, like 4GiB. By default, its share of RAM.", ge=1
     )
-    scheduler: str | None = _option(
+    scheduler: str | None = option(
         None, "ADDRESS", "Run on this Dask scheduler and not on a local cluster."
     )
-    cluster_class: str | None = _option(
+    cluster_class: str | None = option(
         None, "CLASS", "Start a Dask cluster for the run, like dask_jobqueue.SLURMCluster."
     )
-    cluster_arg: Many = _option(
+    cluster_arg: Many = option(
         [], "NAME=VALUE", "An argument of --cluster-class: JSON, or else text. Repeat for several."
     )
-    compile_timeout: float = _option(1800, "SECONDS", "The longest one compile may take.", gt=0)
+    compile_timeout: float = option(1800, "SECONDS", "The longest one compile may take.", gt=0)
 
     @field_validator("target")
     @classmethod

@@ -28,6 +28,17 @@ class Measure(Record):
     def passed(self) -> bool:
         return self.problem is None and self.error <= self.bound
 
+    @property
+    def share(self) -> float:
+        """The error as a share of its bound; 0 for an exact comparison."""
+        return self.error / self.bound if self.bound else 0.0
+
+    @property
+    def fault(self) -> str:
+        """Why it failed, in words that follow the array's name."""
+        how_far = f"is off by {self.error:.3g} where {self.bound:.3g} is allowed ({self.metric})"
+        return self.problem or how_far
+
 
 class Comparison(Measure):
     check: Check
@@ -70,7 +81,7 @@ class Report(Record):
     @property
     def worst_share(self) -> float:
         """The largest error, as a share of its bound."""
-        return max((c.error / c.bound for c in self.comparisons if c.bound), default=0.0)
+        return max((c.share for c in self.comparisons), default=0.0)
 
 
 class Summary(Record):

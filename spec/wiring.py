@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Literal
 
 from pydantic import Field
 
+from hloflow.spec.errors import InputError, did_you_mean
 from hloflow.spec.signature import Record, TensorSpec
 
 
@@ -65,3 +67,13 @@ class StagedFunction(Record):
         made = {spec.name: p for p, spec in enumerate(stage.outputs) if spec.name in self.cache}
         taken = enumerate(stage.arguments)
         return {p: made[a.name] for p, a in taken if a.kind == "input" and a.name in made}
+
+
+def choose_function(names: Collection[str], wanted: str | None) -> str:
+    """The one that the user named, or else the main one, which comes first."""
+    if wanted and wanted not in names:
+        raise InputError(
+            f"there is no function {wanted}",
+            f"{did_you_mean(wanted, names)} The functions are: {', '.join(names)}.".strip(),
+        )
+    return wanted or next(iter(names))

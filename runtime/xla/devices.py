@@ -12,7 +12,7 @@ from jax.experimental import topologies
 from jaxlib import xla_client
 
 from hloflow.runtime.gpus import USABLE_SHARE
-from hloflow.runtime.targets import Target
+from hloflow.runtime.targets import Target, may_have_accelerator
 
 Device = Any
 
@@ -24,7 +24,6 @@ _LIBTPU_ENVIRONMENT = {
     "TPU_WORKER_HOSTNAMES": "localhost",
     "TPU_LOG_DIR": "disabled",
 }
-_ACCELERATOR_FILES = ("/dev/nvidiactl", "/dev/dxg", "/dev/accel0", "/dev/vfio/0")
 
 
 @functools.cache
@@ -32,7 +31,7 @@ def _choose_platforms() -> None:
     """Keep JAX from probing for absent accelerators: libtpu's probe asks a metadata address."""
     if xla_bridge.backends_are_initialized():
         return
-    if not jax.config.jax_platforms and not any(map(os.path.exists, _ACCELERATOR_FILES)):
+    if not jax.config.jax_platforms and not may_have_accelerator():
         jax.config.update("jax_platforms", "cpu")
     if jax.config.jax_platforms == "cpu":
         # Loading the CUDA plugin is slow and noisy, so it waits until we compile for CUDA.

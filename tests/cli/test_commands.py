@@ -22,6 +22,16 @@ def test_help_imports_nothing_heavy_and_shows_every_option():
     assert all("--" + name.replace("_", "-") in text for name in Options.model_fields)
 
 
+def test_finished_job_is_answered_without_slow_imports(example, tmp_path):
+    convert_directly(example, tmp_path / "b")
+    script = (
+        "import sys; from hloflow.cli.main import main; assert main(sys.argv[1:]) == 0\n"
+        "assert not {'ml_dtypes', 'jax', 'torch', 'prefect', 'dask'} & set(sys.modules)"
+    )
+    words = [sys.executable, "-c", script, "convert", example, tmp_path / "b"]
+    assert "is up to date" in subprocess.check_output(words, text=True)
+
+
 @pytest.mark.parametrize("suffix", [".npz", ".safetensors"])
 def test_example_runs_to_its_own_functions_results(suffix, example, tmp_path, hloflow):
     convert_directly(example, tmp_path / "b")

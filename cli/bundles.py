@@ -12,7 +12,7 @@ from hloflow.cli.flags import Json, Verbose, with_options
 from hloflow.cli.output import columns, count, emit, short_path
 from hloflow.spec import dtypes
 from hloflow.spec.errors import InputError, IntegrityError
-from hloflow.spec.options import Options
+from hloflow.spec.options import Options, flag_of
 from hloflow.spec.sizes import format_size
 
 if TYPE_CHECKING:
@@ -137,7 +137,7 @@ def validate(
 
     fresh_only = sorted(options.model_fields_set - {"rtol", "atol"})
     if fresh_only and not against:
-        raise InputError(f"--{fresh_only[0]} needs --against SOURCE, for fresh reference values")
+        raise InputError(f"{flag_of(fresh_only[0])} needs --against SOURCE, for fresh values")
     try:
         opened = Bundle.open(bundle)
         if against:
@@ -156,7 +156,7 @@ def validate(
 def _report_lines(bundle: str, report: Report) -> list[str]:
     rows = [
         ("reference", report.reference),
-        ("executables", f"{len(report.executables_run)} stored ones ran"),
+        ("executables", f"{count(len(report.executables_run), 'stored one')} ran"),
         (
             "comparisons",
             f"{len(report.comparisons)}; the worst is {report.worst_share:.0%} of its bound",

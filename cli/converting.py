@@ -19,7 +19,7 @@ Source = Annotated[
     str,
     typer.Argument(
         metavar="SOURCE",
-        help="A StableHLO export, a Hugging Face folder or hub name, or a bundle.",
+        help="A StableHLO export, a Hugging Face folder or hub name, module:factory, or a bundle.",
     ),
 ]
 

@@ -12,15 +12,11 @@ from hloflow.cli.output import columns, emit, short_path
 from hloflow.spec.errors import InputError, some
 from hloflow.spec.export import Exported, ExportOptions, parse_export_options
 from hloflow.spec.ops import OpsReport
-from hloflow.spec.options import Options, flag_of
+from hloflow.spec.options import Options
 from hloflow.spec.sizes import format_size
 
 
-def _flag(name: str, metavar: str | None = None) -> object:
-    description = ExportOptions.model_fields[name].description
-    return typer.Option(flag_of(name), metavar=metavar, help=description)
-
-
+@with_options(model=ExportOptions, parse=parse_export_options)
 def export(
     bundle: Annotated[str, typer.Argument(metavar="BUNDLE", help="A bundle's folder or URL.")],
     dest: Annotated[
@@ -29,20 +25,11 @@ def export(
             metavar="DEST", help="A folder; NAME.mlpackage; or for stablehlo NAME.mlir or .mlirbc."
         ),
     ],
-    to: Annotated[str, _flag("to", "savedmodel|orbax|coreml|stablehlo")],
-    function: Annotated[str | None, _flag("function", "NAME")] = None,
-    optimize: Annotated[bool, _flag("optimize")] = False,
-    expand_composites: Annotated[bool, _flag("expand_composites")] = False,
-    weights: Annotated[str | None, _flag("weights", "inline|arguments")] = None,
-    stablehlo_version: Annotated[str | None, _flag("stablehlo_version", "X.Y.Z")] = None,
-    no_validate: Annotated[bool, _flag("no_validate")] = False,
-    overwrite: Annotated[bool, _flag("overwrite")] = False,
+    options: ExportOptions,
     json: Json = False,
     verbose: Verbose = False,
 ) -> None:
     """Write a bundle in another format, checked against its reference values."""
-    given = {name: value for name, value in locals().items() if name in ExportOptions.model_fields}
-    options = parse_export_options(given)
     from hloflow.cli.display import showing_progress
     from hloflow.tasks import export as exporting
 
@@ -79,12 +66,10 @@ def ops(
     ] = None,
     timeout: Annotated[
         float,
-        typer.Option(
-            "--timeout", "--compile-timeout", metavar="SECONDS", help="For one op. Default: 60."
-        ),
+        typer.Option("--timeout", "--compile-timeout", metavar="SECONDS", help="For one op."),
     ] = 60,
     out: Annotated[
-        str, typer.Option(metavar="FOLDER", help="For failures' modules. Default: failed-ops.")
+        str, typer.Option(metavar="FOLDER", help="For failures' modules.")
     ] = "failed-ops",
     json: Json = False,
     verbose: Verbose = False,

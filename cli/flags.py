@@ -8,9 +8,11 @@ from collections.abc import Callable
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
+from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from hloflow.spec.options import Options, parse_options
+from hloflow.spec.options import Options, flag_of, parse_options
+from hloflow.spec.sizes import format_size
 
 Command = Callable[..., None]
 
@@ -35,9 +37,12 @@ def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
     default = (
         field.default[0] if isinstance(field.default, list) and field.default else field.default
     )
-    shown = "" if default in (None, []) or default is False else f" Default: {default}."
+    if _metavar(field) == "SIZE" and default:
+        default = format_size(default)
+    unsaid = field.is_required() or default in (None, []) or default is False
+    shown = "" if unsaid else f" Default: {default}."
     option = typer.Option(
-        "--" + name.replace("_", "-"),
+        flag_of(name),
         metavar=_metavar(field),
         help=f"{field.description}{shown}",
         show_default=False,
@@ -50,16 +55,20 @@ def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
     )
 
 
-def with_options(*names: str) -> Callable[[Command], Command]:
+def with_options(
+    *names: str,
+    model: type[BaseModel] = Options,
+    parse: Callable[[dict[str, Any]], object] = parse_options,
+) -> Callable[[Command], Command]:
     """Give a command a flag for each named option, or for all; it gets them as `options`."""
-    chosen = names or tuple(Options.model_fields)
+    chosen = names or tuple(model.model_fields)
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
         def run(**values: Any) -> None:
             given = {name: values.pop(name) for name in chosen}
             kept = {name: value for name, value in given.items() if value not in (None, [], False)}
-            command(options=parse_options(kept), **values)
+            command(options=parse(kept), **values)
 
         own = [
             p
@@ -68,7 +77,7 @@ def with_options(*names: str) -> Callable[[Command], Command]:
         ]
         arguments = [p for p in own if p.default is inspect.Parameter.empty]
         flags = [p.replace(kind=p.KEYWORD_ONLY) for p in own if p not in arguments]
-        made = [_parameter(name, Options.model_fields[name]) for name in chosen]
+        made = [_parameter(name, model.model_fields[name]) for name in chosen]
         signature = inspect.Signature([*arguments, *made, *flags])
         run.__signature__ = signature  # type: ignore[attr-defined]
         run.__annotations__ = {name: p.annotation for name, p in signature.parameters.items()}

@@ -25,6 +25,23 @@ class Writer(Protocol):
     def write(self, data: bytes | memoryview, /) -> object: ...
 
 
+class RemoteReader(io.RawIOBase):
+    """Keeps a position in a file that is fetched by ranges."""
+
+    def __init__(self, size: int) -> None:
+        self._size, self._position = size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+
 class Backend(ABC):
     """Files behind one URL scheme. Failures are `OSError`s or `HloflowError`s."""
 
@@ -46,6 +63,9 @@ class Backend(ABC):
 
     def sync(self, urls: Sequence[str]) -> None:  # noqa: B027
         """Make files durable that were created without that."""
+
+    def release(self, url: str) -> None:  # noqa: B027
+        """Free the memory that still holds a file that was just written."""
 
     @abstractmethod
     def remove(self, url: str) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -30,16 +30,17 @@ def is_bundle(url: str) -> bool:
     return files.stat(files.join(url, MANIFEST)) is not None
 
 
-def matches(url: str, record: FileRecord, advance: Callable[[int], None] = lambda _: None) -> bool:
-    """Whether the file is there, with just the recorded bytes."""
-    info = files.stat(url)
-    if info is None or info.size != record.size:
-        return False
+def record_of(file: FileInfo) -> FileRecord:
     hasher = blake3.blake3()
-    for chunk in files.read_chunks(url, 0, record.size):
+    for chunk in files.read_chunks(file.url, 0, file.size):
         hasher.update(chunk)
-        advance(len(chunk))
-    return hasher.hexdigest() == record.digest
+    return FileRecord(size=file.size, digest=hasher.hexdigest())
+
+
+def matches(url: str, record: FileRecord) -> bool:
+    """Whether the file is there, with just the recorded bytes."""
+    file = files.stat(url)
+    return file is not None and file.size == record.size and record_of(file) == record
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,7 @@ class Bundle:
     def program(self, key: str) -> bytes:
         return self.read(self.manifest.programs[key])
 
-    def verify(self, advance: Callable[[int], None] = lambda _: None) -> None:
+    def verify(self) -> None:
         """Check every file against the manifest, and name all that differ."""
 
         def fault(path: str) -> str | None:
@@ -101,7 +102,7 @@ class Bundle:
                 url = self.locate(path).url
             except IntegrityError as error:
                 return str(error.details["cause"])
-            intact = matches(url, self.manifest.files[path], advance)
+            intact = matches(url, self.manifest.files[path])
             return None if intact else "doesn't match its digest"
 
         with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:

@@ -13,7 +13,7 @@ from hloflow.spec.dtypes import Array
 from hloflow.spec.errors import InputError
 from hloflow.storage import files
 from hloflow.storage.backend import FileInfo
-from hloflow.storage.tensors import LazyTensor, as_bytes
+from hloflow.storage.tensors import Elementwise, LazyTensor, as_bytes
 
 _HEX_DIGITS = b"0123456789abcdefABCDEF"
 _STEP_BYTES = 1 << 20
@@ -89,20 +89,14 @@ class BitTensor(LazyTensor):
 
 
 @dataclass(frozen=True)
-class NarrowTensor(LazyTensor):
+class NarrowTensor(Elementwise):
     """Elements of under eight bits, a byte each, whose unused bits may hold anything."""
-
-    source: LazyTensor
 
     def chunks(self) -> Iterator[memoryview]:
         mask = (1 << dtypes.named(self.dtype).bits) - 1
         for chunk in self.source.chunks():
             values = np.frombuffer(chunk, np.uint8)
             yield as_bytes(values != 0 if self.dtype == "bool" else values & mask)
-
-    def rows(self, start: int, stop: int) -> NarrowTensor:
-        source = self.source.rows(start, stop)
-        return replace(self, shape=source.shape, source=source)
 
 
 def with_clear_high_bits(tensor: LazyTensor) -> LazyTensor:
@@ -126,10 +120,9 @@ class SplatTensor(LazyTensor):
 
 
 @dataclass(frozen=True)
-class ExactTensor(LazyTensor):
+class ExactTensor(Elementwise):
     """Another tensor in another element type, which must hold each of its values exactly."""
 
-    source: LazyTensor
     name: str
 
     def chunks(self) -> Iterator[memoryview]:
@@ -147,7 +140,3 @@ class ExactTensor(LazyTensor):
                     "Save the checkpoint in the module's type, or round floats with --dtype.",
                 )
             yield as_bytes(converted)
-
-    def rows(self, start: int, stop: int) -> ExactTensor:
-        source = self.source.rows(start, stop)
-        return replace(self, shape=source.shape, source=source)

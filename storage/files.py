@@ -25,7 +25,7 @@ _BACKENDS = {
     "s3": "objects.ObjectBackend",
     "gs": "objects.ObjectBackend",
     "az": "objects.ObjectBackend",
-    "hf": "hub.HubBackend",
+    "hf": "hub_backend.HubBackend",
 }
 
 
@@ -68,6 +68,8 @@ def destination(url: str) -> str:
     """`absolute`, for a place to write to: an empty one must not mean the current folder."""
     if not url.strip():
         raise InputError("DEST is empty", "Name the folder that the bundle should go in.")
+    if scheme(url) == "hf":
+        raise InputError("DEST can't be on the hub", "Use a local path, s3://, gs:// or az://.")
     return absolute(url)
 
 
@@ -173,6 +175,11 @@ def sync(urls: Sequence[str]) -> None:
     if urls:
         with explained("write", urls[0]):
             backend(urls[0]).sync(urls)
+
+
+def release(url: str) -> None:
+    with explained("write", url):
+        backend(url).release(url)
 
 
 def write_bytes(url: str, data: bytes) -> None:

@@ -1,27 +1,19 @@
-"""Models on the Hugging Face hub, as `hf://org/name@commit/file`.
-
-A file is read from the local Hugging Face cache where it is there, and by ranged requests where
-it isn't, so that a worker fetches only the bytes that it streams.
-"""
+"""Models on the Hugging Face hub, as `hf://org/name@commit/file`: names, listings and downloads."""
 
 from __future__ import annotations
 
-import errno
 import functools
-import io
 import os
 import re
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
-from urllib.parse import quote
 
 from hloflow.spec.errors import InputError, StorageError, missing_extra
 from hloflow.spec.generation import SOURCE_FILES
 from hloflow.storage import checkpoint_safetensors, files
-from hloflow.storage.backend import Backend, FileInfo, Writer
 
 WEIGHT_FILES = (
     checkpoint_safetensors.SINGLE,
@@ -37,7 +29,7 @@ RETRY_SECONDS = (0.5, 1.0, 2.0, 4.0, 8.0)
 
 _NAME = re.compile(r"(?P<repo>(\w[\w.-]*/)?\w[\w.-]*)(@(?P<revision>[\w./-]+))?")
 _URL = re.compile(r"hf://(?P<repo>[^@]+)@(?P<commit>[0-9a-f]{40})(/(?P<path>.*))?")
-_TIMEOUT_SECONDS = 60
+TIMEOUT_SECONDS = 60
 
 Result = TypeVar("Result")
 
@@ -46,7 +38,7 @@ class _UnreachableError(StorageError):
     """The hub can't be asked, so the cache is all there is."""
 
 
-def _library() -> Any:
+def library() -> Any:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
@@ -58,21 +50,19 @@ def _library() -> Any:
     return huggingface_hub
 
 
-def _endpoint() -> str:
-    return str(os.environ.get("HF_ENDPOINT") or _library().constants.ENDPOINT).rstrip("/")
+def endpoint() -> str:
+    return str(os.environ.get("HF_ENDPOINT") or library().constants.ENDPOINT).rstrip("/")
 
 
 def _cache() -> str:
-    return os.path.expanduser(os.environ.get("HF_HUB_CACHE") or _library().constants.HF_HUB_CACHE)
+    return os.path.expanduser(os.environ.get("HF_HUB_CACHE") or library().constants.HF_HUB_CACHE)
 
 
 def _repo_folder(repo: str) -> str:
     return os.path.join(_cache(), "--".join(("models", *repo.split("/"))))
 
 
-def _ask(
-    what: str, request: Callable[[], Result], waits: tuple[float, ...] | None = None
-) -> Result:
+def ask(what: str, request: Callable[[], Result], waits: tuple[float, ...] | None = None) -> Result:
     """A request's result. It is tried again after whatever may pass."""
     if os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE"):
         raise _UnreachableError(
@@ -84,7 +74,7 @@ def _ask(
     for wait in (*(RETRY_SECONDS if waits is None else waits), None):
         try:
             return request()
-        except (httpx2.HTTPError, ConnectionError, _library().errors.EntryNotFoundError) as error:
+        except (httpx2.HTTPError, ConnectionError, library().errors.EntryNotFoundError) as error:
             status = getattr(getattr(error, "response", None), "status_code", 500)
             if status < 500 and status not in (408, 429):
                 raise _refusal(what, error, status) from None
@@ -92,18 +82,18 @@ def _ask(
         if wait is not None:
             time.sleep(wait)
     raise _UnreachableError(
-        f"can't fetch {what} from {_endpoint()}: {cause}",
+        f"can't fetch {what} from {endpoint()}: {cause}",
         "Check the network and HF_ENDPOINT, then run the same command again.",
     )
 
 
 def _refusal(what: str, error: Exception, status: int) -> InputError:
-    if isinstance(error, _library().errors.GatedRepoError):
+    if isinstance(error, library().errors.GatedRepoError):
         return InputError(
             f"{what} is a gated model",
             "Accept its terms on its hub page, and set HF_TOKEN to a token of that account.",
         )
-    if isinstance(error, _library().errors.RevisionNotFoundError):
+    if isinstance(error, library().errors.RevisionNotFoundError):
         return InputError(f"the hub has no revision {what}", "Use a branch, tag or commit of it.")
     return InputError(
         f"{what} isn't a local path, and the hub doesn't give it (HTTP {status})",
@@ -128,15 +118,15 @@ def resolve(name: str) -> str:
         return f"hf://{repo}@{revision}"
     ref = os.path.join(_repo_folder(repo), "refs", revision)
     known = files.read_bytes(ref).decode().strip() if files.stat(ref) else None
-    api = _library().HfApi(endpoint=_endpoint())
+    api = library().HfApi(endpoint=endpoint())
     try:
-        ask = functools.partial(api.model_info, repo, revision=revision, timeout=_TIMEOUT_SECONDS)
-        commit = _ask(name, ask, () if known else None).sha
+        info = functools.partial(api.model_info, repo, revision=revision, timeout=TIMEOUT_SECONDS)
+        commit = ask(name, info, () if known else None).sha
     except _UnreachableError:
         if not known:
             raise
         commit = known
-    except _library().errors.HFValidationError as error:
+    except library().errors.HFValidationError as error:
         raise InputError(f"{name} isn't a path or a hub name: {error}") from None
     if commit != known:
         with suppress(StorageError):  # This is what lets the same name work offline later.
@@ -145,13 +135,13 @@ def resolve(name: str) -> str:
 
 
 @dataclass(frozen=True)
-class _Place:
+class Place:
     repo: str
     commit: str
     path: str
 
     @classmethod
-    def of(cls, url: str) -> _Place:
+    def of(cls, url: str) -> Place:
         match = _URL.fullmatch(url)
         if not match or ".." in url.split("/"):
             raise InputError(f"{url} isn't a hub location", "Write it like org/name@revision.")
@@ -164,26 +154,26 @@ class _Place:
 
 def cached_path(url: str) -> str | None:
     """The file's copy in the local Hugging Face cache, if it has one."""
-    path = _Place.of(url).cached
+    path = Place.of(url).cached
     return path if os.path.isfile(path) else None
 
 
 @functools.cache
-def _listing(endpoint: str, repo: str, commit: str) -> dict[str, int]:
+def _listing(origin: str, repo: str, commit: str) -> dict[str, int]:
     """`HfApi.list_repo_tree` has long retries of its own, which would delay offline use."""
-    utils = _library().utils
+    utils = library().utils
 
     def get(url: str) -> Any:
         response = utils.get_session().get(
-            url, headers=utils.build_hf_headers(), follow_redirects=True, timeout=_TIMEOUT_SECONDS
+            url, headers=utils.build_hf_headers(), follow_redirects=True, timeout=TIMEOUT_SECONDS
         )
         utils.hf_raise_for_status(response)
         return response
 
     sizes: dict[str, int] = {}
-    url: str | None = f"{endpoint}/api/models/{repo}/tree/{commit}?recursive=true"
+    url: str | None = f"{origin}/api/models/{repo}/tree/{commit}?recursive=true"
     while url:
-        page = _ask(f"{repo}@{commit}", functools.partial(get, url))
+        page = ask(f"{repo}@{commit}", functools.partial(get, url))
         sizes |= {each["path"]: each["size"] for each in page.json() if each["type"] == "file"}
         url = page.links.get("next", {}).get("url")
     return sizes
@@ -193,30 +183,30 @@ _OFFLINE: set[tuple[str, str]] = set()
 """The snapshots that the hub couldn't list, so that each costs only one round of retries."""
 
 
-def _sizes(place: _Place) -> dict[str, int]:
+def file_sizes(place: Place) -> dict[str, int]:
     """The size of every file at the commit, or with no hub of those that are cached."""
-    snapshot = _Place(place.repo, place.commit, "").cached
-    if (_endpoint(), snapshot) not in _OFFLINE:
+    snapshot = Place(place.repo, place.commit, "").cached
+    if (endpoint(), snapshot) not in _OFFLINE:
         try:
-            return _listing(_endpoint(), place.repo, place.commit)
+            return _listing(endpoint(), place.repo, place.commit)
         except _UnreachableError:
             if not os.path.isdir(snapshot):
                 raise
-            _OFFLINE.add((_endpoint(), snapshot))
+            _OFFLINE.add((endpoint(), snapshot))
     return {name: info.size for name, info in files.list_files(snapshot).items()}
 
 
 def download(url: str) -> None:
     """Fetch into the Hugging Face cache the files of a model that a conversion reads."""
-    place = _Place.of(url)
-    sizes = _sizes(place)
+    place = Place.of(url)
+    sizes = file_sizes(place)
 
     def fetch(name: str) -> None:
         if name in sizes and not cached_path(files.join(url, name)):
-            where = {"revision": place.commit, "endpoint": _endpoint(), "cache_dir": _cache()}
+            where = {"revision": place.commit, "endpoint": endpoint(), "cache_dir": _cache()}
             with files.explained("download", files.join(url, name)):
-                get = functools.partial(_library().hf_hub_download, place.repo, name, **where)
-                _ask(f"{place.repo}/{name}", get)
+                get = functools.partial(library().hf_hub_download, place.repo, name, **where)
+                ask(f"{place.repo}/{name}", get)
 
     for name in ("config.json", "adapter_config.json", *SOURCE_FILES):
         fetch(name)
@@ -227,94 +217,3 @@ def download(url: str) -> None:
                 index = files.require(files.join(url, entry))
                 for shard in sorted(set(checkpoint_safetensors.weight_map(index).values())):
                     fetch(shard)
-
-
-class _RangedReader(io.RawIOBase):
-    def __init__(self, place: _Place, size: int) -> None:
-        self._what = f"{place.repo}/{place.path}"
-        self._url = f"{_endpoint()}/{place.repo}/resolve/{place.commit}/{quote(place.path)}"
-        self._size, self._position = size, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
-
-    def readall(self) -> bytes:
-        rest = bytearray(max(self._size - self._position, 0))
-        self.readinto(rest)
-        return bytes(rest)
-
-    def readinto(self, buffer: Any) -> int:
-        view = memoryview(buffer).cast("B")[: max(self._size - self._position, 0)]
-        for start in range(0, len(view), files.REMOTE_CHUNK_BYTES):
-            part = view[start : start + files.REMOTE_CHUNK_BYTES]
-            _ask(self._what, functools.partial(self._fill, part))
-            self._position += len(part)
-        return len(view)
-
-    def _fill(self, view: memoryview) -> None:
-        utils = _library().utils
-        span = f"bytes={self._position}-{self._position + len(view) - 1}"
-        headers = utils.build_hf_headers(headers={"Range": span, "Accept-Encoding": "identity"})
-        with utils.get_session().stream(
-            "GET", self._url, headers=headers, follow_redirects=True, timeout=_TIMEOUT_SECONDS
-        ) as response:
-            utils.hf_raise_for_status(response)
-            skip = 0 if response.status_code == 206 else self._position  # A mirror may send all.
-            for chunk in response.iter_bytes():
-                wanted = memoryview(chunk)[skip : skip + len(view)]
-                view[: len(wanted)] = wanted
-                view, skip = view[len(wanted) :], max(skip - len(chunk), 0)
-                if not len(view) and response.status_code != 206:
-                    break
-        if len(view):
-            raise ConnectionError("the response ended early")
-
-
-def _read_only(url: str) -> InputError:
-    return InputError(f"can't write {url}: the hub is only read", "Use a local path or a bucket.")
-
-
-class HubBackend(Backend):
-    """A file's version is its commit, whether or not it is cached."""
-
-    def stat(self, url: str) -> FileInfo | None:
-        place = _Place.of(url)
-        if not place.path:
-            return None
-        cached = cached_path(url)
-        size = os.path.getsize(cached) if cached else _sizes(place).get(place.path)
-        return None if size is None else FileInfo(url, size, place.commit)
-
-    def list_files(self, url: str) -> dict[str, FileInfo]:
-        place = _Place.of(url)
-        prefix = f"{place.path.rstrip('/')}/".lstrip("/")
-        below = {
-            n[len(prefix) :]: size for n, size in _sizes(place).items() if n.startswith(prefix)
-        }
-        return {n: FileInfo(files.join(url, n), below[n], place.commit) for n in sorted(below)}
-
-    def open_read(self, url: str) -> io.RawIOBase:
-        if cached := cached_path(url):
-            return io.FileIO(cached)
-        if info := self.stat(url):
-            return _RangedReader(_Place.of(url), info.size)
-        raise FileNotFoundError(errno.ENOENT, "it isn't on the hub, or the hub can't be reached")
-
-    def create(self, url: str, *, durable: bool = True) -> AbstractContextManager[Writer]:
-        raise _read_only(url)
-
-    def remove(self, url: str) -> None:
-        raise _read_only(url)
-
-    def remove_tree(self, url: str) -> None:
-        raise _read_only(url)
-
-    def move(self, source: str, dest: str) -> None:
-        raise _read_only(dest)

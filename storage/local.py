@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+import errno
 import io
+import mmap
 import os
 import re
 import shutil
@@ -14,16 +16,34 @@ import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
+import numpy as np
+
+from hloflow.spec.dtypes import Array
 from hloflow.spec.sizes import MIB
 from hloflow.storage.backend import Backend, FileInfo, Writer
 
 _PARTIAL = re.compile(r"\.[0-9a-f]{32}\.partial")
 _WRITEBACK_BYTES = 16 * MIB
 _WORTH_A_THREAD_BYTES = 16 * MIB
-_ADVICE_BYTES = MIB // 4
-"""Linux reads at most one device request's worth for each piece of advice."""
-_SYNC_FILE_RANGE_WRITE = 2
-_LIBC = ctypes.CDLL(None) if sys.platform == "linux" else None
+_KEPT_BYTES = 128 * MIB
+_WAIT_FOR_WRITING, _START_WRITING = 1, 2
+_UNSUPPORTED = (errno.ENOSYS, errno.EINVAL, errno.ESPIPE, errno.EOPNOTSUPP, errno.EPERM)
+_LIBC = ctypes.CDLL(None, use_errno=True) if sys.platform == "linux" else None
+
+
+def _sync_range(descriptor: int, start: int, length: int, how: int) -> None:
+    span = ctypes.c_int64(start), ctypes.c_int64(length)
+    failed = _LIBC and _LIBC.sync_file_range(descriptor, *span, how)
+    # A failed write is reported once, so `fsync` wouldn't tell of it again.
+    if failed and (number := ctypes.get_errno()) not in _UNSUPPORTED:
+        raise OSError(number, os.strerror(number))
+
+
+def _give_back(descriptor: int, start: int = 0, length: int = 0) -> None:
+    """Free written pages, to be used again: fresh ones cost more than the copy. 0 is all."""
+    if _LIBC:
+        _sync_range(descriptor, start, length, _WAIT_FOR_WRITING)
+        os.posix_fadvise(descriptor, start, length, os.POSIX_FADV_DONTNEED)
 
 
 class _DiskWriter:
@@ -31,7 +51,7 @@ class _DiskWriter:
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
-        self._written = self._flushed = 0
+        self._written = self._flushed = self._dropped = 0
 
     def write(self, data: bytes | memoryview, /) -> None:
         rest = memoryview(data)
@@ -40,12 +60,18 @@ class _DiskWriter:
             rest = rest[os.write(self._descriptor, rest) :]
         if self._written - self._flushed >= _WRITEBACK_BYTES:
             self.start_writeback()
+            self._drop_behind()
 
     def start_writeback(self) -> None:
-        if _LIBC and self._written > self._flushed:
-            span = ctypes.c_int64(self._flushed), ctypes.c_int64(self._written - self._flushed)
-            _LIBC.sync_file_range(self._descriptor, *span, _SYNC_FILE_RANGE_WRITE)
+        if self._written > self._flushed:
+            length = self._written - self._flushed
+            _sync_range(self._descriptor, self._flushed, length, _START_WRITING)
             self._flushed = self._written
+
+    def _drop_behind(self) -> None:
+        if (length := self._written - _KEPT_BYTES - self._dropped) > 0:
+            _give_back(self._descriptor, self._dropped, length)
+            self._dropped += length
 
 
 def _sync_folder(path: str) -> None:
@@ -57,17 +83,34 @@ def _sync_folder(path: str) -> None:
         os.close(descriptor)
 
 
+def mapped(path: str, offset: int, length: int) -> Array:
+    """Bytes of a file as a read-only view: its pages are the page cache's, and cost no memory."""
+    lead = offset % mmap.ALLOCATIONGRANULARITY
+    with open(path, "rb") as file:
+        pages = mmap.mmap(file.fileno(), lead + length, offset=offset - lead, prot=mmap.PROT_READ)
+    return np.frombuffer(pages, np.uint8, offset=lead)
+
+
 def read_ahead(spans: Sequence[tuple[str, int, int]]) -> None:
-    """Ask, in the background, for each path's bytes from an offset and of a length."""
+    """Touch, in the background, each path's pages from an offset and for a length.
 
-    def ask() -> None:
-        for path, offset, length in spans:
-            with suppress(OSError), open(path, "rb", buffering=0) as file:
-                for start in range(offset, offset + length, _ADVICE_BYTES):
-                    os.posix_fadvise(file.fileno(), start, _ADVICE_BYTES, os.POSIX_FADV_WILLNEED)
+    `posix_fadvise` would fill small pages, and leave a virtual machine's own faults for later.
+    """
 
-    if _LIBC and sum(length for _, _, length in spans) >= _WORTH_A_THREAD_BYTES:
-        threading.Thread(target=ask, daemon=True).start()
+    def touch() -> None:
+        for span in spans:
+            with suppress(OSError, ValueError):
+                mapped(*span)[:: mmap.PAGESIZE].max()
+
+    if sum(length for _, _, length in spans) >= _WORTH_A_THREAD_BYTES:
+        threading.Thread(target=touch, daemon=True).start()
+
+
+def evict(path: str) -> None:
+    """Take a file that is safely on disk out of the page cache."""
+    if _LIBC:
+        with suppress(OSError), open(path, "rb", buffering=0) as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 class LocalBackend(Backend):
@@ -118,6 +161,10 @@ class LocalBackend(Backend):
         folders = {os.path.dirname(url) for url in urls}
         for folder in folders | set(map(os.path.dirname, folders)):
             _sync_folder(folder)
+
+    def release(self, url: str) -> None:
+        with open(url, "rb", buffering=0) as file:
+            _give_back(file.fileno())
 
     def remove(self, url: str) -> None:
         with suppress(FileNotFoundError):

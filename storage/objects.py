@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from hloflow.spec.errors import HloflowError, StorageError, TransientStorageError, missing_extra
 from hloflow.spec.sizes import MIB
-from hloflow.storage.backend import Backend, FileInfo, Writer
+from hloflow.storage.backend import Backend, FileInfo, RemoteReader, Writer
 
 T = TypeVar("T")
 
@@ -99,19 +99,10 @@ def _file_info(url: str, entry: dict[str, Any]) -> FileInfo:
     )
 
 
-class _RangeReader(io.RawIOBase):
+class _RangeReader(RemoteReader):
     def __init__(self, file: FileInfo) -> None:
-        self._file, self._position = file, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._file.size)[whence]
-        return self._position
+        super().__init__(file.size)
+        self._file = file
 
     def readall(self) -> bytes:
         return self._fetch(self._file.size)

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import json
-import mmap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
-
-import numpy as np
 
 from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Array
 from hloflow.spec.manifest import Weight
-from hloflow.storage import files
+from hloflow.storage import files, local
 from hloflow.storage.safetensors_format import encode_header
 from hloflow.storage.store import Region, Shard, Store, TensorStream, Written, create_hashed
 from hloflow.storage.tensors import LazyTensor, RawTensor
@@ -72,18 +69,14 @@ class SafetensorsStore(Store):
         tensor = self._tensor(bundle, weight)
         if region:
             tensor = tensor.rows(region[0].start, region[0].stop)
-        local = tensor.nbytes and not files.is_remote(tensor.file.url)
-        rows = _mapped(tensor) if local else tensor.read()
+        mappable = tensor.nbytes and not files.is_remote(tensor.file.url)
+        rows = _mapped(tensor) if mappable else tensor.read()
         if all(len(span) == size for span, size in zip(region, rows.shape, strict=True)):
             return rows
         return rows[(slice(None), *(slice(span.start, span.stop) for span in region[1:]))]
 
 
 def _mapped(tensor: RawTensor) -> Array:
-    """A read-only view of the file: its pages are the page cache's, and cost us no memory."""
-    lead = tensor.offset % mmap.ALLOCATIONGRANULARITY
-    with files.explained("read", tensor.file.url), open(tensor.file.url, "rb") as file:
-        pages = mmap.mmap(
-            file.fileno(), lead + tensor.nbytes, offset=tensor.offset - lead, prot=mmap.PROT_READ
-        )
-    return np.frombuffer(pages, dtypes.named(tensor.dtype).numpy, offset=lead).reshape(tensor.shape)
+    with files.explained("read", tensor.file.url):
+        raw = local.mapped(tensor.file.url, tensor.offset, tensor.nbytes)
+    return raw.view(dtypes.named(tensor.dtype).numpy).reshape(tensor.shape)

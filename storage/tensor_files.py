@@ -49,7 +49,7 @@ def _widened(array: Array) -> Array:
     dtype = dtypes.named(array.dtype.name)
     if hasattr(np, dtype.name):
         return array
-    return array.astype("float32" if dtype.kind == "float" else f"{dtype.kind}8")
+    return array.astype(dtype.roomier)
 
 
 def encode_arrays(arrays: Mapping[str, Array], suffix: str) -> bytes:

@@ -9,6 +9,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from typing import Self
 
 import numpy as np
 
@@ -141,10 +142,20 @@ class AbsentTensor(LazyTensor):
 
 
 @dataclass(frozen=True)
-class CastTensor(LazyTensor):
-    """Another tensor, rounded to the nearest value of a floating-point type."""
+class Elementwise(LazyTensor):
+    """Each element is made from the same one of another tensor."""
 
     source: LazyTensor
+
+    def rows(self, start: int, stop: int) -> Self:
+        source = self.source.rows(start, stop)
+        return replace(self, shape=source.shape, source=source)
+
+
+@dataclass(frozen=True)
+class CastTensor(Elementwise):
+    """Another tensor, rounded to the nearest value of a floating-point type."""
+
     name: str
 
     def chunks(self) -> Iterator[memoryview]:
@@ -174,10 +185,6 @@ class CastTensor(LazyTensor):
                 f"{self.name} holds {float(lost[0]):g}, which overflows {self.dtype}",
                 "Choose a --dtype with more range (bf16 has that of f32), or leave it out.",
             )
-
-    def rows(self, start: int, stop: int) -> CastTensor:
-        source = self.source.rows(start, stop)
-        return replace(self, shape=source.shape, source=source)
 
 
 def cast(tensor: LazyTensor, dtype: str | None, name: str) -> LazyTensor:

@@ -10,6 +10,7 @@ import itertools
 import json
 import math
 import re
+from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
@@ -31,6 +32,7 @@ CHUNK_BYTES = 32 * MIB
 
 _UNSAFE = re.compile(r"[\x00-\x1f\\/%:*?\"<>|]|^\.+$|^__|^zarr\.json$")
 _PENDING_FILES = 3
+_KEPT_BYTES = 128 * MIB
 
 
 def chunk_shape(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
@@ -136,7 +138,9 @@ class _Files:
 
     def __init__(self, root: str, closer: ThreadPoolExecutor) -> None:
         self._root, self._closer = root, closer
-        self._closing: list[Future[None]] = []
+        self._closing: deque[tuple[str, Future[None]]] = deque()
+        self._cached: deque[str] = deque()
+        self._cached_bytes = 0
         self.records: dict[str, FileRecord] = {}
 
     def write(self, path: str, pieces: Iterable[bytes | memoryview]) -> None:
@@ -145,12 +149,23 @@ class _Files:
             for piece in pieces:
                 writer.write(piece)
             self.records[path] = writer.record
-            self._closing.append(self._closer.submit(stack.pop_all().close))
+            self._closing.append((path, self._closer.submit(stack.pop_all().close)))
         self.wait(_PENDING_FILES)
 
     def wait(self, leaving: int = 0) -> None:
         while len(self._closing) > leaving:
-            self._closing.pop(0).result()
+            path, closing = self._closing.popleft()
+            closing.result()
+            self._release_before(path)
+
+    def _release_before(self, newest: str) -> None:
+        """Only the latest files stay in memory, as only the end of one long file does."""
+        self._cached.append(newest)
+        self._cached_bytes += self.records[newest].size
+        while self._cached_bytes > _KEPT_BYTES:
+            oldest = self._cached.popleft()
+            self._cached_bytes -= self.records[oldest].size
+            files.release(files.join(self._root, oldest))
 
 
 class ZarrStore(Store):

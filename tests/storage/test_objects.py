@@ -52,7 +52,7 @@ def test_lasting_outage_and_missing_bucket_are_clear_errors(s3, monkeypatch):
         files.read_bytes(f"{s3.url}/f")
 
 
-@pytest.mark.parametrize("store", ["safetensors", "zarr"])
+@pytest.mark.parametrize("store", ["safetensors", pytest.param("zarr", marks=pytest.mark.slow)])
 def test_source_dest_and_cache_in_s3_give_the_local_bundle(store, s3, llama, tmp_path, monkeypatch):
     convert_directly(llama, tmp_path / "local", seq_len=16, store=store)
     monkeypatch.setenv("HLOFLOW_CACHE_DIR", f"{s3.url}/cache")

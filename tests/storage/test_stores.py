@@ -164,3 +164,15 @@ def test_cast_that_overflows_names_the_tensor(source):
     values = InlineTensor.of(np.array([1, -70000]).astype(dtypes.named(source).numpy))
     with pytest.raises(InputError, match=r"layer\.w holds -70\d+, which overflows float16"):
         cast(values, "float16", "layer.w").read()
+
+
+def test_zarr_releases_all_but_its_latest_chunks_and_they_stay_whole(tmp_path, monkeypatch):
+    released, release = [], files.release
+    monkeypatch.setattr(zarr_store, "CHUNK_BYTES", 4096)
+    monkeypatch.setattr(zarr_store, "_KEPT_BYTES", 3 * 4096)
+    monkeypatch.setattr(files, "release", lambda url: released.append(url) or release(url))
+    array = np.arange(8192, dtype="float32")
+    bundle = stored(tmp_path, "zarr", {"w": array})
+    assert released == [f"{tmp_path}/{zarr_store.ROOT}/w/c.{index}" for index in range(6)]
+    read = zarr_store.ZarrStore().read(bundle, bundle.manifest.weights["w"], [range(8192)])
+    np.testing.assert_array_equal(read, array)

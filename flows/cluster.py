@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import importlib
 import logging
 import os
 import signal
@@ -24,7 +25,7 @@ from hloflow.spec import credentials
 from hloflow.spec.errors import InputError
 from hloflow.spec.options import Options
 from hloflow.tasks.child import VERBOSE_VARIABLE
-from hloflow.tasks.memory import local_workers, total_bytes
+from hloflow.tasks.memory import local_workers, total_bytes, uncollected
 from hloflow.tasks.plan.projection import WORKER_BYTES
 from hloflow.tasks.validate.devices import devices_here
 
@@ -37,11 +38,16 @@ PROCESSES = "hloflow-processes"
 _running: ContextVar[Any] = ContextVar("cluster", default=None)
 
 _STEPS = "hloflow.flows.steps"
+_LOG_LEVEL = "DASK_LOGGING__DISTRIBUTED"
 _DASHBOARD_ROUTES = ["distributed.http.statics", "distributed.http.scheduler.info"]
 
 _LOCAL_CONFIG = {
     "distributed.worker.profile.enabled": False,
     "distributed.admin.tick.limit": "1h",
+    # At their defaults these timers take a tenth of two cores.
+    "distributed.admin.tick.interval": "1s",
+    "distributed.admin.system-monitor.interval": "5s",
+    "distributed.scheduler.active-memory-manager.start": False,
     "distributed.scheduler.http.routes": [],
     "distributed.worker.http.routes": [],
 }
@@ -63,13 +69,17 @@ class Resources(distributed.WorkerPlugin):  # type: ignore[misc]
         await asyncio.to_thread(__import__, _STEPS)
         while worker.status.name in ("init", "starting"):
             await asyncio.sleep(0.02)
-        limit = self._memory_limit or worker.memory_manager.memory_limit or total_bytes()
+        limit = self._memory_limit or own_memory(worker)
         amounts = {MEMORY: limit - WORKER_BYTES, PROCESSES: max(worker.state.nthreads // 2, 1)}
         await worker.set_resources(**amounts)
         # The scheduler looks again at tasks that no worker could take only when one resumes.
         if worker.status is distributed.Status.running:
             worker.status = distributed.Status.paused
             worker.status = distributed.Status.running
+
+
+def own_memory(dask_worker: Any) -> int:
+    return int(dask_worker.memory_manager.memory_limit or total_bytes())
 
 
 async def advertise_devices(targets: Sequence[Target], dask_worker: Any) -> dict[str, int]:
@@ -125,9 +135,11 @@ def _local(options: Options, dashboard: bool) -> Iterator[Any]:
     dashboard = dashboard and find_spec("bokeh") is not None
     pages = {"distributed.scheduler.http.routes": _DASHBOARD_ROUTES} if dashboard else {}
     # Dask's own would limit each worker, and so its children, to one thread for linear algebra.
-    seed = {name: os.environ[name] for name in ("PYTHONHASHSEED",) if name in os.environ}
+    given = {name: os.environ[name] for name in ("PYTHONHASHSEED",) if name in os.environ}
+    quieted = not verbose and _LOG_LEVEL not in os.environ
+    given |= {_LOG_LEVEL: "critical"} if quieted else {}
     with (
-        dask.config.set({**_LOCAL_CONFIG, **pages, "distributed.nanny.pre-spawn-environ": seed}),
+        dask.config.set({**_LOCAL_CONFIG, **pages, "distributed.nanny.pre-spawn-environ": given}),
         tempfile.TemporaryDirectory(prefix="hloflow-dask-") as folder,
         distributed.LocalCluster(
             n_workers=local_workers(options)[0],
@@ -141,13 +153,20 @@ def _local(options: Options, dashboard: bool) -> Iterator[Any]:
             silence_logs=logging.INFO if verbose else logging.CRITICAL,
         ) as cluster,
     ):
+        if quieted:  # Dask leaves it set, and dask-jobqueue waits for a line of its workers' logs.
+            os.environ.pop(_LOG_LEVEL, None)
         yield cluster
 
 
 def dask_setup(worker: Any) -> None:
     """Runs in each local worker as it starts."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The driver stops us, in order.
-    worker.loop.run_in_executor(None, __import__, _STEPS)
+    worker.loop.run_in_executor(None, _import_steps)
+
+
+def _import_steps() -> None:
+    with uncollected():
+        importlib.import_module(_STEPS)
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from hloflow.spec.options import Options
 from hloflow.spec.report import Summary
@@ -14,6 +14,7 @@ from hloflow.tasks.batch import expand, folder_of, read_job_file, settle
 from hloflow.tasks.batch.outcomes import Outcome, require_success
 from hloflow.tasks.child import VERBOSE_VARIABLE
 from hloflow.tasks.job import Job
+from hloflow.tasks.memory import uncollected
 from hloflow.tasks.publish.freshness import done_by_fingerprint
 
 
@@ -45,21 +46,20 @@ def run_batch(jobs: str, overrides: Options) -> list[Outcome]:
 
 @contextmanager
 def _services(options: Options) -> Iterator[None]:
-    if not os.environ.get(VERBOSE_VARIABLE):
+    if not (verbose := os.environ.get(VERBOSE_VARIABLE)):
         os.environ["PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL"] = "CRITICAL"
         os.environ["PREFECT_LOGGING_INTERNAL_LEVEL"] = "CRITICAL"
-        os.environ["DASK_LOGGING__DISTRIBUTED"] = "critical"
-        logging.getLogger("distributed").setLevel(logging.CRITICAL)
-
     from hloflow.flows.server import prefect_server
 
-    with prefect_server() as server:
-        from hloflow.flows.cluster import scheduler
+    with ExitStack() as running:
+        with uncollected():
+            server = running.enter_context(prefect_server())
+            from hloflow.flows.cluster import scheduler
 
-        if options.cluster_class:  # Its workers' logs are the user's, and it may read them itself.
-            os.environ.pop("DASK_LOGGING__DISTRIBUTED", None)
-        with scheduler(options, dashboard=server.process is None):
+            if not verbose:
+                logging.getLogger("distributed").setLevel(logging.CRITICAL)
+            running.enter_context(scheduler(options, dashboard=server.process is None))
             import hloflow.flows.conversion  # noqa: F401  (slow, so done while the server starts)
 
-            server.wait()
-            yield
+        server.wait()
+        yield

@@ -15,7 +15,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -39,7 +39,9 @@ class Server:
         deadline = time.monotonic() + _START_SECONDS
         while self.process and self.process.poll() is None and time.monotonic() < deadline:
             try:
-                httpx.get(f"{self.url}/health", timeout=2, trust_env=False).raise_for_status()
+                # It is plain HTTP, so no certificates need loading.
+                plain = httpx.get(f"{self.url}/health", timeout=2, trust_env=False, verify=False)
+                plain.raise_for_status()
                 return
             except httpx.HTTPError:
                 time.sleep(0.1)
@@ -92,30 +94,38 @@ def temporary_server() -> Iterator[Server]:
         "PREFECT_API_DATABASE_MIGRATE_ON_START": "false",
         "DO_NOT_TRACK": "1",
     }
-    output = 2 if os.environ.get(VERBOSE_VARIABLE) else subprocess.DEVNULL
-    # We bind the port, so that no other process can take it while the server starts.
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        url = f"http://127.0.0.1:{listener.getsockname()[1]}/api"
-        process = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__, str(listener.fileno())],
-            stdin=subprocess.PIPE,
-            stdout=output,
-            stderr=output,
-            pass_fds=[listener.fileno()],
-            env=environment,
-            cwd=home,
-            start_new_session=True,  # After Ctrl-C the flow still has its state to report.
-        )
-    bypass = ",".join(
-        filter(None, [os.environ.get("no_proxy", os.environ.get("NO_PROXY")), "127.0.0.1"])
-    )
-    os.environ["no_proxy"] = bypass
+        url = f"{origin_of(listener)}/api"
+        process = start_process(__name__, listener, environment, home)
     try:
         yield Server(url, process)
     finally:
         process.kill()
         process.communicate()
         shutil.rmtree(home, ignore_errors=True)
+
+
+def origin_of(listener: socket.socket) -> str:
+    return f"http://127.0.0.1:{listener.getsockname()[1]}"
+
+
+def start_process(
+    module: str, listener: socket.socket, environment: Mapping[str, str], folder: str | None = None
+) -> subprocess.Popen[bytes]:
+    """Run a module that serves on our socket, which no other process can take while it starts."""
+    proxied = os.environ.get("no_proxy", os.environ.get("NO_PROXY"))
+    os.environ["no_proxy"] = ",".join(filter(None, [proxied, "127.0.0.1"]))
+    output = 2 if os.environ.get(VERBOSE_VARIABLE) else subprocess.DEVNULL
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", module, str(listener.fileno())],
+        stdin=subprocess.PIPE,
+        stdout=output,
+        stderr=output,
+        pass_fds=[listener.fileno()],
+        env=environment,
+        cwd=folder,
+        start_new_session=True,  # After Ctrl-C there are states to report and schedules to pause.
+    )
 
 
 def _serve(descriptor: int) -> None:

@@ -13,9 +13,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from hloflow.flows.server import Server
+from hloflow.flows.server import Server, origin_of, start_process
 from hloflow.spec.errors import InputError
-from hloflow.tasks.child import VERBOSE_VARIABLE
 
 _STOP_SECONDS = 10
 
@@ -29,7 +28,7 @@ def ui_server(port: int) -> Iterator[Server]:
             f"can't listen on 127.0.0.1:{port}: {os.strerror(error.errno or 0)}",
             "Choose another --port, or set PREFECT_API_URL to use a server that is running.",
         ) from None
-    origin = f"http://127.0.0.1:{listener.getsockname()[1]}"
+    origin = origin_of(listener)
     usual = {
         # Prefect's default lets any web page that the user has open start runs.
         "PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS": origin,
@@ -37,19 +36,8 @@ def ui_server(port: int) -> Iterator[Server]:
         "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
         "PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS": "20",
     }
-    output = 2 if os.environ.get(VERBOSE_VARIABLE) else subprocess.DEVNULL
     with listener:
-        process = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__, str(listener.fileno())],
-            stdin=subprocess.PIPE,
-            stdout=output,
-            stderr=output,
-            pass_fds=[listener.fileno()],
-            env={**usual, **os.environ},
-            start_new_session=True,  # After Ctrl-C there are still schedules to pause.
-        )
-    proxied = os.environ.get("no_proxy", os.environ.get("NO_PROXY"))
-    os.environ["no_proxy"] = ",".join(filter(None, [proxied, "127.0.0.1"]))
+        process = start_process(__name__, listener, {**usual, **os.environ})
     try:
         yield Server(f"{origin}/api", process)
     finally:

@@ -17,10 +17,9 @@ from hloflow.flows.declaring import Location, flow, scrub_stored_parameters
 from hloflow.flows.exporting import export
 from hloflow.spec.errors import InputError
 from hloflow.spec.options import Options
-from hloflow.tasks import progress
+from hloflow.tasks import markdown, progress
 from hloflow.tasks.batch import Entry, expand, folder_of, read_job_file, settle
 from hloflow.tasks.batch.outcomes import Outcome, require_success
-from hloflow.tasks.publish import markdown
 
 T = TypeVar("T")
 

@@ -19,7 +19,6 @@ from hloflow.spec.errors import InputError
 from hloflow.spec.options import Options
 from hloflow.tasks import progress
 from hloflow.tasks.memory import local_workers
-from hloflow.tasks.plan.projection import WORKER_BYTES
 
 _WAIT_FOR_WORKERS_SECONDS = 120
 _WAIT_FOR_QUEUED_WORKERS_SECONDS = 3600
@@ -30,13 +29,14 @@ _connected: ContextVar[Workers | None] = ContextVar("workers", default=None)
 @contextmanager
 def connect(options: Options) -> Iterator[Workers]:
     """Workers for the current flow run. Their progress goes to the current listener."""
+    more_jobs = _connected.get() is not None or not options.local_cluster
     with _connection(options) as shared:
         run, listener = f"hloflow-{uuid.uuid4().hex}", progress.current_listener()
         shared.client.subscribe_topic(run, lambda event: listener(progress.Progress(*event[1])))
         if showing.watched() and (link := cluster.dashboard_link(shared.client)):
             showing.dashboard(link)
         limit = min(shared.memory_limit, options.memory_limit or shared.memory_limit)
-        yield replace(shared, run=run, memory_limit=limit)
+        yield replace(shared, run=run, memory_limit=limit, more_jobs=more_jobs)
 
 
 @contextmanager
@@ -89,10 +89,7 @@ def _with_a_worker(runner: Any, address: str, options: Options) -> Any:
 
 
 def _largest_limit(client: Any) -> int:
-    while True:
-        workers = client.scheduler_info(n_workers=-1)["workers"].values()
-        if limits := [
-            w["resources"][cluster.MEMORY] for w in workers if cluster.MEMORY in w["resources"]
-        ]:
-            return int(max(limits)) + WORKER_BYTES
-        time.sleep(0.05)
+    """Asked of the workers: what they advertise may still be an earlier job's --memory-limit."""
+    while not (limits := client.run(cluster.own_memory, on_error="ignore").values()):
+        time.sleep(0.05)  # The only worker is restarting.
+    return int(max(limits))

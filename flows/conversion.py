@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any, NamedTuple
+
 from hloflow.flows import showing, steps
 from hloflow.flows.connection import connect
 from hloflow.flows.declaring import Location, flow, scrub_stored_parameters
@@ -10,11 +12,11 @@ from hloflow.spec.options import Options
 from hloflow.spec.report import Summary
 from hloflow.storage import files
 from hloflow.storage.bundle import Bundle, is_bundle
-from hloflow.tasks import progress
+from hloflow.tasks import markdown, progress
 from hloflow.tasks.job import Job
 from hloflow.tasks.plan import announce
 from hloflow.tasks.plan.plan import Plan
-from hloflow.tasks.publish import assemble, markdown, publish, summarise
+from hloflow.tasks.publish import assemble, publish, summarise
 from hloflow.tasks.publish.freshness import done_by_fingerprint
 from hloflow.tasks.publish.provenance import source_groups
 from hloflow.tasks.validate.devices import accelerators, choose_devices, with_devices
@@ -43,19 +45,35 @@ def convert(source: Location, dest: Location, options: Options = Options()) -> S
         connect(job.options) as workers,
     ):
         workers.require_reach(job.locations, dest)
-        model = workers.call(steps.read, job.source, job)
-        plan = workers.call(steps.make_plan, job.source, model, job)
+        # Reading takes one core, so another worker uses that time to import XLA.
+        source_side = workers.anchor()
+        reading = workers.submit(steps.read, job.source, job, beside=source_side)
+        anchors = _Anchors(source_side, workers.anchor("hloflow.runtime.xla"))
+        model = workers.result(reading)
+        plan = workers.call(steps.make_plan, job.source, model, job, beside=anchors.source)
         if is_bundle(dest):
             done = workers.call(steps.compare_with_dest, dest, plan, dest)
         if done:
             return done
         showing.artifact("plan", dest, markdown.of_plan, plan)
         plan.projection.require_memory(workers.memory_limit)
-        return _build(plan, dest, workers, fingerprint, timeline)
+        return _build(plan, dest, workers, anchors, fingerprint, timeline)
+
+
+class _Anchors(NamedTuple):
+    """The workers whose children have imported the source's framework, and XLA alone."""
+
+    source: Any
+    xla: Any
 
 
 def _build(
-    plan: Plan, dest: str, workers: Workers, fingerprint: str, timeline: progress.Timeline
+    plan: Plan,
+    dest: str,
+    workers: Workers,
+    anchors: _Anchors,
+    fingerprint: str,
+    timeline: progress.Timeline,
 ) -> Summary:
     job, memory = plan.job, plan.projection.task_bytes
     offered = workers.devices(accelerators(job.options))
@@ -71,6 +89,8 @@ def _build(
                 workspace,
                 memory=memory.get("reference", 0),
                 priority=2,
+                beside=anchors.source,
+                keep_framework=False,
             )
             for _ in range(not job.options.no_validate)
         ]
@@ -108,7 +128,13 @@ def _build(
         validated = None
         if answers:
             validated = workers.call(
-                steps.validate_draft, dest, draft, *answers, workspace, memory=memory["validate"]
+                steps.validate_draft,
+                dest,
+                draft,
+                *answers,
+                workspace,
+                memory=memory["validate"],
+                beside=anchors.xla,
             )
             validated = _on_devices(plan, draft, validated, workers, devices)
             showing.artifact("validation", dest, markdown.of_report, validated.report)

@@ -79,6 +79,8 @@ class Workers:
     """Whether we started them on this machine."""
     tracked: bool
     """Whether they reach the Prefect server, so that each task is a run there."""
+    more_jobs: bool = True
+    """Whether other jobs may follow, and find a use for the frameworks that this one imported."""
     # The runs of a batch share these two.
     halted: threading.Event = field(default_factory=threading.Event)
     futures: weakref.WeakValueDictionary[str, Any] = field(
@@ -94,10 +96,14 @@ class Workers:
         in_child: bool = True,
         priority: int = 0,
         devices: Mapping[str, int] | None = None,
+        beside: Any = None,
+        keep_framework: bool = True,
     ) -> Any:
+        """A task `beside` an anchor goes to the anchor's worker, if that has its resources."""
         if self.halted.is_set():
             raise StoppedError
-        call = Call(self.run, short(label), arguments, idle_child_bytes(self.memory_limit))
+        idle_bytes = idle_child_bytes(self.memory_limit, framework=keep_framework or self.more_jobs)
+        call = Call(self.run, short(label), arguments, idle_bytes)
         processes = {cluster.PROCESSES: 1} if in_child else {}
         how = {
             "key": f"{task.name}-{uuid.uuid4().hex}",
@@ -105,10 +111,21 @@ class Workers:
             "priority": priority,
         }
         if self.tracked:
-            future = self.client.submit(task, parameters={"call": call}, return_type="state", **how)
+            prefect = {"parameters": {"call": call}, "wait_for": [beside], "return_type": "state"}
+            future = self.client.submit(task, **prefect, **how)
         else:
-            future = self.client.submit(_untracked, task, call, **how)
+            future = self.client.submit(_untracked, task, call, beside, **how)
         self.futures[future.key] = future
+        return future
+
+    def anchor(self, *modules: str) -> Any:
+        """A mark on the least busy worker, whose child imports these modules meanwhile.
+
+        Tasks beside it share what that child has imported, which takes seconds to repeat.
+        """
+        key, resources = f"anchor-{uuid.uuid4().hex}", {cluster.PROCESSES: 1}
+        future = self.client.submit(child.preload, modules, key=key, resources=resources)
+        self.futures[key] = future
         return future
 
     def require_reach(self, sources: Sequence[str], dest: str | None) -> None:
@@ -155,11 +172,14 @@ class Workers:
             raise
         return [[results[future.key] for future in group] for group in groups]
 
-    def call(self, task: Task[[Call], Any], label: str, *arguments: Any, memory: int = 0) -> Any:
-        return self.gather([self.submit(task, label, *arguments, memory=memory)])[0][0]
+    def call(self, task: Task[[Call], Any], label: str, *arguments: Any, **how: Any) -> Any:
+        return self.result(self.submit(task, label, *arguments, **how))
+
+    def result(self, future: Any) -> Any:
+        return self.gather([future])[0][0]
 
 
-def _untracked(task: Task[[Call], Any], call: Call) -> Any:
+def _untracked(task: Task[[Call], Any], call: Call, anchor: None) -> Any:
     """The task's function with its retries, on a worker that can't reach the Prefect server."""
     for delay in RETRY_SECONDS:
         try:

@@ -31,8 +31,8 @@ from hloflow.spec.credentials import redact
 from hloflow.spec.errors import InputError, did_you_mean
 from hloflow.spec.job_file import Schedule
 from hloflow.spec.options import Options
-from hloflow.storage import files
-from hloflow.tasks.batch import expand, folder_of, globs, read_job_file
+from hloflow.storage import files, globs
+from hloflow.tasks.batch import expand, folder_of, read_job_file
 
 _POLL_SECONDS = 3
 _ONE_AT_A_TIME = ConcurrencyLimitConfig(

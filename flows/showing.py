@@ -17,8 +17,7 @@ from prefect.settings import get_current_settings
 from hloflow.flows.declaring import short
 from hloflow.spec.errors import IntegrityError, ValidationError
 from hloflow.spec.report import Report
-from hloflow.tasks import progress
-from hloflow.tasks.publish import markdown
+from hloflow.tasks import markdown, progress
 
 VALIDATION_FAILED = "hloflow.validation.failed"
 

@@ -10,7 +10,7 @@ from hloflow.spec.errors import HloflowError
 from hloflow.spec.options import Options
 from hloflow.spec.report import Report
 from hloflow.storage import files
-from hloflow.tasks.publish import markdown
+from hloflow.tasks import markdown
 from hloflow.tasks.validate.devices import accelerators, choose_devices
 from hloflow.tasks.validate.published import find_bundles
 
@@ -47,7 +47,7 @@ def validate(
                     checking = workers.submit(
                         steps.validate_published, url, url, source, target, given, devices=devices
                     )
-                    reports += workers.gather([checking])[0]
+                    reports.append(workers.result(checking))
                 showing.artifact("validation", url, markdown.of_report, reports[-1])
             except HloflowError as failure:  # One bad bundle mustn't hide the state of the rest.
                 failures.append(failure)

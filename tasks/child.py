@@ -9,6 +9,7 @@ from __future__ import annotations
 import atexit
 import ctypes
 import gc
+import importlib
 import os
 import signal
 import subprocess
@@ -17,13 +18,14 @@ import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, TypeVar
 
 from hloflow.spec.errors import DoesNotFitError, HloflowError, InputError
 from hloflow.tasks import progress
-from hloflow.tasks.memory import anonymous_bytes
+from hloflow.tasks.memory import anonymous_bytes, uncollected
 
 T = TypeVar("T")
 
@@ -119,6 +121,19 @@ def call(
         raise payload
     result: T = payload
     return result
+
+
+def preload(modules: Sequence[str]) -> None:
+    """Have a child import these ahead of need. What goes wrong is left for that need to report."""
+    if modules:
+        with suppress(HloflowError, ChildFailure):
+            call(_import, modules, doing="starting")
+
+
+def _import(modules: Sequence[str]) -> None:
+    with uncollected():
+        for name in modules:
+            importlib.import_module(name)
 
 
 def _take() -> _Child:

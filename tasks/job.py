@@ -11,8 +11,9 @@ from hloflow.runtime.targets import NO_TARGET, find_targets, installed_version, 
 from hloflow.spec import digests
 from hloflow.spec.errors import InputError
 from hloflow.spec.manifest import Manifest
-from hloflow.spec.options import PATH_OPTIONS, PROGRAM_OPTIONS, RUN_OPTIONS, Options
+from hloflow.spec.options import PATH_OPTIONS, PROGRAM_OPTIONS, RUN_OPTIONS, Options, flag_of
 from hloflow.storage import files
+from hloflow.storage.backend import FileInfo
 from hloflow.storage.bundle import Bundle, is_bundle
 from hloflow.storage.cache import Cache, default_root
 from hloflow.tasks import factory
@@ -74,14 +75,18 @@ class Job:
 
     def fingerprint(self, dest: str) -> str:
         """A digest of the source files' sizes and versions. It reads none of them."""
-        seen = []
-        for url in filter(None, (self.source, self.options.checkpoint, self.options.mapping)):
-            file = files.stat(url)
-            for path, info in ({"": file} if file else files.list_files(url)).items():
-                ours = url != dest and info.url.startswith((f"{dest}/", f"{dest}.failed-"))
-                if not ours and not path.startswith("."):
-                    seen.append((path, info.size, info.version))
-        return digests.digest_of(seen)
+        places = filter(None, (self.source, self.options.checkpoint, self.options.mapping))
+        listed = (item for url in places for item in source_files(url, dest).items())
+        return digests.digest_of([(path, file.size, file.version) for path, file in listed])
+
+
+def source_files(url: str, dest: str) -> dict[str, FileInfo]:
+    """A file, or a folder's files but for hidden ones and those that the job itself writes."""
+    if file := files.stat(url):
+        return {"": file}
+    ours = () if url == dest else (f"{dest}/", f"{dest}.failed-")
+    listed = files.list_files(url).items()
+    return {p: file for p, file in listed if not (p.startswith(".") or file.url.startswith(ours))}
 
 
 def recorded_options(manifest: Manifest) -> Options:
@@ -105,7 +110,7 @@ def _inherit(options: Options, source: Bundle) -> Options:
         kept = (getattr(made_with, name), Options.model_fields[name].default)
         if asked.pop(name, kept[0]) not in kept:
             raise InputError(
-                f"--{name.replace('_', '-')} can't change in a bundle, whose programs are fixed",
+                f"{flag_of(name)} can't change in a bundle, whose programs are fixed",
                 "Convert the source that it was made from.",
             )
     if asked.get("target") != [NO_TARGET]:

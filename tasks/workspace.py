@@ -44,6 +44,7 @@ class Workspace:
     root: str
     """Where the bundle's files are written."""
     token: str
+    weight_bytes: int
 
     def state(self, *parts: str) -> str:
         return files.join(self.dest, STATE, *parts)
@@ -75,8 +76,6 @@ class Workspace:
 
 def existing_bundle(dest: str) -> Bundle | IntegrityError | None:
     """The bundle at DEST, or why it can't be opened; None if DEST is free. Else it is refused."""
-    if files.scheme(dest) == "hf":
-        raise InputError("DEST can't be on the hub", "Use a local path, s3://, gs:// or az://.")
     if files.stat(dest):
         raise InputError(f"{dest} is a file", "DEST is a folder: choose a new or empty one.")
     if is_bundle(dest):
@@ -106,7 +105,7 @@ def claim(dest: str, plan: Plan) -> Iterator[Workspace]:
             replacing = is_bundle(dest)
             resumed = bool(files.list_files(files.join(dest, STATE, "receipts")))
             root = files.join(dest, STATE, "next") if replacing else dest
-            workspace = Workspace(dest, root, uuid.uuid4().hex)
+            workspace = Workspace(dest, root, uuid.uuid4().hex, plan.weight_bytes)
             try:
                 if replacing and not plan.job.options.overwrite:
                     raise InputError(f"another job has just published {dest}", "Run this again.")

@@ -12,8 +12,7 @@ from hloflow.spec import credentials
 from hloflow.spec.errors import HloflowError, InputError
 from hloflow.spec.job_file import PLACEHOLDER, ExportTable, JobFile, JobTable, parse_job_file
 from hloflow.spec.options import PATH_OPTIONS, Options
-from hloflow.storage import files
-from hloflow.tasks.batch import globs
+from hloflow.storage import files, globs
 from hloflow.tasks.batch.outcomes import Outcome
 from hloflow.tasks.batch.readiness import unfinished
 from hloflow.tasks.export import is_exported, require_suffix
@@ -131,7 +130,8 @@ def settle(entry: Entry) -> Outcome | None:
         cause = unfinished(entry.source, needs_weights=not weights, needs_config=entry.from_glob)
         if cause := cause or (weights and unfinished(weights, needs_config=False)):
             return entry.outcome("waiting", cause)
-        done = done_by_fingerprint(Job.prepare(entry.source, entry.options), entry.dest, quick=True)
+        job, dest = Job.prepare(entry.source, entry.options), files.destination(entry.dest)
+        done = done_by_fingerprint(job, dest, quick=True)
         if done and all(is_exported(entry.dest, e.dest, e.options) for e in entry.exports):
             return entry.outcome("skipped", "up to date")
     except HloflowError as error:

@@ -5,19 +5,19 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from hloflow.runtime.chain_check import stored_cases
+from hloflow.runtime.chain_check import measure_end_to_end, stored_cases
 from hloflow.runtime.compare import Rule, as_rows, rule_for
 from hloflow.runtime.effects import Recorder
 from hloflow.runtime.reference_values import ReferenceValues
 from hloflow.runtime.runner import LoadedBundle
 from hloflow.spec import dtypes
-from hloflow.spec.dtypes import Array, Arrays
+from hloflow.spec.dtypes import Arrays
 from hloflow.spec.errors import InputError, ValidationError, some
 from hloflow.spec.options import Options
 from hloflow.spec.report import Measure
 from hloflow.storage.tensors import LazyTensor
 from hloflow.tasks.export.subject import Subject
-from hloflow.tasks.plan.programs import survey
+from hloflow.tasks.read.survey import survey
 from hloflow.tasks.validate.cases import make_cases
 
 
@@ -45,8 +45,7 @@ def expected_of(subject: Subject) -> Expected:
         ]
         origin = f"the bundle's reference values ({some(case.name for case in cases)})"
         return Expected(cases, rule_for(validation), origin)
-    rule = replace(rule_for(validation), precision=survey({}, subject.programs()).precision)
-    cases = []
+    rule, cases = _rule_of_programs(subject), []
     try:
         loaded = _load(subject, Recorder())
         for drawn in make_cases({subject.name: subject.function}, Options()):
@@ -63,6 +62,11 @@ def expected_of(subject: Subject) -> Expected:
     return Expected(cases, rule, "the bundle's own on XLA, as it has no reference values")
 
 
+def _rule_of_programs(subject: Subject) -> Rule:
+    precision = survey({}, subject.programs()).precision
+    return replace(rule_for(subject.bundle.manifest.validation), precision=precision)
+
+
 def _load(subject: Subject, host: Recorder) -> LoadedBundle:
     return LoadedBundle(subject.bundle, target="cpu", executables=False, resident=False, host=host)
 
@@ -74,31 +78,21 @@ def judge(subject: Subject, expected: Expected, ran: Sequence[Arrays], *, in_f32
         values = case.values
         for spec in subject.outputs:
             name, array = spec.name, outputs.get(spec.name)
-            truth, native = values.truth.get(name), values.native.get(name)
             if array is None or array.shape != spec.shape:
                 raise _failure(name, f"is missing, or isn't of the shape {list(spec.shape)}")
-            if truth is None and native is None:
+            if name not in values.truth and name not in values.native:
                 raise _failure(name, "has no reference values in the bundle")
-            ours = values.pick(name, array)
-            if in_f32 and truth is not None:
-                measures = [rule.logic(ours, truth, depth)]
-            else:
-                measures = [rule.shipped(ours, truth, native, depth)]
-            is_language = name == "logits" and array.ndim == 3 and array.size
-            if is_language and truth is not None and measures[0].passed and not rule.overridden:
-                measures.append(rule.divergence(ours, truth, native, case.name)[0])
-            if name in values.expected:
-                measures.append(rule.expected(ours, values.expected[name], truth, native, depth))
-            shares += (_share(each, name, case.name) for each in measures)
+            measures, _ = measure_end_to_end(
+                rule, case.name, name, array, values, depth, in_f32=in_f32
+            )
+            shares += (_share(each, name, case.name) for _, each in measures)
     return max(shares)
 
 
 def _share(measure: Measure, name: str, case: str) -> float:
     if not measure.passed:
-        how_far = f"is off by {measure.error:.3g} where {measure.bound:.3g} is allowed"
-        cause = measure.problem or f"{how_far} ({measure.metric})"
-        raise _failure(name, f"{cause}, on the {case} inputs")
-    return measure.error / measure.bound if measure.bound else 0.0
+        raise _failure(name, f"{measure.fault}, on the {case} inputs")
+    return measure.share
 
 
 def _failure(name: str, cause: str) -> ValidationError:
@@ -121,17 +115,17 @@ def require_same_weights(ours: Mapping[str, LazyTensor], read: Mapping[str, Lazy
             raise _failure(name, "reads back with other values")
 
 
-def require_same_calls(
-    subject: Subject, inputs: Arrays, calls: Sequence[tuple[str, Sequence[Array]]]
-) -> None:
+def require_same_calls(subject: Subject, runs: Sequence[tuple[Arrays, Recorder]]) -> None:
     """The export's host calls must be the bundle's: as many, in order, with the same values."""
-    _load(subject, theirs := Recorder()).run(inputs, subject.name)
-    if [name for name, _ in calls] != [name for name, _ in theirs.calls]:
-        found, wanted = (some(name for name, _ in each) for each in (calls, theirs.calls))
-        raise _failure("its host calls", f"are {found or 'none'}, and the bundle's are {wanted}")
-    rule = rule_for(subject.bundle.manifest.validation)
-    rule = replace(rule, precision=survey({}, subject.programs()).precision)
-    for (name, ours), (_, wanted_arrays) in zip(calls, theirs.calls, strict=True):
-        for a, b in zip(ours, wanted_arrays, strict=True):
-            measure = rule.shipped(as_rows(a), None, as_rows(b), len(subject.function.stages))
-            _share(measure, f"what {name} is sent", "reference")
+    loaded, rule = _load(subject, theirs := Recorder()), _rule_of_programs(subject)
+    for inputs, ours in runs:
+        theirs.calls.clear()
+        loaded.run(inputs, subject.name)
+        found, wanted = ([name for name, _ in each.calls] for each in (ours, theirs))
+        if found != wanted:
+            cause = f"are {some(found) or 'none'}, and the bundle's are {some(wanted)}"
+            raise _failure("its host calls", cause)
+        for (name, sent), (_, expected) in zip(ours.calls, theirs.calls, strict=True):
+            for a, b in zip(sent, expected, strict=True):
+                measure = rule.shipped(as_rows(a), None, as_rows(b), len(subject.function.stages))
+                _share(measure, f"what {name} is sent", "reference")

@@ -10,14 +10,12 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import blake3
-
 from hloflow.spec import digests
 from hloflow.spec.errors import InputError
 from hloflow.spec.manifest import FileRecord, RelativePath
 from hloflow.spec.signature import Record
 from hloflow.storage import files, lease
-from hloflow.storage.bundle import matches
+from hloflow.storage.bundle import matches, record_of
 
 RECEIPT = "hloflow-export.json"
 
@@ -42,8 +40,6 @@ class Destination:
     """A file that a folder of this format has; None where DEST is one file."""
 
     def require_apart_from(self, bundle: str) -> None:
-        if files.scheme(self.url) == "hf":
-            raise InputError("DEST can't be on the hub", "Use a local path, s3://, gs:// or az://.")
         ours, theirs = (
             files.join(url if files.is_remote(url) else os.path.realpath(url), "")
             for url in (self.url, bundle)
@@ -136,7 +132,7 @@ class Destination:
             if not files.is_remote(self.url):
                 files.move(path, os.path.realpath(self.url))
             return len(data)
-        records = {name: _record(info.url) for name, info in files.list_files(path).items()}
+        records = {name: record_of(info) for name, info in files.list_files(path).items()}
         receipt = Receipt(job=self.job, files=records).model_dump_json(indent=1)
         files.write_bytes(files.join(path, RECEIPT), receipt.encode())
         if files.is_remote(self.url):
@@ -173,10 +169,3 @@ class Destination:
             raise
         for name in old.keys() - new.keys():
             files.remove(old[name].url)
-
-
-def _record(url: str) -> FileRecord:
-    hasher, size = blake3.blake3(), files.require(url).size
-    for chunk in files.read_chunks(url, 0, size):
-        hasher.update(chunk)
-    return FileRecord(size=size, digest=hasher.hexdigest())

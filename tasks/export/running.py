@@ -59,11 +59,12 @@ def _whole(
     loaded = xla.compile_and_load(module, CPU, xla.devices_of(CPU)[:1])
     held = {a: weights[a.name].read() for a in edge.arguments if a.kind == "weight"}
     token, ran = piecewise.as_type(None, TOKEN), []
-    for inputs in cases:
+    runs = [(inputs, Recorder()) for inputs in cases]
+    for inputs, recorder in runs:
         taken = [held[a] if a in held else inputs.get(a.name, token) for a in edge.arguments]
-        ran.append(loaded.answered_by(recorder := Recorder()).on_host(taken))
-        if calls_host:
-            checking.require_same_calls(subject, inputs, recorder.calls)
+        ran.append(loaded.answered_by(recorder).on_host(taken))
+    if calls_host:
+        checking.require_same_calls(subject, runs)
     return ran
 
 

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Arrays
-from hloflow.spec.errors import InputError, did_you_mean
 from hloflow.spec.export import ExportOptions
 from hloflow.spec.signature import TOKEN, TensorSpec
-from hloflow.spec.wiring import StagedFunction
+from hloflow.spec.wiring import StagedFunction, choose_function
 from hloflow.storage.bundle import Bundle
-from hloflow.storage.tensors import LazyTensor, as_bytes
+from hloflow.storage.tensors import Elementwise, LazyTensor, as_bytes
 
 
 @dataclass(frozen=True)
@@ -25,14 +24,7 @@ class Subject:
 
     @classmethod
     def of(cls, bundle: Bundle, options: ExportOptions) -> Subject:
-        functions = bundle.manifest.functions
-        name = options.function or next(iter(functions))
-        if name not in functions:
-            raise InputError(
-                f"the bundle has no function {name}",
-                f"{did_you_mean(name, functions)} It has: {', '.join(functions)}.".strip(),
-            )
-        return cls(bundle, name, options)
+        return cls(bundle, choose_function(bundle.manifest.functions, options.function), options)
 
     @property
     def function(self) -> StagedFunction:
@@ -65,8 +57,7 @@ class Subject:
         weights, changes = self.weights, set()
         for name, tensor in weights.items():
             if tensor.dtype not in held:
-                kind = dtypes.named(tensor.dtype).kind
-                wider = "float32" if kind == "float" else f"{kind}8"
+                wider = dtypes.named(tensor.dtype).roomier
                 weights[name] = Retyped(wider, tensor.shape, tensor)
                 changes.add(f"{tensor.dtype} as {wider}")
         note = f"Weights are stored wider, and converted inside: {', '.join(sorted(changes))}."
@@ -74,18 +65,12 @@ class Subject:
 
 
 @dataclass(frozen=True)
-class Retyped(LazyTensor):
+class Retyped(Elementwise):
     """Another tensor's values, in a type that is known to hold them."""
-
-    source: LazyTensor
 
     def chunks(self) -> Iterator[memoryview]:
         old, new = dtypes.named(self.source.dtype).numpy, dtypes.named(self.dtype).numpy
         return (as_bytes(np.frombuffer(chunk, old).astype(new)) for chunk in self.source.chunks())
-
-    def rows(self, start: int, stop: int) -> Retyped:
-        source = self.source.rows(start, stop)
-        return replace(self, shape=source.shape, source=source)
 
 
 @dataclass(frozen=True)

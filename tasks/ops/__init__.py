@@ -167,8 +167,7 @@ def _results(
     variants: Sequence[Variant], trials: Sequence[Trial], out: str, scratch: str
 ) -> list[OpResult]:
     """Passing variants are grouped by name. Each failure stands alone, with its module in `out`."""
-    earlier = files.list_files(out) if files.is_remote(out) else _top_level(out)
-    for name in filter(_OUR_FILE.fullmatch, earlier):
+    for name in filter(_OUR_FILE.fullmatch, files.top_level(out)):
         files.remove(files.join(out, name))
     passing: dict[str, list[Trial]] = {}
     results = []
@@ -194,8 +193,3 @@ def _results(
         count = sum(trial.count for trial in group)
         results.append(OpResult(name=name, count=count, status="ok", variants=tuple(group)))
     return results
-
-
-def _top_level(folder: str) -> list[str]:
-    with files.explained("list", folder):
-        return os.listdir(folder) if os.path.isdir(folder) else []

@@ -91,12 +91,8 @@ def compare(variant: Variant, target: Target, path: str) -> dict[str, Any]:
     found: dict[str, Any] = {"compared_on": "real inputs" if real else "generated inputs"}
     for number, each in enumerate(measures):
         if not each.passed:
-            how_far = (
-                f"is off by {each.error:.3g} where {each.bound:.3g} is allowed ({each.metric})"
-            )
-            detail = f"result {number} {each.problem or how_far}"
-            return found | {"status": "mismatch", "detail": detail}
-    return found | {"worst_share": max((m.error / m.bound for m in measures if m.bound), default=0)}
+            return found | {"status": "mismatch", "detail": f"result {number} {each.fault}"}
+    return found | {"worst_share": max((each.share for each in measures), default=0)}
 
 
 def _reference(variant: Variant, taken: Sequence[Array]) -> list[Array]:

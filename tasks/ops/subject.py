@@ -6,11 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from hloflow.spec.dtypes import Arrays
-from hloflow.spec.errors import InputError, did_you_mean
 from hloflow.spec.ops import Dataflow
 from hloflow.spec.options import Options
 from hloflow.spec.signature import TensorSpec
-from hloflow.spec.wiring import Operand, StagedFunction
+from hloflow.spec.wiring import Operand, StagedFunction, choose_function
 from hloflow.storage.tensors import LazyTensor
 from hloflow.tasks.read.model import Model
 from hloflow.tasks.read.stablehlo.reference import ModuleReference
@@ -28,12 +27,7 @@ class Subject:
         """This runs in a child process."""
         from hloflow.ir import isolate, join, mlir
 
-        known = list(model.programs.functions if model.programs else model.functions)
-        if (name := name or known[0]) not in known:
-            raise InputError(
-                f"there is no function {name}",
-                f"{did_you_mean(name, known)} There are: {', '.join(known)}.".strip(),
-            )
+        name = choose_function((model.programs or model).functions, name)
         with mlir.context():
             if model.programs:
                 staged = model.programs.functions[name]

@@ -10,10 +10,11 @@ from hloflow.spec.errors import InputError
 from hloflow.spec.layout import WARNING
 from hloflow.storage.store import find_store
 from hloflow.tasks import child, progress
+from hloflow.tasks.compiler import compile_jobs
 from hloflow.tasks.job import Job
 from hloflow.tasks.plan.costs import weight_splits
 from hloflow.tasks.plan.fitting import spread
-from hloflow.tasks.plan.plan import Plan, compile_jobs
+from hloflow.tasks.plan.plan import Plan
 from hloflow.tasks.plan.programs import cut_functions
 from hloflow.tasks.plan.projection import project
 from hloflow.tasks.plan.shards import pack

@@ -13,11 +13,11 @@ from hloflow.spec.layout import MOST_DEVICES, WARNING, Layout
 from hloflow.spec.manifest import Memory
 from hloflow.spec.sizes import format_size
 from hloflow.tasks import child
+from hloflow.tasks.compiler import CompileJob, build, compile_jobs
 from hloflow.tasks.job import Job
 from hloflow.tasks.plan import placement
 from hloflow.tasks.plan.costs import stage_costs
 from hloflow.tasks.plan.placement import Cost, Fit
-from hloflow.tasks.plan.plan import CompileJob, compile_jobs
 from hloflow.tasks.plan.programs import cut_functions
 from hloflow.tasks.plan.splitting import split_programs
 from hloflow.tasks.read.model import Model, Programs
@@ -146,8 +146,6 @@ class _Planner:
         return self._fit(layout, target, variant.figures[target.name])
 
     def _figures(self, work: CompileJob) -> Memory:
-        from hloflow.tasks.compile import build  # Which imports this package for its types.
-
         if work.prebuilt:
             return work.prebuilt.executable.memory
         _, memory, fresh = build(work, self._job)

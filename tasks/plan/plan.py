@@ -2,49 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from hloflow.runtime.targets import Target
 from hloflow.spec import digests
 from hloflow.spec.layout import Layout
 from hloflow.storage.store import Shard
 from hloflow.storage.tensors import LazyTensor
+from hloflow.tasks.compiler import CompileJob
 from hloflow.tasks.job import Job
 from hloflow.tasks.plan.placement import Fit
 from hloflow.tasks.plan.projection import Projection
-from hloflow.tasks.read.model import Prebuilt, Programs, Reference, StoredValues
-
-
-@dataclass(frozen=True)
-class CompileJob:
-    """One distinct program for one target."""
-
-    target: Target
-    key: str
-    program: bytes = field(repr=False)
-    stage: str
-    """The first stage that runs it, to name it by."""
-    prebuilt: Prebuilt | None = None
-    compiled: bool = False
-    """Whether planning compiled it for its figures, so that it waits in the cache."""
-
-
-def compile_jobs(
-    programs: Programs,
-    targets: Iterable[Target],
-    prebuilt: Mapping[tuple[str, str], Prebuilt],
-    compiled: Collection[tuple[str, str]] = (),
-) -> tuple[CompileJob, ...]:
-    stages = [stage for function in programs.functions.values() for stage in function.stages]
-    first_use = {stage.program: stage.name for stage in reversed(stages)}
-    return tuple(
-        CompileJob(
-            t, key, program, first_use[key], prebuilt.get((t.name, key)), (t.name, key) in compiled
-        )
-        for t in targets
-        for key, program in programs.portable.items()
-    )
+from hloflow.tasks.read.model import Programs, Reference, StoredValues
 
 
 @dataclass(frozen=True)

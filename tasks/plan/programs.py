@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
 
 from hloflow.spec import digests
 from hloflow.spec.wiring import StagedFunction
 from hloflow.tasks.read.model import Function, Programs
-
-_ACCELERATOR_KERNEL = re.compile(
-    rb"tpu_custom_call|mosaic_gpu|triton_kernel_call|__gpu\$xla\.gpu\.triton"
-)
+from hloflow.tasks.read.survey import survey
 
 
 def cut_functions(functions: Mapping[str, Function], count: int | None) -> Programs:
@@ -63,23 +59,3 @@ def _in_place(function: StagedFunction, portable: dict[str, bytes]) -> StagedFun
             portable[keys[use]] = program
         stages.append(stage.model_copy(update={"program": keys.get(use, stage.program)}))
     return function.model_copy(update={"stages": tuple(stages)})
-
-
-def survey(functions: Mapping[str, StagedFunction], portable: Mapping[str, bytes]) -> Programs:
-    """What planning needs to know about programs that are already cut."""
-    from hloflow.ir import effects, graph, mlir, shardings, widen
-
-    halves, working, partitions, splits = set(), 0, 1, {}
-    for key, program in portable.items():
-        with mlir.context():
-            module = mlir.parse(program)
-            partitions = max(partitions, shardings.partitions(module))
-            splits[key] = shardings.argument_splits(module)
-            halves.add(widen.half_type(module))
-            working = max(working, graph.working_bytes(module))
-    # Bytecode keeps its strings as they are, the names of custom calls among them.
-    found = (name for p in portable.values() for name in _ACCELERATOR_KERNEL.findall(p))
-    kernels = tuple(sorted({name.decode() for name in found}))
-    staged = effects.of_stages(functions, portable)
-    precision = min(filter(None, halves), default=None)  # bfloat16 sorts first, and is coarser.
-    return Programs(functions, portable, precision, working, kernels, staged, partitions, splits)

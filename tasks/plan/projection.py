@@ -13,9 +13,8 @@ from hloflow.spec.errors import DoesNotFitError
 from hloflow.spec.options import Options
 from hloflow.spec.signature import TOKEN, Record, TensorSpec
 from hloflow.spec.sizes import MIB, format_size
-from hloflow.spec.wiring import Stage
 from hloflow.storage.tensors import LazyTensor
-from hloflow.tasks.read.model import Programs, Reference, StoredValues
+from hloflow.tasks.read.model import Programs, Reference, StoredValues, stage_weight_bytes
 
 DRIVER_BYTES = 700 * MIB
 """The command itself, with Dask's scheduler and a temporary Prefect server."""
@@ -67,9 +66,9 @@ class Projection(Record):
             )
 
 
-def idle_child_bytes(memory_limit: int) -> int:
+def idle_child_bytes(memory_limit: int, *, framework: bool = True) -> int:
     """The most that a worker's waiting child may hold and still be kept for the next task."""
-    return min(_FRAMEWORK_BYTES, max(memory_limit // 4, 1))
+    return min(_FRAMEWORK_BYTES if framework else _COMPILER_BYTES["cpu"], max(memory_limit // 4, 1))
 
 
 def _wide_bytes(specs: Iterable[TensorSpec]) -> int:
@@ -78,14 +77,6 @@ def _wide_bytes(specs: Iterable[TensorSpec]) -> int:
         dtypes.byte_size("float32" if s.dtype in dtypes.HALF_PRECISION else s.dtype, s.static_shape)
         for s in specs
         if s.dtype != TOKEN and s.static_shape is not None
-    )
-
-
-def stage_weight_bytes(stage: Stage, weights: Mapping[str, LazyTensor]) -> int:
-    taken = (a for a in stage.arguments if a.kind == "weight")
-    return sum(
-        weights[a.name].nbytes // (1 if a.index is None else weights[a.name].shape[0])
-        for a in taken
     )
 
 

@@ -10,8 +10,8 @@ from hloflow.spec import digests
 from hloflow.spec.errors import InputError, some
 from hloflow.spec.signature import TOKEN
 from hloflow.spec.wiring import Stage
-from hloflow.tasks.plan.programs import survey
 from hloflow.tasks.read.model import Programs
+from hloflow.tasks.read.survey import survey
 
 if TYPE_CHECKING:
     from hloflow.ir.tensor_parallel import Dataflow

@@ -6,7 +6,6 @@ import json
 import socket
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING
 
 from hloflow.runtime.targets import find_targets
 from hloflow.spec import manifest as format_
@@ -17,15 +16,13 @@ from hloflow.storage import files
 from hloflow.storage.bundle import Bundle
 from hloflow.storage.store import find_store, write_recorded
 from hloflow.tasks import job as jobs
+from hloflow.tasks.compile import Compiled
+from hloflow.tasks.plan.plan import Plan
 from hloflow.tasks.publish import provenance
-from hloflow.tasks.publish.html_report import render
+from hloflow.tasks.stream import Streamed
+from hloflow.tasks.validate.html_report import render
+from hloflow.tasks.validate.trial import Validated, with_verdict
 from hloflow.tasks.workspace import Workspace, commit
-
-if TYPE_CHECKING:
-    from hloflow.tasks.compile import Compiled
-    from hloflow.tasks.plan.plan import Plan
-    from hloflow.tasks.stream import Streamed
-    from hloflow.tasks.validate.trial import Validated
 
 RUN_RECORD = "reports/run.json"
 
@@ -123,26 +120,6 @@ def publish(
     return manifest
 
 
-def with_verdict(manifest: Manifest, validated: Validated) -> Manifest:
-    report = validated.report
-    ran = {
-        target: all(
-            e.path in report.executables_run for e in manifest.executables if e.target == target
-        )
-        for target in manifest.targets
-    }
-    verdict = {
-        "status": report.status,
-        "targets": {t: format_.PASSED if ran[t] else format_.NOT_RUN for t in manifest.targets},
-        "reference": report.reference,
-        "cases": validated.cases,
-        "weights_digest": manifest.weights_digest,
-    }
-    validation = Validation(**{**dict(manifest.validation), **verdict})
-    records = {**manifest.files, **validated.files}
-    return manifest.model_copy(update={"validation": validation, "files": records})
-
-
 def summarise(
     dest: str,
     manifest: Manifest,
@@ -158,7 +135,7 @@ def summarise(
         stages=len(next(iter(manifest.functions.values())).stages),
         programs=len(manifest.programs),
         weights=len(manifest.weights),
-        weight_bytes=sum(weight.nbytes for weight in manifest.weights.values()),
+        weight_bytes=manifest.weight_bytes,
         store=manifest.store,
         validation=manifest.validation,
         worst_share=validated.report.worst_share if validated else None,

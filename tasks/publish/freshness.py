@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from hloflow.spec.errors import InputError, IntegrityError
 from hloflow.spec.manifest import MANIFEST
+from hloflow.spec.options import flag_of
 from hloflow.spec.report import Summary
 from hloflow.storage import files
 from hloflow.storage.bundle import Bundle
@@ -36,7 +37,7 @@ def _candidate(job: Job, dest: str) -> Bundle | None:
         differing = sorted(n for n in ours.keys() | theirs.keys() if ours.get(n) != theirs.get(n))
         if not differing:
             return bundle
-        flags = ", ".join("--" + name.replace("_", "-") for name in differing)
+        flags = ", ".join(map(flag_of, differing))
         _occupied(job, dest, f"a bundle made with other options ({flags})")
     return None
 

@@ -17,7 +17,7 @@ from hloflow.spec.sizes import MIB
 from hloflow.storage import files
 from hloflow.storage.backend import FileInfo
 from hloflow.tasks import progress
-from hloflow.tasks.job import Job
+from hloflow.tasks.job import Job, source_files
 from hloflow.tasks.read.pytorch import lora
 from hloflow.tasks.read.pytorch.source import CONFIG
 
@@ -53,14 +53,11 @@ def source_groups(job: Job, dest: str) -> list[list[SourceFile]]:
     """The files to describe, a list for each task: first all that take next to no time."""
     found = {}
     for role, url in _places(job).items():
-        file = files.stat(url)
         if files.scheme(url) == "hf":
             found[role] = FileInfo(url, 0, url.partition("@")[2][:40])
             continue
-        for path, info in ({"": file} if file else files.list_files(url)).items():
-            ours = url != dest and info.url.startswith((f"{dest}/", f"{dest}.failed-"))
-            if not ours and not path.startswith("."):
-                found[f"{role}/{path}".rstrip("/")] = info
+        for path, info in source_files(url, dest).items():
+            found[f"{role}/{path}".rstrip("/")] = info
     groups: list[list[SourceFile]] = [[]]
     total = 0
     for name, info in sorted(found.items(), key=lambda item: item[1].size):

@@ -14,12 +14,12 @@ from hloflow.storage import files
 from hloflow.storage.bundle import Bundle
 from hloflow.storage.checkpoints import open_checkpoint
 from hloflow.storage.tensors import LazyTensor, cast
-from hloflow.tasks.plan.programs import survey
 from hloflow.tasks.read.model import Model, Prebuilt, Reference, Request, StoredValues
 from hloflow.tasks.read.programs_reference import ProgramsReference
 from hloflow.tasks.read.pytorch.exported import library_versions
 from hloflow.tasks.read.pytorch.reference import BLOCK_ELEMENTS, TransformersReference
 from hloflow.tasks.read.pytorch.source import CONFIG, Source
+from hloflow.tasks.read.survey import survey
 
 _NUMBER = re.compile(r"\d+")
 

@@ -14,7 +14,7 @@ from hloflow.spec.effects import StagedEffect
 from hloflow.spec.manifest import Executable
 from hloflow.spec.options import Options
 from hloflow.spec.signature import TensorSpec
-from hloflow.spec.wiring import Layer, Length, Operand, StagedFunction
+from hloflow.spec.wiring import Layer, Length, Operand, Stage, StagedFunction
 from hloflow.storage.bundle import Bundle
 from hloflow.storage.cache import Cache
 from hloflow.storage.tensors import LazyTensor
@@ -153,3 +153,11 @@ class Model:
     """Set, in place of `functions`, by a source that is already cut."""
     executables: Mapping[tuple[str, str], Prebuilt] = field(default_factory=dict, repr=False)
     """By target and program."""
+
+
+def stage_weight_bytes(stage: Stage, weights: Mapping[str, LazyTensor]) -> int:
+    taken = (a for a in stage.arguments if a.kind == "weight")
+    return sum(
+        weights[a.name].nbytes // (1 if a.index is None else weights[a.name].shape[0])
+        for a in taken
+    )

@@ -11,8 +11,7 @@ from hloflow.spec.wiring import Operand
 from hloflow.storage.bundle import Bundle
 from hloflow.storage.checkpoints import read_with_stock_library
 from hloflow.storage.tensors import LazyTensor, as_bytes
-from hloflow.tasks.plan.projection import stage_weight_bytes
-from hloflow.tasks.read.model import Query, Reference
+from hloflow.tasks.read.model import Query, Reference, stage_weight_bytes
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,9 @@ from __future__ import annotations
 import time
 from dataclasses import dataclass
 
+from hloflow.storage import files
 from hloflow.storage.store import Shard, Written, find_store
-from hloflow.tasks import progress
+from hloflow.tasks import page_cache, progress
 from hloflow.tasks.workspace import Workspace
 
 _REPORT_SECONDS = 0.2
@@ -37,5 +38,9 @@ def stream_shard(shard: Shard, store: str, workspace: Workspace) -> Streamed:
     workspace.confirm()
     written = find_store(store).write(workspace.root, shard, advance)
     workspace.record(shard, written)
+    # The reference is still reading the source.
+    page_cache.make_room(
+        (files.join(workspace.root, p) for p in written.files), workspace.weight_bytes
+    )
     progress.report(progress.Progress("stream", unreported))
     return Streamed(written, shard.nbytes)

@@ -13,13 +13,13 @@ from hloflow.spec.report import Report
 from hloflow.spec.wiring import StagedFunction
 from hloflow.storage import files
 from hloflow.storage.bundle import Bundle
-from hloflow.tasks import child, progress
-from hloflow.tasks.job import Job, recorded_options
+from hloflow.tasks import child, page_cache, progress
+from hloflow.tasks.job import Job, recorded_options, source_files
 from hloflow.tasks.plan.plan import Plan
-from hloflow.tasks.publish.html_report import render
 from hloflow.tasks.read import read
 from hloflow.tasks.read.model import Reference, StoredValues
 from hloflow.tasks.validate.answers import Answers, ask
+from hloflow.tasks.validate.html_report import render
 from hloflow.tasks.validate.trial import Trial, Validated
 from hloflow.tasks.workspace import Workspace
 
@@ -34,9 +34,12 @@ def take_reference(plan: Plan, workspace: Workspace) -> Answers | StoredValues:
             "Convert its own source instead, or pass --no-validate.",
         )
     programs, folder = plan.programs, workspace.state("scratch")
-    return _ask(
+    answers = _ask(
         plan.reference, programs.functions, programs.precision, plan.weight_bytes, plan.job, folder
     )
+    listed = (source_files(url, workspace.dest).values() for url in plan.job.locations)
+    page_cache.make_room((file.url for each in listed for file in each), plan.weight_bytes)
+    return answers
 
 
 def validate(draft: Bundle, answers: Answers | StoredValues, workspace: Workspace) -> Validated:
@@ -70,8 +73,8 @@ def validate_against(
             )
     rule = rule_for(manifest.validation, given.rtol, given.atol)
     with tempfile.TemporaryDirectory(prefix="hloflow-") as scratch:
-        size = sum(weight.nbytes for weight in manifest.weights.values())
-        answers = _ask(model.reference, manifest.functions, rule.precision, size, job, scratch)
+        model_facts = manifest.functions, rule.precision, manifest.weight_bytes
+        answers = _ask(model.reference, *model_facts, job, scratch)
         trial = Trial(bundle, rule, f"{scratch}.failed", False, target or "cpu", executables)
         return _judged(trial, answers).report
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
+
 from hloflow.runtime.chain_check import check_chain, check_stored
 from hloflow.runtime.effects import stand_in
 from hloflow.runtime.runner import LoadedBundle
 from hloflow.runtime.verdict import Findings, verdict
 from hloflow.spec.errors import ValidationError
-from hloflow.spec.generation import FORWARD, PREFILL, generates, shares_stages
-from hloflow.spec.manifest import Case
+from hloflow.spec.generation import DECODE, FORWARD, PREFILL, generates, shares_stages
+from hloflow.spec.manifest import Case, Manifest
 from hloflow.spec.signature import TOKEN
 from hloflow.storage.store import write_recorded
 from hloflow.storage.tensor_files import encode_arrays
@@ -24,7 +26,10 @@ def _advance() -> None:
     progress.report(progress.Progress("validate", 1))
 
 
-def _announce(stages: int) -> None:
+def _announce(manifest: Manifest, alone: Iterable[str], chained: Sequence[str]) -> None:
+    """By the functions that are checked stage by stage, and end to end."""
+    decoded = [DECODE] * chained.count(FORWARD) if generates(manifest.functions) else []
+    stages = sum(len(manifest.functions[name].stages) for name in (*alone, *chained, *decoded))
     progress.report(progress.Progress("validate", total=stages, unit="stage runs"))
 
 
@@ -48,8 +53,7 @@ def check_afresh(trial: Trial, answers: Answers) -> Validated:
     alone = {case.function: case.function for case, _ in cases}
     if generates(manifest.functions) and not shares_stages(manifest.functions):
         alone[PREFILL] = FORWARD
-    runs = [*alone, *(case.function for case, _ in chained)]
-    _announce(sum(len(manifest.functions[name].stages) for name in runs))
+    _announce(manifest, alone, [case.function for case, _ in chained])
 
     checker = StageChecker(bundle, loaded, rule, findings)
     for name, owner in alone.items():
@@ -90,7 +94,7 @@ def check_carried_over(trial: Trial, stored: StoredValues) -> Validated:
     """For a bundle made from another with the same weights, whose reference values still hold."""
     bundle, source = trial.bundle, stored.bundle
     cases = source.manifest.validation.cases
-    _announce(sum(len(bundle.manifest.functions[case.function].stages) for case in cases))
+    _announce(bundle.manifest, (), [case.function for case in cases])
     findings = Findings(weights_compared=len(source.weights))
     findings.differing_weights += [
         name

@@ -4,21 +4,18 @@ from __future__ import annotations
 
 import functools
 import logging
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from hloflow.runtime.targets import CPU, Target, find_targets
+from hloflow.runtime.targets import CPU, Target, find_targets, may_have_accelerator
 from hloflow.spec.errors import DoesNotFitError, HloflowError, InputError, ValidationError
 from hloflow.spec.manifest import PASSED
 from hloflow.spec.options import Options
 from hloflow.spec.report import Report
 from hloflow.storage.bundle import Bundle
 from hloflow.tasks import child
-from hloflow.tasks.publish import with_verdict
-from hloflow.tasks.validate.trial import Validated
+from hloflow.tasks.validate.trial import Validated, with_verdict
 
-_DEVICE_FILES = ("/dev/nvidiactl", "/dev/dxg", "/dev/accel0", "/dev/vfio/0")
 _PROBE_SECONDS = 120
 
 logger = logging.getLogger("hloflow")
@@ -33,7 +30,7 @@ def accelerators(options: Options) -> tuple[Target, ...]:
 @functools.cache
 def devices_here(target: Target) -> int:
     """How many of the target's devices JAX can use on this machine."""
-    if not any(map(os.path.exists, _DEVICE_FILES)):
+    if not may_have_accelerator():
         return 0
     try:
         doing = f"looking for {target.name}"

@@ -33,7 +33,9 @@ class Feed:
         for name, ours in made.items():
             theirs = self.reference.get(name)
             usable = theirs is not None and theirs.shape == ours.shape
-            self.values[name] = self.reference[name].astype(ours.dtype) if usable else ours
+            self.values[name] = (
+                self.reference[name].astype(ours.dtype, copy=False) if usable else ours
+            )
 
     def forget(self, names: Iterable[str]) -> None:
         for name in names:

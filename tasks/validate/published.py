@@ -5,8 +5,8 @@ from __future__ import annotations
 from hloflow.spec.errors import InputError
 from hloflow.spec.options import Options
 from hloflow.spec.report import Report
+from hloflow.storage import globs
 from hloflow.storage.bundle import Bundle, is_bundle
-from hloflow.tasks.batch import globs
 from hloflow.tasks.validate import validate_against
 from hloflow.tasks.validate.devices import against_stored
 

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -12,9 +15,11 @@ from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Array
 from hloflow.spec.wiring import Operand, Stage
 from hloflow.storage.bundle import Bundle
+from hloflow.tasks.memory import cores
 
 Run = Callable[[Sequence[Array | xla.Buffer]], list[Array]]
 
+_BLOCK = 1 << 21
 _LINE = 16
 """f32 elements in 64 bytes. XLA shares an array that starts on such a line, and copies others."""
 
@@ -28,7 +33,6 @@ class WideStages:
     def __init__(self, bundle: Bundle) -> None:
         self._bundle = bundle
         self._compiled: dict[tuple[str, tuple[int, ...]], Run] = {}
-        self._memory: Array = np.empty(0, np.float32)
         self._upcast: dict[Operand, Array] = {}
 
     def of(self, stage: Stage, weights: Mapping[int, xla.Buffer]) -> Run:
@@ -49,14 +53,26 @@ class WideStages:
 
     def _fill(self, weights: Mapping[Operand, Array]) -> None:
         self._upcast.clear()
-        needed = sum(weight.size + _LINE for weight in weights.values())
-        if len(self._memory) < needed:
-            self._memory = np.empty(needed, np.float32)
-        free = self._memory
+        free, copies = self._memory, list[tuple[Array, Array]]()
         for operand, weight in weights.items():
             free = free[-(free.ctypes.data // free.itemsize) % _LINE :]
-            self._upcast[operand], free = (
-                free[: weight.size].reshape(weight.shape),
-                free[weight.size :],
-            )
-            np.copyto(self._upcast[operand], weight)
+            wide, flat, free = free[: weight.size], weight.reshape(-1), free[weight.size :]
+            self._upcast[operand] = wide.reshape(weight.shape)
+            blocks = (slice(at, at + _BLOCK) for at in range(0, weight.size, _BLOCK))
+            copies += ((wide[block], flat[block]) for block in blocks)
+        with ThreadPoolExecutor(cores()) as pool:
+            list(pool.map(lambda pair: np.copyto(*pair), copies))
+
+    @functools.cached_property
+    def _memory(self) -> Array:
+        """Room for the largest stage. Pages that no stage has reached yet cost nothing."""
+        manifest = self._bundle.manifest
+
+        def room(operand: Operand) -> int:
+            weight = manifest.weights[operand.name]
+            shape = weight.shape if operand.index is None else weight.shape[1:]
+            return math.prod(shape) + _LINE if weight.dtype in dtypes.HALF_PRECISION else 0
+
+        stages = (stage for function in manifest.functions.values() for stage in function.stages)
+        needs = (sum(room(a) for a in stage.arguments if a.kind == "weight") for stage in stages)
+        return np.empty(max(needs), np.float32)

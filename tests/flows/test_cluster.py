@@ -6,10 +6,11 @@ import distributed
 import pytest
 from prefect import get_client
 
-from hloflow.flows import Options, convert, survey
-from hloflow.flows.cluster import scheduler
+from hloflow.flows import Options, connection, convert, survey
+from hloflow.flows.cluster import MEMORY, scheduler
 from hloflow.spec.errors import DoesNotFitError, InputError
 from hloflow.storage.bundle import Bundle
+from hloflow.tasks.memory import total_bytes
 from tests.stack import tls_settings
 
 pytestmark = pytest.mark.xdist_group("flows")
@@ -123,3 +124,20 @@ def test_local_cluster_uses_tls_where_dask_is_told_to_require_it(start, server, 
     running = start(example, tmp_path / "b", *flags, **settings)
     assert running.wait() == 0, running.err
     assert "tls://127.0.0.1" in running.err and "tcp://" not in running.err
+
+
+def test_job_is_not_held_to_the_memory_limit_that_an_earlier_one_left(client):
+    async def leave(dask_worker, amount):
+        before = dask_worker.state.total_resources.get(MEMORY, amount)
+        await dask_worker.set_resources(**{MEMORY: amount})
+        return before
+
+    before = max(client.run(leave, amount=1).values())
+    try:
+        assert connection._largest_limit(client) == total_bytes()
+    finally:
+        client.run(leave, amount=before)
+
+
+def test_local_cluster_leaves_later_processes_their_logs(cluster):
+    assert "DASK_LOGGING__DISTRIBUTED" not in os.environ

@@ -3,6 +3,7 @@ import re
 import subprocess
 import sys
 
+import distributed
 import psutil
 import pytest
 from prefect import get_client
@@ -18,7 +19,14 @@ pytestmark = pytest.mark.xdist_group("flows")
 def test_flow_on_dask_makes_the_same_bundle_as_the_plain_steps(
     cluster, llama, llama_bundle, tmp_path
 ):
-    summary = convert(str(llama), str(tmp_path / "b"), Options(seq_len=16, scheduler=cluster))
+    with (
+        distributed.Client(cluster, set_as_default=False) as dask,
+        distributed.get_task_stream(dask) as ran,
+    ):
+        options = Options(seq_len=16, scheduler=cluster)
+        summary = convert(str(llama), str(tmp_path / "b"), options)
+    where = {task["key"].rpartition("-")[0]: task["worker"] for task in ran.data}
+    assert where["read"] == where["plan"] == where["reference"]  # PyTorch is imported once.
     assert (summary.validation.status, summary.bytes_streamed) == ("passed", summary.weight_bytes)
     assert summary.seconds.keys() == {"read", "stream", "compile", "reference", "validate"}
     assert tree(tmp_path / "b", "programs", "weights") == tree(llama_bundle, "programs", "weights")

@@ -8,7 +8,7 @@ from markdown_it import MarkdownIt
 from hloflow.flows.serving import deployments
 from hloflow.spec.errors import InputError
 from hloflow.spec.options import Options
-from hloflow.tasks.publish import markdown
+from hloflow.tasks import markdown
 from tests.stack import PATIENCE, Api, Stack, tool
 
 pytestmark = pytest.mark.xdist_group("flows")

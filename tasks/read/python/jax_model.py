@@ -14,7 +14,7 @@ from hloflow.spec import dtypes
 from hloflow.spec.errors import InputError
 from hloflow.storage.checkpoints import open_checkpoint
 from hloflow.storage.tensors import LazyTensor
-from hloflow.tasks.read.python.made import Made, path_name
+from hloflow.tasks.read.python.made import Made, named_results, path_name
 
 Apply = Callable[..., Any]
 """Takes the parameters' tree, and then the model's own arguments."""
@@ -65,17 +65,12 @@ class JaxModel:
 
     def __call__(self, parameters: Mapping[str, Any], inputs: Mapping[str, Any]) -> dict[str, Any]:
         result = self._run(self._apply, self._parameters.holding(parameters), inputs)
-        found = [
-            (path_name(p), v) for p, v in jax.tree.flatten_with_path(result)[0] if _is_array(v)
-        ]
+        found = [(p, v) for p, v in jax.tree.flatten_with_path(result)[0] if _is_array(v)]
         if not found:
             raise InputError(
                 f"the {self.kind} returns no array", "Return one, or a tuple or dict of them."
             )
-        return {
-            name if any(map(str.isalpha, name)) else f"out{index}": value
-            for index, (name, value) in enumerate(found)
-        }
+        return named_results(found)
 
     def _run(self, apply: Apply, first: Any, inputs: Mapping[str, Any]) -> Any:
         values = self._inputs.holding(inputs)

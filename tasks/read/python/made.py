@@ -96,6 +96,15 @@ def path_name(path: Iterable[Any]) -> str:
     return ".".join(str(next(getattr(k, f) for f in fields if hasattr(k, f))) for k in path)
 
 
+def named_results(found: Iterable[tuple[Iterable[Any], Any]]) -> dict[str, Any]:
+    """A model's results by their key paths, or as `out0…` where those are only positions."""
+    named = ((path_name(path), value) for path, value in found)
+    return {
+        name if any(map(str.isalpha, name)) else f"out{index}": value
+        for index, (name, value) in enumerate(named)
+    }
+
+
 def check_shapes(options: Options, inputs: Iterable[str], name: str) -> None:
     known = list(inputs)
     for given in options.shapes:

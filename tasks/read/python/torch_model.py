@@ -17,11 +17,10 @@ from hloflow.storage.checkpoint_torch import read_torch_file
 from hloflow.storage.checkpoints import open_checkpoint, read_with_stock_library
 from hloflow.storage.tensors import LazyTensor
 from hloflow.tasks.read.model import Query
-from hloflow.tasks.read.python.made import Made, path_name
-from hloflow.tasks.read.pytorch.arrays import Tensor, to_numpy, to_torch
+from hloflow.tasks.read.python.made import Made, named_results, path_name
+from hloflow.tasks.read.pytorch.arrays import HALVES, Tensor, to_numpy, to_torch
 from hloflow.tasks.read.pytorch.layers import Module, tapped
 
-_HALVES = (torch.bfloat16, torch.float16)
 _PICKLES = (".pt", ".pth", ".bin", ".ckpt")
 
 
@@ -49,11 +48,7 @@ class TorchModel:
                 f"{type(self.module).__name__} returns no tensor",
                 "Return a tensor, or a tuple or dict of them.",
             )
-        named = ((path_name(path), value) for path, value in found)
-        return {
-            name if any(map(str.isalpha, name)) else f"out{index}": value
-            for index, (name, value) in enumerate(named)
-        }
+        return named_results(found)
 
     def stored(self) -> dict[str, LazyTensor]:
         """The checkpoint's tensors, if there is one."""
@@ -78,7 +73,7 @@ class TorchModel:
         """`weights` are by their names in the module."""
 
         def typed(tensor: Tensor, dtype: Any) -> Tensor:
-            return tensor.to(torch.float32 if query.wide and dtype in _HALVES else dtype)
+            return tensor.to(torch.float32 if query.wide and dtype in HALVES else dtype)
 
         def tap(probe: str, value: Tensor) -> Tensor:
             if probe in query.probes:
@@ -107,9 +102,9 @@ class _InF32(TorchDispatchMode):  # type: ignore[misc]
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         def wider(value: Any) -> Any:
-            if torch.is_tensor(value) and value.dtype in _HALVES:
+            if torch.is_tensor(value) and value.dtype in HALVES:
                 return value.float()
-            return torch.float32 if isinstance(value, torch.dtype) and value in _HALVES else value
+            return torch.float32 if isinstance(value, torch.dtype) and value in HALVES else value
 
         if op is torch.ops.aten._assert_tensor_metadata.default:
             return None

@@ -11,6 +11,7 @@ from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Array
 
 Tensor = Any
+HALVES = (torch.bfloat16, torch.float16)
 
 
 def dtype_name(tensor: Tensor) -> str:

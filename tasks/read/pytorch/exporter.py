@@ -22,7 +22,7 @@ from hloflow.spec.signature import TensorSpec
 from hloflow.spec.wiring import Layer, Operand
 from hloflow.tasks.memory import uncollected
 from hloflow.tasks.read.model import Function
-from hloflow.tasks.read.pytorch.arrays import Tensor, dtype_name, to_numpy
+from hloflow.tasks.read.pytorch.arrays import HALVES, Tensor, dtype_name, to_numpy
 from hloflow.tasks.read.pytorch.layers import (
     Module,
     find_layers,
@@ -115,7 +115,7 @@ class _LiteralsInF32(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is torch.tensor and kwargs.get("dtype") in (torch.bfloat16, torch.float16):
+        if func is torch.tensor and kwargs.get("dtype") in HALVES:
             return func(*args, **{**kwargs, "dtype": torch.float32}).to(kwargs["dtype"])
         return func(*args, **kwargs)
 

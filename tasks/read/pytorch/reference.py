@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -10,6 +9,7 @@ from hloflow.spec.dtypes import Arrays
 from hloflow.spec.sizes import MIB
 from hloflow.storage.checkpoint_torch import is_zip
 from hloflow.storage.tensors import LazyTensor, RawTensor
+from hloflow.tasks.memory import uncollected
 from hloflow.tasks.read.model import Query, Reference
 from hloflow.tasks.read.pytorch.exported import Exported
 from hloflow.tasks.read.pytorch.source import Source
@@ -30,11 +30,6 @@ def peak_bytes(exported: Exported, stored: Mapping[str, LazyTensor], *, adapted:
     # PyTorch can't map its format of before 1.6, so it loads such a file whole.
     unmapped = sum(f.size for f in held if not f.url.endswith(".safetensors") and not is_zip(f))
     return 8 * exported.largest_whole + block + buffers + unmapped
-
-
-def _share_the_cores() -> None:
-    """PyTorch's threads spin between ops, which is ruinous while other workers want the cores."""
-    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 
 @dataclass(frozen=True)
@@ -66,15 +61,14 @@ class TransformersReference(Reference):
         return self.memory
 
     def answer(self, queries: Sequence[Query]) -> list[Arrays]:
-        _share_the_cores()
-        from hloflow.tasks.read.pytorch.streamed.forward import answer
-        from hloflow.tasks.read.pytorch.streamed.loading import loaded
+        with uncollected():
+            from hloflow.tasks.read.pytorch.streamed.forward import answer
+            from hloflow.tasks.read.pytorch.streamed.loading import loaded
 
         with loaded(self.source, self.dtype, self.cast_to) as (model, _):
             return answer(model, self.layers, queries)
 
     def checksums(self) -> dict[str, str]:
-        _share_the_cores()
         from hloflow.tasks.read.pytorch.streamed.deferred import checksum
         from hloflow.tasks.read.pytorch.streamed.loading import loaded
 

@@ -15,12 +15,11 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from hloflow.spec import digests
-from hloflow.tasks.read.pytorch.arrays import Tensor, to_numpy
+from hloflow.tasks.read.pytorch.arrays import HALVES, Tensor, to_numpy
 from hloflow.tasks.read.pytorch.reference import BLOCK_ELEMENTS
 
 aten = torch.ops.aten
 
-HALVES = (torch.bfloat16, torch.float16)
 
 _SAME = (aten.detach.default, aten.alias.default, aten.clone.default)
 _CAST, _STACK, _CAT = aten._to_copy.default, aten.stack.default, aten.cat.default

@@ -13,10 +13,10 @@ from torch.utils._pytree import tree_map_only
 
 from hloflow.spec.dtypes import Arrays
 from hloflow.tasks.read.model import Query
-from hloflow.tasks.read.pytorch.arrays import Tensor, to_numpy, to_torch
+from hloflow.tasks.read.pytorch.arrays import HALVES, Tensor, to_numpy, to_torch
 from hloflow.tasks.read.pytorch.inputs import call_settings
 from hloflow.tasks.read.pytorch.layers import Module, named_outputs, tapped
-from hloflow.tasks.read.pytorch.streamed.deferred import HALVES, Deferred, blocks, rows, widened
+from hloflow.tasks.read.pytorch.streamed.deferred import Deferred, blocks, rows, widened
 from hloflow.tasks.read.pytorch.streamed.loading import replace
 
 _PRODUCTS = {

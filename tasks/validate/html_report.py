@@ -49,7 +49,7 @@ def _table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> _Html:
 
 def render(manifest: Manifest, report: Report | None, seconds: Mapping[str, float]) -> bytes:
     status = report.status if report else "skipped"
-    size = format_size(sum(weight.nbytes for weight in manifest.weights.values()))
+    size = format_size(manifest.weight_bytes)
     parts = [
         _tag("h1", "Validation ", _tag("span", status, class_=status)),
         _tag("p", f"{manifest.job.source_kind}: {len(manifest.weights)} weights, {size}."),

@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
 
 from hloflow.spec.credentials import redact
 from hloflow.spec.report import Comparison, Report
 from hloflow.spec.sizes import format_size
-
-if TYPE_CHECKING:
-    from hloflow.tasks.batch.outcomes import Outcome
-    from hloflow.tasks.plan.plan import Plan
+from hloflow.tasks.batch.outcomes import Outcome
+from hloflow.tasks.plan.plan import Plan
 
 _MOST_ROWS = 1000
 _PUNCTUATION = re.compile(r"[!-/:-@\[-`{-~]")
@@ -64,7 +61,7 @@ def of_report(report: Report) -> str:
 
 
 def _severity(each: Comparison) -> tuple[bool, float]:
-    return not each.passed, each.error / each.bound if each.bound else 0.0
+    return not each.passed, each.share
 
 
 def _result(each: Comparison) -> str:

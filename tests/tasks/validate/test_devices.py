@@ -22,7 +22,7 @@ def test_a_target_goes_to_a_worker_only_if_it_has_devices_enough_for_a_stage():
 
 
 def test_machine_with_no_device_files_starts_no_probe(monkeypatch):
-    monkeypatch.setattr(devices, "_DEVICE_FILES", ())
+    monkeypatch.setattr(devices, "may_have_accelerator", lambda: False)
     monkeypatch.delattr(devices.child, "call")
     assert devices.devices_here(find_target("tpu:v4")) == 0
 

@@ -11,6 +11,7 @@ demo: .venv/has-torch .venv/has-compilers
 	@$(BIN)/python examples/demo.py $(DEMO_MODEL) out/smollm2
 
 test: .venv/has-test .venv/has-compilers
+	@$(BIN)/python -m compileall -q $(LAYERS) # The tests start hundreds of processes.
 	$(PYTEST) -m "not slow"
 
 test-all: setup

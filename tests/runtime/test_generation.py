@@ -21,8 +21,8 @@ from hloflow.storage.bundle import Bundle
 from hloflow.tasks.read import read
 from tests.checkpoints import ARCHITECTURES, tiny_checkpoint
 from tests.pipeline import convert_directly, job_for, plan_for
-from tests.tasks.pytorch.running import edit_json, plain_model
-from tests.tasks.pytorch.test_architectures import OTHERS, ROPES
+from tests.tasks.read.pytorch.running import edit_json, plain_model
+from tests.tasks.read.pytorch.test_architectures import OTHERS, ROPES
 
 LENGTH = 24
 PROMPT = [5, 17, 80, 33, 9, 61, 44]

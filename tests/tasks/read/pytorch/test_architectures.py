@@ -7,7 +7,7 @@ from hloflow.ir import mlir
 from hloflow.spec.errors import InputError
 from hloflow.storage import hub
 from tests.checkpoints import ARCHITECTURES, VOCABULARY, tiny_checkpoint
-from tests.tasks.pytorch.running import (
+from tests.tasks.read.pytorch.running import (
     ask,
     assert_agrees_with_reference,
     example_inputs,

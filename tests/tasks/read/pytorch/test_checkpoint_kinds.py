@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 from hloflow.spec.errors import InputError
 from hloflow.storage.tensors import AbsentTensor
 from tests.checkpoints import tiny_checkpoint, tiny_model
-from tests.tasks.pytorch.running import (
+from tests.tasks.read.pytorch.running import (
     assert_computes,
     edit_json,
     edit_weights,

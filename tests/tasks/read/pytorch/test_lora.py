@@ -8,7 +8,7 @@ import torch
 
 from hloflow.spec.errors import InputError
 from tests.checkpoints import tiny_checkpoint
-from tests.tasks.pytorch.running import (
+from tests.tasks.read.pytorch.running import (
     assert_agrees_with_reference,
     assert_computes,
     edit_json,

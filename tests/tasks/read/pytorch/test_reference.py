@@ -15,7 +15,7 @@ from hloflow.tasks.read.model import Query
 from hloflow.tasks.read.pytorch.streamed import deferred
 from tests import hub_server
 from tests.checkpoints import tiny_checkpoint
-from tests.tasks.pytorch.running import (
+from tests.tasks.read.pytorch.running import (
     ask,
     assert_computes,
     edit_weights,

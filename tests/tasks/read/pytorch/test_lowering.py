@@ -11,7 +11,7 @@ from hloflow.ir import mlir
 from hloflow.spec.errors import InputError
 from hloflow.tasks.read.pytorch.arrays import to_numpy
 from hloflow.tasks.read.pytorch.exporter import Binding, export, spec_of
-from tests.tasks.pytorch.running import run_function
+from tests.tasks.read.pytorch.running import run_function
 
 
 class Expression(torch.nn.Module):

@@ -8,7 +8,7 @@ import pytest
 from hloflow.runtime import load
 from tests.pipeline import convert_directly
 
-CORPUS = Path(__file__).parents[3] / "shared" / "corpus"
+CORPUS = Path(__file__).parents[5] / "shared" / "corpus"
 PROGRAMS = sorted(CORPUS.glob("*.mlir"))
 
 pytestmark = pytest.mark.skipif(not PROGRAMS, reason="../shared/corpus isn't there")

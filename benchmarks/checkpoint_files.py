@@ -139,6 +139,12 @@ class _Values:
             yield block
 
 
+def _header(shard: dict[str, AbsentTensor]) -> bytes:
+    """Published files are aligned to 8 bytes at best, and not to the 64 that XLA maps in place."""
+    text = encode_header(shard)[8:] + b" " * 8
+    return len(text).to_bytes(8, "little") + text
+
+
 def write_checkpoint(
     folder: Path, model: str, *, layers: int | None = None, seed: int = 0, config_only: bool = False
 ) -> Path:
@@ -158,7 +164,7 @@ def write_checkpoint(
     for number, shard in enumerate(shards, 1):
         path = folder / f"model-{number:05}-of-{len(shards):05}.safetensors"
         with path.open("wb") as file:
-            file.write(encode_header(shard))
+            file.write(_header(shard))
             for name, tensor in shard.items():
                 file.writelines(block.data for block in values.blocks(name, tensor.shape))
                 placed[name] = path.name

@@ -14,7 +14,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from benchmarks.checkpoint_files import write_checkpoint
-from benchmarks.measuring import hloflow, measure
+from benchmarks.measuring import hloflow, measure, warm
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "mlp.mlir"
 
@@ -46,6 +46,7 @@ def run(folder: Path, rounds: int) -> None:
         os.environ["HLOFLOW_CACHE_DIR"] = f"{folder}/cache-{number}"
         runs["empty flow"].append(measure(sys.executable, folder / "empty.py"))
         runs["tiny module"].append(hloflow("convert", EXAMPLE, folder / f"tiny-{number}"))
+        warm(job[1] / "weights")
         runs["verify 1.1B"].append(hloflow("verify", job[1]))
         runs["rerun 1.1B"].append(hloflow("convert", *job))
     seconds = {name: statistics.median(run.seconds for run in runs[name]) for name in runs}

@@ -15,6 +15,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from hloflow.spec.sizes import format_size
 from hloflow.tasks.memory import PeakMemory
 
@@ -24,20 +26,31 @@ class Measured:
     seconds: float
     peak_bytes: int
     """Anonymous memory of the whole process tree."""
+    cpu_seconds: float
+    """Of the whole machine, which should be otherwise idle."""
     stdout: str
     killed: bool = False
     """Whether it passed its memory cap."""
+    error: str | None = None
+    """The last line of a command that failed by itself."""
 
     @property
     def json(self) -> Any:
         return json.loads(self.stdout)
 
     def __str__(self) -> str:
-        return f"{self.seconds:6.1f} s  {format_size(self.peak_bytes):>10}"
+        memory = format_size(self.peak_bytes)
+        return f"{self.seconds:6.1f} s {self.cpu_seconds:6.1f} CPU-s {memory:>10}"
 
 
-def measure(*words: object, cap_bytes: float = math.inf) -> Measured:
-    start, stdout, killed = time.perf_counter(), None, False
+def _busy_seconds() -> float:
+    times = psutil.cpu_times()
+    return float(times.user + times.system)
+
+
+def measure(*words: object, cap_bytes: float = math.inf, may_fail: bool = False) -> Measured:
+    start, busy = time.perf_counter(), _busy_seconds()
+    stdout, killed, error = None, False, None
     with tempfile.TemporaryFile("w+") as errors:
         process = subprocess.Popen(
             list(map(str, words)), stdout=subprocess.PIPE, stderr=errors, text=True
@@ -50,8 +63,12 @@ def measure(*words: object, cap_bytes: float = math.inf) -> Measured:
                     stdout = process.communicate(timeout=0.2)[0]
         if process.returncode and not killed:
             errors.seek(0)
-            sys.exit(f"{words} failed:\n{errors.read()[-3000:]}")
-    return Measured(time.perf_counter() - start, memory.peak_bytes, stdout, killed)
+            said = errors.read()[-3000:].strip()
+            if not may_fail:
+                sys.exit(f"{words} failed:\n{said}")
+            error = said.rpartition("\n")[2] or f"exit {process.returncode}"
+    seconds = time.perf_counter() - start
+    return Measured(seconds, memory.peak_bytes, _busy_seconds() - busy, stdout, killed, error)
 
 
 def hloflow(*words: object) -> Measured:

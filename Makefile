@@ -36,9 +36,13 @@ $(BIN)/python:
 	$(INSTALL) --editable ".[$*]"
 	@touch $@
 
-# Not every platform has these; the demo and the tests say which target they skip.
+# Not every platform or package index has these. The demo and the tests skip their targets.
 .venv/has-compilers: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) --editable ".[tpu,cuda]" || $(INSTALL) --editable ".[cuda]" || $(INSTALL) --editable ".[tpu]" || true
+	@for extra in tpu cuda; do \
+	  echo "Installing the $$extra compiler"; \
+	  $(INSTALL) --editable ".[$$extra]" || \
+	    echo "pip couldn't get the $$extra compiler, so its targets are skipped. To try again: rm $@"; \
+	done
 	@touch $@
 
 docs/manifest.schema.json: $(wildcard spec/*.py) | .venv/has-test

@@ -20,7 +20,7 @@ for name in ("cpu", "tpu:v5e", "cuda:h100"):
     if find_target(name).installed:
         options += ["--target", name]
     else:
-        print(f"Skipping {name}: its compiler can't be installed on this platform.")
+        print(f"Skipping {name}: its compiler isn't installed.")
 hloflow("convert", source, dest, "--overwrite", *options)
 print()
 hloflow("generate", dest, "--chat", "--prompt", PROMPT, "--max-new-tokens", "64")

@@ -14,6 +14,7 @@ import pytest
 import typer
 
 from hloflow.cli.main import _prepared, app
+from hloflow.runtime.targets import TARGETS
 from hloflow.spec.manifest import Manifest
 
 ROOT = Path(__file__).parents[1]
@@ -72,9 +73,14 @@ def test_commands_and_python_run_as_they_are_shown(tmp_path):
         shown |= {line: shlex.split(line, comments=True) for line in lines}
         shown |= {code: [sys.executable, "-c", code] for code in blocks(page, "python")}
     runnable = [words for text, words in shown.items() if not NOT_HERE.search(text)]
+    absent = {name for name, target in TARGETS.items() if not target.installed}
+    left_out = [shlex.join(words) for words in runnable if absent.intersection(words)]
+    runnable = [words for words in runnable if absent.isdisjoint(words)]
     assert len(runnable) > 15
     for words in sorted(runnable, key=lambda w: (w[0] != "python", w[1] != "convert")):
         done = subprocess.run(
             words, cwd=tmp_path, env=os.environ | {"PATH": path}, capture_output=True, text=True
         )
         assert done.returncode == 0, (words, done.stderr[-2000:])
+    if left_out:
+        pytest.skip(f"the rest ran, but there is no compiler for: {'; '.join(left_out)}")

@@ -25,7 +25,7 @@ import numpy as np
 from benchmarks.checkpoint_files import write_checkpoint
 from benchmarks.measuring import hloflow
 from hloflow.runtime import load, xla
-from hloflow.runtime.targets import TARGETS
+from hloflow.runtime.targets import TARGETS, Target
 from hloflow.spec.options import Options
 from hloflow.spec.sizes import format_size
 from hloflow.tasks.job import Job
@@ -35,6 +35,7 @@ from hloflow.tasks.read import read
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROUNDS = 25
+COMPILE_ROUNDS = 5
 
 
 def _config(folder: Path, model: str, layers: int | None = None) -> Path:
@@ -79,31 +80,42 @@ def fit(folder: Path) -> None:
         sys.stdout.flush()
 
 
-def _compile_seconds(folder: Path, layers: int, stages: int | None) -> tuple[float, float]:
-    """Wall and CPU seconds to compile all of a plan's programs, side by side as `convert` does."""
-    options = Options(target=["tpu:v5e"], stages=stages)
+def _programs(folder: Path, target: Target, layers: int, stages: int | None) -> list[bytes]:
+    options = Options(target=[target.name], stages=stages)
     job = Job.prepare(str(_config(folder, "llama-2-7b", layers)), options)
-    plan = make_plan(read(job, weightless=True), job)
-    wall, cpu = time.perf_counter(), time.process_time()
+    return [work.program for work in make_plan(read(job, weightless=True), job).compile_jobs]
+
+
+def _compile_seconds(programs: list[bytes], target: Target) -> float:
+    """Side by side, as `convert` compiles them."""
+    start = time.perf_counter()
     with ThreadPoolExecutor(cores()) as pool:
-        list(pool.map(lambda job: xla.compile_ahead(job.program, job.target), plan.compile_jobs))
-    wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
-    programs = len(plan.compile_jobs)
-    print(f"  {layers} layers, {programs} program(s): {wall:6.1f} s, {cpu:6.1f} CPU-s", flush=True)
-    return wall, cpu
+        list(pool.map(lambda program: xla.compile_ahead(program, target), programs))
+    return time.perf_counter() - start
 
 
 def depth(folder: Path) -> None:
-    print("Compiling Llama-2-7B's shapes for tpu:v5e")
     nothing = b"func.func @main(%x: tensor<8xf32>) -> tensor<8xf32> { return %x : tensor<8xf32> }"
-    xla.compile_ahead(nothing, TARGETS["tpu:v5e"])  # Loading libtpu counts for neither side.
-    staged, deep = _compile_seconds(folder, 32, None), _compile_seconds(folder, 80, None)
-    whole = _compile_seconds(folder, 32, 1)
-    for title, ours, baseline in (
-        ("80 / 32 layers", deep, staged),
-        ("staged / whole", staged, whole),
-    ):
-        print(f"  {title}: {ours[0] / baseline[0]:.2f}x, in CPU time {ours[1] / baseline[1]:.2f}x")
+    cases = {"32 layers": (32, None), "80 layers": (80, None), "32, whole": (32, 1)}
+    for target in (TARGETS["tpu:v5e"], TARGETS["cuda:h100"]):
+        print(f"Compiling Llama-2-7B's shapes for {target.name}: the median of {COMPILE_ROUNDS}")
+        if not target.installed:
+            print("  skipped: its compiler isn't installed")
+            continue
+        xla.compile_ahead(nothing, target)  # Loading the compiler counts for no side.
+        programs = {title: _programs(folder, target, *case) for title, case in cases.items()}
+        rounds = [  # Alternating, so that all see the same machine.
+            [_compile_seconds(each, target) for each in programs.values()]
+            for _ in range(COMPILE_ROUNDS)
+        ]
+        times = list(zip(*rounds, strict=True))
+        staged, deep, whole = medians = list(map(statistics.median, times))
+        for title, median, each in zip(cases, medians, times, strict=True):
+            spread = f"{min(each):.1f} to {max(each):.1f}"
+            print(f"  {title}, {len(programs[title])} program(s): {median:5.1f} s ({spread})")
+        same = "the same" if set(programs["32 layers"]) == set(programs["80 layers"]) else "other"
+        print(f"  80 / 32 layers: {deep / staged:.2f}x, of {same} programs")
+        print(f"  staged / whole: {staged / whole:.2f}x", flush=True)
 
 
 def staging(folder: Path) -> None:

@@ -19,6 +19,7 @@ from typing import Any
 
 from hloflow.spec.errors import HloflowError, InputError, did_you_mean
 from hloflow.storage import files
+from hloflow.tasks import vector_math
 
 _NAME = re.compile(r"(?P<folder>.*/)?(?P<module>[\w-]+(\.\w+)*):(?P<factory>[^\W\d]\w*)")
 _INSTALLED = {"site-packages", "dist-packages"}
@@ -87,6 +88,7 @@ def called(path: str, entry: str) -> Iterator[Any]:
                 did_you_mean(name, offered) or "Name a function that takes no arguments.",
             )
         with explained(f"calling {entry}"):
+            vector_math.settle()
             _seed()
             made = factory()
         yield made

@@ -9,9 +9,12 @@ import torch
 
 from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Array
+from hloflow.tasks import vector_math
 
 Tensor = Any
 HALVES = (torch.bfloat16, torch.float16)
+
+vector_math.settle()  # Every reader and reference that runs PyTorch imports this module first.
 
 
 def dtype_name(tensor: Tensor) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import importlib
 import logging
 import os
 import signal
@@ -24,8 +23,8 @@ from hloflow.runtime.targets import Target
 from hloflow.spec import credentials
 from hloflow.spec.errors import InputError
 from hloflow.spec.options import Options
-from hloflow.tasks.child import VERBOSE_VARIABLE
-from hloflow.tasks.memory import local_workers, total_bytes, uncollected
+from hloflow.tasks.child import VERBOSE_VARIABLE, import_modules
+from hloflow.tasks.memory import local_workers, total_bytes
 from hloflow.tasks.plan.projection import WORKER_BYTES
 from hloflow.tasks.validate.devices import devices_here
 
@@ -161,12 +160,7 @@ def _local(options: Options, dashboard: bool) -> Iterator[Any]:
 def dask_setup(worker: Any) -> None:
     """Runs in each local worker as it starts."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The driver stops us, in order.
-    worker.loop.run_in_executor(None, _import_steps)
-
-
-def _import_steps() -> None:
-    with uncollected():
-        importlib.import_module(_STEPS)
+    worker.loop.run_in_executor(None, import_modules, [_STEPS])
 
 
 @contextmanager

@@ -127,10 +127,10 @@ def preload(modules: Sequence[str]) -> None:
     """Have a child import these ahead of need. What goes wrong is left for that need to report."""
     if modules:
         with suppress(HloflowError, ChildFailure):
-            call(_import, modules, doing="starting")
+            call(import_modules, modules, doing="starting")
 
 
-def _import(modules: Sequence[str]) -> None:
+def import_modules(modules: Sequence[str]) -> None:
     with uncollected():
         for name in modules:
             importlib.import_module(name)

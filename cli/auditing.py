@@ -50,7 +50,9 @@ def _how(change: dict[str, str]) -> str:
     return "other arguments" if sides[0] == sides[1] else " -> ".join(sides)
 
 
-@with_options("checkpoint", "mapping", "trust_remote_code", "memory_limit", *CLUSTER_OPTIONS)
+@with_options(
+    "checkpoint", "mapping", "leave_out", "trust_remote_code", "memory_limit", *CLUSTER_OPTIONS
+)
 def reproduce(
     bundle: BundlePath,
     options: Options,

@@ -32,7 +32,10 @@ NoExecutables = Annotated[
 ]
 
 
-@with_options("checkpoint", "mapping", "entry", "input_shape", "min_lift_bytes", "batch", "seq_len")
+@with_options(
+    *("checkpoint", "mapping", "leave_out", "entry", "input_shape", "min_lift_bytes"),
+    *("batch", "seq_len"),
+)
 def inspect(
     path: Annotated[str, typer.Argument(metavar="PATH", help="A bundle or a source.")],
     options: Options,
@@ -104,7 +107,7 @@ def run(
 
 
 def verify(bundle: BundlePath, json: Json = False, verbose: Verbose = False) -> None:
-    """Check every file against the manifest's digests."""
+    """Check every file against the manifest's digests, and that none was added."""
     from hloflow.storage.bundle import Bundle
 
     opened = Bundle.open(bundle)
@@ -116,7 +119,8 @@ def verify(bundle: BundlePath, json: Json = False, verbose: Verbose = False) -> 
 
 
 @with_options(
-    "checkpoint", "mapping", "inputs", "expected", "seed", "rtol", "atol", "trust_remote_code"
+    *("checkpoint", "mapping", "leave_out", "inputs", "expected"),
+    *("seed", "rtol", "atol", "trust_remote_code"),
 )
 def validate(
     bundle: BundlePath,
@@ -130,8 +134,7 @@ def validate(
     json: Json = False,
     verbose: Verbose = False,
 ) -> None:
-    """Check a bundle's numbers against its stored reference values, or a source's."""
-    from hloflow.cli.display import showing_progress
+    """Check a bundle's files, and its numbers against its stored values or a source's."""
     from hloflow.runtime.chain_check import validate_stored
     from hloflow.storage.bundle import Bundle
 
@@ -140,7 +143,9 @@ def validate(
         raise InputError(f"{flag_of(fresh_only[0])} needs --against SOURCE, for fresh values")
     try:
         opened = Bundle.open(bundle)
+        opened.verify_for_validation()
         if against:
+            from hloflow.cli.display import showing_progress
             from hloflow.tasks.validate import validate_against
 
             with showing_progress():
@@ -157,6 +162,10 @@ def _report_lines(bundle: str, report: Report) -> list[str]:
     rows = [
         ("reference", report.reference),
         ("executables", f"{count(len(report.executables_run), 'stored one')} ran"),
+        *(
+            ("not checked", f"the stored executables ({reason}); their portable programs ran")
+            for reason in sorted(set(report.executables_passed_over.values()))
+        ),
         (
             "comparisons",
             f"{len(report.comparisons)}; the worst is {report.worst_share:.0%} of its bound",

@@ -144,13 +144,20 @@ def bundle_lines(title: str, document: Document) -> list[str]:
     validation = document["validation"]
     rows = []
     for target, status in validation["targets"].items():
-        figures = [e["memory"] for e in document["executables"] if e["target"] == target]
-        scratch = format_size(max(memory["temporary_bytes"] for memory in figures))
-        rows.append((target, status, count(len(figures), "executable"), f"temporaries {scratch}"))
+        stored, deferred = (
+            [each["memory"] for each in document.get(field, ()) if each["target"] == target]
+            for field in ("executables", "compiled_on_device")
+        )
+        scratch = format_size(max(memory["temporary_bytes"] for memory in stored + deferred))
+        held = count(len(stored), "executable")
+        held += f", and {len(deferred)} that the device compiles" if deferred else ""
+        rows.append((target, status, held, f"temporaries {scratch}"))
+    fast = document["job"]["options"].get("matmul_precision") == "fast"
     against = f" against {validation['reference']}" if validation["reference"] else ""
     return [
         *model_lines(title, document),
         f"stored as {document['store']}",
+        *["accelerators round the operands of f32 products (--matmul-precision fast)"] * fast,
         "",
         f"validation {validation['status']}{against}",
         *columns(rows),

@@ -40,7 +40,8 @@ def export(
 
 def _export_lines(made: Exported) -> list[str]:
     if made.up_to_date:
-        return [f"{short_path(made.dest)} is up to date"]
+        unchecked = ", and its outputs were never checked" * (made.validation != "passed")
+        return [f"{short_path(made.dest)} is up to date{unchecked}"]
     rows = [("checked", made.checked)]
     if made.worst_share is not None:
         rows.append(("worst error", f"{made.worst_share:.0%} of its bound"))
@@ -50,7 +51,17 @@ def _export_lines(made: Exported) -> list[str]:
     return [title, *columns([*rows, *(("note", note) for note in made.notes)])]
 
 
-@with_options("checkpoint", "mapping", "entry", "input_shape", "batch", "seq_len", "inputs", "seed")
+@with_options(
+    "checkpoint",
+    "mapping",
+    "leave_out",
+    "entry",
+    "input_shape",
+    "batch",
+    "seq_len",
+    "inputs",
+    "seed",
+)
 def ops(
     path: Annotated[str, typer.Argument(metavar="PATH", help="A bundle or a source.")],
     options: Options,

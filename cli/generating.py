@@ -52,7 +52,9 @@ def generate(
             times.append(time.perf_counter())
             yield token
 
-    for piece in text.pieces(recorded()):
+    pieces = []
+    for piece in text.pieces(recorded(), after=() if chat else ids):
+        pieces.append(piece)
         if not json:
             shown = "\t".join(map(printable, piece.split("\t")))
             encoding = sys.stdout.encoding or "utf-8"
@@ -60,7 +62,7 @@ def generate(
     stopped = bool(tokens) and tokens[-1] in text.stop
     reason = "stop" if stopped else "seq_len" if max_new_tokens is None else "max_new_tokens"
     document = {
-        "text": text.decode(tokens),
+        "text": "".join(pieces),
         "tokens": tokens,
         "prompt_tokens": len(ids),
         "ended_by": reason,

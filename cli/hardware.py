@@ -32,7 +32,7 @@ def targets(json: Json = False, verbose: Verbose = False) -> None:
                 format_size(memory) if memory else "the host's",
                 format_size(usable) if usable else "-",
                 str(target.devices_per_host or "virtual"),
-                "installed" if target.installed else f'pip install "hloflow[{target.platform}]"',
+                "installed" if target.installed else f'pip install "hloflow[{target.extra}]"',
             )
         )
     other = "Add another GPU with --target cuda:FILE.txtpb, XLA's description of it."

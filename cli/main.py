@@ -1,156 +1,18 @@
-"""The `hloflow` command: its sub-commands, and how every failure becomes an exit code."""
+"""The `hloflow` command. It imports next to nothing until Ctrl-C is taken care of."""
 
 from __future__ import annotations
 
-import json
-import logging
-import os
-import signal
 import sys
-import threading
-import traceback
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Sequence
 
-import typer
-
-from hloflow.cli import (
-    auditing,
-    bundles,
-    caching,
-    converting,
-    exporting,
-    generating,
-    hardware,
-    operating,
-)
-from hloflow.cli.output import complain
-from hloflow.spec.errors import HloflowError, InputError
-
-_INTERRUPTED = 130
-_BEYOND_THE_RUNTIME = ("prefect", "prefect_dask", "dask", "distributed", "httpx")
-
-app = typer.Typer(
-    help="Turn LLaMA-scale checkpoints and StableHLO exports into validated, deployable bundles.",
-    add_completion=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
-)
-for _command in (
-    converting.convert,
-    converting.plan,
-    bundles.inspect,
-    bundles.run,
-    generating.generate,
-    bundles.verify,
-    bundles.validate,
-    exporting.export,
-    exporting.ops,
-    operating.batch,
-    operating.serve,
-    hardware.targets,
-    auditing.diff,
-    auditing.reproduce,
-    caching.cache,
-):
-    app.command(short_help=(_command.__doc__ or "").partition("\n")[0])(_command)
-
-
-def _prepared(arguments: Sequence[str]) -> list[str]:
-    """Allow -v and --json before the sub-command, and --weights with no pattern."""
-    words = list(arguments) or ["--help"]
-    while len(words) > 1 and words[0] in ("-v", "--verbose", "--json") and words[-1] != words[0]:
-        words.append(words.pop(0))
-    if "--weights" in words:
-        after = words.index("--weights") + 1
-        no_path_yet = after == 2 and len([w for w in words[2:] if not w.startswith("-")]) == 1
-        if after == len(words) or words[after].startswith("-") or no_path_yet:
-            words.insert(after, "*")
-    return words
-
-
-def _set_up_logs(verbose: bool) -> None:
-    if verbose:
-        os.environ["HLOFLOW_VERBOSE"] = "1"
-    else:
-        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    logger = logging.getLogger("hloflow")
-    logger.handlers, logger.propagate = [logging.StreamHandler()], False
-    logger.handlers[0].setFormatter(logging.Formatter("warning: %(message)s"))
-
-
-@contextmanager
-def _interruptible() -> Iterator[None]:
-    """A library may turn a Ctrl-C that lands inside it into an error of its own."""
-    pressed = []
-
-    def interrupt(number: int, frame: object) -> None:
-        pressed.append(number)
-        raise KeyboardInterrupt
-
-    usual = signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    if ours := usual and threading.current_thread() is threading.main_thread():
-        signal.signal(signal.SIGINT, interrupt)
-    try:
-        yield
-    except Exception:
-        if pressed:
-            raise KeyboardInterrupt from None
-        raise
-    finally:
-        if ours:
-            signal.signal(signal.SIGINT, signal.default_int_handler)
-
-
-def _dispatch(words: list[str]) -> None:
-    command = typer.main.get_command(app)
-    try:
-        with command.make_context("hloflow", words) as context:
-            command.invoke(context)
-    except ModuleNotFoundError as error:
-        if error.name in _BEYOND_THE_RUNTIME:
-            raise InputError(
-                f"converting needs {error.name}, and only the runtime's dependencies are installed",
-                "Install hloflow again without --no-deps.",
-            ) from None
-        raise
-    except UnicodeEncodeError as error:
-        if error.encoding == "utf-8":
-            raise
-        raise InputError(
-            f"this locale's encoding, {error.encoding}, lacks {error.object[error.start]!a}",
-            "Set PYTHONUTF8=1, or use a UTF-8 locale.",
-        ) from None
-    except typer.Exit:
-        return
-    except Exception as error:
-        if not hasattr(error, "format_message"):  # typer doesn't export its usage error's class.
-            raise
-        path = getattr(getattr(error, "ctx", None), "command_path", "hloflow")
-        raise InputError(error.format_message(), f"See `{path} --help`.") from None
+from hloflow.cli.signals import Signals
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    words = _prepared(sys.argv[1:] if arguments is None else arguments)
-    _set_up_logs(verbose="-v" in words or "--verbose" in words)
-    details: dict[str, Any] = {}
+    signals = Signals()
     try:
-        with _interruptible():
-            _dispatch(words)
-        return 0
-    except HloflowError as error:
-        code, message, details = error.exit_code, str(error), error.details
-    except KeyboardInterrupt:
-        code, message = _INTERRUPTED, "interrupted; the same command resumes from here"
-    except BrokenPipeError:  # Our reader has seen enough, as `head` does.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 128 + signal.SIGPIPE
-    except Exception as error:
-        traceback.print_exc()
-        code, message = 1, f"this is a bug in hloflow ({type(error).__name__}); please report it"
-    complain(f"error: {message}")
-    if "--json" in words:
-        print(json.dumps({"status": "failed", **details, "error": message, "exit_code": code}))
-    return code
+        from hloflow.cli.commands import run
+
+        return run(sys.argv[1:] if arguments is None else arguments, signals)
+    finally:
+        signals.restore()

@@ -83,7 +83,9 @@ def serve(
     def ready(found: serving.Serving) -> None:
         rows = ((each, "; ".join(at) or "on request") for each, at in found.deployments.items())
         title = f"Serving at {found.ui_url}"
-        emit(json, dataclasses.asdict(found), [title, *columns(rows), "Ctrl-C stops it."])
+        login = found.password_file and f"Log in with the password in {found.password_file}"
+        lines = filter(None, [title, *columns(rows), login, "Ctrl-C stops it."])
+        emit(json, dataclasses.asdict(found), lines)
         sys.stdout.flush()
 
     serving.serve(jobs, name, port, options, ready)

@@ -20,5 +20,7 @@ def mlp(x):
 
 
 if __name__ == "__main__":
+    if "jax_embedded_constants_max_bytes" in jax.config.values:  # From JAX 0.12.
+        jax.config.update("jax_embedded_constants_max_bytes", -1)
     text = jax.jit(mlp).lower(jnp.zeros((2, 16))).as_text()
     Path(__file__).with_suffix(".mlir").write_text(text)

@@ -15,6 +15,7 @@ from hloflow.flows.connection import connect
 from hloflow.flows.conversion import convert
 from hloflow.flows.declaring import Location, flow, scrub_stored_parameters
 from hloflow.flows.exporting import export
+from hloflow.flows.schedules import require_valid_schedules
 from hloflow.spec.errors import InputError
 from hloflow.spec.options import Options
 from hloflow.tasks import markdown, progress
@@ -36,6 +37,7 @@ def batch(jobs: Location, overrides: Options = Options()) -> list[Outcome]:  # n
     """
     scrub_stored_parameters()
     job_file = read_job_file(jobs, overrides.model_dump(exclude_defaults=True))
+    require_valid_schedules(job_file)
     entries = expand(job_file, folder_of(jobs))
     settled = list(map(settle, entries))
     pending = [entry for entry, outcome in zip(entries, settled, strict=True) if not outcome]

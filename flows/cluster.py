@@ -5,11 +5,11 @@ from __future__ import annotations
 import asyncio
 import logging
 import os
-import signal
+import re
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
@@ -19,11 +19,14 @@ import dask
 import distributed
 
 from hloflow.flows import cluster_class
+from hloflow.flows import dashboard as pages
+from hloflow.flows.keys import temporary_keys
 from hloflow.runtime.targets import Target
 from hloflow.spec import credentials
 from hloflow.spec.errors import InputError
 from hloflow.spec.options import Options
 from hloflow.tasks.child import VERBOSE_VARIABLE, import_modules
+from hloflow.tasks.leaving import leave_tidily_on_signals, signals_held
 from hloflow.tasks.memory import local_workers, total_bytes
 from hloflow.tasks.plan.projection import WORKER_BYTES
 from hloflow.tasks.validate.devices import devices_here
@@ -97,7 +100,7 @@ def scheduler(options: Options, *, dashboard: bool = False) -> Iterator[str]:
     if options.scheduler and credentials.in_url(options.scheduler):
         raise InputError(f"{options.scheduler} holds credentials", "Dask authenticates with TLS.")
     if options.scheduler or _running.get():
-        yield options.scheduler or _running.get().scheduler_address
+        yield _as_configured(options.scheduler or _running.get().scheduler_address)
         return
     name = options.cluster_class
     with (
@@ -111,47 +114,47 @@ def scheduler(options: Options, *, dashboard: bool = False) -> Iterator[str]:
             _running.reset(token)
 
 
+def _as_configured(address: str) -> str:
+    """Where Dask is set to require encryption, a plain address means the same port over TLS."""
+    if dask.config.get("distributed.comm.require-encryption"):
+        return re.sub(r"^(tcp://|(?!\w+://))", "tls://", address, count=1)
+    return address
+
+
 def how_to_connect(address: str) -> dict[str, Any]:
     """A cluster that we started may have keys or a forwarded port that its address doesn't tell."""
     ours = _running.get()
     return {"cluster": ours} if ours and ours.scheduler_address == address else {"address": address}
 
 
-def dashboard_link(client: Any) -> str | None:
-    """None where the scheduler serves no dashboard, as without the package bokeh."""
-
-    def has_pages(dask_scheduler: Any) -> bool:
-        served = getattr(getattr(dask_scheduler, "http_application", None), "applications", ())
-        kinds = (kind for each in served for kind in type(each).__mro__)
-        return any(kind.__module__.startswith("bokeh") for kind in kinds)
-
-    return str(client.dashboard_link) if client.run_on_scheduler(has_pages) else None
-
-
 @contextmanager
 def _local(options: Options, dashboard: bool) -> Iterator[Any]:
     verbose = bool(os.environ.get(VERBOSE_VARIABLE))
     dashboard = dashboard and find_spec("bokeh") is not None
-    pages = {"distributed.scheduler.http.routes": _DASHBOARD_ROUTES} if dashboard else {}
+    routes = {"distributed.scheduler.http.routes": _DASHBOARD_ROUTES} if dashboard else {}
     # Dask's own would limit each worker, and so its children, to one thread for linear algebra.
     given = {name: os.environ[name] for name in ("PYTHONHASHSEED",) if name in os.environ}
     quieted = not verbose and _LOG_LEVEL not in os.environ
     given |= {_LOG_LEVEL: "critical"} if quieted else {}
     with (
-        dask.config.set({**_LOCAL_CONFIG, **pages, "distributed.nanny.pre-spawn-environ": given}),
+        dask.config.set({**_LOCAL_CONFIG, **routes, "distributed.nanny.pre-spawn-environ": given}),
         tempfile.TemporaryDirectory(prefix="hloflow-dask-") as folder,
-        distributed.LocalCluster(
-            n_workers=local_workers(options)[0],
-            threads_per_worker=2,  # One can stream while the other waits for a child.
-            memory_limit=0,  # Dask would count mapped files; the plan does the accounting.
-            host="127.0.0.1",
-            dashboard_address="127.0.0.1:0",
-            scheduler_kwargs={"dashboard": dashboard},
-            local_directory=folder,
-            preload=[__name__],
-            silence_logs=logging.INFO if verbose else logging.CRITICAL,
-        ) as cluster,
+        ExitStack() as running,
     ):
+        with signals_held():
+            cluster = distributed.LocalCluster(
+                n_workers=local_workers(options)[0],
+                threads_per_worker=2,  # One can stream while the other waits for a child.
+                memory_limit=0,  # Dask would count mapped files; the plan does the accounting.
+                host="127.0.0.1",
+                dashboard_address="127.0.0.1:0",
+                security=temporary_keys(),
+                scheduler_kwargs={"dashboard": dashboard, "preload": [pages.__name__]},
+                local_directory=folder,
+                preload=[pages.__name__, __name__],
+                silence_logs=logging.INFO if verbose else logging.CRITICAL,
+            )
+            running.enter_context(cluster)
         if quieted:  # Dask leaves it set, and dask-jobqueue waits for a line of its workers' logs.
             os.environ.pop(_LOG_LEVEL, None)
         yield cluster
@@ -159,7 +162,7 @@ def _local(options: Options, dashboard: bool) -> Iterator[Any]:
 
 def dask_setup(worker: Any) -> None:
     """Runs in each local worker as it starts."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The driver stops us, in order.
+    leave_tidily_on_signals()
     worker.loop.run_in_executor(None, import_modules, [_STEPS])
 
 

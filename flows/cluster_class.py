@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import importlib
+import inspect
 import json
 import os
 import re
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+import dask
+from distributed import Scheduler
 from distributed.deploy import Cluster
 
+from hloflow.flows import dashboard
+from hloflow.flows.keys import temporary_keys
 from hloflow.spec import credentials
 from hloflow.spec.errors import InputError
 from hloflow.spec.options import Options
@@ -69,16 +75,34 @@ def _find_class(name: str) -> Any:
     return found
 
 
+def _needs_keys(kind: Any, arguments: dict[str, Any]) -> bool:
+    """Whether the class takes keys, and the user has chosen neither any nor another protocol."""
+    configured = dask.config.get("distributed.comm.require-encryption") and dask.config.get(
+        "distributed.comm.tls.scheduler.cert"
+    )
+    over_tls = str(arguments.get("protocol", "tls")).startswith("tls")
+    takes_keys = "security" in inspect.signature(kind).parameters
+    return takes_keys and over_tls and not configured and arguments.get("security", True) is True
+
+
 @contextmanager
 def started(name: str, options: Options) -> Iterator[Any]:
     kind, arguments = _find_class(name), _filled_in(cluster_arguments(options))
+    if _needs_keys(kind, arguments):
+        arguments["security"] = temporary_keys()
     try:
-        made = kind(**arguments)
+        with warnings.catch_warnings():
+            # dask-jobqueue says that its private key files go in the current folder.
+            warnings.filterwarnings("ignore", "Using a temporary security object")
+            made = kind(**arguments)
     except Exception as error:  # Each cluster manager has errors of its own.
         raise InputError(
             f"can't start {name}: {error}", "Check its --cluster-arg values against its docs."
         ) from None
     with made:
+        # A scheduler elsewhere belongs to its manager, whose probes must still reach it.
+        if isinstance(getattr(made, "scheduler", None), Scheduler):
+            dashboard.lock(made)
         # dask-jobqueue starts with no workers.
         if options.workers or getattr(made, "worker_spec", None) == {}:
             made.scale(options.workers or 1)

@@ -13,7 +13,7 @@ from typing import Any
 from prefect import get_client, get_run_logger, settings
 from prefect_dask import DaskTaskRunner
 
-from hloflow.flows import cluster, showing, survey
+from hloflow.flows import cluster, dashboard, showing, survey
 from hloflow.flows.dispatch import Workers
 from hloflow.spec.errors import InputError
 from hloflow.spec.options import Options
@@ -33,7 +33,7 @@ def connect(options: Options) -> Iterator[Workers]:
     with _connection(options) as shared:
         run, listener = f"hloflow-{uuid.uuid4().hex}", progress.current_listener()
         shared.client.subscribe_topic(run, lambda event: listener(progress.Progress(*event[1])))
-        if showing.watched() and (link := cluster.dashboard_link(shared.client)):
+        if showing.watched() and (link := dashboard.link(shared.client)):
             showing.dashboard(link)
         limit = min(shared.memory_limit, options.memory_limit or shared.memory_limit)
         yield replace(shared, run=run, memory_limit=limit, more_jobs=more_jobs)

@@ -17,7 +17,7 @@ from hloflow.tasks.job import Job
 from hloflow.tasks.plan import announce
 from hloflow.tasks.plan.plan import Plan
 from hloflow.tasks.publish import assemble, publish, summarise
-from hloflow.tasks.publish.freshness import done_by_fingerprint
+from hloflow.tasks.publish.freshness import done_by_fingerprint, remember
 from hloflow.tasks.publish.provenance import source_groups
 from hloflow.tasks.validate.devices import accelerators, choose_devices, with_devices
 from hloflow.tasks.validate.trial import Validated
@@ -54,6 +54,7 @@ def convert(source: Location, dest: Location, options: Options = Options()) -> S
         if is_bundle(dest):
             done = workers.call(steps.compare_with_dest, dest, plan, dest)
         if done:
+            remember(job, dest, fingerprint)
             return done
         showing.artifact("plan", dest, markdown.of_plan, plan)
         plan.projection.require_memory(workers.memory_limit)

@@ -1,4 +1,4 @@
-"""What our flows have in common: telling names, and parameters that are stored without secrets."""
+"""What our flows have in common: a server, telling names, and parameters stored without secrets."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from prefect import Flow, get_client
 from prefect.context import FlowRunContext
 from pydantic import WithJsonSchema
 
+from hloflow.flows.server import configured_server, lasting_server
 from hloflow.spec import credentials
 
 P = ParamSpec("P")
@@ -19,6 +20,19 @@ Location = Annotated[str, WithJsonSchema({"type": "string", "pattern": credentia
 
 
 class _DiscreetFlow(Flow[P, R]):
+    def __call__(self, *arguments: Any, **named: Any) -> Any:
+        """With no server configured, use ours. A caller's own flow has one already."""
+        run: Callable[..., Any] = super().__call__
+        if configured_server() or FlowRunContext.get():
+            return run(*arguments, **named)
+        with lasting_server().in_use():
+            return run(*arguments, **named)
+
+    def with_options(self, **options: Any) -> Flow[P, R]:
+        changed = super().with_options(**options)
+        changed.__class__ = type(self)  # Prefect's copy is a plain flow.
+        return changed
+
     def serialize_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
         stored: dict[str, Any] = credentials.scrub(super().serialize_parameters(parameters))
         return stored

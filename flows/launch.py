@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+from hloflow.flows.schedules import require_valid_schedules
 from hloflow.spec.options import Options
 from hloflow.spec.report import Summary
 from hloflow.storage import files
@@ -31,6 +32,8 @@ def run_convert(source: str, dest: str, options: Options) -> Summary:
 
 def run_batch(jobs: str, overrides: Options) -> list[Outcome]:
     job_file = read_job_file(jobs, overrides.model_dump(exclude_defaults=True))
+    _quieten_prefect()
+    require_valid_schedules(job_file)
     outcomes = []
     for entry in expand(job_file, folder_of(jobs)):
         if outcome := settle(entry):
@@ -44,11 +47,16 @@ def run_batch(jobs: str, overrides: Options) -> list[Outcome]:
     return outcomes
 
 
-@contextmanager
-def _services(options: Options) -> Iterator[None]:
-    if not (verbose := os.environ.get(VERBOSE_VARIABLE)):
+def _quieten_prefect() -> None:
+    """It reads these as it is imported."""
+    if not os.environ.get(VERBOSE_VARIABLE):
         os.environ["PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL"] = "CRITICAL"
         os.environ["PREFECT_LOGGING_INTERNAL_LEVEL"] = "CRITICAL"
+
+
+@contextmanager
+def _services(options: Options) -> Iterator[None]:
+    _quieten_prefect()
     from hloflow.flows.server import prefect_server
 
     with ExitStack() as running:
@@ -56,7 +64,7 @@ def _services(options: Options) -> Iterator[None]:
             server = running.enter_context(prefect_server())
             from hloflow.flows.cluster import scheduler
 
-            if not verbose:
+            if not os.environ.get(VERBOSE_VARIABLE):
                 logging.getLogger("distributed").setLevel(logging.CRITICAL)
             running.enter_context(scheduler(options, dashboard=server.process is None))
             import hloflow.flows.conversion  # noqa: F401  (slow, so done while the server starts)

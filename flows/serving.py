@@ -7,7 +7,6 @@ import os
 import posixpath
 import re
 import signal
-import zoneinfo
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,7 +14,6 @@ from typing import Any
 
 from prefect import settings
 from prefect.client.schemas.objects import ConcurrencyLimitConfig, ConcurrencyLimitStrategy
-from prefect.client.schemas.schedules import CronSchedule
 from prefect.deployments.runner import RunnerDeployment
 from prefect.runner import Runner
 from prefect.schedules import Cron
@@ -24,11 +22,11 @@ from prefect.types.entrypoint import EntrypointType
 from hloflow.flows.batching import batch
 from hloflow.flows.cluster_class import cluster_arguments
 from hloflow.flows.conversion import convert
-from hloflow.flows.server import Server
+from hloflow.flows.schedules import require_valid_schedules
+from hloflow.flows.server import Server, configured_server
 from hloflow.flows.ui_server import ui_server
 from hloflow.flows.validation import validate
 from hloflow.spec.credentials import redact
-from hloflow.spec.errors import InputError, did_you_mean
 from hloflow.spec.job_file import Schedule
 from hloflow.spec.options import Options
 from hloflow.storage import files, globs
@@ -47,6 +45,8 @@ class Serving:
     api_url: str
     deployments: dict[str, list[str]]
     """Each one's schedules, in words."""
+    password_file: str | None
+    """None where the user chose the password."""
 
 
 def serve(
@@ -63,9 +63,8 @@ def serve(
             runner.add_deployment(deployment)
         ui_url = None if server.process else settings.get_current_settings().ui_url
         listed = {f"{each.flow_name}/{each.name}": _in_words(each) for each in wanted}
-        ready(
-            Serving(redact(ui_url or server.url.removesuffix("/api")), redact(server.url), listed)
-        )
+        ui_url = redact(ui_url or server.url.removesuffix("/api"))
+        ready(Serving(ui_url, redact(server.url), listed, server.password_file))
         asyncio.run(_until_signalled(runner))
 
 
@@ -82,16 +81,12 @@ async def _until_signalled(runner: Runner) -> None:
 
 @contextmanager
 def _server(port: int) -> Iterator[Server]:
-    if configured := settings.get_current_settings().api.url:
-        yield Server(configured)
+    if configured := configured_server():
+        yield configured
         return
-    with ui_server(port) as server:
-        changes: dict[Any, Any] = {settings.PREFECT_API_URL: server.url}
-        if password := settings.get_current_settings().server.api.auth_string:
-            changes[settings.PREFECT_API_AUTH_STRING] = password
-            os.environ["PREFECT_API_AUTH_STRING"] = password.get_secret_value()
-        with settings.temporary_settings(changes):
-            yield server
+    with ui_server(port) as server, server.in_use(watched=True):
+        os.environ["PREFECT_API_AUTH_STRING"] = server.password or ""  # For the runs' processes.
+        yield server
 
 
 def deployments(jobs: str | None, name: str | None, given: Options) -> list[RunnerDeployment]:
@@ -101,11 +96,14 @@ def deployments(jobs: str | None, name: str | None, given: Options) -> list[Runn
     batch_parameters: dict[str, Any] = {"overrides": overrides}
     if jobs:
         job_file, folder = read_job_file(jobs, overrides), folder_of(jobs)
+        require_valid_schedules(job_file)
         expand(job_file, folder)
         cluster, batch_parameters["jobs"] = job_file.cluster, files.absolute(jobs)
         for schedule in job_file.schedules:
             if schedule.validate:
-                checks.append(_cron(schedule, bundle=globs.resolve(schedule.validate, folder)))
+                bundle = globs.resolve(schedule.validate, folder)
+                only_programs = {"no_executables": True} if schedule.no_executables else {}
+                checks.append(_cron(schedule, bundle=bundle, **only_programs))
             else:
                 batches.append(_cron(schedule))
     cluster_arguments(cluster)  # It refuses secrets, which would be stored with the deployments.
@@ -129,21 +127,7 @@ def deployments(jobs: str | None, name: str | None, given: Options) -> list[Runn
     ]
 
 
-def _cron(schedule: Schedule, **parameters: str) -> Any:
-    try:
-        zoneinfo.ZoneInfo(schedule.timezone)
-    except (KeyError, ValueError, OSError):
-        raise InputError(
-            f"{schedule.where}: there is no timezone {schedule.timezone}",
-            did_you_mean(schedule.timezone, zoneinfo.available_timezones(), cutoff=0),
-        ) from None
-    try:
-        CronSchedule(cron=schedule.cron)
-    except ValueError:
-        raise InputError(
-            f"{schedule.where}: cron can't be {schedule.cron}",
-            'It is minute, hour, day, month and weekday: "0 2 * * *" is every night at two.',
-        ) from None
+def _cron(schedule: Schedule, **parameters: object) -> Any:
     return Cron(schedule.cron, timezone=schedule.timezone, parameters=parameters)
 
 

@@ -15,7 +15,7 @@ from hloflow.spec.errors import InputError
 from hloflow.tasks import reach
 
 _REQUIRED = ("hloflow", "jax", "jaxlib", "prefect", "prefect-dask", "pydantic")
-_OPTIONAL = ("torch", "transformers", "libtpu", "jax-cuda12-pjrt")
+_OPTIONAL = ("torch", "transformers", "libtpu", "jax-cuda12-pjrt", "jax-cuda13-pjrt")
 """A worker may lack these, and a task that needs one then says so."""
 
 

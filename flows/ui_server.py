@@ -7,14 +7,25 @@ from __future__ import annotations
 
 import os
 import socket
-import subprocess
 import sys
+import tempfile
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 
-from hloflow.flows.server import Server, origin_of, start_process
+from prefect.settings import get_current_settings
+
+from hloflow.flows.server import Server
+from hloflow.flows.server_process import (
+    PASSWORD_VARIABLE,
+    ServerProcess,
+    for_own_pages,
+    new_password,
+    origin_of,
+)
 from hloflow.spec.errors import InputError
+from hloflow.storage import files
+from hloflow.storage.ownership import Owned
 
 _STOP_SECONDS = 10
 
@@ -28,31 +39,49 @@ def ui_server(port: int) -> Iterator[Server]:
             f"can't listen on 127.0.0.1:{port}: {os.strerror(error.errno or 0)}",
             "Choose another --port, or set PREFECT_API_URL to use a server that is running.",
         ) from None
-    origin = origin_of(listener)
+    origin, chosen = origin_of(listener), get_current_settings().server.api.auth_string
     usual = {
-        # Prefect's default lets any web page that the user has open start runs.
+        # Prefect's default lets any web page that the user has open read its answers.
         "PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS": origin,
         "PREFECT_SERVER_UI_API_URL": "/api",
         "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
         "PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS": "20",
     }
-    with listener:
-        process = start_process(__name__, listener, {**usual, **os.environ})
+    with listener, ExitStack() as running:
+        path = None
+        if not (password := chosen and chosen.get_secret_value()):
+            password = new_password()
+            path = running.enter_context(_written_down(password, listener.getsockname()[1]))
+        environment = {**usual, **os.environ, PASSWORD_VARIABLE: password}
+        process = ServerProcess(__name__, listener, environment)
+        running.callback(process.stop, _STOP_SECONDS)
+        yield Server(f"{origin}/api", process, password, path)
+
+
+@contextmanager
+def _written_down(password: str, port: int) -> Iterator[str]:
+    """A file that only the user can read, since what a service prints often goes to a log."""
+    home = str(get_current_settings().home)
+    name = f"hloflow-{socket.gethostname()}-{port}.password"  # Login nodes share their homes.
+    with files.explained("write the password in", home):
+        os.makedirs(home, 0o700, exist_ok=True)
+        descriptor, draft = tempfile.mkstemp(dir=home)
+        with open(descriptor, "w") as file:
+            print(password, file=file)
+        os.replace(draft, f"{home}/{name}")
     try:
-        yield Server(f"{origin}/api", process)
+        yield f"{home}/{name}"
     finally:
-        with suppress(subprocess.TimeoutExpired):
-            process.communicate(timeout=_STOP_SECONDS)
-        process.kill()
-        process.wait()
+        Owned.listed(home, [name]).remove(name)
 
 
 def _serve(descriptor: int) -> None:
     import uvicorn
     from prefect.server.api.server import create_app
 
-    config = uvicorn.Config(create_app(final=True), log_level="error", timeout_graceful_shutdown=3)
-    server = uvicorn.Server(config)
+    origins = get_current_settings().server.api.cors_allowed_origins.split(",")
+    app = for_own_pages(create_app(final=True), origins)
+    server = uvicorn.Server(uvicorn.Config(app, log_level="error", timeout_graceful_shutdown=3))
 
     def exit_with_parent() -> None:
         os.read(0, 1)

@@ -23,6 +23,7 @@ def validate(
     rtol: float | None = None,
     atol: float | None = None,
     scheduler: str | None = None,
+    no_executables: bool = False,
 ) -> list[Report]:
     """Check published bundles' files and numbers. It never changes them.
 
@@ -33,6 +34,7 @@ def validate(
         rtol: Replace the tolerance rule with this relative one.
         atol: Replace the tolerance rule with this absolute one.
         scheduler: Run on this Dask scheduler and not on a local cluster.
+        no_executables: Compile from the portable programs, and run none of the stored machine code.
     """
     urls, source = find_bundles(bundle), files.absolute(against) if against else None
     target, given = find_target(target).name, Options(rtol=rtol, atol=atol)
@@ -44,8 +46,9 @@ def validate(
         for url in urls:
             try:
                 with showing.failed_validation(url, source):
+                    asked = url, source, target, given, not no_executables
                     checking = workers.submit(
-                        steps.validate_published, url, url, source, target, given, devices=devices
+                        steps.validate_published, url, *asked, devices=devices
                     )
                     reports.append(workers.result(checking))
                 showing.artifact("validation", url, markdown.of_report, reports[-1])

@@ -8,7 +8,8 @@ RUN python -m venv /opt/hloflow \
 
 FROM python:3.11-slim
 COPY --from=build /opt/hloflow /opt/hloflow
-RUN useradd --create-home --uid 10001 hloflow
+RUN useradd --create-home --uid 10001 hloflow \
+    && install -d -m 700 -o hloflow /keys
 # The Prefect server unpacks its UI as it starts, by default into the read-only environment.
 ENV PATH=/opt/hloflow/bin:$PATH \
     DO_NOT_TRACK=1 \

@@ -23,6 +23,17 @@ x-store: &store
   AWS_DEFAULT_REGION: us-east-1
   HLOFLOW_CACHE_DIR: s3://hloflow/cache
 
+# Prefect's password travels with each task, and whoever reaches Dask can run code on the workers.
+x-tls: &tls
+  DASK_DISTRIBUTED__COMM__REQUIRE_ENCRYPTION: "True"
+  DASK_DISTRIBUTED__COMM__TLS__CA_FILE: /keys/tls.crt
+  DASK_DISTRIBUTED__COMM__TLS__CLIENT__CERT: /keys/tls.crt
+  DASK_DISTRIBUTED__COMM__TLS__CLIENT__KEY: /keys/tls.key
+  DASK_DISTRIBUTED__COMM__TLS__SCHEDULER__CERT: /keys/tls.crt
+  DASK_DISTRIBUTED__COMM__TLS__SCHEDULER__KEY: /keys/tls.key
+  DASK_DISTRIBUTED__COMM__TLS__WORKER__CERT: /keys/tls.crt
+  DASK_DISTRIBUTED__COMM__TLS__WORKER__KEY: /keys/tls.key
+
 services:
   postgres:
     image: postgres:15
@@ -42,6 +53,7 @@ services:
     environment:
       PREFECT_SERVER_DATABASE_CONNECTION_URL: postgresql+asyncpg://prefect:${POSTGRES_PASSWORD:?set it in infra/.env}@postgres/prefect
       PREFECT_SERVER_API_AUTH_STRING: admin:${PREFECT_PASSWORD:?set it in infra/.env}
+      PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS: http://127.0.0.1:4200
       PREFECT_SERVER_UI_API_URL: /api
       PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT: "false"
     ports: ["${HLOFLOW_BIND:-127.0.0.1}:4200:4200"]
@@ -78,17 +90,38 @@ services:
     environment: *store
     depends_on: [s3]
 
-  # Whoever reaches port 8786 can run code on the workers, so it is never published.
+  # It makes Dask's keys on the first start. To renew them, delete the volume.
+  keys:
+    <<: *hloflow
+    restart: "no"
+    command:
+      - sh
+      - -c
+      - >-
+        test -s /keys/tls.crt || openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256
+        -nodes -days 3650 -subj /CN=hloflow -keyout /keys/tls.key -out /keys/tls.crt
+    volumes: ["keys:/keys"]
+
   scheduler:
     <<: *hloflow
-    command: [dask, scheduler, --host, 0.0.0.0, --port, "8786", --dashboard-address, "0.0.0.0:8787"]
+    command:
+      [dask, scheduler, --protocol, tls, --host, 0.0.0.0, --port, "8786",
+       --dashboard-address, "0.0.0.0:8787", --preload, hloflow.flows.dashboard]
+    environment: *tls
     ports: ["127.0.0.1:8787:8787"]
+    volumes: ["keys:/keys:ro"]
+    depends_on:
+      keys: {condition: service_completed_successfully}
 
   worker:
     <<: *hloflow
     # Dask would count mapped files against a limit of its own; hloflow plans by the container's.
-    command: [dask, worker, "tcp://scheduler:8786", --nthreads, "2", --memory-limit, "0", --no-dashboard]
-    environment: *store
+    command:
+      [dask, worker, "tls://scheduler:8786", --nthreads, "2", --memory-limit, "0",
+       --no-dashboard, --preload, hloflow.flows.dashboard]
+    environment:
+      <<: [*store, *tls]
+    volumes: ["keys:/keys:ro"]
     depends_on: [scheduler]
     deploy:
       replicas: ${HLOFLOW_WORKERS:-2}
@@ -98,19 +131,20 @@ services:
 
   serve:
     <<: *hloflow
-    command: [hloflow, serve, /jobs/jobs.toml, --scheduler, "tcp://scheduler:8786"]
+    command: [hloflow, serve, /jobs/jobs.toml, --scheduler, "tls://scheduler:8786"]
     environment:
-      <<: *store
+      <<: [*store, *tls]
       PREFECT_API_URL: http://prefect:4200/api
       PREFECT_API_AUTH_STRING: admin:${PREFECT_PASSWORD:?set it in infra/.env}
       PREFECT_UI_URL: http://127.0.0.1:4200
       DASK_DISTRIBUTED__DASHBOARD__LINK: http://127.0.0.1:8787/status
-    volumes: ["./jobs.toml:/jobs/jobs.toml:ro"]
+    volumes: ["./jobs.toml:/jobs/jobs.toml:ro", "keys:/keys:ro"]
     depends_on:
       prefect: {condition: service_healthy}
       bucket: {condition: service_completed_successfully}
       worker: {condition: service_started}
 
 volumes:
+  keys:
   postgres:
   s3:

@@ -10,7 +10,7 @@ definitions:
   pool: &pool
     name: hloflow
   cluster: &cluster
-    scheduler: tcp://scheduler:8786
+    scheduler: tls://scheduler:8786
 
 deployments:
   - name: cluster

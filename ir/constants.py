@@ -5,19 +5,17 @@ Values travel as text, because the bindings' buffers lack half of the element ty
 
 from __future__ import annotations
 
-import binascii
 import math
 import re
 
 from jaxlib.mlir import ir
 
-from hloflow.ir import editing, mlir
+from hloflow.ir import editing, mlir, stock_constants
 from hloflow.ir.mlir import Op
 from hloflow.ir.scan.skeleton import literal, type_text
 from hloflow.spec import digests, dtypes
-from hloflow.storage.decimal_lists import decode_numbers
-from hloflow.storage.encodings import SplatTensor, with_clear_high_bits
-from hloflow.storage.tensors import InlineTensor, LazyTensor
+from hloflow.storage.encodings import SplatTensor
+from hloflow.storage.tensors import InlineTensor, LazyTensor, as_bytes
 
 CONSTANT = "stablehlo.constant"
 CONSTANTS = (CONSTANT, "vhlo.constant_v1", "mhlo.constant", "chlo.constant")
@@ -38,22 +36,19 @@ def text_of(op: Op) -> str:
 
 
 def value_of(constant: Op) -> LazyTensor | None:
-    """A constant's data; None if its element type isn't one of ours."""
+    """A constant's data, as the stock parser reads it; None if its type isn't one of ours."""
     found = _VALUE.search(text_of(constant))
     dtype = dtypes.BY_MLIR.get(found[3]) if found else None
     if not found or not dtype:
         return None
     shape = tuple(map(int, found[2].split("x")[:-1]))
-    hexadecimal = found[1].startswith('"')
-    data = (
-        binascii.a2b_hex(found[1][3:-1])
-        if hexadecimal
-        else decode_numbers(found[1].encode(), dtype)
-    )
+    if found[1].startswith('"'):
+        data = bytes(as_bytes(stock_constants.from_hex(found[1][3:-1].encode(), dtype)))
+    else:
+        data = bytes(as_bytes(stock_constants.from_numbers(found[1].encode(), dtype)))
     if len(data) == dtype.itemsize and math.prod(shape) > 1:
         return SplatTensor(dtype.name, shape, data)
-    tensor = InlineTensor(dtype.name, shape, digests.digest(data), data)
-    return with_clear_high_bits(tensor) if hexadecimal else tensor
+    return InlineTensor(dtype.name, shape, digests.digest(data), data)
 
 
 def insert_constant(before: Op, value: str) -> Op:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 from jaxlib.mlir import ir
 
 from hloflow.ir import constants, editing, mlir, scalars
-from hloflow.ir.mlir import Module, Op, callees
+from hloflow.ir.mlir import Module, Op, Value, callees
 from hloflow.spec.errors import InputError, did_you_mean, some
 
 _DONATIONS = ("tf.aliasing_output", "jax.buffer_donor")
@@ -92,6 +94,27 @@ def _end_with_return(function: Op, key: str, name: str) -> None:
         )
     editing.insert(last, "func.return", [], last.operands)
     last.erase()
+
+
+def is_handed_through(result: Value, argument: Value) -> bool:
+    """Whether a result is that argument, with at most a sharding put on it."""
+    while (op := editing.producer(result)) is not None:
+        target = op.attributes["call_target_name"].value if "custom_call" in op.name else op.name
+        if target not in ("Sharding", "sdy.sharding_constraint"):
+            return False
+        result = op.operands[0]
+    return bool(result == argument)
+
+
+def drop_results(main: Op, positions: Collection[int]) -> None:
+    if not positions:
+        return
+    last = editing.terminator(mlir.body(main))
+    results = enumerate(zip(last.operands, editing.result_attributes(main), strict=True))
+    kept = [result for position, result in results if position not in positions]
+    editing.insert(last, "func.return", [], [value for value, _ in kept])
+    last.erase()
+    editing.refresh_signature(main, results=[attributes for _, attributes in kept])
 
 
 def takes_platform_index(main: Op) -> bool:

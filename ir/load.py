@@ -7,11 +7,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from jaxlib import _jax
+from jax.errors import JaxRuntimeError
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
-from hloflow.ir import constants, limits, mlir
+from hloflow.ir import constants, jax_internals, limits, mlir
 from hloflow.ir.mlir import Module, Op
 from hloflow.ir.scan import scan
 from hloflow.ir.scan.bytecode import MAGIC
@@ -76,7 +76,7 @@ def as_stablehlo(module: Module, name: str) -> Module:
         return _explained(lambda: mlir.parse(data), data, name)
     if any(op.name.startswith("mhlo.") for op in mlir.walk(module.operation)):
         data = mlir.to_bytecode(module)
-        return _explained(lambda: mlir.parse(_jax.mlir.mhlo_to_stablehlo(data)), data, name)
+        return _explained(lambda: mlir.parse(jax_internals.mhlo_to_stablehlo(data)), data, name)
     return module
 
 
@@ -90,7 +90,7 @@ def _explained(parse: Callable[[], Module], data: bytes, name: str) -> Module:
     except ir.MLIRError as error:
         first = next(iter(error.error_diagnostics), None)
         cause, location = _diagnosis(first) if first else (str(error), "")
-    except (ValueError, _jax.JaxRuntimeError) as error:
+    except (ValueError, JaxRuntimeError) as error:
         cause, location = str(error), ""
     cause = " ".join(cause.split())[:400]
     fix = next((fix for sign, fix in _FIXES.items() if sign in cause), None)

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from jax._src.interpreters import mlir as jax_mlir
-from jaxlib import _jax
+from jax.errors import JaxRuntimeError
 from jaxlib.mlir import ir, passmanager
 from jaxlib.mlir.dialects import stablehlo
 
+from hloflow.ir import jax_internals
 from hloflow.spec import dtypes
 from hloflow.spec.errors import InputError
 from hloflow.spec.signature import TOKEN, TensorSpec
@@ -23,13 +23,18 @@ Value = Any
 Type = Any
 
 ENTRY = "main"
+
+USUAL_VERSION = "1.13.7"
+"""Of StableHLO. It is fixed, so that a bundle opens on every supported jaxlib."""
+_OLDEST_JAXLIBS_VERSION = "1.17.0"
+
 _TOKEN_TYPE = "!stablehlo.token"
 
 
 @contextmanager
 def context() -> Iterator[Any]:
     """A fresh context with JAX's dialects. Everything made in it must be used inside it."""
-    with jax_mlir.make_ir_context() as made, ir.Location.unknown():
+    with jax_internals.make_ir_context() as made, ir.Location.unknown():
         yield made
 
 
@@ -56,27 +61,39 @@ def to_bytecode(module: Module) -> bytes:
     return buffer.getvalue()
 
 
-def usual_version() -> str:
-    requirement = stablehlo.StablehloCompatibilityRequirement.WEEK_12
-    return str(stablehlo.get_version_from_compatibility_requirement(requirement))
-
-
 def serialise(module: Module, version: str | None, *, mixed: bool) -> tuple[bytes, str]:
-    """A portable artifact and its version: by default the usual one, or else the newest.
+    """A portable artifact and its version: by default the oldest of three that can hold it.
 
     One that is `mixed` may keep other dialects, such as Shardy's. Raises ValueError.
     """
     bytecode, cause = to_bytecode(module), ""
-    for attempt in [version] if version else [usual_version(), stablehlo.get_current_version()]:
-        try:
-            return bytes(_jax.mlir.serialize_portable_artifact(bytecode, attempt, mixed)), attempt
-        except _jax.JaxRuntimeError as error:
-            cause = " ".join(str(error).split())[:400]
+    usual = [USUAL_VERSION, _OLDEST_JAXLIBS_VERSION, stablehlo.get_current_version()]
+    for attempt in [version] if version else usual:
+        for expand in (False, True):
+            try:
+                written = _in_older_ops(bytecode) if expand else bytecode
+                made = jax_internals.serialize_portable_artifact(written, attempt, mixed)
+                return bytes(made), attempt
+            except JaxRuntimeError as error:
+                cause = " ".join(str(error).split())[:400]
     raise ValueError(cause)
 
 
+def _in_older_ops(bytecode: bytes) -> bytes:
+    """With the ops that the oldest supported jaxlib lacks written as JAX used to write them."""
+    module = parse(bytecode)
+    stablehlo.register_stablehlo_passes()
+    run_passes(module, f"stablehlo-compatibility-expander{{target={_OLDEST_JAXLIBS_VERSION}}}")
+    for op in [op for op in walk(module.operation) if op.name == "stablehlo.fma"]:
+        with ir.InsertionPoint(op), op.location:  # That pass leaves it.
+            a, b, c = op.operands
+            op.result.replace_all_uses_with(stablehlo.add(stablehlo.multiply(a, b), c))
+        op.erase()
+    return to_bytecode(module)
+
+
 def to_portable(module: Module) -> bytes:
-    """A bundle's program, which any StableHLO consumer of the last 12 weeks reads."""
+    """A bundle's program. Every supported jaxlib reads it, unless an op has no older form."""
     return serialise(module, None, mixed=True)[0]
 
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from jaxlib import _jax
+from jax.errors import JaxRuntimeError
 from jaxlib.mlir import ir
 
-from hloflow.ir import editing, mlir
+from hloflow.ir import editing, jax_internals, mlir
 from hloflow.ir.mlir import Module
 from hloflow.ir.scan.skeleton import Shape
 from hloflow.spec import dtypes
@@ -64,14 +64,14 @@ def refine(module: Module, shapes: Mapping[int, Shape], name: str) -> Module:
     try:
         with ir.Context.current.attach_diagnostic_handler(lambda _: True):
             refined = ir.Module.parse(
-                _jax.mlir.refine_polymorphic_shapes(
+                jax_internals.refine_polymorphic_shapes(
                     mlir.to_bytecode(module),
                     enable_shape_assertions=True,
                     validate_static_shapes=False,
                     enable_shardy=True,
                 )
             )
-    except _jax.JaxRuntimeError as error:
+    except JaxRuntimeError as error:
         cause = " ".join(str(error).split("<unknown>:0: note")[0].split())[:600]
         raise InputError(
             f"{name} doesn't accept these input shapes: {cause}",

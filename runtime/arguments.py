@@ -90,7 +90,7 @@ def _conform(spec: TensorSpec, value: Any) -> Array:
         if outside.size:
             raise InputError(
                 f"{spec.name} holds {outside[0]}, and must lie between 0 and {spec.limit - 1}",
-                "Use the model's own tokenizer.",
+                "It indexes a table of that size. For text, use the model's own tokenizer.",
             )
     return narrowed
 

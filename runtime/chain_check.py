@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import io
 from collections.abc import Callable
+from dataclasses import replace
 
-from hloflow.runtime.compare import Rule, rule_for
+from hloflow.runtime.compare import Rule, bundle_rule
 from hloflow.runtime.decode_check import check_generation
 from hloflow.runtime.effects import stand_in
-from hloflow.runtime.reference_values import ReferenceValues
+from hloflow.runtime.reference_values import UNLUCKY, ReferenceValues
+from hloflow.runtime.rounding import with_rounding
 from hloflow.runtime.runner import LoadedBundle
 from hloflow.runtime.verdict import Findings, failure, verdict
 from hloflow.spec import dtypes
@@ -19,7 +22,7 @@ from hloflow.spec.signature import TOKEN
 from hloflow.spec.wiring import Stage
 from hloflow.storage import files
 from hloflow.storage.bundle import Bundle
-from hloflow.storage.tensor_files import read_arrays
+from hloflow.storage.tensor_files import decode_npz
 
 _STORED = "stored values from "
 
@@ -35,6 +38,9 @@ def check_chain(
     advance: Callable[[], None] = lambda: None,
 ) -> None:
     """Run every stage on our own results. `values` are `reduced` to rows."""
+    if loaded.product_bits and rule.precision is None and not rule.overridden:
+        values = with_rounding(loaded.bundle, loaded.product_bits, function, inputs, values)
+        rule = replace(rule, rounds_products=True)
     staged = loaded.manifest.functions[function]
     depths = {stage.name: depth for depth, stage in enumerate(staged.stages, 1)}
     outputs = list(zip(staged.results, (spec.name for spec in staged.outputs), strict=True))
@@ -91,7 +97,8 @@ def measure_end_to_end(
     if in_f32 and truth is not None:
         measures.append(("chain", rule.logic(ours, truth, depth)))
     elif truth is not None or native is not None:
-        measures.append(("chain", rule.shipped(ours, truth, native, depth)))
+        unlucky = values.native.get(name + UNLUCKY)
+        measures.append(("chain", rule.shipped(ours, truth, native, depth, unlucky)))
     is_language = name == LOGITS and array.ndim == 3 and array.size
     if is_language and truth is not None and not measures[0][1].problem:
         measure, agreement = rule.divergence(ours, truth, native, case)
@@ -107,7 +114,10 @@ def stored_cases(bundle: Bundle) -> list[tuple[str, str, Arrays, ReferenceValues
     validation = bundle.manifest.validation
     if not validation.cases:
         raise InputError(
-            f"{bundle.root} has no reference values: it was converted with --no-validate",
+            f"{bundle.root} has no reference values: it was converted with --no-validate"
+            if validation.status == "skipped"
+            else f"{bundle.root} has no reference values: only --inputs gave numbers, and those "
+            "aren't published",
             "Validate it with --against SOURCE.",
         )
     if validation.weights_digest != bundle.manifest.weights_digest:
@@ -117,8 +127,7 @@ def stored_cases(bundle: Bundle) -> list[tuple[str, str, Arrays, ReferenceValues
         )
 
     def arrays(path: str) -> Arrays:
-        bundle.read(path)  # Checks its digest.
-        return read_arrays(files.join(bundle.root, path))
+        return decode_npz(io.BytesIO(bundle.read(path)), files.join(bundle.root, path))
 
     return [
         (c.function, c.name, arrays(c.inputs), ReferenceValues.from_arrays(arrays(c.values)))
@@ -132,24 +141,34 @@ def check_stored(
     rule: Rule,
     findings: Findings,
     advance: Callable[[], None] = lambda: None,
+    *,
+    any_machine: bool = True,
 ) -> Report:
     """Check a bundle on its device against the values that `source` carries."""
     for function, case, inputs, values in stored_cases(source):
         check_chain(loaded, function, case, inputs, values, rule, findings, advance)
     taken_from = (source.manifest.validation.reference or "").removeprefix(_STORED)
-    return verdict(loaded, findings, _STORED + taken_from)
+    return verdict(loaded, findings, _STORED + taken_from, any_machine=any_machine)
 
 
 def validate_stored(
-    bundle: Bundle, rtol: float | None, atol: float | None, target: str | None, executables: bool
+    bundle: Bundle,
+    rtol: float | None,
+    atol: float | None,
+    target: str | None,
+    executables: bool,
+    *,
+    any_machine: bool = False,
 ) -> Report:
-    """Check a bundle against its own reference values, and raise the diagnosis if it fails."""
+    """Check a bundle against its own reference values, and raise the diagnosis if it fails.
+
+    To name a `target` is to ask about its stored executables, so they must suit this machine.
+    """
     loaded = LoadedBundle(
         bundle, target=target, executables=executables, resident=False, host=stand_in
     )
-    report = check_stored(
-        loaded, bundle, rule_for(bundle.manifest.validation, rtol, atol), Findings()
-    )
+    rule = bundle_rule(bundle.manifest, rtol, atol)
+    report = check_stored(loaded, bundle, rule, Findings(), any_machine=any_machine or not target)
     if report.status == "failed":
         raise failure(report)
     return report

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Array
-from hloflow.spec.manifest import Validation
+from hloflow.spec.manifest import Manifest, Validation
 from hloflow.spec.report import Agreement, Measure
 
 LOGIC_BOUND = 1e-4
@@ -19,6 +19,8 @@ NOISE_FACTOR = 3.0
 """How many times the framework's own half-precision error ours may be."""
 
 _BLOCK_ELEMENTS = 1 << 20
+_LOST = 0.25
+_USE_BF16 = "Convert it with --dtype bf16, which has the range of f32"
 
 
 def as_rows(array: Array) -> Array:
@@ -96,13 +98,20 @@ class Rule:
     """The half-precision type that the shipped programs compute in, if any."""
     rtol: float | None = None
     atol: float | None = None
+    finite: bool = False
+    """Whether the model is a trained network, which must give numbers wherever it does in f32.
+
+    An export computes in the types that its author chose, and may mean its NaN and infinities.
+    """
+    rounds_products: bool = False
+    """Whether an f32 bundle runs on a device that rounds operands, as `native` values then do."""
 
     @property
     def overridden(self) -> bool:
         return self.rtol is not None or self.atol is not None
 
     @property
-    def _epsilon(self) -> float:
+    def epsilon(self) -> float:
         import ml_dtypes  # It takes half a second, which a job that is up to date needn't spend.
 
         return float(ml_dtypes.finfo(dtypes.named(self.precision or "float32").numpy).eps)
@@ -117,37 +126,54 @@ class Rule:
         return Measure(error=distance.worst, bound=bound, metric=metric, max_abs=distance.max_abs)
 
     def shipped(
-        self, ours: Array, truth: Array | None, native: Array | None, stages: int = 1
+        self,
+        ours: Array,
+        truth: Array | None,
+        native: Array | None,
+        stages: int = 1,
+        unlucky: Array | None = None,
     ) -> Measure:
         """Ours against the f32 `truth`, allowed a multiple of the framework's own `native` error.
 
         A program that can't be widened has no truth, and is held to one rounding step a stage.
+        For an output of a few numbers, `unlucky` is what the framework might as well have given.
         """
         references = [array for array in (truth, native) if array is not None]
-        if self.precision is None:
+        if self.precision is None and not (self.rounds_products and len(references) == 2):
             return self.logic(ours, references[0], stages)
         if settled := self._settled(ours, references):
             return settled
         distance = _distance(ours, references[0])
+        bound, problem = self.epsilon * stages, None
         if len(references) == 2:
-            bound = max(
-                NOISE_FACTOR * _distance(references[1], references[0]).median, self._epsilon
-            )
-        else:
-            bound = self._epsilon * stages
-        metric = "median token's relative error"
-        return Measure(error=distance.median, bound=bound, metric=metric, max_abs=distance.max_abs)
+            samples = (sample for sample in (native, unlucky) if sample is not None)
+            noise = max(_distance(sample, references[0]).median for sample in samples)
+            least = self.epsilon if self.precision else LOGIC_BOUND * stages
+            bound = max(NOISE_FACTOR * noise, least)
+            # An overflow inside a norm or a softmax gives finite rubbish, in the framework too.
+            lost = unlucky is None and min(noise, distance.median) > _LOST
+            if lost and self.finite and self.precision == "float16":
+                problem = f"is lost in float16, in the source's framework too. {_USE_BF16}"
+        return Measure(
+            error=distance.median,
+            bound=bound,
+            metric="median token's relative error",
+            max_abs=distance.max_abs,
+            problem=problem,
+        )
 
     def expected(
         self, ours: Array, given: Array, truth: Array | None, native: Array | None, stages: int
     ) -> Measure:
         """Against the user's own outputs, which may carry as much noise as ours."""
         measure = self.logic(ours, given, stages)
-        if self.precision is None or self.overridden or measure.problem or not measure.bound:
+        exact = self.precision is None and not self.rounds_products
+        if exact or self.overridden or measure.problem or not measure.bound:
             return measure
         known = truth is not None and native is not None and truth.shape == native.shape
         noise = _distance(native, truth).worst if known else 0  # type: ignore[arg-type]
-        return measure.model_copy(update={"bound": max(NOISE_FACTOR * noise, 2 * self._epsilon)})
+        least = 2 * self.epsilon if self.precision else measure.bound
+        return measure.model_copy(update={"bound": max(NOISE_FACTOR * noise, least)})
 
     def divergence(
         self, ours: Array, truth: Array, native: Array | None, case: str
@@ -155,7 +181,7 @@ class Rule:
         """For rows of logits. KL grows as the square of an error, and so does its bound."""
         kl, top1 = _kl_and_top1(ours, truth)
         their_kl, their_top1 = _kl_and_top1(truth if native is None else native, truth)
-        step = max(self._epsilon, LOGIC_BOUND) * float(np.abs(_exact(truth)).max(initial=0))
+        step = max(self.epsilon, LOGIC_BOUND) * float(np.abs(_exact(truth)).max(initial=0))
         bound = max(NOISE_FACTOR**2 * float(np.median(their_kl)), step**2)
         measure = Measure(error=float(np.median(kl)), bound=bound, metric="median KL divergence")
         return measure, Agreement(
@@ -166,9 +192,19 @@ class Rule:
             framework_top1=their_top1,
         )
 
+    def _not_finite(self, ours: Array, truth: Array) -> str | None:
+        """The framework's doing the same, at the shipped precision, is no excuse."""
+        if not self.finite or ours.shape != truth.shape or (finite := np.isfinite(ours)).all():
+            return None
+        if lost := int((~finite & np.isfinite(truth)).sum()):
+            where = f"in {lost} of {ours.size} elements, where f32 gives numbers"
+            half = ours.dtype.name == "float16"
+            return f"overflows float16 {where}. {_USE_BF16}" if half else f"isn't finite {where}"
+        return "is NaN in the source itself, even in f32" if np.isnan(truth).any() else None
+
     def _settled(self, ours: Array, references: list[Array]) -> Measure | None:
         """The verdict, where exactness or the user's own tolerance decides it."""
-        problem = _misplaced(ours, references)
+        problem = self._not_finite(ours, references[0]) or _misplaced(ours, references)
         if problem or not dtypes.named(ours.dtype.name).inexact:
             return Measure(error=0, bound=0, metric="exact", problem=problem)
         if not self.overridden:
@@ -190,6 +226,11 @@ def rule_for(recorded: Validation, rtol: float | None = None, atol: float | None
     if rtol is None and atol is None:
         rtol, atol = recorded.rtol, recorded.atol
     return Rule(recorded.precision, rtol, atol)
+
+
+def bundle_rule(manifest: Manifest, rtol: float | None = None, atol: float | None = None) -> Rule:
+    finite = "assets/config.json" in manifest.files  # Only a transformers model has one.
+    return replace(rule_for(manifest.validation, rtol, atol), finite=finite)
 
 
 def _kl_and_top1(logits: Array, truth: Array) -> tuple[Array, float]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from hloflow.runtime import arguments, padding, xla
 from hloflow.runtime.runner import LoadedBundle
-from hloflow.spec.errors import InputError
+from hloflow.spec.errors import InputError, ValidationError
 from hloflow.spec.generation import (
     DECODE,
     IDS,
@@ -74,6 +74,11 @@ def greedy(
     logits = xla.to_host(made.pop(LOGITS))[0, len(prompt) - 1]
     for slot in range(len(prompt), len(prompt) + count):
         token = int(logits.astype(np.float32, copy=False).argmax())
+        if np.isnan(logits[token]):  # The first NaN wins an argmax.
+            raise ValidationError(
+                f"the model's logits are NaN at position {slot}, so the text ends here",
+                "If it computes in f16, this prompt overflows it: convert with --dtype bf16.",
+            )
         yield token
         if token in stop or slot == len(prompt) + count - 1:
             return

@@ -1,53 +1,19 @@
 """Descriptions of GPUs, which let XLA's CUDA compiler work with none present.
 
-The figures are those of openxla/xla, `xla/backends/gpu/target_config/specs`.
+The figures are those of openxla/xla, `xla/backends/gpu/target_config/specs`. It has no L4, L40S or
+A10G, so theirs are the limits of their compute capabilities and the figures of their data sheets.
 """
 
 from __future__ import annotations
 
-import re
-from dataclasses import dataclass
-
-from hloflow.spec.errors import InputError
+from hloflow.runtime.gpu_descriptions import Gpu
+from hloflow.spec.sizes import MIB
 
 USABLE_SHARE = 0.95
 """Of a GPU's memory. The rest is left to the driver, cuBLAS and NCCL."""
 
-MARK = "gpu_device_info"
-"""Every description has this field, and no target's name does."""
 
-_REQUIRED = {
-    MARK: rf"({MARK})\s*:?\s*\{{",
-    "cuda_compute_capability": r"(cuda_compute_capability)\s*:?\s*\{",
-    "device_memory_size": r"device_memory_size\s*:\s*([1-9]\d*)",
-    "device_description_str": r'device_description_str\s*:\s*"([^"]+)"',
-}
-
-
-@dataclass(frozen=True)
-class Gpu:
-    name: str
-    memory_bytes: int
-    target_config: str
-    """The text of XLA's `GpuTargetConfigProto`."""
-
-
-def parse_description(text: str, origin: str) -> Gpu:
-    """A GPU from XLA's device-description file. Comments and indentation don't count."""
-    lines = (line.strip() for line in text.splitlines())
-    config = "\n".join(line for line in lines if line and not line.startswith("#"))
-    found = {}
-    for field, pattern in _REQUIRED.items():
-        if not (match := re.search(pattern, config)):
-            raise InputError(
-                f"{origin} doesn't describe an NVIDIA GPU: it has no {field}",
-                "Pass the text of XLA's GpuTargetConfigProto; docs/targets.md says how to get one.",
-            )
-        found[field] = match[1]
-    return Gpu(found["device_description_str"], int(found["device_memory_size"]), config)
-
-
-def _describe(name: str, major: int, **device: float) -> Gpu:
+def _describe(name: str, major: int, minor: int = 0, **device: float) -> Gpu:
     # With fewer fields than these the compiler aborts its process.
     fields = {
         "threads_per_block_limit": 1024,
@@ -65,13 +31,13 @@ def _describe(name: str, major: int, **device: float) -> Gpu:
     lines = [
         "gpu_device_info {",
         *(f"  {key}: {value}" for key, value in fields.items()),
-        f"  cuda_compute_capability {{ major: {major}{extension} }}",
+        f"  cuda_compute_capability {{ major: {major} minor: {minor}{extension} }}",
         "}",
         'platform_name: "CUDA"',
         "dnn_version_info { major: 9 minor: 10 }",
         f'device_description_str: "{name}"',
     ]
-    return Gpu(name, int(device["device_memory_size"]), "\n".join(lines))
+    return Gpu(name, int(device["device_memory_size"]), (major, minor), "\n".join(lines))
 
 
 A100 = _describe(
@@ -85,6 +51,60 @@ A100 = _describe(
     l2_cache_size=41943040,
     clock_rate_ghz=1.41,
     device_memory_size=85100068864,
+)
+A100_40GB = _describe(
+    "NVIDIA A100-SXM4-40GB",
+    major=8,
+    core_count=108,
+    fpus_per_core=64,
+    shared_memory_per_core=167936,
+    shared_memory_per_block_optin=166912,
+    memory_bandwidth=1555200000000,
+    l2_cache_size=41943040,
+    clock_rate_ghz=1.41,
+    device_memory_size=42298834944,
+)
+A10G = _describe(
+    "NVIDIA A10G",
+    major=8,
+    minor=6,
+    core_count=80,
+    fpus_per_core=128,
+    threads_per_core_limit=1536,
+    shared_memory_per_core=102400,
+    shared_memory_per_block_optin=101376,
+    memory_bandwidth=600000000000,
+    l2_cache_size=6 * MIB,
+    clock_rate_ghz=1.71,
+    device_memory_size=22_587 * MIB,
+)
+L4 = _describe(
+    "NVIDIA L4",
+    major=8,
+    minor=9,
+    core_count=58,
+    fpus_per_core=128,
+    threads_per_core_limit=1536,
+    shared_memory_per_core=102400,
+    shared_memory_per_block_optin=101376,
+    memory_bandwidth=300000000000,
+    l2_cache_size=48 * MIB,
+    clock_rate_ghz=2.04,
+    device_memory_size=22_559 * MIB,
+)
+L40S = _describe(
+    "NVIDIA L40S",
+    major=8,
+    minor=9,
+    core_count=142,
+    fpus_per_core=128,
+    threads_per_core_limit=1536,
+    shared_memory_per_core=102400,
+    shared_memory_per_block_optin=101376,
+    memory_bandwidth=864000000000,
+    l2_cache_size=96 * MIB,
+    clock_rate_ghz=2.52,
+    device_memory_size=45_457 * MIB,
 )
 H100 = _describe(
     "NVIDIA H100 80GB HBM3",

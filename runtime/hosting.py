@@ -11,7 +11,7 @@ import psutil
 
 from hloflow.runtime import xla
 from hloflow.runtime.targets import CPU, Target, target_in
-from hloflow.spec.errors import DoesNotFitError, InputError
+from hloflow.spec.errors import DoesNotFitError, HloflowError, InputError
 from hloflow.spec.manifest import Manifest
 
 logger = logging.getLogger("hloflow")
@@ -27,27 +27,57 @@ class Hosting:
 
 
 def find_hosting(manifest: Manifest, name: str | None) -> Hosting:
-    """The named target; by default an accelerator that the bundle is for, or else the CPU."""
+    """The named target; by default an accelerator that the bundle is for, or else the CPU.
+
+    The CPU never takes the place of an accelerator that is here without a warning.
+    """
+    if name is not None:
+        target = target_in(manifest, name)
+        if hosting := _hosting(manifest, target):
+            return hosting
+        hidden = xla.is_left_out(target)
+        raise InputError(
+            f"this machine has no {target.name} device that JAX can see",
+            "JAX_PLATFORMS leaves it out. Unset that variable."
+            if hidden
+            else "Run this on a machine that has one, or leave the target out to use the CPU.",
+        )
+    usable: list[Hosting] = []
+    obstacles = []
+    for target in (target_in(manifest, each) for each in manifest.targets if each != CPU.name):
+        try:
+            usable += filter(None, [_hosting(manifest, target)])
+        except HloflowError as obstacle:
+            obstacles.append(obstacle)
+    if usable:
+        return min(usable, key=lambda each: xla.unlikeness(each.target, each.groups[0][0]))
+    if obstacles:
+        logger.warning("the bundle runs on the CPU, since %s", obstacles[0])
+    return find_hosting(manifest, CPU.name)
+
+
+def _hosting(manifest: Manifest, target: Target) -> Hosting | None:
+    """None where this machine has no such hardware. Any other obstacle is an error."""
     layout = manifest.layout
-    targets = [target_in(manifest, n) for n in (manifest.targets if name is None else [name])]
-    if name is None:
-        targets = [*(target for target in targets if target != CPU), CPU]
-    for target in targets:
-        devices = xla.devices_of(target, layout.devices)
-        if len(devices) >= layout.tensor_parallel:
-            return Hosting(target, _grouped(devices, manifest, target))
-        if devices:
-            shortage = (
-                f"the bundle's stages are each split over {layout.tensor_parallel} devices, and "
-                f"this machine has {len(devices)} of {target.name}"
-            )
-            if name is not None:
-                raise DoesNotFitError(shortage, "Convert it with a smaller --tensor-parallel.")
-            logger.warning("%s, so they aren't used.", shortage)
-    raise InputError(
-        f"this machine has no {targets[0].name} device that JAX can see",
-        "Run this on a machine that has one, or leave the target out to use the CPU.",
-    )
+    devices = xla.devices_of(target, layout.devices)
+    if not devices:
+        if why := xla.why_absent(target):
+            raise InputError(f"this machine can't run {target.name}: {why[0]}", why[1])
+        return None
+    if len(devices) < layout.tensor_parallel:
+        raise DoesNotFitError(
+            f"the bundle's stages are each split over {layout.tensor_parallel} devices, and "
+            f"this machine has {len(devices)} of {target.name}",
+            "Convert it with a smaller --tensor-parallel.",
+        )
+    if target != CPU and (figures := manifest.memory_on(target.name)):
+        # GPUs that run the same code differ in memory, so the target's own figure won't do.
+        needed = max(memory.total_bytes for memory in figures)
+        for device in devices[: layout.devices]:
+            if needed > (limit := xla.memory_limit(device) or needed):
+                stage = f"with this machine's {device.device_kind}, a stage"
+                raise target.overfull(stage, needed, limit)
+    return Hosting(target, _grouped(devices, manifest, target))
 
 
 def _grouped(
@@ -73,7 +103,7 @@ def weights_fit(manifest: Manifest, hosting: Hosting) -> bool:
                 parts = math.prod(weight.split or ())
                 parts *= 1 if operand.index is None else weight.shape[0]
                 held[first][operand.name, operand.index] = weight.nbytes // parts
-    ours = (e.memory for e in manifest.executables if e.target == hosting.target.name)
+    ours = manifest.memory_on(hosting.target.name)
     scratch = max((memory.temporary_bytes for memory in ours), default=0)
     loads = {device: sum(sizes.values()) for device, sizes in held.items()}
     if hosting.target == CPU:  # Virtual devices share one memory.

@@ -10,6 +10,7 @@ import numpy as np
 from hloflow.runtime.arguments import as_array
 from hloflow.spec.dtypes import Arrays
 from hloflow.spec.errors import InputError
+from hloflow.spec.generation import IDS
 from hloflow.spec.wiring import StagedFunction
 
 Trims = dict[str, dict[int, int]]
@@ -20,6 +21,8 @@ def pad(function: StagedFunction, given: Mapping[str, Any]) -> tuple[dict[str, A
     """What has a wrong shape in another way is left as it is, for `bind` to explain."""
     specs, padded = {spec.name: spec for spec in function.inputs}, dict(given)
     trims: Trims = {}
+    if not function.lengths:
+        _refuse_short(function, given)
     for length in function.lengths:
         arrays = {name: as_array(name, given[name]) for name in length.inputs if name in given}
         if not arrays or any(
@@ -49,6 +52,24 @@ def pad(function: StagedFunction, given: Mapping[str, Any]) -> tuple[dict[str, A
         for name, axes in length.outputs.items():
             trims.setdefault(name, {}).update(dict.fromkeys(axes, size))
     return padded, trims
+
+
+def _refuse_short(function: StagedFunction, given: Mapping[str, Any]) -> None:
+    """A text model with no `lengths` is one for which padding wasn't shown to hold."""
+    specs = {spec.name: spec for spec in function.inputs}
+    if (
+        not function.cache
+        and IDS in given
+        and IDS in specs
+        and any(spec.mask for spec in function.inputs)
+    ):
+        shape, full = as_array(IDS, given[IDS]).shape, specs[IDS].shape
+        if len(shape) == len(full) and shape[:-1] == full[:-1] and shape[-1] < (full[-1] or 0):
+            raise InputError(
+                f"{IDS} has {shape[-1]} tokens and must have {full[-1]}: padding it on the right "
+                "could change this model's answer",
+                f"Pad it as the model's tokenizer does, or convert with --seq-len {shape[-1]}.",
+            )
 
 
 def trim(outputs: Arrays, trims: Trims) -> Arrays:

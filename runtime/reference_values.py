@@ -12,6 +12,9 @@ from hloflow.spec.dtypes import Array, Arrays
 from hloflow.spec.signature import TensorSpec
 from hloflow.spec.sizes import KIB, MIB
 
+UNLUCKY = ":unlucky"
+"""Ends the name, among native values, of the worst that the same noise could make of an output."""
+
 _OUTPUT_SAMPLE_BYTES = 2 * MIB
 _INNER_SAMPLE_BYTES = 64 * KIB
 _FEWEST_ROWS = 8

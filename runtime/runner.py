@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import functools
-import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from hloflow.runtime import arguments, effects, padding, schedule, xla
+from hloflow.runtime.executables import Devices, Executables
 from hloflow.runtime.hosting import find_hosting, weights_fit
 from hloflow.runtime.text import Text
 from hloflow.spec.dtypes import Array, Arrays
@@ -16,10 +16,7 @@ from hloflow.spec.signature import TOKEN
 from hloflow.spec.wiring import Operand, Stage, StagedFunction, choose_function
 from hloflow.storage.bundle import Bundle, Weights
 
-logger = logging.getLogger("hloflow")
-
 Observer = Callable[[Stage, Arrays], None]
-Devices = tuple[xla.Device, ...]
 
 
 class LoadedBundle:
@@ -35,7 +32,7 @@ class LoadedBundle:
         host: effects.Host | None = None,
     ) -> None:
         self._host = host or effects.Bound(None)
-        self._bundle, self._trusted = bundle, executables
+        self._bundle = bundle
         hosting = find_hosting(bundle.manifest, target)
         self._target, self._groups = hosting.target, hosting.groups
         self._loaded: dict[tuple[str, Devices], xla.Loaded] = {}
@@ -43,11 +40,32 @@ class LoadedBundle:
         self._ready: dict[tuple[str, int], dict[int, xla.Buffer]] = {}
         """By function and stage, the resident weights by their position among its arguments."""
         self._releases: dict[str, list[list[schedule.Key]]] = {}
-        self._checked: set[str] = set()
-        self._warned: set[str] = set()
         self._resident = weights_fit(bundle.manifest, hosting) if resident is None else resident
-        self.executables_loaded: set[str] = set()
+        self._executables = Executables(bundle, hosting, use_stored=executables)
+
+    @property
+    def executables_loaded(self) -> set[str]:
         """The paths of the stored executables in use. Other programs were compiled here."""
+        return self._executables.in_use
+
+    @property
+    def executables_foreign(self) -> dict[str, str]:
+        """By path, why each stored executable that was built for other machines is passed over."""
+        return self._executables.foreign
+
+    @property
+    def executables_broken(self) -> dict[str, str]:
+        """The same for each that should work here, and doesn't load or fails on its first call."""
+        return self._executables.broken
+
+    @property
+    def product_bits(self) -> int | None:
+        """The bits of an f32 operand's mantissa that this bundle's products keep, if not all."""
+        return None if self.manifest.job.products == "full" else self._target.product_bits
+
+    @property
+    def bundle(self) -> Bundle:
+        return self._bundle
 
     @property
     def target(self) -> str:
@@ -93,7 +111,8 @@ class LoadedBundle:
         generation.require_generation(self.manifest)
         ids = self._text.encode(prompt, chat=chat)
         generation.room_after(self.manifest, len(ids), max_new_tokens)
-        return self._text.pieces(generation.greedy(self, ids, max_new_tokens, self._text.stop))
+        tokens = generation.greedy(self, ids, max_new_tokens, self._text.stop)
+        return self._text.pieces(tokens, after=() if chat else ids)
 
     @functools.cached_property
     def _text(self) -> Text:
@@ -213,44 +232,16 @@ class LoadedBundle:
         tensor = self.weights[operand.name]
         if operand.index is None:
             return tensor.read()
-        if operand.name not in self._checked:
-            tensor.checksum()  # Raises if it is damaged; a slice has no checksum of its own.
-            self._checked.add(operand.name)
         return tensor[operand.index : operand.index + 1]
 
     def executable(self, program: str, group: int = 0) -> xla.Loaded:
         key = (program, self._groups[group])
         if key not in self._loaded:
-            self._loaded[key] = (self._load(*key) or self._compile(*key)).answered_by(self._host)
+            self._loaded[key] = self._load(*key).answered_by(self._host)
         return self._loaded[key]
 
-    def _load(self, program: str, devices: Devices) -> xla.Loaded | None:
-        if not self._trusted:
-            return None
-        key = (self._target.name, program)
-        stored = next((e for e in self.manifest.executables if (e.target, e.program) == key), None)
-        reason = self._target.mismatch(stored.build) if stored else "the bundle has none"
-        if self._target.tpu and len(devices) > 1 and devices != self._groups[0]:
-            reason = reason or "its collectives are routed for the first group's chips"
-        if stored and not reason:
-            raw = self._bundle.read(stored.path)
-            portable = self._bundle.program(program) if self.manifest.effects else None
-            try:
-                loaded = xla.load_executable(raw, self._target, devices, portable)
-                self.executables_loaded.add(stored.path)
-                return loaded
-            except xla.XlaError as error:
-                reason = f"XLA refused it ({str(error).splitlines()[0]})"
-        if reason and reason not in self._warned:
-            self._warned.add(reason)
-            message = "can't use a stored %s executable: %s. Compiling the portable program."
-            logger.warning(message, self._target.name, reason)
-        return None
-
-    def _compile(self, program: str, devices: Devices) -> xla.Loaded:
-        portable = self._bundle.program(program)
-        with xla.compile_errors(self._target, f"program {program[:12]}"):
-            return xla.compile_and_load(portable, self._target, devices)
+    def _load(self, program: str, devices: Devices) -> xla.Loaded:
+        return self._executables.load(program, devices)
 
     def _function(self, name: str | None) -> tuple[str, StagedFunction]:
         functions = self.manifest.functions

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Iterator
+import os
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -12,6 +13,8 @@ from hloflow.spec.generation import TEMPLATE, TOKENIZER, TOKENS, Tokens
 from hloflow.storage.bundle import Bundle
 
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
+_MARKER = "7301946528"
+"""A prompt that trimming, quoting and changing case all leave as it is."""
 
 
 class Text:
@@ -57,20 +60,24 @@ class Text:
                 "Use words that its vocabulary has.",
             ) from None
 
-    def pieces(self, tokens: Iterable[int]) -> Iterator[str]:
-        """The tokens' text as it grows. A character that spans tokens waits until it is whole."""
-        seen, shown, text = [], 0, ""
+    def pieces(self, tokens: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
+        """The tokens' text as it grows. A character that spans tokens waits until it is whole.
+
+        They are decoded `after` the text that they continue, since many tokenizers drop the space
+        in front of a first word.
+        """
+        seen, before, shown, text = list(after), self._decode(after), 0, ""
         for token in tokens:
-            if token not in self.stop:
-                seen.append(token)
-                text = self.decode(seen)
-                if piece := text.rstrip(_UNFINISHED)[shown:]:
-                    shown += len(piece)
-                    yield piece
+            seen.append(token)
+            whole = self._decode(seen)
+            text = whole[len(os.path.commonprefix([before, whole])) :]  # noqa: RUF071
+            if piece := text.rstrip(_UNFINISHED)[shown:]:
+                shown += len(piece)
+                yield piece
         if text[shown:]:
             yield text[shown:]
 
-    def decode(self, tokens: Iterable[int]) -> str:
+    def _decode(self, tokens: Iterable[int]) -> str:
         kept = [token for token in tokens if token not in self.stop]
         return str(self._tokenizer.decode(kept, skip_special_tokens=True))
 
@@ -81,20 +88,29 @@ class Text:
                 "Leave --chat out to continue the text as it is.",
             )
         environment = _sandbox()
-        given = {
-            **self._tokens.special,
-            "messages": [{"role": "user", "content": prompt}],
-            "add_generation_prompt": True,
-            "tools": None,
-            "documents": None,
-        }
-        try:
+
+        def render(content: Any) -> str:
+            given = {
+                **self._tokens.special,
+                "messages": [{"role": "user", "content": content}],
+                "add_generation_prompt": True,
+                "tools": None,
+                "documents": None,
+            }
             return str(environment.from_string(template.decode()).render(given))
-        except Exception as error:  # A template is a program, and can fail as any can.
-            raise InputError(
-                f"the bundle's chat template failed: {type(error).__name__}: {error}",
-                "Leave --chat out, and write the prompt in the model's own format.",
-            ) from None
+
+        # A template for text and images may take only a list of parts, and skip plain text.
+        failures = []
+        for form in (str, lambda text: [{"type": "text", "text": text}]):
+            try:
+                if _MARKER in render(form(_MARKER)):
+                    return render(form(prompt))
+            except Exception as error:  # A template is a program, and can fail as any can.
+                failures.append(f"failed: {type(error).__name__}: {error}")
+        raise InputError(
+            f"the bundle's chat template {(failures or ['leaves the prompt out'])[0]}",
+            "Leave --chat out, and write the prompt in the model's own format.",
+        )
 
 
 def _sandbox() -> Any:

@@ -35,8 +35,17 @@ class Findings:
 
 
 def verdict(
-    loaded: LoadedBundle, findings: Findings, reference: str, *, exact_weights: bool = True
+    loaded: LoadedBundle,
+    findings: Findings,
+    reference: str,
+    *,
+    exact_weights: bool = True,
+    any_machine: bool = True,
 ) -> Report:
+    """A stored executable that doesn't load, or that fails on its first call, is a failure.
+
+    So is one that was built for other machines, unless the check may run on `any_machine`.
+    """
     manifest = loaded.manifest
     failed = [comparison for comparison in findings.comparisons if not comparison.passed]
     # A stage that fails alone is the cause; along the chain, errors are also inherited.
@@ -55,15 +64,18 @@ def verdict(
         if weight or fails:
             layer = stage.name
             break
-    culprit = weight or layer or next(iter(differing), None)
+    unloaded = {**({} if any_machine else loaded.executables_foreign), **loaded.executables_broken}
+    culprit = weight or layer or next(iter((*differing, *unloaded)), None)
     weight = weight or next((name for name in differing if name not in stored), None)
     excusable = failed and not any(comparison.problem for comparison in failed)
+    where = {"target": loaded.target}
     return Report(
         status="failed" if culprit else "passed",
         target=loaded.target,
         reference=reference,
         executables_run=tuple(sorted(loaded.executables_loaded)),
-        comparisons=tuple(findings.comparisons),
+        executables_passed_over=loaded.executables_foreign | loaded.executables_broken,
+        comparisons=tuple(c.model_copy(update=where) for c in findings.comparisons),
         agreement=tuple(findings.agreement),
         weights_compared=findings.weights_compared,
         differing_weights=tuple(findings.differing_weights),
@@ -89,6 +101,12 @@ def first_failed(report: Report) -> Comparison | None:
 def failure(report: Report) -> ValidationError:
     """A failed report as a diagnosis."""
     lines = [f"validation failed at {report.layer or report.first_failure}"]
+    if reason := report.executables_passed_over.get(report.first_failure or ""):
+        lines.append(f"That stored executable doesn't load or run here: {reason}.")
+        lines.append(
+            "The portable programs ran instead, and passed; --no-executables checks only those. "
+            "`hloflow convert BUNDLE NEW` compiles them again."
+        )
     if report.weight:
         others = [name for name in report.differing_weights if name != report.weight]
         also = f" So do {some(others, most=3)}." if others else ""

@@ -12,6 +12,7 @@ from typing import Any
 from hloflow.spec import credentials
 from hloflow.spec.errors import InputError, did_you_mean
 from hloflow.spec.export import ExportOptions, parse_export_options
+from hloflow.spec.job_paths import FORWARD_SLASHES, as_meant
 from hloflow.spec.options import CLUSTER_OPTIONS, PATH_OPTIONS, Options, parse_options
 
 PLACEHOLDERS = ("name", "stem", "parent")
@@ -20,10 +21,10 @@ PLACEHOLDER = re.compile(r"\{([^{}]*)\}")
 _TABLES = ("defaults", "job", "schedule")
 _PLACES = ("source", "dest")
 _EXPORT = "export"
-_SCHEDULE_KEYS = ("cron", "timezone", "validate")
+_SCHEDULE_KEYS = ("cron", "timezone", "validate", "no_executables")
 _ESCAPE_IN_PATH = re.compile(r"[\x00-\x1f]")
 _SYNTAX_ADVICE = (
-    ("\\", "Write a path with / or in single quotes: in double quotes, \\ starts an escape."),
+    ("\\", FORWARD_SLASHES),
     ("\xa0", "That line has a non-breaking space: type a plain one."),
     ("```", "Remove the Markdown fence around the file's text."),
     ("“", 'Use straight quotes (") and not typographic ones.'),
@@ -41,7 +42,7 @@ class ExportTable:
 
 @dataclass(frozen=True)
 class JobTable:
-    """One `[[job]]` with the defaults filled in. Its paths are as they were written."""
+    """One `[[job]]` with the defaults filled in. Its paths may be relative, or patterns."""
 
     where: str
     source: str
@@ -57,6 +58,7 @@ class Schedule:
     timezone: str = "UTC"
     validate: str | None = None
     """Bundles to validate again at these times. Otherwise the jobs are run."""
+    no_executables: bool = False
 
 
 @dataclass(frozen=True)
@@ -132,7 +134,7 @@ def _text(table: Mapping[str, Any], key: str, where: str) -> str:
         cause = f"{key} can't be {value!r}" if key in table else f"{key} is missing"
         raise InputError(f"{where}: {cause}", f'Write it like {key} = "...".')
     if _ESCAPE_IN_PATH.search(value):
-        raise InputError(f"{where}: {key} has a control character", _SYNTAX_ADVICE[0][1])
+        raise InputError(f"{where}: {key} has a control character", FORWARD_SLASHES)
     if credentials.in_url(value):
         raise InputError(
             f"{where}: {key} holds credentials", "Take them out, and set them in the environment."
@@ -142,8 +144,7 @@ def _text(table: Mapping[str, Any], key: str, where: str) -> str:
 
 def _options(table: Mapping[str, Any], where: str) -> Options:
     _refuse_unknown(table, (*_PLACES, _EXPORT, *Options.model_fields), where)
-    for key in (key for key in ("dest", *PATH_OPTIONS) if key in table):
-        _path(table, key, where)
+    table = {**table, **{k: _path(table, k, where) for k in ("dest", *PATH_OPTIONS) if k in table}}
     values = {key: value for key, value in table.items() if key not in (*_PLACES, _EXPORT)}
     for key, value in values.items():
         # pydantic would take `true` for the number 1.
@@ -160,8 +161,13 @@ def _about_a_key(error: InputError, where: str) -> InputError:
     return InputError(f"{where}: {as_key}")
 
 
+def _location(table: Mapping[str, Any], key: str, where: str) -> str:
+    return as_meant(_text(table, key, where), f"{where}: {key}")
+
+
 def _path(table: Mapping[str, Any], key: str, where: str) -> str:
-    path = _text(table, key, where)
+    """A location that may have placeholders."""
+    path = _location(table, key, where)
     for word in PLACEHOLDER.findall(path):
         if word not in PLACEHOLDERS:
             nearest = did_you_mean(f"{{{word}}}", (f"{{{p}}}" for p in PLACEHOLDERS), 0)
@@ -182,14 +188,23 @@ def _export(table: Mapping[str, Any], where: str, job: Options) -> ExportTable:
 def _job(table: Mapping[str, Any], where: str) -> JobTable:
     options = _options(table, where)
     exports = tuple(_export(t, place, options) for place, t in _tables(table, _EXPORT, where))
-    source, dest = (_text(table, key, where) for key in _PLACES)
+    source, dest = _location(table, "source", where), _path(table, "dest", where)
     return JobTable(where, source, dest, options, exports)
 
 
 def _schedule(table: Mapping[str, Any], where: str) -> Schedule:
     _refuse_unknown(table, _SCHEDULE_KEYS, where)
-    given = {key: _text(table, key, where) for key in ("cron", *table)}
-    return Schedule(where, **{**given, "cron": " ".join(given["cron"].split())})
+    cron = " ".join(_text(table, "cron", where).split())
+    timezone = _text({"timezone": Schedule.timezone, **table}, "timezone", where)
+    bundles = _location(table, "validate", where) if "validate" in table else None
+    if not isinstance(switch := table.get("no_executables", False), bool):
+        raise InputError(f"{where}: no_executables can't be {switch!r}", "Write true or false.")
+    if switch and not bundles:
+        raise InputError(
+            f"{where}: no_executables is for a schedule that validates",
+            'Add validate = "bundles/*", or take it out.',
+        )
+    return Schedule(where, cron, timezone, bundles, switch)
 
 
 def _shared_cluster(jobs: tuple[JobTable, ...]) -> Options:

@@ -22,7 +22,24 @@ MANIFEST = "manifest.json"
 PASSED = "run and passed"
 NOT_RUN = "compiled, not run"
 
+Products = Literal["full", "as written", "fast"]
+"""How f32 products are compiled: never rounded, as each asks, or all at the device's default."""
+
+_LOWERED_FROM_PYTORCH = ("Hugging Face", "PyTorch", "torch.export")
 _SEAL = re.compile(rb'\A\{\n "digest": "([0-9a-f]{64})",\n')
+_FIELDS = (b'"format_version"', b'"source_kind"', b'"recipe"', b'"weights_digest"')
+
+
+def reads_as_ours(data: bytes) -> bool:
+    """Whether it has most of the marks of our manifests, as one that was edited still does."""
+    return bool(_SEAL.match(data)) + sum(field in data for field in _FIELDS) >= 3
+
+
+def products_for(matmul_precision: str, source_kind: str) -> Products:
+    """An export's author may have asked for a precision. A PyTorch model's is only our own."""
+    if matmul_precision != "fast":
+        return "full"
+    return "fast" if source_kind.startswith(_LOWERED_FROM_PYTORCH) else "as written"
 
 
 def _inside(path: str) -> str:
@@ -51,6 +68,8 @@ class Weight(Record):
     """Its safetensors file, or its zarr array's folder."""
     offset: int | None = None
     """In a safetensors file, where its bytes start."""
+    blocks: str | None = Field(default=None, exclude_if=lambda blocks: not blocks, repr=False)
+    """For a large tensor in a safetensors file, the XXH3-64 of each MiB, joined as hex."""
     chunks: tuple[int, ...] | None = None
     """In a zarr store, the shape of its chunks."""
     buffer: bool = False
@@ -85,6 +104,8 @@ class Build(Record):
     device: str
     features: tuple[str, ...] = ()
     """For a CPU, the instruction set extensions that the code may use."""
+    products: Products | None = Field(default=None, exclude_if=lambda products: not products)
+    """For an accelerator, how f32 products were compiled. The first release didn't record it."""
 
 
 class Executable(Record):
@@ -93,6 +114,16 @@ class Executable(Record):
     path: RelativePath
     build: Build
     memory: Memory
+
+
+class CompiledOnDevice(Record):
+    """A program with no stored executable for a target, since only the device can make one."""
+
+    target: str
+    program: str
+    reason: str
+    memory: Memory
+    """From compiling with no device, which leaves out the scratch space of what it chooses."""
 
 
 class Case(Record):
@@ -129,6 +160,10 @@ class Job(Record):
     recipe: str
     """A digest of the options, programs and weight types: all but the weights' values."""
 
+    @property
+    def products(self) -> Products:
+        return products_for(self.options.get("matmul_precision", "full"), self.source_kind)
+
 
 class Manifest(Record):
     format_version: int = FORMAT_VERSION
@@ -143,6 +178,9 @@ class Manifest(Record):
     """XLA's description of each target that isn't built in."""
     layout: Layout = Field(default=Layout(), exclude_if=lambda layout: layout.devices == 1)
     executables: tuple[Executable, ...]
+    compiled_on_device: tuple[CompiledOnDevice, ...] = Field(
+        default=(), exclude_if=lambda programs: not programs
+    )
     validation: Validation
     effects: tuple[StagedEffect, ...] = ()
     """Each function's side effects, in the order that they are written."""
@@ -171,6 +209,11 @@ class Manifest(Record):
     def weights_digest(self) -> str:
         return digests.digest_of({name: w.checksum for name, w in self.weights.items()})
 
+    def memory_on(self, target: str) -> list[Memory]:
+        """The compiler's figures for each program."""
+        stored = (e.memory for e in self.executables if e.target == target)
+        return [*stored, *(e.memory for e in self.compiled_on_device if e.target == target)]
+
     def encode(self) -> bytes:
         """The file's bytes. Its first field is the digest of all the lines after that one."""
         text = json.dumps(self.model_dump(mode="json"), indent=1) + "\n"
@@ -180,8 +223,6 @@ class Manifest(Record):
     @classmethod
     def decode(cls, data: bytes, url: str) -> Manifest:
         seal = _SEAL.match(data)
-        if not seal and b'"format_version"' not in data and b'"executables"' not in data and data:
-            raise InputError(f"{url} isn't an hloflow manifest", "Pass a bundle's folder.")
         if not seal or digests.digest(data[seal.end() :]).encode() != seal[1]:
             raise IntegrityError(
                 f"{url} was changed or damaged: it doesn't match its own digest",

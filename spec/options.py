@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import re
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
 from typing import Annotated, Any, Literal
 
 import pydantic
@@ -17,6 +20,11 @@ Size = Annotated[int, BeforeValidator(lambda v: parse_size(v) if isinstance(v, s
 Many = Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
 
 _INPUT_SHAPE = re.compile(r"(.+)=(\d+(?:x\d+)*)")
+
+MOST_TOKENS = 1 << 24
+"""In one batch."""
+_MOST_ELEMENTS = 1 << 30
+"""In one input. Tracing and validating both hold a whole one in memory."""
 
 PATH_OPTIONS = ("checkpoint", "mapping", "inputs", "expected")
 """Options that name a file or folder."""
@@ -54,6 +62,11 @@ class Options(BaseModel):
     dtype: Literal["bf16", "f16", "f32"] | None = option(
         None, None, "Cast the weights to this type. By default they keep the source's."
     )
+    matmul_precision: Literal["full", "fast"] = option(
+        "full",
+        None,
+        "How a GPU or TPU multiplies f32: in full, or fast, with operands rounded to TF32 or bf16.",
+    )
     stages: int | None = option(
         None, "N", "Cut into N stages, balanced by weight bytes. By default, one a layer.", ge=1
     )
@@ -63,8 +76,10 @@ class Options(BaseModel):
     devices: int | Literal["auto"] | None = option(
         None, "N|auto", "Spread the stages over N devices in all, or over the fewest that fit."
     )
-    batch: int = option(1, "N", "Batch size that a checkpoint is exported for.", ge=1)
-    seq_len: int = option(128, "N", "Sequence length that a checkpoint is exported for.", ge=1)
+    batch: int = option(1, "N", "Batch size that a checkpoint is exported for.", ge=1, le=1 << 16)
+    seq_len: int = option(
+        128, "N", "Sequence length that a checkpoint is exported for.", ge=1, le=MOST_TOKENS
+    )
     forward_only: bool = option(
         False, None, "Leave out a language model's prefill and decode, which `generate` needs."
     )
@@ -78,6 +93,12 @@ class Options(BaseModel):
     )
     mapping: str | None = option(
         None, "FILE", "A JSON file that says which weight of --checkpoint each argument takes."
+    )
+    leave_out: Many = option(
+        [],
+        "PATTERN",
+        "Tensors or files of the source that the bundle may do without, like 'v_head.*'. "
+        "Repeatable.",
     )
     entry: str | None = option(None, "NAME", "The module's entry function, if it isn't clear.")
     input_shape: Many = option(
@@ -93,6 +114,9 @@ class Options(BaseModel):
         None, "FILE", "Inputs to validate with, beside the generated ones (.safetensors or .npz)."
     )
     expected: str | None = option(None, "FILE", "The outputs that --inputs must give.")
+    publish_inputs: bool = option(
+        False, None, "Store --inputs, and what the source gave for them, in the bundle."
+    )
     seed: int = option(0, "N", "Seed of the generated validation inputs.", ge=0)
     rtol: float | None = option(
         None, "X", "Replace the tolerance rule with this relative one.", ge=0, allow_inf_nan=False
@@ -109,7 +133,7 @@ class Options(BaseModel):
     )
     overwrite: bool = option(False, None, "Replace the bundle at DEST once the new one is good.")
     workers: int | None = option(
-        None, "N", "Workers of the local cluster. By default, sized to the machine.", ge=1
+        None, "N", "Workers of the local cluster. By default, sized to the machine.", ge=1, le=1024
     )
     memory_limit: Size | None = option(
         None, "SIZE", "Memory for each worker, like 4GiB. By default, its share of RAM.", ge=1
@@ -144,7 +168,16 @@ class Options(BaseModel):
         for shape in shapes:
             if not _INPUT_SHAPE.fullmatch(shape):
                 raise ValueError(f"{shape!r} isn't a shape; write it like input_ids=2x128")
+            if math.prod(map(int, shape.rpartition("=")[2].split("x"))) > _MOST_ELEMENTS:
+                raise ValueError(f"an input may have at most {_MOST_ELEMENTS} elements")
         return shapes
+
+    @field_validator("seq_len")
+    @classmethod
+    def _few_enough_tokens(cls, count: int, fields: pydantic.ValidationInfo) -> int:
+        if count * fields.data.get("batch", 1) > MOST_TOKENS:
+            raise ValueError(f"--batch times --seq-len should be at most {MOST_TOKENS}")
+        return count
 
     @property
     def local_cluster(self) -> bool:
@@ -181,6 +214,16 @@ def option_error(
         return InputError(f"there is no {noun} {name}", did_you_mean(name, model.model_fields))
     cause = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
     return InputError(f"{flag_of(name)} can't be {problem['input']}: {cause}")
+
+
+def is_named(name: str, patterns: Iterable[str]) -> bool:
+    """Whether `--leave-out` names a tensor or file: by a glob, or by a module that holds it."""
+    return any(
+        name == pattern
+        or name.startswith((f"{pattern}.", f"{pattern}/"))
+        or fnmatchcase(name, pattern)
+        for pattern in patterns
+    )
 
 
 def flag_of(name: str) -> str:

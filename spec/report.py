@@ -42,6 +42,8 @@ class Measure(Record):
 
 class Comparison(Measure):
     check: Check
+    target: str | None = None
+    """The device that ran the bundle."""
     function: str
     case: str
     stage: str
@@ -66,6 +68,8 @@ class Report(Record):
     reference: str
     executables_run: tuple[str, ...]
     """The stored executables that ran. Other programs were compiled for the check."""
+    executables_passed_over: dict[str, str] = Field(default_factory=dict)
+    """By path, why each stored executable of the target didn't run."""
     comparisons: tuple[Comparison, ...]
     agreement: tuple[Agreement, ...] = ()
     weights_compared: int = 0

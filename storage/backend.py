@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol
@@ -30,6 +30,8 @@ class RemoteReader(io.RawIOBase):
 
     def __init__(self, size: int) -> None:
         self._size, self._position = size, 0
+        self.planned_stop = 0
+        """Up to where the caller means to read on, so that one request may fetch it all."""
 
     def readable(self) -> bool:
         return True
@@ -69,15 +71,11 @@ class Backend(ABC):
 
     @abstractmethod
     def remove(self, url: str) -> None:
-        """Delete a file, if it is there."""
-
-    @abstractmethod
-    def remove_tree(self, url: str) -> None:
-        """Delete a folder with all that is in it, if it is there."""
+        """Delete a file, if it is there. Only `ownership.Owned` may ask for that."""
 
     @abstractmethod
     def move(self, source: str, dest: str) -> None:
         """Rename a file, replacing `dest`."""
 
-    def tidy(self, url: str) -> None:  # noqa: B027
-        """Clear what killed writers left below a folder. No writer may be at work there."""
+    def tidy(self, url: str, ours: Callable[[str], bool]) -> None:  # noqa: B027
+        """Clear what killed writers left below a folder, of the URLs that are `ours`."""

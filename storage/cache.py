@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -12,11 +13,15 @@ from hloflow.spec import digests
 from hloflow.spec.errors import DoesNotFitError, StorageError
 from hloflow.storage import files
 from hloflow.storage.backend import FileInfo
+from hloflow.storage.ownership import Owned
 
 KINDS = ("executables", "exports", "unpacked")
 """The cache's folders. Nothing else under its root is ever listed or deleted."""
 
 _DIGEST_CHARACTERS = 64
+_NAMES = re.compile(
+    r"(executables|exports)/[0-9a-f]{64}|unpacked/[0-9a-f]{64}(\.mlirbc|\.safetensors)?"
+)
 
 
 def _user_folder() -> str:
@@ -25,6 +30,11 @@ def _user_folder() -> str:
 
 def default_root() -> str:
     return files.absolute(os.environ.get("HLOFLOW_CACHE_DIR") or _user_folder())
+
+
+def _is_sealed(entry: bytes) -> bool:
+    content = memoryview(entry)[_DIGEST_CHARACTERS:]
+    return entry[:_DIGEST_CHARACTERS] == digests.digest(content).encode()
 
 
 @dataclass(frozen=True)
@@ -42,13 +52,12 @@ class Cache:
             entry = files.read_bytes(url)
         except StorageError:
             return None
-        recorded, content = entry[:_DIGEST_CHARACTERS], entry[_DIGEST_CHARACTERS:]
-        if recorded != digests.digest(content).encode():
+        if not _is_sealed(entry):
             return None
         if not files.is_remote(url):
             with suppress(OSError):  # Pruning goes by the time of last use.
                 os.utime(url)
-        return content
+        return entry[_DIGEST_CHARACTERS:]
 
     def put(self, kind: str, key: str, content: bytes) -> None:
         """Store an entry. A cache that is full or read-only costs time, never the job."""
@@ -57,17 +66,24 @@ class Cache:
             files.write_bytes(files.join(self.root, kind, key), entry)
 
     def entries(self, kind: str) -> list[FileInfo]:
-        return list(files.list_files(files.join(self.root, kind)).values())
+        return list(Owned.named(self.root, _NAMES, (kind,)).present().values())
 
     def prune(self, *, unused_since: float, max_bytes: int | None) -> list[FileInfo]:
         """Delete entries last used before a time, then the oldest until `max_bytes` remain."""
-        newest_first = sorted(
-            (entry for kind in KINDS for entry in self.entries(kind)), key=lambda e: -e.modified
-        )
+        ours = Owned.named(self.root, _NAMES, KINDS)
         removed, total = [], 0
-        for entry in newest_first:
+        for path, entry in sorted(ours.present().items(), key=lambda item: -item[1].modified):
             total += entry.size
-            if entry.modified < unused_since or (max_bytes is not None and total > max_bytes):
-                files.remove(entry.url)
+            due = entry.modified < unused_since or (max_bytes is not None and total > max_bytes)
+            if due and not _is_anothers(path, entry):
+                ours.remove(path)
                 removed.append(entry)
         return removed
+
+
+def _is_anothers(path: str, file: FileInfo) -> bool:
+    """Other caches name files by digests too, so an entry must also hold its own."""
+    if path.startswith("unpacked/") or not _NAMES.fullmatch(path):
+        return False
+    head = files.read_bytes(file.url, 0, _DIGEST_CHARACTERS)
+    return not (head.isalnum() and _is_sealed(files.read_bytes(file.url)))

@@ -76,7 +76,10 @@ class NpzTensor(LazyTensor):
                 yield np.frombuffer(chunk, element)
             return
         with _archive(self.file) as archive, archive.open(self.member) as stream:
-            stream.seek(start)
+            if first:
+                stream.seek(start)
+            else:
+                stream.read(start)  # From Python 3.12, a seek turns the check off.
             for done in range(0, size, files.CHUNK_BYTES):
                 wanted = min(files.CHUNK_BYTES, size - done)
                 if len(data := stream.read(wanted)) < wanted:

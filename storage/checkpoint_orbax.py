@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import posixpath
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from hloflow.spec.errors import InputError, missing_extra, some
 from hloflow.spec.sizes import MIB
 from hloflow.storage import files
 from hloflow.storage.backend import FileInfo
+from hloflow.storage.relay import relayed
 from hloflow.storage.tensors import LazyTensor, as_bytes
 
 _TREE = "_METADATA"
@@ -26,30 +28,37 @@ _BLOCK_BYTES = 32 * MIB
 _UNFINISHED = ".orbax-checkpoint-tmp"
 
 
+def _damaged(folder: str, cause: str) -> InputError:
+    return InputError(
+        f"the Orbax checkpoint {folder} can't be read: {cause}",
+        "It is incomplete or damaged. Copy or save it again.",
+    )
+
+
 @contextmanager
-def _tensorstore(folder: str) -> Iterator[Any]:
+def key_value_store(folder: str, database: bool) -> Iterator[Any]:
     try:
         import tensorstore
     except ImportError:
         raise missing_extra("orbax", "Reading an Orbax checkpoint") from None
+    remote = files.is_remote(folder)
+    with relayed(folder) if remote else nullcontext(folder) as place:
+        base = f"{place}/" if remote else {"driver": "file", "path": f"{place}/"}
+        try:
+            spec = {"driver": "ocdbt", "base": base} if database else base
+            yield tensorstore.KvStore.open(spec).result()
+        except ValueError as error:
+            cause = str(error).partition(" [")[0].replace(place, folder)
+            raise _damaged(folder, cause[:300]) from None
+
+
+def _omits_zeros(folder: str) -> bool:
+    """Whether it is from before Orbax stored the chunks that hold only the fill value."""
     try:
-        yield tensorstore
-    except ValueError as error:
-        raise InputError(
-            f"the Orbax checkpoint {folder} can't be read: {str(error).partition(' [')[0][:300]}",
-            "It is incomplete or damaged. Copy or save it again.",
-        ) from None
-
-
-def _key_value_store(folder: str, database: bool, path: str) -> dict[str, Any]:
-    base: dict[str, Any] = {"driver": "file", "path": f"{folder}/"}
-    if files.is_remote(folder):
-        bucket, _, prefix = folder.partition("://")[2].partition("/")
-        driver = {"gs": "gcs"}.get(files.scheme(folder), files.scheme(folder))
-        base = {"driver": driver, "bucket": bucket, "path": f"{prefix}/"}
-    if database:
-        return {"driver": "ocdbt", "base": base, "path": path}
-    return base | {"path": base["path"] + path}
+        tree = json.loads(files.read_bytes(files.join(folder, _TREE)))
+        return not tree.get("store_array_data_equal_to_fill_value")
+    except (ValueError, AttributeError, RecursionError):
+        raise _damaged(folder, f"its {_TREE} isn't a JSON object") from None
 
 
 @dataclass(frozen=True)
@@ -63,25 +72,24 @@ class OrbaxTensor(LazyTensor):
     driver: str
     path: str
     first_row: int = 0
+    sparse: bool = field(default=False, repr=False)
+    """Whether an absent chunk is zeros, and not a loss."""
 
     def rows(self, start: int, stop: int) -> OrbaxTensor:
         shape = (stop - start, *self.shape[1:])
         return replace(self, shape=shape, first_row=self.first_row + start)
 
-    def open(self, tensorstore: Any) -> Any:
-        spec = {
-            "driver": self.driver,
-            "kvstore": _key_value_store(self.folder, self.database, f"{self.path}/"),
-            # Otherwise a lost chunk reads as zeros.
-            "fill_missing_data_reads": False,
-        }
-        return tensorstore.open(spec, read=True).result()
+    def open(self, stored: Any) -> Any:
+        import tensorstore
+
+        spec = {"driver": self.driver, "fill_missing_data_reads": self.sparse}
+        return tensorstore.open(spec, kvstore=stored / f"{self.path}/", read=True).result()
 
     def chunks(self) -> Iterator[memoryview]:
         if not self.nbytes:
             return
-        with _tensorstore(self.folder) as tensorstore:
-            store = self.open(tensorstore)
+        with key_value_store(self.folder, self.database) as stored:
+            store = self.open(stored)
             if not self.shape:
                 yield as_bytes(np.asarray(store.read().result()))
                 return
@@ -97,8 +105,8 @@ class OrbaxTensor(LazyTensor):
                 start = end
 
     def read_at_once(self) -> Array:
-        with _tensorstore(self.folder) as tensorstore:
-            return np.asarray(self.open(tensorstore).read().result())
+        with key_value_store(self.folder, self.database) as stored:
+            return np.asarray(self.open(stored).read().result())
 
 
 def find_tree(url: str, listed: Mapping[str, FileInfo]) -> str | None:
@@ -123,16 +131,16 @@ def read_orbax(folder: str) -> dict[str, LazyTensor]:
     version = digests.digest_of([(name, info.size, info.version) for name, info in listed.items()])
     database = _DATABASE in listed
     tensors: dict[str, LazyTensor] = {}
-    with _tensorstore(folder) as tensorstore:
-        keys = list(listed)
-        if database:
-            opened = tensorstore.KvStore.open(_key_value_store(folder, True, "")).result()
-            keys = sorted(key.decode() for key in opened.list().result())
+    omits_zeros = _omits_zeros(folder)
+    with key_value_store(folder, database) as stored:
+        keys = sorted(key.decode() for key in stored.list().result()) if database else list(listed)
         for path, name in map(posixpath.split, keys):
             if name not in _ARRAY_FILES:
                 continue
-            untyped = OrbaxTensor("", (), folder, version, database, _ARRAY_FILES[name], path)
-            store = untyped.open(tensorstore)
+            driver = _ARRAY_FILES[name]
+            sparse = omits_zeros and driver == "zarr3"  # In zarr 2, Orbax sets no fill value.
+            untyped = OrbaxTensor("", (), folder, version, database, driver, path, sparse=sparse)
+            store = untyped.open(stored)
             if (dtype := store.dtype.name) in dtypes.BY_NAME:
                 tensors[path] = replace(untyped, dtype=dtype, shape=tuple(store.shape))
     if not tensors:

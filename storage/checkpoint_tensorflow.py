@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+import google_crc32c
+
 from hloflow.spec import dtypes
 from hloflow.spec.errors import InputError
 from hloflow.storage import files
 from hloflow.storage.protobuf import Message, read_varint
+from hloflow.storage.spans import Span
 from hloflow.storage.tensors import RawTensor
 
 DTYPES = {
@@ -21,6 +24,7 @@ _OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
 _FOOTER_BYTES = 48
 _MAGIC = bytes.fromhex("57fb808b247547db")
 _CRC_BYTES = 4
+_CRC_MASK = 0xA282EAD8
 
 
 def shape_of(shape: Message) -> tuple[int, ...]:
@@ -74,10 +78,27 @@ class TensorFlowCheckpoint:
             raise ValueError(f"{key} hasn't the length that its shape needs")
         return RawTensor(dtype, shape, raw.file, raw.offset)
 
+    def checked_blocks(self, key: str) -> Iterator[bytes]:
+        """A tensor's bytes, which end in an error unless they have the CRC that was saved."""
+        raw, crc = self._bytes(key), 0
+        with Span(raw.file, raw.offset, raw.nbytes).open() as reader:
+            for block in reader.blocks(0):
+                crc = google_crc32c.extend(crc, block)
+                yield block
+        if ((crc >> 15 | crc << 17) + _CRC_MASK) % 2**32 != self._entry(key).number(6):
+            raise fails_checksum(key, self._prefix)
+
     def object_graph(self) -> Message:
         """The `TrackableObjectGraph`, which says which entry each object's value is."""
         data = self._bytes(_OBJECT_GRAPH).read().tobytes()
         return Message.of(data[read_varint(data, 0)[1] + _CRC_BYTES :])
+
+
+def fails_checksum(key: str, prefix: str) -> InputError:
+    return InputError(
+        f"the variable {key} of {prefix} is damaged: it fails its checksum",
+        "Copy or save the model again.",
+    )
 
 
 def _block(table: bytes, handle: bytes) -> Iterator[tuple[bytes, bytes]]:

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from hloflow.spec import credentials
 from hloflow.spec.errors import DoesNotFitError, InputError, StorageError
 from hloflow.spec.sizes import MIB
-from hloflow.storage.backend import Backend, FileInfo, Writer
+from hloflow.storage.backend import Backend, FileInfo, RemoteReader, Writer
 
 CHUNK_BYTES = 4 * MIB
 """What a local stream holds at a time: small enough to stay in the CPU's cache."""
@@ -144,6 +144,8 @@ def read_chunks(url: str, offset: int, length: int) -> Iterator[memoryview]:
     buffer = memoryview(bytearray(size))
     with explained("read", url), backend(url).open_read(url) as reader:
         reader.seek(offset)
+        if isinstance(reader, RemoteReader):
+            reader.planned_stop = offset + length
         for start in range(0, length, size):
             chunk = buffer[: length - start]
             _fill(reader, chunk, url)
@@ -187,25 +189,9 @@ def write_bytes(url: str, data: bytes) -> None:
         writer.write(data)
 
 
-def remove(url: str) -> None:
-    with explained("delete", url):
-        backend(url).remove(url)
-
-
-def remove_tree(url: str) -> None:
-    with explained("delete", url):
-        backend(url).remove_tree(url)
-
-
 def move(source: str, dest: str) -> None:
     with explained("write", dest):
         backend(dest).move(source, dest)
-
-
-def tidy(url: str) -> None:
-    """Clear what killed writers left below a folder. No writer may be at work there."""
-    with explained("clean up", url):
-        backend(url).tidy(url)
 
 
 def top_level(url: str) -> set[str]:

@@ -31,8 +31,8 @@ def is_glob(path: str, folder: str) -> bool:
     return bool(_WILDCARD.search(path)) and not os.path.exists(resolve(path, folder))
 
 
-def matches(pattern: str, folder: str) -> list[str]:
-    """The files and folders that match, in order. As in a shell, hidden ones don't."""
+def _split(pattern: str, folder: str) -> tuple[str, list[str]]:
+    """The fixed folder that a pattern starts from, and its parts from the first wildcard on."""
     parts = pattern.rstrip("/").split("/")
     first = next(index for index, part in enumerate(parts) if _WILDCARD.search(part))
     if "**" in parts:
@@ -40,7 +40,24 @@ def matches(pattern: str, folder: str) -> list[str]:
     if files.is_remote(pattern) and first < 3:
         raise InputError(f"{pattern} has a wildcard in its bucket", "Name the bucket.")
     # Only what the user wrote is a pattern: `folder` may have brackets in its name.
-    root, parts = resolve("/".join([*parts[:first], ""]) or ".", folder), parts[first:]
+    return resolve("/".join([*parts[:first], ""]) or ".", folder), parts[first:]
+
+
+def why_unmatched(pattern: str, folder: str) -> str:
+    """Why a pattern has no match yet. It raises where waiting wouldn't bring one."""
+    root, _ = _split(pattern, folder)
+    if not files.is_remote(root):
+        with files.explained("look in", root):  # `glob` takes what it can't read for empty.
+            try:
+                os.listdir(root)
+            except FileNotFoundError:
+                return f"nothing matches yet: there is no folder {root}"
+    return "nothing matches yet"
+
+
+def matches(pattern: str, folder: str) -> list[str]:
+    """The files and folders that match, in order. As in a shell, hidden ones don't."""
+    root, parts = _split(pattern, folder)
     if files.is_remote(root):
         heads = {tuple(path.split("/")[: len(parts)]) for path in files.list_files(root)}
         found = ["/".join(head) for head in heads if _fits(head, parts)]

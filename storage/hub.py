@@ -1,19 +1,32 @@
-"""Models on the Hugging Face hub, as `hf://org/name@commit/file`: names, listings and downloads."""
+"""Models on the Hugging Face hub, as `hf://org/name@commit/file`: names, listings and downloads.
+
+`huggingface_hub` makes the requests, waits out rate limits and faults, and alone writes its cache.
+"""
 
 from __future__ import annotations
 
 import functools
+import json
 import os
+import posixpath
 import re
-import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
+from urllib.parse import quote
 
-from hloflow.spec.errors import InputError, StorageError, missing_extra
+from hloflow.spec import digests
+from hloflow.spec.errors import (
+    HloflowError,
+    InputError,
+    StorageError,
+    TransientStorageError,
+    missing_extra,
+)
 from hloflow.spec.generation import SOURCE_FILES
 from hloflow.storage import checkpoint_safetensors, files
+from hloflow.storage.cache import Cache, default_root
 
 WEIGHT_FILES = (
     checkpoint_safetensors.SINGLE,
@@ -25,17 +38,15 @@ WEIGHT_FILES = (
 
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 
-RETRY_SECONDS = (0.5, 1.0, 2.0, 4.0, 8.0)
+_MODULES = "modules.json"
+_SMALL_FILES = (
+    *("config.json", "adapter_config.json", *SOURCE_FILES),
+    *(_MODULES, "sentence_bert_config.json", "config_sentence_transformers.json"),
+)
 
 _NAME = re.compile(r"(?P<repo>(\w[\w.-]*/)?\w[\w.-]*)(@(?P<revision>[\w./-]+))?")
 _URL = re.compile(r"hf://(?P<repo>[^@]+)@(?P<commit>[0-9a-f]{40})(/(?P<path>.*))?")
 TIMEOUT_SECONDS = 60
-
-Result = TypeVar("Result")
-
-
-class _UnreachableError(StorageError):
-    """The hub can't be asked, so the cache is all there is."""
 
 
 def library() -> Any:
@@ -62,29 +73,37 @@ def _repo_folder(repo: str) -> str:
     return os.path.join(_cache(), "--".join(("models", *repo.split("/"))))
 
 
-def ask(what: str, request: Callable[[], Result], waits: tuple[float, ...] | None = None) -> Result:
-    """A request's result. It is tried again after whatever may pass."""
-    if os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE"):
-        raise _UnreachableError(
-            f"{what} isn't in the Hugging Face cache, and HF_HUB_OFFLINE is set",
-            "Unset it, or download the model first.",
-        )
-    import httpx2
+def _is_offline() -> bool:
+    """Only this lets the cache stand in for the hub: a failed request never does."""
+    asked = os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE")
+    return asked or bool(library().is_offline_mode())
 
-    for wait in (*(RETRY_SECONDS if waits is None else waits), None):
-        try:
-            return request()
-        except (httpx2.HTTPError, ConnectionError, library().errors.EntryNotFoundError) as error:
-            status = getattr(getattr(error, "response", None), "status_code", 500)
-            if status < 500 and status not in (408, 429):
-                raise _refusal(what, error, status) from None
-            cause = (str(error) or type(error).__name__).splitlines()[0]
-        if wait is not None:
-            time.sleep(wait)
-    raise _UnreachableError(
-        f"can't fetch {what} from {endpoint()}: {cause}",
-        "Check the network and HF_ENDPOINT, then run the same command again.",
+
+def _not_cached(what: str) -> StorageError:
+    return StorageError(
+        f"{what} isn't in the Hugging Face cache, and HF_HUB_OFFLINE is set",
+        "Unset it, or download the model first.",
     )
+
+
+@contextmanager
+def asking(what: str) -> Iterator[None]:
+    """Explain a request that failed, once the library has given up on it."""
+    if _is_offline():
+        raise _not_cached(what)
+    httpx = library().utils.httpx  # Which package that is depends on the release.
+    try:
+        yield
+    except (httpx.HTTPError, ConnectionError, library().errors.EntryNotFoundError) as error:
+        status = getattr(getattr(error, "response", None), "status_code", 500)
+        if status < 500 and status not in (408, 429):
+            raise _refusal(what, error, status) from None
+        cause = (str(error) or type(error).__name__).splitlines()[0]
+        raise TransientStorageError(
+            f"can't fetch {what} from {endpoint()}: {cause}",
+            "Check the network and HF_ENDPOINT, then run the same command again.",
+            "To use what the Hugging Face cache has, however old, set HF_HUB_OFFLINE=1.",
+        ) from None
 
 
 def _refusal(what: str, error: Exception, status: int) -> InputError:
@@ -116,22 +135,55 @@ def resolve(name: str) -> str:
     repo, revision = match["repo"], match["revision"] or "main"
     if re.fullmatch("[0-9a-f]{40}", revision):
         return f"hf://{repo}@{revision}"
-    ref = os.path.join(_repo_folder(repo), "refs", revision)
-    known = files.read_bytes(ref).decode().strip() if files.stat(ref) else None
-    api = library().HfApi(endpoint=endpoint())
     try:
-        info = functools.partial(api.model_info, repo, revision=revision, timeout=TIMEOUT_SECONDS)
-        commit = ask(name, info, () if known else None).sha
-    except _UnreachableError:
-        if not known:
-            raise
-        commit = known
+        library().utils.validate_repo_id(repo)
     except library().errors.HFValidationError as error:
         raise InputError(f"{name} isn't a path or a hub name: {error}") from None
-    if commit != known:
-        with suppress(StorageError):  # This is what lets the same name work offline later.
-            files.write_bytes(ref, commit.encode())
+    if _is_offline():
+        if not (commit := _cached_commit(repo, revision)):
+            raise _not_cached(name)
+    else:
+        commit = _current_commit(repo, revision)
+        Cache(default_root()).put("exports", _revision_key(repo, commit), revision.encode())
     return f"hf://{repo}@{commit}"
+
+
+def _current_commit(repo: str, revision: str) -> str:
+    """`HfApi.model_info` doesn't wait out a 429, and `resolve_revision` falls back on the cache."""
+    utils = library().utils
+    url = f"{endpoint()}/api/models/{repo}/revision/{quote(revision, safe='')}"
+    with asking(repo if revision == "main" else f"{repo}@{revision}"):
+        response = utils.http_backoff(
+            "GET", url, headers=utils.build_hf_headers(), timeout=TIMEOUT_SECONDS
+        )
+        utils.hf_raise_for_status(response)
+        try:
+            return str(response.json()["sha"])
+        except (ValueError, KeyError, TypeError):
+            raise ConnectionError("it doesn't answer as a hub does") from None
+
+
+def _cached_commit(repo: str, revision: str) -> str | None:
+    with suppress(library().errors.RevisionResolutionError):
+        where = {"revision": revision, "cache_dir": _cache(), "local_files_only": True}
+        return str(library().HfApi().resolve_revision(repo, **where).resolved)
+    return None
+
+
+def _revision_key(repo: str, commit: str) -> str:
+    """Where our own cache keeps the branch or tag that a commit was asked for by."""
+    return digests.digest_of("hub revision", endpoint(), repo, commit)
+
+
+def _make_usable_offline(place: Place) -> None:
+    """Point the cache's branch or tag at a commit, which only a finished download may do."""
+    entry = Cache(default_root()).get("exports", _revision_key(place.repo, place.commit))
+    if entry and _cached_commit(place.repo, revision := entry.decode()) != place.commit:
+        with suppress(HloflowError), asking(place.repo):
+            if _current_commit(place.repo, revision) == place.commit:
+                api = library().HfApi(endpoint=endpoint())
+                with suppress(library().errors.RevisionResolutionError):
+                    api.resolve_revision(place.repo, revision=revision, cache_dir=_cache())
 
 
 @dataclass(frozen=True)
@@ -160,60 +212,62 @@ def cached_path(url: str) -> str | None:
 
 @functools.cache
 def _listing(origin: str, repo: str, commit: str) -> dict[str, int]:
-    """`HfApi.list_repo_tree` has long retries of its own, which would delay offline use."""
-    utils = library().utils
-
-    def get(url: str) -> Any:
-        response = utils.get_session().get(
-            url, headers=utils.build_hf_headers(), follow_redirects=True, timeout=TIMEOUT_SECONDS
+    with asking(f"{repo}@{commit}"):
+        tree = (
+            library().HfApi(endpoint=origin).list_repo_tree(repo, revision=commit, recursive=True)
         )
-        utils.hf_raise_for_status(response)
-        return response
-
-    sizes: dict[str, int] = {}
-    url: str | None = f"{origin}/api/models/{repo}/tree/{commit}?recursive=true"
-    while url:
-        page = ask(f"{repo}@{commit}", functools.partial(get, url))
-        sizes |= {each["path"]: each["size"] for each in page.json() if each["type"] == "file"}
-        url = page.links.get("next", {}).get("url")
-    return sizes
-
-
-_OFFLINE: set[tuple[str, str]] = set()
-"""The snapshots that the hub couldn't list, so that each costs only one round of retries."""
+        return {each.path: each.size for each in tree if isinstance(each, library().RepoFile)}
 
 
 def file_sizes(place: Place) -> dict[str, int]:
-    """The size of every file at the commit, or with no hub of those that are cached."""
-    snapshot = Place(place.repo, place.commit, "").cached
-    if (endpoint(), snapshot) not in _OFFLINE:
-        try:
-            return _listing(endpoint(), place.repo, place.commit)
-        except _UnreachableError:
-            if not os.path.isdir(snapshot):
-                raise
-            _OFFLINE.add((endpoint(), snapshot))
-    return {name: info.size for name, info in files.list_files(snapshot).items()}
+    """The size of every file at the commit, or when offline of those that are cached."""
+    if not _is_offline():
+        return _listing(endpoint(), place.repo, place.commit)
+    if cached := files.list_files(Place(place.repo, place.commit, "").cached):
+        return {name: info.size for name, info in cached.items()}
+    raise _not_cached(f"{place.repo}@{place.commit}")
 
 
 def download(url: str) -> None:
     """Fetch into the Hugging Face cache the files of a model that a conversion reads."""
     place = Place.of(url)
-    sizes = file_sizes(place)
+    for folder in dict.fromkeys(["", *_module_folders(url)]):
+        _download_folder(place, posixpath.join(place.path, folder))
+    if not _is_offline():
+        _make_usable_offline(place)
 
-    def fetch(name: str) -> None:
-        if name in sizes and not cached_path(files.join(url, name)):
-            where = {"revision": place.commit, "endpoint": endpoint(), "cache_dir": _cache()}
-            with files.explained("download", files.join(url, name)):
-                get = functools.partial(library().hf_hub_download, place.repo, name, **where)
-                ask(f"{place.repo}/{name}", get)
 
-    for name in ("config.json", "adapter_config.json", *SOURCE_FILES):
+def _module_folders(url: str) -> list[str]:
+    """Those of a sentence-transformers model. Its reader explains a list that makes no sense."""
+    place = Place.of(url)
+    if _fetch(place, posixpath.join(place.path, _MODULES)):
+        with suppress(ValueError, KeyError, TypeError):
+            modules = json.loads(files.read_bytes(files.join(url, _MODULES)))
+            return [str(module["path"]) for module in modules]
+    return []
+
+
+def _download_folder(place: Place, folder: str) -> None:
+    def fetch(name: str) -> str | None:
+        return _fetch(place, posixpath.join(folder, name))
+
+    for name in _SMALL_FILES:
         fetch(name)
     for choices in (ADAPTER_FILES, WEIGHT_FILES):
-        if entry := next((name for name in choices if name in sizes), None):
-            fetch(entry)
-            if entry.endswith(".json"):
-                index = files.require(files.join(url, entry))
-                for shard in sorted(set(checkpoint_safetensors.weight_map(index).values())):
-                    fetch(shard)
+        entry = next(filter(None, map(fetch, choices)), "")
+        if entry.endswith(".json"):
+            shards = checkpoint_safetensors.weight_map(files.require(entry)).values()
+            for shard in sorted(set(shards)):
+                fetch(shard)
+
+
+def _fetch(place: Place, path: str) -> str | None:
+    """The URL of one of the commit's files, once it is cached; None if it has no such file."""
+    if path not in file_sizes(place):
+        return None
+    url = f"hf://{place.repo}@{place.commit}/{path}"
+    if not cached_path(url):
+        where = {"revision": place.commit, "endpoint": endpoint(), "cache_dir": _cache()}
+        with files.explained("download", url), asking(f"{place.repo}/{path}"):
+            library().hf_hub_download(place.repo, path, **where)
+    return url

@@ -1,29 +1,88 @@
 """Reading the files of a model on the hub.
 
 A file comes from the local Hugging Face cache where it is there, and by ranged requests where it
-isn't, so that a worker fetches only the bytes that it streams.
+isn't, so that a worker fetches only the bytes that it streams. The hub counts requests against a
+quota, so it is asked once where a file is, and a range is one request however long it is.
 """
 
 from __future__ import annotations
 
 import errno
-import functools
 import io
 import os
+from collections.abc import Generator
 from contextlib import AbstractContextManager
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import urlsplit
 
 from hloflow.spec.errors import InputError
 from hloflow.storage import files, hub
 from hloflow.storage.backend import Backend, FileInfo, RemoteReader, Writer
 
+_FRUITLESS_REQUESTS = 3
+_EXPIRED = (400, 401, 403)
+
+_locations: dict[str, str] = {}
+"""For a file's address on the hub, where its bytes are: mostly a signed link to a CDN."""
+
+
+def _locate(address: str) -> str:
+    if address not in _locations:
+        found = hub.library().get_hf_file_metadata(
+            address,
+            headers={"Accept": "*/*"},  # Or it describes the file for Xet, and gives no link.
+            timeout=hub.TIMEOUT_SECONDS,
+            endpoint=hub.endpoint(),
+            retry_on_errors=True,
+        )
+        _locations[address] = found.location
+    return _locations[address]
+
+
+def _request(address: str, start: int, stop: int) -> Generator[memoryview, None, None]:
+    """Some or all of a range, from its start."""
+    utils, location = hub.library().utils, _locate(address)
+    headers = {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+    if on_hub := urlsplit(location)[:2] == urlsplit(address)[:2]:  # The token goes nowhere else.
+        headers = utils.build_hf_headers(headers=headers)
+    with utils.http_stream_backoff(
+        "GET", location, headers=headers, timeout=hub.TIMEOUT_SECONDS
+    ) as response:
+        if response.status_code in _EXPIRED and not on_hub:
+            _locations.pop(address, None)
+            return
+        utils.hf_raise_for_status(response)
+        at = start if response.status_code == 206 else 0  # A mirror may send it all.
+        try:
+            for chunk in response.iter_bytes():
+                yield memoryview(chunk)[max(start - at, 0) : max(stop - at, 0)]
+                at += len(chunk)
+                if at > stop:
+                    return
+        except utils.httpx.TransportError:
+            return
+
+
+def _stream(place: hub.Place, start: int, stop: int) -> Generator[memoryview, None, None]:
+    """A range, taken up again where a response breaks off."""
+    where = {"revision": place.commit, "endpoint": hub.endpoint()}
+    address, fruitless = hub.library().hf_hub_url(place.repo, place.path, **where), 0
+    with hub.asking(f"{place.repo}/{place.path}"):
+        while start < stop:
+            if fruitless == _FRUITLESS_REQUESTS:
+                raise ConnectionError("its responses hold nothing")
+            fruitless += 1
+            for piece in filter(len, _request(address, start, stop)):
+                start, fruitless = start + len(piece), 0
+                yield piece
+
 
 class _RangedReader(RemoteReader):
     def __init__(self, place: hub.Place, size: int) -> None:
-        self._what = f"{place.repo}/{place.path}"
-        self._url = f"{hub.endpoint()}/{place.repo}/resolve/{place.commit}/{quote(place.path)}"
         super().__init__(size)
+        self._place, self._piece = place, memoryview(b"")
+        self._pieces: Generator[memoryview, None, None] | None = None
+        self._coming = range(0)
 
     def readall(self) -> bytes:
         rest = bytearray(max(self._size - self._position, 0))
@@ -32,29 +91,25 @@ class _RangedReader(RemoteReader):
 
     def readinto(self, buffer: Any) -> int:
         view = memoryview(buffer).cast("B")[: max(self._size - self._position, 0)]
-        for start in range(0, len(view), files.REMOTE_CHUNK_BYTES):
-            part = view[start : start + files.REMOTE_CHUNK_BYTES]
-            hub.ask(self._what, functools.partial(self._fill, part))
-            self._position += len(part)
-        return len(view)
+        count, stop = len(view), self._position + len(view)
+        if not self._pieces or self._coming.start != self._position or self._coming.stop < stop:
+            self._coming = range(self._position, min(max(stop, self.planned_stop), self._size))
+            self._pieces = _stream(self._place, self._coming.start, self._coming.stop)
+            self._piece = memoryview(b"")
+        while len(view):
+            self._piece = self._piece or next(self._pieces)
+            taken = min(len(view), len(self._piece))
+            view[:taken] = self._piece[:taken]
+            view, self._piece = view[taken:], self._piece[taken:]
+        self._position, self._coming = stop, range(stop, self._coming.stop)
+        if not self._coming:
+            next(self._pieces, None)  # A response that is read to its end frees its connection.
+        return count
 
-    def _fill(self, view: memoryview) -> None:
-        utils = hub.library().utils
-        span = f"bytes={self._position}-{self._position + len(view) - 1}"
-        headers = utils.build_hf_headers(headers={"Range": span, "Accept-Encoding": "identity"})
-        with utils.get_session().stream(
-            "GET", self._url, headers=headers, follow_redirects=True, timeout=hub.TIMEOUT_SECONDS
-        ) as response:
-            utils.hf_raise_for_status(response)
-            skip = 0 if response.status_code == 206 else self._position  # A mirror may send all.
-            for chunk in response.iter_bytes():
-                wanted = memoryview(chunk)[skip : skip + len(view)]
-                view[: len(wanted)] = wanted
-                view, skip = view[len(wanted) :], max(skip - len(chunk), 0)
-                if not len(view) and response.status_code != 206:
-                    break
-        if len(view):
-            raise ConnectionError("the response ended early")
+    def close(self) -> None:
+        if self._pieces:
+            self._pieces.close()
+        super().close()
 
 
 def _read_only(url: str) -> InputError:
@@ -87,15 +142,12 @@ class HubBackend(Backend):
             return io.FileIO(cached)
         if info := self.stat(url):
             return _RangedReader(hub.Place.of(url), info.size)
-        raise FileNotFoundError(errno.ENOENT, "it isn't on the hub, or the hub can't be reached")
+        raise FileNotFoundError(errno.ENOENT, "it isn't on the hub, or isn't cached")
 
     def create(self, url: str, *, durable: bool = True) -> AbstractContextManager[Writer]:
         raise _read_only(url)
 
     def remove(self, url: str) -> None:
-        raise _read_only(url)
-
-    def remove_tree(self, url: str) -> None:
         raise _read_only(url)
 
     def move(self, source: str, dest: str) -> None:

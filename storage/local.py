@@ -8,12 +8,11 @@ import io
 import mmap
 import os
 import re
-import shutil
 import stat
 import sys
 import threading
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 import numpy as np
@@ -22,7 +21,7 @@ from hloflow.spec.dtypes import Array
 from hloflow.spec.sizes import MIB
 from hloflow.storage.backend import Backend, FileInfo, Writer
 
-_PARTIAL = re.compile(r"\.[0-9a-f]{32}\.partial")
+PARTIAL = re.compile(r"\.[0-9a-f]{32}\.partial")
 _WRITEBACK_BYTES = 16 * MIB
 _WORTH_A_THREAD_BYTES = 16 * MIB
 _KEPT_BYTES = 128 * MIB
@@ -170,19 +169,15 @@ class LocalBackend(Backend):
         with suppress(FileNotFoundError):
             os.unlink(url)
 
-    def remove_tree(self, url: str) -> None:
-        with suppress(FileNotFoundError):
-            shutil.rmtree(url)
-
     def move(self, source: str, dest: str) -> None:
         os.makedirs(os.path.dirname(dest), exist_ok=True)
         os.replace(source, dest)
         _sync_folder(os.path.dirname(dest))
 
-    def tidy(self, url: str) -> None:
+    def tidy(self, url: str, ours: Callable[[str], bool]) -> None:
         """Delete partial files, and then empty folders."""
         for folder, _, names in os.walk(url, topdown=False):
-            for name in filter(_PARTIAL.fullmatch, names):
+            for name in filter(PARTIAL.fullmatch, names):
                 self.remove(os.path.join(folder, name))
             with suppress(OSError):
                 os.rmdir(folder)

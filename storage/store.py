@@ -74,7 +74,14 @@ class Store(ABC):
 
     @abstractmethod
     def read(self, bundle: Bundle, weight: Weight, region: Region) -> Array:
-        """A box of a stored tensor, reading as little else as the format allows."""
+        """A box of a stored tensor, reading as little else as the format allows.
+
+        Less than the whole is checked here, since the tensor's checksum can't tell of it.
+        """
+
+    @abstractmethod
+    def checked_by_reading(self, bundle: Bundle) -> set[str]:
+        """The files in which any damage is noticed by reading every weight."""
 
 
 def find_store(name: str) -> Store:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import zipfile
 from collections.abc import Mapping
+from typing import BinaryIO
 
 import numpy as np
 
@@ -24,14 +25,22 @@ def read_arrays(url: str) -> Arrays:
     head = files.read_bytes(url, 0, 9)
     if head[8:9] == b"{":
         return {name: tensor.read() for name, tensor in read_header(file).items()}
-    cause = "it is neither .safetensors nor .npz"
-    if head.startswith(b"PK"):
-        try:
-            with files.open_read(url) as reader, np.load(reader, allow_pickle=False) as archive:
-                return {name: np.asarray(archive[name]) for name in archive.files}
-        except (ValueError, OSError, EOFError, zipfile.BadZipFile) as error:
-            cause = str(error)
-    raise InputError(
+    if not head.startswith(b"PK"):
+        raise _unreadable(url, "it is neither .safetensors nor .npz")
+    with files.open_read(url) as reader:
+        return decode_npz(reader, url)
+
+
+def decode_npz(reader: BinaryIO, url: str) -> Arrays:
+    try:
+        with np.load(reader, allow_pickle=False) as archive:
+            return {name: np.asarray(archive[name]) for name in archive.files}
+    except (ValueError, OSError, EOFError, zipfile.BadZipFile) as error:
+        raise _unreadable(url, str(error)) from None
+
+
+def _unreadable(url: str, cause: str) -> InputError:
+    return InputError(
         f"can't read arrays from {url}: {cause}",
         "Save them by name, with numpy.savez or safetensors.numpy.save_file.",
     )

@@ -219,6 +219,13 @@ class ZarrStore(Store):
                 target[...] = chunk[_overlap(region, extent)]
         return result
 
+    def checked_by_reading(self, bundle: Bundle) -> set[str]:
+        return {
+            _chunk_path(weight.path, index)
+            for weight in bundle.manifest.weights.values()
+            for index in _grid([range(size) for size in weight.shape], weight.chunks or ())
+        }
+
 
 def _overlap(other: Region, own: Region) -> tuple[Any, ...]:
     """The part of `own` that `other` covers, as an index into `own` that always gives a view."""

@@ -25,6 +25,7 @@ from typing import Any, TypeVar
 
 from hloflow.spec.errors import DoesNotFitError, HloflowError, InputError
 from hloflow.tasks import progress
+from hloflow.tasks.leaving import leave_tidily, leave_tidily_on_signals
 from hloflow.tasks.memory import anonymous_bytes, uncollected
 
 T = TypeVar("T")
@@ -32,6 +33,7 @@ T = TypeVar("T")
 VERBOSE_VARIABLE = "HLOFLOW_VERBOSE"
 
 _PULSE_SECONDS = 0.2
+_LEAVING_SECONDS = 3
 _ENVIRONMENT = {
     "JAX_PLATFORMS": "cpu",
     "OMP_WAIT_POLICY": "PASSIVE",  # Spinning threads starve the other workers.
@@ -67,9 +69,12 @@ class _Child:
         fatal = [line for line in lines if line[:1] == "F" or "ERROR" in line or "Error" in line]
         return (fatal or [""])[-1][:400]
 
-    def stop(self) -> None:
+    def stop(self, *, busy: bool = False) -> None:
+        """One that is `busy` may have temporary files, so it is first asked to leave."""
+        with suppress(subprocess.TimeoutExpired):
+            self.process.communicate(timeout=_LEAVING_SECONDS if busy else 0)
         self.process.kill()
-        self.process.communicate()
+        self.process.wait()
         self.connection.close()
         self._log.close()
 
@@ -111,7 +116,7 @@ def call(
         child.stop()
         raise error from None
     except BaseException:
-        child.stop()
+        child.stop(busy=True)
         raise
     if accelerators:
         child.stop()
@@ -180,7 +185,7 @@ def stop_idle(above_bytes: int = 0) -> None:
 
 def serve(descriptor: int) -> None:
     """The child's main loop."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    leave_tidily_on_signals()
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     connection, sending = Connection(descriptor), threading.Lock()
     libc = ctypes.CDLL(None)
@@ -215,4 +220,4 @@ def serve(descriptor: int) -> None:
 
 def _exit_with_parent() -> None:
     os.read(0, 1)  # Nothing is ever written: this returns when the parent's end closes.
-    os._exit(0)
+    leave_tidily()

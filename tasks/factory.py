@@ -7,6 +7,7 @@ or records a source's files needs to know nothing more.
 from __future__ import annotations
 
 import importlib
+import importlib.machinery
 import importlib.util
 import os
 import re
@@ -15,7 +16,9 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from types import CodeType
 from typing import Any
+from unittest import mock
 
 from hloflow.spec.errors import HloflowError, InputError, did_you_mean
 from hloflow.storage import files
@@ -69,12 +72,8 @@ def called(path: str, entry: str) -> Iterator[Any]:
     """What the factory returns. Its modules are forgotten afterwards, as this process is reused."""
     module, _, name = entry.partition(":")
     depth = module.count(".") + path.endswith("/__init__.py")
-    root, before = Path(path).parents[min(depth, len(Path(path).parents) - 1)], set(sys.modules)
-    sys.path.insert(0, str(root))
-    importlib.invalidate_caches()
-    # Bytecode is trusted by a file's size and second, which a quick edit may leave as they were.
-    writes, sys.dont_write_bytecode = sys.dont_write_bytecode, True
-    try:
+    root = Path(path).parents[min(depth, len(Path(path).parents) - 1)]
+    with _imported_afresh(root, module.partition(".")[0]):
         with explained(f"importing {module}"):
             imported = importlib.import_module(module)
         if os.path.realpath(getattr(imported, "__file__", None) or "") != os.path.realpath(path):
@@ -92,15 +91,53 @@ def called(path: str, entry: str) -> Iterator[Any]:
             _seed()
             made = factory()
         yield made
+
+
+@contextmanager
+def _imported_afresh(root: Path, package: str) -> Iterator[None]:
+    """Inside, the user's modules are read from their source. Afterwards, they are forgotten."""
+    before, search_path = set(sys.modules), list(sys.path)
+    cached = importlib.machinery.SourceFileLoader.get_code
+
+    def get_code(loader: importlib.machinery.SourceFileLoader, name: str) -> CodeType | None:
+        """Bytecode is trusted by a file's size and second, which an edit may leave as they were."""
+        if _is_library(Path(loader.path)):
+            return cached(loader, name)
+        return loader.source_to_code(loader.get_data(loader.path), loader.path)
+
+    sys.path.insert(0, str(root))
+    importlib.invalidate_caches()
+    try:
+        with mock.patch.object(importlib.machinery.SourceFileLoader, "get_code", get_code):
+            yield
     finally:
-        sys.dont_write_bytecode = writes
-        sys.path.remove(str(root))
-        for key in set(sys.modules) - before:
-            file = Path(getattr(sys.modules[key], "__dict__", {}).get("__file__") or _STANDARD)
-            own = file.is_relative_to(root) and not _is_library(file)
-            named = f"{module}.".startswith(f"{key}.") and not _is_library(root)
-            if (own or named) and not key.startswith("hloflow."):
-                del sys.modules[key]
+        _forget(set(sys.modules) - before, package)
+        sys.path[:] = search_path
+
+
+def _forget(new: set[str], package: str) -> None:
+    """The factory's own package, and all that isn't installed, wherever it was found."""
+    places = {name: _places(sys.modules[name]) for name in new}
+    suffixes = tuple(importlib.machinery.EXTENSION_SUFFIXES)
+    # A package with native code, such as a framework's own checkout, can't be imported twice.
+    kept = {"hloflow"} | {
+        name.partition(".")[0]
+        for name in list(sys.modules)
+        if any(place.endswith(suffixes) for place in _places(sys.modules[name]))
+    }
+    for name in new:
+        top = name.partition(".")[0]
+        own = any(os.path.isabs(place) and not _is_library(Path(place)) for place in places[name])
+        if (own or top == package) and top not in kept:
+            del sys.modules[name]
+
+
+def _places(module: object) -> list[str]:
+    """A module's file, or the folders of a package that has none."""
+    held = getattr(module, "__dict__", {})
+    if file := held.get("__file__"):
+        return [str(file)]
+    return list(getattr(held.get("__spec__"), "submodule_search_locations", None) or ())
 
 
 def _is_library(path: Path) -> bool:

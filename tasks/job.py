@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from hloflow.runtime.targets import NO_TARGET, find_targets, installed_version, target_in
+from hloflow.runtime.targets import NO_TARGET, find_targets, target_in
 from hloflow.spec import digests
 from hloflow.spec.errors import InputError
 from hloflow.spec.manifest import Manifest
@@ -16,12 +16,12 @@ from hloflow.storage import files
 from hloflow.storage.backend import FileInfo
 from hloflow.storage.bundle import Bundle, is_bundle
 from hloflow.storage.cache import Cache, default_root
-from hloflow.tasks import factory
+from hloflow.storage.tensor_files import read_arrays
+from hloflow.tasks import factory, inventory, model_folder
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*)/(\w[\w.-]*)(@[\w./-]+)?")
 _PINNED = re.compile(r"@[0-9a-f]{40}")
 _FILE_SUFFIX = re.compile(r"\.(mlir|mlirbc|bc|gz|txt|bin|pb|json|safetensors|npz|pt2?|stablehlo)$")
-_PACKAGES = ("hloflow", "jax", "jaxlib", "libtpu", "jax-cuda12-pjrt", "torch", "transformers")
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,8 @@ class Job:
     source: str
     options: Options
     cache: Cache
+    base: str | None = None
+    """The model that the source, an adapter, was trained on: found once, for every worker."""
 
     @classmethod
     def prepare(cls, source: str, options: Options) -> Job:
@@ -49,17 +51,26 @@ class Job:
                 files.require(path)
             elif not _exists(path):
                 raise InputError(f"--checkpoint {path} doesn't exist", "Check the path.")
+        for name in paths.keys() & {"inputs", "expected"}:
+            read_arrays(paths[name])  # Reading a large model first would take minutes.
         if factory.is_python(source):
             source, paths["entry"] = factory.locate(source, options.entry)
         source, options = _locate(source), options.model_copy(update=paths)
         if is_bundle(source):
             options = _inherit(options, Bundle.open(source))
-        return cls(source, options, Cache(default_root()))
+        needs_base = not options.checkpoint and model_folder.is_adapter(source)
+        base = model_folder.base_model(source) if needs_base else None
+        return cls(source, options, Cache(default_root()), base)
+
+    @property
+    def reading(self) -> Options:
+        """The options for a reader, to which an adapter's base model is its checkpoint."""
+        return self.options.model_copy(update={"checkpoint": self.base or self.options.checkpoint})
 
     @property
     def locations(self) -> list[str]:
         """The source, and the files that options name."""
-        return [self.source, *filter(None, (getattr(self.options, n) for n in PATH_OPTIONS))]
+        return [self.source, *filter(None, (getattr(self.reading, n) for n in PATH_OPTIONS))]
 
     def settings(self) -> dict[str, Any]:
         """The options that shape the bundle, with files named by content and not by path."""
@@ -73,20 +84,17 @@ class Job:
                 )
         return chosen
 
+    def files_read(self, dest: str) -> dict[str, FileInfo]:
+        """By their names in the provenance. DEST may lie inside a source, and is no part of it."""
+        ours = () if self.source == dest else (f"{dest}/", f"{dest}.failed-")
+        listed = inventory.files_read(self.source, self.reading, "base" if self.base else None)
+        return {name: file for name, file in listed.items() if not file.url.startswith(ours)}
+
     def fingerprint(self, dest: str) -> str:
-        """A digest of the source files' sizes and versions. It reads none of them."""
-        places = filter(None, (self.source, self.options.checkpoint, self.options.mapping))
-        listed = (item for url in places for item in source_files(url, dest).items())
-        return digests.digest_of([(path, file.size, file.version) for path, file in listed])
-
-
-def source_files(url: str, dest: str) -> dict[str, FileInfo]:
-    """A file, or a folder's files but for hidden ones and those that the job itself writes."""
-    if file := files.stat(url):
-        return {"": file}
-    ours = () if url == dest else (f"{dest}/", f"{dest}.failed-")
-    listed = files.list_files(url).items()
-    return {p: file for p, file in listed if not (p.startswith(".") or file.url.startswith(ours))}
+        """A digest of the sizes and versions of the files that the job reads."""
+        by_content = (self.options.inputs, self.options.expected)  # As `settings` has them.
+        listed = (item for item in self.files_read(dest).items() if item[1].url not in by_content)
+        return digests.digest_of([(name, file.size, file.version) for name, file in listed])
 
 
 def recorded_options(manifest: Manifest) -> Options:
@@ -115,11 +123,7 @@ def _inherit(options: Options, source: Bundle) -> Options:
             )
     if asked.get("target") != [NO_TARGET]:
         asked["target"] = [*made_with.target, *asked.get("target", [])]
-    return Options(**{**made_with.model_dump(exclude={"no_validate"}), **asked})
-
-
-def versions() -> dict[str, str]:
-    return {name: found for name in _PACKAGES if (found := installed_version(name))}
+    return Options(**{**made_with.model_dump(exclude={"no_validate", "publish_inputs"}), **asked})
 
 
 def _exists(url: str) -> bool:

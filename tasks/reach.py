@@ -9,7 +9,8 @@ from contextlib import contextmanager, suppress
 
 from hloflow.spec.errors import HloflowError
 from hloflow.storage import files
-from hloflow.tasks.workspace import STATE
+from hloflow.storage.bundle_folder import STATE
+from hloflow.storage.ownership import Owned
 
 
 @contextmanager
@@ -22,10 +23,15 @@ def marker_in(dest: str) -> Iterator[str]:
     try:
         yield marker
     finally:
-        files.remove(marker)
+        _remove(marker)
         for folder in made:
             with suppress(OSError):
                 os.rmdir(folder)
+
+
+def _remove(marker: str) -> None:
+    folder, _, name = marker.rpartition("/")
+    Owned.private(folder).remove(name)
 
 
 def out_of_reach(sources: Sequence[str], marker: str | None) -> str | None:
@@ -39,7 +45,7 @@ def out_of_reach(sources: Sequence[str], marker: str | None) -> str | None:
                 return f"doesn't share {marker.rpartition(f'/{STATE}/')[0]} with this machine"
             answer = f"{marker}-{uuid.uuid4().hex}"
             files.write_bytes(answer, b"")
-            files.remove(answer)
+            _remove(answer)
     except HloflowError as error:
         return str(error).partition("\n")[0]
     return None

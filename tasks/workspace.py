@@ -6,15 +6,18 @@
     DEST/.hloflow/scratch/     reference values on their way to validation
     DEST/.hloflow/next/        the new bundle, while DEST still holds the one that it replaces
 
-A new bundle is written in place, and is a bundle once its manifest is.
+A new bundle is written in place, and is a bundle once its manifest is. Until then `owner` is what
+shows that the files in DEST are ours.
 """
 
 from __future__ import annotations
 
 import os
+import re
 import shutil
+import tempfile
 import uuid
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
@@ -27,15 +30,17 @@ from hloflow.spec.errors import (
     ValidationError,
     some,
 )
-from hloflow.spec.manifest import MANIFEST
+from hloflow.spec.manifest import MANIFEST, Manifest
 from hloflow.spec.sizes import format_size
-from hloflow.storage import files, lease
+from hloflow.storage import bundle_folder, files, lease
 from hloflow.storage.bundle import Bundle, is_bundle, matches
+from hloflow.storage.bundle_folder import FOLDERS, NEXT
+from hloflow.storage.ownership import Owned, is_litter
 from hloflow.storage.store import Shard, Written
 from hloflow.tasks.plan.plan import Plan
 
-STATE = ".hloflow"
-_FOLDERS = ("programs", "weights", "executables", "reference", "reports", "assets")
+STATE = bundle_folder.STATE
+_STATE_NAMES = re.compile(r"(?s)lock|owner|manifest\.json|reach-.+|(receipts|scratch|next)/.+")
 
 
 @dataclass(frozen=True)
@@ -74,24 +79,55 @@ class Workspace:
         files.write_bytes(url, written.model_dump_json().encode())
 
 
+def _state(dest: str) -> Owned:
+    return Owned.named(files.join(dest, STATE), _STATE_NAMES)
+
+
 def existing_bundle(dest: str) -> Bundle | IntegrityError | None:
     """The bundle at DEST, or why it can't be opened; None if DEST is free. Else it is refused."""
     if files.stat(dest):
         raise InputError(f"{dest} is a file", "DEST is a folder: choose a new or empty one.")
     if is_bundle(dest):
+        # A bundle that is being swapped has files of two. Its job holds the lock, and will end it.
+        if not bundle_folder.is_swapping(dest):
+            bundle_folder.owned(dest, _manifest(dest)).require_nothing_foreign()
         try:
             return Bundle.open(dest)
         except IntegrityError as damage:
             return damage
-    present = files.top_level(dest)
-    ours = {STATE, *_FOLDERS} if STATE in present else set()
-    if foreign := sorted(present - ours - {"lost+found"}):
+    begun = FOLDERS if files.stat(files.join(dest, STATE, "owner")) else ()
+    others = files.top_level(dest) - {STATE, "lost+found", *begun}
+    if foreign := sorted(name for name in others if not is_litter(name)):
         raise InputError(
             f"{dest} isn't empty, and isn't a bundle: it holds {some(foreign)}",
             "Choose a new or empty folder. --overwrite replaces only a bundle.",
             occupied=True,
         )
+    if begun:
+        bundle_folder.owned(dest, None).require_nothing_foreign()
+    require_writable(dest)
     return None
+
+
+def _manifest(dest: str) -> Manifest | None:
+    """None if it is damaged or absent. Another tool's is refused."""
+    with suppress(IntegrityError):
+        return Bundle.open(dest).manifest if is_bundle(dest) else None
+    return None
+
+
+def require_writable(dest: str) -> None:
+    """Try a write that leaves nothing, so that a DEST that takes none is known before any work."""
+    if files.is_remote(dest):
+        probe = f"reach-{uuid.uuid4().hex}"
+        files.write_bytes(files.join(dest, STATE, probe), b"")
+        _state(dest).remove(probe)
+        return
+    nearest = dest
+    while not os.path.exists(nearest):
+        nearest = os.path.dirname(nearest)
+    with files.explained("write", dest):
+        tempfile.TemporaryFile(dir=nearest).close()
 
 
 @contextmanager
@@ -102,9 +138,10 @@ def claim(dest: str, plan: Plan) -> Iterator[Workspace]:
     leave = False
     try:
         with lease.exclusive(files.join(dest, STATE, "lock"), dest) as confirm_lock:
+            _finish_swap(dest)
             replacing = is_bundle(dest)
             resumed = bool(files.list_files(files.join(dest, STATE, "receipts")))
-            root = files.join(dest, STATE, "next") if replacing else dest
+            root = files.join(dest, NEXT) if replacing else dest
             workspace = Workspace(dest, root, uuid.uuid4().hex, plan.weight_bytes)
             try:
                 if replacing and not plan.job.options.overwrite:
@@ -121,46 +158,41 @@ def claim(dest: str, plan: Plan) -> Iterator[Workspace]:
                 leave = isinstance(error, ValidationError) or not (
                     finished if isinstance(error, DoesNotFitError) else resumed
                 )
-                if leave:
-                    files.remove(workspace.state("owner"))
-                    _remove_files(root, keep=())
+                if leave and files.stat(workspace.state("owner")):
+                    with suppress(DoesNotFitError):  # This stops the workers.
+                        files.write_bytes(workspace.state("owner"), b"")
+                    bundle_folder.owned(root, None).clear()
                 raise
             finally:
                 if leave:
-                    for part in ("next", "scratch", "receipts"):
-                        files.remove_tree(workspace.state(part))
+                    _state(dest).clear(keep={"lock"})
     finally:
         if leave:
-            files.remove_tree(files.join(dest, STATE))
+            _unlock(dest)
             if not was_there and not files.is_remote(dest):
                 with suppress(OSError):
                     os.rmdir(dest)
 
 
-def _remove_files(root: str, keep: Collection[str]) -> int:
-    """Empty a bundle's own folders but for `keep`, and give the size of what stays."""
-    size = 0
-    for folder in _FOLDERS:
-        for path, info in files.list_files(files.join(root, folder)).items():
-            if f"{folder}/{path}" in keep:
-                size += info.size
-            else:
-                files.remove(info.url)
-        files.tidy(files.join(root, folder))
-    return size
+def _unlock(dest: str) -> None:
+    """The lock goes last and alone, since the next job may be starting."""
+    _state(dest).remove("lock")
+    if not files.is_remote(dest):
+        with suppress(OSError):
+            os.rmdir(files.join(dest, STATE))
 
 
 def _clear_abandoned(workspace: Workspace, shards: Sequence[Shard]) -> int:
-    wanted = {digests.digest_of(shard): shard for shard in shards}
-    keep: set[str] = set()
-    for name, info in files.list_files(workspace.state("receipts")).items():
-        if name in wanted and (written := workspace.receipt(wanted[name])):
+    keep, receipts = set[str](), set[str]()
+    present = files.list_files(workspace.state("receipts"))
+    for shard in shards:
+        if (name := digests.digest_of(shard)) in present and (written := workspace.receipt(shard)):
             keep.update(written.files)
-        else:
-            files.remove(info.url)
-    files.remove_tree(workspace.state("scratch"))
-    files.tidy(workspace.state())
-    return _remove_files(workspace.root, keep)
+            receipts.add(name)
+    Owned.private(workspace.state("receipts")).clear(keep=receipts)
+    Owned.private(workspace.state("scratch")).clear()
+    _state(workspace.dest).tidy()
+    return bundle_folder.owned(workspace.root, None).clear(keep)
 
 
 def _require_disk(dest: str, needed: int) -> None:
@@ -176,12 +208,22 @@ def _require_disk(dest: str, needed: int) -> None:
 def commit(workspace: Workspace, manifest: bytes) -> None:
     """Make it a bundle."""
     workspace.confirm()
-    for folder in _FOLDERS:  # A worker that died during this run left its unfinished file.
-        files.tidy(files.join(workspace.root, folder))
+    # A worker that died during this run left its unfinished file.
+    bundle_folder.owned(workspace.root, None).tidy()
     # Written aside first: a writer killed in DEST itself would leave a stray file there.
     files.write_bytes(workspace.state(MANIFEST), manifest)
-    files.move(workspace.state(MANIFEST), files.join(workspace.root, MANIFEST))
+    _move_manifest(workspace.state(), workspace.root)
     _finish_swap(workspace.dest)
+
+
+def _move_manifest(staged: str, root: str) -> None:
+    """In one step. An object store's copy may be an empty object until it ends."""
+    source, dest = files.join(staged, MANIFEST), files.join(root, MANIFEST)
+    if files.is_remote(root):
+        files.write_bytes(dest, files.read_bytes(source))
+        Owned.private(staged).remove(MANIFEST)
+    else:
+        files.move(source, dest)
 
 
 def recover(dest: str) -> None:
@@ -189,20 +231,30 @@ def recover(dest: str) -> None:
     state = files.join(dest, STATE)
     left = files.list_files(state)
     replaced = f"next/{MANIFEST}" in left
-    if replaced or (left and is_bundle(dest) and not any(p.startswith("next/") for p in left)):
-        with lease.exclusive(files.join(state, "lock"), dest):
-            _finish_swap(dest)
-            files.remove_tree(state)
+    if not replaced:
+        if not left or not is_bundle(dest) or any(path.startswith("next/") for path in left):
+            return
+        try:
+            require_writable(dest)
+        except StorageError:
+            return  # The bundle is whole, and what is left beside it does no harm.
+    with lease.exclusive(files.join(state, "lock"), dest):
+        _finish_swap(dest)
+        _state(dest).clear(keep={"lock"})
+    _unlock(dest)
 
 
 def _finish_swap(dest: str) -> None:
-    """Move a complete new bundle over the old. If this is cut short, `recover` ends it."""
-    staged = files.join(dest, STATE, "next")
+    """Move a complete new bundle over the old. If this is cut short, `recover` ends it.
+
+    The old manifest stays until the new one takes its place. So a reader always finds one, and
+    checks against it whatever it reads.
+    """
+    staged = files.join(dest, NEXT)
     if not is_bundle(staged):
         return
     new = Bundle.open(staged).manifest.files
-    files.remove(files.join(dest, MANIFEST))
-    for path in new.keys() & files.list_files(staged).keys():
+    bundle_folder.owned(dest, _manifest(dest)).clear(keep=new)
+    for path in sorted(new.keys() & files.list_files(staged).keys()):
         files.move(files.join(staged, path), files.join(dest, path))
-    _remove_files(dest, keep=new)
-    files.move(files.join(staged, MANIFEST), files.join(dest, MANIFEST))
+    _move_manifest(staged, dest)

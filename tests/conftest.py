@@ -31,6 +31,15 @@ def private_cache(tmp_path_factory):
     os.environ["PREFECT_HOME"] = str(tmp_path_factory.mktemp("prefect"))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def modules_hold_their_constants():
+    """For the modules that tests lower themselves. The product's child processes aren't told."""
+    import jax
+
+    if "jax_embedded_constants_max_bytes" in jax.config.values:
+        jax.config.update("jax_embedded_constants_max_bytes", -1)
+
+
 @pytest.fixture
 def empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("HLOFLOW_CACHE_DIR", str(tmp_path / "empty-cache"))

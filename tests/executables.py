@@ -43,14 +43,25 @@ def _unsnappy(data):
     return bytes(out)
 
 
+def records(executable):
+    """For one under 64 KiB: its riegeli file's chunks, unpacked. Newer XLA puts one in another."""
+    if _RIEGELI_SIGNATURE not in executable:
+        return executable
+    at, held = executable.index(_RIEGELI_SIGNATURE) + 64, b""
+    while at + 40 < len(executable) and executable[at + 24] == ord("r"):
+        size = int.from_bytes(executable[at + 8 : at + 16], "little")
+        chunk, at = executable[at + 40 : at + 40 + size], at + 40 + size
+        sizes, start = _varint(chunk, 1)
+        values = chunk[start + sizes :]
+        assert chunk[:1] in (b"\0", b"s"), "compressed, and not by snappy"
+        held += _unsnappy(values[_varint(values, 0)[1] :]) if chunk[0] else values
+    return records(held)
+
+
 def architectures(executable):
-    """For one under 64 KiB, which is a single snappy-compressed chunk of a riegeli file."""
-    chunk = executable[executable.index(_RIEGELI_SIGNATURE) + 64 + 40 :]
-    sizes, at = _varint(chunk, 1)
-    records = _unsnappy(chunk[_varint(chunk, at + sizes)[1] :])
-    found = set()
-    for start in (match.start() for match in re.finditer(b"\x7fELF", records)):
-        abi, machine, flags = struct.unpack_from("<8xB9xH28xI", records, start)
+    held, found = records(executable), set()
+    for start in (match.start() for match in re.finditer(b"\x7fELF", held)):
+        abi, machine, flags = struct.unpack_from("<8xB9xH28xI", held, start)
         if machine == _CUDA_MACHINE:
             found.add(f"sm_{(flags >> 8 if abi >= 8 else flags) & 0xFF}")
     return found

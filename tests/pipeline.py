@@ -49,3 +49,9 @@ def tree(folder, *parts):
     """The bytes of every file below some of a folder's parts, or all of it."""
     paths = (p for part in parts or ["."] for p in (Path(folder) / part).rglob("*"))
     return {str(p.relative_to(folder)): p.read_bytes() for p in paths if p.is_file()}
+
+
+def reseal(bundle, **changes):
+    """Change a manifest as its maker could have, so that its digest holds."""
+    manifest = bundle.manifest.model_copy(update=changes)
+    Path(bundle.root, "manifest.json").write_bytes(manifest.encode())

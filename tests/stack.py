@@ -4,6 +4,7 @@ import contextlib
 import os
 import shutil
 import socket
+import ssl
 import subprocess
 import sys
 import time
@@ -115,6 +116,32 @@ def tls_settings(folder):
     for role in ("CLIENT", "SCHEDULER", "WORKER"):
         settings |= {f"TLS__{role}__CERT": certificate, f"TLS__{role}__KEY": key}
     return {f"DASK_DISTRIBUTED__COMM__{name}": value for name, value in settings.items()}
+
+
+def listening(processes):
+    """The ports that these processes listen on."""
+    ports = set()
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            ports |= {c.laddr.port for c in process.net_connections() if c.status == "LISTEN"}
+    return ports
+
+
+def turns_away_strangers(port):
+    """Whether a port of ours refuses a client with no credential, be it TLS or HTTP."""
+    with contextlib.suppress(httpx.TransportError):
+        asked = httpx.post(f"http://127.0.0.1:{port}/api/flows/count", trust_env=False, timeout=120)
+        return asked.status_code in (401, 403)
+    anonymous = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    anonymous.check_hostname, anonymous.verify_mode = False, ssl.CERT_NONE
+    with socket.create_connection(("127.0.0.1", port), timeout=120) as plain:
+        try:
+            with anonymous.wrap_socket(plain) as secure:
+                return not secure.recv(1)  # Dask greets whoever it has let in.
+        except ssl.SSLError as error:
+            return error.reason == "TLSV13_ALERT_CERTIFICATE_REQUIRED"
+        except ConnectionError:
+            return True
 
 
 class Api:

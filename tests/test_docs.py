@@ -13,7 +13,7 @@ import jsonschema
 import pytest
 import typer
 
-from hloflow.cli.main import _prepared, app
+from hloflow.cli.commands import _prepared, app
 from hloflow.runtime.targets import TARGETS
 from hloflow.spec.manifest import Manifest
 

@@ -1,6 +1,6 @@
 apiVersion: apps/v1
 kind: Deployment
-metadata: {name: scheduler}
+metadata: {name: scheduler, labels: {dask: keys}}
 spec:
   strategy: {type: Recreate}
   selector:
@@ -12,9 +12,13 @@ spec:
       containers:
         - name: scheduler
           image: hloflow
-          command: [dask, scheduler, --host, 0.0.0.0, --port, "8786", --dashboard-address, "0.0.0.0:8787"]
+          command:
+            [dask, scheduler, --protocol, tls, --host, 0.0.0.0, --port, "8786",
+             --dashboard-address, "0.0.0.0:8787", --preload, hloflow.flows.dashboard]
+          envFrom:
+            - configMapRef: {name: dask-tls}
           readinessProbe:
-            httpGet: {path: /health, port: 8787}
+            tcpSocket: {port: 8787}
           resources:
             requests: {cpu: 500m, memory: 1Gi}
             limits: {memory: 2Gi}
@@ -28,7 +32,7 @@ spec:
 ---
 apiVersion: apps/v1
 kind: Deployment
-metadata: {name: worker}
+metadata: {name: worker, labels: {dask: keys}}
 spec:
   replicas: 2
   selector:
@@ -41,9 +45,12 @@ spec:
         - name: worker
           image: hloflow
           # Dask would count mapped files against a limit of its own; hloflow plans by the pod's.
-          command: [dask, worker, "tcp://scheduler:8786", --nthreads, "2", --memory-limit, "0", --no-dashboard]
+          command:
+            [dask, worker, "tls://scheduler:8786", --nthreads, "2", --memory-limit, "0",
+             --no-dashboard, --preload, hloflow.flows.dashboard]
           envFrom:
             - secretRef: {name: store}
+            - configMapRef: {name: dask-tls}
           resources:
             requests: {cpu: "2", memory: 8Gi}
             limits: {memory: 8Gi}

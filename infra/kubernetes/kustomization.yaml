@@ -1,4 +1,4 @@
-# kubectl apply -k infra/kubernetes, once the two secrets in docs/operations.md exist.
+# kubectl apply -k infra/kubernetes, once the three secrets in docs/operations.md exist.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: hloflow
@@ -8,12 +8,32 @@ images:
   - name: hloflow
     newName: hloflow
     newTag: 0.1.0
+# Prefect's password travels with each task, and whoever reaches Dask can run code on the workers.
+configMapGenerator:
+  - name: dask-tls
+    literals:
+      - DASK_DISTRIBUTED__COMM__REQUIRE_ENCRYPTION=True
+      - DASK_DISTRIBUTED__COMM__TLS__CA_FILE=/keys/tls.crt
+      - DASK_DISTRIBUTED__COMM__TLS__CLIENT__CERT=/keys/tls.crt
+      - DASK_DISTRIBUTED__COMM__TLS__CLIENT__KEY=/keys/tls.key
+      - DASK_DISTRIBUTED__COMM__TLS__SCHEDULER__CERT=/keys/tls.crt
+      - DASK_DISTRIBUTED__COMM__TLS__SCHEDULER__KEY=/keys/tls.key
+      - DASK_DISTRIBUTED__COMM__TLS__WORKER__CERT=/keys/tls.crt
+      - DASK_DISTRIBUTED__COMM__TLS__WORKER__KEY=/keys/tls.key
 patches:
+  - target: {kind: Deployment, labelSelector: dask=keys}
+    patch: |
+      - op: add
+        path: /spec/template/spec/volumes
+        value: [{name: keys, secret: {secretName: dask-keys, defaultMode: 0440}}]
+      - op: add
+        path: /spec/template/spec/containers/0/volumeMounts
+        value: [{name: keys, mountPath: /keys, readOnly: true}]
   - target: {kind: Deployment}
     patch: |
       - op: add
         path: /spec/template/spec/securityContext
-        value: {runAsNonRoot: true, runAsUser: 10001, seccompProfile: {type: RuntimeDefault}}
+        value: {runAsNonRoot: true, runAsUser: 10001, fsGroup: 10001, seccompProfile: {type: RuntimeDefault}}
       - op: add
         path: /spec/template/spec/containers/0/securityContext
         value: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}

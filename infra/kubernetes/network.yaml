@@ -1,4 +1,4 @@
-# Whoever reaches the scheduler can run code on the workers, so only this namespace may.
+# Prefect's API is plain HTTP, so only this namespace may reach the pods.
 # `kubectl port-forward` still reaches the UI and the dashboard.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy

@@ -20,6 +20,7 @@ spec:
             - name: PREFECT_SERVER_API_AUTH_STRING
               valueFrom:
                 secretKeyRef: {name: prefect, key: auth-string}
+            - {name: PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS, value: "http://127.0.0.1:4200"}
             - {name: PREFECT_SERVER_UI_API_URL, value: /api}
             - {name: PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT, value: "false"}
           readinessProbe:

@@ -1,7 +1,7 @@
 # Serves the work pool of ../prefect.yaml. Each run's driver is a process here; Dask does the work.
 apiVersion: apps/v1
 kind: Deployment
-metadata: {name: runner}
+metadata: {name: runner, labels: {dask: keys}}
 spec:
   selector:
     matchLabels: {app: runner}
@@ -15,6 +15,7 @@ spec:
           command: [prefect, worker, start, --pool, hloflow, --type, process, --limit, "4"]
           envFrom:
             - secretRef: {name: store}
+            - configMapRef: {name: dask-tls}
           env:
             - {name: PREFECT_API_URL, value: "http://prefect:4200/api"}
             - name: PREFECT_API_AUTH_STRING

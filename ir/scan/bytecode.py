@@ -225,7 +225,8 @@ class _Scanner:
                 raise Malformed(entry.offset, "a constant's length isn't that of its entry")
             if not typed:
                 return None
-            payload = Payload(self._tensor(*typed, cursor.offset, size))
+            written = self._reader.span.part(entry.offset + entry.size - size, size)
+            payload = Payload(self._tensor(*typed, cursor.offset, size), "bytes", written)
         else:
             return None
         text = skeleton.stand_in(payload, self._payloads)
@@ -247,7 +248,8 @@ class _Scanner:
         start = blob.offset + -blob.offset % alignment
         if start + length > offset + size:
             raise Malformed(offset, f"the resource {key} is longer than its entry")
-        return Payload(self._tensor(*typed, start, length), key or "resource")
+        written = self._reader.span.part(offset + size - length, length)
+        return Payload(self._tensor(*typed, start, length), "bytes", written, key or "resource")
 
     def _tensor(self, dtype: str, shape: Shape, start: int, size: int) -> LazyTensor:
         file, offset = self._reader.span.file, self._reader.span.offset + start

@@ -6,11 +6,13 @@ import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Literal
 
 from hloflow.spec import dtypes
 from hloflow.spec.errors import InputError
 from hloflow.spec.sizes import KIB
 from hloflow.storage.encodings import BitTensor, with_clear_high_bits
+from hloflow.storage.spans import Span
 from hloflow.storage.tensors import LazyTensor
 
 Shape = tuple[int, ...]
@@ -29,6 +31,9 @@ class Payload:
     """A constant's data, still in the file."""
 
     tensor: LazyTensor
+    encoding: Literal["hex", "list", "bytes"]
+    written: Span
+    """The data for the stock parser, found from where it ends; `tensor` goes by where it starts."""
     name: str | None = None
     """The key of its resource, if it is one."""
 
@@ -52,7 +57,8 @@ def literal(tensor: LazyTensor) -> str:
 
 
 def stand_in(payload: Payload, payloads: list[Payload]) -> str:
-    """What takes a payload's place: a marker, recorded in `payloads`, or else the data itself."""
+    """Record a payload, and give what takes its place: a marker, or else the data itself."""
+    payloads.append(payload)
     tensor = payload.tensor
     # Verifiers read paddings and replica groups, which are such tables, and crash on a marker.
     table = tensor.dtype == "int64" and len(tensor.shape) <= 2
@@ -60,7 +66,6 @@ def stand_in(payload: Payload, payloads: list[Payload]) -> str:
         table or not payload.name or not tensor.nbytes
     ):
         return literal(tensor)
-    payloads.append(payload)
     return f"dense_resource<hloflow_{len(payloads) - 1}>"
 
 

@@ -16,7 +16,7 @@ from hloflow.ir.scan.skeleton import Payload, Shape, Skeleton
 from hloflow.spec import dtypes
 from hloflow.spec.errors import InputError
 from hloflow.storage.decimal_lists import DecimalTensor
-from hloflow.storage.encodings import HexTensor
+from hloflow.storage.encodings import BitTensor, HexTensor
 from hloflow.storage.spans import SpanReader
 from hloflow.storage.tensors import LazyTensor
 
@@ -153,8 +153,8 @@ class _Scanner:
             raise limits.too_large(self._name)
         self._copy(self._reader.read(self._position, end - self._position))
 
-    def _replace(self, tensor: LazyTensor, end: int, lines: int = 0) -> None:
-        self._emit(skeleton.stand_in(Payload(tensor), self._payloads).encode() + b"\n" * lines)
+    def _replace(self, payload: Payload, end: int, lines: int = 0) -> None:
+        self._emit(skeleton.stand_in(payload, self._payloads).encode() + b"\n" * lines)
         self._position = end
 
     def _end_of_hex(self, start: int) -> int:
@@ -182,6 +182,10 @@ class _Scanner:
             dtype, shape, (end - start) // 2, where, lambda t, s: HexTensor(t, s, file, offset)
         )
 
+    def _hex_payload(self, tensor: LazyTensor, end: int, key: str | None = None) -> Payload:
+        digits = 2 * (tensor.packed if isinstance(tensor, BitTensor) else tensor).nbytes
+        return Payload(tensor, "hex", self._reader.span.part(end - digits, digits), key)
+
     def _take_hex(self, start: int) -> None:
         end = self._end_of_hex(start)
         typed = self._type_after(end + 1)
@@ -195,7 +199,8 @@ class _Scanner:
             self._emit(b"dense<false>" if self._reader.read(start, 2) == b"00" else b"dense<true>")
             self._position = after
             return None
-        return self._replace(self._hex_tensor(dtype, shape, start, end, self._where), after)
+        tensor = self._hex_tensor(dtype, shape, start, end, self._where)
+        return self._replace(self._hex_payload(tensor, end), after)
 
     def _take_list(self, start: int) -> None:
         end, commas, lists, lines, commented = start, 0, 0, 0, False
@@ -222,7 +227,7 @@ class _Scanner:
         if lists != needed:
             raise skeleton.wrong_length(self._where, f"{lists} lists", type_name, needed)
         text = self._reader.span.part(start, end - start)
-        return self._replace(DecimalTensor(dtype, shape, text), after, lines)
+        return self._replace(Payload(DecimalTensor(dtype, shape, text), "list", text), after, lines)
 
     def _take_resource(self, found: re.Match[bytes]) -> None:
         key = _key(found[1])
@@ -260,8 +265,9 @@ class _Scanner:
                 "or the file is truncated",
                 "Save the module again in full, with its dialect_resources section.",
             )
-        tensor = self._hex_tensor(use.dtype, use.shape, *self._blobs[use.key], use.where)
-        return skeleton.stand_in(Payload(tensor, use.key), self._payloads)
+        start, end = self._blobs[use.key]
+        tensor = self._hex_tensor(use.dtype, use.shape, start, end, use.where)
+        return skeleton.stand_in(self._hex_payload(tensor, end, use.key), self._payloads)
 
     def _check_outline(self, text: bytes) -> None:
         """Refuse what would overflow the stock parser's stack, or keep it busy for long."""

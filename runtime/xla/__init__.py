@@ -1,31 +1,48 @@
-"""Compiling, loading and calling executables. The only package that uses XLA's private APIs."""
+"""Compiling, loading and calling executables."""
 
 from hloflow.runtime.xla.compiling import (
     XlaError,
+    build_ahead,
     compile_ahead,
     compile_and_load,
     compile_errors,
     compile_for_host,
+    first_release_fault,
     load_executable,
     optimised_hlo,
+    serialised,
 )
-from hloflow.runtime.xla.devices import Device, devices_of, memory_limit
-from hloflow.runtime.xla.loaded import Buffer, Loaded, to_device, to_host, wait_for
+from hloflow.runtime.xla.devices import (
+    Device,
+    devices_of,
+    is_left_out,
+    memory_limit,
+    unlikeness,
+    why_absent,
+)
+from hloflow.runtime.xla.loaded import Buffer, Loaded, OnTrial, to_device, to_host, wait_for
 
 __all__ = [
     "Buffer",
     "Device",
     "Loaded",
+    "OnTrial",
     "XlaError",
+    "build_ahead",
     "compile_ahead",
     "compile_and_load",
     "compile_errors",
     "compile_for_host",
     "devices_of",
+    "first_release_fault",
+    "is_left_out",
     "load_executable",
     "memory_limit",
     "optimised_hlo",
+    "serialised",
     "to_device",
     "to_host",
+    "unlikeness",
     "wait_for",
+    "why_absent",
 ]

@@ -2,31 +2,32 @@
 
 from __future__ import annotations
 
-import functools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-from jax._src import compiler
-from jaxlib import _jax
+from jax.errors import JaxRuntimeError
 
-from hloflow.ir import effects, mlir, one_token, shardings, tokens
+from hloflow.ir import effects, jax_internals, mlir, one_token, precision, shardings, tokens
+from hloflow.runtime.compile_cache import Built
 from hloflow.runtime.targets import CPU, Target
 from hloflow.runtime.xla.devices import Device, described_devices, devices_of
 from hloflow.runtime.xla.loaded import Loaded
 from hloflow.runtime.xla.relay import Relay, relay_for
 from hloflow.spec.dtypes import Array
 from hloflow.spec.errors import DoesNotFitError, InputError
-from hloflow.spec.manifest import Memory
+from hloflow.spec.manifest import Memory, Products
 
-XlaError = _jax.JaxRuntimeError
+XlaError = JaxRuntimeError
 
 _UNKNOWN_CALL = re.compile(
     r"(?:custom call to|Custom emitter for|[Cc]ustom call target|handler registered for)"
     r" '?([\w.$-]+)"
 )
+_CUDNN_CALL = re.compile(r'"__cudnn\$\w+"')
+_NEEDS_DEVICE = "its cuDNN calls, such as convolutions, get their algorithms on the device"
 _CPU_RENDEZVOUS_SECONDS = 1800
 """Virtual devices share a few cores, and XLA aborts if one keeps the rest waiting for 40 s."""
 
@@ -37,7 +38,7 @@ def _options(target: Target, devices: Sequence[Device], **overrides: object) -> 
         overrides["xla_gpu_enable_triton_gemm"] = False
     if target.platform == "cpu" and len(devices) > 1:
         overrides["xla_cpu_collective_call_terminate_timeout_seconds"] = _CPU_RENDEZVOUS_SECONDS
-    return compiler.get_compile_options(
+    return jax_internals.compile_options(
         num_replicas=1,
         num_partitions=len(devices),
         device_assignment=np.array([[device.id for device in devices]]),
@@ -52,6 +53,7 @@ def _compile(
     devices: Sequence[Device] | None,
     stock: bool = False,
     hosted: bool = True,
+    products: Products = "full",
     **overrides: object,
 ) -> tuple[Any, Sequence[Device], Relay | None]:
     """With no devices given, for as many as the program needs: virtual CPUs, or stand-ins.
@@ -59,7 +61,7 @@ def _compile(
     If `stock`, no op is rewritten for speed. Unless `hosted`, host calls stay as they are written.
     """
     if b"lapack_" in program:
-        _register_lapack()
+        jax_internals.register_lapack()
     with mlir.context():
         module = mlir.parse(program)
         count, present = shardings.partitions(module), bool(devices) or target.platform == "cpu"
@@ -67,6 +69,11 @@ def _compile(
             devices = (
                 devices_of(CPU, count)[:count] if present else described_devices(target, count)
             )
+        if target.gpu and not present:
+            # CUB's sort needs scratch space that only the device can tell, so XLA's own is used.
+            overrides["xla_gpu_enable_cub_radix_sort"] = False
+        if target.platform != "cpu":
+            precision.settle(module, products)
         options = _options(target, devices, **overrides)
         if count > 1:
             options.executable_build_options.use_shardy_partitioner = shardings.uses_shardy(module)
@@ -79,12 +86,18 @@ def _compile(
         client = devices[0].client
         build = client.compile_and_load if present else client.compile
         handlers = [relay.handlers] if relay else []
-        return build(module, _jax.DeviceList(tuple(devices)), options, *handlers), devices, relay
+        return (
+            build(module, jax_internals.DeviceList(tuple(devices)), options, *handlers),
+            devices,
+            relay,
+        )
 
 
-def compile_and_load(program: bytes, target: Target, devices: Sequence[Device]) -> Loaded:
+def compile_and_load(
+    program: bytes, target: Target, devices: Sequence[Device], products: Products = "full"
+) -> Loaded:
     """Compile for devices that are present."""
-    return Loaded(*_compile(program, target, devices))
+    return Loaded(*_compile(program, target, devices, products=products))
 
 
 def compile_for_host(
@@ -95,14 +108,30 @@ def compile_for_host(
     XLA may skip the rounding between fused half-precision ops; `exact_rounding` forbids that.
     """
     overrides = {"xla_allow_excess_precision": False} if exact_rounding else {}
-    return Loaded(*_compile(module, CPU, None, stock, True, **overrides)).on_host
+    return Loaded(*_compile(module, CPU, None, stock, True, "full", **overrides)).on_host
 
 
 def compile_ahead(program: bytes, target: Target) -> tuple[bytes, Memory]:
     """A serialised executable for devices that need not be present, and its memory figures."""
-    made = _compile(program, target, None)[0]
-    figures = made.get_compiled_memory_stats()
-    return bytes(made.serialize()), Memory(
+    built = build_ahead(program, target, "full")
+    return built.raw, built.memory
+
+
+def build_ahead(program: bytes, target: Target, products: Products) -> Built:
+    """For devices that need not be present. Nothing is kept of one that they would refuse."""
+    made = _compile(program, target, None, products=products)[0]
+    if target.gpu and _CUDNN_CALL.search(_hlo(made)):
+        return Built(b"", _memory(made), _NEEDS_DEVICE)
+    return serialised(made)
+
+
+def serialised(executable: Any) -> Built:
+    return Built(bytes(executable.serialize()), _memory(executable))
+
+
+def _memory(executable: Any) -> Memory:
+    figures = executable.get_compiled_memory_stats()
+    return Memory(
         argument_bytes=figures.argument_size_in_bytes,
         output_bytes=figures.output_size_in_bytes,
         temporary_bytes=figures.temp_size_in_bytes,
@@ -111,9 +140,25 @@ def compile_ahead(program: bytes, target: Target) -> tuple[bytes, Memory]:
     )
 
 
-def optimised_hlo(program: bytes, target: Target) -> str:
+def _hlo(executable: Any) -> str:
+    return str(executable.hlo_modules()[0].to_string())
+
+
+def optimised_hlo(program: bytes, target: Target, products: Products = "full") -> str:
     """What each device runs, with its collectives, as the target's compiler leaves it."""
-    return str(_compile(program, target, None)[0].hlo_modules()[0].to_string())
+    return _hlo(_compile(program, target, None, products=products)[0])
+
+
+def first_release_fault(program: bytes, target: Target, products: Products) -> str | None:
+    """What is wrong, if anything, with the executable that the first release made of a program."""
+    with mlir.context():
+        module = mlir.parse(program)
+        if products == "full" and not precision.is_full(module):
+            return "an earlier hloflow built it to round the operands of f32 products"
+        names = {op.name for op in mlir.walk(module.operation)}
+    if target.gpu and not names.isdisjoint(precision.CONVOLUTIONS):
+        return f"an earlier hloflow built it with no device, and {_NEEDS_DEVICE}"
+    return None
 
 
 def load_executable(
@@ -124,7 +169,7 @@ def load_executable(
     One that calls its host needs the `program` that it was compiled from.
     """
     if b"lapack_" in raw:
-        _register_lapack()
+        jax_internals.register_lapack()
     # The options move it from the first devices, which it was compiled for, to these.
     first = [device.id for device in devices] == list(range(len(devices)))
     options = None if first else _options(target, devices)
@@ -134,15 +179,9 @@ def load_executable(
             relay = relay_for(mlir.parse(program))
     handlers = [relay.handlers] if relay else []
     load = devices[0].client.deserialize_executable
-    return Loaded(load(raw, _jax.DeviceList(tuple(devices)), options, *handlers), devices, relay)
-
-
-@functools.cache
-def _register_lapack() -> None:
-    """JAX binds its linear algebra kernels only when it lowers a call to one, which we never do."""
-    from jaxlib.cpu import _lapack
-
-    _lapack.initialize()
+    return Loaded(
+        load(raw, jax_internals.DeviceList(tuple(devices)), options, *handlers), devices, relay
+    )
 
 
 @contextmanager
@@ -161,7 +200,7 @@ def compile_errors(target: Target, what: str) -> Iterator[None]:
         if "GpuTargetConfigProto" in cause:
             raise InputError(
                 f"XLA can't read the description of {target.name}",
-                "It must be a GpuTargetConfigProto as text, with only fields that this XLA knows.",
+                "It must be a GpuTargetConfigProto as text, with a fitting value in each field.",
             ) from None
         if lacking := _UNKNOWN_CALL.search(text):
             raise InputError(

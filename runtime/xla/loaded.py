@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jax._src.sharding_impls import GSPMDSharding
-from jaxlib import _jax, xla_client
+from jax.errors import JaxRuntimeError
 
+from hloflow.ir import jax_internals
 from hloflow.runtime.effects import Host
 from hloflow.runtime.xla.devices import Device
 from hloflow.runtime.xla.relay import Relay
@@ -32,9 +32,8 @@ class Loaded:
             self._made = self._shardings(executable.get_output_shardings())
 
     def _shardings(self, protos: Sequence[Any] | None) -> Callable[[int], Any]:
-        tilings = [xla_client.HloSharding.from_proto(proto) for proto in protos or ()]
-        listed = [GSPMDSharding(self.devices, tiling) for tiling in tilings]
-        whole = GSPMDSharding.get_replicated(self.devices)
+        listed = [jax_internals.sharding(self.devices, proto) for proto in protos or ()]
+        whole = jax_internals.sharding(self.devices, None)
         return lambda position: listed[position] if listed else whole
 
     def answered_by(self, host: Host) -> Loaded:
@@ -89,10 +88,53 @@ class Loaded:
         return [to_host(out) for out in self([self.place(*a) for a in enumerate(arguments)])]
 
 
+class OnTrial(Loaded):
+    """An executable that has yet to run. If its first call fails, another takes over.
+
+    `replace` gives the other. Once that has succeeded where this failed, `blame` is told why.
+    The arguments at the positions `donated` are used up by a call, even by one that fails.
+    """
+
+    def __init__(
+        self,
+        loaded: Loaded,
+        donated: Collection[int],
+        replace: Callable[[], Loaded],
+        blame: Callable[[str], None],
+    ) -> None:
+        super().__init__(loaded.executable, loaded.devices, loaded._relay)
+        self._donated, self._replace, self._blame = donated, replace, blame
+        self._proven = False
+
+    def __call__(self, arguments: Sequence[Buffer]) -> list[Buffer]:
+        if self._proven:
+            return super().__call__(arguments)
+        spares = [_copy(a) if p in self._donated else a for p, a in enumerate(arguments)]
+        try:
+            results = super().__call__(arguments)
+            wait_for(results)  # A device reports a failure only when it gets there.
+        except (JaxRuntimeError, ValueError) as error:
+            if self._relay and self._relay.was_called:  # Its effects mustn't happen twice.
+                raise
+            other = self._replace()
+            if self._relay:
+                other.answered_by(self._relay.host)
+            results = other([other.place(*spare) for spare in enumerate(spares)])
+            wait_for(results)
+            super().__init__(other.executable, other.devices, other._relay)
+            self._blame(str(error).partition("\n")[0][:400])
+        self._proven = True
+        return results
+
+
+def _copy(buffer: Buffer) -> Buffer:
+    with jax.enable_x64(True):
+        return jax.device_put(buffer, buffer.sharding, may_alias=False)
+
+
 def _joined(shards: Sequence[Buffer], sharding: Any) -> Buffer:
-    tiling, shape = sharding._hlo_sharding, shards[0].shape
-    if not tiling.is_replicated():
-        counts = tiling.tile_assignment_dimensions()
+    shape = shards[0].shape
+    if counts := jax_internals.tile_counts(sharding):
         shape = tuple(size * count for size, count in zip(shape, counts, strict=False))
     with jax.enable_x64(True):
         return jax.make_array_from_single_device_arrays(shape, sharding, list(shards))
@@ -117,7 +159,7 @@ def to_host(buffer: Buffer) -> Array:
     """A token comes back as an empty bool array, which is also how one goes in."""
     try:
         return np.asarray(buffer)
-    except _jax.JaxRuntimeError as error:
+    except JaxRuntimeError as error:
         if "token-shape" not in str(error):
             raise
         return np.zeros(0, bool)

@@ -5,9 +5,7 @@ from __future__ import annotations
 import tempfile
 from pathlib import Path
 
-from jaxlib import _jax
-
-from hloflow.ir import editing, mlir, shielding, tuples
+from hloflow.ir import editing, jax_internals, mlir, shielding, tuples
 from hloflow.ir.mlir import Module
 from hloflow.runtime.targets import CPU
 from hloflow.runtime.xla.compiling import XlaError, _compile
@@ -46,7 +44,7 @@ def optimise(module: Module) -> Module:
         if not dumps:
             raise InputError(f"XLA can't optimise the program: {cause}", "Leave --optimize out.")
         hlo = Message.of(dumps[0].read_bytes()).get(1).data()
-    optimised = mlir.parse(_jax.mlir.hlo_to_stablehlo(hlo))
+    optimised = mlir.parse(jax_internals.hlo_to_stablehlo(hlo))
     shielding.restore(optimised, shields)
     main = mlir.functions(optimised)[mlir.ENTRY]
     for op in mlir.operations(mlir.body(main)):

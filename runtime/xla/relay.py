@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from jaxlib import _jax
+from jax.errors import JaxRuntimeError
 
 from hloflow.ir.host_calls import route_to_python
 from hloflow.ir.mlir import Module
@@ -22,9 +22,11 @@ class Relay:
     def __init__(self, effects: Sequence[Effect]) -> None:
         self.host: Host = stand_in
         self.handlers = [functools.partial(self._handle, effect) for effect in effects]
+        self.was_called = False
         self._failure: BaseException | None = None
 
     def _handle(self, effect: Effect, token: Array, *views: Array) -> tuple[Array, ...]:
+        self.was_called = True
         try:
             # The views are of XLA's buffers, which it reuses after the call.
             return (np.zeros(0, bool), *self.host(effect, [np.array(view) for view in views]))
@@ -38,7 +40,7 @@ class Relay:
         try:
             results = execute()
             results.consume_token().block_until_ready()
-        except (_jax.JaxRuntimeError, ValueError):
+        except (JaxRuntimeError, ValueError):
             if self._failure is None:
                 raise
         failure, self._failure = self._failure, None

@@ -29,8 +29,8 @@ class Entry:
     dest: str
     options: Options
     from_glob: bool = False
-    unmatched: bool = False
-    """`source` is a glob that nothing matches yet."""
+    unmatched: tuple[str, str] | None = None
+    """A glob that nothing matches yet, as it was written, and the folder that it starts from."""
     exports: tuple[ExportTable, ...] = ()
 
     @property
@@ -100,7 +100,7 @@ def _entries(table: JobTable, folder: str) -> Iterator[Entry]:
         yield from (_entry(table, source, folder, from_glob=True) for source in found)
     else:
         source, dest = (globs.resolve(path, folder) for path in (table.source, table.dest))
-        yield Entry(table.where, source, dest, table.options, unmatched=True)
+        yield Entry(table.where, source, dest, table.options, unmatched=(table.source, folder))
 
 
 def _entry(table: JobTable, source: str, folder: str, *, from_glob: bool) -> Entry:
@@ -122,9 +122,9 @@ def _entry(table: JobTable, source: str, folder: str, *, from_glob: bool) -> Ent
 
 def settle(entry: Entry) -> Outcome | None:
     """The outcome of a job that needs no cluster: it is up to date, must wait, or is refused."""
-    if entry.unmatched:
-        return entry.outcome("waiting", "nothing matches yet")
     try:
+        if entry.unmatched:
+            return entry.outcome("waiting", globs.why_unmatched(*entry.unmatched))
         weights = entry.options.checkpoint
         # A folder that is named outright and holds no model is a mistake, and isn't waited for.
         cause = unfinished(entry.source, needs_weights=not weights, needs_config=entry.from_glob)

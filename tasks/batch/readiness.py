@@ -13,12 +13,17 @@ from hloflow.spec.manifest import MANIFEST
 from hloflow.storage import files
 from hloflow.storage.backend import FileInfo
 from hloflow.storage.safetensors_format import MAX_HEADER_BYTES
+from hloflow.tasks.model_folder import ADAPTER_CONFIG, CONFIG, MODULES, listed_modules
 from hloflow.tasks.workspace import STATE
 
-_CONFIGS = ("config.json", "adapter_config.json")
+_CONFIGS = (CONFIG, ADAPTER_CONFIG)
 _WEIGHTS = re.compile(r".*\.safetensors|(pytorch|adapter)_model.*\.bin")
+_OTHER_WEIGHTS = re.compile(r".*\.(msgpack|h5|keras|gguf|onnx)|(consolidated.*|model)\.(pth?|ckpt)")
+"""Not read as a checkpoint. A folder that has only these is refused, and not waited for."""
 _NUMBERED = re.compile(r"(.*-)\d+(-of-(\d+)\.\w+)")
 _WHOLE_MODEL = ("model.safetensors", "pytorch_model.bin")
+_MODULE_HAS_WEIGHTS = {"Transformer": True, "Dense": True, "Pooling": False}
+"""The modules of sentence-transformers that save a config."""
 
 
 def unfinished(url: str, *, needs_weights: bool = True, needs_config: bool = True) -> str | None:
@@ -36,7 +41,7 @@ def unfinished(url: str, *, needs_weights: bool = True, needs_config: bool = Tru
     weights = [name for name in present if _WEIGHTS.fullmatch(name)]
     documents = {}
     for name in present:
-        if name in _CONFIGS or name.endswith(".index.json"):
+        if name in (*_CONFIGS, MODULES) or name.endswith(".index.json"):
             try:
                 documents[name] = json.loads(files.read_bytes(present[name].url))
             except (ValueError, RecursionError) as error:
@@ -52,10 +57,26 @@ def unfinished(url: str, *, needs_weights: bool = True, needs_config: bool = Tru
     configured = any(name in present for name in _CONFIGS)
     if not whole and not indexed and configured and any(map(_NUMBERED.fullmatch, weights)):
         return "its shards have no index yet"
-    if configured and needs_weights and not (weights or indexed):
+    other_format = any(map(_OTHER_WEIGHTS.fullmatch, present))
+    if configured and needs_weights and not (weights or indexed or other_format):
         return "it has a config and no weights yet"
+    if MODULES in present:
+        return _unfinished_module(url, configured, needs_weights)
     if needs_config and not configured and (weights or indexed or not present):
         return "it has no config.json yet"
+    return None
+
+
+def _unfinished_module(url: str, configured: bool, needs_weights: bool) -> str | None:
+    """A sentence-transformers model keeps its modules, at times its transformer too, in folders."""
+    for kind, folder in listed_modules(url):
+        if (weighted := _MODULE_HAS_WEIGHTS.get(kind.rpartition(".")[2])) is None:
+            continue
+        if folder == url:
+            if not configured:
+                return "it has no config.json yet"
+        elif cause := unfinished(folder, needs_weights=weighted and needs_weights):
+            return f"its module {folder.removeprefix(f'{url}/')} isn't whole: {cause}"
     return None
 
 

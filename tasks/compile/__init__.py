@@ -1,10 +1,13 @@
-"""Compile: one program for one target, unless the cache or the source bundle has it."""
+"""Compile: one program for one target, unless the cache has it.
+
+A source bundle's executables are never taken over: they are machine code, which validation runs.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
-from hloflow.spec.manifest import Executable, FileRecord
+from hloflow.spec.manifest import CompiledOnDevice, Executable, FileRecord
 from hloflow.storage.store import write_recorded
 from hloflow.tasks import progress
 from hloflow.tasks.compiler import CompileJob, build
@@ -14,29 +17,28 @@ from hloflow.tasks.workspace import Workspace
 
 @dataclass(frozen=True)
 class Compiled:
-    executable: Executable
-    file: FileRecord
+    executable: Executable | CompiledOnDevice
+    files: dict[str, FileRecord]
     fresh: bool
     """Built in this run, and not reused."""
 
 
 def compile_program(work: CompileJob, job: Job, workspace: Workspace) -> Compiled:
     progress.report(progress.Progress("compile"))
-    path = f"executables/{work.target.folder}/{work.key}"
-    if work.prebuilt and not work.target.mismatch(work.prebuilt.executable.build):
-        executable, fresh = work.prebuilt.executable, False
-        raw = work.prebuilt.bundle.read(executable.path)
+    built, fresh = build(work, job)
+    made: Executable | CompiledOnDevice
+    name, records = work.target.name, {}
+    if reason := built.needs_device:
+        made = CompiledOnDevice(target=name, program=work.key, reason=reason, memory=built.memory)
     else:
-        raw, memory, fresh = build(work, job)
-        fresh = fresh or work.compiled
-        executable = Executable(
-            target=work.target.name,
+        made = Executable(
+            target=name,
             program=work.key,
-            path=path,
-            build=work.target.build(),
-            memory=memory,
+            path=f"executables/{work.target.folder}/{work.key}",
+            build=work.target.build(work.products),
+            memory=built.memory,
         )
-    workspace.confirm()
-    record = write_recorded(workspace.root, {executable.path: raw})[executable.path]
+        workspace.confirm()
+        records = write_recorded(workspace.root, {made.path: built.raw})
     progress.report(progress.Progress("compile", 1))
-    return Compiled(executable, record, fresh)
+    return Compiled(made, records, fresh or work.compiled)

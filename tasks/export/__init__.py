@@ -89,8 +89,7 @@ def export(bundle: str, dest: str, options: ExportOptions) -> Exported:
     subject, place = _prepare(bundle, dest, options)
     made = Exported(dest=place.url, format=options.to, function=subject.name)
     if place.is_current():
-        status = "skipped" if options.no_validate else "passed"
-        return made.model_copy(update={"up_to_date": True, "validation": status})
+        return made.model_copy(update={"up_to_date": True, **_verdict(place, options)})
     place.require_free(options.overwrite)
     kind = FORMATS[options.to]
     if kind.extra and not all(map(_is_installed, kind.packages)):
@@ -99,9 +98,16 @@ def export(bundle: str, dest: str, options: ExportOptions) -> Exported:
         doing = f"exporting to {options.to}"
         made = child.call(_build, subject, path, made, doing=doing)
         place.require_free(options.overwrite)
-        size = place.publish(path)
+        size = place.publish(path, made.validation, made.checked)
     progress.report(progress.Progress("check", finished=True))
     return made.model_copy(update={"bytes": size})
+
+
+def _verdict(place: Destination, options: ExportOptions) -> dict[str, str]:
+    """What was found when DEST was made. One file is always checked, unless that was declined."""
+    if receipt := place.receipt():
+        return {"validation": receipt.validation, "checked": receipt.checked}
+    return {"validation": "skipped" if options.no_validate else "passed"}
 
 
 def _is_installed(package: str) -> bool:

@@ -11,7 +11,7 @@ from hloflow.spec.export import Exported
 from hloflow.spec.sizes import format_size
 from hloflow.storage import files
 from hloflow.tasks import progress
-from hloflow.tasks.export import checking
+from hloflow.tasks.export import checking, running
 from hloflow.tasks.export.subject import Ran, Subject, Written
 
 
@@ -37,7 +37,7 @@ def build(subject: Subject, path: str, made: Exported) -> Exported:
         return made.model_copy(update={"checked": "nothing, as --no-validate asks"})
 
     progress.report(progress.Progress("check"))
-    expected = checking.expected_of(subject)
+    expected = checking.expected_of(subject, running.run_on_xla)
     ran: Ran = exporter.run(subject, path, written, [case.inputs for case in expected.cases])
     if ran.outputs is None:
         return made.model_copy(update={"checked": ran.how})

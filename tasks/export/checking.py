@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from hloflow.ir.join import Edge
 from hloflow.runtime.chain_check import measure_end_to_end, stored_cases
 from hloflow.runtime.compare import Rule, as_rows, rule_for
 from hloflow.runtime.effects import Recorder
@@ -15,8 +17,10 @@ from hloflow.spec.dtypes import Arrays
 from hloflow.spec.errors import InputError, ValidationError, some
 from hloflow.spec.options import Options
 from hloflow.spec.report import Measure
+from hloflow.spec.wiring import StagedFunction
 from hloflow.storage.tensors import LazyTensor
-from hloflow.tasks.export.subject import Subject
+from hloflow.tasks.export import open_shapes
+from hloflow.tasks.export.subject import Ran, Subject
 from hloflow.tasks.read.survey import survey
 from hloflow.tasks.validate.cases import make_cases
 
@@ -26,6 +30,8 @@ class Case:
     name: str
     inputs: Arrays
     values: ReferenceValues
+    shapes: Mapping[str, tuple[int | None, ...]]
+    """Those of the outputs."""
 
 
 @dataclass(frozen=True)
@@ -35,31 +41,68 @@ class Expected:
     origin: str
 
 
-def expected_of(subject: Subject) -> Expected:
+RunProgram = Callable[[Subject, bytes, Edge, Mapping[str, LazyTensor], Sequence[Arrays]], Ran]
+
+
+def expected_of(subject: Subject, run: RunProgram) -> Expected:
     """The stored values; or for a bundle that has none, what it gives itself."""
     validation = subject.bundle.manifest.validation
+    declared = {spec.name: spec.shape for spec in subject.outputs}
     if any(case.function == subject.name for case in validation.cases):
         stored = stored_cases(subject.bundle)
         cases = [
-            Case(name, given, values) for f, name, given, values in stored if f == subject.name
+            Case(name, given, values, declared)
+            for f, name, given, values in stored
+            if f == subject.name
         ]
         origin = f"the bundle's reference values ({some(case.name for case in cases)})"
         return Expected(cases, rule_for(validation), origin)
     rule, cases = _rule_of_programs(subject), []
     try:
-        loaded = _load(subject, Recorder())
-        for drawn in make_cases({subject.name: subject.function}, Options()):
-            inputs = {spec.name: drawn.inputs[spec.name] for spec in subject.inputs}
-            made = loaded.run(inputs, subject.name)
+        is_open = open_shapes.open_inputs(subject)
+        for name, inputs, made in _at_two_sizes(subject, run) if is_open else _as_it_is(subject):
             values = ReferenceValues({}, made) if rule.precision else ReferenceValues(made, {})
-            cases.append(Case(drawn.name, inputs, values.reduced(subject.inputs, inputs)))
+            shapes = {output: array.shape for output, array in made.items()}
+            cases.append(Case(name, inputs, values.reduced(subject.inputs, inputs), shapes))
     except InputError as error:
         raise InputError(
             "the export can't be checked: the bundle has no reference values, and doesn't run here",
             str(error).partition("\n")[0],
             "Pass --no-validate to publish it unchecked.",
         ) from None
-    return Expected(cases, rule, "the bundle's own on XLA, as it has no reference values")
+    origin = f"the bundle's own on XLA ({some(case.name for case in cases)})"
+    return Expected(cases, rule, f"{origin}, as it has no reference values")
+
+
+def _drawn(subject: Subject, function: StagedFunction) -> Iterator[tuple[str, Arrays]]:
+    for case in make_cases({subject.name: function}, Options()):
+        yield case.name, {spec.name: case.inputs[spec.name] for spec in subject.inputs}
+
+
+def _as_it_is(subject: Subject) -> Iterator[tuple[str, Arrays, Arrays]]:
+    loaded = _load(subject, Recorder())
+    for name, inputs in _drawn(subject, subject.function):
+        yield name, inputs, loaded.run(inputs, subject.name)
+
+
+def _at_two_sizes(subject: Subject, run: RunProgram) -> Iterator[tuple[str, Arrays, Arrays]]:
+    """One size couldn't show that an export's dimensions are still open."""
+    sized = list(itertools.islice(open_shapes.accepted(subject), 2))
+    if not sized:
+        raise InputError("No size that we tried suits all of its open dimensions at once.")
+    function = subject.function
+    [stage] = function.stages
+    edge = Edge(stage.arguments, [spec.name for spec in stage.outputs])
+    results = dict(zip((spec.name for spec in function.outputs), function.results, strict=True))
+    for size, fixed in sized:
+        for name, inputs in _drawn(subject, fixed):
+            ran = run(
+                subject, subject.bundle.program(stage.program), edge, subject.weights, [inputs]
+            )
+            assert ran.outputs
+            [made] = ran.outputs
+            outputs = {spec.name: made[results[spec.name]] for spec in subject.outputs}
+            yield f"{name} at size {size}", inputs, outputs
 
 
 def _rule_of_programs(subject: Subject) -> Rule:
@@ -78,8 +121,8 @@ def judge(subject: Subject, expected: Expected, ran: Sequence[Arrays], *, in_f32
         values = case.values
         for spec in subject.outputs:
             name, array = spec.name, outputs.get(spec.name)
-            if array is None or array.shape != spec.shape:
-                raise _failure(name, f"is missing, or isn't of the shape {list(spec.shape)}")
+            if array is None or array.shape != case.shapes[name]:
+                raise _failure(name, f"is missing, or isn't of the shape {list(case.shapes[name])}")
             if name not in values.truth and name not in values.native:
                 raise _failure(name, "has no reference values in the bundle")
             measures, _ = measure_end_to_end(

@@ -11,7 +11,6 @@ import psutil
 
 from hloflow.ir import effects, join, mlir, portable, retype
 from hloflow.ir.mlir import Module
-from hloflow.runtime import arguments
 from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Array, Arrays
 from hloflow.spec.errors import DoesNotFitError, InputError, some
@@ -20,6 +19,7 @@ from hloflow.spec.wiring import Operand
 from hloflow.storage.tensors import InlineTensor, LazyTensor
 from hloflow.tasks.export import coreml_replay, naming
 from hloflow.tasks.export.coreml_libraries import StableHloConverter, ct, mb, sanitize_name, shc
+from hloflow.tasks.export.open_shapes import require_fixed
 from hloflow.tasks.export.subject import Ran, Retyped, Subject, Written
 
 _NATIVE = ("bool", "int8", "uint8", "int16", "uint16", "int32", "float32")
@@ -29,7 +29,7 @@ _ELSEWHERE = "Rewrite the source without it, or export --to stablehlo."
 
 
 def write(subject: Subject, path: str) -> Written:
-    arguments.require_static(subject.inputs)
+    require_fixed(subject, "a Core ML export")
     if not subject.inputs or not subject.outputs:
         raise InputError("a Core ML model needs an input and an output", "Export --to stablehlo.")
     _require_memory(subject)

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from hloflow.spec import digests
 from hloflow.spec.errors import InputError
@@ -16,6 +17,7 @@ from hloflow.spec.manifest import FileRecord, RelativePath
 from hloflow.spec.signature import Record
 from hloflow.storage import files, lease
 from hloflow.storage.bundle import matches, record_of
+from hloflow.storage.ownership import Owned
 
 RECEIPT = "hloflow-export.json"
 
@@ -28,6 +30,8 @@ _SEAL = re.compile(rb"hloflow-export-[0-9a-f]{64}")
 class Receipt(Record):
     job: str
     files: dict[RelativePath, FileRecord]
+    validation: Literal["passed", "skipped"] = "skipped"
+    checked: str = ""
 
 
 @dataclass(frozen=True)
@@ -52,15 +56,26 @@ class Destination:
             data = files.read_bytes(self.url) if files.stat(self.url) else b""
             found = _SEAL.search(data)
             return bool(found and found[0] == self._seal(data, found.start()))
+        receipt = self.receipt()
+        if receipt is None or receipt.job != self.job:
+            return False
+        listed = ((files.join(self.url, path), r) for path, r in receipt.files.items())
+        return all(
+            (info := files.stat(url)) and info.size == r.size and (quick or matches(url, r))
+            for url, r in listed
+        )
+
+    def receipt(self) -> Receipt | None:
         url = files.join(self.url, RECEIPT)
-        with suppress(ValueError):
-            receipt = Receipt.model_validate_json(files.read_bytes(url) if files.stat(url) else b"")
-            listed = ((files.join(self.url, path), r) for path, r in receipt.files.items())
-            return receipt.job == self.job and all(
-                (info := files.stat(url)) and info.size == r.size and (quick or matches(url, r))
-                for url, r in listed
-            )
-        return False
+        if self.landmark and not files.stat(self.url) and files.stat(url):
+            with suppress(ValueError):
+                return Receipt.model_validate_json(files.read_bytes(url))
+        return None
+
+    def _owned(self) -> Owned:
+        """The files of a folder that its receipt shows to be ours."""
+        receipt = self.receipt()
+        return Owned.listed(self.url, [RECEIPT, *receipt.files] if receipt else [])
 
     def _seal(self, data: bytes, start: int) -> bytes:
         around = memoryview(data)[:start], memoryview(data)[start + len(BLANK_SEAL) :]
@@ -73,15 +88,17 @@ class Destination:
         if not is_file and not held and (self.landmark or not os.path.isdir(self.url)):
             return
         if self.landmark is None:
-            replaceable = is_file
+            ours = is_file and bool(_SEAL.search(files.read_bytes(self.url)))
         else:
-            replaceable = not is_file and bool({RECEIPT, self.landmark} & held)
-        if not replaceable:
+            ours = self.receipt() is not None
+        if not ours:
             raise InputError(
-                f"{self.url} exists, and isn't a {self.title}",
-                f"Choose another DEST. --overwrite replaces only a {self.title}.",
+                f"{self.url} exists, and isn't a {self.title} that hloflow wrote",
+                "Choose another DEST, or move it away. --overwrite replaces only our own exports.",
                 occupied=True,
             )
+        if self.landmark:
+            self._owned().require_nothing_foreign()
         if not overwrite:
             raise InputError(
                 f"{self.url} already holds something other than this export",
@@ -110,17 +127,19 @@ class Destination:
                         if (folder / "old").exists() and not dest.exists():
                             (folder / "old").rename(dest)
                         for part in ("old", "new"):
-                            files.remove_tree(str(folder / part))
+                            Owned.private(str(folder / part)).clear()
                         (folder / "new").mkdir()
                     yield str(folder / "new" / os.path.basename(self.url))
                 finally:
-                    files.remove_tree(str(folder))
+                    Owned.private(str(folder)).clear()
         finally:
             for parent in new_parents:
                 with suppress(OSError):
                     parent.rmdir()
 
-    def publish(self, path: str) -> int:
+    def publish(
+        self, path: str, validation: Literal["passed", "skipped"] = "skipped", checked: str = ""
+    ) -> int:
         """Give the export at `path` its receipt, put it at DEST, and say how large it is."""
         if self.landmark is None:
             data = files.read_bytes(path)
@@ -133,8 +152,8 @@ class Destination:
                 files.move(path, os.path.realpath(self.url))
             return len(data)
         records = {name: record_of(info) for name, info in files.list_files(path).items()}
-        receipt = Receipt(job=self.job, files=records).model_dump_json(indent=1)
-        files.write_bytes(files.join(path, RECEIPT), receipt.encode())
+        receipt = Receipt(job=self.job, files=records, validation=validation, checked=checked)
+        files.write_bytes(files.join(path, RECEIPT), receipt.model_dump_json(indent=1).encode())
         if files.is_remote(self.url):
             self._upload(path, self.landmark)
         else:
@@ -156,8 +175,10 @@ class Destination:
     def _upload(self, path: str, landmark: str) -> None:
         """An object store can't rename a folder. The receipt goes first, so that a rerun may
         replace what an interrupted upload left, and the file that readers start from goes last."""
-        new, old = files.list_files(path), files.list_files(self.url)
-        files.remove(files.join(self.url, landmark))
+        new, old = files.list_files(path), self._owned()
+        if landmark in old:
+            old.remove(landmark)
+        old.clear(keep=new)  # Now, while a receipt still lists them.
         try:
             for name in sorted(new, key=lambda name: (name != RECEIPT, name == landmark)):
                 with files.create(files.join(self.url, name)) as writer:
@@ -165,7 +186,7 @@ class Destination:
                         writer.write(chunk)
         except BaseException:
             with suppress(Exception):
-                files.remove_tree(self.url)
+                written = Owned.listed(self.url, new)
+                written.clear(keep=[RECEIPT])
+                written.remove(RECEIPT)
             raise
-        for name in old.keys() - new.keys():
-            files.remove(old[name].url)

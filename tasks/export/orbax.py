@@ -14,7 +14,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 from hloflow.ir import effects, join, mlir, portable
-from hloflow.runtime import arguments, xla
+from hloflow.runtime import xla
 from hloflow.runtime.targets import CPU
 from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Arrays
@@ -27,6 +27,7 @@ from hloflow.storage.checkpoint_orbax import read_orbax
 from hloflow.storage.tensors import LazyTensor
 from hloflow.tasks import progress
 from hloflow.tasks.export import checking, naming, running
+from hloflow.tasks.export.open_shapes import require_fixed
 from hloflow.tasks.export.subject import Ran, Subject, Written
 
 PROGRAM = "program.jaxexport"
@@ -57,7 +58,7 @@ def _key(name: str) -> str:
 
 
 def write(subject: Subject, path: str) -> Written:
-    arguments.require_static(subject.inputs)
+    require_fixed(subject, "an Orbax export")
     weights, notes = _stored(subject)
     names = naming.renamed((("weight", name) for name in weights), _key)
     notes += naming.renaming_notes(names, "Orbax")

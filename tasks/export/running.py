@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 
 from hloflow.ir import effects, mlir, pieces
@@ -14,7 +15,7 @@ from hloflow.spec.signature import TOKEN
 from hloflow.spec.sizes import MIB, format_size
 from hloflow.spec.wiring import Operand
 from hloflow.storage.tensors import LazyTensor
-from hloflow.tasks.export import checking
+from hloflow.tasks.export import checking, open_shapes
 from hloflow.tasks.export.subject import Ran, Subject
 from hloflow.tasks.read.model import Query
 from hloflow.tasks.read.stablehlo import piecewise
@@ -36,6 +37,22 @@ def run_on_xla(
     cases: Sequence[Arrays],
 ) -> Ran:
     """`module` and `weights` are as they were read back from the export."""
+    if not open_shapes.open_inputs(subject):
+        return _run(subject, module, edge, weights, cases)
+    each = [
+        _run(subject, open_shapes.fixed(module, edge.arguments, inputs), edge, weights, [inputs])
+        for inputs in cases
+    ]
+    return Ran([outputs for ran in each for outputs in ran.outputs or ()], each[0].how)
+
+
+def _run(
+    subject: Subject,
+    module: bytes,
+    edge: Edge,
+    weights: Mapping[str, LazyTensor],
+    cases: Sequence[Arrays],
+) -> Ran:
     with mlir.context():
         calls_host = any(effect.host for effect in effects.in_order(mlir.parse(module)))
     with xla.compile_errors(CPU, "the export"):
@@ -48,6 +65,11 @@ def run_on_xla(
     return Ran([dict(zip(edge.outputs, arrays, strict=True)) for arrays in ran], how)
 
 
+def _read(weights: Mapping[str, LazyTensor], operand: Operand) -> Array:
+    tensor, index = weights[operand.name], operand.index
+    return (tensor if index is None else tensor.rows(index, index + 1)).read()
+
+
 def _whole(
     subject: Subject,
     module: bytes,
@@ -57,7 +79,7 @@ def _whole(
     calls_host: bool,
 ) -> list[list[Array]]:
     loaded = xla.compile_and_load(module, CPU, xla.devices_of(CPU)[:1])
-    held = {a: weights[a.name].read() for a in edge.arguments if a.kind == "weight"}
+    held = {a: _read(weights, a) for a in edge.arguments if a.kind == "weight"}
     token, ran = piecewise.as_type(None, TOKEN), []
     runs = [(inputs, Recorder()) for inputs in cases]
     for inputs, recorder in runs:
@@ -71,10 +93,7 @@ def _whole(
 def _in_pieces(
     module: bytes, edge: Edge, weights: Mapping[str, LazyTensor], cases: Sequence[Arrays]
 ) -> list[list[Array]]:
-    def read(operand: Operand) -> Array:
-        tensor, index = weights[operand.name], operand.index
-        return (tensor if index is None else tensor.rows(index, index + 1)).read()
-
+    read = functools.partial(_read, weights)
     positions = [n for n, operand in enumerate(edge.arguments) if operand.kind == "weight"]
     with mlir.context():
         program = pieces.split(mlir.parse(module), pieces.Wishes(positions, (), (), PIECE_BYTES))

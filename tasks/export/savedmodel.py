@@ -16,14 +16,15 @@ from tensorflow.core.protobuf import trackable_object_graph_pb2
 from tensorflow.python.ops.resource_variable_ops import UninitializedVariable
 
 from hloflow.ir import effects, join, mlir, portable
-from hloflow.runtime import arguments
 from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Arrays
 from hloflow.spec.effects import Effect
 from hloflow.spec.errors import DoesNotFitError, InputError, some
 from hloflow.spec.sizes import MIB
 from hloflow.spec.wiring import Operand
+from hloflow.storage import files
 from hloflow.storage.checkpoint_tensorflow import DTYPES
+from hloflow.storage.ownership import Owned
 from hloflow.storage.tensors import LazyTensor
 from hloflow.tasks import progress
 from hloflow.tasks.export import checking, naming, running
@@ -55,7 +56,6 @@ def _variable_name(name: str) -> str:
 
 
 def write(subject: Subject, path: str) -> Written:
-    arguments.require_static(subject.inputs)
     for spec in (*subject.inputs, *subject.outputs):
         if spec.dtype not in _TYPES:
             raise InputError(
@@ -67,7 +67,7 @@ def write(subject: Subject, path: str) -> Written:
     with mlir.context():
         module = join.join(subject.function, subject.programs(), weights, _edge(subject))
         notes += _effect_notes(effects.in_order(module))
-        version = min(newest, mlir.usual_version(), key=portable.as_numbers)
+        version = min(newest, mlir.USUAL_VERSION, key=portable.as_numbers)
         artifact, _ = portable.serialise(module, version)
     names = naming.renamed((("input", s.name) for s in subject.inputs), _parameter_name)
     names |= naming.renamed((("weight", name) for name in weights), _variable_name)
@@ -159,8 +159,9 @@ def _save_variables(path: str, weights: Mapping[str, LazyTensor]) -> None:
     keys = {
         int(c.local_name): nodes[c.node_id].attributes[0].checkpoint_key for c in listed.children
     }
-    for name in os.listdir(folder):
-        os.remove(os.path.join(folder, name))
+    just_saved = Owned.listed(path, files.list_files(path))
+    for name in ("fingerprint.pb", *(f"variables/{name}" for name in os.listdir(folder))):
+        just_saved.remove(name)  # The fingerprint is of the checkpoint that we replace.
 
     shards: list[dict[str, LazyTensor]] = [{}]
     for position, tensor in enumerate(weights.values()):
@@ -183,7 +184,6 @@ def _save_variables(path: str, weights: Mapping[str, LazyTensor]) -> None:
         del values
         progress.report(progress.Progress("export", sum(t.nbytes for t in shard.values())))
     tf.raw_ops.MergeV2Checkpoints(checkpoint_prefixes=parts, destination_prefix=prefix)
-    os.remove(os.path.join(path, "fingerprint.pb"))  # It is of the checkpoint that we replaced.
 
 
 def run(subject: Subject, path: str, written: Written, cases: list[Arrays]) -> Ran:

@@ -6,7 +6,6 @@ import psutil
 
 from hloflow.ir import effects, join, mlir, portable
 from hloflow.ir.mlir import Module
-from hloflow.runtime import arguments
 from hloflow.runtime.xla.optimising import optimise
 from hloflow.spec.dtypes import Arrays
 from hloflow.spec.errors import DoesNotFitError, InputError, some
@@ -15,6 +14,7 @@ from hloflow.spec.wiring import Operand
 from hloflow.storage import files
 from hloflow.tasks.export import running
 from hloflow.tasks.export.destination import BLANK_SEAL
+from hloflow.tasks.export.open_shapes import require_fixed
 from hloflow.tasks.export.subject import Ran, Subject, Written
 
 _INLINE_COST = 10
@@ -42,7 +42,7 @@ def write(subject: Subject, path: str) -> Written:
             portable.expand_composites(module)
         portable.serialise(module, options.stablehlo_version)  # Refuse before the slow steps.
         if options.optimize:
-            arguments.require_static(subject.inputs)
+            require_fixed(subject, "--optimize")
             before = portable.op_counts(module).total()
             module = _optimised(module)
             join.name_edge(module, edge)

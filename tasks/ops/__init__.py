@@ -16,6 +16,7 @@ from hloflow.spec.errors import HloflowError, InputError
 from hloflow.spec.ops import OpResult, OpsReport, Trial, Variant
 from hloflow.spec.options import Options
 from hloflow.storage import files
+from hloflow.storage.ownership import Owned
 from hloflow.tasks import child, memory, progress
 from hloflow.tasks.job import Job
 from hloflow.tasks.ops import compilers
@@ -168,7 +169,7 @@ def _results(
 ) -> list[OpResult]:
     """Passing variants are grouped by name. Each failure stands alone, with its module in `out`."""
     for name in filter(_OUR_FILE.fullmatch, files.top_level(out)):
-        files.remove(files.join(out, name))
+        Owned.named(out, _OUR_FILE).remove(name)
     passing: dict[str, list[Trial]] = {}
     results = []
     for number, (variant, trial) in enumerate(zip(variants, trials, strict=True)):

@@ -8,6 +8,7 @@ from hloflow.runtime.arguments import require_static
 from hloflow.runtime.targets import find_targets
 from hloflow.spec.errors import InputError
 from hloflow.spec.layout import WARNING
+from hloflow.spec.manifest import products_for
 from hloflow.storage.store import find_store
 from hloflow.tasks import child, progress
 from hloflow.tasks.compiler import compile_jobs
@@ -45,6 +46,7 @@ def make_plan(model: Model, job: Job, measure: bool | None = None) -> Plan:
     weights = {name: model.weights[name] for name in (*used, *model.weights)}
     splits = weight_splits(programs, weights)
     shards = find_store(options.store).lay_out(pack(weights, options.shard_size))
+    products = products_for(options.matmul_precision, model.kind)
     kept_notes = (note for note in model.notes if not note.startswith(WARNING))
     progress.report(progress.Progress("read", finished=True))
     return Plan(
@@ -56,7 +58,7 @@ def make_plan(model: Model, job: Job, measure: bool | None = None) -> Plan:
         shards=tuple(
             replace(s, splits={n: splits[n] for n in s.tensors if n in splits}) for s in shards
         ),
-        compile_jobs=compile_jobs(programs, targets, model.executables, placed.compiled),
+        compile_jobs=compile_jobs(programs, targets, products, placed.compiled),
         reference=model.reference,
         assets=model.assets,
         notes=(*kept_notes, *placed.notes),

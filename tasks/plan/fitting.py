@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from hloflow.runtime.targets import Target, find_targets
 from hloflow.spec.errors import DoesNotFitError, InputError
 from hloflow.spec.layout import MOST_DEVICES, WARNING, Layout
-from hloflow.spec.manifest import Memory
+from hloflow.spec.manifest import Memory, products_for
 from hloflow.spec.sizes import format_size
 from hloflow.tasks import child
 from hloflow.tasks.compiler import CompileJob, build, compile_jobs
@@ -141,17 +141,16 @@ class _Planner:
     def _measured(self, layout: Layout, target: Target) -> Fit:
         variant = self._variant(layout.tensor_parallel)
         if target.name not in variant.figures:
-            jobs = compile_jobs(variant.programs, [target], self._model.executables)
+            products = products_for(self._job.options.matmul_precision, self._model.kind)
+            jobs = compile_jobs(variant.programs, [target], products)
             variant.figures[target.name] = {work.key: self._figures(work) for work in jobs}
         return self._fit(layout, target, variant.figures[target.name])
 
     def _figures(self, work: CompileJob) -> Memory:
-        if work.prebuilt:
-            return work.prebuilt.executable.memory
-        _, memory, fresh = build(work, self._job)
+        built, fresh = build(work, self._job)
         if fresh:
             self._compiled.add((work.target.name, work.key))
-        return memory
+        return built.memory
 
     def _checked(self, layout: Layout, target: Target, measure: bool) -> Fit:
         """With --devices all the weights must fit at once; without, one stage's at a time."""

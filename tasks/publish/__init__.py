@@ -8,9 +8,10 @@ from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 
 from hloflow.runtime.targets import find_targets
+from hloflow.runtime.toolkit import versions
 from hloflow.spec import manifest as format_
 from hloflow.spec.errors import InputError, StorageError
-from hloflow.spec.manifest import Manifest, Validation
+from hloflow.spec.manifest import CompiledOnDevice, Executable, Manifest, Validation
 from hloflow.spec.report import Summary
 from hloflow.storage import files
 from hloflow.storage.bundle import Bundle
@@ -45,14 +46,15 @@ def assemble(
     }
     records = write_recorded(workspace.root, small)
     records.update(item for shard in shards for item in shard.written.files.items())
-    records.update({compiled.executable.path: compiled.file for compiled in built})
+    records.update(item for compiled in built for item in compiled.files.items())
+    made = [compiled.executable for compiled in built]
     chosen = find_targets(options.target)
     targets = tuple(target.name for target in chosen)
     manifest = Manifest(
         job=format_.Job(
             source_kind=plan.source_kind,
             options=plan.job.settings(),
-            versions=jobs.versions(),
+            versions=versions(),
             recipe=plan.recipe(),
         ),
         functions=dict(plan.programs.functions),
@@ -62,7 +64,8 @@ def assemble(
         targets=targets,
         gpus={t.name: t.gpu.target_config for t in chosen if t.gpu and t.spelling != t.name},
         layout=plan.layout,
-        executables=tuple(compiled.executable for compiled in built),
+        executables=tuple(each for each in made if isinstance(each, Executable)),
+        compiled_on_device=tuple(each for each in made if isinstance(each, CompiledOnDevice)),
         validation=Validation(
             status="skipped",
             targets=dict.fromkeys(targets, format_.NOT_RUN),

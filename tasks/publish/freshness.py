@@ -5,17 +5,19 @@ from __future__ import annotations
 import json
 from contextlib import suppress
 
+from hloflow.runtime.targets import CPU, target_in
+from hloflow.spec import digests
 from hloflow.spec.errors import InputError, IntegrityError
-from hloflow.spec.manifest import MANIFEST
+from hloflow.spec.manifest import MANIFEST, Executable
 from hloflow.spec.options import flag_of
 from hloflow.spec.report import Summary
 from hloflow.storage import files
-from hloflow.storage.bundle import Bundle
-from hloflow.tasks import factory
+from hloflow.storage.bundle import Bundle, is_bundle
+from hloflow.tasks import child, factory
 from hloflow.tasks.job import Job
 from hloflow.tasks.plan.plan import Plan
 from hloflow.tasks.publish import RUN_RECORD, summarise
-from hloflow.tasks.workspace import existing_bundle, recover
+from hloflow.tasks.workspace import existing_bundle, recover, require_writable
 
 
 def _occupied(job: Job, dest: str, what: str) -> None:
@@ -59,7 +61,23 @@ def _intact(job: Job, bundle: Bundle, quick: bool = False) -> Summary | None:
     except IntegrityError as damage:
         _occupied(job, bundle.root, f"a damaged bundle ({damage.details['damaged'][0]})")
         return None
+    stored = bundle.manifest.executables
+    early = [each for each in stored if each.target != CPU.name and not each.build.products]
+    if early and (fault := child.call(_fault, bundle, early, doing=f"reading {bundle.root}")):
+        _occupied(job, bundle.root, f"a bundle with {fault}")
+        return None
     return summarise(bundle.root, bundle.manifest, up_to_date=True)
+
+
+def _fault(bundle: Bundle, executables: list[Executable]) -> str | None:
+    """Among the first release's, which a bundle of the same job would no longer have."""
+    from hloflow.runtime import xla
+
+    for each in executables:
+        program, target = bundle.program(each.program), target_in(bundle.manifest, each.target)
+        if fault := xla.first_release_fault(program, target, bundle.manifest.job.products):
+            return f"a {each.target} executable that can't be used: {fault}"
+    return None
 
 
 def done_by_fingerprint(job: Job, dest: str, *, quick: bool = False) -> Summary | None:
@@ -69,12 +87,33 @@ def done_by_fingerprint(job: Job, dest: str, *, quick: bool = False) -> Summary 
     weights would pass through the driver.
     """
     recover(dest)
-    # A factory may read any file, so only what it makes can tell.
-    if (bundle := _candidate(job, dest)) and not factory.is_python(job.source):
+    # Code may read any file, so only what it makes can tell.
+    runs_code = factory.is_python(job.source) or job.options.trust_remote_code
+    bundle = _candidate(job, dest)
+    if bundle is None and job.options.overwrite and is_bundle(dest):
+        require_writable(dest)
+    if bundle and not runs_code:
         with suppress(IntegrityError):
-            if json.loads(bundle.read(RUN_RECORD))["source_fingerprint"] == job.fingerprint(dest):
+            fingerprint = job.fingerprint(dest)
+            recorded = json.loads(bundle.read(RUN_RECORD))["source_fingerprint"]
+            if recorded == fingerprint or job.cache.get("exports", _match(bundle, fingerprint)):
                 return _intact(job, bundle, quick or files.is_remote(dest))
     return None
+
+
+def _match(bundle: Bundle, fingerprint: str) -> str:
+    return digests.digest_of(
+        bundle.manifest.job.recipe, bundle.manifest.weights_digest, fingerprint
+    )
+
+
+def remember(job: Job, dest: str, fingerprint: str) -> None:
+    """Note that files with this fingerprint hold DEST's model, so they needn't be read again.
+
+    A published bundle never changes, so the cache keeps that.
+    """
+    if job.fingerprint(dest) == fingerprint:
+        job.cache.put("exports", _match(Bundle.open(dest), fingerprint), b"same")
 
 
 def done_by_content(plan: Plan, dest: str) -> Summary | None:

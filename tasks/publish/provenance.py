@@ -17,9 +17,7 @@ from hloflow.spec.sizes import MIB
 from hloflow.storage import files
 from hloflow.storage.backend import FileInfo
 from hloflow.tasks import progress
-from hloflow.tasks.job import Job, source_files
-from hloflow.tasks.read.pytorch import lora
-from hloflow.tasks.read.pytorch.source import CONFIG
+from hloflow.tasks.job import Job
 
 PROVENANCE = "reports/provenance.json"
 BUILD_TYPE = "urn:hloflow:convert:v1"
@@ -39,28 +37,11 @@ class SourceFile:
     hashed: bool
 
 
-def _places(job: Job) -> dict[str, str]:
-    """Everything that the job reads, by role."""
-    named = {name: url for name in PATH_OPTIONS if (url := getattr(job.options, name))}
-    places = {"source": job.source, **named}
-    whole_model = "checkpoint" in named and files.stat(files.join(named["checkpoint"], CONFIG))
-    if lora.is_adapter(job.source) and not whole_model:
-        places["base"] = lora.base_model(job.source)
-    return places
-
-
 def source_groups(job: Job, dest: str) -> list[list[SourceFile]]:
     """The files to describe, a list for each task: first all that take next to no time."""
-    found = {}
-    for role, url in _places(job).items():
-        if files.scheme(url) == "hf":
-            found[role] = FileInfo(url, 0, url.partition("@")[2][:40])
-            continue
-        for path, info in source_files(url, dest).items():
-            found[f"{role}/{path}".rstrip("/")] = info
     groups: list[list[SourceFile]] = [[]]
     total = 0
-    for name, info in sorted(found.items(), key=lambda item: item[1].size):
+    for name, info in sorted(job.files_read(dest).items(), key=lambda item: item[1].size):
         total += info.size
         if total > HASHED_BYTES and job.options.hash_sources:
             groups.append([SourceFile(name, info, hashed=True)])

@@ -5,34 +5,28 @@ from __future__ import annotations
 import importlib
 from collections.abc import Callable
 
-from hloflow.storage import files
+from hloflow.storage import files, hub
 from hloflow.storage.bundle import is_bundle
 from hloflow.tasks import child, factory, progress
 from hloflow.tasks.job import Job
+from hloflow.tasks.model_folder import is_model_folder
 from hloflow.tasks.read.model import Model, Request
-
-
-def _is_checkpoint(url: str) -> bool:
-    configs = ("config.json", "adapter_config.json")
-    return files.scheme(url) == "hf" or any(files.stat(files.join(url, name)) for name in configs)
-
 
 # The first reader that recognises the source takes it; the last explains what isn't one.
 _READERS: tuple[tuple[Callable[[str], bool], str], ...] = (
     (is_bundle, "bundle"),
     (lambda url: factory.is_python(url) or url.endswith(".pt2"), "python.reader"),
-    (_is_checkpoint, "pytorch.reader"),
+    (is_model_folder, "pytorch.reader"),
     (lambda _: True, "stablehlo.reader"),
 )
 
 
 def read(job: Job, *, weightless: bool = False) -> Model:
     progress.report(progress.Progress("read"))
-    if files.scheme(job.source) == "hf" and not weightless and job.options.local_cluster:
-        from hloflow.storage import hub
-
-        hub.download(job.source)  # Once, for all the workers of this machine.
-    request = Request(job.source, job.options, job.cache, weightless)
+    for url in job.locations if job.options.local_cluster and not weightless else ():
+        if files.scheme(url) == "hf":
+            hub.download(url)  # Once, for all the workers of this machine.
+    request = Request(job.source, job.reading, job.cache, weightless)
     return child.call(_read, request, doing=f"reading {job.source}")
 
 

@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Mapping
 from dataclasses import replace
 
-from hloflow.spec import dtypes
-from hloflow.spec.errors import InputError, did_you_mean, some
-from hloflow.spec.options import Options
-from hloflow.storage import files
+from hloflow.spec import digests, dtypes
+from hloflow.spec.errors import InputError, IntegrityError, did_you_mean, some
 from hloflow.storage.bundle import Bundle
 from hloflow.storage.checkpoints import open_checkpoint
 from hloflow.storage.tensors import LazyTensor, cast
-from hloflow.tasks.read.model import Model, Prebuilt, Reference, Request, StoredValues
+from hloflow.tasks.model_folder import CONFIG
+from hloflow.tasks.read.leftovers import account_for
+from hloflow.tasks.read.model import Model, Request, StoredValues
 from hloflow.tasks.read.programs_reference import ProgramsReference
-from hloflow.tasks.read.pytorch.exported import library_versions
-from hloflow.tasks.read.pytorch.reference import BLOCK_ELEMENTS, TransformersReference
-from hloflow.tasks.read.pytorch.source import CONFIG, Source
+from hloflow.tasks.read.pytorch.swap import read_swapped
+from hloflow.tasks.read.screening import screened
 from hloflow.tasks.read.survey import survey
 
 _NUMBER = re.compile(r"\d+")
@@ -33,10 +31,7 @@ def read(request: Request) -> Model:
     model = Model(
         kind=manifest.job.source_kind,
         functions={},
-        programs=survey(
-            manifest.functions, {key: bundle.program(key) for key in manifest.programs}
-        ),
-        executables={(e.target, e.program): Prebuilt(bundle, e) for e in manifest.executables},
+        programs=survey(manifest.functions, _programs(bundle)),
         weights=dict(bundle.weights),
         buffers=frozenset(name for name, weight in manifest.weights.items() if weight.buffer),
         reference=StoredValues(bundle) if manifest.validation.cases else None,
@@ -44,7 +39,7 @@ def read(request: Request) -> Model:
         notes=manifest.notes,
     )
     if options.checkpoint:
-        return _with_other_weights(model, bundle, options.checkpoint, options)
+        return _with_other_weights(model, bundle, options.checkpoint, request)
     if options.inputs or options.expected:
         raise InputError(
             "a bundle has reference values only for the inputs that it was validated with",
@@ -53,21 +48,48 @@ def read(request: Request) -> Model:
     return model
 
 
-def _with_other_weights(model: Model, bundle: Bundle, checkpoint: str, options: Options) -> Model:
-    found = open_checkpoint(checkpoint)
+def _programs(bundle: Bundle) -> dict[str, bytes]:
+    """A program's name goes into paths and into the cache's keys, so it must be its true digest."""
+    programs = {key: bundle.program(key) for key in bundle.manifest.programs}
+    for key, program in programs.items():
+        if key != digests.digest(program)[:32]:
+            raise IntegrityError(
+                f"the program that {bundle.root} calls {key} isn't the one of that digest",
+                "The bundle was edited. Convert its source again.",
+                damaged=[bundle.manifest.programs[key]],
+            )
+    return programs
+
+
+def _with_other_weights(model: Model, bundle: Bundle, checkpoint: str, request: Request) -> Model:
+    options = request.options
     wanted = {name: tensor for name, tensor in model.weights.items() if name not in model.buffers}
-    new = {name: cast(found[name], options.weight_dtype, name) for name in wanted if name in found}
-    unused = [name for name in found if name not in model.weights]
-    _refuse_misfits(wanted, new, unused, checkpoint)
-    reference: Reference | None = None
     if CONFIG in model.assets:
-        reference = _transformers_reference(bundle, checkpoint, new, model.buffers, options)
-    elif bundle.manifest.validation.status == "passed":
-        reference = ProgramsReference(bundle, {name: found[name] for name in new})
-    notes = [f"The checkpoint's {some(unused)} went unused."] if unused else []
-    return replace(
-        model, weights={**model.weights, **new}, reference=reference, notes=(*model.notes, *notes)
-    )
+        tuned = read_swapped(bundle, request)
+        new = {name: tensor for name, tensor in tuned.weights.items() if name not in tuned.buffers}
+        unused = [name for name in new if name not in wanted]
+        _refuse_misfits(wanted, new, unused, checkpoint)
+        if unused:
+            raise InputError(
+                f"the model in {checkpoint} uses {some(unused)}, and the bundle's programs don't",
+                "Convert the checkpoint itself.",
+            )
+        model = replace(model, reference=tuned.reference, assets=tuned.assets)
+        notes = list(tuned.notes)
+    else:
+        found = open_checkpoint(checkpoint)
+        new = {
+            n: screened(cast(t, options.weight_dtype, n), n, only_nan=True)
+            for n, t in found.items()
+        }
+        unused = [name for name in found if name not in model.weights]
+        _refuse_misfits(wanted, new, unused, checkpoint)
+        notes = account_for(unused, options.leave_out, checkpoint, user="the bundle")
+        validated = bundle.manifest.validation.status == "passed"
+        reference = ProgramsReference(bundle, {n: found[n] for n in wanted}) if validated else None
+        model = replace(model, reference=reference)
+    weights = {**model.weights, **{name: new[name] for name in wanted}}
+    return replace(model, weights=weights, notes=tuple(dict.fromkeys((*model.notes, *notes))))
 
 
 def _refuse_misfits(
@@ -83,28 +105,3 @@ def _refuse_misfits(
     patterns = {_NUMBER.sub("#", name) for name in wanted}
     if deeper := [name for name in unused if _NUMBER.sub("#", name) in patterns]:
         raise InputError(f"{url} has more layers than the bundle: {some(deeper)}", fix)
-
-
-def _transformers_reference(
-    bundle: Bundle,
-    checkpoint: str,
-    weights: Mapping[str, LazyTensor],
-    buffers: frozenset[str],
-    options: Options,
-) -> Reference:
-    """With the checkpoint's own config where it has one, so that a changed setting is caught."""
-    configured = files.stat(files.join(checkpoint, CONFIG))
-    folder = checkpoint if configured else files.join(bundle.root, "assets")
-    stages = (stage for f in bundle.manifest.functions.values() for stage in f.stages)
-    probes = (spec.name for stage in stages for spec in stage.outputs if ":" in spec.name)
-    largest = max(math.prod(tensor.shape) for tensor in weights.values())
-    return TransformersReference(
-        source=Source(folder, checkpoint, None, options.trust_remote_code),
-        dtype=bundle.manifest.validation.precision or "float32",
-        cast_to=options.weight_dtype,
-        layers=tuple(dict.fromkeys(probe.rpartition(":")[0] for probe in probes)),
-        weights=tuple(weights),
-        buffers=tuple(buffers),
-        versions=library_versions(),
-        memory=8 * largest + 24 * min(largest, BLOCK_ELEMENTS),
-    )

@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 
 from hloflow.spec.dtypes import Arrays
 from hloflow.spec.effects import StagedEffect
-from hloflow.spec.manifest import Executable
 from hloflow.spec.options import Options
 from hloflow.spec.signature import TensorSpec
 from hloflow.spec.wiring import Layer, Length, Operand, Stage, StagedFunction
@@ -125,14 +124,6 @@ class Programs:
 
 
 @dataclass(frozen=True)
-class Prebuilt:
-    """An executable that a source bundle already has."""
-
-    bundle: Bundle
-    executable: Executable
-
-
-@dataclass(frozen=True)
 class Model:
     """A source, read: programs, lazy weights, and a way to ask for the truth."""
 
@@ -151,8 +142,6 @@ class Model:
     """What the user should know, a sentence each."""
     programs: Programs | None = None
     """Set, in place of `functions`, by a source that is already cut."""
-    executables: Mapping[tuple[str, str], Prebuilt] = field(default_factory=dict, repr=False)
-    """By target and program."""
 
 
 def stage_weight_bytes(stage: Stage, weights: Mapping[str, LazyTensor]) -> int:

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from hloflow.spec import digests, dtypes
 from hloflow.spec.dtypes import Array, Arrays
 from hloflow.spec.wiring import Operand
+from hloflow.storage import stock_readers
 from hloflow.storage.bundle import Bundle
-from hloflow.storage.checkpoints import read_with_stock_library
 from hloflow.storage.tensors import LazyTensor, as_bytes
 from hloflow.tasks.read.model import Query, Reference, stage_weight_bytes
 
@@ -38,18 +38,20 @@ class ProgramsReference(Reference):
             dtypes.named(self.bundle.manifest.weights[name].dtype).numpy, copy=False
         )
 
-    def _whole(self, name: str) -> Array:
-        array = read_with_stock_library(self.weights[name], name)
-        return self._shipped(name, self.weights[name].read() if array is None else array)
-
     def _weight(self, operand: Operand) -> Array:
         if operand.index is None:
-            return self._whole(operand.name)
+            array = stock_readers.read(self.weights[operand.name], operand.name)
+            return self._shipped(operand.name, array)
         layer = self.weights[operand.name].rows(operand.index, operand.index + 1)
         return self._shipped(operand.name, layer.read())
 
     def checksums(self) -> dict[str, str]:
-        return {name: digests.checksum([as_bytes(self._whole(name))]) for name in self.weights}
+        return {
+            name: digests.checksum(
+                as_bytes(self._shipped(name, block)) for block in stock_readers.blocks(tensor, name)
+            )
+            for name, tensor in self.weights.items()
+        }
 
     def answer(self, queries: Sequence[Query]) -> list[Arrays]:
         from hloflow.ir import mlir, widen

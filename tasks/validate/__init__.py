@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import os
 import tempfile
 from collections.abc import Mapping
+from contextlib import suppress
 
-from hloflow.runtime.compare import rule_for
+from hloflow.runtime.compare import Rule, bundle_rule
 from hloflow.runtime.verdict import failure
-from hloflow.spec.errors import InputError
+from hloflow.spec.errors import InputError, ValidationError
 from hloflow.spec.options import Options
 from hloflow.spec.report import Report
 from hloflow.spec.wiring import StagedFunction
 from hloflow.storage import files
 from hloflow.storage.bundle import Bundle
 from hloflow.tasks import child, page_cache, progress
-from hloflow.tasks.job import Job, recorded_options, source_files
+from hloflow.tasks.job import Job, recorded_options
+from hloflow.tasks.model_folder import CONFIG
 from hloflow.tasks.plan.plan import Plan
 from hloflow.tasks.read import read
 from hloflow.tasks.read.model import Reference, StoredValues
@@ -34,20 +37,23 @@ def take_reference(plan: Plan, workspace: Workspace) -> Answers | StoredValues:
             "Convert its own source instead, or pass --no-validate.",
         )
     programs, folder = plan.programs, workspace.state("scratch")
-    answers = _ask(
-        plan.reference, programs.functions, programs.precision, plan.weight_bytes, plan.job, folder
-    )
-    listed = (source_files(url, workspace.dest).values() for url in plan.job.locations)
-    page_cache.make_room((file.url for each in listed for file in each), plan.weight_bytes)
+    rule = Rule(programs.precision, finite=CONFIG in plan.assets)
+    facts = programs.functions, rule, plan.weight_bytes
+    try:
+        answers = _ask(plan.reference, *facts, plan.job, folder)
+    except ValidationError:
+        for weight in plan.weights.values():
+            weight.checksum()  # A NaN among them is the cause, and streaming may not be there yet.
+        raise
+    read_from = plan.job.files_read(workspace.dest).values()
+    page_cache.make_room((file.url for file in read_from), plan.weight_bytes)
     return answers
 
 
 def validate(draft: Bundle, answers: Answers | StoredValues, workspace: Workspace) -> Validated:
     """Check a bundle that has no manifest yet, and raise the diagnosis if it is wrong."""
     folder = f"{workspace.dest}.failed-{draft.manifest.job.recipe[:8]}"
-    return _judged(
-        Trial(draft, rule_for(draft.manifest.validation), folder, is_draft=True), answers
-    )
+    return _judged(Trial(draft, bundle_rule(draft.manifest), folder, is_draft=True), answers)
 
 
 def validate_against(
@@ -71,24 +77,30 @@ def validate_against(
                 f"{source} has no function {name} with the bundle's inputs",
                 "Pass the source that the bundle was made from, and its --checkpoint if any.",
             )
-    rule = rule_for(manifest.validation, given.rtol, given.atol)
-    with tempfile.TemporaryDirectory(prefix="hloflow-") as scratch:
-        model_facts = manifest.functions, rule.precision, manifest.weight_bytes
-        answers = _ask(model.reference, *model_facts, job, scratch)
-        trial = Trial(bundle, rule, f"{scratch}.failed", False, target or "cpu", executables)
-        return _judged(trial, answers).report
+    rule = bundle_rule(manifest, given.rtol, given.atol)
+    # Made now, so that it is ours alone, and left only if a reproducer is written into it.
+    failures = tempfile.mkdtemp(prefix="hloflow-", suffix=".failed")
+    try:
+        with tempfile.TemporaryDirectory(prefix="hloflow-") as scratch:
+            facts = manifest.functions, rule, manifest.weight_bytes
+            answers = _ask(model.reference, *facts, job, scratch)
+            trial = Trial(bundle, rule, failures, False, target, executables)
+            return _judged(trial, answers).report
+    finally:
+        with suppress(OSError):
+            os.rmdir(failures)
 
 
 def _ask(
     reference: Reference,
     functions: Mapping[str, StagedFunction],
-    precision: str | None,
+    rule: Rule,
     weight_bytes: int,
     job: Job,
     folder: str,
 ) -> Answers:
     progress.report(progress.Progress("reference"))
-    arguments = reference, functions, precision is not None, weight_bytes, job.options, folder
+    arguments = reference, functions, rule, weight_bytes, job.options, folder
     answers = child.call(ask, *arguments, doing=f"running {job.source} for reference values")
     progress.report(progress.Progress("reference", finished=True))
     return answers
@@ -96,7 +108,7 @@ def _ask(
 
 def _judged(trial: Trial, answers: Answers | StoredValues) -> Validated:
     progress.report(progress.Progress("validate"))
-    elsewhere = trial.target != "cpu"
+    elsewhere = trial.target not in (None, "cpu")
     validated = child.call(_check, trial, answers, doing="validating", accelerators=elsewhere)
     report = validated.report
     if report.status == "failed":

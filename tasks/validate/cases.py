@@ -27,6 +27,8 @@ class Case:
     name: str
     inputs: Arrays
     expected: Arrays = field(default_factory=dict)
+    padded: bool = False
+    """Whether the runtime's padding made these inputs out of shorter ones."""
 
 
 def make_cases(
@@ -61,9 +63,10 @@ def _users_case(name: str, function: StagedFunction, options: Options) -> Case |
         return None
     if not options.inputs and any(spec.dtype != TOKEN for spec in function.inputs):
         raise InputError("--expected needs --inputs", "Pass the inputs that give those outputs.")
-    padded, trims = padding.pad(function, read_arrays(options.inputs) if options.inputs else {})
-    inputs = arguments.bind(function.inputs, padded)
-    if trims and options.expected:
+    own = read_arrays(options.inputs) if options.inputs else {}
+    inputs = arguments.bind(function.inputs, padding.pad(function, own)[0])
+    shortened = bool(function.lengths) and any(inputs[n].shape != a.shape for n, a in own.items())
+    if shortened and options.expected:
         raise InputError(
             f"--expected needs full-length inputs, and those in {options.inputs} are shorter",
             "Pad both files, or convert with their length as --seq-len.",
@@ -75,7 +78,7 @@ def _users_case(name: str, function: StagedFunction, options: Options) -> Case |
     expected = {
         s.name: arguments.shaped(s, given[s.name]) for s in function.outputs if s.name in given
     }
-    return Case(name, USER, inputs, expected)
+    return Case(name, USER, inputs, expected, padded=shortened)
 
 
 def _draw(spec: TensorSpec, rng: np.random.Generator, variant: int) -> Array:

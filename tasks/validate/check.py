@@ -4,14 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
+import numpy as np
+
 from hloflow.runtime.chain_check import check_chain, check_stored
 from hloflow.runtime.effects import stand_in
+from hloflow.runtime.reference_values import ReferenceValues
 from hloflow.runtime.runner import LoadedBundle
 from hloflow.runtime.verdict import Findings, verdict
 from hloflow.spec.errors import ValidationError
 from hloflow.spec.generation import DECODE, FORWARD, PREFILL, generates, shares_stages
 from hloflow.spec.manifest import Case, Manifest
 from hloflow.spec.signature import TOKEN
+from hloflow.spec.wiring import StagedFunction
 from hloflow.storage.store import write_recorded
 from hloflow.storage.tensor_files import encode_arrays
 from hloflow.tasks import progress
@@ -36,7 +40,7 @@ def _announce(manifest: Manifest, alone: Iterable[str], chained: Sequence[str]) 
 def _load(trial: Trial) -> LoadedBundle:
     return LoadedBundle(
         trial.bundle,
-        target=trial.target,
+        target=trial.target or "cpu",
         executables=trial.executables,
         resident=False,
         host=stand_in,
@@ -73,10 +77,18 @@ def check_afresh(trial: Trial, answers: Answers) -> Validated:
 
     # A tolerance of the user's own says that a source may differ a little; a conversion never may.
     exact_weights = trial.is_draft or not rule.overridden
-    report = verdict(loaded, findings, answers.description, exact_weights=exact_weights)
+    strictness = {"exact_weights": exact_weights, "any_machine": not trial.target}
+    report = verdict(loaded, findings, answers.description, **strictness)
+    if report.status == "failed" and report.first_failure in report.executables_passed_over:
+        return Validated(report)
     if report.status == "failed":
-        return Validated(
-            write_reproducer(bundle, loaded, report, checker, cases, trial.failure_folder)
+        return Validated(write_reproducer(trial, loaded, report, checker, cases))
+    if answers.padding_fault and not trial.is_draft:
+        raise ValidationError(
+            f"the bundle pads short inputs, and {answers.padding_fault}",
+            "Give it only inputs of its full length, or convert the source again.",
+            status="failed",
+            first_failure="padding",
         )
     contents, stored = {}, []
     for index, (case, values) in enumerate(chained if trial.is_draft else []):
@@ -84,10 +96,20 @@ def check_afresh(trial: Trial, answers: Answers) -> Validated:
         sample = values.reduced(function.inputs, case.inputs, {s.name for s in function.outputs})
         paths = {part: f"reference/case{index}-{part}.npz" for part in ("inputs", "values")}
         given = {s.name: case.inputs[s.name] for s in function.inputs if s.dtype != TOKEN}
+        if not trial.may_store(case.name, given) or _only_nan(function, sample):
+            continue
         contents[paths["inputs"]] = encode_arrays(given, ".npz")
         contents[paths["values"]] = encode_arrays(sample.to_arrays(), ".npz")
         stored.append(Case(name=case.name, function=case.function, **paths))
-    return Validated(report, tuple(stored), write_recorded(bundle.root, contents))
+    records = write_recorded(bundle.root, contents)
+    return Validated(report, tuple(stored), records, answers.padding_fault)
+
+
+def _only_nan(function: StagedFunction, values: ReferenceValues) -> bool:
+    """Such a case would pass whatever the bundle computed."""
+    outputs = ((values.truth or values.native).get(spec.name) for spec in function.outputs)
+    known = [array for array in outputs if array is not None and array.size]
+    return bool(known) and not values.expected and all(np.isnan(a).all() for a in known)
 
 
 def check_carried_over(trial: Trial, stored: StoredValues) -> Validated:
@@ -102,5 +124,9 @@ def check_carried_over(trial: Trial, stored: StoredValues) -> Validated:
         if bundle.manifest.weights[name].checksum != weight.checksum
     ]
     report = check_stored(_load(trial), source, trial.rule, findings, _advance)
+    takes = {
+        n: [s for s in f.inputs if s.dtype != TOKEN] for n, f in source.manifest.functions.items()
+    }
+    cases = tuple(case for case in cases if trial.may_store(case.name, takes[case.function]))
     contents = {path: source.read(path) for case in cases for path in (case.inputs, case.values)}
     return Validated(report, cases, write_recorded(bundle.root, contents))

@@ -64,20 +64,35 @@ def choose_devices(options: Options, needed: int, offered: Mapping[str, int]) ->
 def validate_on_device(draft: Bundle, validated: Validated, target: str) -> Report:
     """Run the target's stored executables on its device, against the source's values."""
     checkable = Bundle(draft.root, with_verdict(draft.manifest, validated))
-    return against_stored(checkable, target)
+    return against_stored(checkable, target, any_machine=True)
 
 
 def against_stored(
-    bundle: Bundle, target: str, rtol: float | None = None, atol: float | None = None
+    bundle: Bundle,
+    target: str,
+    rtol: float | None = None,
+    atol: float | None = None,
+    *,
+    executables: bool = True,
+    any_machine: bool = False,
 ) -> Report:
+    """The CPU is what is checked when no target is named, so any worker's will do."""
     doing, elsewhere = f"validating on {target}", target != CPU.name
-    return child.call(_check, bundle, target, rtol, atol, doing=doing, accelerators=elsewhere)
+    asked = bundle, target, rtol, atol, executables, any_machine or not elsewhere
+    return child.call(_check, *asked, doing=doing, accelerators=elsewhere)
 
 
-def _check(bundle: Bundle, target: str, rtol: float | None, atol: float | None) -> Report:
+def _check(
+    bundle: Bundle,
+    target: str,
+    rtol: float | None,
+    atol: float | None,
+    executables: bool,
+    any_machine: bool,
+) -> Report:
     from hloflow.runtime.chain_check import validate_stored
 
-    return validate_stored(bundle, rtol, atol, target, True)
+    return validate_stored(bundle, rtol, atol, target, executables, any_machine=any_machine)
 
 
 def with_devices(

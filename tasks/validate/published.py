@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from hloflow.runtime.targets import CPU
 from hloflow.spec.errors import InputError
 from hloflow.spec.options import Options
 from hloflow.spec.report import Report
@@ -19,10 +20,14 @@ def find_bundles(pattern: str) -> list[str]:
     raise InputError(f"no bundle matches {pattern}", "Check the pattern.")
 
 
-def validate_published(url: str, against: str | None, target: str, given: Options) -> Report:
+def validate_published(
+    url: str, against: str | None, target: str, given: Options, executables: bool = True
+) -> Report:
     """Check a bundle's files against its manifest, and then its numbers."""
     bundle = Bundle.open(url)
-    bundle.verify()
+    bundle.verify_for_validation()
     if against:
-        return validate_against(bundle, against, given, target)
-    return against_stored(bundle, target, given.rtol, given.atol)
+        # To name a target is to insist that its stored executables suit this machine.
+        named = None if target == CPU.name else target
+        return validate_against(bundle, against, given, named, executables)
+    return against_stored(bundle, target, given.rtol, given.atol, executables=executables)

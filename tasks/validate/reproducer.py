@@ -13,10 +13,11 @@ from hloflow.spec.generation import FORWARD
 from hloflow.spec.report import Report
 from hloflow.spec.signature import TOKEN
 from hloflow.storage import files
-from hloflow.storage.bundle import Bundle
 from hloflow.storage.tensor_files import write_arrays
+from hloflow.tasks.validate.answers import make_private
 from hloflow.tasks.validate.cases import Case
 from hloflow.tasks.validate.stagewise import StageChecker
+from hloflow.tasks.validate.trial import Trial
 
 _README = """\
 module.mlir is the stage that failed validation. inputs.safetensors holds its arguments, weights
@@ -27,18 +28,20 @@ included, and expected.safetensors what the source gave for them. To see the dif
 
 
 def write_reproducer(
-    bundle: Bundle,
+    trial: Trial,
     loaded: LoadedBundle,
     report: Report,
     checker: StageChecker,
     cases: Sequence[tuple[Case, ReferenceValues]],
-    folder: str,
 ) -> Report:
     """In f32 where the logic check failed, since half-precision noise could hide the fault."""
+    bundle, folder = trial.bundle, trial.failure_folder
     failed = first_failed(report)
     key = (failed.function, failed.case) if failed else (cases[0][0].function, cases[0][0].name)
     if key not in checker.feeds:  # Only a run of several tokens failed, and no stage alone.
         return report
+    if files.is_remote(folder) and not trial.may_store(key[1], checker.feeds[key][0].inputs):
+        return report  # A bucket has no folder that only its owner can read.
     function = bundle.manifest.functions[key[0]]
     owner = FORWARD if function.cache else key[0]
     values = next(values for case, values in cases if (case.function, case.name) == (owner, key[1]))
@@ -66,6 +69,7 @@ def write_reproducer(
     }
     outputs = {f"out{i}": wanted[s.name] for i, s in enumerate(stage.outputs) if s.name in wanted}
 
+    make_private(folder)
     files.write_bytes(files.join(folder, "module.mlir"), text.encode())
     inputs = {f"arg{i}": array for i, array in enumerate(taken) if i not in tokens}
     write_arrays(files.join(folder, "inputs.safetensors"), inputs)

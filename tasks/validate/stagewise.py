@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
 
 from hloflow.runtime import arguments, xla
 from hloflow.runtime.compare import Rule, as_rows
 from hloflow.runtime.decode_check import is_large
-from hloflow.runtime.reference_values import ReferenceValues, real_rows
+from hloflow.runtime.reference_values import UNLUCKY, ReferenceValues, real_rows
 from hloflow.runtime.runner import LoadedBundle
 from hloflow.runtime.verdict import Findings
+from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Array, Arrays
 from hloflow.spec.generation import DECODE, PREFILL, generates
 from hloflow.spec.report import Check, Measure
@@ -19,6 +23,7 @@ from hloflow.spec.wiring import Operand, Stage, StagedFunction
 from hloflow.storage.bundle import Bundle
 from hloflow.tasks.validate.cases import Case
 from hloflow.tasks.validate.feed import Feed
+from hloflow.tasks.validate.narrow import FEWEST_ELEMENTS, unluckiest
 from hloflow.tasks.validate.tokenwise import Decoding, Token
 from hloflow.tasks.validate.widened import Run, WideStages
 
@@ -29,6 +34,8 @@ class StageChecker:
     ) -> None:
         self._bundle, self._loaded, self._rule, self._findings = bundle, loaded, rule, findings
         self._widen = WideStages(bundle).of
+        self._exact_as_shipped = rule.precision is None and not loaded.product_bits
+        """Otherwise a stage's logic is checked in f32 on the CPU, apart from its rounding."""
         self.feeds: dict[tuple[str, str], tuple[Feed, Feed]] = {}
         """By function and case, what was fed in f32 and as shipped: a reproducer's inputs."""
 
@@ -73,8 +80,8 @@ class StageChecker:
         self, stage: Stage, held: Mapping[Operand, xla.Buffer], tokens: Sequence[Token]
     ) -> None:
         """A stage of `decode`. A token that fails is kept, for the reproducer."""
-        weights, half = self._weights(stage, held), self._rule.precision is not None
-        program = self._widen(stage, weights) if half else self._shipped(stage)
+        weights = self._weights(stage, held)
+        program = self._exact(stage, weights)
         for token in tokens:
             made = _named(stage, program(token.arguments(stage, weights)))
             for value, measure in token.compare(made, self._rule):
@@ -85,6 +92,9 @@ class StageChecker:
 
     def _shipped(self, stage: Stage) -> Run:
         return self._loaded.executable(stage.program).on_host
+
+    def _exact(self, stage: Stage, weights: dict[int, xla.Buffer]) -> Run:
+        return self._shipped(stage) if self._exact_as_shipped else self._widen(stage, weights)
 
     def _measure(
         self,
@@ -105,7 +115,7 @@ class StageChecker:
         shipped = self._shipped(stage)
         names = [spec.name for spec in stage.outputs if spec.dtype != TOKEN]
         if truth.reference:
-            made = run(self._widen(stage, weights) if half else shipped, truth, wide=half)
+            made = run(self._exact(stage, weights), truth, wide=half)
             for name in (name for name in names if name in truth.reference):
                 yield "logic", name, self._rule.logic(rows(made[name]), rows(truth.reference[name]))
             truth.carry_on(made)
@@ -115,9 +125,34 @@ class StageChecker:
             exact = run(self._widen(stage, weights), native, wide=True) if truth.reference else None
             for name in (name for name in names if name in native.reference):
                 yardstick = rows(exact[name]) if exact else None
-                theirs = rows(native.reference[name])
-                yield "shipped", name, self._rule.shipped(rows(made[name]), yardstick, theirs)
+                theirs, unlucky = rows(native.reference[name]), None
+                if exact and name in function.results and theirs.size < FEWEST_ELEMENTS:
+                    unlucky = self._unluckiest(stage, weights, name, truth, native)
+                alone = None if unlucky is None else rows(unlucky)
+                measure = self._rule.shipped(rows(made[name]), yardstick, theirs, unlucky=alone)
+                yield "shipped", name, measure
             native.carry_on(made)
+
+    def _unluckiest(
+        self, stage: Stage, weights: dict[int, xla.Buffer], name: str, truth: Feed, native: Feed
+    ) -> Array | None:
+        """For the stage alone, whose inputs err by a rounding. The chain's joins the reference."""
+        wide = self._widen(stage, weights)
+
+        def run(feed: Feed) -> Array:
+            return _named(stage, wide(feed.arguments(stage, weights, True)))[name]
+
+        taken = (a.name for a in stage.arguments if a.kind == "value")
+        known = [n for n in taken if n in truth.reference and truth.values[n].dtype == "float32"]
+        if not known or name not in truth.reference or truth.reference[name].dtype != "float32":
+            return None
+        theirs = {n: dtypes.widened(native.values[n]) for n in known}
+        inherited = {n: theirs[n] - truth.values[n] for n in known}
+        native.reference[name + UNLUCKY] = unluckiest(run, truth, inherited, run(truth))
+        roundings = {n: theirs[n] * np.float32(self._rule.epsilon / 4) for n in known}
+        return unluckiest(
+            run, replace(native, values=native.values | theirs), roundings, run(native)
+        )
 
 
 def _named(stage: Stage, results: Sequence[Array]) -> Arrays:

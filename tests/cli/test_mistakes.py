@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import typer
 
-from hloflow.cli.main import app
+from hloflow.cli.commands import app
 from tests.pipeline import tree
 from tests.test_released_bundles import BUNDLES
 

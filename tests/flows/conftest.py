@@ -4,20 +4,23 @@ import signal
 import subprocess
 import time
 
+import distributed
 import psutil
 import pytest
+from prefect.settings import get_current_settings
 
-from hloflow.flows.cluster import scheduler
+from hloflow.flows.cluster import how_to_connect, scheduler
 from hloflow.flows.server import prefect_server
 from hloflow.spec.options import Options
 
 
 @pytest.fixture(scope="package")
 def server():
-    """One Prefect server for all these tests."""
+    """One Prefect server for all these tests: the variables that lead another process to it."""
     with prefect_server() as started:
         started.wait()
-        yield started.url
+        variables = get_current_settings().to_environment_variables(exclude_unset=True)
+        yield {name: value for name, value in variables.items() if name.startswith("PREFECT_API_")}
 
 
 @pytest.fixture(scope="package")
@@ -25,6 +28,13 @@ def cluster(server):
     """The address of one Dask cluster for all these tests."""
     with scheduler(Options(workers=2)) as address:
         yield address
+
+
+@pytest.fixture
+def client(cluster):
+    with distributed.Client(*how_to_connect(cluster).values(), set_as_default=False) as connected:
+        connected.wait_for_workers(2, timeout=120)  # On a busy machine one may be starting again.
+        yield connected
 
 
 class Running:

@@ -3,9 +3,10 @@ import shutil
 import httpx
 import pytest
 
-from hloflow.flows import batching
+from hloflow.flows import batching, validate
 from hloflow.spec.errors import InputError
 from hloflow.storage.bundle import Bundle
+from tests.pipeline import convert_directly
 
 pytestmark = pytest.mark.xdist_group("flows")
 
@@ -67,3 +68,14 @@ def test_job_is_started_again_while_the_server_is_busy(monkeypatch):
         answering(503, 503, 503, 201)
     with pytest.raises(httpx.HTTPStatusError):
         answering(404, 201)
+
+
+@pytest.mark.parametrize("against", [False, True], ids=["stored values", "source"])
+@pytest.mark.slow
+def test_validate_flow_runs_no_stored_machine_code_when_told_not_to(
+    against, cluster, example, tmp_path
+):
+    convert_directly(example, tmp_path / "b")
+    asked = {"bundle": str(tmp_path / "b"), "against": str(example) * against, "scheduler": cluster}
+    (usual,), (careful,) = validate(**asked), validate(**asked, no_executables=True)
+    assert usual.executables_run and not careful.executables_run and careful.status == "passed"

@@ -2,7 +2,7 @@ import os
 import sys
 from importlib import metadata
 
-import distributed
+import psutil
 import pytest
 from prefect import get_client
 
@@ -11,21 +11,15 @@ from hloflow.flows.cluster import MEMORY, scheduler
 from hloflow.spec.errors import DoesNotFitError, InputError
 from hloflow.storage.bundle import Bundle
 from hloflow.tasks.memory import total_bytes
-from tests.stack import tls_settings
+from tests.stack import listening, turns_away_strangers
 
 pytestmark = pytest.mark.xdist_group("flows")
-
-
-@pytest.fixture
-def client(cluster):
-    with distributed.Client(cluster, set_as_default=False) as connected:
-        yield connected
 
 
 def test_worker_with_another_version_is_named_with_both(client, monkeypatch):
     survey.require_our_versions(client)
     monkeypatch.setattr(survey, "installed_version", {"jaxlib": "0.0.1"}.get)
-    said = rf"worker tcp://.* jaxlib {metadata.version('jaxlib')} \(here 0.0.1\)"
+    said = rf"worker tls://.* jaxlib {metadata.version('jaxlib')} \(here 0.0.1\)"
     with pytest.raises(InputError, match=said):
         survey.require_our_versions(client)
 
@@ -112,18 +106,12 @@ def test_cluster_class_starts_a_cluster_for_the_run(start, server, example, tmp_
     )
     flags = [word for argument in arguments for word in ("--cluster-arg", argument)]
     flags += ["--cluster-class", "dask_jobqueue.local.LocalCluster", "--no-validate"]
-    running = start(example, tmp_path / "b", *flags, PREFECT_API_URL=server, JOB_MEMORY="4GiB")
+    running = start(example, tmp_path / "b", *flags, **server, JOB_MEMORY="4GiB")
+    running.until((tmp_path / "b").exists)
+    ports = listening([psutil.Process(running.process.pid), *running.family()])
+    assert len(ports) >= 5 and [port for port in ports if not turns_away_strangers(port)] == []
     assert running.wait() == 0, running.err
     Bundle.open(tmp_path / "b").verify()
-
-
-@pytest.mark.slow
-def test_local_cluster_uses_tls_where_dask_is_told_to_require_it(start, server, example, tmp_path):
-    settings = {**tls_settings(tmp_path), "PREFECT_API_URL": server}
-    flags = ["--workers", 1, "--no-validate", "--target", "none", "-v"]
-    running = start(example, tmp_path / "b", *flags, **settings)
-    assert running.wait() == 0, running.err
-    assert "tls://127.0.0.1" in running.err and "tcp://" not in running.err
 
 
 def test_job_is_not_held_to_the_memory_limit_that_an_earlier_one_left(client):

@@ -1,6 +1,5 @@
 import json
 import re
-import subprocess
 import sys
 
 import distributed
@@ -12,17 +11,15 @@ from hloflow.flows import Options, convert
 from hloflow.spec.errors import DoesNotFitError, InputError, ValidationError
 from hloflow.storage.bundle import Bundle
 from tests.pipeline import tree
+from tests.stack import Stack
 
 pytestmark = pytest.mark.xdist_group("flows")
 
 
 def test_flow_on_dask_makes_the_same_bundle_as_the_plain_steps(
-    cluster, llama, llama_bundle, tmp_path
+    cluster, client, llama, llama_bundle, tmp_path
 ):
-    with (
-        distributed.Client(cluster, set_as_default=False) as dask,
-        distributed.get_task_stream(dask) as ran,
-    ):
+    with distributed.get_task_stream(client) as ran:
         options = Options(seq_len=16, scheduler=cluster)
         summary = convert(str(llama), str(tmp_path / "b"), options)
     where = {task["key"].rpartition("-")[0]: task["worker"] for task in ran.data}
@@ -30,8 +27,8 @@ def test_flow_on_dask_makes_the_same_bundle_as_the_plain_steps(
     assert (summary.validation.status, summary.bytes_streamed) == ("passed", summary.weight_bytes)
     assert summary.seconds.keys() == {"read", "stream", "compile", "reference", "validate"}
     assert tree(tmp_path / "b", "programs", "weights") == tree(llama_bundle, "programs", "weights")
-    with get_client(sync_client=True) as client:
-        assert client.read_flow_runs()
+    with get_client(sync_client=True) as api:
+        assert api.read_flow_runs()
 
 
 def test_failures_on_workers_come_back_as_our_errors_and_leave_nothing(cluster, example, tmp_path):
@@ -71,12 +68,20 @@ def test_command_with_nothing_configured_stays_on_loopback_is_quiet_and_ends_all
     assert (json.loads(again.out)["compiled"], json.loads(again.out)["bytes_streamed"]) == (0, 0)
 
 
+SCRIPT = """
+import sys
+from hloflow.flows import convert, validate
+print(convert(*sys.argv[1:]).stages, validate.with_options(name="again")(sys.argv[2])[0].status)
+"""
+
+
 @pytest.mark.slow
-def test_flow_runs_from_a_plain_script_with_nothing_configured(example, tmp_path):
-    script = "import sys\nfrom hloflow.flows import convert\nprint(convert(*sys.argv[1:]).stages)"
-    (tmp_path / "script.py").write_text(script)
-    printed = subprocess.check_output(
-        [sys.executable, tmp_path / "script.py", example, tmp_path / "b"]
-    )
-    assert printed.split() == [b"3"]
+def test_plain_script_with_nothing_configured_gets_our_server_and_not_prefects(example, tmp_path):
+    (tmp_path / "script.py").write_text(SCRIPT)
+    (tmp_path / "tmp").mkdir()
+    # With no time to start, Prefect's own server fails as it does on a busy machine.
+    busy = {"PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS": "0", "TMPDIR": f"{tmp_path}/tmp"}
+    done = Stack(tmp_path, **busy).run(sys.executable, "script.py", example, "b")
+    assert done.stdout.split() == ["3", "passed"] and "Traceback" not in done.stderr
     Bundle.open(tmp_path / "b").verify()
+    assert not list(tmp_path.glob("prefect/*.db")) and not list(tmp_path.glob("tmp/hloflow*"))

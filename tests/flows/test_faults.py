@@ -63,7 +63,7 @@ def writer_of(running, dest):
 @pytest.mark.parametrize("workers", [1, 2])
 def test_killed_worker_does_not_fail_the_job(workers, job, start, server, tmp_path):
     source, flags, _, calm = job
-    running = start(source, tmp_path / "b", *flags, "--workers", workers, PREFECT_API_URL=server)
+    running = start(source, tmp_path / "b", *flags, "--workers", workers, **server)
     running.until((tmp_path / "b").exists)
     running.until(lambda: writer_of(running, tmp_path / "b")).kill()
     assert running.wait() == 0, running.err
@@ -84,7 +84,7 @@ def test_everything_killed_leaves_no_wrong_bundle_and_the_rerun_does_only_the_re
     step, job, start, server, tmp_path
 ):
     (source, flags, options, calm), dest = job, tmp_path / "b"
-    running = start(source, dest, *flags, PREFECT_API_URL=server)
+    running = start(source, dest, *flags, **server)
     running.until(lambda: MOMENTS[step](running, dest))
     running.kill_everything()
     finished = len(receipts(dest))
@@ -99,18 +99,70 @@ def test_everything_killed_leaves_no_wrong_bundle_and_the_rerun_does_only_the_re
     assert tree(dest).keys() == {"manifest.json", *Bundle.open(dest).manifest.files}
 
 
-@pytest.mark.parametrize("how", ["ctrl-c", "driver killed"])
-def test_no_process_outlives_the_command(how, job, start, tmp_path):
+STOPS = {
+    "ctrl-c": (os.killpg, signal.SIGINT, 130),
+    "terminated": (os.kill, signal.SIGTERM, 143),
+    "group terminated": (os.killpg, signal.SIGTERM, 143),
+    "terminal closed": (os.killpg, signal.SIGHUP, 129),
+    "driver killed": (os.kill, signal.SIGKILL, -9),
+}
+
+
+@pytest.mark.parametrize("how", STOPS)
+def test_no_process_or_temporary_folder_outlives_the_command(how, job, start, tmp_path):
+    (source, flags, _, _), (send, number, code) = job, STOPS[how]
+    (temporary := tmp_path / "tmp").mkdir()
+    running = start(source, tmp_path / "b", *flags, TMPDIR=str(temporary))
+    running.until(lambda: receipts(tmp_path / "b"))
+    send(running.process.pid, number)
+    assert running.wait() == code
+    assert len(running.seen) >= 3 and not running.survivors()
+    assert not (tmp_path / "b" / "manifest.json").exists()
+    assert not list(temporary.glob("hloflow-prefect-*"))
+    if number != signal.SIGKILL:
+        assert "Traceback" not in running.err, running.err
+        assert not list(temporary.glob("hloflow*"))
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_signal_while_the_workers_start_is_quiet_and_leaves_nothing(number, job, start, tmp_path):
+    (temporary := tmp_path / "tmp").mkdir()
+    running = start(job[0], tmp_path / "b", *job[1], TMPDIR=str(temporary))
+    running.until(lambda: [p for p in named(running, "spawn_main") if p.cpu_times().user > 0.1])
+    os.killpg(running.process.pid, number)
+    assert running.wait() == 128 + number and "Traceback" not in running.err, running.err
+    assert not running.survivors() and not list(temporary.glob("hloflow*"))
+
+
+def named(running, word):
+    """The command's living processes that have this word in their command line."""
+    found = []
+    for process in running.family():
+        with contextlib.suppress(psutil.Error):
+            found += [process] * (word in " ".join(process.cmdline()))
+    return found
+
+
+def test_killed_prefect_server_does_not_fail_or_hang_the_job(job, start, tmp_path):
+    source, flags, _, calm = job
+    running = start(source, tmp_path / "b", *flags)
+    running.until(lambda: receipts(tmp_path / "b"))
+    (server,) = named(running, "hloflow.flows.server")
+    server.kill()
+    assert running.wait() == 0 and "Traceback" not in running.err, running.err
+    assert tree(tmp_path / "b", "programs", "weights") == calm and not running.survivors()
+
+
+def test_prefect_server_that_keeps_dying_is_one_clear_error(job, start, tmp_path):
     source, flags, _, _ = job
     running = start(source, tmp_path / "b", *flags)
     running.until(lambda: receipts(tmp_path / "b"))
-    if how == "ctrl-c":
-        os.killpg(running.process.pid, signal.SIGINT)
-        assert running.wait() == 130 and "Traceback" not in running.err, running.err
-    else:
-        running.process.kill()
-    assert len(running.seen) >= 3 and not running.survivors()
-    assert not (tmp_path / "b" / "manifest.json").exists()
+    for _ in range(3):
+        (server,) = running.until(lambda: named(running, "hloflow.flows.server"))
+        server.kill()
+        running.until(lambda: server not in named(running, "hloflow.flows.server"))  # noqa: B023
+    assert running.wait() == 2 and "keeps dying" in running.err, running.err
+    assert "Traceback" not in running.err and not running.survivors()
 
 
 @pytest.fixture
@@ -126,7 +178,7 @@ def small_disk(tmp_path):
 def test_disk_that_fills_up_loses_no_finished_shard(small_disk, job, start, server):
     (source, flags, options, calm), dest = job, small_disk / "b"
     with (small_disk / "other").open("wb") as other:
-        running = start(source, dest, *flags, "--workers", 1, PREFECT_API_URL=server)
+        running = start(source, dest, *flags, "--workers", 1, **server)
         running.until(lambda: receipts(dest))
         os.posix_fallocate(other.fileno(), 0, 64 << 20)
     assert running.wait() == 4 and "the disk is full" in running.err, running.err
@@ -144,7 +196,7 @@ def test_disk_that_fills_up_loses_no_finished_shard(small_disk, job, start, serv
 def test_s3_server_that_goes_away_and_comes_back_loses_nothing(job, s3, start, server):
     source, flags, _, calm = job
     before = s3.received
-    running = start(source, f"{s3.url}/b", *flags, PREFECT_API_URL=server)
+    running = start(source, f"{s3.url}/b", *flags, **server)
     running.until(lambda: s3.received - before > 3 * SHARD_BYTES)
     s3.up = False
     time.sleep(8)
@@ -157,11 +209,9 @@ def test_tensor_larger_than_a_workers_limit_streams(start, server, tmp_path):
     (tmp_path / "m.mlir").write_text(module(1, 16384, 12288))
     save_file({"w0": np.ones((16384, 12288), "float32")}, tmp_path / "w")
     flags = ["--checkpoint", tmp_path / "w", "--memory-limit", "600MB", "--workers", 1, "--json"]
-    refused = start(tmp_path / "m.mlir", tmp_path / "b", *flags, PREFECT_API_URL=server)
+    refused = start(tmp_path / "m.mlir", tmp_path / "b", *flags, **server)
     assert refused.wait() == 4 and "--no-validate" in refused.err
-    running = start(
-        tmp_path / "m.mlir", tmp_path / "b", *flags, "--no-validate", PREFECT_API_URL=server
-    )
+    running = start(tmp_path / "m.mlir", tmp_path / "b", *flags, "--no-validate", **server)
     with PeakMemory(running.process.pid) as memory:
         assert running.wait() == 0, running.err
     assert memory.peak_bytes < json.loads(running.out)["bytes_streamed"] == 768 << 20

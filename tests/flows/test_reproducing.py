@@ -41,7 +41,7 @@ def test_bytes_do_not_depend_on_workers_folders_or_hash_seeds(
             *(source, folder / "out", "--workers", workers, "--shard-size", "8KB", *flags),
             PYTHONHASHSEED=seed,
             HLOFLOW_CACHE_DIR=str(folder / "cache"),
-            PREFECT_API_URL=server,
+            **server,
         )
         running.until((folder / "out").exists)
         family = [process for process in running.family() if process.is_running()]

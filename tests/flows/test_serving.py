@@ -1,15 +1,17 @@
 import os
 import re
 import signal
+from pathlib import Path
+from urllib.parse import urlsplit
 
+import psutil
 import pytest
 from markdown_it import MarkdownIt
 
 from hloflow.flows.serving import deployments
-from hloflow.spec.errors import InputError
 from hloflow.spec.options import Options
 from hloflow.tasks import markdown
-from tests.stack import PATIENCE, Api, Stack, tool
+from tests.stack import PATIENCE, Api, Stack, tool, turns_away_strangers
 
 pytestmark = pytest.mark.xdist_group("flows")
 
@@ -39,13 +41,24 @@ def test_example_file_gives_three_deployments_with_schedules_and_described_field
     ("schedule", "said"),
     [
         ('cron = "0 2 * *"', "schedule 1: cron can't be"),
+        ('cron = "61 2 * *"', "schedule 1: cron can't be"),
+        ('cron = "61 2 * * *"', "schedule 1: cron can't be"),
         ('cron = "0 2 * * *"\ntimezone = "Europe/Berlim"', "Did you mean Europe/Berlin"),
     ],
 )
-def test_bad_schedule_is_refused_before_a_server_starts(schedule, said, tmp_path):
-    (tmp_path / "j.toml").write_text(f'[[job]]\nsource = "a"\ndest = "b"\n[schedule]\n{schedule}')
-    with pytest.raises(InputError, match=said):
-        deployments(str(tmp_path / "j.toml"), None, Options())
+@pytest.mark.parametrize("words", [["batch"], ["serve", "--port", 0]], ids=["batch", "serve"])
+def test_bad_schedule_is_refused_before_anything_starts(words, schedule, said, hloflow, tmp_path):
+    job = '[[job]]\nsource = "a*"\ndest = "b"'
+    (tmp_path / "j.toml").write_text(f"{job}\n[schedule]\n{schedule}")
+    refused = hloflow(*words, tmp_path / "j.toml")
+    assert refused.code == 2 and said in refused.err
+
+
+def test_schedule_passes_no_executables_to_its_validations(example, tmp_path):
+    text = example.with_name("jobs.toml").read_text()
+    (tmp_path / "j.toml").write_text(f"{text}no_executables = true")
+    (weekly,) = deployments(str(tmp_path / "j.toml"), None, Options())[2].schedules
+    assert weekly.parameters["no_executables"] is True
 
 
 def test_names_in_an_artifact_stay_text():
@@ -64,7 +77,14 @@ def test_conversion_started_from_the_form_shows_its_validation_table(command, ex
         serving = stack.start("serve", *command, "serve", "--port", 0, "--workers", 1)
         ui = stack.until(lambda: re.search(r"Serving at (\S+)", stack.log("serve")))[1]
         assert ui.startswith("http://127.0.0.1:")
-        api, elsewhere = Api(f"{ui}/api"), []
+        kept = Path(stack.until(lambda: re.search(r"password in (.+)", stack.log("serve")))[1])
+        password = kept.read_text().strip()
+        assert kept.stat().st_mode & 0o777 == 0o600 and turns_away_strangers(urlsplit(ui).port)
+        family = psutil.Process(serving.pid).children(recursive=True)
+        assert password not in str([stack.log("serve"), *(each.cmdline() for each in family)])
+        api, elsewhere = Api(f"{ui}/api", tuple(password.split(":"))), []
+        for headers in ({"Origin": "http://other.test"}, {"Host": "other.test"}):
+            assert api.http.post("/flows/count", headers=headers).status_code == 403
         # Chromium's own look-ups of its maker's hosts go nowhere.
         offline = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--disable-quic"]
         browser = driver.chromium.launch(executable_path=chromium, args=offline)
@@ -73,6 +93,10 @@ def test_conversion_started_from_the_form_shows_its_validation_table(command, ex
         local = (ui, f"blob:{ui}", "data:")
         page.on("request", lambda r: r.url.startswith(local) or elsewhere.append(r.url))
 
+        page.goto(ui)
+        page.locator("input[type=password]").fill(password)
+        page.get_by_role("button", name="Login").click()
+        page.get_by_role("link", name="Deployments").first.wait_for()
         page.goto(f"{ui}/v2/deployments/deployment/{api.deployment('convert/hloflow')['id']}/run")
         page.get_by_text("Sequence length that a checkpoint is exported for").wait_for()
         page.get_by_label("source").first.fill("mlp.mlir")
@@ -92,3 +116,4 @@ def test_conversion_started_from_the_form_shows_its_validation_table(command, ex
         assert not elsewhere
         serving.send_signal(signal.SIGTERM)
         assert serving.wait(PATIENCE) == 0 and "Traceback" not in stack.log("serve")
+        assert not kept.exists()

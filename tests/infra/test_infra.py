@@ -15,6 +15,7 @@ from tests.stack import Stack, tool
 
 INFRA = Path(__file__).parents[2] / "infra"
 SECRETS = ("POSTGRES_PASSWORD", "PREFECT_PASSWORD", "S3_ACCESS_KEY", "S3_SECRET_KEY")
+REQUIRE_TLS = "DASK_DISTRIBUTED__COMM__REQUIRE_ENCRYPTION"
 slow, with_flows = pytest.mark.slow, pytest.mark.xdist_group("flows")
 
 
@@ -29,6 +30,14 @@ def test_stack_has_no_default_password_and_publishes_only_on_loopback():
             r"kind: (Secret|Ingress)|NodePort|LoadBalancer|host",
             path.read_text().replace("--host", ""),
         )
+
+
+def test_every_dask_process_of_the_stack_requires_tls_and_locks_its_pages():
+    services = yaml.safe_load((INFRA / "compose.yaml").read_text())["services"]
+    for name in ("scheduler", "worker", "serve"):
+        assert services[name]["environment"][REQUIRE_TLS] == "True"
+        assert (name == "serve") != ("hloflow.flows.dashboard" in services[name]["command"])
+    assert [path.name for path in INFRA.rglob("*.yaml") if "tcp://" in path.read_text()] == []
 
 
 @slow
@@ -49,6 +58,17 @@ def test_manifests_pass_kubernetes_own_schemas(tmp_path):
         validator.validate(each, "1.33", strict=True)
     pods = [each["spec"]["template"]["spec"] for each in objects if each["kind"] == "Deployment"]
     assert len(pods) == 4 and all(pod["securityContext"]["runAsNonRoot"] for pod in pods)
+    (settings,) = [each for each in objects if each["kind"] == "ConfigMap"]
+    in_compose = yaml.safe_load((INFRA / "compose.yaml").read_text())["x-tls"]
+    assert settings["data"] == in_compose
+    given = {"configMapRef": {"name": settings["metadata"]["name"]}}
+    with_keys = [
+        each["name"]
+        for pod in pods
+        for each in pod["containers"]
+        if given in each.get("envFrom", []) and each["volumeMounts"][0]["mountPath"] == "/keys"
+    ]
+    assert sorted(with_keys) == ["runner", "scheduler", "worker"]
 
 
 def compose(stack, **given):
@@ -86,7 +106,9 @@ def test_the_stacks_own_commands_convert_a_model_and_so_does_the_work_pool(examp
     with Stack(tmp_path, no_proxy="*") as stack:
         checked = compose(stack, **{name: secrets.token_hex(12) for name in SECRETS})
         assert not checked.returncode, checked.stderr
-        services, objects = json.loads(checked.stdout)["services"], manifests(stack)
+        (tmp_path / "keys").mkdir()
+        services = json.loads(checked.stdout.replace("/keys/", f"{tmp_path}/keys/"))["services"]
+        objects = manifests(stack)
         (tmp_path / "hosts").write_text(f"127.0.0.1 localhost {' '.join(services)}\n")
         named = 'mount --bind "$0" /etc/hosts && exec "$@"'
         host = [*stack.namespace()[1], "unshare", "--mount", "sh", "-c", named, tmp_path / "hosts"]
@@ -101,6 +123,7 @@ def test_the_stacks_own_commands_convert_a_model_and_so_does_the_work_pool(examp
             return not stack.run(*command, check=False, **services[like]["environment"]).returncode
 
         start_postgres(stack, host, services["postgres"]["environment"])
+        stack.run(*words("keys"))
         for name in ("s3", "prefect", "scheduler", "worker"):
             stack.start(name, *words(name), **services[name].get("environment", {}))
         stack.until(lambda: succeeds(*words("bucket"), like="bucket"), pause=2)
@@ -123,6 +146,10 @@ def test_the_stacks_own_commands_convert_a_model_and_so_does_the_work_pool(examp
             in in_store("print(s3.cat('hloflow/bundles/mlp/manifest.json'))").stdout
         )
 
+        for port in (4200, 8786, 8787):
+            probe = f"import tests.stack as s; assert s.turns_away_strangers({port})"
+            stack.run(*host, sys.executable, "-c", probe, PYTHONPATH=str(INFRA.parent))
+
         (runner,) = [o for o in yaml.safe_load_all(objects) if o["metadata"]["name"] == "runner"]
         (container,) = runner["spec"]["template"]["spec"]["containers"]
         stack.start("runner", *host, *container["command"], **client)
@@ -130,3 +157,7 @@ def test_the_stacks_own_commands_convert_a_model_and_so_does_the_work_pool(examp
         shutil.copy(INFRA / "prefect.yaml", tmp_path)
         stack.run(*host, "prefect", "--no-prompt", "deploy", "--all", **client)
         stack.run(*run, "validate/cluster", "--param", "bundle=s3://hloflow/bundles/*", **client)
+        # Deployments that were registered with a plain address reach the same scheduler.
+        plain = ["--param", "scheduler=tcp://scheduler:8786", "--param", "no_executables=true"]
+        bundles = ["--param", "bundle=s3://hloflow/bundles/*"]
+        stack.run(*run, "validate/cluster", *bundles, *plain, **client)

@@ -162,6 +162,7 @@ def test_tokens_tuples_and_skipping_values_cross_every_cut(tmp_path):
     ("name", "layers"),
     [("searchless_chess_9m", 8), pytest.param("pt_bert", 12, marks=pytest.mark.slow)],
 )
+@pytest.mark.slow
 def test_shared_transformer_matches_stock_xla_and_its_layers_share_a_program(
     name, layers, tmp_path
 ):

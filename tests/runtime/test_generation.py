@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from hloflow.ir import mlir
 from hloflow.runtime import generation, load, xla
@@ -23,21 +22,10 @@ from tests.checkpoints import ARCHITECTURES, tiny_checkpoint
 from tests.pipeline import convert_directly, job_for, plan_for
 from tests.tasks.read.pytorch.running import edit_json, plain_model
 from tests.tasks.read.pytorch.test_architectures import OTHERS, ROPES
+from tests.tokenizer import save_tokenizer
 
 LENGTH = 24
 PROMPT = [5, 17, 80, 33, 9, 61, 44]
-TEMPLATE = "{{ bos_token }}{% for m in messages %}{{ m.role[0] }}:{{ m.content }}{% endfor %}>"
-
-
-def save_tokenizer(folder):
-    """A token for each of some bytes, so that `é` takes two."""
-    alphabet = ["<unk>", "<s>", "</s>", *"ĠÃ©", *map(chr, range(33, 123))]
-    core = Tokenizer(models.BPE({c: i for i, c in enumerate(alphabet)}, [], unk_token="<unk>"))
-    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    core.decoder = decoders.ByteLevel()
-    transformers.PreTrainedTokenizerFast(
-        tokenizer_object=core, bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE
-    ).save_pretrained(folder)
 
 
 @pytest.fixture(scope="module")

@@ -60,7 +60,7 @@ def test_executable_for_another_machine_is_replaced_and_says_so(change, copy, mo
         manifest.model_copy(update={"executables": tuple(foreign)}).encode()
     )
     said = []
-    monkeypatch.setattr("hloflow.runtime.runner.logger.warning", lambda *words: said.append(words))
+    monkeypatch.setattr("hloflow.runtime.hosting.logger.warning", lambda *words: said.append(words))
     loaded = load(copy)
     assert loaded(input_ids=IDS)["logits"].shape == (1, 16, 96)
     assert not loaded.executables_loaded and len(said) == 1

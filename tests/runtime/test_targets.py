@@ -55,7 +55,10 @@ def chain(tmp_path_factory):
 @needs_cuda
 @pytest.mark.parametrize(
     ("name", "architecture"),
-    [("a100", "sm_80"), ("h100", "sm_90"), ("h200", "sm_90"), ("b200", "sm_100")],
+    [
+        *(("a100", "sm_80"), ("h100", "sm_90"), ("h200", "sm_90"), ("b200", "sm_100")),
+        *(("a100-40gb", "sm_80"), ("a10g", "sm_86"), ("l4", "sm_89"), ("l40s", "sm_89")),
+    ],
 )
 def test_gpu_executable_holds_code_for_that_architecture(name, architecture):
     raw, _ = xla.compile_ahead(TANH, find_target(f"cuda:{name}"))
@@ -71,7 +74,7 @@ def test_tpu_is_the_one_that_libtpu_describes_and_no_other(name):
         devices = described_devices(target, count)
         assert len(devices) == count
         assert 0 <= devices[0].device_memory_bytes_limit - target.memory_bytes < 2 * MIB
-    assert [t for t in TARGETS.values() if t.tpu and t.matches(devices[0].device_kind)] == [target]
+    assert [t for t in TARGETS.values() if t.tpu and t.matches(devices[0])] == [target]
 
 
 @pytest.mark.parametrize(
@@ -85,7 +88,7 @@ def test_split_layer_has_two_all_reduces_on_an_accelerator(name, llama):
 
 def test_targets_are_listed_with_their_memory(hloflow):
     listed = {target["name"]: target for target in hloflow("targets", "--json").json["targets"]}
-    assert len(listed) == 10 and listed["cpu"]["installed"]
+    assert len(listed) == 14 and listed["cpu"]["installed"]
     assert listed["tpu:v5e"]["memory_bytes"] == pytest.approx(16 * GIB, rel=0.02)
     assert "tpu:7x" in hloflow("targets").out
 
@@ -159,7 +162,7 @@ def test_auto_splits_a_stage_that_no_one_device_holds(chain, tmp_path):
 
 @needs_cuda
 def test_description_that_xla_refuses_is_the_users_error(example, tmp_path):
-    (tmp_path / "g.txtpb").write_text(gpus.H100.target_config + "\nno_such_field: 1")
+    (tmp_path / "g.txtpb").write_text(gpus.H100.target_config.replace(": 132", ': "many"'))
     with pytest.raises(InputError, match="description"):
         convert_directly(example, tmp_path / "b", target=f"cuda:{tmp_path}/g.txtpb")
 
@@ -169,6 +172,7 @@ def test_stages_share_devices_where_the_host_has_too_few(llama_bundle, monkeypat
     update = {"layout": layout, "targets": ("cuda:h100",)}
     manifest = Bundle.open(llama_bundle).manifest.model_copy(update=update)
     present = list("abcde")
+    monkeypatch.setattr(xla, "unlikeness", lambda target, device: 0)
     monkeypatch.setattr(xla, "devices_of", lambda t, n: list(range(n)) if t == CPU else present)
     found = hosting.find_hosting(manifest, None)
     assert found.groups == (("a", "b"), ("a", "b"), ("c", "d"), ("c", "d"))

@@ -42,11 +42,26 @@ def test_byte_order_marks_and_line_ends_change_nothing(encoding, newline):
         (JOB + 'store = "zar"', ["store can't be zar", "'zarr'"]),
         ('[[job]]\nsource = "a"', ["dest is missing"]),
         (JOB.replace('"b"', '"{nam}"'), ["{nam}", "Did you mean {name}?"]),
-        (JOB.replace('"a"', '"runs\\model"'), ["line 2", "single quotes"]),
-        (JOB.replace('"a"', '"runs\\new"'), ["source has a control character", "single quotes"]),
+        (JOB.replace('"a"', '"runs\\model"'), ["line 2", "Write /"]),
+        (JOB.replace('"a"', '"runs\\new"'), ["source has a control character", "Write /"]),
         (JOB + "workers = 1\n" + JOB + "workers = 2", ["job 2", "share one cluster"]),
         (JOB + 'cron = "* * * * *"', ["[[schedule]]"]),
         (JOB + '[schedule]\ncron = "* * * * *"\ntime_zone = "UTC"', ["Did you mean timezone?"]),
+        (JOB.replace('"a"', "'models\\*.mlir'"), ["source has a backslash", "Write /"]),
+        (JOB.replace('"b"', "'out\\{name}'"), ["dest has a backslash"]),
+        (JOB.replace('"a"', '"C:/runs/*"'), ["Windows drive"]),
+        (JOB.replace('"a"', '"%USERPROFILE%/*"'), ["like $HOME"]),
+        (JOB.replace('"a"', '"$UNSET_/*"'), ["source uses $UNSET_, which isn't set"]),
+        (JOB.replace('"b"', '"out/$HF_TOKEN"'), ["named like a secret"]),
+        (JOB.replace('"a"', '"$(pwd)/*"'), ["a shell command"]),
+        (JOB.replace('"a"', '"${A:-b}/*"'), ["a shell expression"]),
+        (JOB.replace('"a"', '"runs/{a,b}/*"'), ["list in braces"]),
+        (JOB.replace('"a"', '"s3:/bucket/*"'), ["one slash"]),
+        (JOB.replace('"a"', '"*.mlir "'), ["a space at its start or end"]),
+        (JOB.replace('"a"', "'\"runs/*\"'"), ["second pair of quotes"]),
+        (JOB.replace('"a"', '"~runs/*"'), ["no such user"]),
+        (JOB + '[schedule]\ncron = "@daily"\nno_executables = true', ["schedule that validates"]),
+        (JOB + '[schedule]\ncron = "@daily"\nno_executables = "no"', ["true or false"]),
         ("", ["has no jobs"]),
         (JOB.encode() + b"# gr\xf6\xdfe", ["line 4", "UTF-8"]),
     ],
@@ -55,6 +70,26 @@ def test_mistake_is_reported_with_its_place_and_the_fix(text, said):
     with pytest.raises(InputError) as refusal:
         parse(text)
     assert all(part in str(refusal.value) for part in ["f.toml", *said]), refusal.value
+
+
+def test_variables_are_filled_in_every_path(monkeypatch):
+    monkeypatch.setenv("ROOT", "/data")
+    parsed = parse(
+        """
+        [[job]]
+        source = "$ROOT/runs/*"
+        dest = "${ROOT}/$$5/{name}"
+        inputs = "$ROOT/{stem}.npz"
+        export = {to = "orbax", dest = "$ROOT/orbax"}
+        [[schedule]]
+        cron = "@daily"
+        validate = "$ROOT/out/*"
+        """
+    )
+    (job,), (schedule,) = parsed.jobs, parsed.schedules
+    assert (job.source, job.dest) == ("/data/runs/*", "/data/$5/{name}")
+    assert (job.options.inputs, job.exports[0].dest) == ("/data/{stem}.npz", "/data/orbax")
+    assert schedule.validate == "/data/out/*"
 
 
 KEYS = st.sampled_from([*Options.model_fields, "source", "dest", "cron", "validate", "job", "x"])

@@ -1,3 +1,4 @@
+import itertools
 import json
 import threading
 
@@ -5,8 +6,9 @@ import numpy as np
 import pytest
 
 from hloflow.runtime import load
-from hloflow.spec.errors import StorageError, TransientStorageError
+from hloflow.spec.errors import IntegrityError, StorageError, TransientStorageError
 from hloflow.storage import files, lease, objects
+from hloflow.storage.bundle import Bundle
 from tests.pipeline import convert_directly, tree
 
 BIG = np.random.default_rng(0).bytes(11 << 20)
@@ -25,6 +27,15 @@ def test_large_file_goes_up_in_parts_and_comes_back_by_range(s3, small_parts):
     before = s3.sent
     assert b"".join(files.read_chunks(f"{s3.url}/big", 7_000_000, 100)) == BIG[7_000_000:][:100]
     assert s3.sent - before < 10_000
+    assert files.read_bytes(f"{s3.url}/big") == BIG
+
+
+def test_parts_are_of_one_size(s3, small_parts):
+    with files.create(f"{s3.url}/big") as writer:
+        for start, stop in itertools.pairwise((0, 100, 6 << 20, 11 << 20)):
+            writer.write(BIG[start:stop])
+    parts = (s3.client.head_object(Bucket=s3.bucket, Key="big", PartNumber=n) for n in (1, 2, 3))
+    assert [part["ContentLength"] for part in parts] == [5 << 20, 5 << 20, 1 << 20]
     assert files.read_bytes(f"{s3.url}/big") == BIG
 
 
@@ -56,7 +67,9 @@ def test_lasting_outage_and_missing_bucket_are_clear_errors(s3, monkeypatch):
 def test_source_dest_and_cache_in_s3_give_the_local_bundle(store, s3, llama, tmp_path, monkeypatch):
     convert_directly(llama, tmp_path / "local", seq_len=16, store=store)
     monkeypatch.setenv("HLOFLOW_CACHE_DIR", f"{s3.url}/cache")
-    s3.client.create_multipart_upload(Bucket=s3.bucket, Key="out/weights/abandoned")
+    s3.client.create_multipart_upload(
+        Bucket=s3.bucket, Key="out/weights/model-00007-of-00009.safetensors"
+    )
     s3.client.put_object(Bucket=s3.bucket, Key="out/.hloflow/owner", Body=b"a killed job")
     summary = convert_directly(s3.upload(llama, "in"), f"{s3.url}/out", seq_len=16, store=store)
     assert summary.validation.status == "passed"
@@ -75,7 +88,14 @@ def test_source_dest_and_cache_in_s3_give_the_local_bundle(store, s3, llama, tmp
 
 def test_overwrite_in_s3_replaces_the_whole_bundle(s3, example):
     convert_directly(example, f"{s3.url}/out", store="zarr")
+    s3.client.create_multipart_upload(Bucket=s3.bucket, Key="out/weights/somebody-elses")
+    early = Bundle.open(f"{s3.url}/out")
     convert_directly(example, f"{s3.url}/out", overwrite=True)
+    assert s3.client.list_multipart_uploads(Bucket=s3.bucket).get("Uploads")
+    with pytest.raises(IntegrityError, match="was replaced"):
+        early.weights["const0"][0:1]
+    weight = Bundle.open(f"{s3.url}/out").weights["const0"]
+    np.testing.assert_array_equal(weight[2:4, 1], weight.read()[2:4, 1])
     remote = s3.contents("out")
     assert remote.keys() == {"manifest.json", *json.loads(remote["manifest.json"])["files"]}
     assert not any("zarr" in path for path in remote)

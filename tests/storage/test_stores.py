@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import safetensors
 import tensorstore
+import xxhash
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -176,3 +177,37 @@ def test_zarr_releases_all_but_its_latest_chunks_and_they_stay_whole(tmp_path, m
     assert released == [f"{tmp_path}/{zarr_store.ROOT}/w/c.{index}" for index in range(6)]
     read = zarr_store.ZarrStore().read(bundle, bundle.manifest.weights["w"], [range(8192)])
     np.testing.assert_array_equal(read, array)
+
+
+ROWS = np.arange(5 * 200_000, dtype="int32").reshape(5, -1)  # Rows and MiB blocks don't line up.
+
+
+def flip_in_last_row(bundle):
+    weight = bundle.manifest.weights["w"]
+    with open(f"{bundle.root}/{weight.path}", "r+b") as file:
+        file.seek(weight.offset + weight.nbytes - 2)
+        file.write(b"\xff")
+
+
+def test_part_of_a_tensor_is_checked_by_reading_it_once(tmp_path):
+    bundle = stored(tmp_path, "safetensors", {"w": ROWS})
+    np.testing.assert_array_equal(bundle.weights["w"][1], ROWS[1])
+    flip_in_last_row(bundle)
+    for handle, key in ((Bundle(bundle.root, bundle.manifest), 0), (bundle, 4), (bundle, (..., 0))):
+        with pytest.raises(IntegrityError, match="w has changed"):
+            handle.weights["w"][key]
+    np.testing.assert_array_equal(bundle.weights["w"][1:3], ROWS[1:3])  # It isn't read again.
+
+
+def test_part_of_a_large_tensor_is_checked_by_its_blocks_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr("hloflow.storage.blocks.WORTH_RECORDING_BYTES", 1 << 20)
+    bundle = stored(tmp_path, "safetensors", {"w": ROWS})
+    data = ROWS.tobytes()
+    each = (xxhash.xxh3_64_hexdigest(data[at:][: 1 << 20]) for at in range(0, len(data), 1 << 20))
+    assert bundle.manifest.weights["w"].blocks == "".join(each)
+    np.testing.assert_array_equal(bundle.weights["w"][4], ROWS[4])
+    flip_in_last_row(bundle)
+    fresh = Bundle(bundle.root, bundle.manifest).weights["w"]
+    np.testing.assert_array_equal(fresh[1:3], ROWS[1:3])
+    with pytest.raises(IntegrityError, match="w has changed"):
+        fresh[4]

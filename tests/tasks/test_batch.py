@@ -73,6 +73,21 @@ def test_hub_name_is_not_taken_for_a_path_unless_its_folder_is_beside_the_file(t
     assert entries(tmp_path, "org/model", "out")[0].source == f"{tmp_path}/org/model"
 
 
+def test_home_variable_leads_to_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "me"))
+    (tmp_path / "me/runs/a").mkdir(parents=True)
+    (entry,) = entries(tmp_path, "$HOME/runs/*", "${HOME}/out/{name}")
+    assert (entry.source, entry.dest) == (f"{tmp_path}/me/runs/a", f"{tmp_path}/me/out/a")
+
+
+def test_glob_names_its_absent_folder_and_does_not_wait_for_one_it_cannot_list(tmp_path):
+    absent = settle(*entries(tmp_path, "runs/*", "out/{name}"))
+    assert absent.status == "waiting" and f"no folder {tmp_path}/runs" in absent.detail
+    (tmp_path / "runs").write_text("a file")
+    refused = settle(*entries(tmp_path, "runs/*", "out/{name}"))
+    assert refused.status == "failed" and "Not a directory" in refused.detail
+
+
 UNFINISHED = {
     "shard absent": lambda folder: (folder / SHARDS[1]).unlink(),
     "shard empty": lambda folder: os.truncate(folder / SHARDS[1], 0),
@@ -94,6 +109,36 @@ def test_old_but_unfinished_checkpoint_waits_and_a_new_whole_one_does_not(how, t
     for path in folder.iterdir():
         os.utime(path, (0, 0))
     assert unfinished(str(folder))
+
+
+def test_byte_order_marks_neither_hold_a_checkpoint_back_nor_hide_its_index(tmp_path):
+    folder = checkpoint(tmp_path / "checkpoint")
+    for path in (folder / "config.json", folder / INDEX):
+        path.write_text(path.read_text(), "utf-8-sig")
+    assert unfinished(str(folder)) is None
+    (folder / SHARDS[1]).unlink()
+    assert SHARDS[1] in unfinished(str(folder))
+
+
+@pytest.mark.parametrize("inner", ["", "0_Transformer"])
+def test_sentence_transformers_folder_waits_for_each_of_its_modules(inner, tmp_path):
+    folder = tmp_path / "model"
+    checkpoint(folder / inner)
+    paths = {"Transformer": inner, "Pooling": "1_Pooling", "Normalize": "2_Normalize"}
+    listed = [{"type": f"sentence_transformers.models.{k}", "path": p} for k, p in paths.items()]
+    (folder / "modules.json").write_text(json.dumps(listed), "utf-8-sig")
+    assert "1_Pooling" in unfinished(str(folder))
+    (folder / "1_Pooling").mkdir()
+    (folder / "1_Pooling/config.json").write_text("{}")
+    assert unfinished(str(folder)) is None
+    (folder / inner / SHARDS[1]).unlink()
+    assert SHARDS[1] in unfinished(str(folder))
+
+
+def test_weights_in_a_format_that_is_never_read_are_not_waited_for(tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+    (tmp_path / "flax_model.msgpack").write_text("weights")
+    assert unfinished(str(tmp_path)) is None
 
 
 def test_pytorch_file_waits_for_its_directory_and_junk_does_not_wait(tmp_path):

@@ -30,6 +30,7 @@ ACCELERATORS = pytest.mark.parametrize("target", [installed("tpu:v5e"), installe
 def test_accelerator_is_added_to_a_bundle_once_a_program_and_labelled_not_run(
     target, llama_bundle, tmp_path, empty_cache
 ):
+    assert convert_directly(llama_bundle, tmp_path / "cpu", no_validate=True).compiled == 6
     summary = convert_directly(llama_bundle, tmp_path / "b", target=target)
     assert (summary.stages, summary.compiled) == (5, 6)
     assert summary.validation.targets == {"cpu": "run and passed", target: "compiled, not run"}

@@ -6,7 +6,13 @@ from dataclasses import replace
 
 import pytest
 
-from hloflow.spec.errors import DoesNotFitError, InputError, StorageError, ValidationError
+from hloflow.spec.errors import (
+    DoesNotFitError,
+    InputError,
+    IntegrityError,
+    StorageError,
+    ValidationError,
+)
 from hloflow.storage import files
 from hloflow.storage.bundle import Bundle
 from hloflow.storage.tensors import InlineTensor
@@ -142,7 +148,8 @@ def test_replacement_cut_short_is_finished_by_the_next_run(moves, source, tmp_pa
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(files, "move", dying)
         convert_directly(source, tmp_path / "b", overwrite=True)
-    assert not (tmp_path / "b" / "manifest.json").exists()
+    with pytest.raises(IntegrityError, match="is being replaced"):
+        Bundle.open(tmp_path / "b").verify()
     summary = convert_directly(source, tmp_path / "b", overwrite=True)
     assert (summary.store, summary.bytes_streamed) == ("safetensors", 0)
     Bundle.open(tmp_path / "b").verify()

@@ -2,11 +2,7 @@
 
 from __future__ import annotations
 
-import io
-import json
-import pickle
-import zipfile
-from typing import IO, Any
+from typing import Any
 
 from hloflow.spec.errors import HloflowError, InputError, missing_extra
 from hloflow.spec.options import Options
@@ -22,11 +18,13 @@ def load(url: str, options: Options) -> tuple[Any, Any]:
         import torch
     except ModuleNotFoundError:
         raise missing_extra("torch", "Reading a .pt2 file") from None
+    from hloflow.tasks.read.python.archive_screen import refuse_code
+
     refuse_lfs_pointer(url, files.read_bytes(url, 0, 32))
     try:
         with files.open_read(url) as stream:
             if not options.trust_remote_code:
-                _refuse_pickles(stream, url)
+                refuse_code(stream, url)
             stream.seek(0)
             program = torch.export.load(stream)
         # The guards are Python text from the file; its shapes are checked without them.
@@ -44,25 +42,3 @@ def load(url: str, options: Options) -> tuple[Any, Any]:
     if len(names) < len(args) or kwargs.keys() & names:
         names = [f"arg{index}" for index in range(len(args))]
     return module, Arguments({**dict(zip(names, args, strict=True)), **kwargs}, len(args))
-
-
-def _refuse_pickles(stream: IO[bytes], url: str) -> None:
-    """PyTorch would unpickle whatever isn't a plain tensor, with no limit on what that runs."""
-    import torch
-
-    with zipfile.ZipFile(stream) as archive:
-        for name in archive.namelist():
-            try:
-                if name.endswith("_config.json"):
-                    entries = json.loads(archive.read(name)).get("config", {}).values()
-                    if any(e["use_pickle"] or "_obj" in e["path_name"] for e in entries):
-                        raise pickle.UnpicklingError
-                elif name.endswith(".pt") and (content := archive.read(name)):
-                    torch.load(io.BytesIO(content), weights_only=True)
-                elif "/aotinductor/" in name:
-                    raise pickle.UnpicklingError
-            except pickle.UnpicklingError:
-                raise InputError(
-                    f"{url} holds more than tensors: loading {name} from it could run any code",
-                    "If you trust it, pass --trust-remote-code.",
-                ) from None

@@ -4,24 +4,34 @@ from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
-import numpy as np
 
 from hloflow.spec import dtypes
 from hloflow.spec.errors import InputError
 from hloflow.storage.checkpoints import open_checkpoint
 from hloflow.storage.tensors import LazyTensor
+from hloflow.tasks.read.python.flax_state import Apply, NnxModel, linen_apply
 from hloflow.tasks.read.python.made import Made, named_results, path_name
-
-Apply = Callable[..., Any]
-"""Takes the parameters' tree, and then the model's own arguments."""
 
 
 def _is_array(value: object) -> bool:
     return hasattr(value, "shape") and hasattr(value, "dtype")
+
+
+def _is_key(value: Any) -> bool:
+    return bool(jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key))
+
+
+def _plain(value: Any) -> Any:
+    """A random key as the integers that it is made of. Any other array as it is."""
+    if not _is_key(value):
+        return value
+    if isinstance(value, jax.ShapeDtypeStruct):
+        return jax.eval_shape(jax.random.key_data, value)
+    return jax.random.key_data(value)
 
 
 class _Tree:
@@ -32,10 +42,14 @@ class _Tree:
         # Flax NNX ends each variable's path so.
         names = [path_name(path).removesuffix(".value") or "params" for path, _ in leaves]
         self._leaves = dict(zip(names, (leaf for _, leaf in leaves), strict=True))
-        self.arrays = {name: leaf for name, leaf in self._leaves.items() if _is_array(leaf)}
+        arrays = {name: leaf for name, leaf in self._leaves.items() if _is_array(leaf)}
+        self.arrays = {name: _plain(leaf) for name, leaf in arrays.items()}
+        self._key_types = {name: leaf.dtype for name, leaf in arrays.items() if _is_key(leaf)}
 
     def holding(self, arrays: Mapping[str, Any]) -> Any:
-        leaves = [arrays.get(name, leaf) for name, leaf in self._leaves.items()]
+        keys = {n: jax.random.wrap_key_data(arrays[n], dtype=t) for n, t in self._key_types.items()}
+        given = {**arrays, **keys}
+        leaves = [given.get(name, leaf) for name, leaf in self._leaves.items()]
         return jax.tree.unflatten(self._structure, leaves)
 
 
@@ -52,14 +66,18 @@ class JaxModel:
         self._inputs = _Tree(self._arguments.values)
         self.examples = self._inputs.arrays
         self._apply: Apply = model if takes_parameters else lambda _, *a, **k: model(*a, **k)
-        if is_nnx:
-            self._apply, own = _split(model)
-            parameters = own if parameters is None else parameters
+        self._nnx = NnxModel(model) if is_nnx else None
+        self.takes_whole_checkpoint = False
+        """Whether its parameters are simply all that the checkpoint holds."""
+        if self._nnx:
+            self._apply = self._nnx.apply
+            parameters = self._nnx.state if parameters is None else parameters
         elif is_linen:
-            self._apply = model.apply
+            self._apply = linen_apply(model)
             parameters = self._variables(model) if parameters is None else parameters
         elif parameters is None and made.checkpoint:
             parameters = self._tree_of(open_checkpoint(made.checkpoint))
+            self.takes_whole_checkpoint = True
         self._parameters = _Tree(parameters)
         self.parameters = self._parameters.arrays
 
@@ -70,7 +88,19 @@ class JaxModel:
             raise InputError(
                 f"the {self.kind} returns no array", "Return one, or a tuple or dict of them."
             )
-        return named_results(found)
+        return {name: _plain(value) for name, value in named_results(found).items()}
+
+    def refuse_state(self, parameters: Mapping[str, Any], inputs: Mapping[str, Any]) -> None:
+        """An NNX module may change its own variables and keys, which tracing it would hide."""
+
+        def call(model: Any, given: Mapping[str, Any]) -> list[Any]:
+            result = self._arguments.apply(model, self._inputs.holding(given))
+            return [leaf for leaf in jax.tree.leaves(result) if _is_array(leaf)]
+
+        if self._nnx:
+            self._nnx.refuse_state(
+                jax.eval_shape(self._parameters.holding, parameters), inputs, call
+            )
 
     def _run(self, apply: Apply, first: Any, inputs: Mapping[str, Any]) -> Any:
         values = self._inputs.holding(inputs)
@@ -109,20 +139,3 @@ def _nested(flat: Mapping[str, Any], *, lists: bool) -> Any:
     tree = {head: _nested(group, lists=lists) for head, group in groups.items()}
     places = [str(index) for index in range(len(tree))]
     return [tree[place] for place in places] if lists and tree.keys() == set(places) else tree
-
-
-def _split(model: Any) -> tuple[Apply, Any]:
-    """An NNX model for inference. It draws no random numbers then, so any keys will do."""
-    nnx = sys.modules["flax.nnx"]
-    model.eval()
-    graph, random, state = nnx.split(model, nnx.RngState, ...)
-
-    def blank(leaf: Any) -> Any:
-        if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
-            return jax.numpy.broadcast_to(jax.random.key(0), leaf.shape)
-        return np.zeros(leaf.shape, leaf.dtype)
-
-    def apply(state: Any, *args: Any, **kwargs: Any) -> Any:
-        return nnx.merge(graph, jax.tree.map(blank, random), state)(*args, **kwargs)
-
-    return apply, state

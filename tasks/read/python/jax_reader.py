@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
-from jax._src import config as jax_config
 
-from hloflow.ir import labels, mlir
-from hloflow.spec import dtypes
+from hloflow.ir import jax_internals, labels, mlir
+from hloflow.spec import digests, dtypes
 from hloflow.spec.errors import InputError, did_you_mean, some
 from hloflow.spec.generation import FORWARD
 from hloflow.spec.signature import TensorSpec
 from hloflow.storage.checkpoints import open_checkpoint
 from hloflow.tasks import factory
+from hloflow.tasks.read.leftovers import account_for
 from hloflow.tasks.read.model import Model, Request
+from hloflow.tasks.read.python.flax_state import inputs_read
 from hloflow.tasks.read.python.jax_model import JaxModel
 from hloflow.tasks.read.python.jax_reference import JaxReference
 from hloflow.tasks.read.python.made import Made, Origin, check_shapes
 from hloflow.tasks.read.python.snapshot import keep, keep_arrays
+from hloflow.tasks.read.python.state import changes_state, is_unrepeatable
 from hloflow.tasks.read.stablehlo import reader as stablehlo
 from hloflow.tasks.read.stablehlo.binding import bind
 from hloflow.tasks.read.stablehlo.reference import ModuleReference
@@ -46,21 +49,22 @@ def read_function(origin: Origin, made: Made, request: Request) -> Model:
         raise InputError(
             f"{clashing[0]} names both an input and a weight of {origin.name}", "Rename the input."
         )
-    outputs: list[str] = []
-
-    def main(*values: Any) -> tuple[Any, ...]:
-        given = dict(zip(inputs, values[len(parameters) :], strict=True))
-        results = model(dict(zip(parameters, values, strict=False)), given)
-        outputs[:] = results
-        return tuple(results.values())
-
-    # Tracebacks in locations would put this machine's paths into every digest.
-    with factory.explained(f"tracing {origin.name}"), jax_config.traceback_in_locations_limit(0):
-        traced = jax.jit(main, keep_unused=True).trace(*parameters.values(), *inputs.values())
-        module = traced.lower(lowering_platforms=("cpu",)).compiler_ir()
-    with module.context:
-        labels.label(module, [*(keys[name] for name in parameters), *inputs], outputs)
-        path = keep([mlir.to_bytecode(module)], ".mlirbc", request.cache)
+    with factory.explained(f"tracing {origin.name}"):
+        model.refuse_state(parameters, inputs)
+        first = digests.digest(_lowered(model, parameters, inputs, keys, origin.name)[0])
+        module, used = _lowered(model, parameters, inputs, keys, origin.name)
+    # A trace freezes whatever Python itself draws or counts, so only a second one shows it.
+    if digests.digest(module) != first:
+        raise is_unrepeatable(origin.name)
+    notes = account_for(
+        [keys[name] for name in parameters if model.takes_whole_checkpoint and name not in used],
+        options.leave_out,
+        checkpoint or origin.name,
+        user="the function",
+        advice="Pass the checkpoint of this very model.",
+    )
+    path = keep([module], ".mlirbc", request.cache)
+    del module
 
     shapes: list[str] = []  # The trace has fixed them.
     plain = {"entry": None, "input_shape": shapes, "checkpoint": checkpoint, "mapping": None}
@@ -69,7 +73,35 @@ def read_function(origin: Origin, made: Made, request: Request) -> Model:
     [function] = read.functions.values()
     shipped = {key: read.weights[key].dtype for key in keys.values()}
     reference = JaxReference(origin, jax.__version__, read.reference, keys, shipped)
-    return replace(read, kind=model.kind, functions={FORWARD: function}, reference=reference)
+    named = replace(read, kind=model.kind, functions={FORWARD: function})
+    return replace(named, reference=reference, notes=(*read.notes, *notes))
+
+
+def _lowered(
+    model: JaxModel,
+    parameters: Mapping[str, Any],
+    inputs: Mapping[str, Any],
+    keys: Mapping[str, str],
+    name: str,
+) -> tuple[bytes, set[str]]:
+    """The model as bytecode, and the parameters that its outputs depend on."""
+    outputs: list[str] = []
+
+    def main(*values: Any) -> tuple[Any, ...]:
+        given = dict(zip(inputs, values[len(parameters) :], strict=True))
+        results = model(dict(zip(parameters, values, strict=False)), given)
+        outputs[:] = results
+        return tuple(results.values())
+
+    with jax_internals.self_contained():
+        traced = jax.jit(main, keep_unused=True).trace(*parameters.values(), *inputs.values())
+        if any(isinstance(held, jax.Ref) for held in traced.jaxpr.consts):
+            raise changes_state(name, ["a jax.Ref that it closes over"])
+        module = traced.lower(lowering_platforms=("cpu",)).compiler_ir()
+    read = zip(parameters, inputs_read(traced.jaxpr), strict=False)
+    with module.context:
+        labels.label(module, [*(keys[each] for each in parameters), *inputs], outputs)
+        return mlir.to_bytecode(module), {each for each, is_read in read if is_read}
 
 
 def _bound(
@@ -77,6 +109,11 @@ def _bound(
 ) -> tuple[str | None, dict[str, str]]:
     """The checkpoint, and its key for each parameter."""
     if not model.parameters:
+        if made.checkpoint:
+            raise InputError(
+                f"{origin.name} has no parameters to take from {made.checkpoint}",
+                "Leave the checkpoint out, or return the tree of parameters that it holds.",
+            )
         return None, {}
     if not made.checkpoint:
         if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in model.parameters.values()):
@@ -92,7 +129,7 @@ def _bound(
         TensorSpec(name=name, dtype=leaf.dtype.name, shape=leaf.shape)
         for name, leaf in model.parameters.items()
     ]
-    keys = bind(specs, (), made.checkpoint, replace(request, weightless=True)).keys
+    keys = bind(specs, made.checkpoint, replace(request, weightless=True)).keys
     if missing := [name for name in model.parameters if name not in keys]:
         spare = open_checkpoint(made.checkpoint).keys() - keys.values()
         raise InputError(

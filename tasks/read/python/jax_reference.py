@@ -9,7 +9,8 @@ import numpy as np
 
 from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Arrays
-from hloflow.storage.checkpoints import open_checkpoint, read_with_stock_library
+from hloflow.storage import stock_readers
+from hloflow.storage.checkpoints import open_checkpoint
 from hloflow.tasks import factory
 from hloflow.tasks.read.model import Query, Reference
 from hloflow.tasks.read.python.made import Made, Origin
@@ -73,8 +74,7 @@ class JaxReference(Reference):
         """Each parameter in its saved type, after any rounding for `--dtype`."""
         stored, restored = open_checkpoint(made.checkpoint) if made.checkpoint else {}, {}
         for name, key in self.keys.items():
-            array = read_with_stock_library(stored[key], key) if stored else np.asarray(own[name])
-            array = stored[key].read() if array is None else array
+            array = stock_readers.read(stored[key], key) if stored else np.asarray(own[name])
             rounded = array.astype(dtypes.named(self.shipped[key]).numpy, copy=False)
             restored[name] = rounded.astype(array.dtype, copy=False)
         return restored

@@ -6,22 +6,27 @@ from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, suppress
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from hloflow.spec.dtypes import Arrays
+from hloflow.spec import dtypes
+from hloflow.spec.dtypes import Array, Arrays
 from hloflow.spec.errors import InputError
-from hloflow.storage import files
+from hloflow.storage import files, stock_readers
 from hloflow.storage.checkpoint_torch import read_torch_file
-from hloflow.storage.checkpoints import open_checkpoint, read_with_stock_library
+from hloflow.storage.checkpoints import open_checkpoint
 from hloflow.storage.tensors import LazyTensor
 from hloflow.tasks.read.model import Query
 from hloflow.tasks.read.python.made import Made, named_results, path_name
+from hloflow.tasks.read.python.state import changes_state, is_unrepeatable
+from hloflow.tasks.read.python.torch_state import snapshot
 from hloflow.tasks.read.pytorch.arrays import HALVES, Tensor, to_numpy, to_torch
 from hloflow.tasks.read.pytorch.layers import Module, tapped
 
 _PICKLES = (".pt", ".pth", ".bin", ".ckpt")
+_ORDER_NOISE = 1e-5
 
 
 class TorchModel:
@@ -39,8 +44,13 @@ class TorchModel:
         }
 
     def call(self, module: Module, given: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Examples that aren't tensors, such as flags, stay as they are."""
-        leaves = [given.get(name, leaf) for name, leaf in self._leaves.items()]
+        """Examples that aren't tensors, such as flags, stay as they are.
+
+        An input that the module changes in place is returned too, as the caller may rely on that.
+        """
+        copies = {name: value.clone() for name, value in given.items()}
+        versions = {name: value._version for name, value in copies.items()}
+        leaves = [copies.get(name, leaf) for name, leaf in self._leaves.items()]
         result = self._arguments.apply(module, pytree.tree_unflatten(leaves, self._structure))
         found = [(p, v) for p, v in pytree.tree_flatten_with_path(result)[0] if torch.is_tensor(v)]
         if not found:
@@ -48,7 +58,9 @@ class TorchModel:
                 f"{type(self.module).__name__} returns no tensor",
                 "Return a tensor, or a tuple or dict of them.",
             )
-        return named_results(found)
+        edited = {name: value for name, value in copies.items() if value._version != versions[name]}
+        outputs = named_results(found)
+        return outputs | {f"{name}.updated": value for name, value in edited.items()}
 
     def stored(self) -> dict[str, LazyTensor]:
         """The checkpoint's tensors, if there is one."""
@@ -65,8 +77,7 @@ class TorchModel:
         else:
             for key, tensor in self.stored().items():
                 if key in keys:
-                    array = read_with_stock_library(tensor, key)
-                    found[key] = to_torch(tensor.read() if array is None else array)
+                    found[key] = to_torch(stock_readers.read(tensor, key))
         return {key: found[key].detach().to(getattr(torch, shipped[key])) for key in keys}
 
     def answer(self, query: Query, weights: Mapping[str, Tensor], layers: Sequence[str]) -> Arrays:
@@ -91,10 +102,40 @@ class TorchModel:
         widening = _InF32() if query.wide else nullcontext()
         with torch.no_grad(), tapped(self.module, layers, tap), widening:
             outputs = self.call(module, given)
-        return {name: to_numpy(value) for name, value in (seen | outputs).items()}
+        return {name: to_numpy(value).copy() for name, value in (seen | outputs).items()}
+
+    def answers(
+        self,
+        queries: Sequence[Query],
+        weights: Mapping[str, Tensor],
+        layers: Sequence[str],
+        name: str,
+    ) -> list[Arrays]:
+        """The first is asked again at the end, for state and randomness that no trace shows."""
+        before = snapshot(self.module)
+        found = [self.answer(query, weights, layers) for query in queries]
+        last = snapshot(self.module)
+        again = self.answer(queries[0], weights, layers) if queries else {}
+        # A count may steer a much later call, and tracing has frozen it.
+        if counts := {n for n in last.changed() if isinstance(last.value(n), int | float)}:
+            raise changes_state(name, counts)
+        if not all(_repeats(found[0][key], array) for key, array in again.items()):
+            changed = before.changed()
+            raise changes_state(name, changed) if changed else is_unrepeatable(name)
+        return found
 
     def example_arrays(self) -> Arrays:
         return {name: to_numpy(e.cpu()) for name, e in self.examples.items() if not e.is_meta}
+
+
+def _repeats(first: Array, second: Array) -> bool:
+    """Threads may add in another order each time, which moves the last digits."""
+    if first.tobytes() == second.tobytes():
+        return True
+    if first.shape != second.shape or not dtypes.named(first.dtype.name).inexact:
+        return False
+    a, b = (np.nan_to_num(dtypes.widened(each), posinf=0, neginf=0) for each in (first, second))
+    return bool(np.abs(a - b).max() <= _ORDER_NOISE * np.abs(a).max())
 
 
 class _InF32(TorchDispatchMode):  # type: ignore[misc]

@@ -4,26 +4,31 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import torch
 
 from hloflow.ir import mlir, ranges
 from hloflow.spec import dtypes
-from hloflow.spec.errors import InputError, did_you_mean, some
+from hloflow.spec.errors import InputError, did_you_mean
 from hloflow.spec.generation import FORWARD
 from hloflow.spec.signature import TensorSpec
 from hloflow.storage.checkpoints import open_checkpoint
 from hloflow.storage.tensors import AbsentTensor, LazyTensor, cast
 from hloflow.tasks import factory
+from hloflow.tasks.read.leftovers import account_for
 from hloflow.tasks.read.model import Function, Model, Request
+from hloflow.tasks.read.python import torch_indices, torch_state
 from hloflow.tasks.read.python.made import Made, Origin, check_shapes
 from hloflow.tasks.read.python.snapshot import keep_arrays
+from hloflow.tasks.read.python.state import changes_state
 from hloflow.tasks.read.python.torch_model import TorchModel
 from hloflow.tasks.read.python.torch_reference import TorchReference
-from hloflow.tasks.read.pytorch.arrays import dtype_name, to_numpy
-from hloflow.tasks.read.pytorch.exporter import Binding, lower, spec_of, trace
+from hloflow.tasks.read.pytorch.arrays import Tensor, dtype_name, to_numpy
+from hloflow.tasks.read.pytorch.exporter import Binding, Traced, lower, spec_of, trace
+from hloflow.tasks.read.pytorch.layers import Module
+from hloflow.tasks.read.screening import screened
 
 
 def read_module(origin: Origin, made: Made, request: Request) -> Model:
@@ -72,7 +77,17 @@ def read_module(origin: Origin, made: Made, request: Request) -> Model:
             )
         return bindings
 
-    function = lower(trace(model.module, inputs, model.call), bind)
+    traced = _traced(model, inputs, origin.name)
+    enforced = torch_indices.limits(traced)
+    torch_indices.guard(traced, enforced)
+    function = lower(traced, bind)
+    notes = account_for(
+        [*(stored.keys() - keys.keys()), *(() if request.weightless else _untied(keys, stored))],
+        options.leave_out,
+        made.checkpoint or origin.name,
+        user="the module",
+        advice="Pass the checkpoint of this very model, or build the model that it was saved from.",
+    )
     if not request.weightless and (own := [key for key in found if key not in stored]):
         arrays = {key: to_numpy(model.state[key].cpu()) for key in own}
         found |= open_checkpoint(keep_arrays(arrays, request.cache))
@@ -90,15 +105,33 @@ def read_module(origin: Origin, made: Made, request: Request) -> Model:
         # The module's own, a checkpoint's or rounded copy, and that in f32.
         memory=2 * sum(tensor.nbytes for tensor in found.values()) + 4 * elements,
     )
-    unused = sorted(stored.keys() - keys.keys())
     return Model(
         kind="PyTorch module" if factory.is_python(origin.source) else "torch.export archive",
-        functions={FORWARD: _with_limits(function, model)},
-        weights=weights,
+        functions={FORWARD: _with_limits(function, model, enforced)},
+        weights={
+            k: t if k in computed else screened(t, k, only_nan=True) for k, t in weights.items()
+        },
         reference=reference,
         buffers=frozenset(computed),
-        notes=(f"The checkpoint's {some(unused)} went unused.",) if unused else (),
+        notes=tuple(notes),
     )
+
+
+def _traced(model: TorchModel, inputs: Sequence[TensorSpec], name: str) -> Traced:
+    changed: set[str] = set()
+
+    def call(module: Module, given: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        with torch_state.watching(module, changed):
+            return model.call(module, given)
+
+    try:
+        traced = trace(model.module, inputs, call)
+    except InputError:
+        if changed:  # The call itself went well, so PyTorch objects to what it left behind.
+            raise changes_state(name, changed) from None
+        raise
+    torch_state.refuse_state(traced, changed, name)
+    return traced
 
 
 def _keys(model: TorchModel, stored: Mapping[str, LazyTensor]) -> dict[str, str]:
@@ -113,7 +146,13 @@ def _keys(model: TorchModel, stored: Mapping[str, LazyTensor]) -> dict[str, str]
     }
 
 
-def _with_limits(function: Function, model: TorchModel) -> Function:
+def _untied(keys: Mapping[str, str], stored: Mapping[str, LazyTensor]) -> list[str]:
+    """Tensors that the module ties to another, and that the checkpoint trained apart from it."""
+    twins = ((slot, key) for slot, key in keys.items() if slot != key and slot in stored)
+    return [slot for slot, key in twins if stored[slot].checksum() != stored[key].checksum()]
+
+
+def _with_limits(function: Function, model: TorchModel, enforced: Mapping[str, int]) -> Function:
     """Generated integers stay within the table that they index, or else within the examples."""
     examples, inputs = model.example_arrays(), list(function.inputs)
     whole = [p for p, spec in enumerate(inputs) if dtypes.named(spec.dtype).kind in ("int", "uint")]
@@ -121,8 +160,10 @@ def _with_limits(function: Function, model: TorchModel) -> Function:
         module = mlir.parse(function.module)
         arguments = mlir.body(mlir.functions(module)[mlir.ENTRY]).arguments
         for position in whole:
-            example = examples.get(inputs[position].name)
+            name = inputs[position].name
+            example = examples.get(name)
             seen = None if example is None else int(example.max(initial=0)) + 1
-            limit = ranges.index_limit(arguments[position]) or seen
-            inputs[position] = inputs[position].model_copy(update={"limit": limit})
+            limit = enforced.get(name) or ranges.index_limit(arguments[position]) or seen
+            update = {"limit": limit, "strict": name in enforced}
+            inputs[position] = inputs[position].model_copy(update=update)
     return replace(function, inputs=tuple(inputs))

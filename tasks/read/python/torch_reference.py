@@ -47,7 +47,7 @@ class TorchReference(Reference):
             stored = model.weights(list(self.shipped), self.shipped)
             weights = {slot: stored[key] for slot, key in self.keys.items()}
             with factory.explained(f"running {self.origin.name} on the validation inputs"):
-                return [model.answer(query, weights, self.layers) for query in queries]
+                return model.answers(queries, weights, self.layers, self.origin.name)
 
     def checksums(self) -> dict[str, str]:
         from hloflow.tasks.read.python.torch_model import TorchModel

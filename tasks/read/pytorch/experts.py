@@ -42,7 +42,7 @@ def _dense(experts: Module, tokens: Tensor, top_k_index: Tensor, top_k_weights: 
         hidden = experts.act_fn(_project(experts, "up_proj", tokens))
     outputs = _project(experts, "down_proj", hidden)
     ids = torch.arange(len(outputs))
-    if experts.has_post_expert_norm:
+    if getattr(experts, "has_post_expert_norm", False):  # transformers 5.17 has no such models.
         owners = ids.repeat_interleave(len(tokens))
         outputs = experts._apply_post_expert_norm(outputs.flatten(0, 1), owners).view_as(outputs)
     chosen = top_k_index == ids[:, None, None]
@@ -55,4 +55,4 @@ ALL_EXPERTS_FUNCTIONS.register(DENSE, _dense)
 
 
 def has_experts(model: Module) -> bool:
-    return any(hasattr(module, "has_post_expert_norm") for module in model.modules())
+    return any(hasattr(m, "has_gate") and hasattr(m, "is_transposed") for m in model.modules())

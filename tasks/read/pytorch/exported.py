@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
+from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 from pydantic import ConfigDict
 
@@ -14,6 +16,19 @@ from hloflow.spec.errors import missing_extra
 from hloflow.spec.options import Options
 from hloflow.spec.signature import Record, TensorSpec
 from hloflow.spec.wiring import Layer, Length, Operand
+from hloflow.tasks.read.pytorch.lora import Outline
+from hloflow.tasks.read.pytorch.sentence_modules import Pipeline
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """All that an export is made from, beside the options."""
+
+    config: Mapping[str, Any]
+    checkpoint: Mapping[str, TensorSpec] | None
+    """None for the one that the config describes."""
+    adapter: Outline | None
+    pipeline: Pipeline | None
 
 
 class Buffer(Record):
@@ -41,7 +56,9 @@ class Signature(Record):
 class Exported(Record):
     """It depends on the checkpoint's names, shapes and types, and never on its values."""
 
-    model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
+    model_config = ConfigDict(
+        ser_json_bytes="base64", val_json_bytes="base64", ser_json_inf_nan="constants"
+    )
 
     dtype: str
     """The type that the model computes in."""
@@ -50,8 +67,15 @@ class Exported(Record):
     weights: tuple[TensorSpec, ...]
     """The checkpoint's tensors that the functions read, in the type that ships."""
     buffers: tuple[Buffer, ...]
-    keys: dict[str, str]
-    """The checkpoint's key for each parameter that is stored as it is."""
+    config: dict[str, Any]
+    """The config, with the class and the sizes that an adapter or `modules.json` gave it."""
+    architecture: str
+    spare: dict[str, str]
+    """The checkpoint's other tensors, each with what it is known to be, or else ""."""
+    copies: dict[str, str]
+    """New keys for tied weights that an adapter may part, and the key that each starts from."""
+    targets: dict[str, tuple[str, ...]]
+    """For each name in an adapter's outline, the keys that it changes: first its own."""
     ties: dict[str, str]
     """Keys that the config ties to another key of the checkpoint, and that other key."""
     largest_parameter: int
@@ -74,13 +98,14 @@ def _exporter_digest() -> str:
     return digests.digest(b"".join(path.read_bytes() for path in sources))
 
 
-def cache_key(config: bytes, checkpoint: Mapping[str, TensorSpec] | None, options: Options) -> str:
-    types = {name: (spec.dtype, spec.shape) for name, spec in (checkpoint or {}).items()}
+def cache_key(blueprint: Blueprint, options: Options) -> str:
+    types = {name: (spec.dtype, spec.shape) for name, spec in (blueprint.checkpoint or {}).items()}
     asked = options.dtype, options.batch, options.seq_len, options.shapes, options.forward_only
     return digests.digest_of(
-        digests.digest(config),
-        checkpoint is None,
+        blueprint.config,
+        blueprint.checkpoint is None,
         types,
+        [part and part.model_dump_json() for part in (blueprint.adapter, blueprint.pipeline)],
         asked,
         library_versions(),
         _exporter_digest(),

@@ -8,7 +8,7 @@ import traceback
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stderr
+from contextlib import contextmanager, nullcontext, redirect_stderr
 from dataclasses import dataclass
 from io import StringIO
 from typing import Any
@@ -147,7 +147,9 @@ def _quickly() -> Iterator[None]:
 
     with (
         uncollected(),
-        mock.patch("torch.fx.config.do_not_emit_stack_traces", True),
+        mock.patch.object(torch.fx.config, "do_not_emit_stack_traces", True)
+        if hasattr(torch.fx.config, "do_not_emit_stack_traces")  # PyTorch 2.11 lacks it.
+        else nullcontext(),
         mock.patch("torch.fx.graph_module._forward_from_src", compile_when_called),
     ):
         yield

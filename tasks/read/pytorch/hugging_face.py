@@ -6,24 +6,33 @@ import math
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from transformers.core_model_loading import build_glob_alternation
 
 from hloflow.spec import dtypes
-from hloflow.spec.errors import InputError, some
+from hloflow.spec.errors import InputError
 from hloflow.spec.options import Options
 from hloflow.spec.signature import TensorSpec
-from hloflow.tasks.read.pytorch import experts
-from hloflow.tasks.read.pytorch.architecture import load_architecture, unusable_config
+from hloflow.tasks.model_folder import CONFIG, Source
+from hloflow.tasks.read.pytorch import experts, sentence_head
+from hloflow.tasks.read.pytorch.adapting import Adapted, adapt, resized
+from hloflow.tasks.read.pytorch.architecture import (
+    Fields,
+    load_architecture,
+    named_class,
+    unusable_config,
+)
 from hloflow.tasks.read.pytorch.arrays import Tensor, to_numpy
-from hloflow.tasks.read.pytorch.exported import Buffer, Exported, Signature
+from hloflow.tasks.read.pytorch.exported import Blueprint, Buffer, Exported, Signature
 from hloflow.tasks.read.pytorch.exporter import Binding, spec_of
 from hloflow.tasks.read.pytorch.functions import export_functions
 from hloflow.tasks.read.pytorch.inputs import model_inputs
 from hloflow.tasks.read.pytorch.layers import Module
 from hloflow.tasks.read.pytorch.matching import Matching, expected_checkpoint
-from hloflow.tasks.read.pytorch.source import Source
+from hloflow.tasks.read.pytorch.sentence_modules import ENCODER
+from hloflow.tasks.read.pytorch.spare import explain
 
 _DENSE_EXPERTS = (
     "Every expert is computed for every token, so a mixture-of-experts layer costs as much as "
@@ -31,18 +40,21 @@ _DENSE_EXPERTS = (
 )
 
 
-def export_checkpoint(
-    source: Source, checkpoint: Mapping[str, TensorSpec] | None, options: Options
-) -> Exported:
-    """With no checkpoint, the export is for the one that the config describes."""
-    model, dtype, notes = _build(source, checkpoint, options)
+def export_checkpoint(source: Source, blueprint: Blueprint, options: Options) -> Exported:
+    dtype, notes = _choose_dtype(blueprint, options)
+    model, fields = _assemble(source, blueprint, dtype)
+    checkpoint = blueprint.checkpoint or expected_checkpoint(model)
+    adapted = Adapted(dict(checkpoint), {}, {})
+    if blueprint.adapter:
+        adapted = adapt(model, checkpoint, blueprint.adapter, source.weights)
     shipped = {
         name: spec.model_copy(update={"dtype": options.weight_dtype})
         if options.weight_dtype and spec.dtype in dtypes.CASTABLE
         else spec
-        for name, spec in (expected_checkpoint(model) if checkpoint is None else checkpoint).items()
+        for name, spec in adapted.checkpoint.items()
     }
     matching = Matching(model, shipped, source.weights)
+    known = _explain_spare(source, blueprint, model, matching, shipped)
     computed = _compute_buffers(model)
     inputs = model_inputs(model, options, dtype)
     _fix_rope(model, inputs)
@@ -65,8 +77,10 @@ def export_checkpoint(
     modules = list(dict.fromkeys(function.module for function in functions.values()))
     taken = (operand for function in functions.values() for operand in function.arguments)
     used = list(dict.fromkeys(operand.name for operand in taken if operand.kind == "weight"))
-    if unused := sorted(set(shipped) - {*used, *ties, *ties.values()}.difference(computed)):
-        notes.append(f"The model doesn't use these tensors, which are left out: {some(unused)}.")
+    unused = sorted(set(shipped) - {*used, *ties, *ties.values()}.difference(computed))
+    known |= {name: "buffers that the model computes" for name in unused if name in computed}
+    unread = f"parts of {type(model).__name__} that the bundle's inputs never reach"
+    spare = {n: known.get(n) or ("" if n in matching.unexpected else unread) for n in unused}
     if experts.has_experts(model):
         notes.append(_DENSE_EXPERTS)
     return Exported(
@@ -78,7 +92,11 @@ def export_checkpoint(
         },
         weights=tuple(shipped[name] for name in used if name not in computed),
         buffers=tuple(computed[name] for name in used if name in computed),
-        keys=matching.keys(),
+        config=fields,
+        architecture=type(model).__name__,
+        spare=spare,
+        copies=adapted.copies,
+        targets=adapted.targets,
         ties=ties,
         largest_parameter=max(tensor.numel() for tensor in state.values()),
         largest_whole=max(whole, default=0),
@@ -99,14 +117,12 @@ def _elements_held(parameter: Tensor, binding: Binding, readers: set[str]) -> in
     return 0 if by_rows and not binding.assemble else stored
 
 
-def _build(
-    source: Source, checkpoint: Mapping[str, TensorSpec] | None, options: Options
-) -> tuple[Module, str, list[str]]:
-    """The model on the meta device, the type that it computes in, and notes on that type."""
-    config, model_class = load_architecture(source)
-    declared = str(config.dtype).removeprefix("torch.") if config.dtype else None
+def _choose_dtype(blueprint: Blueprint, options: Options) -> tuple[str, list[str]]:
+    """The type that the model computes in, and notes on it."""
+    said = blueprint.config.get("dtype") or blueprint.config.get("torch_dtype")
+    declared = str(said).removeprefix("torch.") if said else None
     stored: Counter[str] = Counter()
-    for spec in (checkpoint or {}).values():
+    for spec in (blueprint.checkpoint or {}).values():
         if spec.dtype in dtypes.CASTABLE:
             stored[spec.dtype] += _elements(spec)
     found = max(sorted(stored), key=stored.__getitem__) if stored else declared or "float32"
@@ -118,6 +134,46 @@ def _build(
             f"The weights mix {' and '.join(sorted(stored))}. Each is stored as it is, and the "
             f"model computes in {dtype}, the commonest."
         )
+    return dtype, notes
+
+
+def _assemble(source: Source, blueprint: Blueprint, dtype: str) -> tuple[Module, dict[str, Any]]:
+    """The model on the meta device, and a config that gives its class and its sizes."""
+    adapter, fields = blueprint.adapter, dict(blueprint.config)
+    head = ENCODER if blueprint.pipeline else adapter.head if adapter else None
+    model = _build(source, fields, head, dtype)
+    if adapter and (sized := resized(model, fields, adapter)) != fields:
+        model, fields = _build(source, sized, head, dtype), sized
+    if head:
+        fields["architectures"] = [type(model).__name__]
+    if blueprint.pipeline and source.modules:
+        sentence_head.attach(model, blueprint.pipeline, source.modules)
+    return model, fields
+
+
+def _explain_spare(
+    source: Source,
+    blueprint: Blueprint,
+    model: Module,
+    matching: Matching,
+    shipped: Mapping[str, TensorSpec],
+) -> dict[str, str]:
+    """Where the class was a guess, only a tensor of its head can show the guess to be right."""
+    names = blueprint.config.get("architectures")
+    saved_as = type(model) if model.is_custom_code() else named_class(model.config)
+    chosen = blueprint.pipeline or (blueprint.adapter and blueprint.adapter.head)
+    doubted = not (saved_as or chosen or matching.unexpected)
+    if names and doubted and not all(map(matching.holds, model.all_tied_weights_keys)):
+        raise InputError(
+            f"{source.folder} is a {names[0]}, which transformers doesn't have, and its weights "
+            f"don't show that it is a {type(model).__name__}",
+            f"Set architectures in its {CONFIG} to the class that computes what you want.",
+        )
+    return explain(model, {name: shipped[name] for name in matching.unexpected}, saved_as)
+
+
+def _build(source: Source, fields: Fields, head: str | None, dtype: str) -> Module:
+    config, model_class = load_architecture(source, fields, head)
     try:
         with torch.device("meta"):
             model = model_class._from_config(
@@ -132,7 +188,7 @@ def _build(
         for name, tensor in model.state_dict(keep_vars=True).items():
             if pattern.search(name) and tensor.is_floating_point():
                 tensor.data = tensor.data.float()
-    return model.eval(), dtype, notes
+    return model.eval()
 
 
 def _compute_buffers(model: Module) -> dict[str, Buffer]:

@@ -6,11 +6,19 @@ import inspect
 import re
 from typing import Any
 
+from hloflow.runtime import arguments, padding
 from hloflow.spec.errors import InputError, did_you_mean, some
+from hloflow.spec.generation import IDS, MASK
 from hloflow.spec.options import Options
 from hloflow.spec.signature import TensorSpec
+from hloflow.spec.wiring import Length, StagedFunction
+from hloflow.storage.tensor_files import read_arrays
 from hloflow.tasks.read.pytorch.architecture import Config
 from hloflow.tasks.read.pytorch.layers import Module
+
+DECODER_IDS = "decoder_input_ids"
+TOKEN_GROUPS = ((IDS, MASK, "token_type_ids"), (DECODER_IDS,))
+"""The inputs that share one sequence length."""
 
 _USUAL_IMAGE_SIZE = 224
 _POSITION_TABLE = re.compile(r"(^|[._])(wpe|pos|position|positions|positional)([._]|$)")
@@ -45,7 +53,18 @@ def model_inputs(model: Module, options: Options, dtype: str) -> list[TensorSpec
     for spec in specs:
         if spec.name.endswith("input_ids"):
             _require_positions(model, spec.shape[-1] or 0)
+    if options.inputs:
+        _require_suited(specs, options.inputs)
     return specs
+
+
+def _require_suited(specs: list[TensorSpec], url: str) -> None:
+    """Refuse the user's inputs before tracing, if no padding could make them fit."""
+    names = {spec.name for spec in specs}
+    groups = ([name for name in group if name in names] for group in TOKEN_GROUPS)
+    lengths = tuple(Length(inputs=dict.fromkeys(group, 0), outputs={}) for group in groups)
+    hoped = StagedFunction(inputs=tuple(specs), outputs=(), stages=(), results=(), lengths=lengths)
+    arguments.bind(specs, padding.pad(hoped, read_arrays(url))[0])
 
 
 def _input(name: str, config: Config, options: Options, dtype: str) -> TensorSpec:
@@ -98,8 +117,8 @@ def _require_positions(model: Module, length: int) -> None:
     for name, table in (*model.named_parameters(), *model.named_buffers()):
         if table.ndim == 2 and most <= len(table) <= most + 2 and _POSITION_TABLE.search(name):
             # With a padding row, positions count from the row after it.
-            padding = getattr(model.get_submodule(name.rpartition(".")[0]), "padding_idx", None)
-            limit = most if padding is None else min(most, len(table) - padding - 1)
+            skipped = getattr(model.get_submodule(name.rpartition(".")[0]), "padding_idx", None)
+            limit = most if skipped is None else min(most, len(table) - skipped - 1)
             if length > limit:
                 raise InputError(
                     f"--seq-len {length} is more than the {limit} positions that {name} holds",

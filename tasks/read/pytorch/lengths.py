@@ -10,11 +10,9 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from hloflow.spec.generation import IDS, LOGITS, MASK
 from hloflow.spec.signature import TensorSpec
 from hloflow.spec.wiring import Length
-from hloflow.tasks.read.pytorch.inputs import call_settings
+from hloflow.tasks.read.pytorch.inputs import DECODER_IDS, TOKEN_GROUPS, call_settings
 from hloflow.tasks.read.pytorch.layers import Module, named_outputs
-
-_DECODER_IDS = "decoder_input_ids"
-_GROUPS = ((IDS, MASK, "token_type_ids"), (_DECODER_IDS,))
+from hloflow.tasks.read.pytorch.sentence_modules import EMBEDDING
 
 
 def rope_switch(model: Module) -> int | None:
@@ -31,12 +29,16 @@ def measure(
 ) -> tuple[Length, ...]:
     """Nothing where padding on the right could change the result."""
     shapes = {spec.name: spec.static_shape or () for spec in inputs}
-    groups = [[name for name in group if name in shapes] for group in _GROUPS]
+    groups = [[name for name in group if name in shapes] for group in TOKEN_GROUPS]
     # A decoder is causal, so what follows its tokens can't reach them; an encoder needs its mask.
-    groups = [group for group in groups if MASK in group or _DECODER_IDS in group]
+    groups = [group for group in groups if MASK in group or DECODER_IDS in group]
     groups = [group for group in groups if len({shapes[name] for name in group}) == 1]
     longest = max((shapes[group[0]][-1] for group in groups), default=0)
     if not groups or longest > (rope_switch(model) or longest):
+        return ()
+    # XLNet's and XLM's classifiers may summarise by position, whatever the mask says.
+    summaries = (getattr(module, "summary_type", "first") for module in model.modules())
+    if any(summary != "first" for summary in summaries):
         return ()
     if len(groups) == 1 and [(s.name, s.shape[:-1]) for s in outputs] == [
         (LOGITS, shapes[groups[0][0]])
@@ -50,7 +52,8 @@ def measure(
     token = getattr(text, "pad_token_id", None)
     if not isinstance(token, int) or not 0 <= token < getattr(text, "vocab_size", 0):
         # A classifier finds the last real token by the padding token, and not by the mask.
-        if any(not any(spec.name in found for found in axes) for spec in outputs):
+        pooled = (spec.name for spec in outputs if not any(spec.name in found for found in axes))
+        if any(name != EMBEDDING for name in pooled):
             return ()
         token = 0
     return tuple(

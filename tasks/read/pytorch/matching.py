@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import copy
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -45,6 +45,28 @@ def expected_checkpoint(model: Module) -> dict[str, TensorSpec]:
     return {name: spec_of(name, tensor) for name, tensor in saved.items()}
 
 
+def _renamer(model: Module, rules: Sequence[Any]) -> Callable[[str], tuple[str | None, str | None]]:
+    """For a key, its name in the model's state, and the pattern of any converter that takes it."""
+    renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
+    converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
+    state = model.state_dict()
+
+    def rename(key: str) -> tuple[str | None, str | None]:
+        scope = model.base_model_prefix, state
+        slot, pattern = loading.rename_source_key(key, renamings, converters, *scope)
+        if slot not in state and key in state:
+            slot, pattern = loading.rename_source_key(key, [], [], *scope)
+        return slot if slot in state else None, pattern
+
+    return rename
+
+
+def parameters_named(model: Module, keys: Iterable[str]) -> dict[str, str | None]:
+    """The name in the model's state of each key, or None where it has no such parameter."""
+    rename = _renamer(model, get_model_conversion_mapping(model))
+    return {key: rename(key)[0] for key in keys}
+
+
 class Matching:
     """A checkpoint's tensors, matched with the state of a model on the meta device."""
 
@@ -59,15 +81,12 @@ class Matching:
 
     def _match(self) -> None:
         rules = get_model_conversion_mapping(self._model)
-        renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
         converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
-        scope = self._model.base_model_prefix, self._state
+        rename = _renamer(self._model, rules)
         fused: dict[str, list[tuple[str, str]]] = defaultdict(list)
         for key in sorted(self._checkpoint, key=loading.dot_natural_key):
-            slot, pattern = loading.rename_source_key(key, renamings, converters, *scope)
-            if slot not in self._state and key in self._state:
-                slot, pattern = loading.rename_source_key(key, [], [], *scope)
-            if slot not in self._state:
+            slot, pattern = rename(key)
+            if slot is None:
                 self.unexpected.append(key)
             elif pattern is not None:
                 fused[slot].append((pattern, key))
@@ -110,6 +129,10 @@ class Matching:
         for name, node in zip(made, traced.output_node().args[0], strict=True):
             self._bindings[name] = Binding(weights, partial(_assemble, traced, node))
             self._shapes[name] = tuple(node.meta["val"].shape)
+
+    def holds(self, slot: str) -> bool:
+        """Whether the checkpoint has this very name, and not only one that is tied to it."""
+        return slot in self._bindings
 
     def _holder(self, slot: str) -> str | None:
         """The name, of all those tied to `slot`, that the checkpoint has it under."""

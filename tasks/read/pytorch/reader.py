@@ -2,48 +2,64 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping
 
 from hloflow.spec import digests
-from hloflow.spec.errors import missing_extra
-from hloflow.spec.generation import FORWARD, IDS
-from hloflow.spec.signature import TensorSpec
-from hloflow.storage import files
+from hloflow.spec.errors import missing_extra, some
+from hloflow.spec.generation import FORWARD, IDS, PREFILL
 from hloflow.storage.tensors import AbsentTensor, InlineTensor, LazyTensor, cast
 from hloflow.tasks.memory import uncollected
+from hloflow.tasks.model_folder import CONFIG, Source, locate
+from hloflow.tasks.read.leftovers import account_for
 from hloflow.tasks.read.model import Function, Model, Request
-from hloflow.tasks.read.pytorch import lora
-from hloflow.tasks.read.pytorch.exported import Exported, cache_key, library_versions
+from hloflow.tasks.read.pytorch import lora, sentence_modules
+from hloflow.tasks.read.pytorch.exported import Blueprint, Exported, cache_key, library_versions
 from hloflow.tasks.read.pytorch.reference import TransformersReference, peak_bytes
-from hloflow.tasks.read.pytorch.source import CONFIG, Source, read_config, read_weights
+from hloflow.tasks.read.pytorch.source import (
+    read_config,
+    read_weights,
+    refuse_loose_weights,
+    specs_of,
+)
 from hloflow.tasks.read.pytorch.tokenizer_files import text_assets
+from hloflow.tasks.read.screening import screened
 
 
 def read(request: Request) -> Model:
     options = request.options
-    source = _locate(request)
+    source = locate(request.source, options)
     text, config = read_config(source.folder)
-    stored = read_weights(source.weights, optional=request.weightless and not options.checkpoint)
-    exported = _export(request, source, text, stored)
-    notes = list(exported.notes)
-    weights: dict[str, LazyTensor] = {}
-    same: dict[str, str] = {}
-    if stored is None:
-        weights = {s.name: AbsentTensor(s.dtype, s.static_shape or ()) for s in exported.weights}
-    else:
-        same = _repeats(exported.ties, stored, compare=not request.weightless)
-        for name in (same.get(spec.name, spec.name) for spec in exported.weights):
-            weights[name] = cast(stored[name], options.weight_dtype, name)
-        if not request.weightless and (untied := sorted(set(exported.ties) - set(same))):
-            notes.append(
-                f"The config ties {untied[0]} to {exported.ties[untied[0]]}, but their values "
-                "differ, so both are kept, as transformers keeps them."
-            )
-    adapted: dict[str, LazyTensor] = {}
-    if source.adapter:
-        keys = {slot: same.get(key, key) for slot, key in exported.keys.items()}
-        adapted = lora.merge(source.adapter, weights, keys)
-        notes.append(f"A LoRA adapter is merged into {len(adapted)} weights of {source.folder}.")
+    refuse_loose_weights(source, options.leave_out)
+    adapter = lora.Adapter(source.adapter, options.leave_out) if source.adapter else None
+    outline = adapter.outline() if adapter else None
+    # An adapter that puts a head of its own on an embedding model has no use for its pooling.
+    own_head = outline and (outline.head or "").partition("For")[2]
+    modules = None if own_head and source.modules != source.adapter else source.modules
+    pipeline = sentence_modules.read_pipeline(modules) if modules else None
+    # A plan can do without the weights, unless --checkpoint names other ones than the model's.
+    optional = request.weightless and (not options.checkpoint or request.source == source.adapter)
+    stored = read_weights(source.weights, optional=optional)
+    if stored and modules and pipeline:
+        stored |= sentence_modules.step_weights(modules, pipeline)
+    blueprint = Blueprint(config, None if stored is None else specs_of(stored), outline, pipeline)
+    exported = _export(request, source, blueprint)
+
+    notes = [*exported.notes, *_account(exported, source, options.leave_out)]
+    weights = _stored_weights(exported, stored or {}, options.weight_dtype)
+    adapted = adapter.merge(weights, exported.targets) if adapter else {}
+    if adapter:
+        notes.append(f"A LoRA adapter is merged into {len(adapted)} weights of {source.weights}.")
+    if adapter and adapter.left_out:
+        notes.append(f"Left out of the adapter, as asked: {some(adapter.left_out)}.")
+    weights |= adapted
+    same = _repeats(exported.ties, weights, compare=not request.weightless)
+    if untied := sorted(set(exported.ties) - set(same)):
+        notes.append(
+            f"The config ties {untied[0]} to {exported.ties[untied[0]]}, but their values "
+            "differ, so both are kept, as transformers keeps them."
+        )
+    kept = dict.fromkeys(same.get(spec.name, spec.name) for spec in exported.weights)
     buffers = {
         each.spec.name: InlineTensor(
             each.spec.dtype, each.spec.static_shape or (), digests.digest(each.data), each.data
@@ -52,26 +68,31 @@ def read(request: Request) -> Model:
     }
     reference = TransformersReference(
         source=source,
+        config=exported.config,
+        pipeline=pipeline,
+        leave_out=tuple(adapter.left_out if adapter else ()),
         dtype=exported.dtype,
         cast_to=options.weight_dtype,
         layers=tuple(layer.name for layer in exported.functions[FORWARD].layers),
-        weights=tuple(name for name in weights if name not in adapted),
+        weights=tuple(name for name in kept if name not in adapted),
         buffers=tuple(buffers),
         versions=library_versions(),
         memory=peak_bytes(exported, stored or {}, adapted=bool(adapted)),
     )
-    assets = {CONFIG: text}
-    if not request.weightless and any(
-        s.name.endswith(IDS) for s in exported.functions[FORWARD].inputs
-    ):
-        folders = filter(None, (source.adapter, source.folder, source.weights))
-        carried, remarks = text_assets(list(folders), text, request.cache)
+    changed = exported.config != config
+    assets = {CONFIG: json.dumps(exported.config, indent=2).encode() if changed else text}
+    if modules and pipeline:
+        assets |= sentence_modules.settings_files(modules)
+    takes_text = any(spec.name.endswith(IDS) for spec in exported.functions[FORWARD].inputs)
+    if takes_text and not request.weightless:
+        generates = PREFILL in exported.functions
+        carried, remarks = text_assets(source, config, request, needed=generates)
         assets |= carried
         notes += remarks
     return Model(
         kind=f"Hugging Face {config.get('model_type', 'model')}",
         functions={name: _function(exported, name, same) for name in exported.functions},
-        weights=weights | adapted | buffers,
+        weights={name: screened(weights[name], name) for name in kept} | buffers,
         reference=reference,
         buffers=frozenset(buffers),
         assets=assets,
@@ -79,29 +100,8 @@ def read(request: Request) -> Model:
     )
 
 
-def _locate(request: Request) -> Source:
-    """An adapter may be the source, which then names its base model, or the `checkpoint`."""
-    folder, adapter = request.source, None
-    weights = request.options.checkpoint and files.absolute(request.options.checkpoint)
-    if lora.is_adapter(folder):
-        # With --checkpoint naming a whole model, the base that the adapter records isn't needed.
-        whole = weights if weights and files.stat(files.join(weights, CONFIG)) else None
-        adapter, folder = folder, whole or lora.base_model(folder)
-    elif weights and lora.is_adapter(weights):
-        adapter, weights = weights, None
-    return Source(folder, weights or folder, adapter, request.options.trust_remote_code)
-
-
-def _export(
-    request: Request, source: Source, config: bytes, stored: Mapping[str, LazyTensor] | None
-) -> Exported:
-    checkpoint = None
-    if stored is not None:
-        checkpoint = {
-            name: TensorSpec(name=name, dtype=tensor.dtype, shape=tensor.shape)
-            for name, tensor in stored.items()
-        }
-    key = cache_key(config, checkpoint, request.options)
+def _export(request: Request, source: Source, blueprint: Blueprint) -> Exported:
+    key = cache_key(blueprint, request.options)
     # A model's own code can change while its config doesn't, so its export is never reused.
     reusable = not source.trust_remote_code
     if reusable and (cached := request.cache.get("exports", key)):
@@ -113,10 +113,35 @@ def _export(
             if error.name not in ("torch", "transformers"):
                 raise
             raise missing_extra("torch", "Reading a Hugging Face checkpoint") from None
-        exported = export_checkpoint(source, checkpoint, request.options)
+        exported = export_checkpoint(source, blueprint, request.options)
     if reusable:
         request.cache.put("exports", key, exported.model_dump_json().encode())
     return exported
+
+
+def _account(exported: Exported, source: Source, patterns: list[str]) -> list[str]:
+    return account_for(
+        exported.spare,
+        patterns,
+        source.weights,
+        user=f"its {exported.architecture}",
+        advice=f"The weights may be of another model than the {CONFIG} in {source.folder} "
+        "describes: check its architectures and its number of layers.",
+        known=exported.spare,
+    )
+
+
+def _stored_weights(
+    exported: Exported, stored: Mapping[str, LazyTensor], dtype: str | None
+) -> dict[str, LazyTensor]:
+    """Those that the functions read, and both sides of each tie. An adapter may bring the rest."""
+    weights: dict[str, LazyTensor] = {
+        spec.name: AbsentTensor(spec.dtype, spec.static_shape or ()) for spec in exported.weights
+    }
+    for name in (*weights, *exported.ties, *exported.ties.values()):
+        if (key := exported.copies.get(name, name)) in stored:
+            weights[name] = cast(stored[key], dtype, key)
+    return weights
 
 
 def _repeats(
@@ -129,7 +154,8 @@ def _repeats(
             return a == b
         return not compare or a.checksum() == b.checksum()
 
-    return {key: owner for key, owner in ties.items() if equal(stored[key], stored[owner])}
+    pairs = ((key, owner) for key, owner in ties.items() if {key, owner} <= stored.keys())
+    return {key: owner for key, owner in pairs if equal(stored[key], stored[owner])}
 
 
 def _function(exported: Exported, name: str, same: Mapping[str, str]) -> Function:

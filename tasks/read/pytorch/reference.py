@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from hloflow.spec.dtypes import Arrays
 from hloflow.spec.sizes import MIB
 from hloflow.storage.checkpoint_torch import is_zip
 from hloflow.storage.tensors import LazyTensor, RawTensor
 from hloflow.tasks.memory import uncollected
+from hloflow.tasks.model_folder import Source
 from hloflow.tasks.read.model import Query, Reference
 from hloflow.tasks.read.pytorch.exported import Exported
-from hloflow.tasks.read.pytorch.source import Source
+from hloflow.tasks.read.pytorch.sentence_modules import Pipeline
 
 BLOCK_ELEMENTS = 4 * MIB
 """How much of a weight is read, cast and multiplied at a time."""
@@ -37,6 +39,7 @@ class TransformersReference(Reference):
     """The model as `from_pretrained` loads it, with each weight read only while it is in use."""
 
     source: Source
+    config: Mapping[str, Any] = field(repr=False)
     dtype: str
     """The type that the model computes in."""
     cast_to: str | None
@@ -47,13 +50,17 @@ class TransformersReference(Reference):
     buffers: tuple[str, ...]
     versions: Mapping[str, str]
     memory: int
+    pipeline: Pipeline | None = None
+    leave_out: tuple[str, ...] = ()
+    """The adapter's keys that the user left out."""
 
     @property
     def description(self) -> str:
         merged = ", and the LoRA adapter merged by PyTorch" if self.source.adapter else ""
+        pooled = ", and then sentence-transformers' own modules" if self.pipeline else ""
         return (
             f"transformers {self.versions['transformers']} on PyTorch {self.versions['torch']}, "
-            f"loaded by from_pretrained, with eager attention{merged}"
+            f"loaded by from_pretrained, with eager attention{merged}{pooled}"
         )
 
     @property
@@ -65,13 +72,13 @@ class TransformersReference(Reference):
             from hloflow.tasks.read.pytorch.streamed.forward import answer
             from hloflow.tasks.read.pytorch.streamed.loading import loaded
 
-        with loaded(self.source, self.dtype, self.cast_to) as (model, _):
+        with loaded(self) as (model, _):
             return answer(model, self.layers, queries)
 
     def checksums(self) -> dict[str, str]:
         from hloflow.tasks.read.pytorch.streamed.deferred import checksum
         from hloflow.tasks.read.pytorch.streamed.loading import loaded
 
-        with loaded(self.source, self.dtype, self.cast_to) as (model, stored):
+        with loaded(self) as (model, stored):
             weights = {key: checksum(stored[key]) for key in self.weights if key in stored}
             return weights | {name: checksum(model.get_buffer(name)) for name in self.buffers}

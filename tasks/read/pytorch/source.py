@@ -1,45 +1,34 @@
-"""Where a Hugging Face checkpoint's config and weights are, found without importing PyTorch."""
+"""A Hugging Face checkpoint's config and tensors, read without importing PyTorch."""
 
 from __future__ import annotations
 
-import json
-from dataclasses import dataclass
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from hloflow.spec.errors import InputError, some
+from hloflow.spec.options import is_named
+from hloflow.spec.signature import TensorSpec
 from hloflow.storage import files
 from hloflow.storage.checkpoint_safetensors import read_indexed, weight_map
 from hloflow.storage.checkpoint_torch import read_torch_file
 from hloflow.storage.hub import WEIGHT_FILES
-from hloflow.storage.safetensors_format import read_header, refuse_lfs_pointer
+from hloflow.storage.safetensors_format import read_header
 from hloflow.storage.tensors import LazyTensor
+from hloflow.tasks.model_folder import (
+    CONFIG,
+    Source,
+    loose_weights,
+    parse_json,
+    read_text,
+    weights_entry,
+)
 
-CONFIG = "config.json"
-
-
-@dataclass(frozen=True)
-class Source:
-    """The places that a model comes from."""
-
-    folder: str
-    """Holds the config, and any code of the model's own."""
-    weights: str
-    """A folder, a weights file or an index."""
-    adapter: str | None
-    """A folder with a LoRA adapter."""
-    trust_remote_code: bool
-
-
-def read_json(url: str) -> tuple[bytes, dict[str, Any]]:
-    text = files.read_bytes(files.require(url).url)
-    refuse_lfs_pointer(url, text)
-    try:
-        parsed = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{url} isn't valid JSON: {error}", "Download or save it again.") from None
-    if not isinstance(parsed, dict):
-        raise InputError(f"{url} isn't a JSON object", "Download or save it again.")
-    return text, parsed
+_MOST = (
+    (re.compile(r"(num_(hidden_|decoder_)?|n_|encoder_|decoder_)layers?|depth"), 1024, "layers"),
+    (re.compile(r"num_(local_)?experts|n_routed_experts"), 4096, "experts"),
+)
+"""A model is built module by module, so a mistyped count would take hours to fail."""
 
 
 def read_config(folder: str) -> tuple[bytes, dict[str, Any]]:
@@ -50,21 +39,32 @@ def read_config(folder: str) -> tuple[bytes, dict[str, Any]]:
             f"{folder} has no {CONFIG}, so it isn't a transformers model",
             "Name a folder that save_pretrained wrote, or a hub model for transformers.",
         )
-    text, config = read_json(url)
-    for part in (config, config.get("text_config")):
-        if isinstance(part, dict) and (scheme := part.get("quantization_config")):
+    text = read_text(url)
+    config = parse_json(text, url)
+    for part in (config, *(value for value in config.values() if isinstance(value, dict))):
+        if scheme := part.get("quantization_config"):
             method = scheme.get("quant_method") if isinstance(scheme, dict) else None
             raise InputError(
                 f"{folder} is quantised{f' with {method}' if method else ''}, which isn't read",
                 "Convert the original bf16, f16 or f32 checkpoint.",
             )
-    return text, config
+        _require_counts(part, url)
+    return text.encode(), config
+
+
+def _require_counts(fields: Mapping[str, Any], url: str) -> None:
+    for name, count in fields.items():
+        for form, most, noun in _MOST:
+            if form.fullmatch(name) and isinstance(count, int) and count > most:
+                raise InputError(
+                    f"{url} sets {name} to {count}, and a model may have at most {most} {noun}",
+                    "Correct the config.",
+                )
 
 
 def read_weights(url: str, *, optional: bool) -> dict[str, LazyTensor] | None:
     """A checkpoint's tensors. If they are `optional`, None where no weights file is there."""
-    candidates = (files.stat(each) for each in (url, *(files.join(url, n) for n in WEIGHT_FILES)))
-    entry = next(filter(None, candidates), None)
+    entry = weights_entry(url)
     if entry is None:
         if optional:
             return None
@@ -77,6 +77,22 @@ def read_weights(url: str, *, optional: bool) -> dict[str, LazyTensor] | None:
         if not any(files.stat(files.join(folder, shard)) for shard in shards):
             return None
     return read_indexed(entry, read_header if is_safetensors else read_torch_file)
+
+
+def specs_of(tensors: Mapping[str, LazyTensor]) -> dict[str, TensorSpec]:
+    return {n: TensorSpec(name=n, dtype=t.dtype, shape=t.shape) for n, t in tensors.items()}
+
+
+def refuse_loose_weights(source: Source, patterns: Sequence[str]) -> None:
+    """Some trainers save a value head or a projector beside the model, where nothing loads it."""
+    for file in loose_weights(source):
+        if not is_named(name := file.url.rpartition("/")[2], patterns):
+            raise InputError(
+                f"{file.url} looks like a trained part of the model, and transformers doesn't "
+                "load it",
+                "Load the whole model with the code that trained it, and convert it as a factory.",
+                f"If the answer doesn't depend on it, pass --leave-out {name}.",
+            )
 
 
 def _no_weights(url: str) -> InputError:

@@ -5,67 +5,115 @@ from __future__ import annotations
 import json
 import tempfile
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from hloflow.spec import digests
+from hloflow.spec.errors import InputError
 from hloflow.spec.generation import SOURCE_FILES, TEMPLATE, TOKENIZER, TOKENS, Tokens
+from hloflow.spec.options import is_named
 from hloflow.storage import files
 from hloflow.storage.cache import Cache
+from hloflow.storage.safetensors_format import refuse_lfs_pointer
+from hloflow.tasks.model_folder import CONFIG, Source, has, parse_json, read_text
+from hloflow.tasks.read.model import Request
 from hloflow.tasks.read.pytorch.exported import library_versions
-from hloflow.tasks.read.pytorch.source import CONFIG
 
 _SETTINGS, _GENERATION = "tokenizer_config.json", "generation_config.json"
 _VOCABULARIES = (TOKENIZER, "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt")
 
 
+@dataclass(frozen=True)
+class _File:
+    url: str
+    content: bytes
+    fields: dict[str, Any]
+    """What a JSON file holds."""
+
+
+Files = Mapping[str, _File]
+
+
 def text_assets(
-    folders: Sequence[str], config: bytes, cache: Cache
+    source: Source, config: Mapping[str, Any], request: Request, *, needed: bool
 ) -> tuple[dict[str, bytes], list[str]]:
-    """Files for `assets/`, and notes. The first of `folders` that has a tokenizer gives it."""
-    listed = [_source_files(folder) for folder in dict.fromkeys(folders)]
-    found = next((each for each in listed if each.keys() & _VOCABULARIES), {})
-    generation = next((each[_GENERATION] for each in listed if _GENERATION in each), None)
-    assets = {_GENERATION: generation} if generation else {}
-    settings = _fields(found.get("special_tokens_map.json")) | _fields(found.get(_SETTINGS))
-    notes = []
-    if found:
+    """Files for `assets/`, and notes. A tokenizer is `needed` by a bundle that generates."""
+    patterns = request.options.leave_out
+    names = [name for name in SOURCE_FILES if not is_named(name, patterns)]
+    # A base's stop tokens don't hold for a fine-tune that has a config of its own.
+    described = source.folders[: source.folders.index(source.folder) + 1]
+    generation = next((g for at in described if (g := _read(at, {_GENERATION} & {*names}))), {})
+    found = _tokenizer_files(source.folders, [name for name in names if name != _GENERATION])
+    assets, notes = {name: file.content for name, file in generation.items()}, []
+    settings = _fields(found, "special_tokens_map.json") | _fields(found, _SETTINGS)
+    if vocabulary := next((found[name] for name in _VOCABULARIES if name in found), None):
         try:
-            assets[TOKENIZER], special = _tokenizer({**found, CONFIG: config}, cache)
+            assets[TOKENIZER], special = _tokenizer(found, config, request.cache)
             settings |= special
         except ValueError as error:
-            notes.append(f"The bundle has no tokenizer, since the source's can't be read: {error}")
+            if needed or TOKENIZER in found:
+                flags = " ".join(f"--leave-out {name}" for name in _VOCABULARIES if name in found)
+                raise InputError(
+                    f"can't make a tokenizer from {vocabulary.url}: {error}",
+                    f"Save it again with transformers, or pass {flags} for a bundle that takes "
+                    "only token ids.",
+                ) from None
+            notes.append(f"The bundle takes token ids, and carries no tokenizer: {error}")
     if TOKENIZER in assets:
-        assets |= {_SETTINGS: found[_SETTINGS]} if _SETTINGS in found else {}
-        if template := found.get(TEMPLATE) or _template(settings, found):
+        assets |= {_SETTINGS: found[_SETTINGS].content} if _SETTINGS in found else {}
+        if template := found[TEMPLATE].content if TEMPLATE in found else _template(settings, found):
             assets[TEMPLATE] = template
-    model = _fields(config)
-    places = (_fields(generation), model, model.get("text_config"))
+    url = files.join(source.folder, CONFIG)
+    places = [(file.url, file.fields) for file in generation.values()]
+    places += [(url, dict(config)), (url, config.get("text_config") or {})]
     tokens = Tokens(stop=_stop_tokens(places), special=_special_tokens(settings))
     if tokens != Tokens():
         assets[TOKENS] = tokens.model_dump_json(indent=1).encode()
     return assets, notes
 
 
-def _source_files(folder: str) -> dict[str, bytes]:
-    urls = {name: files.join(folder, name) for name in SOURCE_FILES}
-    return {name: files.read_bytes(url) for name, url in urls.items() if files.stat(url)}
+def _read(folder: str, names: Sequence[str] | set[str]) -> dict[str, _File]:
+    """Those that are there. One that is damaged is an error, and never taken for an empty one."""
+    found = {}
+    for name in (name for name in names if has(folder, name)):
+        url = files.join(folder, name)
+        if name.endswith(".model"):
+            refuse_lfs_pointer(url, content := files.read_bytes(url))
+            found[name] = _File(url, content, {})
+        else:
+            text = read_text(url)
+            fields = parse_json(text, url) if name.endswith(".json") else {}
+            found[name] = _File(url, text.encode(), fields)
+    return found
 
 
-def _fields(text: bytes | None) -> dict[str, Any]:
-    try:
-        parsed = json.loads(text or b"{}")
-    except (ValueError, RecursionError):
-        return {}
-    return parsed if isinstance(parsed, dict) else {}
+def _tokenizer_files(folders: Sequence[str], names: Sequence[str]) -> Files:
+    """Of the first folder with a vocabulary. A folder before it may replace single files."""
+    found: dict[str, _File] = {}
+    for folder in folders:
+        older = _read(folder, [name for name in names if name not in found])
+        if _template(_fields(found, _SETTINGS), found):
+            older.pop(TEMPLATE, None)
+        found |= older
+        if found.keys() & _VOCABULARIES:
+            break
+    return found
 
 
-def _stop_tokens(places: Sequence[Any]) -> tuple[int, ...]:
-    for place in places:
-        ids = place.get("eos_token_id") if isinstance(place, dict) else None
-        if stop := [
-            each for each in (ids if isinstance(ids, list) else [ids]) if type(each) is int
-        ]:
+def _fields(found: Files, name: str) -> dict[str, Any]:
+    return found[name].fields if name in found else {}
+
+
+def _stop_tokens(places: Sequence[tuple[str, Mapping[str, Any]]]) -> tuple[int, ...]:
+    for url, fields in places:
+        if (ids := fields.get("eos_token_id")) not in (None, []):
+            stop = ids if isinstance(ids, list) else [ids]
+            if any(type(each) is not int for each in stop):
+                raise InputError(
+                    f"eos_token_id in {url} is {json.dumps(ids)}",
+                    "Write it as a token's number, or a list of them, with no quotes.",
+                )
             return tuple(stop)
     return ()
 
@@ -76,50 +124,49 @@ def _special_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
     return {name: text for name, text in texts.items() if isinstance(text, str)}
 
 
-def _template(settings: Mapping[str, Any], found: Mapping[str, bytes]) -> bytes | None:
+def _template(settings: Mapping[str, Any], found: Files) -> bytes | None:
     """Older checkpoints keep it in a JSON file, perhaps as one of several by name."""
-    template = (_fields(found.get("chat_template.json")) | dict(settings)).get("chat_template")
+    template = settings.get("chat_template") or _fields(found, "chat_template.json").get(
+        "chat_template"
+    )
     if isinstance(template, list):
         named = (each for each in template if isinstance(each, dict))
         template = next((e.get("template") for e in named if e.get("name") == "default"), None)
     return template.encode(errors="replace") if isinstance(template, str) else None
 
 
-def _tokenizer(found: Mapping[str, bytes], cache: Cache) -> tuple[bytes, dict[str, str]]:
+def _tokenizer(
+    found: Files, config: Mapping[str, Any], cache: Cache
+) -> tuple[bytes, dict[str, str]]:
     """The tokenizer as transformers uses it, which its class and settings may have changed."""
     from tokenizers import Tokenizer
 
-    cause = f"{TOKENIZER} is missing"
-    if _SETTINGS in found or TOKENIZER not in found:
+    try:
+        if TOKENIZER in found and _SETTINGS not in found:
+            Tokenizer.from_buffer(found[TOKENIZER].content)
+            return found[TOKENIZER].content, {}
+        contents = {name: file.content for name, file in found.items()}
+        contents[CONFIG] = json.dumps(config).encode()
         key = digests.digest_of(
-            {n: digests.digest(c) for n, c in found.items()}, library_versions()
+            {name: digests.digest(content) for name, content in contents.items()},
+            library_versions(),
         )
-        try:
-            entry = cache.get("exports", key) or _as_transformers_has_it(found)
-        except Exception as error:  # Each tokenizer class fails in its own way.
-            cause = str(error)
-        else:
-            cache.put("exports", key, entry)
-            special, _, text = entry.partition(b"\n")
-            same = _fields(text) == _fields(found.get(TOKENIZER))
-            return found[TOKENIZER] if same else text, json.loads(special)
-    if TOKENIZER in found:
-        try:
-            Tokenizer.from_buffer(found[TOKENIZER])
-            return found[TOKENIZER], {}
-        except Exception as error:  # The library raises nothing narrower.
-            is_pointer = found[TOKENIZER].startswith(b"version https://git-lfs")
-            cause = f"{TOKENIZER} is a Git LFS pointer" if is_pointer else f"{TOKENIZER}: {error}"
-    raise ValueError(" ".join(cause.split())[:200].rstrip(".") + ".")
+        if not (entry := cache.get("exports", key)):
+            cache.put("exports", key, entry := _as_transformers_has_it(contents))
+    except Exception as error:  # Each tokenizer class fails in its own way.
+        raise ValueError(" ".join(str(error).split())[:200].rstrip(".") + ".") from None
+    special, _, text = entry.partition(b"\n")
+    same = json.loads(text) == _fields(found, TOKENIZER)
+    return found[TOKENIZER].content if same else text, json.loads(special)
 
 
-def _as_transformers_has_it(found: Mapping[str, bytes]) -> bytes:
+def _as_transformers_has_it(contents: Mapping[str, bytes]) -> bytes:
     """A line with the special tokens, and then the tokenizer. No code of the source's is run."""
     import transformers
 
     transformers.logging.set_verbosity_error()
     with tempfile.TemporaryDirectory(prefix="hloflow-") as folder:
-        for name, content in found.items():
+        for name, content in contents.items():
             Path(folder, name).write_bytes(content)
         try:
             loaded = transformers.AutoTokenizer.from_pretrained(

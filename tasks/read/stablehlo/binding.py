@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from hloflow.ir.names import path_of
@@ -13,14 +14,16 @@ from hloflow.spec.signature import TensorSpec
 from hloflow.storage.checkpoints import open_checkpoint
 from hloflow.storage.encodings import ExactTensor
 from hloflow.storage.tensors import LazyTensor
+from hloflow.tasks.read.leftovers import account_for
 from hloflow.tasks.read.model import Request
-from hloflow.tasks.read.stablehlo.mapping_file import read_mapping, write_mapping
+from hloflow.tasks.read.stablehlo.mapping_file import ask_for_mapping, read_mapping
 
 Path = tuple[str, ...]
 
 # Under these names weights and inputs stand side by side, so an unbound one isn't a missing weight.
 _MIXED_ROOTS = ("args", "kwargs", "args_flat", "flat_args", "inputs")
 _MOST_DROPPED = 3
+_RANDOM_STATE = re.compile(r"(^|[./_])rngs?([./]|$)")
 
 
 @dataclass(frozen=True)
@@ -31,10 +34,8 @@ class Binding:
     notes: tuple[str, ...]
 
 
-def bind(
-    arguments: Sequence[TensorSpec], unnamed: Collection[str], url: str, request: Request
-) -> Binding:
-    """Bind by `--mapping`, then by name, then by shape where that leaves no choice."""
+def bind(arguments: Sequence[TensorSpec], url: str, request: Request) -> Binding:
+    """Bind by `--mapping`, then by name. A shape only suggests: an input may have a weight's."""
     tensors = open_checkpoint(url)
     specs = {spec.name: spec for spec in arguments if spec.dtype in dtypes.BY_NAME}
     mapping = request.options.mapping
@@ -44,35 +45,36 @@ def bind(
     used = set(chosen.values())
     named, doubts, families = _by_name(free, [key for key in tensors if key not in used])
     keys = chosen | named
-    shaped: dict[str, str] = {}
-    if not doubts:
-        _refuse_missing([n for n in free if n not in keys], families, tensors, keys, url)
-        # Once some names match, a named argument that matches nothing is an input.
-        rest = [specs[n] for n in free if n not in keys and (n in unnamed or not keys)]
-        used = set(keys.values())
-        shaped, doubts = _by_shape(rest, {k: t for k, t in tensors.items() if k not in used})
-        keys |= shaped
-    if doubts or not keys:
-        path = write_mapping(request.source, specs, keys, doubts)
-        first = next(iter(doubts), None)
-        raise InputError(
-            f"can't tell which weights of {url} the arguments {some(doubts)} take: "
-            f"{first} could be {some(doubts[first])}, or an input"
-            if first
-            else f"no weight of {url} ({some(tensors)}) has the name or the shape of an argument "
-            f"({some(specs) or 'there are none'})",
-            f"Fill in {path}, then run this again with --mapping {path}",
-            mapping=path,
+    if doubts:
+        raise ask_for_mapping(request.source, url, specs, keys, doubts)
+    unbound = [name for name in free if name not in keys]
+    _refuse_missing(unbound, families, tensors, keys, url)
+    used = set(keys.values())
+    spare = {key: tensor for key, tensor in tensors.items() if key not in used}
+    if not keys:
+        doubts = _by_shape([specs[name] for name in unbound], spare)
+        raise ask_for_mapping(request.source, url, specs, keys, doubts, some(tensors))
+    try:
+        notes = account_for(
+            spare,
+            request.options.leave_out,
+            url,
+            user="the module",
+            advice="Pass the checkpoint of this very model, or a --mapping that gives each an "
+            "argument.",
+            known={key: "random-number state" for key in spare if _RANDOM_STATE.search(key)},
         )
+    except InputError as refusal:
+        unexplained = {key: spare[key] for key in refusal.details["unused"]}
+        if doubts := _by_shape([specs[name] for name in unbound], unexplained):
+            error = ask_for_mapping(request.source, url, specs, keys, doubts)
+            raise InputError(
+                str(error), str(refusal).rpartition("\n")[2].strip(), **error.details
+            ) from None
+        raise
     weights = {}
     for name in (name for name in specs if name in keys):
         weights[keys[name]] = _fitted(specs[name], keys[name], tensors[keys[name]], url, request)
-    notes = []
-    if shaped:
-        pairs = some(f"{name} takes {key}" for name, key in shaped.items())
-        notes.append(f"Some weights were bound by their shapes alone: {pairs}.")
-    if unused := [key for key in tensors if key not in weights]:
-        notes.append(f"No argument takes these weights of the checkpoint: {some(unused)}.")
     if retyped := [key for key, tensor in weights.items() if tensor is not tensors[key]]:
         notes.append(f"These weights are stored in their arguments' types: {some(retyped)}.")
     return Binding(keys, weights, tuple(notes))
@@ -171,24 +173,16 @@ def _refuse_missing(
 
 def _by_shape(
     specs: Sequence[TensorSpec], tensors: Mapping[str, LazyTensor]
-) -> tuple[dict[str, str], dict[str, list[str]]]:
-    """The matches that shapes leave no doubt about, and the choices of the other arguments."""
+) -> dict[str, list[str]]:
+    """The weights that each argument could take."""
 
     def kind(dtype: str, shape: Sequence[int | None]) -> object:
         return dtypes.named(dtype).inexact, tuple(shape)
 
-    keys, names = defaultdict(list), defaultdict(list)
+    keys = defaultdict(list)
     for key, tensor in tensors.items():
         keys[kind(tensor.dtype, tensor.shape)].append(key)
-    for spec in specs:
-        names[kind(spec.dtype, spec.shape)].append(spec.name)
-    found, doubts = {}, {}
-    for group, takers in names.items():
-        if len(takers) == len(keys[group]) == 1:
-            found[takers[0]] = keys[group][0]
-        elif keys[group]:
-            doubts.update(dict.fromkeys(takers, keys[group]))
-    return found, doubts
+    return {s.name: found for s in specs if (found := keys[kind(s.dtype, s.shape)])}
 
 
 def _fitted(

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import codecs
 import gzip
+import itertools
 import os
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, contextmanager
 
 from hloflow.spec import digests
 from hloflow.spec.errors import InputError, some
 from hloflow.storage import files
 from hloflow.storage.backend import FileInfo
+from hloflow.storage.ownership import Owned
 from hloflow.storage.safetensors_format import refuse_lfs_pointer
 from hloflow.storage.spans import Span
 from hloflow.tasks.read.model import Request
@@ -43,7 +46,21 @@ _FOREIGN = (
 )
 
 
-def open_source(request: Request) -> Source:
+@contextmanager
+def opened(request: Request) -> Iterator[Source]:
+    """If the source is refused in the block, what was unpacked for it leaves the cache."""
+    written: list[str] = []
+    try:
+        yield open_source(request, written.append)
+    except InputError:
+        ours = Owned.listed(request.cache.root, written)
+        for path in written:
+            ours.remove(path)
+        raise
+
+
+def open_source(request: Request, wrote: Callable[[str], None] = lambda _: None) -> Source:
+    """`wrote` is told the path of each file that is put in the cache."""
     url = request.source
     file = files.stat(url)
     if file is None:
@@ -51,25 +68,30 @@ def open_source(request: Request) -> Source:
     if url.endswith(f"/{saved_model.GRAPH}") and saved_model.looks_like(_head(file)):
         return saved_model.open_saved_model(url.rpartition("/")[0], request.options.entry)
     if _head(file).startswith(_GZIP):
-        file = _unpacked(file, request, _gunzip(file))
+        file = _unpacked(file, request, _gunzip(file), wrote)
     if _head(file).startswith(_UTF16):
-        file = _unpacked(file, request, _as_utf8(file))
-    head, span = _head(file), Span.whole(file)
+        file = _unpacked(file, request, _as_utf8(file), wrote)
+    span = Span.whole(file)
+    if _is_module(url, _head(file), file.size > _HEAD_BYTES):
+        return Source(span, url)
+    return jax_export.open_exported(span, url)
+
+
+def _is_module(url: str, head: bytes, goes_on: bool) -> bool:
+    """Whether it starts as MLIR does, or else as a `jax.export` artifact. The rest is refused."""
     refuse_lfs_pointer(url, head)
     text = head.removeprefix(codecs.BOM_UTF8)
-    if not text.strip() and file.size <= _HEAD_BYTES:
+    if not text.strip() and not goes_on:
         raise InputError(f"{url} is empty", "Export or fetch it again.")
     if head.startswith(_BYTECODE):
-        return Source(span, url)
+        return True
     if _BYTECODE.startswith(head):
         raise InputError(f"{url} is truncated at byte {len(head)}", "Export or fetch it again.")
     for signature, kind, fix in _FOREIGN:
         if signature.match(head) and b"\0" in head[:8] + b"\0" * (not _is_mlir(text)):
             raise InputError(f"{url} is {kind}, not a StableHLO module", fix)
-    if _is_mlir(text):
-        return Source(span, url)
-    if jax_export.looks_like(head):
-        return jax_export.open_exported(span, url)
+    if _is_mlir(text) or jax_export.looks_like(head):
+        return _is_mlir(text)
     raise InputError(
         f"{url} isn't a StableHLO module: it starts with {head[:16]!r}", _KINDS_WE_READ
     )
@@ -110,18 +132,25 @@ def _open_folder(request: Request) -> Source:
     )
 
 
-def _unpacked(file: FileInfo, request: Request, content: Iterator[bytes]) -> FileInfo:
+def _unpacked(
+    file: FileInfo, request: Request, content: Generator[bytes], wrote: Callable[[str], None]
+) -> FileInfo:
     """A seekable copy in the cache, so that workers can each decode their own ranges."""
-    key = digests.digest_of(file.url, file.size, file.version)
-    url = files.join(request.cache.root, "unpacked", key)
+    path = f"unpacked/{digests.digest_of(file.url, file.size, file.version)}"
+    url = files.join(request.cache.root, path)
     if files.stat(url) is None:
-        with files.create(url) as writer:
-            for block in content:
-                writer.write(block)
+        with closing(content):
+            first = next(content, b"")
+            if not first.startswith(_UTF16):  # What is no module is refused before it is unpacked.
+                _is_module(request.source, first[:_HEAD_BYTES], len(first) > _HEAD_BYTES)
+            with files.create(url) as writer:
+                for block in itertools.chain([first], content):
+                    writer.write(block)
+        wrote(path)
     return files.require(url)
 
 
-def _gunzip(file: FileInfo) -> Iterator[bytes]:
+def _gunzip(file: FileInfo) -> Generator[bytes]:
     with files.open_read(file.url) as packed:
         try:
             with gzip.open(packed) as stream:
@@ -135,7 +164,7 @@ def _gunzip(file: FileInfo) -> Iterator[bytes]:
             ) from None
 
 
-def _as_utf8(file: FileInfo) -> Iterator[bytes]:
+def _as_utf8(file: FileInfo) -> Generator[bytes]:
     """Windows PowerShell writes UTF-16 when output is redirected."""
     decoder = codecs.getincrementaldecoder("utf-16")(errors="replace")
     for chunk in Span.whole(file).chunks():

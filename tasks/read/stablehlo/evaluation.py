@@ -10,10 +10,10 @@ from hloflow.runtime.targets import CPU
 from hloflow.spec import digests, dtypes
 from hloflow.spec.dtypes import Array, Arrays
 from hloflow.spec.wiring import Operand
-from hloflow.storage.checkpoints import read_with_stock_library
+from hloflow.storage import stock_readers
 from hloflow.storage.tensors import as_bytes
 from hloflow.tasks.read.model import Query
-from hloflow.tasks.read.stablehlo import piecewise, reference, saved_model
+from hloflow.tasks.read.stablehlo import piecewise, reference, stock_weights
 from hloflow.tasks.read.stablehlo.reference import ModuleReference
 
 
@@ -101,41 +101,25 @@ def _stock_reading(truth: ModuleReference) -> tuple[bytes, Arrays]:
     with mlir.context():
         module = stock.parse_whole(source.span, source.name)
         written = load.constants_of(module)
-        for name, place in truth.origins.items():
-            if tensor := constants.value_of(written[place]):
-                arrays[name] = tensor.read()
+        for name, payload in truth.lifted.items():
+            if tensor := constants.value_of(written[truth.origins[payload]]):
+                shipped = dtypes.named(truth.weights[name].dtype).numpy
+                arrays[name] = tensor.read().astype(shipped, copy=False)
         module = load.as_stablehlo(module, source.name)
         main = entry.make_main(module, calling.entry, source.name)
         if calling.platform is not None:
             entry.fix_platform(main, calling.platform, source.name)
         tuples.flatten_signature(main)
+        entry.drop_results(main, calling.dropped)
         untouched = mlir.to_bytecode(shapes.refine(module, calling.shapes, source.name))
     for name in truth.bound:
-        if (array := _from_checkpoint(truth, name)) is not None:
-            arrays[name] = array
-    return untouched, {name: _shipped(truth, name, array) for name, array in arrays.items()}
-
-
-def _from_checkpoint(truth: ModuleReference, name: str) -> Array | None:
-    if truth.checkpoint:
-        return read_with_stock_library(truth.weights[name], name)
-    return saved_model.read_with_tensorflow(truth.source, name)
-
-
-def _shipped(truth: ModuleReference, name: str, array: Array) -> Array:
-    return array.astype(dtypes.named(truth.weights[name].dtype).numpy, copy=False)
+        if (parts := stock_weights.blocks(truth, name)) is not None:
+            arrays[name] = stock_readers.joined(parts, truth.weights[name].shape)
+    return untouched, arrays
 
 
 def checksums(truth: ModuleReference) -> dict[str, str]:
-    if truth.fits_whole:
-        arrays = _stock_reading(truth)[1]
-        found = {name: digests.checksum([as_bytes(array)]) for name, array in arrays.items()}
-    else:
-        found = {}
-        for name in sorted(truth.bound):
-            fits = truth.weights[name].nbytes <= max(truth.largest_argument, reference.PIECE_BYTES)
-            if fits and (array := _from_checkpoint(truth, name)) is not None:
-                found[name] = digests.checksum([as_bytes(_shipped(truth, name, array))])
-    # The rest are so small that the stock parser read them from the skeleton.
-    small = truth.weights.keys() - truth.origins.keys() - truth.bound
-    return found | {name: truth.weights[name].checksum() for name in small}
+    stock_weights.check_other_constants(truth)
+    arrays = _stock_reading(truth)[1] if truth.fits_whole else {}
+    found = {name: digests.checksum([as_bytes(array)]) for name, array in arrays.items()}
+    return found | stock_weights.checksums(truth, (n for n in truth.weights if n not in found))

@@ -17,6 +17,7 @@ from hloflow.storage import files
 _UNDECIDED = "?"
 _FORMAT = 'It is a JSON object like {"arg0": "dense.kernel", "arg1": null}; null keeps an input.'
 _MOST_CHOICES = 20
+_MOST_SHOWN = 12
 
 
 def read_mapping(
@@ -50,18 +51,35 @@ def read_mapping(
     return mapping
 
 
-def write_mapping(
+def ask_for_mapping(
     source: str,
+    url: str,
     arguments: Mapping[str, TensorSpec],
     keys: Mapping[str, str],
     doubts: Mapping[str, Sequence[str]],
-) -> str:
-    """Write what is known and what is to be chosen, never over another file. Returns its path."""
+    held: str = "",
+) -> InputError:
+    """A refusal with a mapping to start from. `held` lists the weights, for when none could fit."""
     entries: dict[str, str | None] = {name: keys.get(name) for name in arguments}
     for name, choices in doubts.items():
         described = dtypes.describe(arguments[name].dtype, arguments[name].shape)
         entries[name] = f"{_UNDECIDED} {described}: null, or one of {some(choices, _MOST_CHOICES)}"
     text = json.dumps(entries, indent=2) + "\n"
+    path, lines, first = _write(source, text), text.splitlines(), next(iter(doubts), None)
+    return InputError(
+        f"can't tell which weights of {url} the arguments {some(doubts)} take: "
+        f"{first} could be {some(doubts[first])}, or an input"
+        if first
+        else f"no weight of {url} ({held}) has the name or the shape of an argument "
+        f"({some(arguments) or 'there are none'})",
+        *(lines if len(entries) <= _MOST_SHOWN else [*lines[: _MOST_SHOWN + 1], "  ..."]),
+        f"Fill in {path}, which holds that, then run this again with --mapping {path}",
+        mapping=path,
+    )
+
+
+def _write(source: str, text: str) -> str:
+    """Never over another file. Returns its path."""
     stem = posixpath.basename(source).partition(".")[0] or "module"
     try:
         return _write_new(os.getcwd(), stem, text)

@@ -28,10 +28,13 @@ from hloflow.spec.options import Options
 from hloflow.spec.signature import TOKEN, TensorSpec
 from hloflow.spec.wiring import Operand
 from hloflow.storage.tensors import LazyTensor, cast
+from hloflow.tasks.read.leftovers import account_for
 from hloflow.tasks.read.model import Function, Model, Request
+from hloflow.tasks.read.screening import screened
 from hloflow.tasks.read.stablehlo.binding import Binding, bind
-from hloflow.tasks.read.stablehlo.containers import open_source
+from hloflow.tasks.read.stablehlo.containers import opened
 from hloflow.tasks.read.stablehlo.reference import Calling, ModuleReference
+from hloflow.tasks.read.stablehlo.saved_model import changes_state
 from hloflow.tasks.read.stablehlo.source import Source
 
 
@@ -40,25 +43,23 @@ class _Signature:
     """The entry function as the source declares it."""
 
     arguments: list[TensorSpec]
-    unnamed: frozenset[str]
-    """The arguments that have only a name of ours."""
     outputs: list[str]
     tokens: int
     """How many of the first arguments JAX added to order its effects."""
 
 
 def read(request: Request) -> Model:
-    source = open_source(request)
-    try:
-        with mlir.context():
-            return _read_module(source, request)
-    except (UnicodeDecodeError, RuntimeError) as error:
-        # MLIR's strings are any bytes, and its bindings fail on one that isn't UTF-8.
-        if isinstance(error, RuntimeError) and "str_from_cstr" not in str(error):
-            raise
-        raise InputError(
-            f"{source.name} has a name that isn't UTF-8 text", "It is damaged. Export it again."
-        ) from None
+    with opened(request) as source:
+        try:
+            with mlir.context():
+                return _read_module(source, request)
+        except (UnicodeDecodeError, RuntimeError) as error:
+            # MLIR's strings are any bytes, and its bindings fail on one that isn't UTF-8.
+            if isinstance(error, RuntimeError) and "conversion error" not in str(error):
+                raise
+            raise InputError(
+                f"{source.name} has a name that isn't UTF-8 text", "It is damaged. Export it again."
+            ) from None
 
 
 def _read_module(source: Source, request: Request) -> Model:
@@ -73,6 +74,9 @@ def _read_module(source: Source, request: Request) -> Model:
     module = shapes.refine(module, calling.shapes, source.name)
 
     main, order = _flatten(module, source, calling)
+    calling = replace(calling, dropped=_unchanged_state(main, source, signature.tokens))
+    entry.drop_results(main, calling.dropped)
+    results = [name for n, name in enumerate(signature.outputs) if n not in calling.dropped]
     taken = [*binding.weights, *(spec.name for spec in signature.arguments)]
     lifted = lift(module, order, loaded.payloads, options.min_lift_bytes, taken)
     inline.merge_equal_functions(module, order)
@@ -87,7 +91,7 @@ def _read_module(source: Source, request: Request) -> Model:
     arguments = [*declared, *(Operand(kind="weight", name=weight.name) for weight in lifted)]
     found = binding.weights | {weight.name: weight.tensor for weight in lifted}
     weights = {name: cast(tensor, options.weight_dtype, name) for name, tensor in found.items()}
-    inputs, outputs = _inputs(main, arguments), _outputs(main, signature.outputs)
+    inputs, outputs = _inputs(main, arguments), _outputs(main, results)
 
     if calls := dict.fromkeys(e.name for e in effects.in_order(module) if e.host):
         notes.append(
@@ -105,22 +109,24 @@ def _read_module(source: Source, request: Request) -> Model:
         module=rolled,
         arguments=tuple(arguments),
         declared=len(declared),
-        outputs=tuple(signature.outputs),
+        outputs=tuple(results),
         loops=loops,
         conversions=conversions,
         weights=weights,
-        origins={w.name: loaded.origins[w.payload] for w in lifted if w.payload is not None},
+        payloads=loaded.payloads,
+        lifted={weight.name: weight.payload for weight in lifted if weight.payload is not None},
+        origins=loaded.origins,
         checkpoint=options.checkpoint,
         bound=frozenset(binding.weights),
         rounded=any(weights[name] is not found[name] for name in found),
-        inline=tuple(payload.tensor for payload in loaded.payloads),
         largest_argument=max((_bytes_of(a, weights) for a in sliced), default=0),
     )
     function = Function(mlir.to_bytecode(module), tuple(sliced), inputs, outputs)
+    trained = binding.weights if options.checkpoint else ()
     return Model(
         kind=source.container or loaded.kind,
         functions={calling.entry: function},
-        weights=weights,
+        weights=weights | {n: screened(weights[n], n, only_nan=True) for n in trained},
         reference=reference,
         notes=(*notes, *binding.notes),
     )
@@ -161,6 +167,12 @@ def _signature(module: Module, source: Source) -> _Signature:
     values = list(mlir.body(main).arguments)
     tokens = sum("jax.token" in listed for listed in editing.argument_attributes(main))
     count = len(values) - tokens
+    if any("jax.const" in listed for listed in editing.argument_attributes(main)):
+        raise InputError(
+            f"{source.name} lacks constants that its function closes over: JAX kept their values, "
+            "and left arguments in their place",
+            "Export it with jax.export, or lower it with JAX_EMBEDDED_CONSTANTS_MAX_BYTES=-1.",
+        )
     if source.outputs and count != len(source.inputs) + len(source.bound):
         raise InputError(
             f"{source.name} passes {len(source.inputs) + len(source.bound)} values to a module "
@@ -179,7 +191,6 @@ def _signature(module: Module, source: Source) -> _Signature:
     fallbacks = [f"token_out{n}" for n in range(skipped)] + [f"out{n}" for n in range(len(own))]
     return _Signature(
         [mlir.spec_of(name, value.type) for name, value in zip(complete, values, strict=True)],
-        frozenset(name for name, old in zip(complete, given, strict=True) if name != old),
         names.complete(results, fallbacks),
         tokens,
     )
@@ -204,7 +215,7 @@ def _bind(signature: _Signature, source: Source, request: Request) -> Binding:
         raise InputError("--mapping needs the weights that it names", "Add --checkpoint.")
     specs = signature.arguments[signature.tokens :]
     if options.checkpoint:
-        return bind(specs, signature.unnamed, options.checkpoint, request)
+        return bind(specs, options.checkpoint, request)
     for index, key in source.bound.items():
         spec, tensor = specs[index], source.variables[key]
         if (spec.dtype, spec.shape) != (tensor.dtype, tensor.shape):
@@ -215,7 +226,30 @@ def _bind(signature: _Signature, source: Source, request: Request) -> Binding:
                 "The graph and the variables come from different saves. Save the model again.",
             )
     keys = {specs[index].name: key for index, key in source.bound.items()}
-    return Binding(keys, dict(source.variables), ())
+    notes = account_for(
+        source.unused,
+        options.leave_out,
+        source.name,
+        user="its signature",
+        advice="Check that the signature calls the whole model.",
+        known={name: kind for name, kind in source.unused.items() if kind},
+    )
+    return Binding(keys, dict(source.variables), tuple(notes))
+
+
+def _unchanged_state(main: Op, source: Source, tokens: int) -> frozenset[int]:
+    """The results that are no outputs, and only go back to the variables that they came from."""
+    block = mlir.body(main)
+    returned = editing.terminator(block).operands
+    if changed := [
+        argument
+        for result, argument in source.assigned.items()
+        if not entry.is_handed_through(
+            returned[tokens + result], block.arguments[tokens + argument]
+        )
+    ]:
+        raise changes_state(source, changed)
+    return frozenset(tokens + result for result in source.assigned.keys() - source.outputs.keys())
 
 
 def _flatten(module: Module, source: Source, calling: Calling) -> tuple[Op, list[str]]:

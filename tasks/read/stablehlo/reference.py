@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from hloflow.ir.scan.skeleton import Payload
 from hloflow.spec.dtypes import Arrays
 from hloflow.spec.sizes import GIB, MIB, format_size
 from hloflow.spec.wiring import Operand
-from hloflow.storage.decimal_lists import DecimalTensor
 from hloflow.storage.tensors import LazyTensor
 from hloflow.tasks.read.model import Query, Reference
 from hloflow.tasks.read.stablehlo.source import Source
@@ -33,6 +33,8 @@ class Calling:
     """The value of the first argument, in a module that was exported for several platforms."""
     shapes: Mapping[int, tuple[int, ...]]
     """The shapes given to dynamic arguments, by position."""
+    dropped: frozenset[int] = frozenset()
+    """The results that only hand a variable back unchanged, by position."""
 
 
 @dataclass(frozen=True)
@@ -50,23 +52,25 @@ class ModuleReference(Reference):
     conversions: Mapping[str, tuple[Operand, str]]
     """The probes that are just a weight in another type."""
     weights: Mapping[str, LazyTensor]
-    origins: Mapping[str, int]
-    """For a weight that our scanner found, its place among the file's constants."""
+    payloads: tuple[Payload, ...]
+    """The constants that our scanner found, lifted or not."""
+    lifted: Mapping[str, int]
+    """The weights that are one of those, and which."""
+    origins: Mapping[int, int]
+    """For a payload that is a constant op, its place among the file's constants."""
     checkpoint: str | None
     bound: frozenset[str]
     """The weights that come from a checkpoint."""
     rounded: bool
     """Whether `--dtype` changed a weight, so that the untouched module computes something else."""
-    inline: tuple[LazyTensor, ...]
-    """The file's large constants, lifted or not."""
     largest_argument: int
     """The bytes of the largest weight, or layer of a stacked one, that an op takes."""
 
     @property
     def _whole_bytes(self) -> int:
         inline = sum(
-            tensor.nbytes * (_DECIMAL_COST if isinstance(tensor, DecimalTensor) else _INLINE_COST)
-            for tensor in self.inline
+            payload.tensor.nbytes * (_DECIMAL_COST if payload.encoding == "list" else _INLINE_COST)
+            for payload in self.payloads
         )
         bound = sum(self.weights[name].nbytes for name in self.bound)
         return self.source.span.size + inline + _ARGUMENT_COST * bound
@@ -81,7 +85,7 @@ class ModuleReference(Reference):
             return (
                 "the module on stock XLA, evaluated piecewise as it is too large to run whole: "
                 f"in pieces of {format_size(PIECE_BYTES)} of weights that share no cut with the "
-                "bundle, but with our own reading of the weights"
+                "bundle, and with the weights compared with stock libraries' reading of each"
             )
         if self.rounded:
             return (

@@ -6,14 +6,14 @@ calls to `get` and `all` are field numbers of TensorFlow's `.proto` files.
 
 from __future__ import annotations
 
-import importlib.util
-from collections.abc import Sequence
-from dataclasses import dataclass
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from hloflow.spec import dtypes
-from hloflow.spec.dtypes import Array
 from hloflow.spec.errors import InputError, some
 from hloflow.storage import files
 from hloflow.storage.checkpoint_tensorflow import DTYPES, TensorFlowCheckpoint, shape_of
@@ -21,13 +21,21 @@ from hloflow.storage.protobuf import Message
 from hloflow.storage.spans import Span
 from hloflow.storage.tensors import InlineTensor, LazyTensor, RawTensor
 from hloflow.tasks.read.stablehlo.source import Source
-from hloflow.tasks.read.stablehlo.tensorflow_graph import Captured, Fed, Node, Result, Tracer
+from hloflow.tasks.read.stablehlo.tensorflow_graph import (
+    Captured,
+    Fed,
+    Node,
+    Result,
+    Traced,
+    Tracer,
+)
 
 GRAPH = "saved_model.pb"
-_VARIABLES = "variables/variables"
+VARIABLES = "variables/variables"
 _DEFAULT_SIGNATURE = "serving_default"
 _VALUE_SUFFIX = "/.ATTRIBUTES/VARIABLE_VALUE"
 _NEWEST_CALL_VERSION = 10
+_COUNTER = re.compile(r"(^|/)(save_counter|seed_generator_state)$")
 # The field of a TensorProto that lists its values, where they aren't given as raw bytes.
 _LISTED_FLOATS = {"float32": 5, "float64": 6, "complex64": 9, "complex128": 12}
 _LISTED_INTEGERS = {
@@ -69,10 +77,13 @@ class _SavedModel:
         nodes = self.meta_graph.get(7).all(1)
         return {child.get(2).text(): nodes[child.number(1)] for child in node.all(1)}
 
-    def _signature(self, wanted: str | None) -> tuple[str, Message]:
+    def _signatures(self) -> dict[str, Message]:
         roots = self.meta_graph.get(7).all(1)
         holder = self._children(roots[0]).get("signatures") if roots else None
-        signatures = self._children(holder) if holder else {}
+        return self._children(holder) if holder else {}
+
+    def _signature(self, wanted: str | None) -> tuple[str, Message]:
+        signatures = self._signatures()
         if not signatures:
             raise InputError(
                 f"the SavedModel {self.folder} has no signature",
@@ -107,21 +118,19 @@ class _SavedModel:
             outputs[result.index] = name
         inputs = {n: value.name for n, value in enumerate(operands) if isinstance(value, Fed)}
         shapes = {n: shape_of(described.map(1)[name].get(3)) for n, name in inputs.items()}
-        bound, variables, keys = self._weights(operands)
         module = call.attributes["module"].get(2)
         platforms = call.attribute("platforms").get(1).texts(2)
-        return Source(
+        source = Source(
             span=self.span.part(module.start, module.size),
             name=self.folder,
             container="TensorFlow SavedModel",
             platforms=tuple(platform.lower() for platform in platforms),
             inputs=inputs,
             shapes={n: shape for n, shape in shapes.items() if shape and min(shape) >= 0},
-            bound=bound,
-            variables=variables,
             outputs=outputs,
-            checkpoint_keys=keys,
         )
+        source = self._with_weights(source, operands)
+        return replace(source, assigned=_assigned(source, tracer.assignments, operands))
 
     def _refuse_unsupported(self, call: Node) -> None:
         if host := [f.get(1).text() for f in call.attribute("function_list").get(1).all(9)]:
@@ -136,26 +145,27 @@ class _SavedModel:
                 "Upgrade hloflow, or save it with an older jax2tf calling convention.",
             )
 
-    def _weights(
-        self, operands: Sequence[object]
-    ) -> tuple[dict[int, str], dict[str, LazyTensor], dict[str, str]]:
-        """Each weight operand's name, the tensors by name, and the variables' checkpoint keys."""
+    def _with_weights(self, source: Source, operands: Sequence[Traced]) -> Source:
         nodes = self.meta_graph.get(7).all(1)
         held = {n: value for n, value in enumerate(operands) if not isinstance(value, Fed)}
-        variables = {v: nodes[v.node].get(7) for v in held.values() if isinstance(v, Captured)}
-        variables = {value: saved for value, saved in variables.items() if saved.size}
-        given = [saved.get(6).text() for saved in variables.values()]
-        own_names = len(set(given)) == len(given) and not {"", "Variable"} & set(given)
-        names: dict[object, str] = {}
+        saved = {Captured(n): node.get(7) for n, node in enumerate(nodes) if node.get(7).size}
+        names: dict[Traced, str] = {}
         tensors: dict[str, LazyTensor] = {}
         keys: dict[str, str] = {}
-        if variables:
-            checkpoint = TensorFlowCheckpoint(files.join(self.folder, _VARIABLES))
+        unused: dict[str, str | None] = {}
+        if saved:
+            checkpoint = TensorFlowCheckpoint(files.join(self.folder, VARIABLES))
             objects = checkpoint.object_graph().all(1)
-            for value, name in zip(variables, given, strict=True):
-                key = objects[value.node].get(2, 3).text()
-                names[value] = name if own_names else key.removesuffix(_VALUE_SUFFIX)
-                tensors[names[value]], keys[names[value]] = checkpoint.tensor(key), key
+            paths = {value: objects[value.node].get(2, 3).text() for value in saved}
+            taken = {v: saved[v] for v in held.values() if isinstance(v, Captured) and v in saved}
+            for value, name in _names(taken, paths).items():
+                names[value], keys[name] = name, paths[value]
+                tensors[name] = checkpoint.tensor(paths[value])
+            elsewhere = self._of_signatures()
+            for value in saved.keys() - taken.keys():
+                name = paths[value].removesuffix(_VALUE_SUFFIX)
+                unused[name] = _kind(name, saved[value], value.node in elsewhere)
+        captured: dict[str, Span] = {}
         graph = {node.get(1).text(): node for node in self.meta_graph.get(2).all(1)}
         for position, operand in held.items():
             if operand not in names:
@@ -164,8 +174,23 @@ class _SavedModel:
                     constant = Node.of(graph[nodes[operand.node].get(9, 1).text()])
                 assert isinstance(constant, Node)
                 names[operand] = f"captured{position}"
-                tensors[names[operand]] = self._constant(constant.attributes["value"].get(8))
-        return {n: names[value] for n, value in held.items()}, tensors, keys
+                proto = constant.attributes["value"].get(8)
+                tensors[names[operand]] = self._constant(proto)
+                captured[names[operand]] = self.span.part(proto.start, proto.size)
+        return replace(
+            source,
+            bound={n: names[value] for n, value in held.items()},
+            variables=tensors,
+            checkpoint_keys=keys,
+            captured=captured,
+            unused=unused,
+        )
+
+    def _of_signatures(self) -> set[int]:
+        """The saved objects that any signature takes."""
+        functions = self.meta_graph.get(7).map(2)
+        names = (node.get(8, 1).text() for node in self._signatures().values())
+        return {taken for name in names for taken in functions[name].numbers(2)}
 
     def _constant(self, proto: Message) -> LazyTensor:
         dtype, shape = dtypes.named(DTYPES[proto.number(1)]), shape_of(proto.get(2))
@@ -184,18 +209,48 @@ class _SavedModel:
         return InlineTensor.of(full)
 
 
-def read_with_tensorflow(source: Source, name: str) -> Array | None:
-    """A variable as TensorFlow reads it; None where it isn't installed, or can't reach it."""
-    readable = name in source.checkpoint_keys and not files.is_remote(source.name)
-    if not readable or not importlib.util.find_spec("tensorflow"):
-        return None
-    import tensorflow as tf
+def _names(
+    variables: Mapping[Captured, Message], paths: Mapping[Captured, str]
+) -> dict[Captured, str]:
+    """The variables' own names if those tell them apart, and else their paths."""
+    given = {value: saved.get(6).text() for value, saved in variables.items()}
+    counts = Counter(["", "Variable", *given.values()])
+    if all(counts[name] == 1 for name in given.values()):
+        return given
+    return {value: paths[value].removesuffix(_VALUE_SUFFIX) for value in variables}
 
-    prefix = files.join(source.name, _VARIABLES)
-    try:
-        return np.asarray(tf.train.load_variable(prefix, source.checkpoint_keys[name]))
-    except tf.errors.DataLossError:
-        raise InputError(
-            f"the variable {name} of {source.name} is damaged: it fails its checksum",
-            "Copy or save the model again.",
-        ) from None
+
+def _kind(path: str, variable: Message, of_a_signature: bool) -> str | None:
+    """What a variable that the module doesn't take is known to be."""
+    if of_a_signature:
+        return "the variables of another signature"
+    if ".OPTIMIZER_SLOT" in path:
+        return "optimiser state"
+    return "counters" if _COUNTER.search(variable.get(6).text()) else None
+
+
+def _assigned(
+    source: Source, assignments: Sequence[tuple[Traced, Traced]], operands: Sequence[Traced]
+) -> dict[int, int]:
+    """Keras stores every untrained variable again after a call, whether or not it has changed."""
+    assigned: dict[int, int] = {}
+    for variable, value in assignments:
+        if value == variable:
+            continue
+        if variable not in operands:
+            raise InputError(
+                f"a call of {source.name} writes to a variable that its module doesn't take",
+                "A bundle's weights never change. Return that value as an output instead.",
+            )
+        position = operands.index(variable)
+        if not isinstance(value, Result) or assigned.setdefault(value.index, position) != position:
+            raise changes_state(source, [position])
+    return assigned
+
+
+def changes_state(source: Source, positions: Sequence[int]) -> InputError:
+    return InputError(
+        f"a call of {source.name} changes its variables {some(source.bound[n] for n in positions)}",
+        "A bundle's weights never change. Export the model for inference, or have it take that "
+        "state as an input and return the new one.",
+    )

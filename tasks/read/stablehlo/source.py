@@ -28,3 +28,9 @@ class Source:
     outputs: Mapping[int, str] = field(default_factory=dict)
     checkpoint_keys: Mapping[str, str] = field(default_factory=dict)
     """For a SavedModel: what its checkpoint calls each variable."""
+    captured: Mapping[str, Span] = field(default_factory=dict)
+    """For a SavedModel: the `TensorProto` of each weight that is a constant of its graph."""
+    assigned: Mapping[int, int] = field(default_factory=dict)
+    """The results that are stored in a variable after the call, and that variable's argument."""
+    unused: Mapping[str, str | None] = field(default_factory=dict)
+    """The variables that the module doesn't take, and what each is, where that is known."""

@@ -71,6 +71,8 @@ class Tracer:
         self._name = name
         self._calls: list[tuple[Node, list[Traced]]] = []
         self._steps = 0
+        self.assignments: list[tuple[Traced, Traced]] = []
+        """Each variable that is written, and what with."""
 
     def module_call(self) -> tuple[Node, list[Traced]]:
         """The one `XlaCallModule` that was met, and its operands."""
@@ -116,6 +118,9 @@ class Tracer:
         if node.op in _UNCHANGED or idle_cast:
             return operands
         if node.op in _NO_EFFECT:
+            return [node]
+        if node.op == "AssignVariableOp":
+            self.assignments.append((operands[0], operands[1]))
             return [node]
         if node.op in _CALLS:
             return self.call(node.attribute("f").get(10, 1).text(), operands, depth)

@@ -171,6 +171,21 @@ def test_convolutions_pools_and_loops_are_replayed(hloflow, bundle_of, tmp_path)
 
 
 @needs("coremltools")
+def test_unchecked_package_is_still_unchecked_when_run_again(hloflow, bundle_of, tmp_path):
+    kernel = np.random.default_rng(0).standard_normal((2, 2, 3, 3), "float32")
+
+    def transposed(x):
+        return jax.lax.conv_general_dilated(x, kernel, (1, 1), [(1, 1)] * 2, lhs_dilation=(2, 2))
+
+    bundle = bundle_of(exports.text_of(transposed, np.ones((1, 2, 4, 4), "float32")))
+    words = "export", bundle, tmp_path / "m.mlpackage", "--to", "coreml"
+    first, again = (hloflow(*words, "--json").json for _ in range(2))
+    assert (first["validation"], again["validation"]) == ("skipped", "skipped")
+    assert again["up_to_date"] and "conv_transpose" in again["checked"]
+    assert "never checked" in hloflow(*words).out
+
+
+@needs("coremltools")
 @pytest.mark.parametrize(
     ("body", "cause"),
     [

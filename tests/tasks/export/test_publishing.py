@@ -37,6 +37,23 @@ def test_folder_of_other_things_is_never_replaced(hloflow, transformer, tmp_path
     assert tree(tmp_path) == {"notes.txt": b"mine"} and not (transformer / "inside").exists()
 
 
+def test_overwrite_deletes_only_what_an_export_wrote(hloflow, transformer, tmp_path):
+    (tmp_path / "m.mlir").write_text("module {}")
+    assert hloflow("export", transformer, tmp_path / "m.mlir", *STABLEHLO, "--overwrite").code == 2
+    assert tree(tmp_path) == {"m.mlir": b"module {}"}
+    place = Destination(str(tmp_path / "model"), "job", "model", "graph")
+    with place.staging() as path:
+        files.write_bytes(files.join(path, "graph"), b"ours")
+        place.publish(path)
+    place.require_free(overwrite=True)
+    (tmp_path / "model" / "vocabulary.txt").write_text("theirs")
+    with pytest.raises(InputError, match=r"didn't write: vocabulary\.txt"):
+        place.require_free(overwrite=True)
+    (tmp_path / "model" / "hloflow-export.json").unlink()
+    with pytest.raises(InputError, match="that hloflow wrote"):
+        place.require_free(overwrite=True)
+
+
 @pytest.mark.parametrize("whole_bytes", [0, 1 << 30], ids=["in pieces", "whole"])
 def test_wrong_export_is_not_published(
     transformer, tmp_path, monkeypatch, in_this_process, whole_bytes

@@ -83,6 +83,7 @@ def test_transfers_are_exported_as_they_were_written(hloflow, bundle_of, tmp_pat
     assert transfers == ["send", "recv", "send"]
 
 
+@pytest.mark.slow
 def test_split_bundle_exports_for_one_device(hloflow, llama, tmp_path):
     convert_directly(llama, tmp_path / "b", seq_len=16, tensor_parallel=2)
     path = tmp_path / "m.mlir"

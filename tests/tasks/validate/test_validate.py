@@ -53,7 +53,8 @@ def test_inputs_that_give_only_nan_prove_nothing(tmp_path):
     with pytest.raises(ValidationError, match="--inputs"):
         convert_directly(source, tmp_path / "b")
     np.savez(tmp_path / "in.npz", arg0=X + 200)
-    assert convert_directly(source, tmp_path / "b", inputs=tmp_path / "in.npz").validation.cases
+    given = {"inputs": tmp_path / "in.npz", "publish_inputs": True}
+    assert convert_directly(source, tmp_path / "b", **given).validation.cases
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

@@ -5,13 +5,13 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import torch
-from jax._src import config as jax_config
 
-from hloflow.ir import mlir
+from hloflow.ir import jax_internals, mlir
 from hloflow.runtime import xla
 from hloflow.runtime.targets import CPU
 from hloflow.spec import dtypes
@@ -27,6 +27,19 @@ from hloflow.tasks.read.pytorch.lowering.table import (
     convert,
     numpy_type,
 )
+
+RANGES = "hloflow_ranges"
+"""The key of a node's `meta` that lists `Range`s. The node is all NaN unless each of them holds."""
+
+_RANDOM = "draws random numbers, so no two calls give the same answer"
+
+
+class Range(NamedTuple):
+    """Every element of `positions` must be at least `low`, and below `high`."""
+
+    positions: Node
+    low: int
+    high: int
 
 
 def _module_of(node: Node, root: str) -> tuple[str, str]:
@@ -148,6 +161,10 @@ def _interpret(
             except UnsupportedError as error:
                 error.node = node  # The outermost is set last, and is the op that the user wrote.
                 raise
+            for index, low, high in node.meta.get(RANGES, ()):
+                positions = convert(plain(index), numpy_type(torch.int64))
+                holds = jnp.all((positions >= low) & (positions < high))
+                values[node] = jnp.where(holds, plain(node), jnp.nan)
     return [joined(result) if keep_apart else plain(result) for result in results]
 
 
@@ -155,6 +172,11 @@ def _refusal(error: UnsupportedError, root: str) -> InputError:
     target, (path, kind), cause = error.node.target, _module_of(error.node, root), str(error)
     op = target if hasattr(target, "_schema") else op_name(target)
     where = f"{path or 'the model itself'}{f' ({kind})' if kind else ''}"
+    if torch.Tag.nondeterministic_seeded in getattr(target, "tags", ()) and _draws(error.node):
+        return InputError(
+            f"can't lower {op}, used by {where}: it {_RANDOM}",
+            "Turn that off for inference, or pass the noise as an input.",
+        )
     return InputError(
         f"can't lower {op}, used by {where}{f': {cause}' if cause else ''}",
         "Rewrite that module without the op, or export the model to StableHLO another way and "
@@ -162,12 +184,19 @@ def _refusal(error: UnsupportedError, root: str) -> InputError:
     )
 
 
+def _draws(node: Node) -> bool:
+    """Attention and recurrent ops are marked as random for a dropout that is off in inference."""
+    return not any(word in op_name(node.target) for word in ("attention", "lstm", "gru", "rnn"))
+
+
 @contextmanager
 def _tracing() -> Iterator[None]:
     xla.devices_of(CPU)  # Starts JAX our way, without probing for absent accelerators.
-    # Tracebacks in locations would put this machine's paths into every digest.
-    limit = jax_config.traceback_in_locations_limit
-    with jax.enable_x64(True), limit(0), jax.numpy_dtype_promotion("standard"):
+    with (
+        jax.enable_x64(True),
+        jax_internals.self_contained(),
+        jax.numpy_dtype_promotion("standard"),
+    ):
         yield
 
 

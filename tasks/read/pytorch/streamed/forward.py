@@ -19,6 +19,7 @@ from hloflow.tasks.read.pytorch.layers import Module, named_outputs, tapped
 from hloflow.tasks.read.pytorch.streamed.deferred import Deferred, blocks, rows, widened
 from hloflow.tasks.read.pytorch.streamed.loading import replace
 
+_PIECE_ROWS = 512
 _PRODUCTS = {
     *("linear", "matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm"),
     *("conv1d", "conv2d", "conv3d"),
@@ -68,9 +69,14 @@ class _Streaming(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         math = _math_type(x.dtype)
         result = x.new_empty((*x.shape[:-1], len(weight)))
         x = x.to(math)
+        shifts = None if bias is None else rows(bias, 0, len(weight)).to(math, copy=True)
         for place, block in blocks(weight):
-            shift = None if bias is None else rows(bias, place.start, place.stop).to(math)
-            result[..., place] = functional.linear(x, self._upcast(block, math), shift)
+            # A smaller piece is still in the CPU's cache when it is multiplied.
+            for number, piece in enumerate(block.split(_PIECE_ROWS)):
+                first = place.start + number * _PIECE_ROWS
+                at = slice(first, first + len(piece))
+                shift = None if shifts is None else shifts[at]
+                result[..., at] = functional.linear(x, self._upcast(piece, math), shift)
         return result
 
 

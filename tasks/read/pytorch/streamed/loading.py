@@ -19,9 +19,10 @@ from hloflow.storage import files
 from hloflow.tasks.read.pytorch.architecture import load_architecture
 from hloflow.tasks.read.pytorch.arrays import Tensor
 from hloflow.tasks.read.pytorch.layers import Module
-from hloflow.tasks.read.pytorch.source import Source
+from hloflow.tasks.read.pytorch.reference import TransformersReference
 from hloflow.tasks.read.pytorch.streamed.adapter import merge_adapter
 from hloflow.tasks.read.pytorch.streamed.deferred import Deferred, rows, stored
+from hloflow.tasks.read.pytorch.streamed.sentence_library import attach_library
 from hloflow.tasks.read.pytorch.streamed.stock_files import open_file
 
 _SAFETENSORS = (utils.SAFE_WEIGHTS_NAME, utils.SAFE_WEIGHTS_INDEX_NAME)
@@ -74,22 +75,24 @@ def _refuse(name: str, url: str, start: int, stop: int) -> Tensor:
 
 
 @contextmanager
-def loaded(
-    source: Source, dtype: str, cast_to: str | None
-) -> Iterator[tuple[Module, dict[str, Deferred]]]:
+def loaded(reference: TransformersReference) -> Iterator[tuple[Module, dict[str, Deferred]]]:
     """The model, and the tensors of the files that transformers chose, by key."""
-    config, model_class = load_architecture(source)
+    source, dtype, cast_to = reference.source, reference.dtype, reference.cast_to
+    config, model_class = load_architecture(source, reference.config)
     seen: dict[str, Deferred] = {}
     with tempfile.TemporaryDirectory(prefix="hloflow-") as folder, torch.no_grad():
         urls = _lay_out(source.weights, Path(folder))
         config.to_json_file(Path(folder, utils.CONFIG_NAME))
 
-        def open_deferred(path: str, *_: Any, **__: Any) -> dict[str, Deferred]:
-            tensors = open_file(urls[Path(path)], Path(folder, f"mirror-{len(seen)}"))
+        def open_url(url: str, prefix: str = "") -> dict[str, Deferred]:
+            tensors = open_file(url, Path(folder, f"mirror-{len(seen)}"))
             shipped = cast_to and getattr(torch, cast_to)
-            opened = {key: _rounded(each, shipped) for key, each in tensors.items()}
+            opened = {prefix + key: _rounded(each, shipped) for key, each in tensors.items()}
             seen.update(opened)
             return opened
+
+        def open_deferred(path: str, *_: Any, **__: Any) -> dict[str, Deferred]:
+            return open_url(urls[Path(path)])
 
         with mock.patch.multiple(
             modeling_utils,
@@ -104,15 +107,19 @@ def loaded(
                 experts_implementation="eager",
                 output_loading_info=True,
                 disable_mmap=False,
+                ignore_mismatched_sizes=bool(source.adapter),
             )
         # transformers has filled these at random. They may be unused; if not, using them fails.
-        for name in report["missing_keys"]:
+        for name in (*report["missing_keys"], *(each[0] for each in report["mismatched_keys"])):
             like = model.get_parameter_or_buffer(name)
             refusal = partial(_refuse, name, source.weights)
             replace(model, name, stored(like.shape, like.dtype, refusal))
         if source.adapter:
-            for name, merged in merge_adapter(model, source.adapter, Path(folder, "adapter")):
+            scratch = Path(folder, "adapter")
+            for name, merged in merge_adapter(model, source.adapter, reference.leave_out, scratch):
                 replace(model, name, merged)
+        if reference.pipeline and source.modules:
+            attach_library(model, reference.pipeline, source.modules, Path(folder), open_url)
         yield model.requires_grad_(False), seen
 
 

@@ -69,7 +69,7 @@ def test_jax_function_takes_its_parameters_from_safetensors(tmp_path):
 
 
 def test_flax_model_takes_its_parameters_from_orbax(tmp_path):
-    nnx = pytest.importorskip("flax.nnx")
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
     made, source = example("flax_model"), f"{EXAMPLES}/flax_model:build"
     with pytest.raises(InputError, match="--checkpoint"):
         convert_directly(source, tmp_path / "b")

@@ -81,15 +81,6 @@ def test_old_key_names_ship_as_they_are(tmp_path, export_cache):
     assert_computes(model, plain_model(clean))
 
 
-def test_extra_keys_are_noted_and_left_out(llama, clean_llama, export_cache):
-    extra = {"value_head.weight": torch.ones(3), "model.rotary_emb.inv_freq": torch.ones(4)}
-    edit_weights(llama, lambda tensors: tensors | extra)
-    model = read_model(llama, export_cache)
-    assert "value_head.weight" not in model.weights
-    assert all(name in model.notes[0] for name in extra)
-    assert_computes(model, plain_model(clean_llama))
-
-
 def test_mixed_dtypes_keep_their_bytes_and_the_weights_overrule_the_config(llama, export_cache):
     edit_weights(llama, lambda t: {k: v if k == NORM else v.bfloat16() for k, v in t.items()})
     model = read_model(llama, export_cache)

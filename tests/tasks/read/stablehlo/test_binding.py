@@ -49,7 +49,7 @@ def test_numbered_weights_are_not_taken_by_numbered_inputs(form: str) -> None:
 
 
 def test_own_root_wins_over_a_second_copy_of_the_weights() -> None:
-    assert bound({"params['w']": 2}, {"ema.w": 2, "params.w": 2}) == ["params.w"]
+    assert bound({"params['w']": 2}, {"ema.w": 2, "params.w": 2}, leave_out="ema") == ["params.w"]
     with pytest.raises(InputError, match="--mapping"):
         bound({"p['w']": 2}, {"ema.w": 2, "params.w": 2})
 
@@ -62,12 +62,24 @@ def test_weight_of_another_layer_is_never_borrowed() -> None:
         )
 
 
-def test_shapes_decide_only_when_nothing_could_be_swapped() -> None:
-    assert bound({"%0": 2, "%1": 3, "%2": 4}, {"b": 3, "a": 2}) == ["a", "b", "input"]
-    with pytest.raises(InputError, match="--mapping"):
-        bound({"%0": 2, "%1": 2}, {"a": 2})
+def test_shapes_never_decide() -> None:
+    arguments, keys = {"%0": 32, "%1": 128, "%2": 16}, {"kernel": 128, "ema_stats": 32}
+    with pytest.raises(InputError, match=r'(?s)"arg1": "\? .*kernel.*"arg2": null.*--mapping'):
+        bound(arguments, keys)
+    Path("map").write_text('{"arg1": "kernel"}')
+    with pytest.raises(InputError, match=r"(?s)arg0 could be ema_stats.*--leave-out ema_stats"):
+        bound(arguments, keys, mapping="map")
+    found = bound(arguments, keys, mapping="map", leave_out="ema_stats")
+    assert found == ["input", "kernel", "input"]
     with pytest.raises(InputError, match="the name or the shape"):
         bound({"%0": 2}, {"a": 3})
+
+
+def test_trained_tensor_that_no_argument_takes_is_refused() -> None:
+    harmless = {"w": 2, "opt_state.0.mu.w": 2, "step": 1, "dropout.rngs.key": 2}
+    assert bound({"w": 2, "%1": 2}, harmless) == ["w", "input"]
+    with pytest.raises(InputError, match=r"doesn't use: head\.w\n"):
+        bound({"w": 2}, harmless | {"head.w": 3})
 
 
 def test_doubt_leaves_a_mapping_file_that_settles_it(tmp_path: Path) -> None:
@@ -77,9 +89,10 @@ def test_doubt_leaves_a_mapping_file_that_settles_it(tmp_path: Path) -> None:
         bound(arguments, keys)
     path = Path(raised.value.details["mapping"])
     assert (tmp_path / "m.mapping.json").read_text() == "mine"
-    with pytest.raises(InputError, match="isn't filled in for arg0, arg1"):
+    with pytest.raises(InputError, match="isn't filled in for arg0, arg1, arg2"):
         bound(arguments, keys, mapping=str(path))
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"arg0": "b", "arg1": "a"}))
+    chosen = {"arg0": "b", "arg1": "a", "arg2": "c"}
+    path.write_text(json.dumps(json.loads(path.read_text()) | chosen))
     assert bound(arguments, keys, mapping=str(path)) == ["b", "a", "c", "input"]
 
 

@@ -172,3 +172,12 @@ def test_folders_and_wrong_names_are_explained(tmp_path: Path) -> None:
         read_model(tmp_path)
     with pytest.raises(InputError, match="Did you mean main"):
         read_model(tmp_path / "model.mlir", entry="mian")
+
+
+def test_constants_that_jax_kept_to_itself_never_become_inputs(tmp_path):
+    (tmp_path / "m.mlir").write_text(
+        "func.func @main(%w: tensor<f32> {jax.const = true}, %x: tensor<f32>) -> tensor<f32> {\n"
+        "%0 = stablehlo.add %w, %x : tensor<f32>\nreturn %0 : tensor<f32>\n}"
+    )
+    with pytest.raises(InputError, match=r"jax\.export"):
+        read_model(tmp_path / "m.mlir")

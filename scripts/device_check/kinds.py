@@ -1,0 +1,58 @@
+"""The bundles that the device check makes. To check one more, add it to `KINDS`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tests.checkpoints import tiny_checkpoint
+
+_MLP = Path(__file__).resolve().parents[2] / "examples" / "mlp.mlir"
+_DECODER = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64}
+
+
+@dataclass(frozen=True)
+class Kind:
+    source: Callable[[Path], Path]
+    """Writes a seeded source at the path that it is given, and says where that is."""
+    options: Mapping[str, Any] = field(default_factory=dict)
+    times_decode: bool = False
+    """Whether its decode step is timed against that of the same model as one program."""
+
+
+def _checkpoint(architecture: str, dtype: str, **config: Any) -> Callable[[Path], Path]:
+    return lambda path: tiny_checkpoint(path, architecture, dtype=dtype, **config)
+
+
+def _library_calls(path: Path) -> Path:
+    """A JAX export of the ops, other than products, that XLA hands to a GPU's libraries."""
+    import jax
+    import jax.numpy as jnp
+    import numpy as np
+
+    triangle = np.tril(np.random.default_rng(0).normal(size=(64, 64))) / 16 + np.eye(64)
+
+    def function(x: Any) -> tuple[Any, ...]:
+        solved = jax.lax.linalg.triangular_solve(triangle.astype("float32"), x, lower=True)
+        return solved, jnp.abs(jnp.fft.rfft(x)), jnp.sort(x.reshape(-1)), jax.lax.top_k(x.T, 4)[0]
+
+    shape = jax.ShapeDtypeStruct((1024, 64), "float32")
+    # For the CPU, JAX would write a call to LAPACK in place of the solve.
+    exported = jax.export.export(jax.jit(function), platforms=["tpu"])(shape)
+    path.write_bytes(exported.mlir_module_serialized)
+    return path
+
+
+KINDS = {
+    "export": Kind(lambda path: _MLP),
+    "export-fast": Kind(lambda path: _MLP, {"matmul_precision": "fast"}),
+    "library-calls": Kind(_library_calls),
+    "decoder-bf16": Kind(
+        _checkpoint("llama", "bfloat16", layers=8, **_DECODER), {"seq_len": 64}, times_decode=True
+    ),
+    "decoder-f32": Kind(_checkpoint("llama", "float32", layers=2, **_DECODER), {"seq_len": 32}),
+    "convolution": Kind(_checkpoint("vit", "float32", layers=2)),
+    "experts": Kind(_checkpoint("mixtral", "bfloat16", layers=2), {"seq_len": 32}),
+}

@@ -10,9 +10,7 @@ from hloflow.runtime.targets import Target
 from hloflow.spec import digests
 from hloflow.spec.manifest import Memory, Products
 from hloflow.storage.cache import Cache
-
-_COMPILER_SETTINGS = 3
-"""Raise this when `runtime/xla/` changes what it asks of the compiler."""
+from hloflow.storage.code_digest import code_digest
 
 
 @dataclass(frozen=True)
@@ -41,7 +39,7 @@ class Entry:
 
         `devices` describes those that are present, where the compiler's result depends on them.
         """
-        settings = _COMPILER_SETTINGS, os.environ.get("XLA_FLAGS", "")
+        settings = code_digest("hloflow.runtime.xla.compiling"), os.environ.get("XLA_FLAGS", "")
         made_from = digests.digest(program), target, target.build(products), devices, settings
         return cls(cache, digests.digest_of(*made_from))
 

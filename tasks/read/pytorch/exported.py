@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib import metadata
-from pathlib import Path
 from typing import Any
 
 from pydantic import ConfigDict
@@ -16,6 +14,7 @@ from hloflow.spec.errors import missing_extra
 from hloflow.spec.options import Options
 from hloflow.spec.signature import Record, TensorSpec
 from hloflow.spec.wiring import Layer, Length, Operand
+from hloflow.storage.code_digest import code_digest
 from hloflow.tasks.read.pytorch.lora import Outline
 from hloflow.tasks.read.pytorch.sentence_modules import Pipeline
 
@@ -92,12 +91,6 @@ def library_versions() -> dict[str, str]:
         raise missing_extra("torch", "Reading a Hugging Face checkpoint") from None
 
 
-@functools.cache
-def _exporter_digest() -> str:
-    sources = sorted(Path(__file__).parent.rglob("*.py"))
-    return digests.digest(b"".join(path.read_bytes() for path in sources))
-
-
 def cache_key(blueprint: Blueprint, options: Options) -> str:
     types = {name: (spec.dtype, spec.shape) for name, spec in (blueprint.checkpoint or {}).items()}
     asked = options.dtype, options.batch, options.seq_len, options.shapes, options.forward_only
@@ -108,5 +101,5 @@ def cache_key(blueprint: Blueprint, options: Options) -> str:
         [part and part.model_dump_json() for part in (blueprint.adapter, blueprint.pipeline)],
         asked,
         library_versions(),
-        _exporter_digest(),
+        code_digest("hloflow.tasks.read.pytorch.hugging_face"),
     )

@@ -15,6 +15,7 @@ from hloflow.spec.generation import SOURCE_FILES, TEMPLATE, TOKENIZER, TOKENS, T
 from hloflow.spec.options import is_named
 from hloflow.storage import files
 from hloflow.storage.cache import Cache
+from hloflow.storage.code_digest import code_digest
 from hloflow.storage.safetensors_format import refuse_lfs_pointer
 from hloflow.tasks.model_folder import CONFIG, Source, has, parse_json, read_text
 from hloflow.tasks.read.model import Request
@@ -150,6 +151,7 @@ def _tokenizer(
         key = digests.digest_of(
             {name: digests.digest(content) for name, content in contents.items()},
             library_versions(),
+            code_digest(__name__),
         )
         if not (entry := cache.get("exports", key)):
             cache.put("exports", key, entry := _as_transformers_has_it(contents))

@@ -17,8 +17,8 @@ import ml_dtypes
 import numpy as np
 
 from hloflow.spec.dtypes import Array
-from hloflow.storage.safetensors_format import encode_header
-from hloflow.storage.tensors import AbsentTensor
+from hloflow.storage.formats.safetensors_format import encode_header
+from hloflow.storage.tensors.lazy import AbsentTensor
 
 SHARD_BYTES = 5 * 10**9
 _BLOCK_ELEMENTS = 1 << 21

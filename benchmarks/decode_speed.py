@@ -26,14 +26,15 @@ Generate = Callable[[Callable[[int], None]], None]
 
 
 def ours(options: argparse.Namespace) -> Generate:
-    from hloflow.runtime import generation, load
-    from hloflow.runtime.text import Text
-    from hloflow.storage.bundle import Bundle
+    from hloflow.runtime import load
+    from hloflow.runtime.generate import session
+    from hloflow.runtime.generate.tokenizer import Text
+    from hloflow.storage.bundle.reader import Bundle
 
     loaded, ids = load(options.bundle), Text(Bundle.open(options.bundle)).encode(PROMPT)
 
     def generate(report: Callable[[int], None]) -> None:
-        for token in generation.greedy(loaded, ids, options.tokens):
+        for token in session.greedy(loaded, ids, options.tokens):
             report(token)
 
     return generate

@@ -25,13 +25,13 @@ import numpy as np
 from benchmarks.checkpoint_files import write_checkpoint
 from benchmarks.measuring import hloflow
 from hloflow.runtime import load, xla
-from hloflow.runtime.targets import TARGETS, Target
+from hloflow.runtime.targets.target import TARGETS, Target
 from hloflow.spec.options import Options
 from hloflow.spec.sizes import format_size
 from hloflow.tasks.job import Job
-from hloflow.tasks.memory import cores
-from hloflow.tasks.plan import make_plan
-from hloflow.tasks.read import read
+from hloflow.tasks.plan.planner import make_plan
+from hloflow.tasks.process.memory import cores
+from hloflow.tasks.read.readers import read
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROUNDS = 25

@@ -20,7 +20,7 @@ import numpy as np
 from benchmarks.checkpoint_files import checkpoint_bytes, write_checkpoint
 from benchmarks.measuring import Measured, cp_and_sync, discard, hloflow, measure, warm
 from hloflow.spec.sizes import GIB, format_size
-from hloflow.tasks.memory import total_bytes
+from hloflow.tasks.process.memory import total_bytes
 
 TARGETS = ("cpu", "tpu:v5e")
 

@@ -23,7 +23,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxlib.mlir import ir
 
-from hloflow.ir import constants, editing, mlir, names
+from hloflow.ir import constants, editing, mlir
+from hloflow.ir.read import names
 from hloflow.ir.scan import bytecode
 from hloflow.ir.scan.bytecode_types import tensor_type
 from hloflow.ir.scan.cursor import Cursor, section, varint

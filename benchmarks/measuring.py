@@ -18,7 +18,7 @@ from typing import Any
 import psutil
 
 from hloflow.spec.sizes import format_size
-from hloflow.tasks.memory import PeakMemory
+from hloflow.tasks.process.memory import PeakMemory
 
 
 @dataclass(frozen=True)

@@ -19,10 +19,10 @@ import transformers
 from safetensors.torch import save_model
 
 from hloflow.runtime import xla
-from hloflow.runtime.targets import CPU, TARGETS
-from hloflow.tasks.read.pytorch.arrays import to_numpy
-from hloflow.tasks.read.pytorch.lowering import graph
-from hloflow.tasks.read.pytorch.lowering.decompose import functional
+from hloflow.runtime.targets.target import CPU, TARGETS
+from hloflow.tasks.read.torch.arrays import to_numpy
+from hloflow.tasks.read.torch.lowering import graph
+from hloflow.tasks.read.torch.lowering.decompose import functional
 
 
 class Logits(torch.nn.Module):

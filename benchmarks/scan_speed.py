@@ -23,10 +23,10 @@ from benchmarks.export_files import SIZES, write_export
 from hloflow.ir import mlir
 from hloflow.spec.options import Options
 from hloflow.spec.sizes import format_size
-from hloflow.storage import files
 from hloflow.storage.cache import Cache
-from hloflow.storage.safetensors_format import encode_header
-from hloflow.tasks.read.model import Request
+from hloflow.storage.formats.safetensors_format import encode_header
+from hloflow.storage.fs import files
+from hloflow.tasks.model import Request
 from hloflow.tasks.read.stablehlo.reader import read
 
 _SMALL_MODULE = "func.func @f() { %0 = stablehlo.create_token : !stablehlo.token return }"

@@ -27,13 +27,13 @@ OTHERS = ("safetensors load + save", "zarr-python", "Orbax")
 
 def _stream(store: str, source: Path, dest: Path) -> float:
     """The flow's stream tasks, as many at once as its local cluster runs."""
-    from hloflow.tasks import child
+    from hloflow.tasks.dest.workspace import claim
     from hloflow.tasks.job import Job
-    from hloflow.tasks.memory import local_workers
-    from hloflow.tasks.plan import make_plan
-    from hloflow.tasks.read import read
+    from hloflow.tasks.plan.planner import make_plan
+    from hloflow.tasks.process import child
+    from hloflow.tasks.process.memory import local_workers
+    from hloflow.tasks.read.readers import read
     from hloflow.tasks.stream import stream_shard
-    from hloflow.tasks.workspace import claim
 
     job = Job.prepare(str(source), Options(store=store, no_validate=True))
     plan = make_plan(read(job), job)

@@ -19,7 +19,7 @@ import numpy as np
 from benchmarks.checkpoint_files import write_checkpoint
 from benchmarks.measuring import hloflow, measure, warm
 from hloflow.spec.options import Options
-from hloflow.storage.bundle import Bundle
+from hloflow.storage.bundle.reader import Bundle
 from hloflow.tasks.validate.cases import make_cases
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from hloflow.cli import describing
+from hloflow.cli import tables
 from hloflow.cli.flags import Json, Verbose, with_options
 from hloflow.cli.output import columns, count, emit, short_path
 from hloflow.spec import dtypes
@@ -47,22 +47,22 @@ def inspect(
     verbose: Verbose = False,
 ) -> None:
     """Describe a bundle or a source."""
-    from hloflow.storage import files
-    from hloflow.storage.bundle import Bundle, is_bundle
+    from hloflow.storage.bundle.reader import Bundle, is_bundle
+    from hloflow.storage.fs import files
 
     if is_bundle(files.absolute(path)):
-        document = describing.describe_bundle(Bundle.open(path).manifest)
-        lines = describing.bundle_lines(path, document)
+        document = tables.describe_bundle(Bundle.open(path).manifest)
+        lines = tables.bundle_lines(path, document)
     else:
         from hloflow.tasks.job import Job
-        from hloflow.tasks.plan import make_plan
-        from hloflow.tasks.read import read
+        from hloflow.tasks.plan.planner import make_plan
+        from hloflow.tasks.read.readers import read
 
         job = Job.prepare(
             path, options.model_copy(update={"target": ["none"], "no_validate": True})
         )
-        document = describing.describe_plan(make_plan(read(job, weightless=True), job), 1)
-        lines = describing.model_lines(path, document)
+        document = tables.describe_plan(make_plan(read(job, weightless=True), job), 1)
+        lines = tables.model_lines(path, document)
     if weights is not None:
         is_glob = any(character in weights for character in "*?")
         document["weights"] = {
@@ -70,7 +70,7 @@ def inspect(
             for name, weight in document["weights"].items()
             if (fnmatch.fnmatchcase(name, weights) if is_glob else weights in name)
         }
-        lines = describing.weight_lines(document)
+        lines = tables.weight_lines(document)
     emit(json, document, lines)
 
 
@@ -90,8 +90,9 @@ def run(
 ) -> None:
     """Run a bundle on inputs from a file."""
     from hloflow.runtime.runner import LoadedBundle
-    from hloflow.storage import files, tensor_files
-    from hloflow.storage.bundle import Bundle
+    from hloflow.storage.bundle.reader import Bundle
+    from hloflow.storage.formats import tensor_files
+    from hloflow.storage.fs import files
 
     opened = Bundle.open(bundle)
     tensor_files.check_suffix(out)
@@ -108,7 +109,7 @@ def run(
 
 def verify(bundle: BundlePath, json: Json = False, verbose: Verbose = False) -> None:
     """Check every file against the manifest's digests, and that none was added."""
-    from hloflow.storage.bundle import Bundle
+    from hloflow.storage.bundle.reader import Bundle
 
     opened = Bundle.open(bundle)
     opened.verify()
@@ -135,8 +136,8 @@ def validate(
     verbose: Verbose = False,
 ) -> None:
     """Check a bundle's files, and its numbers against its stored values or a source's."""
-    from hloflow.runtime.chain_check import validate_stored
-    from hloflow.storage.bundle import Bundle
+    from hloflow.runtime.check.chain import validate_stored
+    from hloflow.storage.bundle.reader import Bundle
 
     fresh_only = sorted(options.model_fields_set - {"rtol", "atol"})
     if fresh_only and not against:
@@ -146,7 +147,7 @@ def validate(
         opened.verify_for_validation()
         if against:
             from hloflow.cli.display import showing_progress
-            from hloflow.tasks.validate import validate_against
+            from hloflow.tasks.validate.validator import validate_against
 
             with showing_progress():
                 report = validate_against(opened, against, options, target, not no_executables)

@@ -13,16 +13,7 @@ from typing import Annotated, Any
 
 import typer
 
-from hloflow.cli import (
-    auditing,
-    bundles,
-    caching,
-    converting,
-    exporting,
-    generating,
-    hardware,
-    operating,
-)
+from hloflow.cli import audit, batch, bundles, cache, convert, export, generate, targets
 from hloflow.cli.output import columns, complain
 from hloflow.cli.signals import Signals
 from hloflow.spec.errors import HloflowError, InputError
@@ -35,28 +26,28 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 for _command in (
-    converting.convert,
-    converting.plan,
+    convert.convert,
+    convert.plan,
     bundles.inspect,
     bundles.run,
-    generating.generate,
+    generate.generate,
     bundles.verify,
     bundles.validate,
-    exporting.export,
-    exporting.ops,
-    operating.batch,
-    operating.serve,
-    hardware.targets,
-    auditing.diff,
-    auditing.reproduce,
-    caching.cache,
+    export.export,
+    export.ops,
+    batch.batch,
+    batch.serve,
+    targets.targets,
+    audit.diff,
+    audit.reproduce,
+    cache.cache,
 ):
     app.command(short_help=(_command.__doc__ or "").partition("\n")[0])(_command)
 
 
 def _print_versions(asked: bool) -> None:
     if asked:
-        from hloflow.runtime.toolkit import versions
+        from hloflow.runtime.targets.toolkit import versions
 
         print(*columns(versions().items(), indent=""), sep="\n")
         raise typer.Exit

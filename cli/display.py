@@ -15,7 +15,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 
 from hloflow.spec.sizes import format_size
-from hloflow.tasks import progress
+from hloflow.tasks.process import progress
 
 _LINE_SECONDS = 5
 

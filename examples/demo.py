@@ -4,7 +4,7 @@ import shlex
 import sys
 
 from hloflow.cli.main import main
-from hloflow.runtime.targets import find_target
+from hloflow.runtime.targets.target import find_target
 
 PROMPT = "In one sentence, what does a compiler do?"
 

@@ -10,17 +10,18 @@ from typing import TypeVar
 import httpx
 from prefect import Flow
 
-from hloflow.flows import showing
-from hloflow.flows.connection import connect
+from hloflow.flows import artifacts
+from hloflow.flows.cluster.connection import connect
 from hloflow.flows.conversion import convert
-from hloflow.flows.declaring import Location, flow, scrub_stored_parameters
+from hloflow.flows.declaration import Location, flow, scrub_stored_parameters
 from hloflow.flows.exporting import export
 from hloflow.flows.schedules import require_valid_schedules
 from hloflow.spec.errors import InputError
 from hloflow.spec.options import Options
-from hloflow.tasks import markdown, progress
-from hloflow.tasks.batch import Entry, expand, folder_of, read_job_file, settle
+from hloflow.tasks import markdown
+from hloflow.tasks.batch.jobs import Entry, expand, folder_of, read_job_file, settle
 from hloflow.tasks.batch.outcomes import Outcome, require_success
+from hloflow.tasks.process import progress
 
 T = TypeVar("T")
 
@@ -41,10 +42,10 @@ def batch(jobs: Location, overrides: Options = Options()) -> list[Outcome]:  # n
     entries = expand(job_file, folder_of(jobs))
     settled = list(map(settle, entries))
     pending = [entry for entry, outcome in zip(entries, settled, strict=True) if not outcome]
-    with showing.progress_bars():
+    with artifacts.progress_bars():
         converted = iter(_side_by_side(pending, job_file.cluster) if pending else ())
     outcomes = [outcome or next(converted) for outcome in settled]
-    showing.artifact("jobs", jobs, markdown.of_batch, outcomes)
+    artifacts.artifact("jobs", jobs, markdown.of_batch, outcomes)
     require_success(outcomes)
     return outcomes
 
@@ -65,7 +66,7 @@ def _side_by_side(entries: list[Entry], cluster: Options) -> list[Outcome]:
 
 def _child_run(child: Flow[..., T], *arguments: object) -> T:
     """A run of its own where someone can look at it. Recording one costs more than a tiny job."""
-    if not showing.watched():
+    if not artifacts.watched():
         return child.fn(*arguments)
     for _ in range(_ATTEMPTS):
         try:

@@ -4,24 +4,25 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from hloflow.flows import showing, steps
-from hloflow.flows.connection import connect
-from hloflow.flows.declaring import Location, flow, scrub_stored_parameters
-from hloflow.flows.dispatch import Workers
+from hloflow.flows import artifacts, steps
+from hloflow.flows.cluster.connection import connect
+from hloflow.flows.cluster.workers import Workers
+from hloflow.flows.declaration import Location, flow, scrub_stored_parameters
 from hloflow.spec.options import Options
 from hloflow.spec.report import Summary
-from hloflow.storage import files
-from hloflow.storage.bundle import Bundle, is_bundle
-from hloflow.tasks import markdown, progress
+from hloflow.storage.bundle.reader import Bundle, is_bundle
+from hloflow.storage.fs import files
+from hloflow.tasks import markdown
+from hloflow.tasks.dest.workspace import claim
 from hloflow.tasks.job import Job
-from hloflow.tasks.plan import announce
 from hloflow.tasks.plan.plan import Plan
-from hloflow.tasks.publish import assemble, publish, summarise
+from hloflow.tasks.plan.planner import announce
+from hloflow.tasks.process import progress
 from hloflow.tasks.publish.freshness import done_by_fingerprint, remember
 from hloflow.tasks.publish.provenance import source_groups
+from hloflow.tasks.publish.publisher import assemble, publish, summarise
 from hloflow.tasks.validate.devices import accelerators, choose_devices, with_devices
 from hloflow.tasks.validate.trial import Validated
-from hloflow.tasks.workspace import claim
 
 
 @flow("convert", "source", "dest")
@@ -39,8 +40,8 @@ def convert(source: Location, dest: Location, options: Options = Options()) -> S
         return done
     fingerprint = job.fingerprint(dest)
     with (
-        showing.failed_validation(dest, job.source),
-        showing.progress_bars(),
+        artifacts.failed_validation(dest, job.source),
+        artifacts.progress_bars(),
         progress.timed() as timeline,
         connect(job.options) as workers,
     ):
@@ -56,7 +57,7 @@ def convert(source: Location, dest: Location, options: Options = Options()) -> S
         if done:
             remember(job, dest, fingerprint)
             return done
-        showing.artifact("plan", dest, markdown.of_plan, plan)
+        artifacts.artifact("plan", dest, markdown.of_plan, plan)
         plan.projection.require_memory(workers.memory_limit)
         return _build(plan, dest, workers, anchors, fingerprint, timeline)
 
@@ -138,7 +139,7 @@ def _build(
                 beside=anchors.xla,
             )
             validated = _on_devices(plan, draft, validated, workers, devices)
-            showing.artifact("validation", dest, markdown.of_report, validated.report)
+            artifacts.artifact("validation", dest, markdown.of_report, validated.report)
         manifest = publish(job, workspace, draft, validated, fingerprint, timeline.seconds, sources)
     summary = summarise(dest, manifest, shards, built, validated)
     return summary.model_copy(update={"seconds": timeline.seconds})

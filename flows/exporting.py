@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from hloflow.flows import steps
-from hloflow.flows.connection import connect
-from hloflow.flows.declaring import Location, flow
+from hloflow.flows.cluster.connection import connect
+from hloflow.flows.declaration import Location, flow
 from hloflow.spec.export import Exported, ExportOptions, parse_export_options
 from hloflow.spec.options import Options
-from hloflow.storage import files
-from hloflow.tasks.export import memory_needed
+from hloflow.storage.fs import files
+from hloflow.tasks.export.exporter import memory_needed
 
 
 @flow("export", "bundle", "dest")

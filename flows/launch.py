@@ -10,12 +10,12 @@ from contextlib import ExitStack, contextmanager
 from hloflow.flows.schedules import require_valid_schedules
 from hloflow.spec.options import Options
 from hloflow.spec.report import Summary
-from hloflow.storage import files
-from hloflow.tasks.batch import expand, folder_of, read_job_file, settle
+from hloflow.storage.fs import files
+from hloflow.tasks.batch.jobs import expand, folder_of, read_job_file, settle
 from hloflow.tasks.batch.outcomes import Outcome, require_success
-from hloflow.tasks.child import VERBOSE_VARIABLE
 from hloflow.tasks.job import Job
-from hloflow.tasks.memory import uncollected
+from hloflow.tasks.process.child import VERBOSE_VARIABLE
+from hloflow.tasks.process.memory import uncollected
 from hloflow.tasks.publish.freshness import done_by_fingerprint
 
 
@@ -62,7 +62,7 @@ def _services(options: Options) -> Iterator[None]:
     with ExitStack() as running:
         with uncollected():
             server = running.enter_context(prefect_server())
-            from hloflow.flows.cluster import scheduler
+            from hloflow.flows.cluster.start import scheduler
 
             if not os.environ.get(VERBOSE_VARIABLE):
                 logging.getLogger("distributed").setLevel(logging.CRITICAL)

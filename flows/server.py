@@ -161,7 +161,7 @@ def _exit_with_parent(home: str) -> None:
     """A parent that is killed can't delete the folder that it made for us."""
     os.read(0, 1)
     with suppress(Exception):
-        from hloflow.storage.ownership import Owned
+        from hloflow.storage.fs.ownership import Owned
 
         Owned(home, bool).clear()  # It was new and empty, and nobody else can write there.
     os._exit(0)

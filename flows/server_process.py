@@ -14,7 +14,7 @@ from http import HTTPStatus
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
-from hloflow.tasks.child import VERBOSE_VARIABLE
+from hloflow.tasks.process.child import VERBOSE_VARIABLE
 
 if TYPE_CHECKING:
     from starlette.types import ASGIApp, Receive, Scope, Send

@@ -10,12 +10,14 @@ from prefect import Task, get_run_logger, task
 from prefect.cache_policies import NO_CACHE
 from prefect.context import TaskRunContext
 
-from hloflow.flows.dispatch import RETRY_SECONDS, WORTH_RETRYING, Call
+from hloflow.flows.cluster.workers import RETRY_SECONDS, WORTH_RETRYING, Call
 from hloflow.tasks import compile as compiling
-from hloflow.tasks import export, plan, stream, validate
-from hloflow.tasks import read as reading
+from hloflow.tasks import stream
+from hloflow.tasks.export import exporter
+from hloflow.tasks.plan import planner
 from hloflow.tasks.publish import freshness, provenance
-from hloflow.tasks.validate import devices, published
+from hloflow.tasks.read import readers as reading
+from hloflow.tasks.validate import devices, published, validator
 
 
 def _worth_retrying(task: object, task_run: object, state: Any) -> bool:
@@ -45,13 +47,13 @@ def _step(name: str, function: Callable[..., Any]) -> Task[[Call], Any]:
 
 
 read = _step("read", reading.read)
-make_plan = _step("plan", plan.make_plan)
+make_plan = _step("plan", planner.make_plan)
 compare_with_dest = _step("compare", freshness.done_by_content)
 stream_shard = _step("stream", stream.stream_shard)
 compile_program = _step("compile", compiling.compile_program)
 describe_sources = _step("digest", provenance.describe_sources)
-take_reference = _step("reference", validate.take_reference)
-validate_draft = _step("validate", validate.validate)
+take_reference = _step("reference", validator.take_reference)
+validate_draft = _step("validate", validator.validate)
 validate_on_device = _step("validate on device", devices.validate_on_device)
 validate_published = _step("validate bundle", published.validate_published)
-exporters = {name: _step(f"export to {name}", export.export) for name in export.FORMATS}
+exporters = {name: _step(f"export to {name}", exporter.export) for name in exporter.FORMATS}

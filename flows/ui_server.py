@@ -24,8 +24,8 @@ from hloflow.flows.server_process import (
     origin_of,
 )
 from hloflow.spec.errors import InputError
-from hloflow.storage import files
-from hloflow.storage.ownership import Owned
+from hloflow.storage.fs import files
+from hloflow.storage.fs.ownership import Owned
 
 _STOP_SECONDS = 10
 

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from hloflow.flows import showing, steps
-from hloflow.flows.connection import connect
-from hloflow.flows.declaring import Location, flow
-from hloflow.runtime.targets import find_target
+from hloflow.flows import artifacts, steps
+from hloflow.flows.cluster.connection import connect
+from hloflow.flows.declaration import Location, flow
+from hloflow.runtime.targets.target import find_target
 from hloflow.spec.errors import HloflowError
 from hloflow.spec.options import Options
 from hloflow.spec.report import Report
-from hloflow.storage import files
+from hloflow.storage.fs import files
 from hloflow.tasks import markdown
 from hloflow.tasks.validate.devices import accelerators, choose_devices
 from hloflow.tasks.validate.published import find_bundles
@@ -45,13 +45,13 @@ def validate(
         devices = choose_devices(options, 1, workers.devices(accelerators(options)))
         for url in urls:
             try:
-                with showing.failed_validation(url, source):
+                with artifacts.failed_validation(url, source):
                     asked = url, source, target, given, not no_executables
                     checking = workers.submit(
                         steps.validate_published, url, *asked, devices=devices
                     )
                     reports.append(workers.result(checking))
-                showing.artifact("validation", url, markdown.of_report, reports[-1])
+                artifacts.artifact("validation", url, markdown.of_report, reports[-1])
             except HloflowError as failure:  # One bad bundle mustn't hide the state of the rest.
                 failures.append(failure)
     if failures:

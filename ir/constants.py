@@ -10,12 +10,13 @@ import re
 
 from jaxlib.mlir import ir
 
-from hloflow.ir import editing, mlir, stock_constants
+from hloflow.ir import editing, mlir
 from hloflow.ir.mlir import Op
+from hloflow.ir.scan import stock_constants
 from hloflow.ir.scan.skeleton import literal, type_text
 from hloflow.spec import digests, dtypes
-from hloflow.storage.encodings import SplatTensor
-from hloflow.storage.tensors import InlineTensor, LazyTensor, as_bytes
+from hloflow.storage.tensors.encodings import SplatTensor
+from hloflow.storage.tensors.lazy import InlineTensor, LazyTensor, as_bytes
 
 CONSTANT = "stablehlo.constant"
 CONSTANTS = (CONSTANT, "vhlo.constant_v1", "mhlo.constant", "chlo.constant")

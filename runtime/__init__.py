@@ -28,7 +28,7 @@ def load(
     """
     from hloflow.runtime.effects import Bound
     from hloflow.runtime.runner import LoadedBundle
-    from hloflow.storage.bundle import Bundle
+    from hloflow.storage.bundle.reader import Bundle
 
     host = Bound(callbacks)
     return LoadedBundle(Bundle.open(path), target=target, executables=executables, host=host)

@@ -6,7 +6,7 @@ import json
 import os
 from dataclasses import dataclass, field
 
-from hloflow.runtime.targets import Target
+from hloflow.runtime.targets.target import Target
 from hloflow.spec import digests
 from hloflow.spec.manifest import Memory, Products
 from hloflow.storage.cache import Cache

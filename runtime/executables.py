@@ -10,9 +10,9 @@ from contextlib import suppress
 from hloflow.runtime import xla
 from hloflow.runtime.compile_cache import Entry
 from hloflow.runtime.hosting import Hosting
-from hloflow.runtime.targets import CPU
+from hloflow.runtime.targets.target import CPU
 from hloflow.spec.manifest import Executable
-from hloflow.storage.bundle import Bundle
+from hloflow.storage.bundle.reader import Bundle
 from hloflow.storage.cache import Cache, default_root
 
 logger = logging.getLogger("hloflow")

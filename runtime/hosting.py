@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import psutil
 
 from hloflow.runtime import xla
-from hloflow.runtime.targets import CPU, Target, target_in
+from hloflow.runtime.targets.target import CPU, Target, target_in
 from hloflow.spec.errors import DoesNotFitError, HloflowError, InputError
 from hloflow.spec.manifest import Manifest
 

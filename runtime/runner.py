@@ -8,13 +8,14 @@ from typing import Any
 
 from hloflow.runtime import arguments, effects, padding, schedule, xla
 from hloflow.runtime.executables import Devices, Executables
+from hloflow.runtime.generate.tokenizer import Text
 from hloflow.runtime.hosting import find_hosting, weights_fit
-from hloflow.runtime.text import Text
 from hloflow.spec.dtypes import Array, Arrays
 from hloflow.spec.manifest import Manifest
 from hloflow.spec.signature import TOKEN
 from hloflow.spec.wiring import Operand, Stage, StagedFunction, choose_function
-from hloflow.storage.bundle import Bundle, Weights
+from hloflow.storage.bundle.reader import Bundle
+from hloflow.storage.bundle.weights import Weights
 
 Observer = Callable[[Stage, Arrays], None]
 
@@ -106,12 +107,12 @@ class LoadedBundle:
         self, prompt: str, max_new_tokens: int | None = None, *, chat: bool = False
     ) -> Iterator[str]:
         """A language model's greedy continuation, in pieces as they come."""
-        from hloflow.runtime import generation  # Which imports this module for its types.
+        from hloflow.runtime.generate import session  # Which imports this module for its types.
 
-        generation.require_generation(self.manifest)
+        session.require_generation(self.manifest)
         ids = self._text.encode(prompt, chat=chat)
-        generation.room_after(self.manifest, len(ids), max_new_tokens)
-        tokens = generation.greedy(self, ids, max_new_tokens, self._text.stop)
+        session.room_after(self.manifest, len(ids), max_new_tokens)
+        tokens = session.greedy(self, ids, max_new_tokens, self._text.stop)
         return self._text.pieces(tokens, after=() if chat else ids)
 
     @functools.cached_property

@@ -11,9 +11,9 @@ import platformdirs
 
 from hloflow.spec import digests
 from hloflow.spec.errors import DoesNotFitError, StorageError
-from hloflow.storage import files
-from hloflow.storage.backend import FileInfo
-from hloflow.storage.ownership import Owned
+from hloflow.storage.fs import files
+from hloflow.storage.fs.backend import FileInfo
+from hloflow.storage.fs.ownership import Owned
 
 KINDS = ("executables", "exports", "unpacked")
 """The cache's folders. Nothing else under its root is ever listed or deleted."""

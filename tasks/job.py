@@ -7,17 +7,17 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from hloflow.runtime.targets import NO_TARGET, find_targets, target_in
+from hloflow.runtime.targets.target import NO_TARGET, find_targets, target_in
 from hloflow.spec import digests
 from hloflow.spec.errors import InputError
 from hloflow.spec.manifest import Manifest
 from hloflow.spec.options import PATH_OPTIONS, PROGRAM_OPTIONS, RUN_OPTIONS, Options, flag_of
-from hloflow.storage import files
-from hloflow.storage.backend import FileInfo
-from hloflow.storage.bundle import Bundle, is_bundle
+from hloflow.storage.bundle.reader import Bundle, is_bundle
 from hloflow.storage.cache import Cache, default_root
-from hloflow.storage.tensor_files import read_arrays
-from hloflow.tasks import factory, inventory, model_folder
+from hloflow.storage.formats.tensor_files import read_arrays
+from hloflow.storage.fs import files
+from hloflow.storage.fs.backend import FileInfo
+from hloflow.tasks.locate import factory, inventory, model_folder
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*)/(\w[\w.-]*)(@[\w./-]+)?")
 _PINNED = re.compile(r"@[0-9a-f]{40}")
@@ -140,7 +140,7 @@ def is_hub_name(source: str, folder: str = ".") -> bool:
 
 def _locate(source: str) -> str:
     if is_hub_name(source) or (source.startswith("hf://") and not _PINNED.search(source)):
-        from hloflow.storage import hub
+        from hloflow.storage.fs import hub
 
         return hub.resolve(source)
     url = files.absolute(source)

@@ -23,7 +23,7 @@ from hloflow.spec.dtypes import Arrays
 from hloflow.spec.options import Options
 from hloflow.spec.signature import TOKEN
 from hloflow.storage.cache import Cache
-from hloflow.tasks.read.model import Model, Request
+from hloflow.tasks.model import Model, Request
 from hloflow.tasks.read.stablehlo.reader import read
 
 jax.config.update("jax_platforms", "cpu")

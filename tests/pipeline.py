@@ -3,15 +3,16 @@
 from pathlib import Path
 
 from hloflow.spec.options import Options
-from hloflow.storage import files
+from hloflow.storage.fs import files
 from hloflow.tasks.compile import compile_program
+from hloflow.tasks.dest.workspace import claim
 from hloflow.tasks.job import Job
-from hloflow.tasks.plan import make_plan
-from hloflow.tasks.publish import assemble, freshness, provenance, publish, summarise
-from hloflow.tasks.read import read
+from hloflow.tasks.plan.planner import make_plan
+from hloflow.tasks.publish import freshness, provenance
+from hloflow.tasks.publish.publisher import assemble, publish, summarise
+from hloflow.tasks.read.readers import read
 from hloflow.tasks.stream import stream_shard
-from hloflow.tasks.validate import take_reference, validate
-from hloflow.tasks.workspace import claim
+from hloflow.tasks.validate.validator import take_reference, validate
 
 
 def job_for(source, **options):

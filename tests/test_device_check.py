@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from hloflow.runtime.targets import may_have_accelerator
+from hloflow.runtime.targets.target import may_have_accelerator
 
 SCRIPT = Path(__file__).parents[1] / "scripts" / "device_check"
 

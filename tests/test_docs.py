@@ -14,7 +14,7 @@ import pytest
 import typer
 
 from hloflow.cli.commands import _prepared, app
-from hloflow.runtime.targets import TARGETS
+from hloflow.runtime.targets.target import TARGETS
 from hloflow.spec.manifest import Manifest
 
 ROOT = Path(__file__).parents[1]

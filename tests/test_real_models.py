@@ -4,9 +4,10 @@ import pytest
 import torch
 import transformers
 
-from hloflow.runtime import generation, load
-from hloflow.runtime.text import Text
-from hloflow.storage.bundle import Bundle
+from hloflow.runtime import load
+from hloflow.runtime.generate import session
+from hloflow.runtime.generate.tokenizer import Text
+from hloflow.storage.bundle.reader import Bundle
 from tests.pipeline import convert_directly
 
 pytestmark = pytest.mark.slow
@@ -51,7 +52,7 @@ def test_smollm2_gives_transformers_greedy_tokens_exactly(tmp_path):
         made = model.generate(**given, max_new_tokens=64, do_sample=False, eos_token_id=None)
         theirs = made[0, given["input_ids"].shape[1] :].tolist()
         assert len(theirs) == 64
-        assert list(generation.greedy(loaded, text.encode(prompt), 64)) == theirs
+        assert list(session.greedy(loaded, text.encode(prompt), 64)) == theirs
 
     question = "What is the capital of France?"
     chat = tokenizer.apply_chat_template(

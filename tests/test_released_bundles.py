@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from hloflow.runtime import generation, load
+from hloflow.runtime import load
+from hloflow.runtime.generate import session
 from tests.checkpoints import tiny_model
 
 BUNDLES = Path(__file__).with_name("bundles")
@@ -34,5 +35,5 @@ def test_checkpoint_in_safetensors_gives_transformers_logits_and_decodes():
     theirs = model(torch.tensor([ids])).logits.detach().numpy()
     ours = loaded(input_ids=[ids])["logits"].astype("float32")
     assert np.linalg.norm(ours - theirs) < 0.03 * np.linalg.norm(theirs)
-    tokens = list(generation.greedy(loaded, ids, 3))
+    tokens = list(session.greedy(loaded, ids, 3))
     assert len(tokens) == 3 and tokens[0] == ours[0, -1].argmax()

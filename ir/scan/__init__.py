@@ -5,7 +5,7 @@ from __future__ import annotations
 from hloflow.ir.scan.bytecode import MAGIC, scan_bytecode
 from hloflow.ir.scan.skeleton import Skeleton
 from hloflow.ir.scan.text import scan_text
-from hloflow.storage.spans import Span
+from hloflow.storage.fs.spans import Span
 
 
 def scan(span: Span, name: str, newest: str) -> Skeleton:

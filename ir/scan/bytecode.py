@@ -16,8 +16,8 @@ from hloflow.ir.scan.bytecode_types import tensor_type
 from hloflow.ir.scan.cursor import Cursor, Malformed, section, varint
 from hloflow.ir.scan.skeleton import Payload, Shape, Skeleton
 from hloflow.spec.errors import InputError
-from hloflow.storage.spans import SpanReader
-from hloflow.storage.tensors import LazyTensor, RawTensor
+from hloflow.storage.fs.spans import SpanReader
+from hloflow.storage.tensors.lazy import LazyTensor, RawTensor
 
 MAGIC = b"ML\xefR"
 NEWEST_FORMAT = 6

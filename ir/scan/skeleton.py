@@ -11,9 +11,9 @@ from typing import Literal
 from hloflow.spec import dtypes
 from hloflow.spec.errors import InputError
 from hloflow.spec.sizes import KIB
-from hloflow.storage.encodings import BitTensor, with_clear_high_bits
-from hloflow.storage.spans import Span
-from hloflow.storage.tensors import LazyTensor
+from hloflow.storage.fs.spans import Span
+from hloflow.storage.tensors.encodings import BitTensor, with_clear_high_bits
+from hloflow.storage.tensors.lazy import LazyTensor
 
 Shape = tuple[int, ...]
 

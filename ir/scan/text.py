@@ -15,10 +15,10 @@ from hloflow.ir.scan import skeleton
 from hloflow.ir.scan.skeleton import Payload, Shape, Skeleton
 from hloflow.spec import dtypes
 from hloflow.spec.errors import InputError
-from hloflow.storage.decimal_lists import DecimalTensor
-from hloflow.storage.encodings import BitTensor, HexTensor
-from hloflow.storage.spans import SpanReader
-from hloflow.storage.tensors import LazyTensor
+from hloflow.storage.fs.spans import SpanReader
+from hloflow.storage.tensors.decimal_lists import DecimalTensor
+from hloflow.storage.tensors.encodings import BitTensor, HexTensor
+from hloflow.storage.tensors.lazy import LazyTensor
 
 _BLOCK_BYTES = 1 << 14
 _LOOKAHEAD = 512

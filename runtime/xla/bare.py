@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 
-from hloflow.runtime.targets import CPU, Target
+from hloflow.runtime.targets.target import CPU, Target
 from hloflow.runtime.xla.compiling import _compile
 from hloflow.runtime.xla.devices import devices_of
 from hloflow.runtime.xla.loaded import Loaded

@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 from jax.errors import JaxRuntimeError
 
-from hloflow.ir import effects, jax_internals, mlir, one_token, precision, shardings, tokens
+from hloflow.ir import effects, jax_internals, mlir
+from hloflow.ir.rewrite import one_token, precision, tokens
+from hloflow.ir.shard import shardings
 from hloflow.runtime.compile_cache import Built
-from hloflow.runtime.targets import CPU, Target
+from hloflow.runtime.targets.target import CPU, Target
 from hloflow.runtime.xla.devices import Device, described_devices, devices_of
 from hloflow.runtime.xla.loaded import Loaded
 from hloflow.runtime.xla.relay import Relay, relay_for

@@ -10,9 +10,9 @@ import jax
 from jax.experimental import topologies
 
 from hloflow.ir import jax_internals
-from hloflow.runtime import toolkit
-from hloflow.runtime.gpus import USABLE_SHARE
-from hloflow.runtime.targets import Target, has_driver, may_have_accelerator
+from hloflow.runtime.targets import toolkit
+from hloflow.runtime.targets.gpus import USABLE_SHARE
+from hloflow.runtime.targets.target import Target, has_driver, may_have_accelerator
 
 Device = Any
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 import tempfile
 from pathlib import Path
 
-from hloflow.ir import editing, jax_internals, mlir, shielding, tuples
+from hloflow.ir import editing, jax_internals, mlir
 from hloflow.ir.mlir import Module
-from hloflow.runtime.targets import CPU
+from hloflow.ir.rewrite import shielding, tuples
+from hloflow.runtime.targets.target import CPU
 from hloflow.runtime.xla.compiling import XlaError, _compile
 from hloflow.spec.errors import InputError
-from hloflow.storage.protobuf import Message
+from hloflow.storage.formats.protobuf import Message
 
 _PASSES = "call-inliner,simplification,transpose-folding,cse,dce"
 _STOP = "hloflow.stop"

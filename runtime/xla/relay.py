@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from jax.errors import JaxRuntimeError
 
-from hloflow.ir.host_calls import route_to_python
 from hloflow.ir.mlir import Module
+from hloflow.ir.rewrite.host_calls import route_to_python
 from hloflow.runtime.effects import Host, stand_in
 from hloflow.spec.dtypes import Array
 from hloflow.spec.effects import Effect

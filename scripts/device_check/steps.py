@@ -33,8 +33,8 @@ def describe(name: str, users_folder: str, *chosen: str) -> Result:
         fix = "Install what is missing, or pass its wheels with --wheels; see docs/gpu-check.md."
         return {"error": f"this Python lacks {', '.join(missing)}\n  {fix}", "explained": True}
     from hloflow.runtime import xla
-    from hloflow.runtime.targets import CPU, TARGETS, find_target
-    from hloflow.runtime.toolkit import versions
+    from hloflow.runtime.targets.target import CPU, TARGETS, find_target
+    from hloflow.runtime.targets.toolkit import versions
     from hloflow.spec.errors import InputError
     from scripts.device_check.kinds import KINDS
 
@@ -85,8 +85,8 @@ def _make(target: str, name: str) -> Result:
 
 def validate(target: str, kind: str) -> Result:
     """Load the stored executables on the device, and compare with the source's values."""
-    from hloflow.runtime.chain_check import validate_stored
-    from hloflow.storage.bundle import Bundle
+    from hloflow.runtime.check.chain import validate_stored
+    from hloflow.storage.bundle.reader import Bundle
     from scripts.device_check.kinds import KINDS
 
     bundle = Bundle.open(kind)
@@ -119,7 +119,7 @@ def _time_to_ready(target: str, kind: str, *, executables: bool) -> float:
     import jax
 
     from hloflow.runtime import load, xla
-    from hloflow.runtime.targets import find_target
+    from hloflow.runtime.targets.target import find_target
 
     loaded = load(kind, target=target, executables=executables)
     device = xla.devices_of(find_target(target))[0]
@@ -148,9 +148,9 @@ def _time_decode(target: str, kind: str) -> Result:
 
 def _decode(loaded: LoadedBundle) -> float:
     """Seconds a token, from the first new one to the last."""
-    from hloflow.runtime import generation
+    from hloflow.runtime.generate import session
 
-    times = [time.perf_counter() for _ in generation.greedy(loaded, _PROMPT, None)]
+    times = [time.perf_counter() for _ in session.greedy(loaded, _PROMPT, None)]
     return (times[-1] - times[0]) / (len(times) - 1)
 
 

@@ -9,10 +9,10 @@ import shutil
 from hloflow.spec.errors import DoesNotFitError
 from hloflow.spec.export import Exported
 from hloflow.spec.sizes import format_size
-from hloflow.storage import files
-from hloflow.tasks import progress
+from hloflow.storage.fs import files
 from hloflow.tasks.export import checking, running
 from hloflow.tasks.export.subject import Ran, Subject, Written
+from hloflow.tasks.process import progress
 
 
 def build(subject: Subject, path: str, made: Exported) -> Exported:

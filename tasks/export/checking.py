@@ -6,11 +6,11 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from hloflow.ir.join import Edge
-from hloflow.runtime.chain_check import measure_end_to_end, stored_cases
-from hloflow.runtime.compare import Rule, as_rows, rule_for
+from hloflow.ir.partition.join import Edge
+from hloflow.runtime.check.chain import measure_end_to_end, stored_cases
+from hloflow.runtime.check.reference_values import ReferenceValues
+from hloflow.runtime.check.tolerance import Rule, as_rows, rule_for
 from hloflow.runtime.effects import Recorder
-from hloflow.runtime.reference_values import ReferenceValues
 from hloflow.runtime.runner import LoadedBundle
 from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Arrays
@@ -18,10 +18,10 @@ from hloflow.spec.errors import InputError, ValidationError, some
 from hloflow.spec.options import Options
 from hloflow.spec.report import Measure
 from hloflow.spec.wiring import StagedFunction
-from hloflow.storage.tensors import LazyTensor
+from hloflow.storage.tensors.lazy import LazyTensor
 from hloflow.tasks.export import open_shapes
 from hloflow.tasks.export.subject import Ran, Subject
-from hloflow.tasks.read.survey import survey
+from hloflow.tasks.survey import survey
 from hloflow.tasks.validate.cases import make_cases
 
 

@@ -9,14 +9,16 @@ from typing import Any
 import numpy as np
 import psutil
 
-from hloflow.ir import effects, join, mlir, portable, retype
+from hloflow.ir import effects, mlir
 from hloflow.ir.mlir import Module
+from hloflow.ir.partition import join
+from hloflow.ir.rewrite import portable, retype
 from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Array, Arrays
 from hloflow.spec.errors import DoesNotFitError, InputError, some
 from hloflow.spec.sizes import format_size
 from hloflow.spec.wiring import Operand
-from hloflow.storage.tensors import InlineTensor, LazyTensor
+from hloflow.storage.tensors.lazy import InlineTensor, LazyTensor
 from hloflow.tasks.export import coreml_replay, naming
 from hloflow.tasks.export.coreml_libraries import StableHloConverter, ct, mb, sanitize_name, shc
 from hloflow.tasks.export.open_shapes import require_fixed

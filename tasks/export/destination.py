@@ -15,9 +15,9 @@ from hloflow.spec import digests
 from hloflow.spec.errors import InputError
 from hloflow.spec.manifest import FileRecord, RelativePath
 from hloflow.spec.signature import Record
-from hloflow.storage import files, lease
-from hloflow.storage.bundle import matches, record_of
-from hloflow.storage.ownership import Owned
+from hloflow.storage.bundle.reader import matches, record_of
+from hloflow.storage.fs import files, lease
+from hloflow.storage.fs.ownership import Owned
 
 RECEIPT = "hloflow-export.json"
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 
-from hloflow.ir.names import UniqueNames
+from hloflow.ir.read.names import UniqueNames
 from hloflow.spec.errors import some
 
 

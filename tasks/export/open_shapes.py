@@ -5,7 +5,8 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Sequence
 
-from hloflow.ir import mlir, shapes
+from hloflow.ir import mlir
+from hloflow.ir.read import shapes
 from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Arrays
 from hloflow.spec.errors import InputError, some

@@ -13,22 +13,24 @@ import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 
-from hloflow.ir import effects, join, mlir, portable
+from hloflow.ir import effects, mlir
+from hloflow.ir.partition import join
+from hloflow.ir.rewrite import portable
 from hloflow.runtime import xla
-from hloflow.runtime.targets import CPU
+from hloflow.runtime.targets.target import CPU
 from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Arrays
 from hloflow.spec.errors import InputError, some
 from hloflow.spec.signature import TensorSpec
 from hloflow.spec.sizes import MIB
 from hloflow.spec.wiring import Operand
-from hloflow.storage import files
-from hloflow.storage.checkpoint_orbax import read_orbax
-from hloflow.storage.tensors import LazyTensor
-from hloflow.tasks import progress
+from hloflow.storage.checkpoints.orbax import read_orbax
+from hloflow.storage.fs import files
+from hloflow.storage.tensors.lazy import LazyTensor
 from hloflow.tasks.export import checking, naming, running
 from hloflow.tasks.export.open_shapes import require_fixed
 from hloflow.tasks.export.subject import Ran, Subject, Written
+from hloflow.tasks.process import progress
 
 PROGRAM = "program.jaxexport"
 

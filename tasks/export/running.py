@@ -5,21 +5,22 @@ from __future__ import annotations
 import functools
 from collections.abc import Mapping, Sequence
 
-from hloflow.ir import effects, mlir, pieces
-from hloflow.ir.join import Edge
+from hloflow.ir import effects, mlir
+from hloflow.ir.partition import pieces
+from hloflow.ir.partition.join import Edge
 from hloflow.runtime import xla
 from hloflow.runtime.effects import Recorder
-from hloflow.runtime.targets import CPU
+from hloflow.runtime.targets.target import CPU
 from hloflow.spec.dtypes import Array, Arrays
 from hloflow.spec.signature import TOKEN
 from hloflow.spec.sizes import MIB, format_size
 from hloflow.spec.wiring import Operand
-from hloflow.storage.tensors import LazyTensor
+from hloflow.storage.tensors.lazy import LazyTensor
 from hloflow.tasks.export import checking, open_shapes
 from hloflow.tasks.export.subject import Ran, Subject
-from hloflow.tasks.read.model import Query
-from hloflow.tasks.read.stablehlo import piecewise
-from hloflow.tasks.read.stablehlo.reference import PIECE_BYTES
+from hloflow.tasks.model import Query
+from hloflow.tasks.reference.module import piecewise
+from hloflow.tasks.reference.module.reference import PIECE_BYTES
 
 WHOLE_BYTES = 512 * MIB
 """An export with more weights than this is never loaded whole to be checked."""

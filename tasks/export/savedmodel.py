@@ -15,20 +15,22 @@ from tensorflow.compiler.tf2xla.python import xla as tf_xla
 from tensorflow.core.protobuf import trackable_object_graph_pb2
 from tensorflow.python.ops.resource_variable_ops import UninitializedVariable
 
-from hloflow.ir import effects, join, mlir, portable
+from hloflow.ir import effects, mlir
+from hloflow.ir.partition import join
+from hloflow.ir.rewrite import portable
 from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Arrays
 from hloflow.spec.effects import Effect
 from hloflow.spec.errors import DoesNotFitError, InputError, some
 from hloflow.spec.sizes import MIB
 from hloflow.spec.wiring import Operand
-from hloflow.storage import files
-from hloflow.storage.checkpoint_tensorflow import DTYPES
-from hloflow.storage.ownership import Owned
-from hloflow.storage.tensors import LazyTensor
-from hloflow.tasks import progress
+from hloflow.storage.checkpoints.tensorflow import DTYPES
+from hloflow.storage.fs import files
+from hloflow.storage.fs.ownership import Owned
+from hloflow.storage.tensors.lazy import LazyTensor
 from hloflow.tasks.export import checking, naming, running
 from hloflow.tasks.export.subject import Ran, Subject, Written
+from hloflow.tasks.process import progress
 from hloflow.tasks.read.stablehlo.saved_model import open_saved_model
 
 _SHARD_BYTES = 128 * MIB

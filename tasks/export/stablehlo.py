@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import psutil
 
-from hloflow.ir import effects, join, mlir, portable
+from hloflow.ir import effects, mlir
 from hloflow.ir.mlir import Module
+from hloflow.ir.partition import join
+from hloflow.ir.rewrite import portable
 from hloflow.runtime.xla.optimising import optimise
 from hloflow.spec.dtypes import Arrays
 from hloflow.spec.errors import DoesNotFitError, InputError, some
 from hloflow.spec.sizes import format_size
 from hloflow.spec.wiring import Operand
-from hloflow.storage import files
+from hloflow.storage.fs import files
 from hloflow.tasks.export import running
 from hloflow.tasks.export.destination import BLANK_SEAL
 from hloflow.tasks.export.open_shapes import require_fixed

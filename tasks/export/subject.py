@@ -12,8 +12,8 @@ from hloflow.spec.dtypes import Arrays
 from hloflow.spec.export import ExportOptions
 from hloflow.spec.signature import TOKEN, TensorSpec
 from hloflow.spec.wiring import StagedFunction, choose_function
-from hloflow.storage.bundle import Bundle
-from hloflow.storage.tensors import Elementwise, LazyTensor, as_bytes
+from hloflow.storage.bundle.reader import Bundle
+from hloflow.storage.tensors.lazy import Elementwise, LazyTensor, as_bytes
 
 
 @dataclass(frozen=True)

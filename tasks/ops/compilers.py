@@ -16,10 +16,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
-from hloflow.runtime.targets import Target
+from hloflow.runtime.targets.target import Target
 from hloflow.spec.errors import HloflowError, InputError
 from hloflow.spec.ops import Status
-from hloflow.tasks import child
+from hloflow.tasks.process import child
 
 _INPUT, _OUTPUT = "{input}", "{output}"
 _EXAMPLE = "Write it like --compiler 'their-compiler {input} -o {output}'."
@@ -62,7 +62,7 @@ def guarded(
 
 def _start() -> None:
     from hloflow.runtime import xla
-    from hloflow.runtime.targets import CPU
+    from hloflow.runtime.targets.target import CPU
 
     xla.devices_of(CPU)
 

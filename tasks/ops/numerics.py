@@ -9,10 +9,11 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from hloflow.ir import mlir, retype
+from hloflow.ir import mlir
+from hloflow.ir.rewrite import retype
 from hloflow.runtime import xla
-from hloflow.runtime.compare import Rule, as_rows
-from hloflow.runtime.targets import CPU, Target
+from hloflow.runtime.check.tolerance import Rule, as_rows
+from hloflow.runtime.targets.target import CPU, Target
 from hloflow.runtime.xla import bare
 from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Array, Arrays
@@ -20,8 +21,8 @@ from hloflow.spec.ops import Variant
 from hloflow.spec.options import Options
 from hloflow.spec.report import Measure
 from hloflow.spec.wiring import StagedFunction
-from hloflow.storage.tensor_files import read_arrays, write_arrays
-from hloflow.storage.tensors import InlineTensor, LazyTensor
+from hloflow.storage.formats.tensor_files import read_arrays, write_arrays
+from hloflow.storage.tensors.lazy import InlineTensor, LazyTensor
 from hloflow.tasks.ops.compilers import brief
 from hloflow.tasks.ops.subject import Subject
 from hloflow.tasks.validate.cases import make_cases

@@ -10,9 +10,9 @@ from hloflow.spec.ops import Dataflow
 from hloflow.spec.options import Options
 from hloflow.spec.signature import TensorSpec
 from hloflow.spec.wiring import Operand, StagedFunction, choose_function
-from hloflow.storage.tensors import LazyTensor
-from hloflow.tasks.read.model import Model
-from hloflow.tasks.read.stablehlo.reference import ModuleReference
+from hloflow.storage.tensors.lazy import LazyTensor
+from hloflow.tasks.model import Model
+from hloflow.tasks.reference.module.reference import ModuleReference
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,8 @@ class Subject:
     @classmethod
     def of(cls, model: Model, name: str | None) -> Subject:
         """This runs in a child process."""
-        from hloflow.ir import isolate, join, mlir
+        from hloflow.ir import mlir
+        from hloflow.ir.partition import isolate, join
 
         name = choose_function((model.programs or model).functions, name)
         with mlir.context():

@@ -8,9 +8,9 @@ from collections.abc import Hashable, Mapping
 from hloflow.spec import dtypes
 from hloflow.spec.signature import TOKEN, TensorSpec
 from hloflow.spec.wiring import StagedFunction
-from hloflow.storage.tensors import LazyTensor
+from hloflow.storage.tensors.lazy import LazyTensor
+from hloflow.tasks.model import Programs
 from hloflow.tasks.plan.placement import Cost
-from hloflow.tasks.read.model import Programs
 
 
 def weight_splits(

@@ -7,20 +7,20 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from hloflow.runtime.targets import Target, find_targets
+from hloflow.runtime.targets.target import Target, find_targets
 from hloflow.spec.errors import DoesNotFitError, InputError
 from hloflow.spec.layout import MOST_DEVICES, WARNING, Layout
 from hloflow.spec.manifest import Memory, products_for
 from hloflow.spec.sizes import format_size
-from hloflow.tasks import child
-from hloflow.tasks.compiler import CompileJob, build, compile_jobs
+from hloflow.tasks.executables import CompileJob, build, compile_jobs
 from hloflow.tasks.job import Job
+from hloflow.tasks.model import Model, Programs
 from hloflow.tasks.plan import placement
 from hloflow.tasks.plan.costs import stage_costs
 from hloflow.tasks.plan.placement import Cost, Fit
 from hloflow.tasks.plan.programs import cut_functions
 from hloflow.tasks.plan.splitting import split_programs
-from hloflow.tasks.read.model import Model, Programs
+from hloflow.tasks.process import child
 
 _SPLITS_TRIED = (1, 2, 4, 8, 16, 32)
 _SMALLER = "lower --batch or --seq-len, or choose a smaller --dtype or a larger --target"

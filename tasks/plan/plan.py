@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 
 from hloflow.spec import digests
 from hloflow.spec.layout import Layout
-from hloflow.storage.store import Shard
-from hloflow.storage.tensors import LazyTensor
-from hloflow.tasks.compiler import CompileJob
+from hloflow.storage.bundle.store import Shard
+from hloflow.storage.tensors.lazy import LazyTensor
+from hloflow.tasks.executables import CompileJob
 from hloflow.tasks.job import Job
+from hloflow.tasks.model import Programs, Reference, StoredValues
 from hloflow.tasks.plan.placement import Fit
 from hloflow.tasks.plan.projection import Projection
-from hloflow.tasks.read.model import Programs, Reference, StoredValues
 
 
 @dataclass(frozen=True)

@@ -6,13 +6,13 @@ from collections.abc import Mapping
 
 from hloflow.spec import digests
 from hloflow.spec.wiring import StagedFunction
-from hloflow.tasks.read.model import Function, Programs
-from hloflow.tasks.read.survey import survey
+from hloflow.tasks.model import Function, Programs
+from hloflow.tasks.survey import survey
 
 
 def cut_functions(functions: Mapping[str, Function], count: int | None) -> Programs:
     """Functions that differ only in how many of one module's results they give share its stages."""
-    from hloflow.ir import cut
+    from hloflow.ir.partition import cut
 
     staged, portable = {}, {}
     done: dict[object, StagedFunction] = {}
@@ -43,7 +43,8 @@ def cut_functions(functions: Mapping[str, Function], count: int | None) -> Progr
 
 def _in_place(function: StagedFunction, portable: dict[str, bytes]) -> StagedFunction:
     """With the programs that update a cache replaced by ones that reuse its memory."""
-    from hloflow.ir import donation, mlir
+    from hloflow.ir import mlir
+    from hloflow.ir.rewrite import donation
 
     keys: dict[object, str] = {}
     stages = []

@@ -7,14 +7,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
-from hloflow.runtime.targets import find_targets
+from hloflow.runtime.targets.target import find_targets
 from hloflow.spec import dtypes
 from hloflow.spec.errors import DoesNotFitError
 from hloflow.spec.options import Options
 from hloflow.spec.signature import TOKEN, Record, TensorSpec
 from hloflow.spec.sizes import MIB, format_size
-from hloflow.storage.tensors import LazyTensor
-from hloflow.tasks.read.model import Programs, Reference, StoredValues, stage_weight_bytes
+from hloflow.storage.tensors.lazy import LazyTensor
+from hloflow.tasks.model import Programs, Reference, StoredValues, stage_weight_bytes
 
 DRIVER_BYTES = 700 * MIB
 """The command itself, with Dask's scheduler and a temporary Prefect server."""

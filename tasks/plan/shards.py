@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from hloflow.storage.tensors import LazyTensor
+from hloflow.storage.tensors.lazy import LazyTensor
 
 _HEADER_PAGE = 4096
 _ENTRY_BYTES = 100

@@ -10,11 +10,11 @@ from hloflow.spec import digests
 from hloflow.spec.errors import InputError, some
 from hloflow.spec.signature import TOKEN
 from hloflow.spec.wiring import Stage
-from hloflow.tasks.read.model import Programs
-from hloflow.tasks.read.survey import survey
+from hloflow.tasks.model import Programs
+from hloflow.tasks.survey import survey
 
 if TYPE_CHECKING:
-    from hloflow.ir.tensor_parallel import Dataflow
+    from hloflow.ir.shard.tensor_parallel import Dataflow
 
 _OFFERED = range(2, 65)
 
@@ -28,8 +28,10 @@ def _use(stage: Stage) -> Use:
 
 def split_programs(programs: Programs, count: int) -> tuple[Programs, tuple[str, ...]]:
     """The programs for groups of `count` devices, and notes on what couldn't be split."""
-    from hloflow.ir import donation, mlir, shardings
-    from hloflow.ir.tensor_parallel import Dataflow
+    from hloflow.ir import mlir
+    from hloflow.ir.rewrite import donation
+    from hloflow.ir.shard import shardings
+    from hloflow.ir.shard.tensor_parallel import Dataflow
 
     stages: dict[Use, list[Stage]] = defaultdict(list)
     caches: dict[Use, dict[int, int | None]] = defaultdict(dict)

@@ -7,16 +7,16 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
-from hloflow.runtime.targets import NO_TARGET
+from hloflow.runtime.targets.target import NO_TARGET
 from hloflow.spec import dtypes
 from hloflow.spec.errors import InputError
 from hloflow.spec.manifest import Manifest, Weight
 from hloflow.spec.options import PATH_OPTIONS, Options
 from hloflow.spec.signature import Record
 from hloflow.spec.wiring import Stage
-from hloflow.storage.bundle import Bundle
-from hloflow.tasks import factory
+from hloflow.storage.bundle.reader import Bundle
 from hloflow.tasks.job import recorded_options
+from hloflow.tasks.locate import factory
 from hloflow.tasks.publish.provenance import PROVENANCE
 
 T = TypeVar("T")

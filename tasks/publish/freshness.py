@@ -5,19 +5,20 @@ from __future__ import annotations
 import json
 from contextlib import suppress
 
-from hloflow.runtime.targets import CPU, target_in
+from hloflow.runtime.targets.target import CPU, target_in
 from hloflow.spec import digests
 from hloflow.spec.errors import InputError, IntegrityError
 from hloflow.spec.manifest import MANIFEST, Executable
 from hloflow.spec.options import flag_of
 from hloflow.spec.report import Summary
-from hloflow.storage import files
-from hloflow.storage.bundle import Bundle, is_bundle
-from hloflow.tasks import child, factory
+from hloflow.storage.bundle.reader import Bundle, is_bundle
+from hloflow.storage.fs import files
+from hloflow.tasks.dest.workspace import existing_bundle, recover, require_writable
 from hloflow.tasks.job import Job
+from hloflow.tasks.locate import factory
 from hloflow.tasks.plan.plan import Plan
-from hloflow.tasks.publish import RUN_RECORD, summarise
-from hloflow.tasks.workspace import existing_bundle, recover, require_writable
+from hloflow.tasks.process import child
+from hloflow.tasks.publish.publisher import RUN_RECORD, summarise
 
 
 def _occupied(job: Job, dest: str, what: str) -> None:

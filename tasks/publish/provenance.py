@@ -14,10 +14,10 @@ from typing import Any
 from hloflow.spec.manifest import Manifest
 from hloflow.spec.options import PATH_OPTIONS
 from hloflow.spec.sizes import MIB
-from hloflow.storage import files
-from hloflow.storage.backend import FileInfo
-from hloflow.tasks import progress
+from hloflow.storage.fs import files
+from hloflow.storage.fs.backend import FileInfo
 from hloflow.tasks.job import Job
+from hloflow.tasks.process import progress
 
 PROVENANCE = "reports/provenance.json"
 BUILD_TYPE = "urn:hloflow:convert:v1"

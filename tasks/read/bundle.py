@@ -8,16 +8,16 @@ from dataclasses import replace
 
 from hloflow.spec import digests, dtypes
 from hloflow.spec.errors import InputError, IntegrityError, did_you_mean, some
-from hloflow.storage.bundle import Bundle
-from hloflow.storage.checkpoints import open_checkpoint
-from hloflow.storage.tensors import LazyTensor, cast
-from hloflow.tasks.model_folder import CONFIG
+from hloflow.storage.bundle.reader import Bundle
+from hloflow.storage.checkpoints.table import open_checkpoint
+from hloflow.storage.tensors.lazy import LazyTensor, cast
+from hloflow.tasks.locate.model_folder import CONFIG
+from hloflow.tasks.model import Model, Request, StoredValues
+from hloflow.tasks.read.huggingface.swap import read_swapped
 from hloflow.tasks.read.leftovers import account_for
-from hloflow.tasks.read.model import Model, Request, StoredValues
-from hloflow.tasks.read.programs_reference import ProgramsReference
-from hloflow.tasks.read.pytorch.swap import read_swapped
-from hloflow.tasks.read.screening import screened
-from hloflow.tasks.read.survey import survey
+from hloflow.tasks.reference.programs import ProgramsReference
+from hloflow.tasks.survey import survey
+from hloflow.tasks.transform.screen import screened
 
 _NUMBER = re.compile(r"\d+")
 

@@ -8,17 +8,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hloflow.runtime.compare import Rule
-from hloflow.runtime.reference_values import ReferenceValues
+from hloflow.runtime.check.reference_values import ReferenceValues
+from hloflow.runtime.check.tolerance import Rule
 from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Arrays
 from hloflow.spec.errors import ValidationError
 from hloflow.spec.options import Options
 from hloflow.spec.sizes import GIB
 from hloflow.spec.wiring import StagedFunction
-from hloflow.storage import files
-from hloflow.storage.tensor_files import read_arrays, write_arrays
-from hloflow.tasks.read.model import Query, Reference
+from hloflow.storage.formats.tensor_files import read_arrays, write_arrays
+from hloflow.storage.fs import files
+from hloflow.tasks.model import Query, Reference
 from hloflow.tasks.validate.cases import USER, Case, make_cases
 from hloflow.tasks.validate.short_inputs import padding_fault
 

@@ -15,7 +15,7 @@ from hloflow.spec.errors import InputError
 from hloflow.spec.options import Options
 from hloflow.spec.signature import TOKEN, TensorSpec
 from hloflow.spec.wiring import StagedFunction
-from hloflow.storage.tensor_files import read_arrays
+from hloflow.storage.formats.tensor_files import read_arrays
 
 USER = "user's"
 _SMALL_INTEGERS = 8

@@ -6,20 +6,20 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from hloflow.runtime.chain_check import check_chain, check_stored
+from hloflow.runtime.check.chain import check_chain, check_stored
+from hloflow.runtime.check.reference_values import ReferenceValues
+from hloflow.runtime.check.verdict import Findings, verdict
 from hloflow.runtime.effects import stand_in
-from hloflow.runtime.reference_values import ReferenceValues
 from hloflow.runtime.runner import LoadedBundle
-from hloflow.runtime.verdict import Findings, verdict
 from hloflow.spec.errors import ValidationError
 from hloflow.spec.generation import DECODE, FORWARD, PREFILL, generates, shares_stages
 from hloflow.spec.manifest import Case, Manifest
 from hloflow.spec.signature import TOKEN
 from hloflow.spec.wiring import StagedFunction
-from hloflow.storage.store import write_recorded
-from hloflow.storage.tensor_files import encode_arrays
-from hloflow.tasks import progress
-from hloflow.tasks.read.model import StoredValues
+from hloflow.storage.bundle.store import write_recorded
+from hloflow.storage.formats.tensor_files import encode_arrays
+from hloflow.tasks.model import StoredValues
+from hloflow.tasks.process import progress
 from hloflow.tasks.validate.answers import Answers
 from hloflow.tasks.validate.reproducer import write_reproducer
 from hloflow.tasks.validate.stagewise import StageChecker

@@ -7,13 +7,13 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from hloflow.runtime.targets import CPU, Target, find_targets, may_have_accelerator
+from hloflow.runtime.targets.target import CPU, Target, find_targets, may_have_accelerator
 from hloflow.spec.errors import DoesNotFitError, HloflowError, InputError, ValidationError
 from hloflow.spec.manifest import PASSED
 from hloflow.spec.options import Options
 from hloflow.spec.report import Report
-from hloflow.storage.bundle import Bundle
-from hloflow.tasks import child
+from hloflow.storage.bundle.reader import Bundle
+from hloflow.tasks.process import child
 from hloflow.tasks.validate.trial import Validated, with_verdict
 
 _PROBE_SECONDS = 120
@@ -90,7 +90,7 @@ def _check(
     executables: bool,
     any_machine: bool,
 ) -> Report:
-    from hloflow.runtime.chain_check import validate_stored
+    from hloflow.runtime.check.chain import validate_stored
 
     return validate_stored(bundle, rtol, atol, target, executables, any_machine=any_machine)
 

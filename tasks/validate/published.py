@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from hloflow.runtime.targets import CPU
+from hloflow.runtime.targets.target import CPU
 from hloflow.spec.errors import InputError
 from hloflow.spec.options import Options
 from hloflow.spec.report import Report
-from hloflow.storage import globs
-from hloflow.storage.bundle import Bundle, is_bundle
-from hloflow.tasks.validate import validate_against
+from hloflow.storage.bundle.reader import Bundle, is_bundle
+from hloflow.storage.fs import globs
 from hloflow.tasks.validate.devices import against_stored
+from hloflow.tasks.validate.validator import validate_against
 
 
 def find_bundles(pattern: str) -> list[str]:

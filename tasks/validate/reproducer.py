@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from hloflow.ir import mlir, widen
+from hloflow.ir import mlir
+from hloflow.ir.rewrite import widen
 from hloflow.runtime import xla
-from hloflow.runtime.reference_values import ReferenceValues
+from hloflow.runtime.check.reference_values import ReferenceValues
+from hloflow.runtime.check.verdict import first_failed
 from hloflow.runtime.runner import LoadedBundle
-from hloflow.runtime.verdict import first_failed
 from hloflow.spec.generation import FORWARD
 from hloflow.spec.report import Report
 from hloflow.spec.signature import TOKEN
-from hloflow.storage import files
-from hloflow.storage.tensor_files import write_arrays
+from hloflow.storage.formats.tensor_files import write_arrays
+from hloflow.storage.fs import files
 from hloflow.tasks.validate.answers import make_private
 from hloflow.tasks.validate.cases import Case
 from hloflow.tasks.validate.stagewise import StageChecker

@@ -9,12 +9,12 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from hloflow.runtime import arguments, padding
-from hloflow.runtime.compare import Rule, as_rows
+from hloflow.runtime.check.tolerance import Rule, as_rows
 from hloflow.spec.dtypes import Arrays
 from hloflow.spec.errors import HloflowError, InputError, ValidationError
 from hloflow.spec.generation import generates
 from hloflow.spec.wiring import StagedFunction
-from hloflow.tasks.read.model import Query, Reference
+from hloflow.tasks.model import Query, Reference
 from hloflow.tasks.validate.cases import Case
 
 _SIZES = (7, 22)

@@ -9,18 +9,18 @@ from dataclasses import replace
 import numpy as np
 
 from hloflow.runtime import arguments, xla
-from hloflow.runtime.compare import Rule, as_rows
-from hloflow.runtime.decode_check import is_large
-from hloflow.runtime.reference_values import UNLUCKY, ReferenceValues, real_rows
+from hloflow.runtime.check.decode import is_large
+from hloflow.runtime.check.reference_values import UNLUCKY, ReferenceValues, real_rows
+from hloflow.runtime.check.tolerance import Rule, as_rows
+from hloflow.runtime.check.verdict import Findings
 from hloflow.runtime.runner import LoadedBundle
-from hloflow.runtime.verdict import Findings
 from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Array, Arrays
 from hloflow.spec.generation import DECODE, PREFILL, generates
 from hloflow.spec.report import Check, Measure
 from hloflow.spec.signature import TOKEN
 from hloflow.spec.wiring import Operand, Stage, StagedFunction
-from hloflow.storage.bundle import Bundle
+from hloflow.storage.bundle.reader import Bundle
 from hloflow.tasks.validate.cases import Case
 from hloflow.tasks.validate.feed import Feed
 from hloflow.tasks.validate.narrow import FEWEST_ELEMENTS, unluckiest

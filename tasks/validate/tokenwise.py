@@ -11,8 +11,8 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from hloflow.runtime import xla
-from hloflow.runtime.compare import Rule, as_rows
-from hloflow.runtime.decode_check import spoiled, step_inputs
+from hloflow.runtime.check.decode import spoiled, step_inputs
+from hloflow.runtime.check.tolerance import Rule, as_rows
 from hloflow.spec.dtypes import Array, Arrays
 from hloflow.spec.generation import DECODE, MASK, PREFILL
 from hloflow.spec.report import Measure

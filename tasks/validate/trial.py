@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from hloflow.runtime.compare import Rule
+from hloflow.runtime.check.tolerance import Rule
 from hloflow.spec.manifest import NOT_RUN, PASSED, Case, FileRecord, Manifest, Validation
 from hloflow.spec.report import Report
-from hloflow.storage.bundle import Bundle
+from hloflow.storage.bundle.reader import Bundle
 from hloflow.tasks.validate.cases import USER
 
 

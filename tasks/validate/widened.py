@@ -9,13 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from hloflow.ir import widen
+from hloflow.ir.rewrite import widen
 from hloflow.runtime import xla
 from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Array
 from hloflow.spec.wiring import Operand, Stage
-from hloflow.storage.bundle import Bundle
-from hloflow.tasks.memory import cores
+from hloflow.storage.bundle.reader import Bundle
+from hloflow.tasks.process.memory import cores
 
 Run = Callable[[Sequence[Array | xla.Buffer]], list[Array]]
 

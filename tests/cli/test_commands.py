@@ -147,7 +147,7 @@ def test_ctrl_c_that_a_library_hides_is_still_an_interruption(hloflow, llama_bun
             signal.raise_signal(signal.SIGINT)
         raise RuntimeError("as pydantic's serialiser does")
 
-    monkeypatch.setattr("hloflow.storage.bundle.Bundle.verify", hiding)
+    monkeypatch.setattr("hloflow.storage.bundle.reader.Bundle.verify", hiding)
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     outcome = hloflow("verify", llama_bundle)
     assert signal.signal(signal.SIGINT, before) is signal.default_int_handler

@@ -9,7 +9,7 @@ import psutil
 import pytest
 from prefect.settings import get_current_settings
 
-from hloflow.flows.cluster import how_to_connect, scheduler
+from hloflow.flows.cluster.start import how_to_connect, scheduler
 from hloflow.flows.server import prefect_server
 from hloflow.spec.options import Options
 

@@ -8,7 +8,7 @@ import pytest
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
-from hloflow.flows import cluster as clusters
+from hloflow.flows.cluster import start as clusters
 from hloflow.spec.options import Options
 from tests.stack import Api, listening, turns_away_strangers
 

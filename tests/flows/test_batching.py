@@ -5,7 +5,7 @@ import pytest
 
 from hloflow.flows import batching, validate
 from hloflow.spec.errors import InputError
-from hloflow.storage.bundle import Bundle
+from hloflow.storage.bundle.reader import Bundle
 from tests.pipeline import convert_directly
 
 pytestmark = pytest.mark.xdist_group("flows")

@@ -6,33 +6,34 @@ import psutil
 import pytest
 from prefect import get_client
 
-from hloflow.flows import Options, connection, convert, survey
-from hloflow.flows.cluster import MEMORY, scheduler
+from hloflow.flows import Options, convert
+from hloflow.flows.cluster import connection, preflight
+from hloflow.flows.cluster.start import MEMORY, scheduler
 from hloflow.spec.errors import DoesNotFitError, InputError
-from hloflow.storage.bundle import Bundle
-from hloflow.tasks.memory import total_bytes
+from hloflow.storage.bundle.reader import Bundle
+from hloflow.tasks.process.memory import total_bytes
 from tests.stack import listening, turns_away_strangers
 
 pytestmark = pytest.mark.xdist_group("flows")
 
 
 def test_worker_with_another_version_is_named_with_both(client, monkeypatch):
-    survey.require_our_versions(client)
-    monkeypatch.setattr(survey, "installed_version", {"jaxlib": "0.0.1"}.get)
+    preflight.require_our_versions(client)
+    monkeypatch.setattr(preflight, "installed_version", {"jaxlib": "0.0.1"}.get)
     said = rf"worker tls://.* jaxlib {metadata.version('jaxlib')} \(here 0.0.1\)"
     with pytest.raises(InputError, match=said):
-        survey.require_our_versions(client)
+        preflight.require_our_versions(client)
 
 
 def test_worker_that_sees_other_files_is_named_and_nothing_is_left(client, tmp_path, monkeypatch):
-    survey.require_reach(client, [str(tmp_path)], str(tmp_path / "b"))
+    preflight.require_reach(client, [str(tmp_path)], str(tmp_path / "b"))
     # Relative paths stand in for another machine's disk, since the workers are in another folder.
     monkeypatch.chdir(tmp_path)
     os.mkdir("only-here")
     with pytest.raises(InputError, match="can't see only-here"):
-        survey.require_reach(client, ["only-here"], None)
+        preflight.require_reach(client, ["only-here"], None)
     with pytest.raises(InputError, match="doesn't share only-here"):
-        survey.require_reach(client, [], "only-here")
+        preflight.require_reach(client, [], "only-here")
     assert [path.name for path in tmp_path.rglob("*")] == ["only-here"]
 
 
@@ -77,7 +78,7 @@ def test_validation_for_a_target_goes_to_the_worker_that_advertises_it(
     ],
 )
 def test_bad_cluster_choice_is_one_clear_error(options, said, monkeypatch):
-    from hloflow.flows import cluster
+    from hloflow.flows.cluster import start as cluster
 
     monkeypatch.setattr(cluster, "_running", cluster.ContextVar("none", default=None))
     with pytest.raises(InputError, match=said), scheduler(Options(**options)):

@@ -9,7 +9,7 @@ from prefect import get_client
 
 from hloflow.flows import Options, convert
 from hloflow.spec.errors import DoesNotFitError, InputError, ValidationError
-from hloflow.storage.bundle import Bundle
+from hloflow.storage.bundle.reader import Bundle
 from tests.pipeline import tree
 from tests.stack import Stack
 

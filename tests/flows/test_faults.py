@@ -13,8 +13,8 @@ import pytest
 from safetensors.numpy import save_file
 
 from benchmarks.checkpoint_files import write_checkpoint
-from hloflow.storage.bundle import Bundle
-from hloflow.tasks.memory import PeakMemory
+from hloflow.storage.bundle.reader import Bundle
+from hloflow.tasks.process.memory import PeakMemory
 from tests.pipeline import convert_directly, plan_for, tree
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("flows")]

@@ -8,7 +8,7 @@ import psutil
 import pytest
 from markdown_it import MarkdownIt
 
-from hloflow.flows.serving import deployments
+from hloflow.flows.deployments import deployments
 from hloflow.spec.options import Options
 from hloflow.tasks import markdown
 from tests.stack import PATIENCE, Api, Stack, tool, turns_away_strangers

@@ -20,7 +20,7 @@ with atheris.instrument_imports(include=["hloflow"]):
     from hloflow.spec.errors import InputError
     from hloflow.spec.options import Options
     from hloflow.storage.cache import Cache
-    from hloflow.tasks.read.model import Request
+    from hloflow.tasks.model import Request
     from hloflow.tasks.read.stablehlo.containers import open_source
 
 from tests import exports

@@ -6,10 +6,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from hloflow.runtime import generation, load, xla
-from hloflow.runtime.targets import CPU, TARGETS
-from hloflow.storage.bundle import Bundle
-from hloflow.storage.store import write_recorded
+from hloflow.runtime import load, xla
+from hloflow.runtime.generate import session
+from hloflow.runtime.targets.target import CPU, TARGETS
+from hloflow.storage.bundle.reader import Bundle
+from hloflow.storage.bundle.store import write_recorded
 from tests.pipeline import convert_directly, reseal
 
 X = np.linspace(-1, 1, 32, dtype="float32").reshape(2, 16)
@@ -64,7 +65,7 @@ def test_cache_that_a_failing_call_used_up_is_still_there_for_its_replacement(
             self.executable.execute_sharded(arguments)
             raise xla.XlaError("INTERNAL: no algorithm")
 
-    expected = list(generation.greedy(load(llama_bundle), [5, 17, 40], 6))
+    expected = list(session.greedy(load(llama_bundle), [5, 17, 40], 6))
     real = xla.load_executable
 
     def failing(*arguments):
@@ -73,7 +74,7 @@ def test_cache_that_a_failing_call_used_up_is_still_there_for_its_replacement(
 
     monkeypatch.setattr(xla, "load_executable", failing)
     loaded = load(llama_bundle)
-    assert list(generation.greedy(loaded, [5, 17, 40], 6)) == expected
+    assert list(session.greedy(loaded, [5, 17, 40], 6)) == expected
     assert len(loaded.executables_broken) == 6
 
 

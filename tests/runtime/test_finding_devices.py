@@ -9,11 +9,12 @@ from dataclasses import dataclass
 import jax
 import pytest
 
-from hloflow.runtime import hosting, targets, xla
-from hloflow.runtime.targets import find_target
+from hloflow.runtime import hosting, xla
+from hloflow.runtime.targets import target as targets
+from hloflow.runtime.targets.target import find_target
 from hloflow.spec.errors import DoesNotFitError, InputError
 from hloflow.spec.sizes import GIB
-from hloflow.storage.bundle import Bundle
+from hloflow.storage.bundle.reader import Bundle
 from tests.pipeline import convert_directly, reseal
 
 WITH_A_DRIVER = """
@@ -143,7 +144,7 @@ def test_driver_that_jax_cannot_use_says_what_to_install_and_prints_no_traceback
     ],
 )
 def test_cuda_is_the_one_that_jax_has(packages, ptxas, installed, extra, monkeypatch):
-    from hloflow.runtime import toolkit
+    from hloflow.runtime.targets import toolkit
 
     monkeypatch.setattr(toolkit, "installed_version", lambda name: name in packages and "1.0")
     monkeypatch.setattr(toolkit, "_system_assembler", lambda: ptxas and "13.0.88")
@@ -152,7 +153,7 @@ def test_cuda_is_the_one_that_jax_has(packages, ptxas, installed, extra, monkeyp
 
 
 def test_toolkit_on_the_system_is_found_with_its_version(tmp_path, monkeypatch):
-    from hloflow.runtime import toolkit
+    from hloflow.runtime.targets import toolkit
 
     (tmp_path / "bin").mkdir()
     (tmp_path / "bin/ptxas").write_text("#!/bin/sh\necho 'Cuda tools, release 13.0, V13.0.88'")

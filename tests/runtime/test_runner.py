@@ -9,7 +9,7 @@ import transformers
 
 from hloflow.runtime import load, xla
 from hloflow.spec.errors import InputError, IntegrityError
-from hloflow.storage.bundle import Bundle
+from hloflow.storage.bundle.reader import Bundle
 from tests.pipeline import convert_directly
 
 IDS = np.arange(3, 19)[None]

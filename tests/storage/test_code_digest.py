@@ -10,9 +10,9 @@ ROOT = Path(__file__).parents[2]
 KEYS = """
 import sys
 from hloflow.runtime.compile_cache import Entry
-from hloflow.runtime.targets import CPU
+from hloflow.runtime.targets.target import CPU
 from hloflow.spec.options import Options
-from hloflow.tasks.read.pytorch.exported import Blueprint, cache_key
+from hloflow.tasks.read.huggingface.exported import Blueprint, cache_key
 print(Entry.of(None, b"program", CPU, "full").key)
 print(cache_key(Blueprint({}, None, None, None), Options()))
 assert not {"jax", "torch"} & set(sys.modules)
@@ -38,8 +38,8 @@ def unedited(tmp_path_factory):
 @pytest.mark.parametrize(
     ("edited", "changed"),
     [
-        ("ir/one_token.py", [True, True]),
-        ("tasks/read/pytorch/lowering/products.py", [False, True]),
+        ("ir/rewrite/one_token.py", [True, True]),
+        ("tasks/read/torch/lowering/products.py", [False, True]),
         ("tasks/markdown.py", [False, False]),
     ],
 )

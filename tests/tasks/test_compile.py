@@ -3,10 +3,10 @@ import time
 
 import pytest
 
-from hloflow.runtime import targets
+from hloflow.runtime.targets import target as targets
 from hloflow.spec.errors import InputError
-from hloflow.storage.bundle import Bundle
-from hloflow.tasks import child
+from hloflow.storage.bundle.reader import Bundle
+from hloflow.tasks.process import child
 from tests.checkpoints import tiny_checkpoint
 from tests.pipeline import convert_directly
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from hloflow.spec.errors import HloflowError, InputError, missing_extra
 from hloflow.spec.options import Options
-from hloflow.storage import files
-from hloflow.storage.safetensors_format import refuse_lfs_pointer
+from hloflow.storage.formats.safetensors_format import refuse_lfs_pointer
+from hloflow.storage.fs import files
 from hloflow.tasks.read.python.made import Arguments
 
 _SAVE = "Save it again with torch.export.save(torch.export.export(model, example_inputs), path)."

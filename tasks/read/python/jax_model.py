@@ -11,8 +11,8 @@ import jax
 
 from hloflow.spec import dtypes
 from hloflow.spec.errors import InputError
-from hloflow.storage.checkpoints import open_checkpoint
-from hloflow.storage.tensors import LazyTensor
+from hloflow.storage.checkpoints.table import open_checkpoint
+from hloflow.storage.tensors.lazy import LazyTensor
 from hloflow.tasks.read.python.flax_state import Apply, NnxModel, linen_apply
 from hloflow.tasks.read.python.made import Made, named_results, path_name
 

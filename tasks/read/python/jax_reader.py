@@ -9,24 +9,25 @@ from typing import Any
 import jax
 import numpy as np
 
-from hloflow.ir import jax_internals, labels, mlir
+from hloflow.ir import jax_internals, mlir
+from hloflow.ir.rewrite import labels
 from hloflow.spec import digests, dtypes
 from hloflow.spec.errors import InputError, did_you_mean, some
 from hloflow.spec.generation import FORWARD
 from hloflow.spec.signature import TensorSpec
-from hloflow.storage.checkpoints import open_checkpoint
-from hloflow.tasks import factory
+from hloflow.storage.checkpoints.table import open_checkpoint
+from hloflow.tasks.locate import factory
+from hloflow.tasks.model import Model, Request
 from hloflow.tasks.read.leftovers import account_for
-from hloflow.tasks.read.model import Model, Request
 from hloflow.tasks.read.python.flax_state import inputs_read
 from hloflow.tasks.read.python.jax_model import JaxModel
-from hloflow.tasks.read.python.jax_reference import JaxReference
 from hloflow.tasks.read.python.made import Made, Origin, check_shapes
 from hloflow.tasks.read.python.snapshot import keep, keep_arrays
 from hloflow.tasks.read.python.state import changes_state, is_unrepeatable
 from hloflow.tasks.read.stablehlo import reader as stablehlo
 from hloflow.tasks.read.stablehlo.binding import bind
-from hloflow.tasks.read.stablehlo.reference import ModuleReference
+from hloflow.tasks.reference.jax import JaxReference
+from hloflow.tasks.reference.module.reference import ModuleReference
 
 
 def read_function(origin: Origin, made: Made, request: Request) -> Model:

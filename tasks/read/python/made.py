@@ -12,8 +12,8 @@ from typing import Any
 
 from hloflow.spec.errors import InputError, did_you_mean, some
 from hloflow.spec.options import Options
-from hloflow.storage import files
-from hloflow.tasks import factory
+from hloflow.storage.fs import files
+from hloflow.tasks.locate import factory
 
 
 @dataclass(frozen=True)

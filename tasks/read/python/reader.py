@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from hloflow.runtime import xla
-from hloflow.runtime.targets import CPU
-from hloflow.tasks.read.model import Model, Request
+from hloflow.runtime.targets.target import CPU
+from hloflow.tasks.model import Model, Request
 from hloflow.tasks.read.python.made import Origin
 
 

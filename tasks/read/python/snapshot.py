@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 
 from hloflow.spec import digests
 from hloflow.spec.dtypes import Array
-from hloflow.storage import files
 from hloflow.storage.cache import Cache
-from hloflow.storage.safetensors_format import encode_header
-from hloflow.storage.tensors import AbsentTensor, as_bytes
+from hloflow.storage.formats.safetensors_format import encode_header
+from hloflow.storage.fs import files
+from hloflow.storage.tensors.lazy import AbsentTensor, as_bytes
 
 
 def keep(parts: Sequence[bytes | memoryview], suffix: str, cache: Cache) -> str:

@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 
-from hloflow.tasks.read.pytorch.exporter import Traced
-from hloflow.tasks.read.pytorch.lowering.decompose import Node, op_name
-from hloflow.tasks.read.pytorch.lowering.graph import RANGES, Range, used_placeholders
+from hloflow.tasks.read.torch.exporter import Traced
+from hloflow.tasks.read.torch.lowering.decompose import Node, op_name
+from hloflow.tasks.read.torch.lowering.graph import RANGES, Range, used_placeholders
 
 _ALONG_A_DIMENSION = (
     *("index_select", "gather", "scatter", "scatter_add", "scatter_reduce"),

@@ -14,16 +14,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Array, Arrays
 from hloflow.spec.errors import InputError
-from hloflow.storage import files, stock_readers
-from hloflow.storage.checkpoint_torch import read_torch_file
-from hloflow.storage.checkpoints import open_checkpoint
-from hloflow.storage.tensors import LazyTensor
-from hloflow.tasks.read.model import Query
+from hloflow.storage.checkpoints import stock_readers
+from hloflow.storage.checkpoints.table import open_checkpoint
+from hloflow.storage.checkpoints.torch import read_torch_file
+from hloflow.storage.fs import files
+from hloflow.storage.tensors.lazy import LazyTensor
+from hloflow.tasks.model import Query
 from hloflow.tasks.read.python.made import Made, named_results, path_name
 from hloflow.tasks.read.python.state import changes_state, is_unrepeatable
 from hloflow.tasks.read.python.torch_state import snapshot
-from hloflow.tasks.read.pytorch.arrays import HALVES, Tensor, to_numpy, to_torch
-from hloflow.tasks.read.pytorch.layers import Module, tapped
+from hloflow.tasks.read.torch.arrays import HALVES, Tensor, to_numpy, to_torch
+from hloflow.tasks.read.torch.layers import Module, tapped
 
 _PICKLES = (".pt", ".pth", ".bin", ".ckpt")
 _ORDER_NOISE = 1e-5

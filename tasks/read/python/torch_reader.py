@@ -9,26 +9,27 @@ from dataclasses import replace
 
 import torch
 
-from hloflow.ir import mlir, ranges
+from hloflow.ir import mlir
+from hloflow.ir.read import ranges
 from hloflow.spec import dtypes
 from hloflow.spec.errors import InputError, did_you_mean
 from hloflow.spec.generation import FORWARD
 from hloflow.spec.signature import TensorSpec
-from hloflow.storage.checkpoints import open_checkpoint
-from hloflow.storage.tensors import AbsentTensor, LazyTensor, cast
-from hloflow.tasks import factory
+from hloflow.storage.checkpoints.table import open_checkpoint
+from hloflow.storage.tensors.lazy import AbsentTensor, LazyTensor, cast
+from hloflow.tasks.locate import factory
+from hloflow.tasks.model import Function, Model, Request
 from hloflow.tasks.read.leftovers import account_for
-from hloflow.tasks.read.model import Function, Model, Request
 from hloflow.tasks.read.python import torch_indices, torch_state
 from hloflow.tasks.read.python.made import Made, Origin, check_shapes
 from hloflow.tasks.read.python.snapshot import keep_arrays
 from hloflow.tasks.read.python.state import changes_state
 from hloflow.tasks.read.python.torch_model import TorchModel
-from hloflow.tasks.read.python.torch_reference import TorchReference
-from hloflow.tasks.read.pytorch.arrays import Tensor, dtype_name, to_numpy
-from hloflow.tasks.read.pytorch.exporter import Binding, Traced, lower, spec_of, trace
-from hloflow.tasks.read.pytorch.layers import Module
-from hloflow.tasks.read.screening import screened
+from hloflow.tasks.read.torch.arrays import Tensor, dtype_name, to_numpy
+from hloflow.tasks.read.torch.exporter import Binding, Traced, lower, spec_of, trace
+from hloflow.tasks.read.torch.layers import Module
+from hloflow.tasks.reference.torch import TorchReference
+from hloflow.tasks.transform.screen import screened
 
 
 def read_module(origin: Origin, made: Made, request: Request) -> Model:

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from hloflow.tasks.read.python.state import Snapshot, changes_state
-from hloflow.tasks.read.pytorch.exporter import Traced
-from hloflow.tasks.read.pytorch.layers import Module
-from hloflow.tasks.read.pytorch.lowering.graph import used_placeholders
+from hloflow.tasks.read.torch.exporter import Traced
+from hloflow.tasks.read.torch.layers import Module
+from hloflow.tasks.read.torch.lowering.graph import used_placeholders
 
 _BOOKKEEPING = frozenset(vars(torch.nn.Module()))
 

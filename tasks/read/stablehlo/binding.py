@@ -7,15 +7,15 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from hloflow.ir.names import path_of
+from hloflow.ir.read.names import path_of
 from hloflow.spec import dtypes
 from hloflow.spec.errors import InputError, did_you_mean, some
 from hloflow.spec.signature import TensorSpec
-from hloflow.storage.checkpoints import open_checkpoint
-from hloflow.storage.encodings import ExactTensor
-from hloflow.storage.tensors import LazyTensor
+from hloflow.storage.checkpoints.table import open_checkpoint
+from hloflow.storage.tensors.encodings import ExactTensor
+from hloflow.storage.tensors.lazy import LazyTensor
+from hloflow.tasks.model import Request
 from hloflow.tasks.read.leftovers import account_for
-from hloflow.tasks.read.model import Request
 from hloflow.tasks.read.stablehlo.mapping_file import ask_for_mapping, read_mapping
 
 Path = tuple[str, ...]

@@ -13,12 +13,12 @@ from contextlib import closing, contextmanager
 
 from hloflow.spec import digests
 from hloflow.spec.errors import InputError, some
-from hloflow.storage import files
-from hloflow.storage.backend import FileInfo
-from hloflow.storage.ownership import Owned
-from hloflow.storage.safetensors_format import refuse_lfs_pointer
-from hloflow.storage.spans import Span
-from hloflow.tasks.read.model import Request
+from hloflow.storage.formats.safetensors_format import refuse_lfs_pointer
+from hloflow.storage.fs import files
+from hloflow.storage.fs.backend import FileInfo
+from hloflow.storage.fs.ownership import Owned
+from hloflow.storage.fs.spans import Span
+from hloflow.tasks.model import Request
 from hloflow.tasks.read.stablehlo import jax_export, saved_model
 from hloflow.tasks.read.stablehlo.source import Source
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import struct
 
 from hloflow.spec.errors import InputError
-from hloflow.storage.spans import Span, SpanReader
+from hloflow.storage.fs.spans import Span, SpanReader
 from hloflow.tasks.read.stablehlo.source import Source
 
 # Where each field's offset is in the root's table of fields. A flatbuffer never moves one.

@@ -12,7 +12,7 @@ from collections.abc import Collection, Mapping, Sequence
 from hloflow.spec import dtypes
 from hloflow.spec.errors import InputError, did_you_mean, some
 from hloflow.spec.signature import TensorSpec
-from hloflow.storage import files
+from hloflow.storage.fs import files
 
 _UNDECIDED = "?"
 _FORMAT = 'It is a JSON object like {"arg0": "dense.kernel", "arg1": null}; null keeps an input.'

@@ -5,37 +5,27 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from hloflow.ir import (
-    editing,
-    effects,
-    entry,
-    inline,
-    mlir,
-    names,
-    probes,
-    ranges,
-    shapes,
-    stacks,
-    tuples,
-)
-from hloflow.ir.lift import lift
-from hloflow.ir.load import load
+from hloflow.ir import editing, effects, mlir, stacks
 from hloflow.ir.mlir import Module, Op
-from hloflow.ir.unroll import unroll
+from hloflow.ir.read import entry, names, probes, ranges, shapes
+from hloflow.ir.read.lift import lift
+from hloflow.ir.read.load import load
+from hloflow.ir.read.unroll import unroll
+from hloflow.ir.rewrite import inline, tuples
 from hloflow.spec import dtypes
 from hloflow.spec.errors import InputError, some
 from hloflow.spec.options import Options
 from hloflow.spec.signature import TOKEN, TensorSpec
 from hloflow.spec.wiring import Operand
-from hloflow.storage.tensors import LazyTensor, cast
+from hloflow.storage.tensors.lazy import LazyTensor, cast
+from hloflow.tasks.model import Function, Model, Request
 from hloflow.tasks.read.leftovers import account_for
-from hloflow.tasks.read.model import Function, Model, Request
-from hloflow.tasks.read.screening import screened
 from hloflow.tasks.read.stablehlo.binding import Binding, bind
 from hloflow.tasks.read.stablehlo.containers import opened
-from hloflow.tasks.read.stablehlo.reference import Calling, ModuleReference
 from hloflow.tasks.read.stablehlo.saved_model import changes_state
 from hloflow.tasks.read.stablehlo.source import Source
+from hloflow.tasks.reference.module.reference import Calling, ModuleReference
+from hloflow.tasks.transform.screen import screened
 
 
 @dataclass(frozen=True)

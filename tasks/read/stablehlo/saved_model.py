@@ -15,11 +15,11 @@ import numpy as np
 
 from hloflow.spec import dtypes
 from hloflow.spec.errors import InputError, some
-from hloflow.storage import files
-from hloflow.storage.checkpoint_tensorflow import DTYPES, TensorFlowCheckpoint, shape_of
-from hloflow.storage.protobuf import Message
-from hloflow.storage.spans import Span
-from hloflow.storage.tensors import InlineTensor, LazyTensor, RawTensor
+from hloflow.storage.checkpoints.tensorflow import DTYPES, TensorFlowCheckpoint, shape_of
+from hloflow.storage.formats.protobuf import Message
+from hloflow.storage.fs import files
+from hloflow.storage.fs.spans import Span
+from hloflow.storage.tensors.lazy import InlineTensor, LazyTensor, RawTensor
 from hloflow.tasks.read.stablehlo.source import Source
 from hloflow.tasks.read.stablehlo.tensorflow_graph import (
     Captured,

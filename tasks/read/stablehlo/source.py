@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from hloflow.storage.spans import Span
-from hloflow.storage.tensors import LazyTensor
+from hloflow.storage.fs.spans import Span
+from hloflow.storage.tensors.lazy import LazyTensor
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from hloflow.ir import limits
 from hloflow.spec.errors import InputError
-from hloflow.storage.protobuf import Message
+from hloflow.storage.formats.protobuf import Message
 
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 _UNCHANGED = (

@@ -33,4 +33,6 @@ def bundle_of(tmp_path):
 @pytest.fixture
 def in_this_process(monkeypatch):
     """Steps run here and not in a child, so that a test's patches reach them."""
-    monkeypatch.setattr("hloflow.tasks.child.call", lambda function, *given, **_: function(*given))
+    monkeypatch.setattr(
+        "hloflow.tasks.process.child.call", lambda function, *given, **_: function(*given)
+    )

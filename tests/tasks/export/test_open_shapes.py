@@ -7,7 +7,7 @@ import pytest
 
 from hloflow.spec.errors import ValidationError
 from hloflow.spec.export import ExportOptions
-from hloflow.tasks.export import export
+from hloflow.tasks.export.exporter import export
 from tests.pipeline import convert_directly
 from tests.tasks.export.test_frameworks import TENSORFLOW, exported, needs, stock
 

@@ -4,14 +4,15 @@ import sys
 
 import pytest
 
-from hloflow.ir import join
+from hloflow.ir.partition import join
 from hloflow.spec.errors import InputError, ValidationError
 from hloflow.spec.export import ExportOptions
 from hloflow.spec.job_file import parse_job_file
-from hloflow.storage import files
-from hloflow.tasks.batch import expand
-from hloflow.tasks.export import export, running
+from hloflow.storage.fs import files
+from hloflow.tasks.batch.jobs import expand
+from hloflow.tasks.export import running
 from hloflow.tasks.export.destination import Destination
+from hloflow.tasks.export.exporter import export
 from tests import modules
 from tests.pipeline import tree
 

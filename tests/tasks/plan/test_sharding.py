@@ -18,9 +18,9 @@ from jax.sharding import PartitionSpec as P
 
 from hloflow.runtime import load, xla
 from hloflow.runtime.runner import LoadedBundle
-from hloflow.runtime.targets import CPU
+from hloflow.runtime.targets.target import CPU
 from hloflow.spec.errors import InputError, IntegrityError
-from hloflow.storage.bundle import Bundle
+from hloflow.storage.bundle.reader import Bundle
 from tests.checkpoints import tiny_checkpoint
 from tests.executables import collectives
 from tests.pipeline import convert_directly, plan_for, tree

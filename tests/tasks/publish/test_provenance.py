@@ -7,7 +7,7 @@ import pytest
 from hloflow.spec.credentials import redact
 from hloflow.spec.errors import InputError
 from hloflow.spec.options import Options
-from hloflow.storage.bundle import Bundle
+from hloflow.storage.bundle.reader import Bundle
 from hloflow.tasks.job import Job
 from hloflow.tasks.publish import provenance
 from hloflow.tasks.publish.comparing import job_to_rebuild

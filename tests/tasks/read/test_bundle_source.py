@@ -7,11 +7,11 @@ from safetensors.numpy import load_file, save_file
 
 from hloflow.runtime import load
 from hloflow.spec.errors import InputError, IntegrityError, ValidationError
-from hloflow.storage.bundle import Bundle
-from hloflow.storage.store import write_recorded
+from hloflow.storage.bundle.reader import Bundle
+from hloflow.storage.bundle.store import write_recorded
 from tests.checkpoints import tiny_checkpoint
 from tests.pipeline import convert_directly, reseal, tree
-from tests.tasks.read.pytorch.running import edit_json, edit_weights
+from tests.tasks.read.huggingface.running import edit_json, edit_weights
 from tests.tokenizer import save_tokenizer
 
 

@@ -1,10 +1,10 @@
 import pytest
 
-from hloflow.runtime.targets import find_target
+from hloflow.runtime.targets.target import find_target
 from hloflow.spec.errors import DoesNotFitError, InputError, ValidationError
 from hloflow.spec.options import Options
 from hloflow.spec.report import Report
-from hloflow.storage.bundle import Bundle
+from hloflow.storage.bundle.reader import Bundle
 from hloflow.tasks.validate import devices
 from hloflow.tasks.validate.trial import Validated
 from tests.pipeline import convert_directly

@@ -3,9 +3,9 @@
 import pytest
 
 from hloflow.runtime import load, xla
-from hloflow.runtime.chain_check import validate_stored
+from hloflow.runtime.check.chain import validate_stored
 from hloflow.spec.errors import ValidationError
-from hloflow.storage.bundle import Bundle
+from hloflow.storage.bundle.reader import Bundle
 from tests.checkpoints import tiny_checkpoint
 from tests.pipeline import convert_directly
 

@@ -7,10 +7,10 @@ import pytest
 
 from hloflow.spec import dtypes
 from hloflow.spec.errors import InputError, ValidationError
-from hloflow.storage.tensors import InlineTensor
+from hloflow.storage.tensors.lazy import InlineTensor
 from tests.checkpoints import tiny_checkpoint
 from tests.pipeline import convert_directly
-from tests.tasks.read.pytorch.running import edit_weights
+from tests.tasks.read.huggingface.running import edit_weights
 from tests.tasks.validate.test_validate import X, export
 
 SMALL = {"seq_len": 16, "forward_only": True}
@@ -66,7 +66,7 @@ def test_a_weight_that_is_not_a_number_is_named(
 def test_screening_agrees_with_numpy_at_the_edges_of_each_type(dtype, sign):
     import ml_dtypes
 
-    from hloflow.tasks.read.screening import screened
+    from hloflow.tasks.transform.screen import screened
 
     kind = dtypes.named(dtype).numpy
 

@@ -12,9 +12,9 @@ from safetensors.torch import load_file, save_file
 from hloflow.ir import mlir
 from hloflow.spec.errors import ValidationError
 from hloflow.spec.options import Options
-from hloflow.storage.bundle import Bundle
-from hloflow.tasks.read import read
-from hloflow.tasks.validate import validate_against
+from hloflow.storage.bundle.reader import Bundle
+from hloflow.tasks.read.readers import read
+from hloflow.tasks.validate.validator import validate_against
 from tests.checkpoints import tiny_checkpoint
 from tests.pipeline import convert_directly, job_for, tree
 

@@ -11,11 +11,11 @@ from hloflow.runtime import load
 from hloflow.spec.errors import InputError, ValidationError
 from hloflow.spec.options import Options
 from hloflow.spec.wiring import Length
-from hloflow.storage.bundle import Bundle
-from hloflow.tasks.validate import validate_against
+from hloflow.storage.bundle.reader import Bundle
+from hloflow.tasks.validate.validator import validate_against
 from tests.checkpoints import tiny_checkpoint
 from tests.pipeline import convert_directly
-from tests.tasks.read.pytorch.running import plain_model
+from tests.tasks.read.huggingface.running import plain_model
 
 SHORT = [[5, 17, 80, 33, 9, 61, 44]]
 

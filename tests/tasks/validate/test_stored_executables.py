@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 
-from hloflow.storage.bundle import Bundle
-from hloflow.storage.store import write_recorded
+from hloflow.storage.bundle.reader import Bundle
+from hloflow.storage.bundle.store import write_recorded
 from tests.pipeline import convert_directly, reseal
 
 

@@ -11,12 +11,12 @@ import pytest
 
 from hloflow.spec.errors import InputError, ValidationError
 from hloflow.spec.options import Options, parse_options
-from hloflow.storage import files
-from hloflow.storage.bundle import Bundle
-from hloflow.storage.tensors import InlineTensor
-from hloflow.tasks.validate import validate_against
+from hloflow.storage.bundle.reader import Bundle
+from hloflow.storage.fs import files
+from hloflow.storage.tensors.lazy import InlineTensor
+from hloflow.tasks.validate.validator import validate_against
 from tests.pipeline import convert_directly, job_for, tree
-from tests.tasks.read.pytorch.running import read_model
+from tests.tasks.read.huggingface.running import read_model
 
 SECRET = np.random.default_rng(7).normal(size=(2, 16)).astype("float32")
 

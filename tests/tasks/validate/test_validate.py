@@ -8,10 +8,10 @@ import pytest
 
 from hloflow.spec.errors import InputError, ValidationError
 from hloflow.spec.options import Options
-from hloflow.storage.bundle import Bundle
-from hloflow.storage.tensors import InlineTensor
-from hloflow.tasks.validate import validate_against
+from hloflow.storage.bundle.reader import Bundle
+from hloflow.storage.tensors.lazy import InlineTensor
 from hloflow.tasks.validate.cases import make_cases
+from hloflow.tasks.validate.validator import validate_against
 from tests.checkpoints import ARCHITECTURES, VOCABULARY, tiny_checkpoint
 from tests.pipeline import convert_directly
 

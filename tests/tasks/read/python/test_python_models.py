@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 
 from hloflow.runtime import load
 from hloflow.spec.errors import InputError, ValidationError
-from hloflow.tasks.batch import expand, read_job_file
+from hloflow.tasks.batch.jobs import expand, read_job_file
 from hloflow.tasks.job import Job
 from tests.conftest import ROOT
 from tests.pipeline import convert_directly, job_for

@@ -10,7 +10,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from hloflow.spec.errors import InputError
-from hloflow.tasks.read.model import Query
+from hloflow.tasks.model import Query
 from tests import exports
 from tests.exports import IDS, read_model, run_model
 

@@ -16,14 +16,14 @@ from safetensors.numpy import save_file
 
 from hloflow.spec import dtypes
 from hloflow.spec.errors import InputError, ValidationError
-from hloflow.storage.checkpoint_npz import NpzTensor
-from hloflow.storage.checkpoint_orbax import OrbaxTensor
-from hloflow.storage.decimal_lists import DecimalTensor
-from hloflow.storage.encodings import BitTensor, HexTensor, NarrowTensor, SplatTensor
-from hloflow.storage.tensors import CastTensor, LazyTensor, RawTensor
-from hloflow.tasks.read.stablehlo import reference
+from hloflow.storage.checkpoints.npz import NpzTensor
+from hloflow.storage.checkpoints.orbax import OrbaxTensor
+from hloflow.storage.tensors.decimal_lists import DecimalTensor
+from hloflow.storage.tensors.encodings import BitTensor, HexTensor, NarrowTensor, SplatTensor
+from hloflow.storage.tensors.lazy import CastTensor, LazyTensor, RawTensor
+from hloflow.tasks.reference.module import reference
 from tests import exports
-from tests.ir.test_scan import KINDS, encoded, random_bytes, returning, scanned
+from tests.ir.scan.test_scan import KINDS, encoded, random_bytes, returning, scanned
 from tests.pipeline import convert_directly
 
 W = np.random.default_rng(0).standard_normal((96, 96), np.float32)
@@ -33,7 +33,9 @@ X = W[:2]
 @pytest.fixture(autouse=True)
 def _every_source_is_large(monkeypatch):
     """Steps run here and not in a child, so that the patches reach them."""
-    monkeypatch.setattr("hloflow.tasks.child.call", lambda function, *given, **_: function(*given))
+    monkeypatch.setattr(
+        "hloflow.tasks.process.child.call", lambda function, *given, **_: function(*given)
+    )
     monkeypatch.setattr(reference, "WHOLE_BYTES", 0)
     monkeypatch.setattr(reference, "PIECE_BYTES", 1000)
 
@@ -120,7 +122,7 @@ def test_fault_in_a_decoder_of_checkpoints_is_caught(
     caught, tmp_path, monkeypatch, request, decoder, form, dtype
 ):
     with contextlib.suppress(ImportError):
-        monkeypatch.setattr("hloflow.storage.stock_readers.BLOCK_BYTES", 4000)
+        monkeypatch.setattr("hloflow.storage.checkpoints.stock_readers.BLOCK_BYTES", 4000)
     stack = W.reshape(4, 48, 48).astype(dtype)  # Larger than a piece, and taken a layer at a time.
 
     def layers(w, x):
@@ -164,7 +166,7 @@ def saved_models(tmp_path_factory):
 
 @pytest.mark.parametrize("dtype", dtypes.ALL, ids=lambda dtype: dtype.name)
 def test_stock_parser_reads_every_type_and_encoding_in_small_blocks(dtype, tmp_path, monkeypatch):
-    from hloflow.ir import stock_constants
+    from hloflow.ir.scan import stock_constants
 
     monkeypatch.setattr(stock_constants, "BLOCK_BYTES", 992)
     shape = (97, 91) if dtype.name == "bool" else (35, 1, 33)

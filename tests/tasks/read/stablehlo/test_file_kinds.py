@@ -8,10 +8,10 @@ from safetensors.numpy import save_file
 
 from hloflow.ir import mlir
 from hloflow.runtime import load
-from hloflow.runtime.targets import find_target
+from hloflow.runtime.targets.target import find_target
 from hloflow.spec import dtypes
 from hloflow.spec.errors import InputError
-from hloflow.storage.bundle import Bundle
+from hloflow.storage.bundle.reader import Bundle
 from tests import exports
 from tests.pipeline import convert_directly
 

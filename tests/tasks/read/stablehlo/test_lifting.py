@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from hloflow.ir import mlir
-from hloflow.tasks.read.model import Model, Query
+from hloflow.tasks.model import Model, Query
 from tests import exports
 from tests.exports import IDS, read_model, run_model
 

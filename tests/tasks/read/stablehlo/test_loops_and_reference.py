@@ -16,8 +16,8 @@ from benchmarks.export_files import SIZES, write_export
 from hloflow.ir import editing, mlir
 from hloflow.spec.dtypes import Arrays
 from hloflow.spec.signature import TensorSpec
-from hloflow.tasks.read.model import Model, Query
-from hloflow.tasks.read.stablehlo import reference
+from hloflow.tasks.model import Model, Query
+from hloflow.tasks.reference.module import reference
 from tests import exports
 from tests.exports import IDS, read_model, run_model
 

@@ -16,7 +16,7 @@ from safetensors.numpy import save_file
 from hloflow.ir import mlir
 from hloflow.runtime.xla import compile_for_host
 from hloflow.spec.errors import InputError
-from hloflow.tasks.read.model import Model, Query
+from hloflow.tasks.model import Model, Query
 from tests import exports
 from tests.exports import IDS, read_model, run_model
 

@@ -1,0 +1,107 @@
+"""`diff` and `reproduce`."""
+
+from __future__ import annotations
+
+import os
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any
+
+import typer
+
+from hloflow.cli.bundles import BundlePath
+from hloflow.cli.flags import Json, Verbose, with_options
+from hloflow.cli.output import columns, count, emit
+from hloflow.spec.errors import ValidationError, some
+from hloflow.spec.options import CLUSTER_OPTIONS, Options
+
+_DIGEST = re.compile(r"\b([0-9a-f]{12})[0-9a-f]{20,}")
+
+
+def diff(
+    a: Annotated[str, typer.Argument(metavar="A", help="A bundle's folder or URL.")],
+    b: Annotated[str, typer.Argument(metavar="B", help="Another.")],
+    json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Say which weights, programs and options differ between two bundles."""
+    from hloflow.storage.bundle.reader import Bundle
+    from hloflow.tasks.publish.comparing import compare
+
+    found = compare(Bundle.open(a), Bundle.open(b)).model_dump(mode="json")
+    identical = not any(found[part] for part in ("weights", "programs", "options"))
+    same = [f"{a} and {b} have the same weights, programs and options"] if identical else []
+    emit(json, {"identical": identical, **found}, [*same, *_lines(found)])
+
+
+def _lines(found: dict[str, Any]) -> Iterator[str]:
+    for part, changes in found.items():
+        if changes:
+            yield f"{part}: {count(len(changes), 'difference')}"
+            yield from columns((each["name"], _how(each)) for each in changes)
+
+
+def _how(change: dict[str, str]) -> str:
+    if change["change"] != "changed":
+        return change["change"]
+    sides = [_DIGEST.sub(r"\1", change[side]).partition("(")[0] for side in "ab"]
+    return "other arguments" if sides[0] == sides[1] else " -> ".join(sides)
+
+
+@with_options(
+    "checkpoint", "mapping", "leave_out", "trust_remote_code", "memory_limit", *CLUSTER_OPTIONS
+)
+def reproduce(
+    bundle: BundlePath,
+    options: Options,
+    source: Annotated[
+        str | None, typer.Option(metavar="PATH", help="Where the source is now, if it has moved.")
+    ] = None,
+    dest: Annotated[
+        str | None,
+        typer.Option(metavar="PATH", help="Rebuild here, and keep it. By default, in TMPDIR."),
+    ] = None,
+    json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Rebuild a bundle from its provenance, and report any program or weight that differs."""
+    from hloflow.cli.display import showing_progress
+    from hloflow.flows.launch import run_convert
+    from hloflow.storage.bundle.reader import Bundle
+    from hloflow.tasks.publish.comparing import compare, job_to_rebuild
+
+    original = Bundle.open(bundle)
+    source, options = job_to_rebuild(original, source, options)
+    original.verify()
+    with tempfile.TemporaryDirectory(prefix="hloflow-") as scratch, _cache_at(f"{scratch}/cache"):
+        with showing_progress():
+            rebuilt = run_convert(source, dest or f"{scratch}/bundle", options).dest
+        found = compare(original, Bundle.open(rebuilt)).model_dump(mode="json", exclude={"options"})
+    # Files that only validation reads aren't needed again.
+    found["sources"] = [s for s in found["sources"] if s["name"] not in ("inputs", "expected")]
+    if differing := [each["name"] for each in (*found["weights"], *found["programs"])]:
+        if not json:
+            emit(False, {}, _lines(found))
+        causes = [each["name"] for each in (*found["sources"], *found["versions"])]
+        raise ValidationError(
+            f"{bundle} isn't reproduced: {some(differing)} came out otherwise",
+            f"Changed since it was made: {some(causes)}." if causes else "",
+            **found,
+        )
+    manifest = original.manifest
+    parts = f"{count(len(manifest.programs), 'program')}, {count(len(manifest.weights), 'weight')}"
+    title = f"{bundle} is reproduced from {source}: {parts}, all identical"
+    emit(json, {"status": "passed", "source": source, **found}, [title, *_lines(found)])
+
+
+@contextmanager
+def _cache_at(folder: str) -> Iterator[None]:
+    """An export that came from the cache would prove nothing."""
+    before = os.environ.get("HLOFLOW_CACHE_DIR", "")
+    os.environ["HLOFLOW_CACHE_DIR"] = folder
+    try:
+        yield
+    finally:
+        os.environ["HLOFLOW_CACHE_DIR"] = before

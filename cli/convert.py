@@ -1,0 +1,100 @@
+"""`convert` and `plan`."""
+
+from __future__ import annotations
+
+import shlex
+import time
+from typing import Annotated
+
+import typer
+
+from hloflow.cli.flags import Json, Verbose, with_options
+from hloflow.cli.output import columns, count, emit, short_path
+from hloflow.cli.tables import describe_plan, plain_notes, plan_lines, show_warnings
+from hloflow.spec.options import Options
+from hloflow.spec.report import Summary
+from hloflow.spec.sizes import format_size
+
+Source = Annotated[
+    str,
+    typer.Argument(
+        metavar="SOURCE",
+        help="A StableHLO export, a Hugging Face folder or hub name, module:factory, or a bundle.",
+    ),
+]
+
+
+@with_options()
+def convert(
+    source: Source,
+    dest: Annotated[str, typer.Argument(metavar="DEST", help="The bundle's folder or URL.")],
+    options: Options,
+    json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Cut, stream, compile and validate SOURCE, and publish it as a bundle at DEST."""
+    started = time.monotonic()
+    from hloflow.cli.display import showing_progress
+    from hloflow.flows.launch import run_convert
+    from hloflow.tasks.process.memory import PeakMemory
+
+    with PeakMemory(interval=0.25) as memory, showing_progress():
+        summary = run_convert(source, dest, options)
+    elapsed = time.monotonic() - started
+    document = {
+        **summary.model_dump(mode="json"),
+        "total_seconds": round(elapsed, 2),
+        "peak_memory_bytes": memory.peak_bytes,
+    }
+    show_warnings(summary.notes)
+    emit(json, document, _summary_lines(summary, elapsed, memory.peak_bytes))
+
+
+def _summary_lines(summary: Summary, elapsed: float, peak: int) -> list[str]:
+    dest, validation = short_path(summary.dest), summary.validation
+    verdict: str = validation.status
+    if summary.worst_share is not None:
+        verdict += f"; the worst error is {summary.worst_share:.0%} of its bound"
+    rows = [
+        ("stages", f"{summary.stages}, from {count(summary.programs, 'program')}"),
+        ("weights", f"{summary.weights}, {format_size(summary.weight_bytes)} in {summary.store}"),
+        *(
+            ("" if index else "targets", f"{target}: {status}")
+            for index, (target, status) in enumerate(validation.targets.items())
+        ),
+        ("validation", verdict),
+        *([("reference", validation.reference)] if validation.reference else []),
+        *(("note", note) for note in plain_notes(summary.notes)),
+        ("time", f"{elapsed:.1f} s"),
+        ("peak memory", f"{format_size(peak)}, all processes on this machine together"),
+    ]
+    title = f"{dest} is up to date; nothing was done" if summary.up_to_date else f"Published {dest}"
+    return [title, *columns(rows), f"Next: hloflow inspect {shlex.quote(dest)}"]
+
+
+@with_options()
+def plan(
+    source: Source,
+    options: Options,
+    measure: Annotated[
+        bool,
+        typer.Option(
+            "--compile", help="Compile for the memory figures. --devices auto implies it."
+        ),
+    ] = False,
+    json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Print what `convert` would do and need, reading no weights."""
+    from hloflow.tasks.job import Job
+    from hloflow.tasks.plan.planner import make_plan
+    from hloflow.tasks.process.memory import local_workers
+    from hloflow.tasks.read.readers import read
+
+    job = Job.prepare(source, options)
+    workers, limit = local_workers(options)
+    planned = make_plan(read(job, weightless=True), job, measure or options.devices == "auto")
+    planned.projection.require_memory(limit)
+    document = describe_plan(planned, workers)
+    show_warnings(planned.notes)
+    emit(json, document, plan_lines(source, document))

@@ -1,0 +1,136 @@
+"""The deployments, their schedules, and the process that starts their runs."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import posixpath
+import re
+import signal
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from prefect import settings
+from prefect.client.schemas.objects import ConcurrencyLimitConfig, ConcurrencyLimitStrategy
+from prefect.deployments.runner import RunnerDeployment
+from prefect.runner import Runner
+from prefect.schedules import Cron
+from prefect.types.entrypoint import EntrypointType
+
+from hloflow.flows.batching import batch
+from hloflow.flows.cluster.cluster_class import cluster_arguments
+from hloflow.flows.conversion import convert
+from hloflow.flows.schedules import require_valid_schedules
+from hloflow.flows.server import Server, configured_server
+from hloflow.flows.ui_server import ui_server
+from hloflow.flows.validation import validate
+from hloflow.spec.credentials import redact
+from hloflow.spec.job_file import Schedule
+from hloflow.spec.options import Options
+from hloflow.storage.fs import files, globs
+from hloflow.tasks.batch.jobs import expand, folder_of, read_job_file
+
+_POLL_SECONDS = 3
+_ONE_AT_A_TIME = ConcurrencyLimitConfig(
+    limit=1, collision_strategy=ConcurrencyLimitStrategy.CANCEL_NEW
+)
+"""A run that is due while the last goes on is dropped: the next finds all that it would have."""
+
+
+@dataclass(frozen=True)
+class Serving:
+    ui_url: str
+    api_url: str
+    deployments: dict[str, list[str]]
+    """Each one's schedules, in words."""
+    password_file: str | None
+    """None where the user chose the password."""
+
+
+def serve(
+    jobs: str | None, name: str | None, port: int, given: Options, ready: Callable[[Serving], None]
+) -> None:
+    """Start the deployments' runs until interrupted. `ready` is called once they are registered."""
+    wanted = deployments(jobs, name, given)
+    with _server(port) as server:
+        server.wait()
+        chosen = settings.get_current_settings().runner
+        polled = chosen.poll_frequency if "poll_frequency" in chosen.model_fields_set else None
+        runner = Runner(name="hloflow", query_seconds=polled or _POLL_SECONDS, prefetch_seconds=0)
+        for deployment in wanted:
+            runner.add_deployment(deployment)
+        ui_url = None if server.process else settings.get_current_settings().ui_url
+        listed = {f"{each.flow_name}/{each.name}": _in_words(each) for each in wanted}
+        ui_url = redact(ui_url or server.url.removesuffix("/api"))
+        ready(Serving(ui_url, redact(server.url), listed, server.password_file))
+        asyncio.run(_until_signalled(runner))
+
+
+async def _until_signalled(runner: Runner) -> None:
+    """Being told to stop is how a service ends, so it pauses its schedules and exits with 0."""
+    running = asyncio.ensure_future(runner.start())
+    await asyncio.sleep(0)  # The runner installs a handler of its own as it starts.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, running.cancel)
+    await asyncio.wait([running])
+    if not running.cancelled():
+        running.result()
+
+
+@contextmanager
+def _server(port: int) -> Iterator[Server]:
+    if configured := configured_server():
+        yield configured
+        return
+    with ui_server(port) as server, server.in_use(watched=True):
+        os.environ["PREFECT_API_AUTH_STRING"] = server.password or ""  # For the runs' processes.
+        yield server
+
+
+def deployments(jobs: str | None, name: str | None, given: Options) -> list[RunnerDeployment]:
+    """`given` chooses the cluster: it wins over the file's, and fills in the forms."""
+    overrides = given.model_dump(mode="json", exclude_defaults=True)
+    cluster, batches, checks = given, list[Any](), list[Any]()
+    batch_parameters: dict[str, Any] = {"overrides": overrides}
+    if jobs:
+        job_file, folder = read_job_file(jobs, overrides), folder_of(jobs)
+        require_valid_schedules(job_file)
+        expand(job_file, folder)
+        cluster, batch_parameters["jobs"] = job_file.cluster, files.absolute(jobs)
+        for schedule in job_file.schedules:
+            if schedule.validate:
+                bundle = globs.resolve(schedule.validate, folder)
+                only_programs = {"no_executables": True} if schedule.no_executables else {}
+                checks.append(_cron(schedule, bundle=bundle, **only_programs))
+            else:
+                batches.append(_cron(schedule))
+    cluster_arguments(cluster)  # It refuses secrets, which would be stored with the deployments.
+    name = name or (posixpath.splitext(posixpath.basename(jobs))[0] if jobs else "hloflow")
+    name = re.sub(r"[/%&<>]", "-", name)  # Prefect refuses these.
+
+    def deploy(flow: Any, parameters: Any, schedules: Sequence[Any], **more: Any) -> Any:
+        common = {"entrypoint_type": EntrypointType.MODULE_PATH, "schedules": schedules}
+        summary = flow.description.partition("\n")[0]
+        return flow.to_deployment(
+            name, parameters=parameters, description=summary, **common, **more
+        )
+
+    form = cluster.model_dump(mode="json", exclude_defaults=True)
+    return [
+        deploy(convert, {"options": form}, []),
+        deploy(
+            batch, batch_parameters, batches, concurrency_limit=_ONE_AT_A_TIME if jobs else None
+        ),
+        deploy(validate, {"scheduler": cluster.scheduler}, checks),
+    ]
+
+
+def _cron(schedule: Schedule, **parameters: object) -> Any:
+    return Cron(schedule.cron, timezone=schedule.timezone, parameters=parameters)
+
+
+def _in_words(deployment: RunnerDeployment) -> list[str]:
+    crons: list[Any] = [each.schedule for each in deployment.schedules or ()]
+    return [f"{each.cron} ({each.timezone})" for each in crons]

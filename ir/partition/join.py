@@ -1,0 +1,151 @@
+"""A function's stages as one module again, for one device."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from jaxlib.mlir import ir
+
+from hloflow.ir import constants, editing, mlir
+from hloflow.ir.mlir import Module, Op, Value
+from hloflow.ir.rewrite import inline
+from hloflow.ir.shard import shardings
+from hloflow.spec.errors import InputError
+from hloflow.spec.signature import TOKEN
+from hloflow.spec.wiring import Operand, StagedFunction
+from hloflow.storage.tensors.lazy import LazyTensor
+
+_POLYMORPHIC = "jax.uses_shape_polymorphism"
+_PER_DEVICE = ("sdy.manual_computation", "SPMDFullToShardShape", "xla.sdy.GlobalToLocalShape")
+
+
+@dataclass(frozen=True)
+class Edge:
+    """What the joined `main` takes and returns, in order."""
+
+    arguments: Sequence[Operand]
+    """Every input and whole weight that the stages take. A token may be left out."""
+    outputs: Sequence[str]
+
+
+def join(
+    function: StagedFunction,
+    programs: Mapping[str, bytes],
+    weights: Mapping[str, LazyTensor],
+    edge: Edge,
+) -> Module:
+    """A weight that `weights` holds in another type than its stages take is converted inside."""
+    module = ir.Module.parse("func.func public @main() { return }")
+    main = mlir.functions(module)[mlir.ENTRY]
+    block = mlir.body(main)
+    end = editing.terminator(block)
+    keys = dict.fromkeys(stage.program for stage in function.stages)
+    callees = {key: _adopt(module, programs[key], f"stage{n}") for n, key in enumerate(keys)}
+    inputs = {spec.name: spec for spec in function.inputs}
+    values: dict[Operand, Value] = {}
+    for operand in edge.arguments:
+        held = weights[operand.name] if operand.kind == "weight" else inputs[operand.name]
+        location = ir.Location.name(operand.name)
+        values[operand] = block.add_argument(_type_of(held.dtype, held.shape), location)
+    for spec in function.inputs:
+        if (operand := Operand(kind="input", name=spec.name)) not in values and spec.dtype == TOKEN:
+            values[operand] = editing.new_token(end)
+
+    for stage in function.stages:
+        callee = callees[stage.program]
+        signature = callee.attributes["function_type"].value
+        pairs = zip(stage.arguments, signature.inputs, strict=True)
+        taken = [_argument(end, operand, wanted, values) for operand, wanted in pairs]
+        call = editing.insert(end, "func.call", signature.results, taken)
+        call.attributes["callee"] = ir.FlatSymbolRefAttr.get(callee.attributes["sym_name"].value)
+        names = (Operand(kind="value", name=spec.name) for spec in stage.outputs)
+        values.update(zip(names, call.results, strict=True))
+    results = dict(zip((spec.name for spec in function.outputs), function.results, strict=True))
+    returned = [values[Operand(kind="value", name=results[name])] for name in edge.outputs]
+    editing.insert(end, "func.return", [], returned)
+    end.erase()
+    name_edge(module, edge)
+    inline.inline_calls(module)
+    inline.merge_equal_functions(module, inline.callees_first(module, "the bundle"))
+    mlir.run_passes(module, "cse")
+    return module
+
+
+def name_edge(module: Module, edge: Edge) -> None:
+    """As JAX does it, in attributes, since text is printed without locations."""
+    main = mlir.functions(module)[mlir.ENTRY]
+    for value, operand in zip(mlir.body(main).arguments, edge.arguments, strict=True):
+        value.set_location(ir.Location.name(operand.name))
+    editing.refresh_signature(
+        main,
+        [{"jax.arg_info": ir.StringAttr.get(operand.name)} for operand in edge.arguments],
+        [{"jax.result_info": ir.StringAttr.get(f"result['{name}']")} for name in edge.outputs],
+    )
+
+
+def _type_of(dtype: str, shape: Sequence[int | None]) -> mlir.Type:
+    if dtype == TOKEN:
+        return mlir.token_type()
+    unknown = ir.ShapedType.get_dynamic_size()
+    return mlir.tensor_type(dtype, [unknown if size is None else size for size in shape])
+
+
+def _adopt(module: Module, program: bytes, prefix: str) -> Op:
+    """Move a program's functions into `module`, under names of their own, and give its entry."""
+    stage = mlir.parse(program)
+    if shardings.partitions(stage) > 1 and any(name in str(stage) for name in _PER_DEVICE):
+        raise InputError(
+            "the bundle has code written for each of several devices (shard_map), and an export "
+            "is for one",
+            "Export the source for one device, and convert that.",
+        )
+    shardings.forget(stage)
+    if _POLYMORPHIC in stage.operation.attributes:
+        module.operation.attributes[_POLYMORPHIC] = stage.operation.attributes[_POLYMORPHIC]
+    functions = mlir.functions(stage)
+    for name, function in functions.items():
+        for user in functions.values():
+            ir.SymbolTable.replace_all_symbol_uses(name, f"{prefix}.{name}", user)
+        function.attributes["sym_name"] = ir.StringAttr.get(f"{prefix}.{name}")
+        function.attributes["sym_visibility"] = ir.StringAttr.get("private")
+    end = ir.InsertionPoint(module.body)
+    return {name: function.clone(ip=end).operation for name, function in functions.items()}[
+        mlir.ENTRY
+    ]
+
+
+def _argument(
+    end: Op, operand: Operand, wanted: mlir.Type, values: Mapping[Operand, Value]
+) -> Value:
+    value = values[operand.model_copy(update={"index": None})]
+    if operand.index is not None:
+        rest = list(value.type.shape[1:])
+        row = ir.RankedTensorType.get([1, *rest], value.type.element_type)
+        sliced = editing.insert(end, "stablehlo.slice", [row], [value])
+        for key, sizes in {
+            "start_indices": [operand.index, *(0 for _ in rest)],
+            "limit_indices": [operand.index + 1, *rest],
+            "strides": [1] * (len(rest) + 1),
+        }.items():
+            sliced.attributes[key] = ir.DenseI64ArrayAttr.get(sizes)
+        value = sliced.result
+    if value.type != wanted:
+        value = editing.insert(end, "stablehlo.convert", [wanted], [value]).result
+    return value
+
+
+def inline_weights(module: Module, edge: Edge, weights: Mapping[str, LazyTensor]) -> Edge:
+    """Make constants of the weight arguments that `weights` has, and give the edge that is left."""
+    block = mlir.body(mlir.functions(module)[mlir.ENTRY])
+    kept = list(edge.arguments)
+    for position, operand in reversed(list(enumerate(kept))):
+        if operand.kind == "weight" and operand.name in weights:
+            constant = constants.insert_tensor(block.operations[0].operation, weights[operand.name])
+            constant.location = ir.Location.name(operand.name)
+            block.arguments[position].replace_all_uses_with(constant.result)
+            block.erase_argument(position)
+            del kept[position]
+    left = Edge(kept, edge.outputs)
+    name_edge(module, left)
+    return left

@@ -1,0 +1,1 @@
+"""From a source's file to one callable `main` whose weights are arguments."""

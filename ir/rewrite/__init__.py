@@ -1,0 +1,1 @@
+"""Passes that change how a module is written, for one compiler or check."""

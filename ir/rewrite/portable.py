@@ -1,0 +1,86 @@
+"""A module as other compilers want it: plain StableHLO, at a version that they read."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection
+
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import stablehlo
+
+from hloflow.ir import editing, mlir
+from hloflow.ir.mlir import Module, Op, callees
+from hloflow.ir.rewrite import inline
+from hloflow.spec.errors import InputError
+
+_STRUCTURE = ("func.func", "func.return", "stablehlo.return")
+
+
+def op_counts(module: Module) -> Counter[str]:
+    """How often each op is written, in regions and decompositions too."""
+    return Counter(op.name for op in mlir.walk(module.operation) if op.name not in _STRUCTURE)
+
+
+def custom_calls(module: Module) -> list[str]:
+    calls = (op for op in mlir.walk(module.operation) if op.name == "stablehlo.custom_call")
+    return sorted({op.attributes["call_target_name"].value for op in calls})
+
+
+def modernise(module: Module) -> None:
+    """Replace deprecated ops, such as `dot` and `broadcast`, by those that took their place."""
+    stablehlo.register_stablehlo_passes()
+    mlir.run_passes(module, "func.func(stablehlo-legalize-deprecated-ops{fail-on-unused=false})")
+
+
+def reachable_ops(module: Module, opaque: Collection[str]) -> list[Op]:
+    """The ops that `main` runs, but for those inside the composites that are named `opaque`."""
+    functions, names, found = mlir.functions(module), [mlir.ENTRY], []
+    for name in names:  # The list grows as callees are found.
+        for op in mlir.walk(functions[name]):
+            found.append(op)
+            if op.name != "stablehlo.composite" or op.attributes["name"].value not in opaque:
+                names += [callee for callee in callees(op) if callee not in names]
+    return found
+
+
+def expand_composites(module: Module, keep: Collection[str] = ()) -> None:
+    """Replace each composite by its decomposition, unless its name is one to `keep`."""
+    for op in list(mlir.walk(module.operation)):
+        if op.name == "stablehlo.composite" and op.attributes["name"].value not in keep:
+            call = editing.insert(op, "func.call", [v.type for v in op.results], op.operands)
+            call.attributes["callee"] = op.attributes["decomposition"]
+            editing.replace(op, call.results)
+    inline.inline_calls(module)
+
+
+def as_numbers(version: str) -> tuple[int, ...]:
+    return tuple(map(int, version.split(".")))
+
+
+def serialise(module: Module, version: str | None) -> tuple[bytes, str]:
+    """A portable artifact and its version: by default the usual one, or else the newest."""
+    oldest, newest = stablehlo.get_minimum_version(), stablehlo.get_current_version()
+    if version and not as_numbers(oldest) <= as_numbers(version) <= as_numbers(newest):
+        raise InputError(
+            f"we can't write StableHLO {version}", f"Choose a version from {oldest} to {newest}."
+        )
+    try:
+        return mlir.serialise(module, version, mixed=False)
+    except ValueError as cause:
+        raise InputError(
+            f"the program can't be written as StableHLO {version or newest}: {cause}",
+            "It uses a newer op or type. Ask for a newer version, or export the source without it.",
+        ) from None
+
+
+def mark(module: Module, text: str) -> None:
+    """Put a string in the module's own location, which bytecode keeps and no compiler heeds."""
+    module.operation.location = ir.Location.name(text)
+
+
+def drop_hints(module: Module) -> None:
+    """Remove what only steers XLA: barriers, and the tokens of a module that has no effects."""
+    for op in list(mlir.walk(module.operation)):
+        if op.name == "stablehlo.optimization_barrier":
+            editing.replace(op, list(op.operands))
+    mlir.run_passes(module, "cse")

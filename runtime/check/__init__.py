@@ -1,0 +1,1 @@
+"""Holding a running bundle to reference values."""

@@ -1,0 +1,174 @@
+"""The end-to-end check: the runtime that users get, against reference values."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Callable
+from dataclasses import replace
+
+from hloflow.runtime.check.decode import check_generation
+from hloflow.runtime.check.reference_values import UNLUCKY, ReferenceValues
+from hloflow.runtime.check.rounding import with_rounding
+from hloflow.runtime.check.tolerance import Rule, bundle_rule
+from hloflow.runtime.check.verdict import Findings, failure, verdict
+from hloflow.runtime.effects import stand_in
+from hloflow.runtime.runner import LoadedBundle
+from hloflow.spec import dtypes
+from hloflow.spec.dtypes import Array, Arrays
+from hloflow.spec.errors import InputError, ValidationError
+from hloflow.spec.generation import DECODE, FORWARD, LOGITS, PREFILL, generates, shares_stages
+from hloflow.spec.report import Agreement, Check, Measure, Report
+from hloflow.spec.signature import TOKEN
+from hloflow.spec.wiring import Stage
+from hloflow.storage.bundle.reader import Bundle
+from hloflow.storage.formats.tensor_files import decode_npz
+from hloflow.storage.fs import files
+
+_STORED = "stored values from "
+
+
+def check_chain(
+    loaded: LoadedBundle,
+    function: str,
+    case: str,
+    inputs: Arrays,
+    values: ReferenceValues,
+    rule: Rule,
+    findings: Findings,
+    advance: Callable[[], None] = lambda: None,
+) -> None:
+    """Run every stage on our own results. `values` are `reduced` to rows."""
+    if loaded.product_bits and rule.precision is None and not rule.overridden:
+        values = with_rounding(loaded.bundle, loaded.product_bits, function, inputs, values)
+        rule = replace(rule, rounds_products=True)
+    staged = loaded.manifest.functions[function]
+    depths = {stage.name: depth for depth, stage in enumerate(staged.stages, 1)}
+    outputs = list(zip(staged.results, (spec.name for spec in staged.outputs), strict=True))
+    functions = loaded.manifest.functions
+    seen: Arrays = {}
+    prefill = functions[PREFILL] if function == FORWARD and generates(functions) else None
+
+    def observe(stage: Stage, made: Arrays) -> None:
+        seen.update({name: made[name] for name in made if prefill and name in prefill.results})
+        for spec in stage.outputs:
+            if spec.dtype == TOKEN:
+                continue
+            names = [output for result, output in outputs if result == spec.name]
+            # Rounding upstream may honestly move an inner index; stages alone check those.
+            inner = [spec.name] if dtypes.named(spec.dtype).inexact else []
+            for name in names or inner:
+                given = name, made[spec.name], values, depths[stage.name]
+                measures, agreement = measure_end_to_end(rule, case, *given)
+                findings.agreement += [agreement] if agreement else []
+                for check, measure in measures:
+                    findings.add(measure, check, function, case, stage.name, name)
+        advance()
+
+    loaded.run(inputs, function, observer=observe)
+    if prefill and (LOGITS in values.truth or LOGITS in values.native):
+        if shares_stages(functions):
+            pairs = zip(prefill.outputs, prefill.results, strict=True)
+            prefilled = {spec.name: seen[result] for spec, result in pairs}
+        else:
+            prefilled = loaded.run(inputs, PREFILL)
+        seen.clear()
+        check_generation(loaded, case, inputs, prefilled, values, rule, findings)
+        for _ in functions[DECODE].stages:
+            advance()
+
+
+def measure_end_to_end(
+    rule: Rule,
+    case: str,
+    name: str,
+    array: Array,
+    values: ReferenceValues,
+    depth: int,
+    *,
+    in_f32: bool = False,
+) -> tuple[list[tuple[Check, Measure]], Agreement | None]:
+    """A value that `depth` stages made, against all that is known of it.
+
+    One that was computed `in_f32` has no half-precision noise to excuse it.
+    """
+    ours, truth, native = values.pick(name, array), values.truth.get(name), values.native.get(name)
+    measures: list[tuple[Check, Measure]] = []
+    agreement = None
+    if in_f32 and truth is not None:
+        measures.append(("chain", rule.logic(ours, truth, depth)))
+    elif truth is not None or native is not None:
+        unlucky = values.native.get(name + UNLUCKY)
+        measures.append(("chain", rule.shipped(ours, truth, native, depth, unlucky)))
+    is_language = name == LOGITS and array.ndim == 3 and array.size
+    if is_language and truth is not None and not measures[0][1].problem:
+        measure, agreement = rule.divergence(ours, truth, native, case)
+        measures += [] if rule.overridden else [("chain", measure)]
+    if name in values.expected:
+        given = values.expected[name]
+        measures.append(("expected", rule.expected(ours, given, truth, native, depth)))
+    return measures, agreement
+
+
+def stored_cases(bundle: Bundle) -> list[tuple[str, str, Arrays, ReferenceValues]]:
+    """Each stored case's function, name, inputs and values, once they are known to apply."""
+    validation = bundle.manifest.validation
+    if not validation.cases:
+        raise InputError(
+            f"{bundle.root} has no reference values: it was converted with --no-validate"
+            if validation.status == "skipped"
+            else f"{bundle.root} has no reference values: only --inputs gave numbers, and those "
+            "aren't published",
+            "Validate it with --against SOURCE.",
+        )
+    if validation.weights_digest != bundle.manifest.weights_digest:
+        raise ValidationError(
+            f"the reference values in {bundle.root} were taken from other weights",
+            "Validate it with --against SOURCE.",
+        )
+
+    def arrays(path: str) -> Arrays:
+        return decode_npz(io.BytesIO(bundle.read(path)), files.join(bundle.root, path))
+
+    return [
+        (c.function, c.name, arrays(c.inputs), ReferenceValues.from_arrays(arrays(c.values)))
+        for c in validation.cases
+    ]
+
+
+def check_stored(
+    loaded: LoadedBundle,
+    source: Bundle,
+    rule: Rule,
+    findings: Findings,
+    advance: Callable[[], None] = lambda: None,
+    *,
+    any_machine: bool = True,
+) -> Report:
+    """Check a bundle on its device against the values that `source` carries."""
+    for function, case, inputs, values in stored_cases(source):
+        check_chain(loaded, function, case, inputs, values, rule, findings, advance)
+    taken_from = (source.manifest.validation.reference or "").removeprefix(_STORED)
+    return verdict(loaded, findings, _STORED + taken_from, any_machine=any_machine)
+
+
+def validate_stored(
+    bundle: Bundle,
+    rtol: float | None,
+    atol: float | None,
+    target: str | None,
+    executables: bool,
+    *,
+    any_machine: bool = False,
+) -> Report:
+    """Check a bundle against its own reference values, and raise the diagnosis if it fails.
+
+    To name a `target` is to ask about its stored executables, so they must suit this machine.
+    """
+    loaded = LoadedBundle(
+        bundle, target=target, executables=executables, resident=False, host=stand_in
+    )
+    rule = bundle_rule(bundle.manifest, rtol, atol)
+    report = check_stored(loaded, bundle, rule, Findings(), any_machine=any_machine or not target)
+    if report.status == "failed":
+        raise failure(report)
+    return report

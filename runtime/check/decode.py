@@ -1,0 +1,105 @@
+"""`prefill` and `decode` end to end. A token's truth is what `forward` has at its position."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from hloflow.runtime import xla
+from hloflow.runtime.check.reference_values import ReferenceValues
+from hloflow.runtime.check.tolerance import Rule, as_rows
+from hloflow.runtime.check.verdict import Findings
+from hloflow.runtime.runner import LoadedBundle
+from hloflow.spec.dtypes import Array, Arrays
+from hloflow.spec.generation import DECODE, IDS, LOGITS, MASK, POSITIONS, PREFILL
+from hloflow.spec.report import Measure
+from hloflow.spec.sizes import GIB
+
+_STEPS, _STEPS_OF_LARGE = 12, 3
+_LARGE_BYTES = GIB
+_RUBBISH = 64
+"""Far from any real key or value, and small enough that f16 scores stay finite."""
+
+
+def is_large(loaded: LoadedBundle) -> bool:
+    return loaded.manifest.weight_bytes > _LARGE_BYTES
+
+
+def step_inputs(inputs: Arrays, slots: Array) -> Arrays:
+    """`decode`'s inputs, but for the cache, for the token at one slot of each sequence."""
+    slots = slots.astype(inputs[IDS].dtype)[:, None]
+    return {IDS: np.take_along_axis(inputs[IDS], slots, 1), POSITIONS: slots, MASK: inputs[MASK]}
+
+
+def spoiled(tensor: Array, slots: Array) -> Array:
+    """A copy with rubbish in each sequence's `slots`, so that a step must write them to pass."""
+    copy = np.array(tensor)
+    copy[np.arange(len(copy)), :, slots] = _RUBBISH
+    return copy
+
+
+def check_generation(
+    loaded: LoadedBundle,
+    case: str,
+    inputs: Arrays,
+    prefilled: Arrays,
+    values: ReferenceValues,
+    rule: Rule,
+    findings: Findings,
+) -> None:
+    """Decode tokens from all along the sequences, in order, into the cache that `prefill` gave.
+
+    That cache holds the later tokens too, so a step that looks ahead fails.
+    """
+    functions = loaded.manifest.functions
+    # A few tokens say little about the framework's noise, so all of `forward`'s have their say.
+    bounds = {
+        c.metric: c.bound
+        for c in findings.comparisons
+        if (c.check, c.case, c.value) == ("chain", case, LOGITS)
+    }
+    held = values.rows.get(LOGITS, np.arange(inputs[MASK].size))
+
+    def measured(name: str, ours: Array, rows: Array) -> Measure:
+        truth, native = (
+            group[LOGITS][np.searchsorted(held, rows)] if LOGITS in group else None
+            for group in (values.truth, values.native)
+        )
+        measure = rule.shipped(ours, truth, native, len(functions[name].stages))
+        return measure.model_copy(
+            update={"bound": max(measure.bound, bounds.get(measure.metric, 0))}
+        )
+
+    # Each step is a pass over the weights, so a large model takes more only to settle a doubt.
+    for count in (_STEPS_OF_LARGE, _STEPS) if is_large(loaded) else (_STEPS,):
+        rows, logits = _decode(loaded, inputs, prefilled, held, count)
+        if (decoded := measured(DECODE, logits, rows)).passed:
+            break
+    whole = measured(PREFILL, as_rows(prefilled[LOGITS])[rows], rows)
+    for name, measure in ((PREFILL, whole), (DECODE, decoded)):
+        findings.add(measure, "chain", name, case, functions[name].stages[-1].name, LOGITS)
+
+
+def _decode(
+    loaded: LoadedBundle, inputs: Arrays, prefilled: Arrays, held: Array, count: int
+) -> tuple[Array, Array]:
+    """Some of the rows in `held`, and `decode`'s logits for them."""
+    batch, length = inputs[MASK].shape
+    slots, known = _choose(held, inputs[MASK], count)
+    names = loaded.manifest.functions[DECODE].cache
+    cache = {name: spoiled(prefilled[name], slots) for name in names}
+    steps = loaded.call(DECODE, [step_inputs(inputs, each) for each in slots], cache)
+    logits = np.stack([xla.to_host(step[LOGITS])[known, 0] for step in steps])
+    rows, first = np.unique((slots + np.arange(batch) * length)[:, known], return_index=True)
+    return rows, as_rows(logits)[first]
+
+
+def _choose(held: Array, mask: Array, count: int) -> tuple[Array, Array]:
+    """Each step's slot in each sequence, and the sequences that have reference values."""
+    batch, length = mask.shape
+    owned = [held[held // length == row] % length for row in range(batch)]
+    count = min(count, max(map(len, owned)))
+    slots = np.zeros((count, batch), int)
+    for row, own in enumerate(owned):
+        if len(own):  # Sequences are out of step with each other, as real ones are.
+            slots[:, row] = own[np.linspace(row % 3 % len(own), len(own) - 1, count).astype(int)]
+    return slots, np.flatnonzero(list(map(len, owned)))

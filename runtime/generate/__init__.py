@@ -1,0 +1,1 @@
+"""Text generation from a language model's bundle."""

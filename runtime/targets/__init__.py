@@ -1,0 +1,1 @@
+"""The devices that we compile for. Importing these loads no compiler."""

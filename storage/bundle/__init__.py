@@ -1,0 +1,1 @@
+"""A bundle's folder, and the stores that hold its weights."""

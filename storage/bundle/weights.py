@@ -1,0 +1,124 @@
+"""A bundle's weights as lazy tensors. Whatever is read of them is checked."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import xxhash
+
+from hloflow.spec import digests
+from hloflow.spec.dtypes import Array
+from hloflow.spec.errors import InputError, IntegrityError, did_you_mean
+from hloflow.spec.manifest import Weight
+from hloflow.storage.bundle import folder
+from hloflow.storage.bundle.store import find_store
+from hloflow.storage.fs import files, local
+from hloflow.storage.tensors.lazy import LazyTensor, as_bytes
+
+if TYPE_CHECKING:
+    from hloflow.storage.bundle.reader import Bundle
+
+
+@dataclass(frozen=True)
+class StoredTensor(LazyTensor):
+    """A weight in a bundle. Index it like an array to read only that part."""
+
+    name: str
+    record: Weight
+    bundle: Bundle = field(repr=False, compare=False)
+
+    def chunks(self) -> Iterator[memoryview]:
+        state = xxhash.xxh3_128()
+        with self._named():
+            for chunk in find_store(self.bundle.manifest.store).chunks(self.bundle, self.record):
+                state.update(chunk)
+                yield chunk
+            self._expect(state.hexdigest())
+
+    def read(self) -> Array:
+        """The whole tensor, checked against its checksum. It may be a read-only view of a file."""
+        array = self._read([range(size) for size in self.shape])
+        with self._named():
+            self._expect(digests.checksum([as_bytes(array)]))
+        return array
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.array(self.read(), dtype, copy=copy)
+
+    def __getitem__(self, key: Any) -> Array:
+        """Integers, slices and `...`. A part is checked as the whole is."""
+        keys = list(key) if isinstance(key, tuple) else [key]
+        at = keys.index(...) if ... in keys else len(keys)
+        keys[at : at + 1] = [slice(None)] * (len(self.shape) - len(keys) + (... in keys))
+        if len(keys) != len(self.shape):
+            raise IndexError(f"{self.name} has only {len(self.shape)} dimensions")
+        region: list[range] = []
+        then: list[int | slice] = []
+        for item, size in zip(keys, self.shape, strict=True):
+            if isinstance(item, slice):
+                picked = range(size)[item]
+                ends = sorted((picked[0], picked[-1])) if picked else (0, -1)
+                region.append(range(ends[0], ends[1] + 1))
+                then.append(slice(None, None, picked.step))
+            else:
+                position = range(size)[operator.index(item)]
+                region.append(range(position, position + 1))
+                then.append(0)
+        whole = tuple(map(len, region)) == self.shape
+        return (self.read() if whole else self._read(region))[(*then, ...)]
+
+    def _read(self, region: list[range]) -> Array:
+        with self._named():
+            return find_store(self.bundle.manifest.store).read(self.bundle, self.record, region)
+
+    def _expect(self, checksum: str) -> None:
+        if checksum != self.record.checksum:
+            raise self.bundle.changed(self.record)
+
+    @contextmanager
+    def _named(self) -> Iterator[None]:
+        try:
+            with self.bundle.reading(self.record.path):
+                yield
+        except IntegrityError as error:
+            error.details["first_failure"] = self.name
+            raise
+
+
+class UnknownWeightError(InputError, KeyError):
+    __str__ = InputError.__str__
+
+
+@dataclass(frozen=True)
+class Weights(Mapping[str, StoredTensor]):
+    """A bundle's weights by name. Nothing is read until a tensor is."""
+
+    bundle: Bundle
+
+    def __getitem__(self, name: str) -> StoredTensor:
+        record = self.bundle.manifest.weights.get(name)
+        if record is None:
+            raise UnknownWeightError(f"the bundle has no weight {name}", did_you_mean(name, self))
+        return StoredTensor(record.dtype, record.shape, name, record, self.bundle)
+
+    def read_ahead(self, names: Iterable[str]) -> None:
+        """Start bringing these into the page cache, where they are spans of local files."""
+        if not files.is_remote(self.bundle.root):
+            records = (self[name].record for name in names)
+            spans = [
+                (folder.inside(self.bundle.root, record.path), record.offset, record.nbytes)
+                for record in records
+                if record.offset is not None
+            ]
+            local.read_ahead(spans)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.bundle.manifest.weights)
+
+    def __len__(self) -> int:
+        return len(self.bundle.manifest.weights)

@@ -1,0 +1,1 @@
+"""Checkpoints as their frameworks write them, read without those frameworks."""

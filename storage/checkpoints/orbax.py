@@ -1,0 +1,151 @@
+"""The arrays of an Orbax checkpoint, read lazily through tensorstore. Orbax itself isn't needed."""
+
+from __future__ import annotations
+
+import json
+import posixpath
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from hloflow.spec import digests, dtypes
+from hloflow.spec.dtypes import Array
+from hloflow.spec.errors import InputError, missing_extra, some
+from hloflow.spec.sizes import MIB
+from hloflow.storage.fs import files
+from hloflow.storage.fs.backend import FileInfo
+from hloflow.storage.fs.relay import relayed
+from hloflow.storage.tensors.lazy import LazyTensor, as_bytes
+
+_TREE = "_METADATA"
+_DATABASE = "manifest.ocdbt"
+_ARRAY_FILES = {".zarray": "zarr", "zarr.json": "zarr3"}
+_USUAL_ITEMS = ("params", "default", "state", "pytree", "items")
+_BLOCK_BYTES = 32 * MIB
+_UNFINISHED = ".orbax-checkpoint-tmp"
+
+
+def _damaged(folder: str, cause: str) -> InputError:
+    return InputError(
+        f"the Orbax checkpoint {folder} can't be read: {cause}",
+        "It is incomplete or damaged. Copy or save it again.",
+    )
+
+
+@contextmanager
+def key_value_store(folder: str, database: bool) -> Iterator[Any]:
+    try:
+        import tensorstore
+    except ImportError:
+        raise missing_extra("orbax", "Reading an Orbax checkpoint") from None
+    remote = files.is_remote(folder)
+    with relayed(folder) if remote else nullcontext(folder) as place:
+        base = f"{place}/" if remote else {"driver": "file", "path": f"{place}/"}
+        try:
+            spec = {"driver": "ocdbt", "base": base} if database else base
+            yield tensorstore.KvStore.open(spec).result()
+        except ValueError as error:
+            cause = str(error).partition(" [")[0].replace(place, folder)
+            raise _damaged(folder, cause[:300]) from None
+
+
+def _omits_zeros(folder: str) -> bool:
+    """Whether it is from before Orbax stored the chunks that hold only the fill value."""
+    try:
+        tree = json.loads(files.read_bytes(files.join(folder, _TREE)))
+        return not tree.get("store_array_data_equal_to_fill_value")
+    except (ValueError, AttributeError, RecursionError):
+        raise _damaged(folder, f"its {_TREE} isn't a JSON object") from None
+
+
+@dataclass(frozen=True)
+class OrbaxTensor(LazyTensor):
+    """Consecutive rows of one array."""
+
+    folder: str
+    version: str
+    """A digest of the folder's listing, which changes when the checkpoint does."""
+    database: bool
+    driver: str
+    path: str
+    first_row: int = 0
+    sparse: bool = field(default=False, repr=False)
+    """Whether an absent chunk is zeros, and not a loss."""
+
+    def rows(self, start: int, stop: int) -> OrbaxTensor:
+        shape = (stop - start, *self.shape[1:])
+        return replace(self, shape=shape, first_row=self.first_row + start)
+
+    def open(self, stored: Any) -> Any:
+        import tensorstore
+
+        spec = {"driver": self.driver, "fill_missing_data_reads": self.sparse}
+        return tensorstore.open(spec, kvstore=stored / f"{self.path}/", read=True).result()
+
+    def chunks(self) -> Iterator[memoryview]:
+        if not self.nbytes:
+            return
+        with key_value_store(self.folder, self.database) as stored:
+            store = self.open(stored)
+            if not self.shape:
+                yield as_bytes(np.asarray(store.read().result()))
+                return
+            # A stored chunk is decoded whole whatever part is asked for, so take whole ones.
+            height = store.chunk_layout.read_chunk.shape[0]
+            step = max(_BLOCK_BYTES // (self.nbytes // self.shape[0] * height), 1) * height
+            start, stop = self.first_row, self.first_row + self.shape[0]
+            while start < stop:
+                end = min(start - start % step + step, stop)
+                block = as_bytes(store[start:end].read().result())
+                for offset in range(0, len(block), files.CHUNK_BYTES):
+                    yield block[offset : offset + files.CHUNK_BYTES]
+                start = end
+
+    def read_at_once(self) -> Array:
+        with key_value_store(self.folder, self.database) as stored:
+            return np.asarray(self.open(stored).read().result())
+
+
+def find_tree(url: str, listed: Mapping[str, FileInfo]) -> str | None:
+    """The folder of the arrays: `url` itself, or its one item, or its one step's."""
+    marks = (posixpath.split(name) for name in listed if _UNFINISHED not in name)
+    folders = sorted({folder for folder, name in marks if name == _TREE})
+    if "" in folders:
+        return url
+    if len(folders) > 1 and len({posixpath.dirname(folder) for folder in folders}) == 1:
+        folders = [f for f in folders if posixpath.basename(f) in _USUAL_ITEMS] or folders
+    if len(folders) > 1:
+        raise InputError(
+            f"{url} holds several Orbax checkpoints: {some(folders)}",
+            f"Name the one to read, as in --checkpoint {files.join(url, folders[-1])}",
+        )
+    return files.join(url, folders[0]) if folders else None
+
+
+def read_orbax(folder: str) -> dict[str, LazyTensor]:
+    """The arrays under the names that Orbax stores them by: their paths, joined with dots."""
+    listed = files.list_files(folder)
+    version = digests.digest_of([(name, info.size, info.version) for name, info in listed.items()])
+    database = _DATABASE in listed
+    tensors: dict[str, LazyTensor] = {}
+    omits_zeros = _omits_zeros(folder)
+    with key_value_store(folder, database) as stored:
+        keys = sorted(key.decode() for key in stored.list().result()) if database else list(listed)
+        for path, name in map(posixpath.split, keys):
+            if name not in _ARRAY_FILES:
+                continue
+            driver = _ARRAY_FILES[name]
+            sparse = omits_zeros and driver == "zarr3"  # In zarr 2, Orbax sets no fill value.
+            untyped = OrbaxTensor("", (), folder, version, database, driver, path, sparse=sparse)
+            store = untyped.open(stored)
+            if (dtype := store.dtype.name) in dtypes.BY_NAME:
+                tensors[path] = replace(untyped, dtype=dtype, shape=tuple(store.shape))
+    if not tensors:
+        raise InputError(
+            f"the Orbax checkpoint {folder} holds no arrays",
+            "It is incomplete. Copy all of the folder, or save it again.",
+        )
+    return tensors

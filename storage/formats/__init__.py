@@ -1,0 +1,1 @@
+"""File formats that both checkpoints and bundles use."""

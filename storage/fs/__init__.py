@@ -1,0 +1,1 @@
+"""Files on a disk, in an object store or on the hub."""

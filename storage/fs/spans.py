@@ -1,0 +1,68 @@
+"""A range of a file, read here and there: what scanners and container formats work on."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from hloflow.storage.fs import files
+from hloflow.storage.fs.backend import FileInfo
+
+
+@dataclass(frozen=True)
+class Span:
+    """Some consecutive bytes of a file."""
+
+    file: FileInfo
+    offset: int
+    size: int
+
+    @classmethod
+    def whole(cls, file: FileInfo) -> Span:
+        return cls(file, 0, file.size)
+
+    def part(self, start: int, size: int) -> Span:
+        return Span(self.file, self.offset + start, size)
+
+    def read(self) -> bytes:
+        return files.read_bytes(self.file.url, self.offset, self.size)
+
+    def chunks(self) -> Iterator[memoryview]:
+        return files.read_chunks(self.file.url, self.offset, self.size)
+
+    @contextmanager
+    def open(self) -> Iterator[SpanReader]:
+        with files.explained("read", self.file.url), files.open_read(self.file.url) as stream:
+            yield SpanReader(self, stream)
+
+
+class SpanReader:
+    """Random access to a span. Positions count from its start, and reads stop at its end."""
+
+    def __init__(self, span: Span, stream: io.BufferedReader) -> None:
+        self.span = span
+        self.size = span.size
+        self._stream = stream
+
+    def read(self, start: int, count: int) -> bytes:
+        if not 0 <= start < self.size or count <= 0:
+            return b""
+        self._stream.seek(self.span.offset + start)
+        return self._stream.read(min(count, self.size - start))
+
+    def blocks(self, start: int) -> Iterator[bytes]:
+        """The rest of the span, in blocks that grow, so that a short search reads little."""
+        count = 1 << 12
+        while block := self.read(start, count):
+            yield block
+            start += len(block)
+            count = min(count * 4, 1 << 20)
+
+    def find(self, byte: bytes, start: int) -> int | None:
+        for block in self.blocks(start):
+            if (found := block.find(byte)) >= 0:
+                return start + found
+            start += len(block)
+        return None

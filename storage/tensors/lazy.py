@@ -1,0 +1,194 @@
+"""Lazy tensors: where a weight's bytes are and how they are encoded.
+
+They are small, frozen and picklable, so they travel through the scheduler while the bytes don't.
+"""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import numpy as np
+
+from hloflow.spec import digests, dtypes
+from hloflow.spec.dtypes import Array
+from hloflow.spec.errors import InputError
+from hloflow.storage.fs import files
+from hloflow.storage.fs.backend import FileInfo
+
+
+def as_bytes(array: Array) -> memoryview:
+    """An array's C-ordered, little-endian bytes; a copy only where it isn't laid out so."""
+    if array.dtype.byteorder == ">":
+        array = array.astype(array.dtype.newbyteorder("<"))
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: str) -> Array:
+    """An uninitialised array on a 64-byte boundary, which XLA's CPU client uses with no copy."""
+    size = dtypes.byte_size(dtype, shape)
+    raw = np.empty(size + 64, np.uint8)
+    start = -raw.ctypes.data % 64
+    return raw[start : start + size].view(dtypes.named(dtype).numpy).reshape(shape)
+
+
+def byte_range(chunks: Iterable[memoryview], start: int, stop: int) -> Iterator[memoryview]:
+    """The part of a stream between two offsets."""
+    position = 0
+    for chunk in chunks:
+        if position + len(chunk) > start:
+            yield chunk[max(start - position, 0) : stop - position]
+        position += len(chunk)
+        if position >= stop:
+            return
+
+
+@dataclass(frozen=True)
+class LazyTensor(ABC):
+    """A tensor that hasn't been read.
+
+    Its `repr` is its identity: equal reprs must mean equal bytes, because finished shards are
+    recognised by it. So a subclass holds a `FileInfo`, and not a bare path.
+    """
+
+    dtype: str
+    shape: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return dtypes.byte_size(self.dtype, self.shape)
+
+    @abstractmethod
+    def chunks(self) -> Iterator[memoryview]:
+        """Its C-ordered, little-endian bytes, a few MiB of whole elements at a time.
+
+        A chunk is valid only until the next one is asked for.
+        """
+
+    def rows(self, start: int, stop: int) -> LazyTensor:
+        """`self[start:stop]`. Encodings that can seek override this to skip the rest."""
+        return _Rows(self.dtype, (stop - start, *self.shape[1:]), self, start)
+
+    def read(self) -> Array:
+        """The whole tensor, in memory."""
+        array = aligned_empty(self.shape, self.dtype)
+        rest = as_bytes(array)
+        for chunk in self.chunks():
+            rest[: len(chunk)] = chunk
+            rest = rest[len(chunk) :]
+        if len(rest):
+            raise ValueError(f"{self!r} gave {len(rest)} bytes too few")
+        return array
+
+    def checksum(self) -> str:
+        return digests.checksum(self.chunks())
+
+
+@dataclass(frozen=True)
+class _Rows(LazyTensor):
+    whole: LazyTensor
+    start: int
+
+    def chunks(self) -> Iterator[memoryview]:
+        first = self.start * dtypes.byte_size(self.dtype, self.shape[1:])
+        return byte_range(self.whole.chunks(), first, first + self.nbytes)
+
+
+@dataclass(frozen=True)
+class RawTensor(LazyTensor):
+    """Bytes that lie in a file just as they do in memory."""
+
+    file: FileInfo
+    offset: int
+
+    def chunks(self) -> Iterator[memoryview]:
+        return files.read_chunks(self.file.url, self.offset, self.nbytes)
+
+    def rows(self, start: int, stop: int) -> RawTensor:
+        skipped = start * dtypes.byte_size(self.dtype, self.shape[1:])
+        return replace(self, shape=(stop - start, *self.shape[1:]), offset=self.offset + skipped)
+
+    def read(self) -> Array:
+        array = aligned_empty(self.shape, self.dtype)
+        files.read_into(self.file.url, self.offset, as_bytes(array))
+        return array
+
+
+@dataclass(frozen=True)
+class InlineTensor(LazyTensor):
+    """A small tensor that carries its own bytes, such as a buffer that a model computes."""
+
+    digest: str
+    data: bytes = field(repr=False)
+
+    @classmethod
+    def of(cls, array: Array) -> InlineTensor:
+        data = bytes(as_bytes(array))
+        return cls(array.dtype.name, array.shape, digests.digest(data), data)
+
+    def chunks(self) -> Iterator[memoryview]:
+        yield memoryview(self.data)
+
+
+@dataclass(frozen=True)
+class AbsentTensor(LazyTensor):
+    """A weight known only by its type, which is enough to plan with."""
+
+    def chunks(self) -> Iterator[memoryview]:
+        raise ValueError("a weight that was only planned has no bytes")
+
+
+@dataclass(frozen=True)
+class Elementwise(LazyTensor):
+    """Each element is made from the same one of another tensor."""
+
+    source: LazyTensor
+
+    def rows(self, start: int, stop: int) -> Self:
+        source = self.source.rows(start, stop)
+        return replace(self, shape=source.shape, source=source)
+
+
+@dataclass(frozen=True)
+class CastTensor(Elementwise):
+    """Another tensor, rounded to the nearest value of a floating-point type."""
+
+    name: str
+
+    def chunks(self) -> Iterator[memoryview]:
+        old, new = dtypes.named(self.source.dtype).numpy, dtypes.named(self.dtype).numpy
+        buffer = np.empty(min(math.prod(self.shape), 1 << 18), new)
+        for chunk in self.source.chunks():
+            values = np.frombuffer(chunk, old)
+            for start in range(0, len(values), 1 << 18):
+                part = values[start : start + len(buffer)]
+                rounded = buffer[: len(part)]
+                with np.errstate(all="ignore"):
+                    np.copyto(rounded, part, casting="unsafe")
+                    self._refuse_overflow(part, rounded)
+                yield as_bytes(rounded)
+
+    def _refuse_overflow(self, values: Array, rounded: Array) -> None:
+        if rounded.itemsize > values.itemsize:
+            return
+        bits = np.dtype(f"u{rounded.itemsize}")
+        infinity = np.array(np.inf, rounded.dtype).view(bits)
+        magnitudes = rounded.view(bits) & (np.iinfo(bits).max >> 1)
+        if magnitudes.max() < infinity:
+            return
+        lost = values[(magnitudes == infinity) & np.isfinite(values)]
+        if lost.size:
+            raise InputError(
+                f"{self.name} holds {float(lost[0]):g}, which overflows {self.dtype}",
+                "Choose a --dtype with more range (bf16 has that of f32), or leave it out.",
+            )
+
+
+def cast(tensor: LazyTensor, dtype: str | None, name: str) -> LazyTensor:
+    """`tensor` in `dtype`. Integers, booleans and quantised floats stay as they are."""
+    if dtype is None or dtype == tensor.dtype or tensor.dtype not in dtypes.CASTABLE:
+        return tensor
+    return CastTensor(dtype, tensor.shape, tensor, name)

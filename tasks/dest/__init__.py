@@ -1,0 +1,1 @@
+"""DEST while a job writes to it."""

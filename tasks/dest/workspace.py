@@ -1,0 +1,261 @@
+"""DEST while a job writes to it.
+
+    DEST/.hloflow/lock         held by the one job that may write here
+    DEST/.hloflow/owner        its token, which workers check: a killed job's may outlive it
+    DEST/.hloflow/receipts/    one for each shard that is durable, named by what it was made from
+    DEST/.hloflow/scratch/     reference values on their way to validation
+    DEST/.hloflow/next/        the new bundle, while DEST still holds the one that it replaces
+
+A new bundle is written in place, and is a bundle once its manifest is. Until then `owner` is what
+shows that the files in DEST are ours.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import tempfile
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+from hloflow.spec import digests
+from hloflow.spec.errors import (
+    DoesNotFitError,
+    InputError,
+    IntegrityError,
+    StorageError,
+    ValidationError,
+    some,
+)
+from hloflow.spec.manifest import MANIFEST, Manifest
+from hloflow.spec.sizes import format_size
+from hloflow.storage.bundle import folder
+from hloflow.storage.bundle.folder import FOLDERS, NEXT
+from hloflow.storage.bundle.reader import Bundle, is_bundle, matches
+from hloflow.storage.bundle.store import Shard, Written
+from hloflow.storage.fs import files, lease
+from hloflow.storage.fs.ownership import Owned, is_litter
+from hloflow.tasks.plan.plan import Plan
+
+STATE = folder.STATE
+_STATE_NAMES = re.compile(r"(?s)lock|owner|manifest\.json|reach-.+|(receipts|scratch|next)/.+")
+
+
+@dataclass(frozen=True)
+class Workspace:
+    dest: str
+    root: str
+    """Where the bundle's files are written."""
+    token: str
+    weight_bytes: int
+
+    def state(self, *parts: str) -> str:
+        return files.join(self.dest, STATE, *parts)
+
+    def confirm(self) -> None:
+        """Raise if another job has taken DEST over."""
+        owner = self.state("owner")
+        if not files.stat(owner) or files.read_bytes(owner).decode() != self.token:
+            raise StorageError(f"another job took over {self.dest}", "Let that one finish.")
+
+    def receipt(self, shard: Shard) -> Written | None:
+        url = self.state("receipts", digests.digest_of(shard))
+        with suppress(ValueError):
+            return Written.model_validate_json(files.read_bytes(url)) if files.stat(url) else None
+        return None
+
+    def finished(self, shard: Shard) -> Written | None:
+        """What an earlier attempt wrote for this very shard, if it is all still intact."""
+        written = self.receipt(shard)
+        if written and all(matches(files.join(self.root, p), r) for p, r in written.files.items()):
+            return written
+        return None
+
+    def record(self, shard: Shard, written: Written) -> None:
+        self.confirm()
+        url = self.state("receipts", digests.digest_of(shard))
+        files.write_bytes(url, written.model_dump_json().encode())
+
+
+def _state(dest: str) -> Owned:
+    return Owned.named(files.join(dest, STATE), _STATE_NAMES)
+
+
+def existing_bundle(dest: str) -> Bundle | IntegrityError | None:
+    """The bundle at DEST, or why it can't be opened; None if DEST is free. Else it is refused."""
+    if files.stat(dest):
+        raise InputError(f"{dest} is a file", "DEST is a folder: choose a new or empty one.")
+    if is_bundle(dest):
+        # A bundle that is being swapped has files of two. Its job holds the lock, and will end it.
+        if not folder.is_swapping(dest):
+            folder.owned(dest, _manifest(dest)).require_nothing_foreign()
+        try:
+            return Bundle.open(dest)
+        except IntegrityError as damage:
+            return damage
+    begun = FOLDERS if files.stat(files.join(dest, STATE, "owner")) else ()
+    others = files.top_level(dest) - {STATE, "lost+found", *begun}
+    if foreign := sorted(name for name in others if not is_litter(name)):
+        raise InputError(
+            f"{dest} isn't empty, and isn't a bundle: it holds {some(foreign)}",
+            "Choose a new or empty folder. --overwrite replaces only a bundle.",
+            occupied=True,
+        )
+    if begun:
+        folder.owned(dest, None).require_nothing_foreign()
+    require_writable(dest)
+    return None
+
+
+def _manifest(dest: str) -> Manifest | None:
+    """None if it is damaged or absent. Another tool's is refused."""
+    with suppress(IntegrityError):
+        return Bundle.open(dest).manifest if is_bundle(dest) else None
+    return None
+
+
+def require_writable(dest: str) -> None:
+    """Try a write that leaves nothing, so that a DEST that takes none is known before any work."""
+    if files.is_remote(dest):
+        probe = f"reach-{uuid.uuid4().hex}"
+        files.write_bytes(files.join(dest, STATE, probe), b"")
+        _state(dest).remove(probe)
+        return
+    nearest = dest
+    while not os.path.exists(nearest):
+        nearest = os.path.dirname(nearest)
+    with files.explained("write", dest):
+        tempfile.TemporaryFile(dir=nearest).close()
+
+
+@contextmanager
+def claim(dest: str, plan: Plan) -> Iterator[Workspace]:
+    """Lock DEST, and clear from it whatever an earlier job left that this one can't use."""
+    was_there = not files.is_remote(dest) and os.path.isdir(dest)
+    existing_bundle(dest)
+    leave = False
+    try:
+        with lease.exclusive(files.join(dest, STATE, "lock"), dest) as confirm_lock:
+            _finish_swap(dest)
+            replacing = is_bundle(dest)
+            resumed = bool(files.list_files(files.join(dest, STATE, "receipts")))
+            root = files.join(dest, NEXT) if replacing else dest
+            workspace = Workspace(dest, root, uuid.uuid4().hex, plan.weight_bytes)
+            try:
+                if replacing and not plan.job.options.overwrite:
+                    raise InputError(f"another job has just published {dest}", "Run this again.")
+                files.write_bytes(workspace.state("owner"), workspace.token.encode())
+                kept = _clear_abandoned(workspace, plan.shards)
+                _require_disk(dest, plan.projection.disk_bytes - kept)
+                yield workspace
+                confirm_lock()
+                leave = True
+            except (InputError, ValidationError, DoesNotFitError) as error:
+                # Running it again would end the same way, so nothing half-made is left.
+                finished = resumed or files.list_files(workspace.state("receipts"))
+                leave = isinstance(error, ValidationError) or not (
+                    finished if isinstance(error, DoesNotFitError) else resumed
+                )
+                if leave and files.stat(workspace.state("owner")):
+                    with suppress(DoesNotFitError):  # This stops the workers.
+                        files.write_bytes(workspace.state("owner"), b"")
+                    folder.owned(root, None).clear()
+                raise
+            finally:
+                if leave:
+                    _state(dest).clear(keep={"lock"})
+    finally:
+        if leave:
+            _unlock(dest)
+            if not was_there and not files.is_remote(dest):
+                with suppress(OSError):
+                    os.rmdir(dest)
+
+
+def _unlock(dest: str) -> None:
+    """The lock goes last and alone, since the next job may be starting."""
+    _state(dest).remove("lock")
+    if not files.is_remote(dest):
+        with suppress(OSError):
+            os.rmdir(files.join(dest, STATE))
+
+
+def _clear_abandoned(workspace: Workspace, shards: Sequence[Shard]) -> int:
+    keep, receipts = set[str](), set[str]()
+    present = files.list_files(workspace.state("receipts"))
+    for shard in shards:
+        if (name := digests.digest_of(shard)) in present and (written := workspace.receipt(shard)):
+            keep.update(written.files)
+            receipts.add(name)
+    Owned.private(workspace.state("receipts")).clear(keep=receipts)
+    Owned.private(workspace.state("scratch")).clear()
+    _state(workspace.dest).tidy()
+    return folder.owned(workspace.root, None).clear(keep)
+
+
+def _require_disk(dest: str, needed: int) -> None:
+    if not files.is_remote(dest) and needed > (free := shutil.disk_usage(dest).free):
+        raise DoesNotFitError(
+            f"the bundle needs {format_size(needed)} of disk, and {dest} has {format_size(free)}",
+            "Free some space, choose another DEST, or store smaller weights with --dtype.",
+            needed_bytes=needed,
+            available_bytes=free,
+        )
+
+
+def commit(workspace: Workspace, manifest: bytes) -> None:
+    """Make it a bundle."""
+    workspace.confirm()
+    # A worker that died during this run left its unfinished file.
+    folder.owned(workspace.root, None).tidy()
+    # Written aside first: a writer killed in DEST itself would leave a stray file there.
+    files.write_bytes(workspace.state(MANIFEST), manifest)
+    _move_manifest(workspace.state(), workspace.root)
+    _finish_swap(workspace.dest)
+
+
+def _move_manifest(staged: str, root: str) -> None:
+    """In one step. An object store's copy may be an empty object until it ends."""
+    source, dest = files.join(staged, MANIFEST), files.join(root, MANIFEST)
+    if files.is_remote(root):
+        files.write_bytes(dest, files.read_bytes(source))
+        Owned.private(staged).remove(MANIFEST)
+    else:
+        files.move(source, dest)
+
+
+def recover(dest: str) -> None:
+    """Finish the work of a job that was killed after its new bundle was complete."""
+    state = files.join(dest, STATE)
+    left = files.list_files(state)
+    replaced = f"next/{MANIFEST}" in left
+    if not replaced:
+        if not left or not is_bundle(dest) or any(path.startswith("next/") for path in left):
+            return
+        try:
+            require_writable(dest)
+        except StorageError:
+            return  # The bundle is whole, and what is left beside it does no harm.
+    with lease.exclusive(files.join(state, "lock"), dest):
+        _finish_swap(dest)
+        _state(dest).clear(keep={"lock"})
+    _unlock(dest)
+
+
+def _finish_swap(dest: str) -> None:
+    """Move a complete new bundle over the old. If this is cut short, `recover` ends it.
+
+    The old manifest stays until the new one takes its place. So a reader always finds one, and
+    checks against it whatever it reads.
+    """
+    staged = files.join(dest, NEXT)
+    if not is_bundle(staged):
+        return
+    new = Bundle.open(staged).manifest.files
+    folder.owned(dest, _manifest(dest)).clear(keep=new)
+    for path in sorted(new.keys() & files.list_files(staged).keys()):
+        files.move(files.join(staged, path), files.join(dest, path))
+    _move_manifest(staged, dest)

@@ -1,0 +1,123 @@
+"""Export: a bundle's function in another format, checked before it is published."""
+
+from __future__ import annotations
+
+import importlib.util
+from dataclasses import dataclass
+
+from hloflow.runtime.targets.toolkit import installed_version
+from hloflow.spec import digests
+from hloflow.spec.errors import InputError, missing_extra
+from hloflow.spec.export import Exported, ExportOptions
+from hloflow.spec.sizes import GIB
+from hloflow.storage.bundle.reader import Bundle
+from hloflow.storage.fs import files
+from hloflow.tasks.export.destination import Destination
+from hloflow.tasks.export.subject import Subject
+from hloflow.tasks.process import child, progress
+
+
+@dataclass(frozen=True)
+class Format:
+    """Its module in this package has `write` and `run`."""
+
+    title: str
+    extra: str | None = None
+    packages: tuple[str, ...] = ()
+    suffixes: tuple[str, ...] = ("",)
+    landmark: str | None = None
+    """A file that every folder of this format has. None where the export is one file."""
+
+
+FORMATS = {
+    "stablehlo": Format("StableHLO module", suffixes=(".mlir", ".mlirbc")),
+    "savedmodel": Format("SavedModel", "tensorflow", ("tensorflow",), landmark="saved_model.pb"),
+    "orbax": Format(
+        "Orbax export",
+        "orbax",
+        ("orbax", "tensorstore", "flatbuffers"),
+        landmark="program.jaxexport",
+    ),
+    "coreml": Format(
+        "Core ML package",
+        "coreml",
+        ("coremltools", "stablehlo_coreml"),
+        (".mlpackage",),
+        "Manifest.json",
+    ),
+}
+
+
+def require_suffix(dest: str, options: ExportOptions) -> None:
+    kind = FORMATS[options.to]
+    if not dest.endswith(kind.suffixes):
+        raise InputError(
+            f"{dest} can't be a {kind.title}", f"End DEST in {' or '.join(kind.suffixes)}."
+        )
+
+
+def _prepare(bundle: str, dest: str, options: ExportOptions) -> tuple[Subject, Destination]:
+    subject, dest = Subject.of(Bundle.open(bundle), options), files.destination(dest)
+    require_suffix(dest, options)
+    kind = FORMATS[options.to]
+    key = digests.digest_of(
+        subject.name,
+        subject.function.model_dump(mode="json"),
+        subject.bundle.manifest.weights_digest,
+        options.model_dump(exclude={"overwrite", "function"}),
+        installed_version("hloflow"),
+    )
+    place = Destination(dest, key[:32], kind.title, kind.landmark)
+    place.require_apart_from(subject.bundle.root)
+    return subject, place
+
+
+def is_exported(bundle: str, dest: str, options: ExportOptions) -> bool:
+    """Whether DEST looks like this very export, without reading a folder's files."""
+    return _prepare(bundle, dest, options)[1].is_current(quick=True)
+
+
+def memory_needed(bundle: str, options: ExportOptions) -> int:
+    """Roughly, for scheduling: the libraries, and the copies of what is held at once."""
+    size = Subject.of(Bundle.open(bundle), options).weight_bytes
+    whole = options.to == "coreml" or options.weights == "inline"
+    return GIB + (10 * size if whole else min(4 * size, GIB))
+
+
+def export(bundle: str, dest: str, options: ExportOptions) -> Exported:
+    """Write a bundle in another format, check that against its reference values, and publish."""
+    subject, place = _prepare(bundle, dest, options)
+    made = Exported(dest=place.url, format=options.to, function=subject.name)
+    if place.is_current():
+        return made.model_copy(update={"up_to_date": True, **_verdict(place, options)})
+    place.require_free(options.overwrite)
+    kind = FORMATS[options.to]
+    if kind.extra and not all(map(_is_installed, kind.packages)):
+        raise missing_extra(kind.extra, f"exporting to {options.to}")
+    with place.staging() as path:
+        doing = f"exporting to {options.to}"
+        made = child.call(_build, subject, path, made, doing=doing)
+        place.require_free(options.overwrite)
+        size = place.publish(path, made.validation, made.checked)
+    progress.report(progress.Progress("check", finished=True))
+    return made.model_copy(update={"bytes": size})
+
+
+def _verdict(place: Destination, options: ExportOptions) -> dict[str, str]:
+    """What was found when DEST was made. One file is always checked, unless that was declined."""
+    if receipt := place.receipt():
+        return {"validation": receipt.validation, "checked": receipt.checked}
+    return {"validation": "skipped" if options.no_validate else "passed"}
+
+
+def _is_installed(package: str) -> bool:
+    try:
+        return importlib.util.find_spec(package) is not None
+    except ImportError:
+        return False
+
+
+def _build(subject: Subject, path: str, made: Exported) -> Exported:
+    from hloflow.tasks.export.building import build
+
+    return build(subject, path, made)

@@ -1,0 +1,1 @@
+"""Which files a source is made of. Nothing here imports a framework."""

@@ -1,0 +1,152 @@
+"""What every source becomes. Nothing after `read` knows which kind of source it was.
+
+A `Model` is small and picklable, and unpickling one imports neither JAX nor a framework.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from hloflow.spec.dtypes import Arrays
+from hloflow.spec.effects import StagedEffect
+from hloflow.spec.options import Options
+from hloflow.spec.signature import TensorSpec
+from hloflow.spec.wiring import Layer, Length, Operand, Stage, StagedFunction
+from hloflow.storage.bundle.reader import Bundle
+from hloflow.storage.cache import Cache
+from hloflow.storage.tensors.lazy import LazyTensor
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a reader is asked for."""
+
+    source: str
+    """An absolute path, an object-store URL, or `hf://org/name@commit`."""
+    options: Options
+    cache: Cache
+    weightless: bool = False
+    """Only a plan is wanted: fetch no weights, and let absent ones be `AbsentTensor`s."""
+
+
+@dataclass(frozen=True)
+class Function:
+    """One StableHLO function whose weights are arguments."""
+
+    module: bytes = field(repr=False)
+    """MLIR bytecode. Its public `main` takes `arguments` and returns `outputs`, then `probes`."""
+    arguments: tuple[Operand, ...]
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    probes: tuple[str, ...] = ()
+    """Names of inner values that the reference can report too. They aren't shipped as outputs.
+
+    An op of `main` may also carry its own name in the attribute `hloflow.probe`; its result `k`
+    is then the probe `NAME#k`.
+    """
+    layers: tuple[Layer, ...] = ()
+    """The source's own layers in running order, where it has them."""
+    cache: tuple[str, ...] = ()
+    lengths: tuple[Length, ...] = ()
+    """Both as in `StagedFunction`."""
+
+
+@dataclass(frozen=True)
+class Query:
+    """One run of the source."""
+
+    function: str
+    inputs: Arrays
+    wide: bool
+    """Compute in f32, on the shipped weights upcast; otherwise in the shipped precision."""
+    probes: frozenset[str] = frozenset()
+
+
+class Reference(ABC):
+    """The source framework's word on what is right. Its methods run in a child process."""
+
+    @property
+    @abstractmethod
+    def description(self) -> str:
+        """For the report: what computed the values, and anything it shares with our reader."""
+
+    @property
+    @abstractmethod
+    def peak_bytes(self) -> int:
+        """The most anonymous memory that weights take during `answer`, imports aside."""
+
+    def examples(self) -> Arrays | None:
+        """Inputs of the main function that came with the source, if it has any."""
+        return None
+
+    @abstractmethod
+    def answer(self, queries: Sequence[Query]) -> list[Arrays]:
+        """For each query, its outputs and those of its probes that exist, by name.
+
+        A function whose meaning depends on its types' widths answers a wide query with `{}`.
+        """
+
+    @abstractmethod
+    def checksums(self) -> dict[str, str]:
+        """`digests.checksum` of each weight as the framework reads it, in the shipped type.
+
+        Keys are those of `Model.weights`. A weight with no independent reading is left out.
+        """
+
+
+@dataclass(frozen=True)
+class StoredValues:
+    """The reference of a source that is a bundle: the values that it carries."""
+
+    bundle: Bundle
+
+
+@dataclass(frozen=True)
+class Programs:
+    """Functions, cut into stages."""
+
+    functions: Mapping[str, StagedFunction]
+    portable: Mapping[str, bytes] = field(repr=False)
+    """Each distinct stage's StableHLO, by digest."""
+    precision: str | None
+    """The half-precision type that they compute in, if any."""
+    working_bytes: int
+    """The most that one stage's inner values take at once, in f32, if nothing is fused."""
+    kernels: tuple[str, ...]
+    """Custom calls that only an accelerator runs."""
+    effects: tuple[StagedEffect, ...]
+    partitions: int
+    """How many devices run each stage together."""
+    splits: Mapping[str, tuple[tuple[int, ...] | None, ...]] = field(repr=False)
+    """By program, the parts along each dimension of each argument that is split."""
+
+
+@dataclass(frozen=True)
+class Model:
+    """A source, read: programs, lazy weights, and a way to ask for the truth."""
+
+    kind: str
+    """What the source is, in a few words: `Hugging Face llama`, `StableHLO bytecode`."""
+    functions: Mapping[str, Function]
+    """The main function comes first."""
+    weights: Mapping[str, LazyTensor]
+    """Under the source's own names, in the type that ships."""
+    reference: Reference | StoredValues | None
+    buffers: frozenset[str] = frozenset()
+    """Weights that the model computes and that no checkpoint holds, such as RoPE's frequencies."""
+    assets: Mapping[str, bytes] = field(default_factory=dict, repr=False)
+    """Small files that the bundle carries under `assets/`, such as the model's config."""
+    notes: tuple[str, ...] = ()
+    """What the user should know, a sentence each."""
+    programs: Programs | None = None
+    """Set, in place of `functions`, by a source that is already cut."""
+
+
+def stage_weight_bytes(stage: Stage, weights: Mapping[str, LazyTensor]) -> int:
+    taken = (a for a in stage.arguments if a.kind == "weight")
+    return sum(
+        weights[a.name].nbytes // (1 if a.index is None else weights[a.name].shape[0])
+        for a in taken
+    )

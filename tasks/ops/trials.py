@@ -1,0 +1,197 @@
+"""Ops: each distinct op of a function, compiled alone, for people who bring up a back end."""
+
+from __future__ import annotations
+
+import os
+import re
+import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
+from dataclasses import dataclass
+
+from hloflow.runtime.targets.target import CPU, Target, find_target
+from hloflow.spec.dtypes import Arrays
+from hloflow.spec.errors import HloflowError, InputError
+from hloflow.spec.ops import OpResult, OpsReport, Trial, Variant
+from hloflow.spec.options import Options
+from hloflow.storage.fs import files
+from hloflow.storage.fs.ownership import Owned
+from hloflow.tasks.job import Job
+from hloflow.tasks.ops import compilers
+from hloflow.tasks.ops.compilers import Compiler
+from hloflow.tasks.ops.subject import Subject
+from hloflow.tasks.process import child, memory, progress
+from hloflow.tasks.read.readers import read
+from hloflow.tasks.validate.devices import devices_here
+
+_MOST_AT_ONCE = 8
+_OUR_FILE = re.compile(r"op\d{3,}-[\w.]+\.(mlir|npz)")
+_REFERENCE = "XLA's CPU back end with LLVM's optimisations off, and floats in float64"
+
+
+@dataclass(frozen=True)
+class Request:
+    function: str | None
+    target: str | None
+    command: str | None
+    timeout: float
+    out: str
+    """Where failures' modules go."""
+
+
+class OpsFailedError(HloflowError):
+    exit_code = 5
+
+
+def try_ops(path: str, options: Options, request: Request) -> OpsReport:
+    """Never stops at an op that fails: the report has them all."""
+    if request.target and request.command is not None:
+        raise InputError("--target and --compiler each name the compiler", "Pass only one.")
+    target = None if request.command is not None else find_target(request.target or CPU.name)
+    compiler: Compiler
+    if target:
+        target.require_compiler()
+        compiler = compilers.Xla(target, request.timeout)
+    else:
+        compiler = compilers.Command.parse(request.command or "", request.timeout)
+    out = files.destination(request.out)
+    if files.stat(out):
+        raise InputError(f"{out} is a file", "--out is a folder: choose another.")
+    job = Job.prepare(path, options.model_copy(update={"target": ["none"], "no_validate": True}))
+    subject = child.call(Subject.of, read(job), request.function, doing=f"splitting {path}")
+    progress.report(progress.Progress("read", finished=True))
+    variants = subject.dataflow.variants
+    if target and any(spec.static_shape is None for spec in subject.inputs):
+        raise InputError("XLA compiles only for fixed shapes", "Fix them with --input-shape.")
+
+    trials = _compile_all(variants, compiler)
+    with tempfile.TemporaryDirectory(prefix="hloflow-") as scratch:
+        numerics = "not compared: the compiler's output can't be run here"
+        if target and (target == CPU or devices_here(target)):
+            trials = _compare_all(subject, trials, job.options, target, request.timeout, scratch)
+            numerics = f"compared with {_REFERENCE}"
+        results = _results(variants, trials, out, scratch)
+    passed = all(result.status == "ok" for result in results)
+    return OpsReport(
+        status="passed" if passed else "failed",
+        compiler=compiler.name,
+        numerics=numerics,
+        ops=tuple(results),
+    )
+
+
+def _compile_all(variants: Sequence[Variant], compiler: Compiler) -> list[Trial]:
+    progress.report(progress.Progress("compile", total=len(variants), unit="ops"))
+
+    def attempt(variant: Variant) -> Trial:
+        status, detail = compiler.compile(variant.module)
+        progress.report(progress.Progress("compile", 1))
+        return Trial(signature=variant.signature, count=variant.count, status=status, detail=detail)
+
+    with ThreadPoolExecutor(min(memory.cores(), _MOST_AT_ONCE, compiler.most_at_once)) as pool:
+        try:
+            started = [pool.submit(copy_context().run, attempt, each) for each in variants]
+            trials = [future.result() for future in started]
+        except BaseException:
+            pool.shutdown(wait=False, cancel_futures=True)
+            compiler.stop()
+            raise
+
+    # A loop isn't to blame for an op in its body, which is reported on its own.
+    pairs = list(zip(variants, trials, strict=True))
+    failed = {(v.name, v.signature) for v, trial in pairs if trial.status != "ok"}
+    for number, (variant, trial) in enumerate(pairs):
+        if trial.status != "ok" and (culprits := variant.inner & failed):
+            rest = child.call(_hollowed, variant.module, culprits, doing=f"editing {variant.name}")
+            if rest and compiler.compile(rest)[0] == "ok":
+                names = ", ".join(sorted({name for name, _ in culprits}))
+                update = {"status": "ok", "detail": f"compiles without its inner {names}"}
+                trials[number] = trial.model_copy(update=update)
+    return trials
+
+
+def _hollowed(module: str, failed: frozenset[tuple[str, str]]) -> str | None:
+    from hloflow.ir import mlir
+    from hloflow.ir.partition import isolate
+
+    with mlir.context():
+        return isolate.hollowed(module, failed)
+
+
+def _compare_all(
+    subject: Subject,
+    trials: list[Trial],
+    options: Options,
+    target: Target,
+    timeout: float,
+    scratch: str,
+) -> list[Trial]:
+    variants = subject.dataflow.variants
+    wanted = [
+        n for n, t in enumerate(trials) if variants[n].runs and t.status == "ok" and not t.detail
+    ]
+    inputs = child.call(subject.sample_inputs, options, doing="choosing inputs")
+    progress.report(progress.Progress("trace"))
+    # If an op crashes or hangs here, those after it are given generated inputs.
+    limit = timeout * max(len(wanted), 1)
+    compilers.guarded(_trace, subject, inputs, frozenset(wanted), scratch, timeout=limit)
+    progress.report(progress.Progress("trace", finished=True))
+    progress.report(progress.Progress("compare", total=len(wanted), unit="ops"))
+    trials = list(trials)
+    for number in wanted:
+        given = variants[number], target, _operands_file(scratch, number)
+        found = compilers.guarded(_compare, *given, timeout=timeout, accelerators=target != CPU)
+        trials[number] = trials[number].model_copy(update=found)
+        progress.report(progress.Progress("compare", 1))
+    return trials
+
+
+def _operands_file(scratch: str, number: int) -> str:
+    return os.path.join(scratch, f"{number}.npz")
+
+
+def _trace(subject: Subject, inputs: Arrays, wanted: frozenset[int], scratch: str) -> object:
+    from hloflow.tasks.ops import numerics
+
+    paths = {number: _operands_file(scratch, number) for number in wanted}
+    numerics.trace(subject, inputs, paths)
+    return {}
+
+
+def _compare(variant: Variant, target: Target, path: str) -> object:
+    from hloflow.tasks.ops import numerics
+
+    return numerics.compare(variant, target, path)
+
+
+def _results(
+    variants: Sequence[Variant], trials: Sequence[Trial], out: str, scratch: str
+) -> list[OpResult]:
+    """Passing variants are grouped by name. Each failure stands alone, with its module in `out`."""
+    for name in filter(_OUR_FILE.fullmatch, files.top_level(out)):
+        Owned.named(out, _OUR_FILE).remove(name)
+    passing: dict[str, list[Trial]] = {}
+    results = []
+    for number, (variant, trial) in enumerate(zip(variants, trials, strict=True)):
+        if trial.status == "ok":
+            passing.setdefault(variant.name, []).append(trial)
+            continue
+        plain = re.sub(r"[^\w.]", "_", variant.name, flags=re.ASCII)[:80]
+        stem = files.join(out, f"op{number:03}-{plain}")
+        files.write_bytes(f"{stem}.mlir", variant.module.encode())
+        if files.stat(operands := _operands_file(scratch, number)):
+            files.write_bytes(f"{stem}.npz", files.read_bytes(operands))
+        results.append(
+            OpResult(
+                name=variant.name,
+                count=trial.count,
+                status=trial.status,
+                variants=(trial,),
+                module=f"{stem}.mlir",
+            )
+        )
+    for name, group in sorted(passing.items()):
+        count = sum(trial.count for trial in group)
+        results.append(OpResult(name=name, count=count, status="ok", variants=tuple(group)))
+    return results

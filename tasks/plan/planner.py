@@ -1,0 +1,77 @@
+"""Plan: stages, shards, compile jobs and projected memory, from a model and the options alone."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from hloflow.runtime.arguments import require_static
+from hloflow.runtime.targets.target import find_targets
+from hloflow.spec.errors import InputError
+from hloflow.spec.layout import WARNING
+from hloflow.spec.manifest import products_for
+from hloflow.storage.bundle.store import find_store
+from hloflow.tasks.executables import compile_jobs
+from hloflow.tasks.job import Job
+from hloflow.tasks.model import Model
+from hloflow.tasks.plan.costs import weight_splits
+from hloflow.tasks.plan.fitting import spread
+from hloflow.tasks.plan.plan import Plan
+from hloflow.tasks.plan.programs import cut_functions
+from hloflow.tasks.plan.projection import project
+from hloflow.tasks.plan.shards import pack
+from hloflow.tasks.process import child, progress
+
+__all__ = ["announce", "make_plan"]
+
+
+def make_plan(model: Model, job: Job, measure: bool | None = None) -> Plan:
+    """`measure` takes the compiler's memory figures; by default, when --devices asks for a fit."""
+    options, targets = job.options, find_targets(job.options.target)
+    if targets or not options.no_validate:
+        for function in model.functions.values():
+            require_static(function.inputs)
+    programs = model.programs or child.call(
+        cut_functions, model.functions, options.stages, doing="cutting the model into stages"
+    )
+    if programs.kernels and not options.no_validate:
+        raise InputError(
+            f"the module has kernels that only an accelerator runs: {', '.join(programs.kernels)}",
+            "It can't be validated on a CPU. Convert it for that --target with --no-validate.",
+        )
+    placed = spread(model, programs, job, bool(options.devices) if measure is None else measure)
+    programs = placed.programs
+    stages = [stage for function in programs.functions.values() for stage in function.stages]
+    used = (a.name for stage in stages for a in stage.arguments if a.kind == "weight")
+    # In order of use, so that running the bundle reads each shard once, front to back.
+    weights = {name: model.weights[name] for name in (*used, *model.weights)}
+    splits = weight_splits(programs, weights)
+    shards = find_store(options.store).lay_out(pack(weights, options.shard_size))
+    products = products_for(options.matmul_precision, model.kind)
+    kept_notes = (note for note in model.notes if not note.startswith(WARNING))
+    progress.report(progress.Progress("read", finished=True))
+    return Plan(
+        job=job,
+        source_kind=model.kind,
+        programs=programs,
+        weights=weights,
+        buffers=model.buffers,
+        shards=tuple(
+            replace(s, splits={n: splits[n] for n in s.tensors if n in splits}) for s in shards
+        ),
+        compile_jobs=compile_jobs(programs, targets, products, placed.compiled),
+        reference=model.reference,
+        assets=model.assets,
+        notes=(*kept_notes, *placed.notes),
+        layout=placed.layout,
+        splits=splits,
+        fits=placed.fits,
+        projection=project(programs, weights, model.reference, options),
+    )
+
+
+def announce(plan: Plan) -> None:
+    """Tell the listener how much there is to do."""
+    if plan.shards:
+        progress.report(progress.Progress("stream", total=plan.weight_bytes, unit="bytes"))
+    if count := len(plan.compile_jobs):
+        progress.report(progress.Progress("compile", total=count, unit="executables"))

@@ -1,0 +1,1 @@
+"""Hugging Face checkpoints, exported with no weights loaded."""

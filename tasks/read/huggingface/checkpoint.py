@@ -1,0 +1,108 @@
+"""A Hugging Face checkpoint's config and tensors, read without importing PyTorch."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from hloflow.spec.errors import InputError, some
+from hloflow.spec.options import is_named
+from hloflow.spec.signature import TensorSpec
+from hloflow.storage.checkpoints.safetensors import read_indexed, weight_map
+from hloflow.storage.checkpoints.torch import read_torch_file
+from hloflow.storage.formats.safetensors_format import read_header
+from hloflow.storage.fs import files
+from hloflow.storage.fs.hub import WEIGHT_FILES
+from hloflow.storage.tensors.lazy import LazyTensor
+from hloflow.tasks.locate.model_folder import (
+    CONFIG,
+    Source,
+    loose_weights,
+    parse_json,
+    read_text,
+    weights_entry,
+)
+
+_MOST = (
+    (re.compile(r"(num_(hidden_|decoder_)?|n_|encoder_|decoder_)layers?|depth"), 1024, "layers"),
+    (re.compile(r"num_(local_)?experts|n_routed_experts"), 4096, "experts"),
+)
+"""A model is built module by module, so a mistyped count would take hours to fail."""
+
+
+def read_config(folder: str) -> tuple[bytes, dict[str, Any]]:
+    """The config's bytes and its fields."""
+    url = files.join(folder, CONFIG)
+    if not files.stat(url):
+        raise InputError(
+            f"{folder} has no {CONFIG}, so it isn't a transformers model",
+            "Name a folder that save_pretrained wrote, or a hub model for transformers.",
+        )
+    text = read_text(url)
+    config = parse_json(text, url)
+    for part in (config, *(value for value in config.values() if isinstance(value, dict))):
+        if scheme := part.get("quantization_config"):
+            method = scheme.get("quant_method") if isinstance(scheme, dict) else None
+            raise InputError(
+                f"{folder} is quantised{f' with {method}' if method else ''}, which isn't read",
+                "Convert the original bf16, f16 or f32 checkpoint.",
+            )
+        _require_counts(part, url)
+    return text.encode(), config
+
+
+def _require_counts(fields: Mapping[str, Any], url: str) -> None:
+    for name, count in fields.items():
+        for form, most, noun in _MOST:
+            if form.fullmatch(name) and isinstance(count, int) and count > most:
+                raise InputError(
+                    f"{url} sets {name} to {count}, and a model may have at most {most} {noun}",
+                    "Correct the config.",
+                )
+
+
+def read_weights(url: str, *, optional: bool) -> dict[str, LazyTensor] | None:
+    """A checkpoint's tensors. If they are `optional`, None where no weights file is there."""
+    entry = weights_entry(url)
+    if entry is None:
+        if optional:
+            return None
+        raise _no_weights(url)
+    is_safetensors = entry.url.removesuffix(".index.json").endswith(".safetensors")
+    if not entry.url.endswith(".json"):
+        return dict(read_header(entry) if is_safetensors else read_torch_file(entry))
+    if optional:
+        folder, shards = entry.url.rpartition("/")[0], set(weight_map(entry).values())
+        if not any(files.stat(files.join(folder, shard)) for shard in shards):
+            return None
+    return read_indexed(entry, read_header if is_safetensors else read_torch_file)
+
+
+def specs_of(tensors: Mapping[str, LazyTensor]) -> dict[str, TensorSpec]:
+    return {n: TensorSpec(name=n, dtype=t.dtype, shape=t.shape) for n, t in tensors.items()}
+
+
+def refuse_loose_weights(source: Source, patterns: Sequence[str]) -> None:
+    """Some trainers save a value head or a projector beside the model, where nothing loads it."""
+    for file in loose_weights(source):
+        if not is_named(name := file.url.rpartition("/")[2], patterns):
+            raise InputError(
+                f"{file.url} looks like a trained part of the model, and transformers doesn't "
+                "load it",
+                "Load the whole model with the code that trained it, and convert it as a factory.",
+                f"If the answer doesn't depend on it, pass --leave-out {name}.",
+            )
+
+
+def _no_weights(url: str) -> InputError:
+    listed = files.list_files(url)
+    if not listed:
+        return InputError(f"{url} doesn't exist, or is empty", "Check the path.")
+    others = [name for name in listed if name.endswith((".safetensors", ".bin", ".pt", ".pth"))]
+    return InputError(
+        f"{url} has no weights: none of {', '.join(WEIGHT_FILES)} is there",
+        f"If they are in {some(others)}, name that file, or its index, with --checkpoint."
+        if others
+        else "Download them, or name them with --checkpoint. `hloflow plan` needs only the config.",
+    )

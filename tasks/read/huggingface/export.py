@@ -1,0 +1,233 @@
+"""Exports a transformers model from its config and the types of its checkpoint's tensors."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from transformers.core_model_loading import build_glob_alternation
+
+from hloflow.spec import dtypes
+from hloflow.spec.errors import InputError
+from hloflow.spec.options import Options
+from hloflow.spec.signature import TensorSpec
+from hloflow.tasks.locate.model_folder import CONFIG, Source
+from hloflow.tasks.read.huggingface import experts, sentence_head
+from hloflow.tasks.read.huggingface.adapted_model import Adapted, adapt, resized
+from hloflow.tasks.read.huggingface.architecture import (
+    Fields,
+    load_architecture,
+    named_class,
+    unusable_config,
+)
+from hloflow.tasks.read.huggingface.exported import Blueprint, Buffer, Exported, Signature
+from hloflow.tasks.read.huggingface.functions import export_functions
+from hloflow.tasks.read.huggingface.inputs import model_inputs
+from hloflow.tasks.read.huggingface.parameters import Matching, expected_checkpoint
+from hloflow.tasks.read.huggingface.sentence_modules import ENCODER
+from hloflow.tasks.read.huggingface.spare import explain
+from hloflow.tasks.read.torch.arrays import Tensor, to_numpy
+from hloflow.tasks.read.torch.exporter import Binding, spec_of
+from hloflow.tasks.read.torch.layers import Module
+
+_DENSE_EXPERTS = (
+    "Every expert is computed for every token, so a mixture-of-experts layer costs as much as "
+    "all of its experts."
+)
+
+
+def export_checkpoint(source: Source, blueprint: Blueprint, options: Options) -> Exported:
+    dtype, notes = _choose_dtype(blueprint, options)
+    model, fields = _assemble(source, blueprint, dtype)
+    checkpoint = blueprint.checkpoint or expected_checkpoint(model)
+    adapted = Adapted(dict(checkpoint), {}, {})
+    if blueprint.adapter:
+        adapted = adapt(model, checkpoint, blueprint.adapter, source.weights)
+    shipped = {
+        name: spec.model_copy(update={"dtype": options.weight_dtype})
+        if options.weight_dtype and spec.dtype in dtypes.CASTABLE
+        else spec
+        for name, spec in adapted.checkpoint.items()
+    }
+    matching = Matching(model, shipped, source.weights)
+    known = _explain_spare(source, blueprint, model, matching, shipped)
+    computed = _compute_buffers(model)
+    inputs = model_inputs(model, options, dtype)
+    _fix_rope(model, inputs)
+    state = model.state_dict()
+
+    ties = matching.ties()
+    # transformers compares the two copies of a tied weight whole.
+    whole = [_elements(shipped[key]) for key in ties]
+
+    def bind(slots: Mapping[str, set[str]]) -> dict[str, Binding]:
+        stored = [slot for slot in slots if slot not in computed]
+        bindings = matching.bind(stored)
+        for slot in stored:
+            whole.append(_elements_held(state[slot], bindings[slot], slots[slot]))
+            if state[slot].is_floating_point():
+                _refuse_quantised(bindings[slot], source)
+        return bindings | {name: Binding((buffer.spec,)) for name, buffer in computed.items()}
+
+    functions, shortfall = export_functions(model, inputs, bind, forward_only=options.forward_only)
+    modules = list(dict.fromkeys(function.module for function in functions.values()))
+    taken = (operand for function in functions.values() for operand in function.arguments)
+    used = list(dict.fromkeys(operand.name for operand in taken if operand.kind == "weight"))
+    unused = sorted(set(shipped) - {*used, *ties, *ties.values()}.difference(computed))
+    known |= {name: "buffers that the model computes" for name in unused if name in computed}
+    unread = f"parts of {type(model).__name__} that the bundle's inputs never reach"
+    spare = {n: known.get(n) or ("" if n in matching.unexpected else unread) for n in unused}
+    if experts.has_experts(model):
+        notes.append(_DENSE_EXPERTS)
+    return Exported(
+        dtype=dtype,
+        modules=tuple(modules),
+        functions={
+            name: Signature(**{**vars(function), "module": modules.index(function.module)})
+            for name, function in functions.items()
+        },
+        weights=tuple(shipped[name] for name in used if name not in computed),
+        buffers=tuple(computed[name] for name in used if name in computed),
+        config=fields,
+        architecture=type(model).__name__,
+        spare=spare,
+        copies=adapted.copies,
+        targets=adapted.targets,
+        ties=ties,
+        largest_parameter=max(tensor.numel() for tensor in state.values()),
+        largest_whole=max(whole, default=0),
+        notes=(*notes, *shortfall),
+    )
+
+
+def _elements(spec: TensorSpec) -> int:
+    return math.prod(spec.static_shape or ())
+
+
+def _elements_held(parameter: Tensor, binding: Binding, readers: set[str]) -> int:
+    """How much of a parameter the reference needs at once, if it can't go block by block."""
+    stored = sum(map(_elements, binding.weights))
+    if readers == {"expert_linear.default"}:
+        return stored // len(parameter)
+    by_rows = readers <= {"linear.default", "embedding.default"} and parameter.ndim == 2
+    return 0 if by_rows and not binding.assemble else stored
+
+
+def _choose_dtype(blueprint: Blueprint, options: Options) -> tuple[str, list[str]]:
+    """The type that the model computes in, and notes on it."""
+    said = blueprint.config.get("dtype") or blueprint.config.get("torch_dtype")
+    declared = str(said).removeprefix("torch.") if said else None
+    stored: Counter[str] = Counter()
+    for spec in (blueprint.checkpoint or {}).values():
+        if spec.dtype in dtypes.CASTABLE:
+            stored[spec.dtype] += _elements(spec)
+    found = max(sorted(stored), key=stored.__getitem__) if stored else declared or "float32"
+    dtype, notes = options.weight_dtype or found, []
+    if not options.weight_dtype and declared not in (None, dtype):
+        notes.append(f"The config says {declared} but the weights are {dtype}, which is used.")
+    if not options.weight_dtype and len(stored) > 1:
+        notes.append(
+            f"The weights mix {' and '.join(sorted(stored))}. Each is stored as it is, and the "
+            f"model computes in {dtype}, the commonest."
+        )
+    return dtype, notes
+
+
+def _assemble(source: Source, blueprint: Blueprint, dtype: str) -> tuple[Module, dict[str, Any]]:
+    """The model on the meta device, and a config that gives its class and its sizes."""
+    adapter, fields = blueprint.adapter, dict(blueprint.config)
+    head = ENCODER if blueprint.pipeline else adapter.head if adapter else None
+    model = _build(source, fields, head, dtype)
+    if adapter and (sized := resized(model, fields, adapter)) != fields:
+        model, fields = _build(source, sized, head, dtype), sized
+    if head:
+        fields["architectures"] = [type(model).__name__]
+    if blueprint.pipeline and source.modules:
+        sentence_head.attach(model, blueprint.pipeline, source.modules)
+    return model, fields
+
+
+def _explain_spare(
+    source: Source,
+    blueprint: Blueprint,
+    model: Module,
+    matching: Matching,
+    shipped: Mapping[str, TensorSpec],
+) -> dict[str, str]:
+    """Where the class was a guess, only a tensor of its head can show the guess to be right."""
+    names = blueprint.config.get("architectures")
+    saved_as = type(model) if model.is_custom_code() else named_class(model.config)
+    chosen = blueprint.pipeline or (blueprint.adapter and blueprint.adapter.head)
+    doubted = not (saved_as or chosen or matching.unexpected)
+    if names and doubted and not all(map(matching.holds, model.all_tied_weights_keys)):
+        raise InputError(
+            f"{source.folder} is a {names[0]}, which transformers doesn't have, and its weights "
+            f"don't show that it is a {type(model).__name__}",
+            f"Set architectures in its {CONFIG} to the class that computes what you want.",
+        )
+    return explain(model, {name: shipped[name] for name in matching.unexpected}, saved_as)
+
+
+def _build(source: Source, fields: Fields, head: str | None, dtype: str) -> Module:
+    config, model_class = load_architecture(source, fields, head)
+    try:
+        with torch.device("meta"):
+            model = model_class._from_config(
+                config, dtype=getattr(torch, dtype), attn_implementation="eager"
+            )
+    except Exception as error:  # A config that makes no sense can fail in any way.
+        raise unusable_config(source, error) from error
+    if experts.has_experts(model):
+        model.set_experts_implementation(experts.DENSE)
+    if kept := model._get_dtype_plan(getattr(torch, dtype)):
+        pattern: re.Pattern[str] = build_glob_alternation(list(kept))[0]
+        for name, tensor in model.state_dict(keep_vars=True).items():
+            if pattern.search(name) and tensor.is_floating_point():
+                tensor.data = tensor.data.float()
+    return model.eval()
+
+
+def _compute_buffers(model: Module) -> dict[str, Buffer]:
+    """Fill the buffers that no checkpoint holds, such as RoPE's frequencies."""
+    for name, buffer in list(model.named_non_persistent_buffers(remove_duplicate=False)):
+        path, _, leaf = name.rpartition(".")
+        owner = model.get_submodule(path)
+        owner._buffers[leaf] = torch.zeros_like(buffer, device="cpu")
+        owner._is_hf_initialized = False
+    for module in model.modules():
+        if not module._non_persistent_buffers_set:
+            module._is_hf_initialized = True
+    model.initialize_weights()
+    return {
+        name: Buffer(spec=spec_of(name, buffer), data=to_numpy(buffer).tobytes())
+        for name, buffer in model.named_non_persistent_buffers(remove_duplicate=False)
+    }
+
+
+def _fix_rope(model: Module, inputs: Sequence[TensorSpec]) -> None:
+    """Dynamic RoPE branches on the positions, yet changes nothing within the trained length."""
+    length = max((s.shape[-1] or 0 for s in inputs if s.name.endswith("input_ids")), default=0)
+    for module in model.modules():
+        if getattr(module, "rope_type", None) != "dynamic":
+            continue
+        if length > module.original_max_seq_len:
+            raise InputError(
+                f"--seq-len {length} is past the {module.original_max_seq_len} positions where "
+                "this model's dynamic RoPE starts to rescale itself, which can't be exported",
+                f"Use --seq-len {module.original_max_seq_len} or less.",
+            )
+        module.rope_type = "default"
+
+
+def _refuse_quantised(binding: Binding, source: Source) -> None:
+    for spec in binding.weights:
+        if spec.dtype not in dtypes.CASTABLE:
+            raise InputError(
+                f"{spec.name} in {source.weights} is {spec.dtype}: the checkpoint is quantised, "
+                "which isn't read",
+                "Convert the original bf16, f16 or f32 checkpoint.",
+            )

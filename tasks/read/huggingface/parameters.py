@@ -1,0 +1,187 @@
+"""Which of a checkpoint's tensors make each of a model's parameters.
+
+Keys aren't parameter names: transformers renames old ones, adds or drops the base model's
+prefix, ties embeddings and fuses experts. Its own tables of these rules are used here.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+from transformers import core_model_loading as loading
+from transformers.conversion_mapping import get_model_conversion_mapping
+
+from hloflow.spec.errors import InputError, some
+from hloflow.spec.signature import TensorSpec
+from hloflow.tasks.read.torch.arrays import Tensor
+from hloflow.tasks.read.torch.exporter import Binding, spec_of
+from hloflow.tasks.read.torch.layers import Module
+from hloflow.tasks.read.torch.lowering import graph
+from hloflow.tasks.read.torch.lowering.decompose import Graph, Node, decompositions
+from hloflow.tasks.read.torch.lowering.table import Value
+
+
+def tied_groups(model: Module) -> dict[str, list[str]]:
+    """For each name in the model's state, all the names of that tensor, its owner's first."""
+    groups: dict[int, list[str]] = defaultdict(list)
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        groups[id(tensor)].append(name)
+    for names in groups.values():
+        names.sort(key=lambda name: name in model.all_tied_weights_keys)
+    return {name: names for names in groups.values() for name in names}
+
+
+def expected_checkpoint(model: Module) -> dict[str, TensorSpec]:
+    """The tensors that `save_pretrained` would write."""
+    groups = tied_groups(model)
+    state = {name: t for name, t in model.state_dict().items() if groups[name][0] == name}
+    saved = loading.revert_weight_conversion(model, state)
+    return {name: spec_of(name, tensor) for name, tensor in saved.items()}
+
+
+def _renamer(model: Module, rules: Sequence[Any]) -> Callable[[str], tuple[str | None, str | None]]:
+    """For a key, its name in the model's state, and the pattern of any converter that takes it."""
+    renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
+    converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
+    state = model.state_dict()
+
+    def rename(key: str) -> tuple[str | None, str | None]:
+        scope = model.base_model_prefix, state
+        slot, pattern = loading.rename_source_key(key, renamings, converters, *scope)
+        if slot not in state and key in state:
+            slot, pattern = loading.rename_source_key(key, [], [], *scope)
+        return slot if slot in state else None, pattern
+
+    return rename
+
+
+def parameters_named(model: Module, keys: Iterable[str]) -> dict[str, str | None]:
+    """The name in the model's state of each key, or None where it has no such parameter."""
+    rename = _renamer(model, get_model_conversion_mapping(model))
+    return {key: rename(key)[0] for key in keys}
+
+
+class Matching:
+    """A checkpoint's tensors, matched with the state of a model on the meta device."""
+
+    def __init__(self, model: Module, checkpoint: Mapping[str, TensorSpec], url: str) -> None:
+        self._model, self._checkpoint, self._url = model, checkpoint, url
+        self._state = model.state_dict()
+        self._groups = tied_groups(model)
+        self._shapes: dict[str, tuple[int | None, ...]] = {}
+        self._bindings: dict[str, Binding] = {}
+        self.unexpected: list[str] = []
+        self._match()
+
+    def _match(self) -> None:
+        rules = get_model_conversion_mapping(self._model)
+        converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
+        rename = _renamer(self._model, rules)
+        fused: dict[str, list[tuple[str, str]]] = defaultdict(list)
+        for key in sorted(self._checkpoint, key=loading.dot_natural_key):
+            slot, pattern = rename(key)
+            if slot is None:
+                self.unexpected.append(key)
+            elif pattern is not None:
+                fused[slot].append((pattern, key))
+            elif slot in self._bindings:
+                raise InputError(
+                    f"{self._url} has both {self._bindings[slot].weights[0].name} and {key}, "
+                    f"and either could be {slot}",
+                    "Save the checkpoint again with only one of them.",
+                )
+            else:
+                self._bindings[slot] = Binding((self._checkpoint[key],))
+                self._shapes[slot] = self._checkpoint[key].shape
+        by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
+        for slot, sources in fused.items():
+            self._trace_conversion(slot, by_pattern[sources[0][0]], sources)
+
+    def _trace_conversion(self, slot: str, converter: Any, sources: list[tuple[str, str]]) -> None:
+        """Record what a converter does to its tensors, for the program to do the same."""
+        weights = tuple(self._checkpoint[key] for _, key in sources)
+        made: list[str] = []
+
+        def run(tensors: Sequence[Tensor]) -> list[Tensor]:
+            fresh = copy.deepcopy(converter)
+            for (pattern, key), tensor in zip(sources, tensors, strict=True):
+                fresh.add_tensor(slot, key, pattern, tensor)
+            results = fresh.convert(slot, model=self._model, config=self._model.config)
+            made[:] = results
+            return [each[0] if isinstance(each, list) else each for each in results.values()]
+
+        dtype = self._state[slot].dtype
+        blanks = [torch.empty(spec.shape, dtype=dtype, device="meta") for spec in weights]
+        try:
+            traced = make_fx(run, decompositions())(blanks).graph
+        except (RuntimeError, ValueError, IndexError) as error:
+            keys = some(key for _, key in sources)
+            raise InputError(
+                f"{slot} can't be made from {keys} in {self._url}: {str(error).splitlines()[0]}",
+                "Some of its tensors are missing or of the wrong shape. Check the checkpoint.",
+            ) from None
+        for name, node in zip(made, traced.output_node().args[0], strict=True):
+            self._bindings[name] = Binding(weights, partial(_assemble, traced, node))
+            self._shapes[name] = tuple(node.meta["val"].shape)
+
+    def holds(self, slot: str) -> bool:
+        """Whether the checkpoint has this very name, and not only one that is tied to it."""
+        return slot in self._bindings
+
+    def _holder(self, slot: str) -> str | None:
+        """The name, of all those tied to `slot`, that the checkpoint has it under."""
+        return next((name for name in (slot, *self._groups[slot]) if name in self._bindings), None)
+
+    def bind(self, slots: Sequence[str]) -> dict[str, Binding]:
+        """The bindings of these parameters, or a refusal if any is missing or of another shape."""
+        holders = {slot: holder for slot in slots if (holder := self._holder(slot))}
+        if missing := [slot for slot in slots if slot not in holders]:
+            raise self._missing(missing)
+        for slot, holder in holders.items():
+            if self._shapes[holder] != tuple(self._state[slot].shape):
+                keys = some(spec.name for spec in self._bindings[holder].weights)
+                raise InputError(
+                    f"{keys} in {self._url} gives {slot} the shape {list(self._shapes[holder])}, "
+                    f"but the config needs {list(self._state[slot].shape)}",
+                    "The config and the weights are of different models, or tensors are missing.",
+                )
+        return {slot: self._bindings[holder] for slot, holder in holders.items()}
+
+    def _missing(self, slots: list[str]) -> InputError:
+        fix = "Weights are never made up. Check that the config and the weights belong together."
+        head = self._model.get_output_embeddings()
+        if len(slots) == 1 and self._model.get_submodule(slots[0].rpartition(".")[0]) is head:
+            fix = "If it is the embedding matrix, set tie_word_embeddings to true in config.json."
+        return InputError(
+            f"{some(slots)} {'is' if len(slots) == 1 else 'are'} missing from {self._url}",
+            f"It has tensors that the model lacks: {some(self.unexpected, 3)}."
+            if self.unexpected
+            else "",
+            fix,
+        )
+
+    def keys(self) -> dict[str, str]:
+        """The checkpoint's key for each parameter that is stored as it is."""
+        holders = {slot: self._holder(slot) for slot in self._state}
+        return {
+            slot: self._bindings[holder].weights[0].name
+            for slot, holder in holders.items()
+            if holder and not self._bindings[holder].assemble
+        }
+
+    def ties(self) -> dict[str, str]:
+        """Keys that the config ties to another key of the checkpoint, and that other key."""
+        keys = self.keys()
+        pairs = ((keys[slot], keys.get(self._groups[slot][0])) for slot in keys)
+        return {key: owner for key, owner in pairs if owner and owner != key}
+
+
+def _assemble(traced: Graph, result: Node, *weights: Value) -> Value:
+    given = dict(zip(traced.find_nodes(op="placeholder"), weights, strict=True))
+    return graph.evaluate(traced, [result], given.__getitem__, keep_apart=True)[0]

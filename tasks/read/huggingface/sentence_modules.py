@@ -1,0 +1,118 @@
+"""What a sentence-transformers folder does after its transformer, read from its files."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from hloflow.spec.errors import InputError
+from hloflow.spec.signature import Record
+from hloflow.storage.fs import files
+from hloflow.storage.tensors.lazy import LazyTensor
+from hloflow.tasks.locate.model_folder import (
+    CONFIG,
+    ENCODER_SETTINGS,
+    MODULES,
+    SENTENCE_SETTINGS,
+    has,
+    listed_modules,
+    read_json,
+    read_text,
+)
+from hloflow.tasks.read.huggingface.checkpoint import read_weights
+
+EMBEDDING = "sentence_embedding"
+ENCODER = "AutoModelForTextEncoding"
+"""The library runs a model with no head, and of an encoder-decoder only the encoder."""
+
+_SETTINGS = {
+    "Pooling": (
+        "pooling_mode",
+        "embedding_dimension",
+        "word_embedding_dimension",
+        "include_prompt",
+    ),
+    "Dense": ("in_features", "out_features", "bias", "activation_function", "use_residual"),
+    "LayerNorm": ("dimension",),
+    "Normalize": (),
+    "Dropout": ("dropout",),
+}
+_TRAINED = ("Dense", "LayerNorm")
+_HIDDEN_STATE = {"method": "forward", "method_output_name": "last_hidden_state"}
+
+
+class Step(Record):
+    """One module after the transformer."""
+
+    name: str
+    """Such as `2_Dense`, which starts the names of its weights."""
+    kind: str
+    settings: dict[str, Any]
+
+
+class Pipeline(Record):
+    steps: tuple[Step, ...]
+    width: int | None
+    """How much of the embedding is kept, if the model is saved with a `truncate_dim`."""
+
+
+def unsupported(folder: str, cause: str) -> InputError:
+    return InputError(
+        f"can't convert the sentence-transformers model in {folder}: {cause}",
+        f"Convert it as a factory, or pass --leave-out {MODULES} for its transformer alone.",
+    )
+
+
+def _settings(folder: str, name: str) -> dict[str, Any]:
+    return read_json(files.join(folder, name)) if has(folder, name) else {}
+
+
+def read_pipeline(folder: str) -> Pipeline | None:
+    """None for a cross-encoder, which is its transformer and nothing more."""
+    listed = listed_modules(folder)
+    if foreign := [kind for kind, _ in listed if not kind.startswith("sentence_transformers.")]:
+        raise unsupported(folder, f"its module {foreign[0]} is code of its own")
+    kinds = [kind.rpartition(".")[2] for kind, _ in listed]
+    whole, encoder = _settings(folder, SENTENCE_SETTINGS), _settings(listed[0][1], ENCODER_SETTINGS)
+    for name, value in encoder.items():
+        if value and name.startswith(("model_", "config_")) and name.endswith("args"):
+            raise unsupported(folder, f"{ENCODER_SETTINGS} loads it with {name} {value}")
+    task = encoder.get("transformer_task", "feature-extraction")
+    if kinds == ["Transformer"] and task == "sequence-classification":
+        return None
+    if unknown := [kind for kind in kinds[1:] if kind not in _SETTINGS]:
+        raise unsupported(folder, f"its {unknown[0]} module isn't one of {', '.join(_SETTINGS)}")
+    if kinds[:2] != ["Transformer", "Pooling"] or "Pooling" in kinds[2:]:
+        raise unsupported(folder, f"it runs {', '.join(kinds)}, not a Transformer and one Pooling")
+    text = (encoder.get("modality_config") or {}).get("text", _HIDDEN_STATE)
+    if task != "feature-extraction" or any(text.get(k) != v for k, v in _HIDDEN_STATE.items()):
+        raise unsupported(folder, "it doesn't pool the transformer's last hidden state")
+    steps = [_step(folder, n, kinds[n], listed[n][1]) for n in range(1, len(kinds))]
+    prompts = (whole.get("prompts") or {}).values()
+    if not steps[0].settings.get("include_prompt", True) and any(prompts):
+        raise unsupported(folder, "its pooling skips a prompt, whose length a bundle isn't told")
+    return Pipeline(steps=tuple(steps), width=whole.get("truncate_dim"))
+
+
+def _step(folder: str, number: int, kind: str, place: str) -> Step:
+    bare = kind in ("Normalize", "Dropout")
+    settings = _settings(place, CONFIG) if bare else read_json(files.join(place, CONFIG))
+    for name, value in settings.items():
+        usual = name.startswith("pooling_mode_") or (name.endswith("_name") and value == EMBEDDING)
+        if name not in _SETTINGS[kind] and not usual and value is not None:
+            raise unsupported(folder, f"its {kind} module sets {name} to {value}")
+    return Step(name=f"{number}_{kind}", kind=kind, settings=settings)
+
+
+def step_weights(folder: str, pipeline: Pipeline) -> dict[str, LazyTensor]:
+    return {
+        f"{step.name}.{name}": tensor
+        for step, (_, place) in zip(pipeline.steps, listed_modules(folder)[1:], strict=True)
+        if step.kind in _TRAINED
+        for name, tensor in (read_weights(place, optional=False) or {}).items()
+    }
+
+
+def settings_files(folder: str) -> dict[str, bytes]:
+    """For `assets/`: the prompts and the casing that a caller must apply before tokenising."""
+    places = {SENTENCE_SETTINGS: folder, ENCODER_SETTINGS: listed_modules(folder)[0][1]}
+    return {n: read_text(files.join(at, n)).encode() for n, at in places.items() if has(at, n)}

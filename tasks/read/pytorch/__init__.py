@@ -1,1 +1,0 @@
-"""PyTorch sources: export with no weights loaded, and PyTorch itself as the reference."""

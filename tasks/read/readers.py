@@ -1,0 +1,37 @@
+"""Read: any source becomes a `Model`, without loading its weights."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+
+from hloflow.storage.bundle.reader import is_bundle
+from hloflow.storage.fs import files, hub
+from hloflow.tasks.job import Job
+from hloflow.tasks.locate import factory
+from hloflow.tasks.locate.model_folder import is_model_folder
+from hloflow.tasks.model import Model, Request
+from hloflow.tasks.process import child, progress
+
+# The first reader that recognises the source takes it; the last explains what isn't one.
+_READERS: tuple[tuple[Callable[[str], bool], str], ...] = (
+    (is_bundle, "bundle"),
+    (lambda url: factory.is_python(url) or url.endswith(".pt2"), "python.reader"),
+    (is_model_folder, "huggingface.reader"),
+    (lambda _: True, "stablehlo.reader"),
+)
+
+
+def read(job: Job, *, weightless: bool = False) -> Model:
+    progress.report(progress.Progress("read"))
+    for url in job.locations if job.options.local_cluster and not weightless else ():
+        if files.scheme(url) == "hf":
+            hub.download(url)  # Once, for all the workers of this machine.
+    request = Request(job.source, job.reading, job.cache, weightless)
+    return child.call(_read, request, doing=f"reading {job.source}")
+
+
+def _read(request: Request) -> Model:
+    name = next(name for recognises, name in _READERS if recognises(request.source))
+    model: Model = importlib.import_module(f"{__package__}.{name}").read(request)
+    return model

@@ -1,0 +1,1 @@
+"""From a `torch.nn.Module` with no weights loaded to StableHLO."""

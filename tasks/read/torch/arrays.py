@@ -1,0 +1,35 @@
+"""Between PyTorch's tensors and NumPy's arrays, for the types that only ml_dtypes has too."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from hloflow.spec import dtypes
+from hloflow.spec.dtypes import Array
+from hloflow.tasks.process import vector_math
+
+Tensor = Any
+HALVES = (torch.bfloat16, torch.float16)
+
+vector_math.settle()  # Every reader and reference that runs PyTorch imports this module first.
+
+
+def dtype_name(tensor: Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def to_numpy(tensor: Tensor) -> Array:
+    """Shares the tensor's memory where that is contiguous."""
+    flat = tensor.detach().resolve_conj().contiguous().reshape(-1)
+    raw: Array = flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy()
+    return raw.view(dtypes.named(dtype_name(tensor)).numpy).reshape(tuple(tensor.shape))
+
+
+def to_torch(array: Array) -> Tensor:
+    """A copy."""
+    tensor = torch.empty(array.shape, dtype=getattr(torch, array.dtype.name))
+    np.copyto(to_numpy(tensor), array)
+    return tensor

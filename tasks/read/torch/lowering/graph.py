@@ -1,0 +1,217 @@
+"""Runs a functional graph of ATen ops on JAX values, and gives the trace as StableHLO."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import torch
+
+from hloflow.ir import jax_internals, mlir
+from hloflow.runtime import xla
+from hloflow.runtime.targets.target import CPU
+from hloflow.spec import dtypes
+from hloflow.spec.errors import InputError
+from hloflow.tasks.read.torch.arrays import to_numpy
+from hloflow.tasks.read.torch.lowering import products
+from hloflow.tasks.read.torch.lowering.decompose import Graph, Node, decomposed, op_name, rule_for
+from hloflow.tasks.read.torch.lowering.products import Joined
+from hloflow.tasks.read.torch.lowering.table import (
+    Result,
+    UnsupportedError,
+    Value,
+    convert,
+    numpy_type,
+)
+
+RANGES = "hloflow_ranges"
+"""The key of a node's `meta` that lists `Range`s. The node is all NaN unless each of them holds."""
+
+_RANDOM = "draws random numbers, so no two calls give the same answer"
+
+
+class Range(NamedTuple):
+    """Every element of `positions` must be at least `low`, and below `high`."""
+
+    positions: Node
+    low: int
+    high: int
+
+
+def _module_of(node: Node, root: str) -> tuple[str, str]:
+    """The path and class of the innermost module that made a node."""
+    stack = list(node.meta.get("nn_module_stack", {}).values())
+    path, kind = stack[-1] if stack else ("", "")
+    return path.removeprefix(root).lstrip("."), str(kind).rpartition(".")[2]
+
+
+def _needed(graph: Graph, results: Sequence[Node]) -> list[Node]:
+    """The nodes that `results` depend on, in order. Assertions are thereby left out."""
+    live = {result for result in results if isinstance(result, torch.fx.Node)}
+    for node in reversed(graph.nodes):
+        if node in live:
+            live.update(node.all_input_nodes)
+    return [node for node in graph.nodes if node in live]
+
+
+def used_placeholders(graph: Graph, results: Sequence[Node]) -> list[Node]:
+    """The graph's arguments that `results` depend on, in order of first use."""
+    uses = [used for node in _needed(graph, results) for used in node.all_input_nodes]
+    return [node for node in dict.fromkeys([*uses, *results]) if node.op == "placeholder"]
+
+
+def _result(example: Any) -> Result:
+    if not isinstance(example, torch.Tensor) or not all(type(n) is int for n in example.shape):
+        raise UnsupportedError("its result's shape or value depends on the data")
+    return Result(tuple(example.shape), numpy_type(example.dtype))
+
+
+def _typed(value: Value, example: Any) -> Value:
+    out = _result(example)
+    if tuple(value.shape) != out.shape:
+        raise AssertionError(f"a rule gave the shape {value.shape} where PyTorch has {out.shape}")
+    return convert(value, out.dtype)
+
+
+def _apply(node: Node, fetch: Callable[[Node], Value]) -> Value:
+    if node.target is operator.getitem:
+        return fetch(node.args[0])[node.args[1]]
+    if not hasattr(node.target, "_schema"):
+        raise UnsupportedError("control flow or a number that depends on the data")
+    lower, example = rule_for(node.target), node.meta.get("val")
+    several = isinstance(example, list | tuple)
+    out = _result(example[0] if several else example)
+    if op_name(node.target).startswith("as_strided.") and not _addressable(node.args[0]):
+        raise UnsupportedError("its operand isn't contiguous")
+    if lower is None:
+        inner, operands = decomposed(node)
+        given = dict(zip(inner.find_nodes(op="placeholder"), map(fetch, operands), strict=True))
+        values = _interpret(inner, inner.output_node().args[0], given.__getitem__)
+        return values if several else values[0]
+    args, kwargs = torch.fx.map_arg((node.args, node.kwargs), fetch)
+    if not several:
+        return _typed(lower(out, *args, **kwargs), example)
+    values = lower(out, *args, **kwargs)
+    return [_typed(value, each) for value, each in zip(values, example, strict=True)]
+
+
+def _addressable(node: Node) -> bool:
+    return bool(node.meta["val"].is_contiguous() and not node.meta["val"].storage_offset())
+
+
+def evaluate(
+    graph: Graph,
+    results: Sequence[Node],
+    argument: Callable[[Node], Value],
+    *,
+    root: str = "",
+    keep_apart: bool = False,
+) -> list[Value]:
+    """The values of `results`.
+
+    `argument` gives a placeholder's value when it is first used, so that whatever makes a weight
+    lies in the weight's own layer. `root` is left off the front of module paths. With
+    `keep_apart`, stacks and concatenations stay `Joined`.
+    """
+    try:
+        return _interpret(graph, results, argument, root, keep_apart)
+    except UnsupportedError as error:
+        raise _refusal(error, root) from None
+
+
+def _interpret(
+    graph: Graph,
+    results: Sequence[Node],
+    argument: Callable[[Node], Value],
+    root: str = "",
+    keep_apart: bool = False,
+) -> list[Value]:
+    values: dict[Node, Value] = {}
+
+    def joined(node: Node) -> Value:
+        if node not in values:
+            values[node] = argument(node)
+        return values[node]
+
+    def plain(node: Node) -> Value:
+        return products.whole(joined(node))
+
+    for node in _needed(graph, results):
+        if node.op == "get_attr":
+            constant = operator.attrgetter(node.target)(graph.owning_module)
+            values[node] = to_numpy(constant) if isinstance(constant, torch.Tensor) else constant
+        if node.op != "call_function":
+            continue
+        name, (path, _) = op_name(node.target), _module_of(node, root)
+        with ExitStack() as scope:
+            if path:
+                scope.enter_context(jax.named_scope(path))
+            if keep_apart and name in ("stack.default", "cat.default"):
+                dim = (node.args[1] if len(node.args) > 1 else 0) % node.meta["val"].ndim
+                parts = [joined(part) for part in node.args[0]]
+                values[node] = Joined(parts, dim, stacked=name == "stack.default")
+                continue
+            fetch = joined if name.startswith("expert_linear.") else plain
+            try:
+                values[node] = _apply(node, fetch)
+            except UnsupportedError as error:
+                error.node = node  # The outermost is set last, and is the op that the user wrote.
+                raise
+            for index, low, high in node.meta.get(RANGES, ()):
+                positions = convert(plain(index), numpy_type(torch.int64))
+                holds = jnp.all((positions >= low) & (positions < high))
+                values[node] = jnp.where(holds, plain(node), jnp.nan)
+    return [joined(result) if keep_apart else plain(result) for result in results]
+
+
+def _refusal(error: UnsupportedError, root: str) -> InputError:
+    target, (path, kind), cause = error.node.target, _module_of(error.node, root), str(error)
+    op = target if hasattr(target, "_schema") else op_name(target)
+    where = f"{path or 'the model itself'}{f' ({kind})' if kind else ''}"
+    if torch.Tag.nondeterministic_seeded in getattr(target, "tags", ()) and _draws(error.node):
+        return InputError(
+            f"can't lower {op}, used by {where}: it {_RANDOM}",
+            "Turn that off for inference, or pass the noise as an input.",
+        )
+    return InputError(
+        f"can't lower {op}, used by {where}{f': {cause}' if cause else ''}",
+        "Rewrite that module without the op, or export the model to StableHLO another way and "
+        "convert that.",
+    )
+
+
+def _draws(node: Node) -> bool:
+    """Attention and recurrent ops are marked as random for a dropout that is off in inference."""
+    return not any(word in op_name(node.target) for word in ("attention", "lstm", "gru", "rnn"))
+
+
+@contextmanager
+def _tracing() -> Iterator[None]:
+    xla.devices_of(CPU)  # Starts JAX our way, without probing for absent accelerators.
+    with (
+        jax.enable_x64(True),
+        jax_internals.self_contained(),
+        jax.numpy_dtype_promotion("standard"),
+    ):
+        yield
+
+
+def to_stablehlo(
+    function: Callable[..., Sequence[Value]], arguments: Sequence[tuple[str, Sequence[int]]]
+) -> bytes:
+    """Bytecode whose `main` is `function`, of arguments with these types and shapes."""
+
+    def main(*values: Value) -> tuple[Value, ...]:
+        return tuple(function(*values))
+
+    with _tracing():
+        types = [
+            jax.ShapeDtypeStruct(tuple(shape), dtypes.named(dtype).numpy)
+            for dtype, shape in arguments
+        ]
+        traced = jax.jit(main, keep_unused=True).trace(*types)
+        return mlir.to_bytecode(traced.lower(lowering_platforms=("cpu",)).compiler_ir())

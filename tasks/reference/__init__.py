@@ -1,0 +1,1 @@
+"""Reference: what the source should give, by its own framework's word."""

@@ -1,0 +1,1 @@
+"""A StableHLO module as its own reference, on stock XLA."""

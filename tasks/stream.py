@@ -1,0 +1,46 @@
+"""Stream: a shard's bytes go from the source to the store, unless they are there already."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass
+
+from hloflow.storage.bundle.store import Shard, Written, find_store
+from hloflow.storage.fs import files
+from hloflow.tasks.dest.workspace import Workspace
+from hloflow.tasks.process import page_cache, progress
+
+_REPORT_SECONDS = 0.2
+
+
+@dataclass(frozen=True)
+class Streamed:
+    written: Written
+    fresh_bytes: int
+    """Weight bytes written in this run."""
+
+
+def stream_shard(shard: Shard, store: str, workspace: Workspace) -> Streamed:
+    progress.report(progress.Progress("stream"))
+    if finished := workspace.finished(shard):
+        progress.report(progress.Progress("stream", shard.nbytes))
+        return Streamed(finished, 0)
+
+    unreported, last = 0, time.monotonic()
+
+    def advance(count: int) -> None:
+        nonlocal unreported, last
+        unreported += count
+        if time.monotonic() - last > _REPORT_SECONDS:
+            progress.report(progress.Progress("stream", unreported))
+            unreported, last = 0, time.monotonic()
+
+    workspace.confirm()
+    written = find_store(store).write(workspace.root, shard, advance)
+    workspace.record(shard, written)
+    # The reference is still reading the source.
+    page_cache.make_room(
+        (files.join(workspace.root, p) for p in written.files), workspace.weight_bytes
+    )
+    progress.report(progress.Progress("stream", unreported))
+    return Streamed(written, shard.nbytes)

@@ -1,0 +1,1 @@
+"""Transform: the weights that were read become the weights that ship."""

@@ -1,0 +1,66 @@
+"""Orbax's layout, written with tensorstore as Orbax writes it, from wherever it is stored."""
+
+import json
+import urllib.error
+import urllib.request
+
+import numpy as np
+import pytest
+import tensorstore
+
+from hloflow.spec.errors import InputError, TransientStorageError
+from hloflow.storage.checkpoints.table import open_checkpoint
+
+HALF_ZEROS = np.concatenate([np.zeros((4, 3)), np.arange(1, 13).reshape(4, 3)]).astype("float32")
+
+
+def saved(folder, *, database, **tree):
+    """Its first chunk is all zeros, and isn't stored. Orbax shards its zarr3 arrays."""
+    base = {"driver": "file", "path": f"{folder}/"}
+    kvstore = tensorstore.KvStore.open({"driver": "ocdbt", "base": base} if database else base)
+    layout = tensorstore.ChunkLayout(write_chunk_shape=(4, 3), read_chunk_shape=(2, 3))
+    array = tensorstore.open(
+        {"driver": "zarr3"},
+        kvstore=kvstore.result() / "a b.w/",
+        create=True,
+        dtype="float32",
+        shape=HALF_ZEROS.shape,
+        chunk_layout=layout,
+    )
+    array.result().write(HALF_ZEROS).result()
+    (folder / "_METADATA").write_text(json.dumps({"use_zarr3": True, **tree}))
+    return folder
+
+
+@pytest.mark.parametrize("database", [False, True])
+def test_absent_chunk_is_zeros_only_where_orbax_left_zeros_out(database, tmp_path):
+    older = open_checkpoint(str(saved(tmp_path / "older", database=database)))["a b.w"]
+    np.testing.assert_array_equal(older.read(), HALF_ZEROS)
+    np.testing.assert_array_equal(older.read_at_once(), HALF_ZEROS)
+    newer = saved(tmp_path / "newer", database=database, store_array_data_equal_to_fill_value=True)
+    with pytest.raises(InputError, match="incomplete or damaged"):
+        open_checkpoint(str(newer))["a b.w"].read()
+
+
+@pytest.mark.parametrize("database", [False, True])
+def test_remote_checkpoint_is_read_by_the_storage_settings(database, s3, tmp_path, monkeypatch):
+    url = s3.upload(saved(tmp_path, database=database), "run 1")
+    tensor, before = open_checkpoint(url)["a b.w"], s3.sent
+    np.testing.assert_array_equal(tensor.rows(3, 7).read(), HALF_ZEROS[3:7])
+    assert s3.sent > before
+    if database:
+        monkeypatch.setenv("HLOFLOW_STORAGE_PATIENCE", "0")
+        s3.up = False
+        with pytest.raises(TransientStorageError, match="can't reach"):
+            tensor.read()
+
+
+def test_relay_gives_nothing_without_its_secret(tmp_path):
+    from hloflow.storage.fs.relay import relayed
+
+    (tmp_path / "f").write_text("weights")
+    with relayed(str(tmp_path)) as address:
+        assert urllib.request.urlopen(f"{address}/f").read() == b"weights"
+        for wrong in (f"{address[:-32]}f", f"{address[:-32]}{'0' * 32}/f"):
+            with pytest.raises(urllib.error.HTTPError, match="403"):
+                urllib.request.urlopen(wrong)

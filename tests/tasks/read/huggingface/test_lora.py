@@ -1,0 +1,179 @@
+"""Adapters are made, and merged for comparison, by PEFT itself."""
+
+from __future__ import annotations
+
+import peft
+import pytest
+import torch
+import transformers
+
+from hloflow.spec.errors import InputError
+from tests.checkpoints import VOCABULARY, tiny_checkpoint
+from tests.pipeline import convert_directly
+from tests.tasks.read.huggingface.running import (
+    assert_agrees_with_reference,
+    assert_computes,
+    edit_json,
+    plain_model,
+    read_model,
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+def save_adapter(base, folder, **config):
+    """Returns the merged model."""
+    return train_adapter(plain_model(base), folder, **config).merge_and_unload().eval()
+
+
+def train_adapter(model, folder, **config):
+    model = peft.get_peft_model(model, peft.LoraConfig(r=4, lora_alpha=6, **config))
+    generator = torch.Generator().manual_seed(0)
+    for weight in model.parameters():
+        if weight.requires_grad:
+            weight.data += 0.1 * torch.randn(weight.shape, generator=generator)
+    model.save_pretrained(folder)
+    return model.eval()
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"target_modules": "all-linear"},
+        {
+            "target_modules": ["q_proj", "down_proj", "embed_tokens"],
+            "use_rslora": True,
+            "rank_pattern": {"down_proj": 2},
+            "alpha_pattern": {"layers.1.self_attn.q_proj": 1},
+            "modules_to_save": ["lm_head"],
+        },
+    ],
+)
+def test_adapter_folder_gives_the_merged_model(tmp_path, clean_llama, export_cache, config):
+    merged = save_adapter(clean_llama, tmp_path, **config)
+    assert_computes(read_model(tmp_path, export_cache), merged)
+
+
+@pytest.mark.slow
+def test_adapter_of_transposed_weights_is_merged(tmp_path, export_cache):
+    base = tiny_checkpoint(tmp_path / "base", "gpt2", layers=1)
+    merged = save_adapter(base, tmp_path / "adapter", target_modules=["c_attn", "c_proj"])
+    assert_computes(read_model(tmp_path / "adapter", export_cache), merged)
+
+
+def test_adapter_may_be_the_checkpoint_and_be_cast(tmp_path, clean_llama, export_cache):
+    save_adapter(clean_llama, tmp_path)
+    model = read_model(clean_llama, export_cache, checkpoint=str(tmp_path), dtype="f16")
+    assert "merged into 4 weights" in model.notes[0]
+    assert_agrees_with_reference(model)
+
+
+def test_a_base_that_moved_is_named_with_checkpoint(tmp_path, clean_llama, export_cache):
+    merged = save_adapter(clean_llama, tmp_path)
+    edit_json(tmp_path / "adapter_config.json", base_model_name_or_path=str(tmp_path / "gone"))
+    with pytest.raises(InputError, match="--checkpoint"):
+        read_model(tmp_path, export_cache)
+    assert_computes(read_model(tmp_path, export_cache, checkpoint=str(clean_llama)), merged)
+
+
+def test_an_adapter_that_is_not_a_plain_sum_is_refused(tmp_path, clean_llama, export_cache):
+    save_adapter(clean_llama, tmp_path, use_dora=True)
+    with pytest.raises(InputError, match="use_dora"):
+        read_model(tmp_path, export_cache)
+
+
+def test_an_adapter_of_another_model_is_refused(tmp_path, clean_llama, export_cache):
+    save_adapter(tiny_checkpoint(tmp_path / "deeper", layers=3), tmp_path / "adapter")
+    with pytest.raises(InputError, match=r"layers\.2\..* the base model lacks"):
+        read_model(clean_llama, export_cache, checkpoint=str(tmp_path / "adapter"))
+
+
+def loaded_as(auto, base, **settings):
+    torch.manual_seed(0)  # For the new head, and then the factors.
+    return getattr(transformers, auto).from_pretrained(
+        base, attn_implementation="eager", **settings
+    )
+
+
+@pytest.mark.parametrize(
+    ("architecture", "task", "auto", "labels"),
+    [
+        ("llama", "SEQ_CLS", "AutoModelForSequenceClassification", 3),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [
+                ("llama", "SEQ_CLS", "AutoModelForSequenceClassification", VOCABULARY),
+                ("llama", "FEATURE_EXTRACTION", "AutoModel", 2),
+                ("llama", None, "AutoModel", 2),
+                ("bert", "TOKEN_CLS", "AutoModelForTokenClassification", 5),
+                ("bert", "QUESTION_ANS", "AutoModelForQuestionAnswering", 2),
+                ("t5", "SEQ_2_SEQ_LM", "AutoModelForSeq2SeqLM", 2),
+            ]
+        ),
+    ],
+)
+def test_adapter_gives_the_model_of_its_own_task(
+    tmp_path, export_cache, architecture, task, auto, labels
+):
+    base = tiny_checkpoint(tmp_path / "base", architecture, layers=1, pad_token_id=0)
+    model = loaded_as(auto, base, num_labels=labels)
+    trained = train_adapter(model, tmp_path / "adapter", task_type=task).merge_and_unload()
+    assert_computes(read_model(tmp_path / "adapter", export_cache), trained)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("added_tokens", [0, 4])
+@pytest.mark.parametrize(
+    "config",
+    [
+        {},
+        {"modules_to_save": ["lm_head"]},
+        {"modules_to_save": ["embed_tokens", "lm_head"]},
+        {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
+        {"target_modules": ["q_proj", "embed_tokens", "lm_head"]},
+        {"target_modules": ["embed_tokens", "lm_head"], "ensure_weight_tying": True},
+        {"target_modules": ["q_proj", "lm_head"], "modules_to_save": ["embed_tokens", "norm"]},
+    ],
+)
+def test_adapter_of_embeddings_gives_what_peft_loads(
+    tmp_path, export_cache, tied, added_tokens, config
+):
+    base = tiny_checkpoint(tmp_path / "base", layers=1, tie_word_embeddings=tied)
+    models = plain_model(base), plain_model(base)
+    for model in models:
+        model.resize_token_embeddings(VOCABULARY + added_tokens, mean_resizing=False)
+    train_adapter(models[0], tmp_path / "adapter", task_type="CAUSAL_LM", **config)
+    theirs = peft.PeftModel.from_pretrained(models[1], tmp_path / "adapter")
+    assert_computes(read_model(tmp_path / "adapter", export_cache), theirs)
+
+
+@pytest.mark.slow
+def test_adapter_of_convolutions_and_biases_is_merged(tmp_path, export_cache):
+    base = tiny_checkpoint(tmp_path / "base", "vit", layers=1)
+    config = {"target_modules": ["projection"], "bias": "all", "modules_to_save": ["classifier"]}
+    trained = train_adapter(plain_model(base), tmp_path / "adapter", **config)
+    assert_computes(read_model(tmp_path / "adapter", export_cache), trained)
+
+
+@pytest.mark.slow
+def test_bundle_of_a_classifier_adapter_validates(tmp_path):
+    base = tiny_checkpoint(tmp_path / "base", layers=1, pad_token_id=0, dtype="bfloat16")
+    model = loaded_as("AutoModelForSequenceClassification", base, num_labels=1)
+    train_adapter(model, tmp_path / "adapter", task_type="SEQ_CLS")
+    summary = convert_directly(tmp_path / "adapter", tmp_path / "b", seq_len=16)
+    assert summary.validation.status == "passed"
+    config = transformers.AutoConfig.from_pretrained(tmp_path / "b" / "assets")
+    assert (config.architectures, config.num_labels) == (["LlamaForSequenceClassification"], 1)
+
+
+@pytest.mark.parametrize(
+    "setting", [{"init_lora_weights": "astra"}, {"kasa_config": {"beta": 1}}, {"use_later": True}]
+)
+def test_a_variant_that_is_not_known_to_be_plain_is_refused(
+    tmp_path, clean_llama, export_cache, setting
+):
+    save_adapter(clean_llama, tmp_path)
+    edit_json(tmp_path / "adapter_config.json", **setting)
+    with pytest.raises(InputError, match=next(iter(setting))):
+        read_model(tmp_path, export_cache)

@@ -90,7 +90,7 @@ def _compile_seconds(programs: list[bytes], target: Target) -> float:
     """Side by side, as `convert` compiles them."""
     start = time.perf_counter()
     with ThreadPoolExecutor(cores()) as pool:
-        list(pool.map(lambda program: xla.compile_ahead(program, target), programs))
+        list(pool.map(lambda program: xla.build_ahead(program, target), programs))
     return time.perf_counter() - start
 
 
@@ -102,7 +102,7 @@ def depth(folder: Path) -> None:
         if not target.installed:
             print("  skipped: its compiler isn't installed")
             continue
-        xla.compile_ahead(nothing, target)  # Loading the compiler counts for no side.
+        xla.build_ahead(nothing, target)  # Loading the compiler counts for no side.
         programs = {title: _programs(folder, target, *case) for title, case in cases.items()}
         rounds = [  # Alternating, so that all see the same machine.
             [_compile_seconds(each, target) for each in programs.values()]

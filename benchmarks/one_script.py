@@ -70,7 +70,7 @@ def convert(checkpoint: str, dest: Path, targets: list[str]) -> None:
     save_model(model, str(dest / "model.safetensors"))
     for target in targets:
         print(f"compile for {target}", flush=True)
-        (dest / target).write_bytes(xla.compile_ahead(program, TARGETS[target])[0])
+        (dest / target).write_bytes(xla.build_ahead(program, TARGETS[target]).raw)
     os.sync()
 
     print("compare", flush=True)

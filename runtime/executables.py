@@ -29,8 +29,11 @@ class Executables:
         self._products = bundle.manifest.job.products
         self._warned: set[str] = set()
         self.in_use: set[str] = set()
+        """The paths of the stored executables in use. Other programs were compiled here."""
         self.foreign: dict[str, str] = {}
+        """By path, why each stored executable that was built for other machines is passed over."""
         self.broken: dict[str, str] = {}
+        """The same for each that should work here, and doesn't load or fails on its first call."""
 
     def load(self, key: str, devices: Devices) -> xla.Loaded:
         def compiled() -> xla.Loaded:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from hloflow.spec.dataflow import Dataflow
 from hloflow.spec.signature import Record, TensorSpec
 
 Status = Literal["ok", "failed", "crashed", "timeout", "mismatch"]
@@ -27,20 +28,11 @@ class Variant:
 
 
 @dataclass(frozen=True)
-class Step:
-    """One op of `main`. Values are numbered, arguments first."""
-
-    variant: int
-    reads: tuple[int, ...]
-    writes: tuple[int, ...]
-    constant: Any = None
-    """A constant's own lazy tensor, since those of one type share a variant."""
-
-
-@dataclass(frozen=True)
-class Dataflow:
+class Ops:
     variants: tuple[Variant, ...]
-    steps: tuple[Step, ...]
+    dataflow: Dataflow[tuple[int, Any]]
+    """Each op of `main` calls a variant. A constant brings its own lazy tensor too, since those
+    of one type share a variant."""
 
 
 class Trial(Record):

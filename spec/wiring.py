@@ -20,6 +20,11 @@ class Operand(Record):
     index: int | None = None
     """For a weight stacked by layer: the argument is `weight[index:index + 1]`."""
 
+    @property
+    def key(self) -> tuple[str, str, int | None]:
+        """The same as a plain tuple, which is quicker to hash."""
+        return self.kind, self.name, self.index
+
 
 class Layer(Record):
     """A layer of the source, bounded by the probes of its main input and output."""
@@ -39,6 +44,11 @@ class Stage(Record):
     arguments: tuple[Operand, ...]
     outputs: tuple[TensorSpec, ...]
     """Named by their probe where the source can report them, and `%N` otherwise."""
+
+    @property
+    def weights(self) -> dict[int, Operand]:
+        """The arguments that are weights, by position."""
+        return {position: a for position, a in enumerate(self.arguments) if a.kind == "weight"}
 
 
 class Length(Record):

@@ -13,7 +13,7 @@ from hloflow.spec.dtypes import Arrays
 from hloflow.spec.effects import StagedEffect
 from hloflow.spec.options import Options
 from hloflow.spec.signature import TensorSpec
-from hloflow.spec.wiring import Layer, Length, Operand, Stage, StagedFunction
+from hloflow.spec.wiring import Layer, Length, Operand, StagedFunction
 from hloflow.storage.bundle.reader import Bundle
 from hloflow.storage.cache import Cache
 from hloflow.storage.tensors.lazy import LazyTensor
@@ -142,11 +142,3 @@ class Model:
     """What the user should know, a sentence each."""
     programs: Programs | None = None
     """Set, in place of `functions`, by a source that is already cut."""
-
-
-def stage_weight_bytes(stage: Stage, weights: Mapping[str, LazyTensor]) -> int:
-    taken = (a for a in stage.arguments if a.kind == "weight")
-    return sum(
-        weights[a.name].nbytes // (1 if a.index is None else weights[a.name].shape[0])
-        for a in taken
-    )

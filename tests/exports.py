@@ -18,7 +18,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
 from hloflow.ir import mlir
-from hloflow.runtime.xla import compile_for_host
+from hloflow.runtime.xla import load_on_cpu
 from hloflow.spec.dtypes import Arrays
 from hloflow.spec.options import Options
 from hloflow.spec.signature import TOKEN
@@ -205,5 +205,5 @@ def run_model(model: Model, **inputs: Any) -> Arrays:
         else:
             row = model.weights[operand.name].rows(operand.index, operand.index + 1)
             arguments.append(row.read())
-    results = compile_for_host(function.module)(arguments)
+    results = load_on_cpu(function.module).on_host(arguments)
     return {spec.name: result for spec, result in zip(function.outputs, results, strict=True)}

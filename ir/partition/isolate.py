@@ -12,7 +12,8 @@ from hloflow.ir.mlir import Module, Op, Value, callees
 from hloflow.ir.rewrite import inline, tuples
 from hloflow.ir.shard import shardings
 from hloflow.spec import dtypes
-from hloflow.spec.ops import Dataflow, Step, Variant
+from hloflow.spec.dataflow import Call, Dataflow
+from hloflow.spec.ops import Ops, Variant
 from hloflow.storage.tensors.encodings import SplatTensor
 
 _TERMINATORS = ("func.return", "stablehlo.return")
@@ -27,7 +28,7 @@ _MOST_CONSTANT_ELEMENTS = 64
 _LONGEST_CONSTANT_CHAIN = 8
 
 
-def isolate(module: Module) -> Dataflow:
+def isolate(module: Module) -> Ops:
     """The ops of `main`, of its regions and of the functions that its composites name."""
     inline.inline_calls(module)
     shardings.forget(module)
@@ -37,14 +38,14 @@ def isolate(module: Module) -> Dataflow:
     isolator = _Isolator(module)
     block = mlir.body(mlir.functions(module)[mlir.ENTRY])
     numbers = {value: number for number, value in enumerate(block.arguments)}
-    steps = []
+    arguments, steps = tuple(numbers.values()), []
     for op in mlir.operations(block)[:-1]:
         variant, taken, returned = isolator.add(op)
         writes = tuple(numbers.setdefault(value, len(numbers)) for value in returned)
         reads = tuple(numbers.setdefault(value, len(numbers)) for value in taken)
         value = constants.value_of(op) if op.name == constants.CONSTANT else None
-        steps.append(Step(variant, reads, writes, value))
-    return Dataflow(tuple(isolator.variants), tuple(steps))
+        steps.append(Call((variant, value), reads, writes))
+    return Ops(tuple(isolator.variants), Dataflow(arguments, tuple(steps), ()))
 
 
 def signature_of(op: Op) -> str:

@@ -6,7 +6,7 @@ loop over stacked weights stays a loop, for the host to drive.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +15,8 @@ from jaxlib.mlir import ir
 from hloflow.ir import editing, mlir, scalars, stacks
 from hloflow.ir.mlir import Module, Op, Value
 from hloflow.spec import dtypes
+from hloflow.spec.dataflow import Call, Dataflow, Keys, Loop, Row
+from hloflow.spec.wiring import Operand
 
 # Cheap ops on weights and constants are redone in each piece that needs them. An export may do
 # all of them first, and their results would then all be held at once.
@@ -22,63 +24,17 @@ _REDONE = scalars.ARITHMETIC | {"stablehlo.transpose", "stablehlo.iota", "stable
 _LONGEST_REDONE_CHAIN = 6
 
 
-@dataclass(frozen=True)
-class Piece:
-    """A module from `inputs` to `outputs`."""
-
-    module: bytes = field(repr=False)
-    inputs: tuple[int, ...]
-    outputs: tuple[int, ...]
-
-
-@dataclass(frozen=True)
-class Row:
-    """`inputs[0][i:i + 1]` of a weight, where `i` is `fixed` or else `inputs[1]`."""
-
-    inputs: tuple[int, ...]
-    outputs: tuple[int]
-    fixed: int | None
-
-
-@dataclass(frozen=True)
-class Loop:
-    """A `while`. Its operands come first in `inputs`, then what its regions capture."""
-
-    probe: str
-    inputs: tuple[int, ...]
-    outputs: tuple[int, ...]
-    condition: Program
-    body: Program
-
-
-@dataclass(frozen=True)
-class Program:
-    """One block. Values are numbered across all the blocks of a function."""
-
-    arguments: tuple[int, ...]
-    steps: tuple[Piece | Row | Loop, ...]
-    results: tuple[int, ...]
-    labels: dict[int, str]
-    """The watched values' probes; in a loop's body, without the loop's name and the iteration."""
-
-
-@dataclass(frozen=True)
-class Wishes:
-    """How to split a function."""
-
-    weights: Collection[int]
-    """The positions of the arguments that are weights."""
-    loops: Collection[str]
-    """The probes of the loops that the host drives."""
-    watched: Collection[str]
-    budget: int
-    """The bytes of weights at which a piece ends."""
-
-
-def split(module: Module, wishes: Wishes) -> Program:
+def split(
+    module: Module,
+    arguments: Sequence[Operand],
+    budget: int,
+    loops: Collection[str] = (),
+    watched: Collection[str] = (),
+) -> Dataflow[bytes]:
+    """A piece ends at `budget` bytes of weights. The host drives `loops`, named by their probes."""
     block = mlir.body(mlir.functions(module)[mlir.ENTRY])
-    weights = {block.arguments[position] for position in wishes.weights}
-    return _Splitter(module, wishes, weights).program(block, wishes.watched)
+    weights = {v for v, a in zip(block.arguments, arguments, strict=True) if a.kind == "weight"}
+    return _Splitter(module, weights, budget, loops, watched).program(block, watched)
 
 
 def _within(loop: str, probes: Collection[str]) -> set[str]:
@@ -98,8 +54,15 @@ class _Group:
 
 
 class _Splitter:
-    def __init__(self, module: Module, wishes: Wishes, weights: set[Value]) -> None:
-        self._wishes = wishes
+    def __init__(
+        self,
+        module: Module,
+        weights: set[Value],
+        budget: int,
+        loops: Collection[str],
+        watched: Collection[str],
+    ) -> None:
+        self._budget, self._loops, self._watched = budget, loops, watched
         self._whole = set(weights)
         self._weights = set(weights)
         self._redone: dict[Value, int] = {}
@@ -107,12 +70,12 @@ class _Splitter:
         main = mlir.functions(module)[mlir.ENTRY]
         self._symbols = [op for op in mlir.operations(module.body) if op != main]
 
-    def _number(self, values: Any) -> tuple[int, ...]:
+    def _number(self, values: Any) -> Keys:
         return tuple(self._numbers.setdefault(value, len(self._numbers)) for value in values)
 
-    def program(self, block: Any, watched: Collection[str]) -> Program:
+    def program(self, block: Any, watched: Collection[str]) -> Dataflow[bytes]:
         *ops, last = mlir.operations(block)
-        steps: list[_Group | Row | Loop] = [group := _Group()]
+        steps: list[_Group | Row | Loop[bytes]] = [group := _Group()]
         labels: dict[Value, str] = {}
         open_tuples = 0
         for position, op in enumerate(ops):
@@ -127,7 +90,7 @@ class _Splitter:
                 steps += [hosted, group := _Group()]
             elif shown or not self._set_aside(op, free):
                 more = self._weight_bytes(self._reach(free, group)[1])
-                full = more and group.weight_bytes + more > self._wishes.budget
+                full = more and group.weight_bytes + more > self._budget
                 if full and group.weight_bytes and not open_tuples:
                     steps.append(group := _Group())
                 self._add(group, free, op)
@@ -143,25 +106,25 @@ class _Splitter:
         for step in steps:
             taken.update(self._number(step.inputs) if isinstance(step, _Group) else step.inputs)
         built = [self._piece(s, taken) if isinstance(s, _Group) else s for s in steps]
-        return Program(
+        return Dataflow(
             self._number(block.arguments),
             tuple(step for step in built if step),
             results,
             dict(zip(self._number(labels), labels.values(), strict=True)),
         )
 
-    def _hosted(self, op: Op, probe: str) -> Row | Loop | None:
+    def _hosted(self, op: Op, probe: str) -> Row | Loop[bytes] | None:
         if stacks.takes_one_row(op) and op.operands[0] in self._whole:
             self._weights.add(op.result)
-            inputs, (output,) = self._number(list(op.operands)[:2]), self._number(op.results)
-            return Row(inputs, (output,), stacks.fixed_row(op))
-        if op.name != "stablehlo.while" or probe not in self._wishes.loops:
+            inputs = self._number(list(op.operands)[:2])
+            return Row(inputs, self._number(op.results), stacks.fixed_row(op))
+        if op.name != "stablehlo.while" or probe not in self._loops:
             return None
         carried = {a for a, start in stacks.unchanged_carries(op).items() if start in self._whole}
         self._whole |= carried
         self._weights |= carried
         condition = self.program(mlir.body(op), ())
-        body = self.program(stacks.loop_body(op), _within(probe, self._wishes.watched))
+        body = self.program(stacks.loop_body(op), _within(probe, self._watched))
         captured = self._reach(editing.free_values(op), _Group())[1]
         inputs = self._number([*op.operands, *captured])
         return Loop(probe, inputs, self._number(op.results), condition, body)
@@ -213,7 +176,7 @@ class _Splitter:
         self._add(group, wanted)
         group.shown.update(dict.fromkeys(wanted))
 
-    def _piece(self, group: _Group, taken: set[int]) -> Piece | None:
+    def _piece(self, group: _Group, taken: set[Hashable]) -> Call[bytes] | None:
         results = [result for op in group.ops for result in op.results]
         outputs = [v for v in results if v in group.shown or self._numbers.get(v) in taken]
         if not outputs:
@@ -223,7 +186,7 @@ class _Splitter:
         for symbol in self._symbols:
             symbol.clone(ip=ir.InsertionPoint(main))
         mlir.run_passes(module, "symbol-dce,strip-debuginfo")
-        return Piece(mlir.to_bytecode(module), self._number(group.inputs), self._number(outputs))
+        return Call(mlir.to_bytecode(module), self._number(group.inputs), self._number(outputs))
 
 
 def _is_tuple(value: Value) -> bool:

@@ -34,7 +34,7 @@ class OnCpu(LoadedBundle):
             precision.settle(module, self.manifest.job.products)
             precision.round_operands(module, self._bits)
             rounded = mlir.to_portable(module)
-        return self._executables.compiled(program, rounded, devices)
+        return self.executables.compiled(program, rounded, devices)
 
 
 def with_rounding(

@@ -64,7 +64,7 @@ def verdict(
         if weight or fails:
             layer = stage.name
             break
-    unloaded = {**({} if any_machine else loaded.executables_foreign), **loaded.executables_broken}
+    unloaded = {**({} if any_machine else loaded.executables.foreign), **loaded.executables.broken}
     culprit = weight or layer or next(iter((*differing, *unloaded)), None)
     weight = weight or next((name for name in differing if name not in stored), None)
     excusable = failed and not any(comparison.problem for comparison in failed)
@@ -73,8 +73,8 @@ def verdict(
         status="failed" if culprit else "passed",
         target=loaded.target,
         reference=reference,
-        executables_run=tuple(sorted(loaded.executables_loaded)),
-        executables_passed_over=loaded.executables_foreign | loaded.executables_broken,
+        executables_run=tuple(sorted(loaded.executables.in_use)),
+        executables_passed_over=loaded.executables.foreign | loaded.executables.broken,
         comparisons=tuple(c.model_copy(update=where) for c in findings.comparisons),
         agreement=tuple(findings.agreement),
         weights_compared=findings.weights_compared,

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
+from typing import Protocol
 
 import numpy as np
 
 from hloflow.runtime import arguments, padding, xla
-from hloflow.runtime.runner import LoadedBundle
+from hloflow.spec.dtypes import Arrays
 from hloflow.spec.errors import InputError, ValidationError
 from hloflow.spec.generation import (
     DECODE,
@@ -20,6 +21,16 @@ from hloflow.spec.generation import (
     generates,
 )
 from hloflow.spec.manifest import Manifest
+
+Buffers = dict[str, xla.Buffer]
+
+
+class Decoder(Protocol):
+    """What is needed of a loaded bundle."""
+
+    manifest: Manifest
+
+    def call(self, function: str, steps: Sequence[Arrays], cache: Buffers) -> list[Buffers]: ...
 
 
 def require_generation(manifest: Manifest) -> None:
@@ -58,7 +69,7 @@ def room_after(manifest: Manifest, prompt: int, wanted: int | None) -> int:
 
 
 def greedy(
-    loaded: LoadedBundle, prompt: Sequence[int], most: int | None, stop: Collection[int] = ()
+    loaded: Decoder, prompt: Sequence[int], most: int | None, stop: Collection[int] = ()
 ) -> Iterator[int]:
     """The likeliest tokens in turn, up to a stop token, `most`, or the end of the cache."""
     count = room_after(loaded.manifest, len(prompt), most)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -18,7 +18,6 @@ from hloflow.runtime.targets.target import CPU, Target
 from hloflow.runtime.xla.devices import Device, described_devices, devices_of
 from hloflow.runtime.xla.loaded import Loaded
 from hloflow.runtime.xla.relay import Relay, relay_for
-from hloflow.spec.dtypes import Array
 from hloflow.spec.errors import DoesNotFitError, InputError
 from hloflow.spec.manifest import Memory, Products
 
@@ -102,24 +101,16 @@ def compile_and_load(
     return Loaded(*_compile(program, target, devices, products=products))
 
 
-def compile_for_host(
-    module: bytes, *, exact_rounding: bool = False, stock: bool = True
-) -> Callable[[Sequence[Array]], list[Array]]:
-    """A module as a function of NumPy arrays, by default on `stock` XLA, with no rewriting.
+def load_on_cpu(module: bytes, *, exact_rounding: bool = False, stock: bool = True) -> Loaded:
+    """By default on `stock` XLA, with no rewriting.
 
     XLA may skip the rounding between fused half-precision ops; `exact_rounding` forbids that.
     """
     overrides = {"xla_allow_excess_precision": False} if exact_rounding else {}
-    return Loaded(*_compile(module, CPU, None, stock, True, "full", **overrides)).on_host
+    return Loaded(*_compile(module, CPU, None, stock, True, "full", **overrides))
 
 
-def compile_ahead(program: bytes, target: Target) -> tuple[bytes, Memory]:
-    """A serialised executable for devices that need not be present, and its memory figures."""
-    built = build_ahead(program, target, "full")
-    return built.raw, built.memory
-
-
-def build_ahead(program: bytes, target: Target, products: Products) -> Built:
+def build_ahead(program: bytes, target: Target, products: Products = "full") -> Built:
     """For devices that need not be present. Nothing is kept of one that they would refuse."""
     made = _compile(program, target, None, products=products)[0]
     if target.gpu and _CUDNN_CALL.search(_hlo(made)):

@@ -15,7 +15,7 @@ from hloflow.spec.errors import InputError, IntegrityError, StorageError, some
 from hloflow.spec.manifest import MANIFEST, FileRecord, Manifest, Weight
 from hloflow.storage.bundle import folder
 from hloflow.storage.bundle.store import find_store
-from hloflow.storage.bundle.weights import Weights
+from hloflow.storage.bundle.weights import StoredWeights
 from hloflow.storage.fs import files
 from hloflow.storage.fs.backend import FileInfo
 
@@ -63,8 +63,8 @@ class Bundle:
         return cls(root, folder.read_manifest(root))
 
     @property
-    def weights(self) -> Weights:
-        return Weights(self)
+    def weights(self) -> StoredWeights:
+        return StoredWeights(self)
 
     def locate(self, path: str) -> FileInfo:
         """A listed file, known to be inside the bundle and of the recorded size."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -19,6 +19,7 @@ from hloflow.storage.bundle import folder
 from hloflow.storage.bundle.store import find_store
 from hloflow.storage.fs import files, local
 from hloflow.storage.tensors.lazy import LazyTensor, as_bytes
+from hloflow.storage.tensors.weights import Weights
 
 if TYPE_CHECKING:
     from hloflow.storage.bundle.reader import Bundle
@@ -39,6 +40,9 @@ class StoredTensor(LazyTensor):
                 state.update(chunk)
                 yield chunk
             self._expect(state.hexdigest())
+
+    def read_row(self, index: int) -> Array:
+        return self[index : index + 1]
 
     def read(self) -> Array:
         """The whole tensor, checked against its checksum. It may be a read-only view of a file."""
@@ -95,9 +99,7 @@ class UnknownWeightError(InputError, KeyError):
 
 
 @dataclass(frozen=True)
-class Weights(Mapping[str, StoredTensor]):
-    """A bundle's weights by name. Nothing is read until a tensor is."""
-
+class StoredWeights(Weights[StoredTensor]):
     bundle: Bundle
 
     def __getitem__(self, name: str) -> StoredTensor:

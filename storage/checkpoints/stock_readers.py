@@ -10,6 +10,7 @@ import shutil
 import tempfile
 import zipfile
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 import safetensors
@@ -21,7 +22,7 @@ from hloflow.storage.checkpoints.npz import NpzTensor
 from hloflow.storage.checkpoints.orbax import OrbaxTensor, key_value_store
 from hloflow.storage.fs import files
 from hloflow.storage.fs.spans import Span
-from hloflow.storage.tensors.lazy import Elementwise, LazyTensor, RawTensor
+from hloflow.storage.tensors.lazy import Elementwise, LazyTensor, RawTensor, as_bytes
 
 BLOCK_BYTES = 64 * MIB
 """The most that is read at once, unless one row or one stored chunk is larger."""
@@ -34,9 +35,7 @@ Rows = slice | None
 
 def as_stored(tensor: LazyTensor) -> LazyTensor:
     """The tensor before any change of its element type."""
-    while isinstance(tensor, Elementwise):
-        tensor = tensor.source
-    return tensor
+    return as_stored(tensor.parts[0]) if isinstance(tensor, Elementwise) else tensor
 
 
 def blocks(tensor: LazyTensor, name: str) -> Iterator[Array]:
@@ -48,6 +47,22 @@ def blocks(tensor: LazyTensor, name: str) -> Iterator[Array]:
         return _npz(tensor)
     assert isinstance(tensor, RawTensor)
     return (_safetensors(tensor, name, rows) for rows in _row_ranges(tensor))
+
+
+@dataclass(frozen=True)
+class StockTensor(LazyTensor):
+    """A tensor of `open_checkpoint` as `blocks` gives it, rounded to `dtype`."""
+
+    stored: LazyTensor
+    name: str
+
+    def chunks(self) -> Iterator[memoryview]:
+        element = dtypes.named(self.dtype).numpy
+        return (as_bytes(b.astype(element, copy=False)) for b in blocks(self.stored, self.name))
+
+    def read_row(self, index: int) -> Array:
+        """One layer of a stack is read our way. The checksum of the whole vouches for that."""
+        return self.stored.read_row(index).astype(dtypes.named(self.dtype).numpy, copy=False)
 
 
 def read(tensor: LazyTensor, name: str) -> Array:

@@ -48,7 +48,10 @@ def byte_range(chunks: Iterable[memoryview], start: int, stop: int) -> Iterator[
 
 @dataclass(frozen=True)
 class LazyTensor(ABC):
-    """A tensor that hasn't been read.
+    """A weight that hasn't been read. Its class is its encoding, and its fields are the parts.
+
+    A part is a span of a file, or another such tensor, so encodings nest: a cast of a merged
+    adapter of three raw tensors. `chunks` decodes any of them.
 
     Its `repr` is its identity: equal reprs must mean equal bytes, because finished shards are
     recognised by it. So a subclass holds a `FileInfo`, and not a bare path.
@@ -61,6 +64,11 @@ class LazyTensor(ABC):
     def nbytes(self) -> int:
         return dtypes.byte_size(self.dtype, self.shape)
 
+    @property
+    def parts(self) -> list[LazyTensor]:
+        """The tensors that its values are made from."""
+        return [part for part in vars(self).values() if isinstance(part, LazyTensor)]
+
     @abstractmethod
     def chunks(self) -> Iterator[memoryview]:
         """Its C-ordered, little-endian bytes, a few MiB of whole elements at a time.
@@ -71,6 +79,10 @@ class LazyTensor(ABC):
     def rows(self, start: int, stop: int) -> LazyTensor:
         """`self[start:stop]`. Encodings that can seek override this to skip the rest."""
         return _Rows(self.dtype, (stop - start, *self.shape[1:]), self, start)
+
+    def read_row(self, index: int) -> Array:
+        """`self[index:index + 1]`, in memory."""
+        return self.rows(index, index + 1).read()
 
     def read(self) -> Array:
         """The whole tensor, in memory."""
@@ -131,6 +143,26 @@ class InlineTensor(LazyTensor):
 
     def chunks(self) -> Iterator[memoryview]:
         yield memoryview(self.data)
+
+
+@dataclass(frozen=True)
+class HeldTensor(LazyTensor):
+    """An array that is already in memory. It has no identity, so it is never streamed."""
+
+    array: Array = field(repr=False)
+
+    @classmethod
+    def of(cls, array: Array) -> HeldTensor:
+        return cls(array.dtype.name, array.shape, array)
+
+    def chunks(self) -> Iterator[memoryview]:
+        yield as_bytes(self.array)
+
+    def rows(self, start: int, stop: int) -> HeldTensor:
+        return self.of(self.array[start:stop])
+
+    def read(self) -> Array:
+        return self.array
 
 
 @dataclass(frozen=True)

@@ -158,17 +158,16 @@ def require_same_weights(ours: Mapping[str, LazyTensor], read: Mapping[str, Lazy
             raise _failure(name, "reads back with other values")
 
 
-def require_same_calls(subject: Subject, runs: Sequence[tuple[Arrays, Recorder]]) -> None:
+def require_same_calls(subject: Subject, cases: Sequence[Arrays], ours: Recorder) -> None:
     """The export's host calls must be the bundle's: as many, in order, with the same values."""
     loaded, rule = _load(subject, theirs := Recorder()), _rule_of_programs(subject)
-    for inputs, ours in runs:
-        theirs.calls.clear()
+    for inputs in cases:
         loaded.run(inputs, subject.name)
-        found, wanted = ([name for name, _ in each.calls] for each in (ours, theirs))
-        if found != wanted:
-            cause = f"are {some(found) or 'none'}, and the bundle's are {some(wanted)}"
-            raise _failure("its host calls", cause)
-        for (name, sent), (_, expected) in zip(ours.calls, theirs.calls, strict=True):
-            for a, b in zip(sent, expected, strict=True):
-                measure = rule.shipped(as_rows(a), None, as_rows(b), len(subject.function.stages))
-                _share(measure, f"what {name} is sent", "reference")
+    found, wanted = ([name for name, _ in each.calls] for each in (ours, theirs))
+    if found != wanted:
+        cause = f"are {some(found) or 'none'}, and the bundle's are {some(wanted)}"
+        raise _failure("its host calls", cause)
+    for (name, sent), (_, expected) in zip(ours.calls, theirs.calls, strict=True):
+        for a, b in zip(sent, expected, strict=True):
+            measure = rule.shipped(as_rows(a), None, as_rows(b), len(subject.function.stages))
+            _share(measure, f"what {name} is sent", "reference")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import ml_dtypes
@@ -13,16 +14,19 @@ from hloflow.ir import mlir
 from hloflow.ir.rewrite import retype
 from hloflow.runtime import xla
 from hloflow.runtime.check.tolerance import Rule, as_rows
+from hloflow.runtime.evaluate import Run, Value, evaluate
 from hloflow.runtime.targets.target import CPU, Target
 from hloflow.runtime.xla import bare
 from hloflow.spec import dtypes
+from hloflow.spec.dataflow import Call
 from hloflow.spec.dtypes import Array, Arrays
 from hloflow.spec.ops import Variant
 from hloflow.spec.options import Options
 from hloflow.spec.report import Measure
-from hloflow.spec.wiring import StagedFunction
+from hloflow.spec.wiring import Operand, StagedFunction
 from hloflow.storage.formats.tensor_files import read_arrays, write_arrays
 from hloflow.storage.tensors.lazy import InlineTensor, LazyTensor
+from hloflow.storage.tensors.weights import Weights
 from hloflow.tasks.ops.compilers import brief
 from hloflow.tasks.ops.subject import Subject
 from hloflow.tasks.validate.cases import make_cases
@@ -38,34 +42,22 @@ def trace(subject: Subject, inputs: Arrays, paths: Mapping[int, str]) -> None:
 
     What an op that can't run here would have given is unknown, and so is all that follows from it.
     """
-    values: dict[int, Array | LazyTensor] = {}
-    for number, a in enumerate(subject.arguments):
-        if a.kind == "input":
-            values[number] = inputs[a.name]
-        else:
-            whole = subject.weights[a.name]
-            values[number] = whole if a.index is None else whole.rows(a.index, a.index + 1)
-    steps, waiting = subject.dataflow.steps, set(paths)
-    waiting &= {step.variant for step in steps}
-    last_use = {number: step for step in steps for number in (*step.writes, *step.reads)}
-    for step in steps:
-        if not waiting:
-            return
-        if step.variant in paths and all(number in values for number in step.reads):
-            variant = subject.dataflow.variants[step.variant]
-            held = (values[number] for number in step.reads)
-            taken = [each.read() if isinstance(each, LazyTensor) else each for each in held]
-            if step.variant in waiting:
-                write_arrays(paths[step.variant], {f"arg{n}": a for n, a in enumerate(taken)})
-                waiting.remove(step.variant)
-            try:
-                made = [step.constant] if step.constant else _run(variant, CPU, taken)
-            except xla.XlaError:
-                made = []
-            values.update(zip(step.writes, made, strict=False))
-        for number in (*step.writes, *step.reads):
-            if last_use[number] is step:
-                values.pop(number, None)
+    weights, waiting = Weights(subject.weights), set(paths)
+    waiting &= {step.callee[0] for step in subject.ops.dataflow.steps if isinstance(step, Call)}
+
+    def call(step: Call[tuple[int, Any]], run: Run, given: list[Value]) -> Sequence[Value]:
+        number, constant = step.callee
+        if waiting and number in paths and all(value is not None for value in given):
+            lazy = (weights.read(each) if isinstance(each, Operand) else each for each in given)
+            taken = [each.read() if isinstance(each, LazyTensor) else each for each in lazy]
+            if number in waiting:
+                write_arrays(paths[number], {f"arg{n}": a for n, a in enumerate(taken)})
+                waiting.remove(number)
+            with suppress(xla.XlaError):
+                return [constant] if constant else _run(subject.ops.variants[number], CPU, taken)
+        return [None] * len(step.outputs)
+
+    evaluate(subject.ops.dataflow, subject.arguments, [Run(inputs)], weights, call)
 
 
 def _run(variant: Variant, target: Target, taken: Sequence[Array]) -> list[Array]:

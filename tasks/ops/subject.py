@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from hloflow.spec.dtypes import Arrays
-from hloflow.spec.ops import Dataflow
+from hloflow.spec.ops import Ops
 from hloflow.spec.options import Options
 from hloflow.spec.signature import TensorSpec
 from hloflow.spec.wiring import Operand, StagedFunction, choose_function
@@ -17,7 +17,7 @@ from hloflow.tasks.reference.module.reference import ModuleReference
 
 @dataclass(frozen=True)
 class Subject:
-    dataflow: Dataflow
+    ops: Ops
     arguments: tuple[Operand, ...]
     inputs: tuple[TensorSpec, ...]
     weights: Mapping[str, LazyTensor]

@@ -61,7 +61,7 @@ def try_ops(path: str, options: Options, request: Request) -> OpsReport:
     job = Job.prepare(path, options.model_copy(update={"target": ["none"], "no_validate": True}))
     subject = child.call(Subject.of, read(job), request.function, doing=f"splitting {path}")
     progress.report(progress.Progress("read", finished=True))
-    variants = subject.dataflow.variants
+    variants = subject.ops.variants
     if target and any(spec.static_shape is None for spec in subject.inputs):
         raise InputError("XLA compiles only for fixed shapes", "Fix them with --input-shape.")
 
@@ -127,7 +127,7 @@ def _compare_all(
     timeout: float,
     scratch: str,
 ) -> list[Trial]:
-    variants = subject.dataflow.variants
+    variants = subject.ops.variants
     wanted = [
         n for n, t in enumerate(trials) if variants[n].runs and t.status == "ok" and not t.detail
     ]

@@ -14,7 +14,8 @@ from hloflow.spec.options import Options
 from hloflow.spec.signature import TOKEN, Record, TensorSpec
 from hloflow.spec.sizes import MIB, format_size
 from hloflow.storage.tensors.lazy import LazyTensor
-from hloflow.tasks.model import Programs, Reference, StoredValues, stage_weight_bytes
+from hloflow.storage.tensors.weights import Weights
+from hloflow.tasks.model import Programs, Reference, StoredValues
 
 DRIVER_BYTES = 700 * MIB
 """The command itself, with Dask's scheduler and a temporary Prefect server."""
@@ -104,7 +105,7 @@ def project(
         working = programs.working_bytes + 4 * max(_wide_bytes(stage.outputs) for stage in stages)
         # A half-precision weight is held in f32 too, for the logic check.
         copies = (2 if programs.precision else 0) + 1
-        held = copies * max(stage_weight_bytes(stage, weights) for stage in stages)
+        held = copies * max(Weights(weights).bytes_of(stage.arguments) for stage in stages)
         tasks["validate"] = _FRAMEWORK_BYTES + code + kept + working + held + _wide_bytes(cache)
         if isinstance(reference, Reference):
             tasks["reference"] = _FRAMEWORK_BYTES + reference.peak_bytes + 2 * kept + runs * working

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from hloflow.spec import digests, dtypes
-from hloflow.spec.dtypes import Array, Arrays
-from hloflow.spec.wiring import Operand
+from hloflow.runtime.evaluate import Run
+from hloflow.spec import dataflow
+from hloflow.spec.dtypes import Arrays
 from hloflow.storage.bundle.reader import Bundle
-from hloflow.storage.checkpoints import stock_readers
-from hloflow.storage.tensors.lazy import LazyTensor, as_bytes
-from hloflow.tasks.model import Query, Reference, stage_weight_bytes
+from hloflow.storage.checkpoints.stock_readers import StockTensor
+from hloflow.storage.tensors.lazy import LazyTensor
+from hloflow.storage.tensors.weights import Weights
+from hloflow.tasks.model import Query, Reference
 
 
 @dataclass(frozen=True)
@@ -31,59 +32,32 @@ class ProgramsReference(Reference):
     @property
     def peak_bytes(self) -> int:
         stages = (stage for f in self.bundle.manifest.functions.values() for stage in f.stages)
-        return 4 * max(stage_weight_bytes(stage, self.weights) for stage in stages)
+        return 4 * max(Weights(self.weights).bytes_of(stage.arguments) for stage in stages)
 
-    def _shipped(self, name: str, array: Array) -> Array:
-        return array.astype(
-            dtypes.named(self.bundle.manifest.weights[name].dtype).numpy, copy=False
+    def _as_shipped(self) -> Weights[StockTensor]:
+        shipped = self.bundle.manifest.weights
+        return Weights(
+            {n: StockTensor(shipped[n].dtype, t.shape, t, n) for n, t in self.weights.items()}
         )
 
-    def _weight(self, operand: Operand) -> Array:
-        if operand.index is None:
-            array = stock_readers.read(self.weights[operand.name], operand.name)
-            return self._shipped(operand.name, array)
-        layer = self.weights[operand.name].rows(operand.index, operand.index + 1)
-        return self._shipped(operand.name, layer.read())
-
     def checksums(self) -> dict[str, str]:
-        return {
-            name: digests.checksum(
-                as_bytes(self._shipped(name, block)) for block in stock_readers.blocks(tensor, name)
-            )
-            for name, tensor in self.weights.items()
-        }
+        return {name: tensor.checksum() for name, tensor in self._as_shipped().items()}
 
     def answer(self, queries: Sequence[Query]) -> list[Arrays]:
         from hloflow.ir import mlir
         from hloflow.ir.rewrite import widen
+        from hloflow.runtime.xla.stock import StockXla
 
+        programs = {key: self.bundle.program(key) for key in self.bundle.manifest.programs}
         with mlir.context():
-            programs = map(self.bundle.program, self.bundle.manifest.programs)
-            widens = all(widen.can_widen(mlir.parse(program)) for program in programs)
-        return [self._run(query) if widens or not query.wide else {} for query in queries]
-
-    def _run(self, query: Query) -> Arrays:
-        from hloflow.ir.rewrite import widen
-        from hloflow.runtime import xla
-
-        function, compiled = self.bundle.manifest.functions[query.function], {}
-        inputs = {n: dtypes.widened(a) if query.wide else a for n, a in query.inputs.items()}
-        values: Arrays = {}
-        for stage in function.stages:
-            weights = tuple(i for i, a in enumerate(stage.arguments) if a.kind == "weight")
-            if (stage.program, weights) not in compiled:
-                program = self.bundle.program(stage.program)
-                program = widen.widen_program(program, weights) if query.wide else program
-                compiled[stage.program, weights] = xla.compile_for_host(
-                    program, exact_rounding=True
-                )
-            taken = [
-                self._weight(a)
-                if a.kind == "weight"
-                else (inputs if a.kind == "input" else values)[a.name]
-                for a in stage.arguments
-            ]
-            results = compiled[stage.program, weights](taken)
-            values.update(zip((spec.name for spec in stage.outputs), results, strict=True))
-        outputs = zip(function.outputs, function.results, strict=True)
-        return values | {spec.name: values[result] for spec, result in outputs}
+            widens = all(widen.can_widen(mlir.parse(program)) for program in programs.values())
+        runs = [Run(query.inputs, query.wide, query.probes) for query in queries]
+        for name, function in self.bundle.manifest.functions.items():
+            asked = (run for run, q in zip(runs, queries, strict=True) if q.function == name)
+            own = [run for run in asked if widens or not run.wide]
+            modules = [programs[stage.program] for stage in function.stages]
+            stages = dataflow.of_stages(function, modules.__getitem__)
+            made = StockXla(self._as_shipped(), exact_rounding=True).evaluate(*stages, own)
+            for run, results in zip(own, made, strict=True):
+                run.found.update(zip((s.name for s in function.outputs), results, strict=True))
+        return [run.found for run in runs]

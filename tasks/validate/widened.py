@@ -42,7 +42,7 @@ class WideStages:
         inside = tuple(half) if self._bundle.manifest.layout.tensor_parallel > 1 else ()
         if (key := (stage.program, inside)) not in self._compiled:
             program = widen.widen_program(self._bundle.program(stage.program), inside)
-            self._compiled[key] = xla.compile_for_host(program, stock=False)
+            self._compiled[key] = xla.load_on_cpu(program, stock=False).on_host
         run = self._compiled[key]
         if inside:
             return run

@@ -17,7 +17,7 @@ def test_what_the_installed_jax_lowers_is_written_for_the_oldest_and_computes_th
         module = mlir.parse(jax.export.export(jax.jit(function))(x).mlir_module_serialized)
         program = mlir.to_portable(module)
     assert b"StableHLO_v1.13.7" in program[:40]
-    np.testing.assert_allclose(xla.compile_for_host(program)([x])[0], function(x), rtol=1e-5)
+    np.testing.assert_allclose(xla.load_on_cpu(program).on_host([x])[0], function(x), rtol=1e-5)
 
 
 def test_a_resource_keeps_its_name_however_often_it_is_parsed():

@@ -38,7 +38,7 @@ def test_transfers_in_different_stages_happen_once_in_order(transfers, executabl
     assert len({effect.stage for effect in listed}) == 3
     np.testing.assert_allclose(loaded(arg0=X)["out0"], (2 * X + R) ** 2)
     assert_calls(calls, [(1, 2 * X), (2,), ("send:3", -(2 * X + R))])
-    assert bool(loaded.executables_loaded) == executables
+    assert bool(loaded.executables.in_use) == executables
 
 
 def test_missing_callback_is_named_before_any_effect_happens(transfers):

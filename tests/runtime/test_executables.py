@@ -29,7 +29,7 @@ def clean(example, tmp_path_factory):
 def misfit(clean, tmp_path):
     """Its stored executable loads, and is another program's."""
     bundle = Bundle.open(shutil.copytree(clean, tmp_path / "b"))
-    other = {bundle.manifest.executables[0].path: xla.compile_ahead(NEGATE, CPU)[0]}
+    other = {bundle.manifest.executables[0].path: xla.build_ahead(NEGATE, CPU).raw}
     reseal(bundle, files=bundle.manifest.files | write_recorded(bundle.root, other))
     return Bundle.open(bundle.root)
 
@@ -45,7 +45,7 @@ def test_failing_first_call_falls_back_with_a_warning_and_fails_validation(misfi
     path, loaded = misfit.manifest.executables[0].path, load(misfit.root)
     for _ in range(2):
         np.testing.assert_array_equal(loaded(arg0=X)["out0"], load(clean)(arg0=X)["out0"])
-    assert path in loaded.executables_broken and path not in loaded.executables_loaded
+    assert path in loaded.executables.broken and path not in loaded.executables.in_use
     outcome = hloflow("validate", misfit.root, "--json")
     assert (outcome.code, outcome.json["first_failure"]) == (3, path)
     assert "failed on its first call" in outcome.json["error"]
@@ -75,7 +75,7 @@ def test_cache_that_a_failing_call_used_up_is_still_there_for_its_replacement(
     monkeypatch.setattr(xla, "load_executable", failing)
     loaded = load(llama_bundle)
     assert list(session.greedy(loaded, [5, 17, 40], 6)) == expected
-    assert len(loaded.executables_broken) == 6
+    assert len(loaded.executables.broken) == 6
 
 
 def test_compiling_on_load_is_paid_once_and_never_takes_the_bundles_code(

@@ -31,7 +31,7 @@ def test_stored_executables_give_transformers_logits_with_no_compiling(
     loaded = load(tmp_path / "b")
     theirs = model(torch.tensor(IDS)).logits.detach()
     np.testing.assert_allclose(loaded(input_ids=IDS)["logits"], theirs, atol=1e-4)
-    assert len(loaded.executables_loaded) == 3
+    assert len(loaded.executables.in_use) == 3
 
 
 @pytest.mark.parametrize("folder", ["executables/cpu", "weights"])
@@ -63,7 +63,7 @@ def test_executable_for_another_machine_is_replaced_and_says_so(change, copy, mo
     monkeypatch.setattr("hloflow.runtime.hosting.logger.warning", lambda *words: said.append(words))
     loaded = load(copy)
     assert loaded(input_ids=IDS)["logits"].shape == (1, 16, 96)
-    assert not loaded.executables_loaded and len(said) == 1
+    assert not loaded.executables.in_use and len(said) == 1
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from hloflow.ir import editing, effects, mlir, stacks
@@ -17,7 +17,8 @@ from hloflow.spec.errors import InputError, some
 from hloflow.spec.options import Options
 from hloflow.spec.signature import TOKEN, TensorSpec
 from hloflow.spec.wiring import Operand
-from hloflow.storage.tensors.lazy import LazyTensor, cast
+from hloflow.storage.tensors.lazy import cast
+from hloflow.storage.tensors.weights import Weights
 from hloflow.tasks.model import Function, Model, Request
 from hloflow.tasks.read.leftovers import account_for
 from hloflow.tasks.read.stablehlo.binding import Binding, bind
@@ -109,7 +110,7 @@ def _read_module(source: Source, request: Request) -> Model:
         checkpoint=options.checkpoint,
         bound=frozenset(binding.weights),
         rounded=any(weights[name] is not found[name] for name in found),
-        largest_argument=max((_bytes_of(a, weights) for a in sliced), default=0),
+        largest_argument=max((Weights(weights).bytes_of([a]) for a in sliced), default=0),
     )
     function = Function(mlir.to_bytecode(module), tuple(sliced), inputs, outputs)
     trained = binding.weights if options.checkpoint else ()
@@ -120,13 +121,6 @@ def _read_module(source: Source, request: Request) -> Model:
         reference=reference,
         notes=(*notes, *binding.notes),
     )
-
-
-def _bytes_of(argument: Operand, weights: Mapping[str, LazyTensor]) -> int:
-    if argument.kind != "weight":
-        return 0
-    tensor = weights[argument.name]
-    return tensor.nbytes if argument.index is None else tensor.nbytes // tensor.shape[0]
 
 
 def _make_callable(module: Module, source: Source, options: Options, notes: list[str]) -> Calling:

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from hloflow.ir import constants, mlir
 from hloflow.ir.partition import pieces
 from hloflow.ir.read import entry, load, shapes, stock
 from hloflow.ir.rewrite import tuples, widen
 from hloflow.runtime import xla
+from hloflow.runtime.evaluate import Run
 from hloflow.runtime.targets.target import CPU
-from hloflow.spec import digests, dtypes
-from hloflow.spec.dtypes import Array, Arrays
-from hloflow.spec.wiring import Operand
+from hloflow.runtime.xla.stock import StockXla, as_type
+from hloflow.spec import dataflow, digests, dtypes
+from hloflow.spec.dtypes import Arrays
 from hloflow.storage.checkpoints import stock_readers
-from hloflow.storage.tensors.lazy import as_bytes
+from hloflow.storage.tensors.lazy import HeldTensor, LazyTensor, as_bytes
+from hloflow.storage.tensors.weights import Weights
 from hloflow.tasks.model import Query
-from hloflow.tasks.reference.module import piecewise, reference, stock_weights
+from hloflow.tasks.reference.module import reference, stock_weights
 from hloflow.tasks.reference.module.reference import ModuleReference
 
 
@@ -25,76 +27,43 @@ def answer(truth: ModuleReference, queries: Sequence[Query]) -> list[Arrays]:
         module = mlir.parse(truth.module)
         half = widen.half_type(module) is not None
         widens = not half or widen.can_widen(module)
+    runs = {
+        n: Run(query.inputs, half and query.wide, query.probes)
+        for n, query in enumerate(queries)
+        if widens or not query.wide
+    }
     with xla.compile_errors(CPU, truth.source.name):
-        return _answer(truth, queries, half, widens)
+        untouched, known = _stock_reading(truth) if truth.fits_whole and runs else (None, {})
+        weights = Weights({**truth.weights, **{n: HeldTensor.of(a) for n, a in known.items()}})
+        whole = None if truth.rounded else untouched
+        inner = {n: run for n, run in runs.items() if not whole or run.probes}
+        if inner:
+            _piecewise(truth, list(inner.values()), weights)
+        for n, run in inner.items():
+            for probe in truth.conversions.keys() & run.probes:
+                operand, dtype = truth.conversions[probe]
+                run.found[probe] = as_type(weights.read(operand), dtype, queries[n].wide)
+        if whole:
+            call = dataflow.one_call(whole, truth.declared, len(truth.outputs))
+            again = [Run(run.inputs, run.wide) for run in runs.values()]
+            stock_xla = StockXla(weights, exact_rounding=False)
+            made = stock_xla.evaluate(call, truth.arguments[: truth.declared], again)
+            for run, results in zip(runs.values(), made, strict=True):
+                run.found.update(zip(truth.outputs, results, strict=True))
+    return [runs[n].found if n in runs else {} for n in range(len(queries))]
 
 
-def _answer(
-    truth: ModuleReference, queries: Sequence[Query], half: bool, widens: bool
-) -> list[Arrays]:
-    asked = [query for query in queries if widens or not query.wide]
-    untouched, known = _stock_reading(truth) if truth.fits_whole and asked else (None, {})
-
-    def weight(operand: Operand) -> Array:
-        index, tensor = operand.index, truth.weights[operand.name]
-        if operand.name in known:
-            return known[operand.name] if index is None else known[operand.name][index : index + 1]
-        return (tensor if index is None else tensor.rows(index, index + 1)).read()
-
-    runs_whole = untouched is not None and not truth.rounded
-    whole = asked if runs_whole else []
-    inner = [q for q in asked if not runs_whole or q.probes]
-    found = {id(query): Arrays() for query in queries}
-    for query, values in zip(inner, _piecewise(truth, inner, half, weight), strict=True):
-        found[id(query)] = values
-    if untouched is not None:
-        programs = piecewise.Programs(exact_rounding=False)
-        for query in whole:
-            arguments = [
-                weight(operand) if operand.kind == "weight" else _input(query, operand)
-                for operand in truth.arguments[: truth.declared]
-            ]
-            results = programs.get(untouched, half and query.wide)(arguments)
-            found[id(query)].update(zip(truth.outputs, results, strict=True))
-    return [found[id(query)] for query in queries]
-
-
-def _input(query: Query, operand: Operand) -> Array | None:
-    """None for a token, which callers needn't pass."""
-    return query.inputs.get(operand.name)
-
-
-def _piecewise(
-    truth: ModuleReference, queries: Sequence[Query], half: bool, weight: Callable[[Operand], Array]
-) -> list[Arrays]:
-    if not queries:
-        return []
-    wishes = pieces.Wishes(
-        weights=[n for n, operand in enumerate(truth.arguments) if operand.kind == "weight"],
-        loops=truth.loops,
-        watched={probe for query in queries for probe in query.probes},
-        budget=reference.PIECE_BYTES,
-    )
+def _piecewise(truth: ModuleReference, runs: Sequence[Run], weights: Weights[LazyTensor]) -> None:
+    watched = {probe for run in runs for probe in run.probes}
     with mlir.context():
         module = mlir.parse(truth.module)
-        program = pieces.split(module, wishes)
+        split = pieces.split(module, truth.arguments, reference.PIECE_BYTES, truth.loops, watched)
         types = mlir.functions(module)[mlir.ENTRY].attributes["function_type"].value.results
-        result_types = [mlir.spec_of("a result", result).dtype for result in types]
-    runs = [piecewise.Run(query, wide=half and query.wide) for query in queries]
-    for run in runs:
-        for number, operand in zip(program.arguments, truth.arguments, strict=True):
-            run.values[number] = operand if operand.kind == "weight" else _input(run.query, operand)
-    rows = {name: tensor.shape[0] for name, tensor in truth.weights.items() if tensor.shape}
-    piecewise.Evaluator(runs, weight, rows).evaluate(program, "")
-    for run in runs:
-        for name, number, dtype in zip(truth.outputs, program.results, result_types, strict=True):
-            value = run.values[number]
-            value = weight(value) if isinstance(value, Operand) else value
-            run.found[name] = piecewise.as_type(value, dtype, run.wide)
-        for probe in run.query.probes & truth.conversions.keys():
-            operand, dtype = truth.conversions[probe]
-            run.found[probe] = piecewise.as_type(weight(operand), dtype, run.query.wide)
-    return [run.found for run in runs]
+        declared = [mlir.spec_of("a result", result).dtype for result in types]
+    made = StockXla(weights, exact_rounding=True).evaluate(split, truth.arguments, runs)
+    for run, results in zip(runs, made, strict=True):
+        for name, value, dtype in zip(truth.outputs, results, declared, strict=True):
+            run.found[name] = as_type(value, dtype, run.wide)
 
 
 def _stock_reading(truth: ModuleReference) -> tuple[bytes, Arrays]:

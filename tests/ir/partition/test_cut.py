@@ -180,7 +180,7 @@ def test_shared_transformer_matches_stock_xla_and_its_layers_share_a_program(
     summary = convert_directly(source, tmp_path / "b", checkpoint=tmp_path / "w")
     assert (summary.stages, summary.programs) == (layers + 2, 3)
     outputs = load(tmp_path / "b")(**{n: a for n, a in arrays.items() if n not in weights})
-    stock = xla.compile_for_host(source.read_bytes())(list(arrays.values()))
+    stock = xla.load_on_cpu(source.read_bytes()).on_host(list(arrays.values()))
     for ours, theirs in zip(outputs.values(), stock, strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5)
 

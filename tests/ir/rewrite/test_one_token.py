@@ -22,7 +22,8 @@ def test_token_times_bf16_weight_is_right_and_copies_no_weight():
     program = program_of(
         lambda x, w: jax.lax.dot_general(x, w, numbers, preferred_element_type="float32"), x, weight
     )
-    raw, memory = xla.compile_ahead(program, CPU)
+    built = xla.build_ahead(program, CPU)
+    raw, memory = built.raw, built.memory
     [ours] = xla.load_executable(raw, CPU, xla.devices_of(CPU)[:1]).on_host([x, weight])
     np.testing.assert_allclose(ours, x.astype("f8") @ weight.astype("f8").T, atol=1e-4)
     assert memory.temporary_bytes < weight.nbytes / 10
@@ -42,7 +43,8 @@ def test_shared_keys_are_not_copied_for_each_head(axis):
     def batched(a, b):
         return jax.lax.dot_general(a, b, (([3], [2]), ([0, 1], [0, 1])))
 
-    raw, memory = xla.compile_ahead(program_of(lambda *a: attend(jnp, *a), query, keys), CPU)
+    built = xla.build_ahead(program_of(lambda *a: attend(jnp, *a), query, keys), CPU)
+    raw, memory = built.raw, built.memory
     [ours] = xla.load_executable(raw, CPU, xla.devices_of(CPU)[:1]).on_host([query, keys])
     np.testing.assert_allclose(ours, attend(np, query, keys), atol=2e-3)
     assert (memory.temporary_bytes < keys.nbytes) == (axis == 2)

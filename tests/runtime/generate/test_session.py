@@ -256,7 +256,9 @@ def test_accelerators_update_the_cache_in_place_too(bundle, target):
         pytest.skip(f"no compiler for {target}")
     opened = Bundle.open(bundle)
     program = opened.program(opened.manifest.functions["decode"].stages[1].program)
-    assert xla.compile_ahead(program, find_target(target))[1].alias_bytes >= 2 * 2 * LENGTH * 8 * 4
+    assert (
+        xla.build_ahead(program, find_target(target)).memory.alias_bytes >= 2 * 2 * LENGTH * 8 * 4
+    )
 
 
 CAUSAL = [n for n in (*ARCHITECTURES, *OTHERS) if n not in ("bert", "vit", "t5")]

@@ -151,7 +151,7 @@ def test_description_with_fields_of_a_newer_xla_compiles(tmp_path):
     text = gpus.H100.target_config.replace("gpu_device_info {", "gpu_device_info {" + NEWER_FIELDS)
     (tmp_path / "new.txtpb").write_text(text + "\nanother_later_field { a: 1 }")
     target = find_target(f"cuda:{tmp_path}/new.txtpb")
-    raw, _ = xla.compile_ahead(program(jnp.tanh, (8,)), target)
+    raw = xla.build_ahead(program(jnp.tanh, (8,)), target).raw
     assert architectures(raw) == {"sm_90"}
 
 
@@ -177,6 +177,6 @@ def test_rounding_written_out_is_numpys():
     with mlir.context():
         module = mlir.parse(program(jnp.matmul, (8, 8), (8, 8)))
         precision.round_operands(module, 7)
-        [ours] = xla.compile_for_host(mlir.to_bytecode(module))([a, b])
+        [ours] = xla.load_on_cpu(mlir.to_bytecode(module)).on_host([a, b])
     theirs = np.matmul(*(x.astype(jnp.bfloat16).astype("float64") for x in (a, b)))
     np.testing.assert_allclose(ours, theirs, atol=1e-5)

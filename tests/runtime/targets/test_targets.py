@@ -62,7 +62,7 @@ def chain(tmp_path_factory):
     ],
 )
 def test_gpu_executable_holds_code_for_that_architecture(name, architecture):
-    raw, _ = xla.compile_ahead(TANH, find_target(f"cuda:{name}"))
+    raw = xla.build_ahead(TANH, find_target(f"cuda:{name}")).raw
     assert architectures(raw) == {architecture}
 
 
@@ -70,7 +70,7 @@ def test_gpu_executable_holds_code_for_that_architecture(name, architecture):
 @pytest.mark.parametrize("name", ["v4", "v5e", "v5p", "v6e", "7x"])
 def test_tpu_is_the_one_that_libtpu_describes_and_no_other(name):
     target = find_target(f"tpu:{name}")
-    assert xla.compile_ahead(TANH, target)[1].code_bytes
+    assert xla.build_ahead(TANH, target).memory.code_bytes
     for count in (1, 2, 8, 16):
         devices = described_devices(target, count)
         assert len(devices) == count

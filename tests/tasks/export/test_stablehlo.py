@@ -7,7 +7,7 @@ import pytest
 
 from hloflow.ir import mlir
 from hloflow.runtime import load
-from hloflow.runtime.xla import compile_for_host
+from hloflow.runtime.xla import load_on_cpu
 from tests import exports, modules
 from tests.pipeline import convert_directly
 
@@ -30,7 +30,7 @@ def test_optimised_module_is_smaller_pure_and_gives_the_same(
     assert {name.partition(".")[0] for name in names} == {"stablehlo", "func"}
     assert not re.search(r"custom_call|reduce_window|mhlo|layout|elided", optimised.read_text())
     for path in (plain, optimised):
-        (ours,) = compile_for_host(path.read_bytes())([exports.IDS])
+        (ours,) = load_on_cpu(path.read_bytes()).on_host([exports.IDS])
         np.testing.assert_allclose(ours, logits, atol=1e-4)
 
 
@@ -60,7 +60,7 @@ def test_composites_and_control_flow_survive_optimising(hloflow, bundle_of, tmp_
     assert done.code == 0, done.err
     assert ('composite "my.gelu"' in path.read_text()) != expand
     assert {name.partition(".")[0] for name in op_names(path)} == {"stablehlo", "func"}
-    for ours, theirs in zip(compile_for_host(path.read_bytes())([x]), function(x), strict=True):
+    for ours, theirs in zip(load_on_cpu(path.read_bytes()).on_host([x]), function(x), strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=1e-5)
 
 

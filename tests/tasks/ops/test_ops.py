@@ -11,7 +11,7 @@ import pytest
 from hloflow.ir import mlir
 from hloflow.ir.partition import isolate
 from hloflow.runtime.targets.target import CPU
-from hloflow.runtime.xla import compile_for_host
+from hloflow.runtime.xla import load_on_cpu
 from hloflow.tasks.ops import numerics
 from tests import exports, modules
 from tests.pipeline import convert_directly
@@ -112,7 +112,9 @@ def test_outside_compiler_may_fail_crash_or_hang_and_sees_no_shell(hloflow):
     }
     (tanh,) = Path("failed-ops").glob("*tanh.mlir")
     x = np.arange(6, dtype="float32")
-    np.testing.assert_allclose(compile_for_host(tanh.read_bytes())([x])[0], np.tanh(x), rtol=1e-6)
+    np.testing.assert_allclose(
+        load_on_cpu(tanh.read_bytes()).on_host([x])[0], np.tanh(x), rtol=1e-6
+    )
 
 
 def test_back_end_that_miscomputes_an_op_is_a_mismatch(tmp_path, monkeypatch):

@@ -51,7 +51,7 @@ def stored_hlo(bundle, stage):
     loaded = load(bundle)
     program = loaded.manifest.functions[next(iter(loaded.manifest.functions))].stages[stage].program
     executable = loaded.executable(program).executable
-    assert loaded.executables_loaded
+    assert loaded.executables.in_use
     return executable.hlo_modules()[0].to_string()
 
 

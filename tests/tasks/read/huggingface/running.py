@@ -11,7 +11,7 @@ import numpy as np
 
 from hloflow.ir import mlir
 from hloflow.ir.rewrite.widen import widen
-from hloflow.runtime.xla import compile_for_host
+from hloflow.runtime.xla import load_on_cpu
 from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Array, Arrays
 from hloflow.spec.options import Options
@@ -56,7 +56,7 @@ def run_function(
             module = mlir.to_bytecode(parsed)
         values = [v.astype("f4") if v.dtype.name in dtypes.HALF_PRECISION else v for v in values]
     names = [*(spec.name for spec in function.outputs), *function.probes]
-    return dict(zip(names, compile_for_host(module)(values), strict=True))
+    return dict(zip(names, load_on_cpu(module).on_host(values), strict=True))
 
 
 def run(model: Model, inputs: Arrays, *, wide: bool = False) -> Arrays:

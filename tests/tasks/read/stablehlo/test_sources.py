@@ -14,7 +14,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from hloflow.ir import mlir
-from hloflow.runtime.xla import compile_for_host
+from hloflow.runtime.xla import load_on_cpu
 from hloflow.spec.errors import InputError
 from hloflow.tasks.model import Model, Query
 from tests import exports
@@ -183,7 +183,7 @@ def test_published_export_matches_stock_xla(
     model = read_model(path, checkpoint=tmp_path / "weights")
     assert model.weights.keys() >= weights.keys()
     assert [spec.limit for spec in model.functions["main"].inputs] == limits
-    stock = compile_for_host(path.read_bytes())(list(arrays.values()))
+    stock = load_on_cpu(path.read_bytes()).on_host(list(arrays.values()))
     for ours, theirs in zip(run_model(model, **arrays).values(), stock, strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-5)
 

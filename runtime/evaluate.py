@@ -1,0 +1,109 @@
+"""The one evaluator. It runs a bundle's stages, a reference's pieces, and a function op by op."""
+
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic
+
+from hloflow.spec.dataflow import Call, Callee, Dataflow, Keys, Loop, Row
+from hloflow.spec.dtypes import Arrays
+from hloflow.spec.wiring import Operand
+from hloflow.storage.tensors.weights import Weights
+
+Value = Any
+"""An array, a device's buffer, an `Operand` for a weight that is unread, or None if unknown."""
+
+
+@dataclass
+class Run:
+    """One set of inputs on its way through a function."""
+
+    inputs: Arrays
+    wide: bool = False
+    """Whether it is computed in f32."""
+    probes: Collection[str] = ()
+    found: Arrays = field(default_factory=dict)
+    """The values of those `probes` that it has passed."""
+    values: dict[Hashable, Value] = field(default_factory=dict)
+
+
+Caller = Callable[[Call[Callee], Run, list[Value]], Sequence[Value]]
+"""Gives a step's results for its arguments, and reads the weights among them."""
+
+
+def evaluate(
+    dataflow: Dataflow[Callee],
+    arguments: Sequence[Operand],
+    runs: Sequence[Run],
+    weights: Weights[Any],
+    call: Caller[Callee],
+    order: Iterable[tuple[int, Sequence[Run]]] | None = None,
+) -> list[list[Value]]:
+    """Each run's results.
+
+    All the runs take a step together, so that its weights are read once, unless `order` gives the
+    steps by number and the runs that take each.
+    """
+    for run in runs:
+        given = (a if a.kind == "weight" else run.inputs.get(a.name) for a in arguments)
+        run.values.update(zip(dataflow.arguments, given, strict=True))
+    evaluation = _Evaluation(weights, call)
+    evaluation.block(dataflow, runs, "", order)
+    return [[evaluation.read(run.values[key]) for key in dataflow.results] for run in runs]
+
+
+@dataclass(frozen=True)
+class _Evaluation(Generic[Callee]):
+    weights: Weights[Any]
+    call: Caller[Callee]
+
+    def read(self, value: Value) -> Value:
+        return self.weights.read(value) if isinstance(value, Operand) else value
+
+    def block(
+        self,
+        block: Dataflow[Callee],
+        runs: Sequence[Run],
+        prefix: str,
+        order: Iterable[tuple[int, Sequence[Run]]] | None = None,
+    ) -> None:
+        for number, together in order or ((n, runs) for n in range(len(block.steps))):
+            step = block.steps[number]
+            if isinstance(step, Loop):
+                self._loop(step, together)
+            for run in together:
+                if not isinstance(step, Loop):
+                    taken: list[Value] = [run.values.get(key) for key in step.inputs]
+                    if isinstance(step, Row):
+                        made: Sequence[Value] = self._row(step, *taken)
+                    else:
+                        made = self.call(step, run, taken)
+                    run.values.update(zip(step.outputs, made, strict=True))
+                self._record(run, step.outputs if run.probes else (), block.labels, prefix)
+                for key in block.releases[number]:
+                    run.values.pop(key, None)
+
+    def _record(self, run: Run, made: Keys, labels: Mapping[Hashable, str], prefix: str) -> None:
+        for key in labels.keys() & made:
+            if (name := prefix + labels[key]) in run.probes and run.values[key] is not None:
+                run.found[name] = self.read(run.values[key])
+
+    def _row(self, row: Row, stack: Operand, start: Value = None) -> list[Operand]:
+        index = int(self.read(start)) if row.fixed is None else row.fixed
+        index = min(max(index, 0), self.weights[stack.name].shape[0] - 1)
+        return [Operand(kind="weight", name=stack.name, index=index)]
+
+    def _loop(self, loop: Loop[Callee], runs: Sequence[Run]) -> None:
+        def assign(targets: Keys, sources: Keys) -> None:
+            for run in runs:
+                run.values.update(zip(targets, [run.values[key] for key in sources], strict=True))
+
+        carried, iteration = loop.inputs[: len(loop.outputs)], 0
+        while True:
+            assign(loop.condition.arguments, carried)
+            self.block(loop.condition, runs, "")
+            # The trip count is a constant, so any run speaks for all.
+            if not self.read(runs[0].values[loop.condition.results[0]]):
+                return assign(loop.outputs, carried)
+            assign(loop.body.arguments, carried)
+            self.block(loop.body, runs, f"{loop.probe}.{iteration}.")
+            carried, iteration = loop.body.results, iteration + 1

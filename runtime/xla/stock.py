@@ -1,0 +1,84 @@
+"""Evaluating modules on this CPU, by XLA as it comes, with none of our rewriting."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from hloflow.ir import mlir
+from hloflow.ir.rewrite import widen
+from hloflow.runtime.effects import Host, stand_in
+from hloflow.runtime.evaluate import Run, Value, evaluate
+from hloflow.runtime.xla.compiling import load_on_cpu
+from hloflow.runtime.xla.loaded import Loaded
+from hloflow.spec import dtypes
+from hloflow.spec.dataflow import Call, Dataflow
+from hloflow.spec.dtypes import Array
+from hloflow.spec.signature import TOKEN, TensorSpec
+from hloflow.spec.wiring import Operand
+from hloflow.storage.tensors.lazy import aligned_empty
+from hloflow.storage.tensors.weights import Weights
+
+
+def as_type(array: Array | None, dtype: str, wide: bool = False) -> Array:
+    if array is None or dtype == TOKEN:
+        return np.zeros(0, bool)
+    if wide and dtype in dtypes.HALF_PRECISION:
+        dtype = "float32"
+    if array.dtype.name == dtype:
+        return array
+    converted = aligned_empty(array.shape, dtype)
+    np.copyto(converted, array, casting="unsafe")
+    return converted
+
+
+@dataclass
+class StockXla:
+    """It compiles each distinct module once, and holds one step's weights at a time."""
+
+    weights: Weights[Any]
+    exact_rounding: bool
+    """Otherwise XLA may skip the rounding between fused half-precision ops."""
+    host: Host = stand_in
+    _compiled: dict[tuple[bytes, bool], tuple[Loaded, list[TensorSpec]]] = field(
+        default_factory=dict
+    )
+    _held: dict[Operand, Array] = field(default_factory=dict)
+    _step: Call[bytes] | None = None
+
+    def evaluate(
+        self, dataflow: Dataflow[bytes], arguments: Sequence[Operand], runs: Sequence[Run]
+    ) -> list[list[Value]]:
+        # Wide runs come last, so each weight's f32 copy can take its place.
+        together = sorted(runs, key=lambda run: run.wide)
+        results = evaluate(dataflow, arguments, together, self.weights, self._call)
+        by_run = dict(zip(map(id, together), results, strict=True))
+        return [by_run[id(run)] for run in runs]
+
+    def _call(self, step: Call[bytes], run: Run, taken: list[Value]) -> list[Array]:
+        loaded, specs = self._load(step.callee, run.wide)
+        wanted = {value for value in taken if isinstance(value, Operand)}
+        kept = wanted if step is self._step else ()
+        self._held, self._step = {a: self._held[a] for a in kept if a in self._held}, step
+        for position, (value, spec) in enumerate(zip(taken, specs, strict=True)):
+            if isinstance(value, Operand):
+                held = self._held.pop(value) if value in self._held else self.weights.read(value)
+                taken[position] = self._held[value] = as_type(held, spec.dtype)
+            elif value is None and spec.dtype != TOKEN:  # An argument that it ignores.
+                taken[position] = np.zeros(spec.static_shape or (), dtypes.named(spec.dtype).numpy)
+            else:
+                taken[position] = as_type(value, spec.dtype)
+        return loaded.on_host(taken)
+
+    def _load(self, program: bytes, wide: bool) -> tuple[Loaded, list[TensorSpec]]:
+        if (program, wide) not in self._compiled:
+            final = widen.widen_program(program, ()) if wide else program
+            with mlir.context():
+                module = mlir.parse(final)
+                block = mlir.body(mlir.functions(module)[mlir.ENTRY])
+                specs = [mlir.spec_of("an argument", value.type) for value in block.arguments]
+                del module, block
+            loaded = load_on_cpu(final, exact_rounding=self.exact_rounding)
+            self._compiled[program, wide] = loaded.answered_by(self.host), specs
+        return self._compiled[program, wide]

@@ -23,11 +23,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxlib.mlir import ir
 
-from hloflow.ir import constants, editing, mlir
+from hloflow.ir import constants, edits, mlir
 from hloflow.ir.read import names
 from hloflow.ir.scan import bytecode
-from hloflow.ir.scan.bytecode_types import tensor_type
-from hloflow.ir.scan.cursor import Cursor, section, varint
+from hloflow.ir.scan.bytecode_format import Cursor, section, tensor_type, varint
 from hloflow.spec.sizes import format_size
 
 
@@ -131,7 +130,7 @@ def _with_markers(text: str) -> Any:
         constant.location = ir.Location.name(key)
         argument.replace_all_uses_with(constant.result)
         block.erase_argument(0)
-    editing.refresh_signature(main, [])
+    edits.refresh_signature(main, [])
     return module
 
 

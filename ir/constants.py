@@ -10,7 +10,7 @@ import re
 
 from jaxlib.mlir import ir
 
-from hloflow.ir import editing, mlir
+from hloflow.ir import edits, mlir
 from hloflow.ir.mlir import Op
 from hloflow.ir.scan import stock_constants
 from hloflow.ir.scan.skeleton import literal, type_text
@@ -68,21 +68,13 @@ def set_aside(constant: Op, payload: int) -> None:
         attributes = {a.name: a.attr for a in ir.Attribute.parse(_VHLO_CALL.format(target))}
     else:
         name, attributes = "stablehlo.custom_call", {"call_target_name": ir.StringAttr.get(target)}
-    made = ir.Operation.create(
-        name,
-        [constant.result.type],
-        attributes=attributes,
-        loc=constant.location,
-        ip=ir.InsertionPoint(constant),
-    )
-    editing.replace(constant, made.results)
+    made = edits.insert(constant, name, [constant.result.type], [], **attributes)
+    edits.replace(constant, made.results)
 
 
 def payload_of(op: Op) -> int | None:
     """The payload that `op` is the placeholder of."""
-    if op.name != "stablehlo.custom_call":
-        return None
-    index = op.attributes["call_target_name"].value.partition(_PLACEHOLDER)[2]
+    index = mlir.call_target(op).partition(_PLACEHOLDER)[2]
     return int(index) if index.isdecimal() else None
 
 
@@ -92,4 +84,4 @@ def insert_tensor(before: Op, tensor: LazyTensor) -> Op:
 
 
 def replace_by_tensor(op: Op, tensor: LazyTensor) -> None:
-    editing.replace(op, insert_tensor(op, tensor).results)
+    edits.replace(op, insert_tensor(op, tensor).results)

@@ -16,7 +16,6 @@ from hloflow.spec.wiring import StagedFunction
 
 PYTHON_CALLBACK = re.compile(r"xla_\w*python_\w+_callback")
 
-_CALL = "stablehlo.custom_call"
 _TRANSFERS = graph.op_names("send recv infeed outfeed")
 _TO_AND_FROM_HOST = (2, 3)
 # Custom calls that a compiler or its runtime provides, and that may claim side effects.
@@ -29,10 +28,7 @@ _COMPILERS_OWN = re.compile(
 
 def leaves(types: Iterable[Type]) -> Iterator[Type]:
     for each in types:
-        if isinstance(each, ir.TupleType):
-            yield from leaves(each.get_type(index) for index in range(each.num_types))
-        else:
-            yield each
+        yield from leaves(mlir.members(each)) if mlir.is_tuple(each) else [each]
 
 
 def _specs(prefix: str, values: Iterable[Value]) -> tuple[TensorSpec, ...]:
@@ -47,8 +43,8 @@ def _entry(op: Op, dictionary: str, key: str) -> Any:
 
 def effect_of(op: Op) -> Effect | None:
     kind, channel, host = op.name.removeprefix("stablehlo."), None, True
-    if op.name == _CALL:
-        name = target = op.attributes["call_target_name"].value
+    if op.name == mlir.CUSTOM_CALL:
+        name = target = mlir.call_target(op)
         if PYTHON_CALLBACK.fullmatch(target):
             indices = (_entry(op, f"{p}backend_config", "index") for p in ("mhlo.", ""))
             channel = next((index for index in indices if index is not None), None)
@@ -60,13 +56,10 @@ def effect_of(op: Op) -> Effect | None:
     elif op.name in _TRANSFERS:
         name, target = kind, _entry(op, "mhlo.frontend_attributes", "_xla_host_transfer_rendezvous")
         if "channel_handle" in op.attributes:
-            channel, direction = map(
-                int, re.findall(r"-?\d+", str(op.attributes["channel_handle"]))
-            )
-            flagged = (
-                "is_host_transfer" in op.attributes and op.attributes["is_host_transfer"].value
-            )
-            name, host = f"{kind}:{channel}", bool(flagged) or direction in _TO_AND_FROM_HOST
+            handle = str(op.attributes["channel_handle"])
+            channel, direction = map(int, re.findall(r"-?\d+", handle))
+            name = f"{kind}:{channel}"
+            host = bool(mlir.attribute(op, "is_host_transfer")) or direction in _TO_AND_FROM_HOST
     else:
         return None
     takes, gives = (_specs("arg", op.operands), _specs("out", op.results)) if host else ((), ())

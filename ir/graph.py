@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from jaxlib.mlir import ir
 
-from hloflow.ir import editing, mlir
+from hloflow.ir import edits, mlir
 from hloflow.ir.mlir import Module, Op, Type, Value
 from hloflow.spec import dtypes
 
@@ -18,13 +18,17 @@ def op_names(names: str) -> frozenset[str]:
 
 SOURCES = op_names("constant iota create_token") | {"chlo.constant", "sdy.constant"}
 VIEWS = SOURCES | op_names("broadcast_in_dim broadcast reshape transpose convert")
+TAKE_SHAPES = op_names(
+    "dynamic_reshape dynamic_broadcast_in_dim dynamic_iota dynamic_pad dynamic_gather "
+    "dynamic_conv real_dynamic_slice rng custom_call"
+)
 _EFFECTS = op_names("send recv infeed outfeed rng")
 
 
 def has_effect(op: Op) -> bool:
     """Whether running the op matters even if nothing uses its results. Regions aren't searched."""
-    if op.name == "stablehlo.custom_call":
-        return "has_side_effect" in op.attributes and bool(op.attributes["has_side_effect"].value)
+    if op.name == mlir.CUSTOM_CALL:
+        return bool(mlir.attribute(op, "has_side_effect"))
     return op.name in _EFFECTS
 
 
@@ -39,7 +43,7 @@ def _byte_size(value_type: Type) -> float:
 
 
 @dataclass
-class Node:
+class OpNode:
     """A top-level op."""
 
     op: Op
@@ -59,16 +63,16 @@ class Graph:
     values: list[Value] = field(default_factory=list)
     numbers: dict[Value, int] = field(default_factory=dict)
     sizes: list[float] = field(default_factory=list)
-    nodes: list[Node] = field(default_factory=list)
+    nodes: list[OpNode] = field(default_factory=list)
     producer: dict[int, int] = field(default_factory=dict)
     """From a value to its node. Arguments have none."""
     returns: tuple[int, ...] = ()
 
     @classmethod
-    def of(cls, function: Op, kept_results: int) -> Graph:
-        """The ops that the first `kept_results` results, or a side effect, depend on."""
-        block = mlir.body(function)
-        graph = cls(function, len(block.arguments))
+    def of(cls, module: Module, kept_results: int | None = None) -> Graph:
+        """The ops of `main` that its first `kept_results` results, or a side effect, depend on."""
+        block = mlir.main_block(module)
+        graph = cls(mlir.main(module), len(block.arguments))
         size_of: dict[Type, float] = {}
 
         def number(values: list[Value]) -> range:
@@ -82,7 +86,7 @@ class Graph:
             return range(first, len(graph.values))
 
         number(list(block.arguments))
-        effectful = _functions_with_effects(function.parent)
+        effectful = _functions_with_effects(module)
         *ops, terminator = mlir.operations(block)
         nodes = []
         for op in ops:
@@ -90,7 +94,7 @@ class Graph:
             used = (graph.numbers.get(value) for inner in whole for value in inner.operands)
             reads = tuple(value for value in used if value is not None)
             effect = any(_reaches_effect(inner, effectful) for inner in whole)
-            nodes.append(Node(op, op.name, reads, number(list(op.results)), effect))
+            nodes.append(OpNode(op, op.name, reads, number(list(op.results)), effect))
         graph.returns = tuple(graph.numbers[value] for value in terminator.operands)
 
         needed = set(graph.returns[:kept_results])
@@ -102,29 +106,26 @@ class Graph:
         graph.producer = {v: index for index, node in enumerate(graph.nodes) for v in node.writes}
         return graph
 
-    def parents(self, node: Node) -> list[int]:
+    def parents(self, node: OpNode) -> list[int]:
         return [self.producer[value] for value in node.reads if value >= self.arguments]
+
+    def maker(self, value: int) -> OpNode | None:
+        return self.nodes[self.producer[value]] if value in self.producer else None
 
     def probe_of(self, value: int) -> str | None:
         """The name under which the source's reference reports this value, if it has one."""
-        if value < self.arguments:
-            return None
-        node = self.nodes[self.producer[value]]
-        if editing.PROBE not in node.op.attributes:
-            return None
-        return f"{node.op.attributes[editing.PROBE].value}#{value - node.writes.start}"
+        node = self.maker(value)
+        if node and (probe := mlir.attribute(node.op, edits.PROBE)):
+            return f"{probe}#{value - node.writes.start}"
+        return None
 
 
 def _reaches_effect(op: Op, effectful: set[str]) -> bool:
     return has_effect(op) or bool(effectful and effectful.intersection(mlir.callees(op)))
 
 
-def _functions_with_effects(module: Op) -> set[str]:
-    bodies = {
-        op.attributes["sym_name"].value: op
-        for op in mlir.operations(mlir.body(module))
-        if op.name == "func.func" and op.attributes["sym_name"].value != mlir.ENTRY
-    }
+def _functions_with_effects(module: Module) -> set[str]:
+    bodies = {name: op for name, op in mlir.functions(module).items() if name != mlir.ENTRY}
     found: set[str] = set()
     while more := {
         name
@@ -140,8 +141,7 @@ def working_bytes(module: Module) -> int:
 
     Views of the arguments aren't counted: what copies of weights take is projected apart.
     """
-    main = mlir.functions(module)[mlir.ENTRY]
-    graph = Graph.of(main, len(main.attributes["function_type"].value.results))
+    graph = Graph.of(module)
     last_use = {value: index for index, node in enumerate(graph.nodes) for value in node.reads}
     live: dict[int, float] = {}
     total = peak = 0.0

@@ -22,7 +22,11 @@ Op = Any
 Value = Any
 Type = Any
 
+Shape = tuple[int, ...]
+
 ENTRY = "main"
+CUSTOM_CALL = "stablehlo.custom_call"
+POLYMORPHIC = "jax.uses_shape_polymorphism"
 
 USUAL_VERSION = "1.13.7"
 """Of StableHLO. It is fixed, so that a bundle opens on every supported jaxlib."""
@@ -52,6 +56,13 @@ def parse(data: bytes) -> Module:
         except ValueError as error:
             failure = str(error)
     raise ValueError(reasons[0] if reasons else failure)
+
+
+@contextmanager
+def parsed(data: bytes) -> Iterator[Module]:
+    """`parse`, in a context of its own."""
+    with context():
+        yield parse(data)
 
 
 def to_bytecode(module: Module) -> bytes:
@@ -84,7 +95,7 @@ def _in_older_ops(bytecode: bytes) -> bytes:
     module = parse(bytecode)
     stablehlo.register_stablehlo_passes()
     run_passes(module, f"stablehlo-compatibility-expander{{target={_OLDEST_JAXLIBS_VERSION}}}")
-    for op in [op for op in walk(module.operation) if op.name == "stablehlo.fma"]:
+    for op in find(module.operation, "stablehlo.fma"):
         with ir.InsertionPoint(op), op.location:  # That pass leaves it.
             a, b, c = op.operands
             op.result.replace_all_uses_with(stablehlo.add(stablehlo.multiply(a, b), c))
@@ -107,6 +118,14 @@ def functions(module: Module) -> dict[str, Op]:
     return {op.attributes["sym_name"].value: op for op in ops if op.name == "func.func"}
 
 
+def main(module: Module) -> Op:
+    return functions(module)[ENTRY]
+
+
+def main_block(module: Module) -> Any:
+    return body(main(module))
+
+
 def body(op: Op) -> Any:
     """The one block of a function, or of an op's first region."""
     return op.regions[0].blocks[0]
@@ -126,6 +145,30 @@ def walk(op: Op) -> Iterator[Op]:
                     yield from walk(inner)
 
 
+def find(op: Op, *names: str) -> list[Op]:
+    """The ops of these kinds that are nested in `op`. They may be edited as the list is used."""
+    return [inner for inner in walk(op) if inner.name in names]
+
+
+def blocks(op: Op) -> list[Any]:
+    return [block for region in op.regions for block in region.blocks]
+
+
+def defined_by(op: Op) -> list[Value]:
+    """An op's results, and the arguments of its own blocks."""
+    return [*op.results, *(argument for block in blocks(op) for argument in block.arguments)]
+
+
+def attribute(op: Op, name: str) -> Any:
+    """A string's, a number's or a flag's value; None if the op lacks it."""
+    return op.attributes[name].value if name in op.attributes else None
+
+
+def call_target(op: Op) -> str:
+    """What a custom call calls; "" for any other op."""
+    return str(op.attributes["call_target_name"].value) if op.name == CUSTOM_CALL else ""
+
+
 def callees(op: Op) -> list[str]:
     """The functions that one op refers to."""
     if op.name == "func.call":
@@ -137,13 +180,46 @@ def callees(op: Op) -> list[str]:
     return []
 
 
+def signature(function: Op) -> Any:
+    """The types of its `inputs` and `results`."""
+    return function.attributes["function_type"].value
+
+
 def set_signature(function: Op, inputs: Sequence[Type], results: Sequence[Type]) -> None:
-    signature = ir.FunctionType.get(list(inputs), list(results))
-    function.attributes["function_type"] = ir.TypeAttr.get(signature)
+    declared = ir.FunctionType.get(list(inputs), list(results))
+    function.attributes["function_type"] = ir.TypeAttr.get(declared)
 
 
 def tensor_type(dtype: str, shape: Sequence[int]) -> Type:
     return ir.RankedTensorType.get(list(shape), ir.Type.parse(dtypes.named(dtype).mlir))
+
+
+def reshaped_type(like: Value, shape: Sequence[int]) -> Type:
+    return ir.RankedTensorType.get(list(shape), like.type.element_type)
+
+
+def static_type(value_type: Type) -> tuple[str, Shape] | None:
+    """The element type and shape of a plain tensor type whose dimensions are all known."""
+    if not isinstance(value_type, ir.RankedTensorType) or not value_type.has_static_shape:
+        return None
+    dtype = dtypes.BY_MLIR.get(str(value_type.element_type))
+    return (dtype.name, tuple(value_type.shape)) if dtype and not value_type.encoding else None
+
+
+def shape_of(value: Value) -> list[int]:
+    return list(getattr(value.type, "shape", ()))
+
+
+def element_of(value: Value) -> str:
+    return str(value.type.element_type)
+
+
+def is_tuple(value_type: Type) -> bool:
+    return isinstance(value_type, ir.TupleType)
+
+
+def members(tuple_type: Type) -> list[Type]:
+    return [tuple_type.get_type(index) for index in range(tuple_type.num_types)]
 
 
 def token_type() -> Type:

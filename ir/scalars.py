@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 
 from jaxlib.mlir import ir
 
-from hloflow.ir import constants, editing
+from hloflow.ir import constants, edits
 from hloflow.ir.mlir import Op, Type, Value
 
 _COMPARISONS = {
@@ -54,7 +54,7 @@ class Scalars:
 
     def value(self, value: Value, depth: int = 0) -> int | None:
         if value not in self._known:
-            op = editing.producer(value)
+            op = edits.producer(value)
             follow = op is not None and depth < _LONGEST_CHAIN and is_integer_scalar(value.type)
             result = self._result(op, depth) if follow else None
             self._known[value] = None if result is None else _wrapped(result, value.type)

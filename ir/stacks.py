@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from jaxlib.mlir import ir
 
-from hloflow.ir import editing, mlir
+from hloflow.ir import edits, mlir
 from hloflow.ir.mlir import Op, Value
 
 SLICES = ("stablehlo.dynamic_slice", "stablehlo.slice")
@@ -14,7 +14,7 @@ def takes_one_row(op: Op) -> bool:
     """Whether `op` is `operand[i:i + 1]`."""
     if op.name not in SLICES:
         return False
-    whole, part = editing.static_type(op.operands[0].type), editing.static_type(op.result.type)
+    whole, part = mlir.static_type(op.operands[0].type), mlir.static_type(op.result.type)
     return bool(whole and part and whole[1] and part[1] == (1, *whole[1][1:]))
 
 
@@ -30,47 +30,42 @@ def loop_body(loop: Op) -> ir.Block:
 def unchanged_carries(loop: Op) -> dict[Value, Value]:
     """The body's arguments that a `while` only passes on, with what each starts as."""
     body = loop_body(loop)
-    carries = zip(body.arguments, editing.terminator(body).operands, loop.operands, strict=True)
+    carries = zip(body.arguments, edits.terminator(body).operands, loop.operands, strict=True)
     return {argument: start for argument, passed, start in carries if argument == passed}
 
 
 def convert_after_slicing(main: Op) -> None:
     """Rewrite `convert(stack)[i]` as `convert(stack[i])`, so that no whole stack is computed."""
     for op in mlir.operations(mlir.body(main)):
-        if op.name != "stablehlo.convert" or editing.producer(op.operands[0]) is not None:
+        if op.name != "stablehlo.convert" or edits.producer(op.operands[0]) is not None:
             continue
         stack = op.operands[0]
-        found = _only_sliced(op.result) if editing.static_type(stack.type) else None
+        found = _only_sliced(op.result) if mlir.static_type(stack.type) else None
         if not found or not found[1]:
             continue
         carriers, slices = found
         for carrier in carriers:
             carrier.set_type(stack.type)
         for sliced in slices:
-            with ir.InsertionPoint.after(sliced):
-                convert = ir.Operation.create(
-                    op.name, [sliced.result.type], [sliced.result], loc=op.location
-                )
-            sliced.result.replace_all_uses_except(convert.result, convert)
-            shape = list(sliced.result.type.shape)
-            sliced.result.set_type(ir.RankedTensorType.get(shape, stack.type.element_type))
-        editing.replace(op, [stack])
+            narrow = mlir.reshaped_type(stack, sliced.result.type.shape)
+            edits.change_type(sliced.result, narrow, ir.InsertionPoint.after(sliced), op.location)
+        edits.replace(op, [stack])
 
 
 def _only_sliced(stack: Value) -> tuple[list[Value], list[Op]] | None:
     """The loop values that carry `stack` and the slices of it, if it has no other use."""
     carriers: list[Value] = []
     slices: list[Op] = []
-    for user, position in editing.users(stack):
+    for user, position in edits.users(stack):
         if takes_one_row(user) and not position:
             slices.append(user)
             continue
         if user.name != "stablehlo.while":
             return None
-        inner, last = loop_body(user).arguments[position], editing.terminator(loop_body(user))
+        inner, last = loop_body(user).arguments[position], edits.terminator(loop_body(user))
         idle = [mlir.body(user).arguments[position], user.results[position]]
-        uses = [(op, at) for op, at in editing.users(inner) if (op, at) != (last, position)]
-        if last.operands[position] != inner or any(map(editing.is_used, idle)):
+        uses = [(op, at) for op, at in edits.users(inner) if (op, at) != (last, position)]
+        if last.operands[position] != inner or any(map(edits.is_used, idle)):
             return None
         if not all(takes_one_row(op) and not at for op, at in uses):
             return None

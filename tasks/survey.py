@@ -16,7 +16,7 @@ _ACCELERATOR_KERNEL = re.compile(
 def survey(functions: Mapping[str, StagedFunction], portable: Mapping[str, bytes]) -> Programs:
     """What planning needs to know about them."""
     from hloflow.ir import effects, graph, mlir
-    from hloflow.ir.rewrite import widen
+    from hloflow.ir.rewrite import retype
     from hloflow.ir.shard import shardings
 
     halves, working, partitions, splits = set(), 0, 1, {}
@@ -25,7 +25,7 @@ def survey(functions: Mapping[str, StagedFunction], portable: Mapping[str, bytes
             module = mlir.parse(program)
             partitions = max(partitions, shardings.partitions(module))
             splits[key] = shardings.argument_splits(module)
-            halves.add(widen.half_type(module))
+            halves.add(retype.half_type(module))
             working = max(working, graph.working_bytes(module))
     # Bytecode keeps its strings as they are, the names of custom calls among them.
     found = (name for p in portable.values() for name in _ACCELERATOR_KERNEL.findall(p))

@@ -13,8 +13,8 @@ import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from hloflow.ir import editing, mlir
-from hloflow.ir.graph import SOURCES, VIEWS, Graph, Node, op_names
+from hloflow.ir import edits, mlir
+from hloflow.ir.graph import SOURCES, TAKE_SHAPES, VIEWS, Graph, OpNode, op_names
 from hloflow.ir.mlir import Op
 from hloflow.ir.partition import boundaries
 from hloflow.spec.sizes import GIB
@@ -23,14 +23,10 @@ MAX_STAGE_BYTES = GIB
 """By default, what isn't one of the source's layers is cut again if its weights exceed this."""
 
 _HEAVY = op_names("dot dot_general convolution while composite custom_call")
-_TAKE_SHAPES = op_names(
-    "dynamic_reshape dynamic_broadcast_in_dim dynamic_iota dynamic_pad dynamic_gather "
-    "dynamic_conv real_dynamic_slice rng custom_call"
-)
 
 
 @dataclass(frozen=True)
-class Span:
+class LayerEnds:
     """A layer of the source: the values that enter and leave it."""
 
     name: str
@@ -47,7 +43,7 @@ class Assignment:
 
 
 def assign(
-    graph: Graph, weights: Collection[int], spans: Sequence[Span], count: int | None
+    graph: Graph, weights: Collection[int], spans: Sequence[LayerEnds], count: int | None
 ) -> Assignment:
     """Cut into `count` stages, or as many as there is room for; by default one a layer."""
     spans = [span for span in spans if span.output in graph.producer]
@@ -95,13 +91,13 @@ def _pinned(graph: Graph) -> set[int]:
             constant.add(index)
     pinned: set[int] = set()
     for index in reversed(range(len(graph.nodes))):
-        if index in pinned or graph.nodes[index].name in _TAKE_SHAPES:
+        if index in pinned or graph.nodes[index].name in TAKE_SHAPES:
             pinned.update(constant.intersection(graph.parents(graph.nodes[index])))
     return pinned
 
 
 def _ways_to_float(
-    graph: Graph, weights: Collection[int], spans: Sequence[Span], pinned: set[int]
+    graph: Graph, weights: Collection[int], spans: Sequence[LayerEnds], pinned: set[int]
 ) -> list[set[int]]:
     """Sets of floating nodes, largest first: a short program needs more of its ops anchored."""
     marked = {value for span in spans for value in (span.input, span.output)}
@@ -129,7 +125,7 @@ def _ways_to_float(
     return [side | weights_only | _beside_layers(graph, spans), side, (leaves | pinned) & side]
 
 
-def _beside_layers(graph: Graph, spans: Sequence[Span]) -> set[int]:
+def _beside_layers(graph: Graph, spans: Sequence[LayerEnds]) -> set[int]:
     """Ops that run during a layer without depending on its input, such as T5's position bias."""
     found = set()
     for span in spans:
@@ -185,10 +181,10 @@ def _fingerprints(graph: Graph, trunk: Sequence[int]) -> list[int]:
     return [numbers.setdefault(_shape_of(graph.nodes[index]), len(numbers)) for index in trunk]
 
 
-def _shape_of(node: Node) -> object:
+def _shape_of(node: OpNode) -> object:
     def describe(op: Op) -> object:
         # Complex constants can't be read through the bindings, and a value is not a shape anyway.
-        kept = (name for name in op.attributes if name not in (editing.PROBE, "value"))
+        kept = (name for name in op.attributes if name not in (edits.PROBE, "value"))
         attributes = tuple((name, op.attributes[name]) for name in kept)
         return op.name, attributes, tuple(value.type for value in (*op.operands, *op.results))
 

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from jaxlib.mlir import ir
 
-from hloflow.ir import editing, mlir
+from hloflow.ir import edits, mlir
 from hloflow.ir.graph import Graph
 from hloflow.ir.mlir import Module, Op
-from hloflow.ir.partition.assign import Assignment, Span, assign
-from hloflow.ir.partition.stage_names import name_stages
+from hloflow.ir.partition.assign import Assignment, LayerEnds, assign
 from hloflow.ir.rewrite import inline
 from hloflow.ir.shard import shardings
 from hloflow.spec import digests
@@ -20,7 +21,9 @@ from hloflow.spec.signature import TensorSpec
 from hloflow.spec.wiring import Layer, Operand, Stage, StagedFunction
 
 _SHARDINGS = ("sdy.sharding", "mhlo.sharding")
-_MODULE_ATTRIBUTES = ("mhlo.num_partitions", "mhlo.num_replicas", "jax.uses_shape_polymorphism")
+_MODULE_ATTRIBUTES = ("mhlo.num_partitions", "mhlo.num_replicas", mlir.POLYMORPHIC)
+_NUMBERED_PREFIX = re.compile(r"(.*?\d[^./]*)[./]")
+_SCOPE = re.compile(r'loc\("(?:jit\([^"]*?\)/)*([^"]*?\d[^"/]*)/')
 
 
 @dataclass(frozen=True)
@@ -43,15 +46,14 @@ def cut(
     count: int | None = None,
 ) -> tuple[StagedFunction, dict[str, bytes]]:
     """The stages of `main`, which returns `outputs` and then `probes`, and their programs."""
-    with mlir.context():
-        parsed = mlir.parse(module)
+    with mlir.parsed(module) as parsed:
         inline.inline_calls(parsed)
-        graph = Graph.of(mlir.functions(parsed)[mlir.ENTRY], len(outputs))
+        graph = Graph.of(parsed, len(outputs))
         probed = dict(zip(probes, graph.returns[len(outputs) :], strict=True))
         graph.returns = graph.returns[: len(outputs)]
-        spans = [Span(layer.name, probed[layer.input], probed[layer.output]) for layer in layers]
+        ends = [LayerEnds(each.name, probed[each.input], probed[each.output]) for each in layers]
         weights = {index for index, operand in enumerate(arguments) if operand.kind == "weight"}
-        assignment = assign(graph, weights, spans, count)
+        assignment = assign(graph, weights, ends, count)
         pieces = _pieces(graph, assignment)
 
         names: dict[int, str] = {}
@@ -69,14 +71,14 @@ def cut(
 
         operands = [tuple(map(operand, piece.arguments)) for piece in pieces]
         ops = [[graph.nodes[index].op for index in piece.nodes] for piece in pieces]
-        titles = name_stages(assignment.layers, operands, ops)
+        titles = _stage_names(assignment.layers, operands, ops)
         programs, stages, partitions = {}, [], shardings.partitions(parsed)
         portable: dict[bytes, bytes] = {}
         for piece, title, taken in zip(pieces, titles, operands, strict=True):
             part = _module_of(piece, graph, parsed)
             if partitions > 1:
                 shardings.set_partitions(part, partitions)
-                shardings.close_edges(part, {})
+                shardings.close_edges(part, {}, {})
             if (plain := mlir.to_bytecode(part)) not in portable:  # Equal layers are equal bytes.
                 portable[plain] = mlir.to_portable(part)
             program = portable[plain]
@@ -167,8 +169,7 @@ def _module_of(piece: _Piece, graph: Graph, source: Module) -> Module:
             node = graph.nodes[index]
             copy = node.op.clone().operation
             for op in (copy, *mlir.walk(copy)):
-                if editing.PROBE in op.attributes:
-                    del op.attributes[editing.PROBE]
+                edits.discard(op, edits.PROBE)
                 for position, value in enumerate(op.operands):
                     if (number := graph.numbers.get(value)) is not None:
                         op.operands[position] = copies[number]
@@ -201,3 +202,37 @@ def _copy_functions(names: list[str], source: Module, dest: Module) -> None:
                 copied.add(name)
                 functions[name].clone()
                 names += [n for op in mlir.walk(functions[name]) for n in mlir.callees(op)]
+
+
+def _stage_names(
+    layers: Sequence[Sequence[str]],
+    operands: Sequence[Sequence[Operand]],
+    ops: Sequence[Sequence[Op]],
+) -> list[str]:
+    """A distinct name for each stage: from its layers, else its weights, else its locations."""
+    names: dict[str, None] = {}
+    for index, (held, taken, inside) in enumerate(zip(layers, operands, ops, strict=True)):
+        weights = [operand for operand in taken if operand.kind == "weight"]
+        name = _range(held) or _from_weights(weights) or _from_scopes(inside) or f"stage{index}"
+        names[name if name not in names else f"{name} (stage {index})"] = None
+    return list(names)
+
+
+def _range(names: Sequence[str]) -> str:
+    distinct = list(dict.fromkeys(names))
+    return "..".join(dict.fromkeys(distinct[:1] + distinct[-1:]))
+
+
+def _from_weights(weights: Sequence[Operand]) -> str:
+    if steps := [f"layer {weight.index}" for weight in weights if weight.index is not None]:
+        return _range(steps)
+    paths = [weight.name for weight in weights]
+    numbered = [match[1] for path in paths if (match := _NUMBERED_PREFIX.match(path))]
+    owners = [re.split(r"[./](?=[^./]*$)", path)[0] for path in paths if re.search("[./]", path)]
+    return _range(numbered or owners)
+
+
+def _from_scopes(ops: Sequence[Op]) -> str:
+    sample = ops[:: len(ops) // 64 + 1]  # Printing a location is slow.
+    scopes = Counter(match[1] for op in sample if (match := _SCOPE.match(str(op.location))))
+    return scopes.most_common(1)[0][0] if scopes else ""

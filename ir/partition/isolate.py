@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from jaxlib.mlir import ir
 
-from hloflow.ir import constants, editing, effects, graph, mlir, scalars
+from hloflow.ir import constants, edits, effects, graph, mlir, scalars
 from hloflow.ir.mlir import Module, Op, Value, callees
 from hloflow.ir.rewrite import inline, tuples
 from hloflow.ir.shard import shardings
@@ -18,10 +18,8 @@ from hloflow.storage.tensors.encodings import SplatTensor
 
 _TERMINATORS = ("func.return", "stablehlo.return")
 # Compilers must see these ops' constant operands: shapes, initial and padding values, bounds.
-_NEED_CONSTANTS = graph.op_names(
-    "dynamic_reshape dynamic_broadcast_in_dim dynamic_iota dynamic_pad dynamic_gather dynamic_conv "
-    "real_dynamic_slice rng custom_call reduce reduce_window select_and_scatter pad while "
-    "set_dimension_size"
+_NEED_CONSTANTS = graph.TAKE_SHAPES | graph.op_names(
+    "reduce reduce_window select_and_scatter pad while set_dimension_size"
 )
 _FOLDABLE = scalars.ARITHMETIC | graph.op_names("constant concatenate slice iota")
 _MOST_CONSTANT_ELEMENTS = 64
@@ -33,10 +31,9 @@ def isolate(module: Module) -> Ops:
     inline.inline_calls(module)
     shardings.forget(module)
     for op in mlir.walk(module.operation):
-        if editing.PROBE in op.attributes:
-            del op.attributes[editing.PROBE]
+        edits.discard(op, edits.PROBE)
     isolator = _Isolator(module)
-    block = mlir.body(mlir.functions(module)[mlir.ENTRY])
+    block = mlir.main_block(module)
     numbers = {value: number for number, value in enumerate(block.arguments)}
     arguments, steps = tuple(numbers.values()), []
     for op in mlir.operations(block)[:-1]:
@@ -49,11 +46,9 @@ def isolate(module: Module) -> Ops:
 
 
 def signature_of(op: Op) -> str:
-    names = [
-        op.attributes[key].value for key in ("call_target_name", "name") if key in op.attributes
-    ]
+    name = mlir.attribute(op, "call_target_name") or mlir.attribute(op, "name")
     taken, made = (", ".join(str(v.type) for v in values) for values in (op.operands, op.results))
-    return "".join(f"@{name}" for name in names[:1]) + f"({taken}) -> ({made})"
+    return (f"@{name}" if name else "") + f"({taken}) -> ({made})"
 
 
 class _Isolator:
@@ -70,7 +65,7 @@ class _Isolator:
         return found
 
     def _within(self, op: Op) -> Iterator[Op]:
-        for each in editing.with_nested(op):
+        for each in edits.with_nested(op):
             if each != op and each.name not in _TERMINATORS:
                 yield each
             for name in callees(each):
@@ -79,27 +74,24 @@ class _Isolator:
     def _count(self, op: Op) -> tuple[int, list[Value], list[Value]]:
         kept, taken = _operands(op)
         # A token that nothing takes is no result, and some compilers accept only such a one.
-        returned = [v for v in op.results if not mlir.is_token(v.type) or editing.is_used(v)]
-        is_constant = op.name == constants.CONSTANT
-        key = str(op.result.type) if is_constant else None
+        returned = [v for v in op.results if not mlir.is_token(v.type) or edits.is_used(v)]
+        key = str(op.result.type) if op.name == constants.CONSTANT else ""
         if key not in self._numbers:
-            module = editing.module_of([*kept, op], taken, returned)
+            module = edits.module_of([*kept, op], taken, returned)
             key = key or module.operation.get_asm(print_generic_op_form=True)
             if key not in self._numbers:
                 self._numbers[key] = len(self.variants)
                 self.variants.append(self._variant(op, module, taken, returned))
-        number = self._numbers[key or ""]
-        self.variants[number] = replace(
-            self.variants[number], count=self.variants[number].count + 1
-        )
+        variant = self.variants[number := self._numbers[key]]
+        self.variants[number] = replace(variant, count=variant.count + 1)
         return number, taken, returned
 
     def _variant(self, op: Op, module: Module, taken: list[Value], made: list[Value]) -> Variant:
         inner = list(self._within(op))
         for name in dict.fromkeys(name for each in (op, *inner) for name in callees(each)):
             self._functions[name].clone(ip=ir.InsertionPoint(module.body))
-        tuples.flatten_signature(mlir.functions(module)[mlir.ENTRY])
-        plain = all(editing.static_type(value.type) for value in (*taken, *made))
+        tuples.flatten_signature(mlir.main(module))
+        plain = all(mlir.static_type(value.type) for value in (*taken, *made))
         # An effect would wait for its host, and random numbers are each compiler's own.
         repeatable = not any(
             graph.has_effect(each) or effects.effect_of(each) or "stablehlo.rng" in each.name
@@ -117,7 +109,7 @@ class _Isolator:
 
 def _constant_ops(value: Value, depth: int = 0) -> list[Op] | None:
     """The ops that compute a small value from constants alone, operands first."""
-    op, typed = editing.producer(value), editing.static_type(value.type)
+    op, typed = edits.producer(value), mlir.static_type(value.type)
     if op is None or typed is None or op.name not in _FOLDABLE or depth > _LONGEST_CONSTANT_CHAIN:
         return None
     if dtypes.byte_size("bool", typed[1]) > _MOST_CONSTANT_ELEMENTS:
@@ -134,7 +126,7 @@ def _operands(op: Op) -> tuple[list[Op], list[Value]]:
     """The constant ops that stay with `op`, and the values that become arguments."""
     direct, kept, taken = set(op.operands), dict[Op, None](), []
     captured = {v for inner in mlir.walk(op) for v in inner.operands}
-    for value in dict.fromkeys(editing.free_values(op)):
+    for value in dict.fromkeys(edits.free_values(op)):
         stays = value in captured or (value in direct and op.name in _NEED_CONSTANTS)
         if stays and (ops := _constant_ops(value)):
             kept.update(dict.fromkeys(ops))
@@ -146,18 +138,18 @@ def _operands(op: Op) -> tuple[list[Op], list[Value]]:
 def hollowed(text: str, failed: Collection[tuple[str, str]]) -> str | None:
     """A variant's module with zeros for those of its inner ops that failed alone, if that works."""
     module = mlir.parse(text.encode())
-    top = set(mlir.operations(mlir.body(mlir.functions(module)[mlir.ENTRY])))
+    top = set(mlir.operations(mlir.main_block(module)))
     for op in reversed(list(mlir.walk(module.operation))):
         if op in top or (op.name, signature_of(op)) not in failed:
             continue
         zeros = []
         for value in op.results:
             if mlir.is_token(value.type):
-                zeros.append(editing.new_token(op))
-            elif typed := editing.static_type(value.type):
+                zeros.append(edits.new_token(op))
+            elif typed := mlir.static_type(value.type):
                 zero = SplatTensor(*typed, bytes(dtypes.named(typed[0]).itemsize))
                 zeros.append(constants.insert_tensor(op, zero).result)
             else:
                 return None
-        editing.replace(op, zeros)
+        edits.replace(op, zeros)
     return str(module.operation.get_asm())

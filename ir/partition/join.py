@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from jaxlib.mlir import ir
 
-from hloflow.ir import constants, editing, mlir
+from hloflow.ir import constants, edits, mlir
 from hloflow.ir.mlir import Module, Op, Value
 from hloflow.ir.rewrite import inline
 from hloflow.ir.shard import shardings
@@ -16,7 +16,6 @@ from hloflow.spec.signature import TOKEN
 from hloflow.spec.wiring import Operand, StagedFunction
 from hloflow.storage.tensors.lazy import LazyTensor
 
-_POLYMORPHIC = "jax.uses_shape_polymorphism"
 _PER_DEVICE = ("sdy.manual_computation", "SPMDFullToShardShape", "xla.sdy.GlobalToLocalShape")
 
 
@@ -36,10 +35,9 @@ def join(
     edge: Edge,
 ) -> Module:
     """A weight that `weights` holds in another type than its stages take is converted inside."""
-    module = ir.Module.parse("func.func public @main() { return }")
-    main = mlir.functions(module)[mlir.ENTRY]
-    block = mlir.body(main)
-    end = editing.terminator(block)
+    module = edits.module_of([], [], [])
+    block = mlir.main_block(module)
+    end = edits.terminator(block)
     keys = dict.fromkeys(stage.program for stage in function.stages)
     callees = {key: _adopt(module, programs[key], f"stage{n}") for n, key in enumerate(keys)}
     inputs = {spec.name: spec for spec in function.inputs}
@@ -50,21 +48,20 @@ def join(
         values[operand] = block.add_argument(_type_of(held.dtype, held.shape), location)
     for spec in function.inputs:
         if (operand := Operand(kind="input", name=spec.name)) not in values and spec.dtype == TOKEN:
-            values[operand] = editing.new_token(end)
+            values[operand] = edits.new_token(end)
 
     for stage in function.stages:
         callee = callees[stage.program]
-        signature = callee.attributes["function_type"].value
+        signature = mlir.signature(callee)
         pairs = zip(stage.arguments, signature.inputs, strict=True)
         taken = [_argument(end, operand, wanted, values) for operand, wanted in pairs]
-        call = editing.insert(end, "func.call", signature.results, taken)
-        call.attributes["callee"] = ir.FlatSymbolRefAttr.get(callee.attributes["sym_name"].value)
+        symbol = ir.FlatSymbolRefAttr.get(mlir.attribute(callee, "sym_name"))
+        call = edits.insert(end, "func.call", signature.results, taken, callee=symbol)
         names = (Operand(kind="value", name=spec.name) for spec in stage.outputs)
         values.update(zip(names, call.results, strict=True))
     results = dict(zip((spec.name for spec in function.outputs), function.results, strict=True))
     returned = [values[Operand(kind="value", name=results[name])] for name in edge.outputs]
-    editing.insert(end, "func.return", [], returned)
-    end.erase()
+    edits.set_returned(block, returned)
     name_edge(module, edge)
     inline.inline_calls(module)
     inline.merge_equal_functions(module, inline.callees_first(module, "the bundle"))
@@ -74,10 +71,10 @@ def join(
 
 def name_edge(module: Module, edge: Edge) -> None:
     """As JAX does it, in attributes, since text is printed without locations."""
-    main = mlir.functions(module)[mlir.ENTRY]
+    main = mlir.main(module)
     for value, operand in zip(mlir.body(main).arguments, edge.arguments, strict=True):
         value.set_location(ir.Location.name(operand.name))
-    editing.refresh_signature(
+    edits.refresh_signature(
         main,
         [{"jax.arg_info": ir.StringAttr.get(operand.name)} for operand in edge.arguments],
         [{"jax.result_info": ir.StringAttr.get(f"result['{name}']")} for name in edge.outputs],
@@ -101,18 +98,14 @@ def _adopt(module: Module, program: bytes, prefix: str) -> Op:
             "Export the source for one device, and convert that.",
         )
     shardings.forget(stage)
-    if _POLYMORPHIC in stage.operation.attributes:
-        module.operation.attributes[_POLYMORPHIC] = stage.operation.attributes[_POLYMORPHIC]
-    functions = mlir.functions(stage)
+    if mlir.POLYMORPHIC in (attributes := stage.operation.attributes):
+        module.operation.attributes[mlir.POLYMORPHIC] = attributes[mlir.POLYMORPHIC]
+    functions, end = mlir.functions(stage), ir.InsertionPoint(module.body)
     for name, function in functions.items():
-        for user in functions.values():
-            ir.SymbolTable.replace_all_symbol_uses(name, f"{prefix}.{name}", user)
-        function.attributes["sym_name"] = ir.StringAttr.get(f"{prefix}.{name}")
+        edits.rename(stage, function, f"{prefix}.{name}")
         function.attributes["sym_visibility"] = ir.StringAttr.get("private")
-    end = ir.InsertionPoint(module.body)
-    return {name: function.clone(ip=end).operation for name, function in functions.items()}[
-        mlir.ENTRY
-    ]
+    copies = {name: function.clone(ip=end).operation for name, function in functions.items()}
+    return copies[mlir.ENTRY]
 
 
 def _argument(
@@ -121,23 +114,21 @@ def _argument(
     value = values[operand.model_copy(update={"index": None})]
     if operand.index is not None:
         rest = list(value.type.shape[1:])
-        row = ir.RankedTensorType.get([1, *rest], value.type.element_type)
-        sliced = editing.insert(end, "stablehlo.slice", [row], [value])
-        for key, sizes in {
-            "start_indices": [operand.index, *(0 for _ in rest)],
-            "limit_indices": [operand.index + 1, *rest],
-            "strides": [1] * (len(rest) + 1),
-        }.items():
-            sliced.attributes[key] = ir.DenseI64ArrayAttr.get(sizes)
-        value = sliced.result
+        bounds = {
+            "start_indices": ir.DenseI64ArrayAttr.get([operand.index, *(0 for _ in rest)]),
+            "limit_indices": ir.DenseI64ArrayAttr.get([operand.index + 1, *rest]),
+            "strides": ir.DenseI64ArrayAttr.get([1] * (len(rest) + 1)),
+        }
+        row = mlir.reshaped_type(value, [1, *rest])
+        value = edits.insert(end, "stablehlo.slice", [row], [value], **bounds).result
     if value.type != wanted:
-        value = editing.insert(end, "stablehlo.convert", [wanted], [value]).result
+        value = edits.insert(end, "stablehlo.convert", [wanted], [value]).result
     return value
 
 
 def inline_weights(module: Module, edge: Edge, weights: Mapping[str, LazyTensor]) -> Edge:
     """Make constants of the weight arguments that `weights` has, and give the edge that is left."""
-    block = mlir.body(mlir.functions(module)[mlir.ENTRY])
+    block = mlir.main_block(module)
     kept = list(edge.arguments)
     for position, operand in reversed(list(enumerate(kept))):
         if operand.kind == "weight" and operand.name in weights:

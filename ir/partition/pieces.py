@@ -12,7 +12,7 @@ from typing import Any
 
 from jaxlib.mlir import ir
 
-from hloflow.ir import editing, mlir, scalars, stacks
+from hloflow.ir import edits, mlir, scalars, stacks
 from hloflow.ir.mlir import Module, Op, Value
 from hloflow.spec import dtypes
 from hloflow.spec.dataflow import Call, Dataflow, Keys, Loop, Row
@@ -32,13 +32,9 @@ def split(
     watched: Collection[str] = (),
 ) -> Dataflow[bytes]:
     """A piece ends at `budget` bytes of weights. The host drives `loops`, named by their probes."""
-    block = mlir.body(mlir.functions(module)[mlir.ENTRY])
+    block = mlir.main_block(module)
     weights = {v for v, a in zip(block.arguments, arguments, strict=True) if a.kind == "weight"}
-    return _Splitter(module, weights, budget, loops, watched).program(block, watched)
-
-
-def _within(loop: str, probes: Collection[str]) -> set[str]:
-    return {probe.split(".")[2] for probe in probes if probe.startswith(f"{loop}.")}
+    return _Splitter(module, weights, budget, loops).program(block, watched)
 
 
 @dataclass
@@ -55,19 +51,14 @@ class _Group:
 
 class _Splitter:
     def __init__(
-        self,
-        module: Module,
-        weights: set[Value],
-        budget: int,
-        loops: Collection[str],
-        watched: Collection[str],
+        self, module: Module, weights: set[Value], budget: int, loops: Collection[str]
     ) -> None:
-        self._budget, self._loops, self._watched = budget, loops, watched
+        self._budget, self._loops = budget, loops
         self._whole = set(weights)
         self._weights = set(weights)
         self._redone: dict[Value, int] = {}
         self._numbers: dict[Value, int] = {}
-        main = mlir.functions(module)[mlir.ENTRY]
+        main = mlir.main(module)
         self._symbols = [op for op in mlir.operations(module.body) if op != main]
 
     def _number(self, values: Any) -> Keys:
@@ -79,13 +70,12 @@ class _Splitter:
         labels: dict[Value, str] = {}
         open_tuples = 0
         for position, op in enumerate(ops):
-            top = editing.PROBE in op.attributes
-            probe = op.attributes[editing.PROBE].value if top else str(position)
+            probe = mlir.attribute(op, edits.PROBE) or str(position)
             named = {value: f"{probe}#{k}" for k, value in enumerate(op.results)}
             shown = {v: n for v, n in named.items() if n in watched and _can_cross(v)}
             labels.update(shown)
-            free = editing.free_values(op)
-            if not open_tuples and (hosted := self._hosted(op, probe)):
+            free = edits.free_values(op)
+            if not open_tuples and (hosted := self._hosted(op, probe, watched)):
                 self._provide(group, op.operands)
                 steps += [hosted, group := _Group()]
             elif shown or not self._set_aside(op, free):
@@ -96,10 +86,10 @@ class _Splitter:
                 self._add(group, free, op)
                 group.shown.update(dict.fromkeys(shown))
             # A tuple can't be handed from one program to another.
-            open_tuples += sum(len(editing.users(v)) for v in op.results if _is_tuple(v))
+            open_tuples += sum(len(edits.users(v)) for v in op.results if mlir.is_tuple(v.type))
             if open_tuples:
-                operands = (v for inner in editing.with_nested(op) for v in inner.operands)
-                open_tuples -= sum(_is_tuple(v) and v in free for v in operands)
+                operands = (v for inner in edits.with_nested(op) for v in inner.operands)
+                open_tuples -= sum(mlir.is_tuple(v.type) and v in free for v in operands)
         self._provide(group, last.operands)
         results = self._number(last.operands)
         taken = set(results)
@@ -113,7 +103,7 @@ class _Splitter:
             dict(zip(self._number(labels), labels.values(), strict=True)),
         )
 
-    def _hosted(self, op: Op, probe: str) -> Row | Loop[bytes] | None:
+    def _hosted(self, op: Op, probe: str, watched: Collection[str]) -> Row | Loop[bytes] | None:
         if stacks.takes_one_row(op) and op.operands[0] in self._whole:
             self._weights.add(op.result)
             inputs = self._number(list(op.operands)[:2])
@@ -124,8 +114,9 @@ class _Splitter:
         self._whole |= carried
         self._weights |= carried
         condition = self.program(mlir.body(op), ())
-        body = self.program(stacks.loop_body(op), _within(probe, self._watched))
-        captured = self._reach(editing.free_values(op), _Group())[1]
+        within = {name.split(".")[2] for name in watched if name.startswith(f"{probe}.")}
+        body = self.program(stacks.loop_body(op), within)
+        captured = self._reach(edits.free_values(op), _Group())[1]
         inputs = self._number([*op.operands, *captured])
         return Loop(probe, inputs, self._number(op.results), condition, body)
 
@@ -158,7 +149,7 @@ class _Splitter:
         return ops, inputs
 
     def _weight_bytes(self, values: Collection[Value]) -> int:
-        types = (editing.static_type(value.type) for value in values if value in self._weights)
+        types = (mlir.static_type(value.type) for value in values if value in self._weights)
         return sum(dtypes.byte_size(*typed) for typed in types if typed)
 
     def _add(self, group: _Group, values: Any, op: Op | None = None) -> None:
@@ -181,17 +172,13 @@ class _Splitter:
         outputs = [v for v in results if v in group.shown or self._numbers.get(v) in taken]
         if not outputs:
             return None
-        module = editing.module_of(group.ops, group.inputs, outputs)
-        main = mlir.functions(module)[mlir.ENTRY]
+        module = edits.module_of(group.ops, group.inputs, outputs)
+        main = mlir.main(module)
         for symbol in self._symbols:
             symbol.clone(ip=ir.InsertionPoint(main))
         mlir.run_passes(module, "symbol-dce,strip-debuginfo")
         return Call(mlir.to_bytecode(module), self._number(group.inputs), self._number(outputs))
 
 
-def _is_tuple(value: Value) -> bool:
-    return isinstance(value.type, ir.TupleType)
-
-
 def _can_cross(value: Value) -> bool:
-    return bool(editing.static_type(value.type)) or mlir.is_token(value.type)
+    return bool(mlir.static_type(value.type)) or mlir.is_token(value.type)

@@ -6,11 +6,12 @@ from collections.abc import Collection
 
 from jaxlib.mlir import ir
 
-from hloflow.ir import constants, editing, mlir, scalars
+from hloflow.ir import constants, edits, mlir, scalars
 from hloflow.ir.mlir import Module, Op, Value, callees
 from hloflow.spec.errors import InputError, did_you_mean, some
 
 _DONATIONS = ("tf.aliasing_output", "jax.buffer_donor")
+_PUBLIC = (None, "public")
 
 
 def choose_entry(module: Module, wanted: str | None, name: str) -> str:
@@ -27,7 +28,8 @@ def choose_entry(module: Module, wanted: str | None, name: str) -> str:
         )
     if mlir.ENTRY in defined:
         return mlir.ENTRY
-    candidates = [key for key, op in defined.items() if _is_public(op)] or list(defined)
+    public = (k for k, op in defined.items() if mlir.attribute(op, "sym_visibility") in _PUBLIC)
+    candidates = list(public) or list(defined)
     if len(candidates) > 1:
         used = {callee for op in mlir.walk(module.operation) for callee in callees(op)}
         candidates = [key for key in candidates if key not in used] or candidates
@@ -40,11 +42,6 @@ def choose_entry(module: Module, wanted: str | None, name: str) -> str:
     return candidates[0]
 
 
-def _is_public(function: Op) -> bool:
-    attributes = function.attributes
-    return "sym_visibility" not in attributes or attributes["sym_visibility"].value == "public"
-
-
 def make_main(module: Module, entry: str, name: str) -> Op:
     """Rename `entry` to `main`, and drop the functions that it never reaches."""
     functions = mlir.functions(module)
@@ -53,8 +50,8 @@ def make_main(module: Module, entry: str, name: str) -> Op:
         function.attributes["sym_visibility"] = ir.StringAttr.get(visibility)
     if entry != mlir.ENTRY:
         if mlir.ENTRY in functions:
-            _rename(module, functions[mlir.ENTRY], max(functions, key=len) + "_main")
-        _rename(module, functions[entry], mlir.ENTRY)
+            edits.rename(module, functions[mlir.ENTRY], max(functions, key=len) + "_main")
+        edits.rename(module, functions[entry], mlir.ENTRY)
     mlir.run_passes(module, "symbol-dce")
     for key, function in mlir.functions(module).items():
         if len(function.regions[0].blocks) != 1:
@@ -68,39 +65,30 @@ def make_main(module: Module, entry: str, name: str) -> Op:
     # The caller's buffers are never given up, and stages have other results to alias.
     attributes = [
         {key: value for key, value in listed.items() if key not in _DONATIONS}
-        for listed in editing.argument_attributes(main)
+        for listed in edits.argument_attributes(main)
     ]
-    editing.refresh_signature(main, attributes)
+    edits.refresh_signature(main, attributes)
     return main
-
-
-def _rename(module: Module, function: Op, new: str) -> None:
-    old = function.attributes["sym_name"].value
-    for op in mlir.functions(module).values():
-        ir.SymbolTable.replace_all_symbol_uses(old, new, op)
-    function.attributes["sym_name"] = ir.StringAttr.get(new)
 
 
 def _end_with_return(function: Op, key: str, name: str) -> None:
     """Elixir Nx ends its functions with `stablehlo.return`, whose types nothing verifies."""
-    last = editing.terminator(mlir.body(function))
+    last = edits.terminator(mlir.body(function))
     if last.name == "func.return":
         return
-    declared = list(function.attributes["function_type"].value.results)
+    declared = list(mlir.signature(function).results)
     if last.name != "stablehlo.return" or [value.type for value in last.operands] != declared:
         raise InputError(
             f"the function {key} of {name} doesn't return what its type says",
             "Correct its last line, or export it again.",
         )
-    editing.insert(last, "func.return", [], last.operands)
-    last.erase()
+    edits.set_returned(mlir.body(function), last.operands)
 
 
 def is_handed_through(result: Value, argument: Value) -> bool:
     """Whether a result is that argument, with at most a sharding put on it."""
-    while (op := editing.producer(result)) is not None:
-        target = op.attributes["call_target_name"].value if "custom_call" in op.name else op.name
-        if target not in ("Sharding", "sdy.sharding_constraint"):
+    while (op := edits.producer(result)) is not None:
+        if (mlir.call_target(op) or op.name) not in ("Sharding", "sdy.sharding_constraint"):
             return False
         result = op.operands[0]
     return bool(result == argument)
@@ -109,23 +97,22 @@ def is_handed_through(result: Value, argument: Value) -> bool:
 def drop_results(main: Op, positions: Collection[int]) -> None:
     if not positions:
         return
-    last = editing.terminator(mlir.body(main))
-    results = enumerate(zip(last.operands, editing.result_attributes(main), strict=True))
+    last = edits.terminator(mlir.body(main))
+    results = enumerate(zip(last.operands, edits.result_attributes(main), strict=True))
     kept = [result for position, result in results if position not in positions]
-    editing.insert(last, "func.return", [], [value for value, _ in kept])
-    last.erase()
-    editing.refresh_signature(main, results=[attributes for _, attributes in kept])
+    edits.set_returned(mlir.body(main), (value for value, _ in kept))
+    edits.refresh_signature(main, results=[attributes for _, attributes in kept])
 
 
 def takes_platform_index(main: Op) -> bool:
-    first = next(iter(editing.argument_attributes(main)), {})
+    first = next(iter(edits.argument_attributes(main)), {})
     return "_platform_index" in str(first.get("jax.global_constant"))
 
 
 def fix_platform(main: Op, index: int, name: str) -> None:
     """Replace the first argument of a module that was exported for several platforms."""
     block = mlir.body(main)
-    attributes = editing.argument_attributes(main)
+    attributes = edits.argument_attributes(main)
     if not attributes or not scalars.is_integer_scalar(block.arguments[0].type):
         raise InputError(
             f"{name} is for several platforms, but its module takes no platform index",
@@ -136,4 +123,4 @@ def fix_platform(main: Op, index: int, name: str) -> None:
     constant = constants.insert_constant(first, f"dense<{index}> : {argument.type}")
     argument.replace_all_uses_with(constant.result)
     block.erase_argument(0)
-    editing.refresh_signature(main, attributes[1:])
+    edits.refresh_signature(main, attributes[1:])

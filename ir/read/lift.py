@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from jaxlib.mlir import ir
 
-from hloflow.ir import constants, editing, mlir, scalars
+from hloflow.ir import constants, edits, mlir, scalars
 from hloflow.ir.mlir import Module, Op, Value, callees
 from hloflow.ir.read.names import UniqueNames, constant_name
 from hloflow.ir.scan.skeleton import Payload
@@ -37,7 +37,7 @@ _FIRST_STATIC_OPERAND = {
     "stablehlo.set_dimension_size": 1,
 }
 _SHAPE_CALLS = ("shape_assertion", "stablehlo.dynamic_")
-_STEERED = (*editing.CONTROL_FLOW, "stablehlo.dynamic_slice", "stablehlo.dynamic_update_slice")
+_STEERED = (*edits.CONTROL_FLOW, "stablehlo.dynamic_slice", "stablehlo.dynamic_update_slice")
 
 
 @dataclass(frozen=True)
@@ -73,10 +73,10 @@ def lift(
         payload = constants.payload_of(op)
         if payload is None and op.name != constants.CONSTANT:
             continue
-        if not editing.is_used(op.result):
+        if not edits.is_used(op.result):
             op.erase()
             continue
-        typed = editing.static_type(op.result.type)
+        typed = mlir.static_type(op.result.type)
         if not typed or op.result in needed or dtypes.byte_size(*typed) < max(min_bytes, 1):
             continue
         tensor = constants.value_of(op) if payload is None else payloads[payload].tensor
@@ -89,9 +89,9 @@ def lift(
             lifted.append(Lifted(names.claim(name or f"const{index}"), tensor, payload))
             location = ir.Location.name(lifted[-1].name)
             arguments[index] = block.add_argument(op.result.type, location)
-        editing.replace(op, [arguments[index]])
-    editing.refresh_signature(main)
-    for op in list(mlir.walk(module.operation)) if payloads else ():
+        edits.replace(op, [arguments[index]])
+    edits.refresh_signature(main)
+    for op in mlir.find(module.operation, mlir.CUSTOM_CALL) if payloads else ():
         if (payload := constants.payload_of(op)) is not None:
             constants.replace_by_tensor(op, payloads[payload].tensor)
     return lifted
@@ -102,7 +102,7 @@ def _in_reach(op: Op) -> Iterator[Op]:
     for region in op.regions:
         for inner in mlir.operations(region.blocks[0]):
             yield inner
-            if inner.name in editing.CONTROL_FLOW:
+            if inner.name in edits.CONTROL_FLOW:
                 yield from _in_reach(inner)
 
 
@@ -121,7 +121,7 @@ def _needed_by_compiler(main: Op) -> set[Value]:
             shapes += _shape_operands(op)
         elif name in _STEERED or name == "stablehlo.return":
             counters += op.operands
-        if len(op.regions) and name not in editing.CONTROL_FLOW:
+        if len(op.regions) and name not in edits.CONTROL_FLOW:
             needed.update(value for inner in mlir.walk(op) for value in inner.operands)
     for pending, only_scalars in ((shapes, False), (counters, True)):
         seen: set[Value] = set()
@@ -130,8 +130,8 @@ def _needed_by_compiler(main: Op) -> set[Value]:
             if value in seen or (only_scalars and not scalars.is_integer_scalar(value.type)):
                 continue
             seen.add(value)
-            source = editing.producer(value)
-            small = (typed := editing.static_type(value.type)) and math.prod(typed[1]) <= KIB
+            source = edits.producer(value)
+            small = (typed := mlir.static_type(value.type)) and math.prod(typed[1]) <= KIB
             if source is not None and small and source.name != "stablehlo.get_dimension_size":
                 pending += source.operands
             if small:
@@ -141,7 +141,7 @@ def _needed_by_compiler(main: Op) -> set[Value]:
 
 def _shape_operands(call: Op) -> list[Value]:
     operands = list(call.operands)
-    if call.attributes["call_target_name"].value.startswith(_SHAPE_CALLS):
+    if mlir.call_target(call).startswith(_SHAPE_CALLS):
         return operands
     return operands[-len(call.results) :] if "indices_of_shape_operands" in call.attributes else []
 
@@ -169,15 +169,13 @@ def _move_out_of_composites(
             point = ir.InsertionPoint(composite)
             operands = [*composite.operands, *(op.clone(ip=point).result for op in large)]
             results = [result.type for result in composite.results]
-            wider = editing.insert(composite, composite.name, results, operands)
-            for name in composite.attributes:
-                wider.attributes[name] = composite.attributes[name]
-            editing.replace(composite, wider.results)
+            attributes = {name: composite.attributes[name] for name in composite.attributes}
+            wider = edits.insert(composite, composite.name, results, operands, **attributes)
+            edits.replace(composite, wider.results)
+        block = mlir.body(functions[key])
         for op in large:
-            editing.replace(
-                op, [mlir.body(functions[key]).add_argument(op.result.type, op.location)]
-            )
-        editing.refresh_signature(functions[key])
+            edits.replace(op, [block.add_argument(op.result.type, op.location)])
+        edits.refresh_signature(functions[key])
 
 
 class _Distinct:

@@ -1,8 +1,9 @@
-"""From a file's skeleton to a StableHLO module with placeholders for its large constants."""
+"""From a file to a StableHLO module: with placeholders for its large constants, or else whole."""
 
 from __future__ import annotations
 
 import re
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -13,14 +14,19 @@ from jaxlib.mlir.dialects import stablehlo
 
 from hloflow.ir import constants, jax_internals, limits, mlir
 from hloflow.ir.mlir import Module, Op
-from hloflow.ir.scan import scan
-from hloflow.ir.scan.bytecode import MAGIC
+from hloflow.ir.scan.bytecode import BytecodeScanner
+from hloflow.ir.scan.bytecode_format import MAGIC, Malformed
 from hloflow.ir.scan.skeleton import MARKER, Payload, Skeleton, literal, type_text
+from hloflow.ir.scan.text import TextScanner
 from hloflow.spec.errors import InputError
 from hloflow.storage.fs.spans import Span
 
 _LINE = re.compile(r'"-":(\d+):\d+')
 _TYPED_MARKER = re.compile(MARKER.pattern + r" : tensor<[\dx]*(?:complex<\w+>|\w+)>")
+_METADATA = "\n{-#\n"
+_KEY = r'("(?:[^"\\]|\\.)*"|[\w$.-]+)'
+_BLOB = re.compile(rf'^\s*{_KEY}: "0x[0-9A-F]{{8}}([0-9A-F]*)"', re.MULTILINE)
+_RESOURCE = re.compile(rf"dense_resource<{_KEY}>")
 _FIXES = {
     "hex data size is invalid": "The constant's length doesn't match its type. Export it again.",
     "inferred shape of elements": "The constant's length doesn't match its type. Export it again.",
@@ -31,7 +37,7 @@ _FIXES = {
 
 
 @dataclass(frozen=True)
-class Loaded:
+class ScannedModule:
     kind: str
     module: Module
     payloads: tuple[Payload, ...]
@@ -39,11 +45,25 @@ class Loaded:
     """For each payload, its place among the file's constants, in the order they are written."""
 
 
-def load(span: Span, name: str) -> Loaded:
+def scan(span: Span, name: str, newest: str) -> Skeleton:
+    """Text or bytecode, which messages call `name`. `newest` is the last StableHLO we read."""
+    try:
+        with span.without_bom().open() as reader:
+            if reader.read(0, len(MAGIC)) == MAGIC:
+                return BytecodeScanner(reader, name).run(newest)
+            return TextScanner(reader, name).run()
+    except Malformed as error:
+        cause = f"{name}, byte {error.offset}: the bytecode is damaged: {error}"
+    except UnicodeDecodeError:
+        cause = f"{name} has a name that isn't UTF-8 text"
+    raise InputError(cause, "Fetch or export it again.")
+
+
+def load(span: Span, name: str) -> ScannedModule:
     """Scan and parse a module, in the current context. Messages call it `name`."""
     skeleton = scan(span, name, stablehlo.get_current_version())
-    module = parse_as_written(skeleton.data, name)
-    _check_size(module.operation, name, 0, [0])
+    module = _parse_as_written(skeleton.data, name)
+    _count_ops(module.operation, name, 0)
     origins: dict[int, int] = {}
     if skeleton.payloads:
         for place, op in enumerate(constants_of(module)):
@@ -52,22 +72,42 @@ def load(span: Span, name: str) -> Loaded:
                 origins.setdefault(int(marker[1]), place)
                 constants.set_aside(op, int(marker[1]))
         module = _fill_other_markers(module, skeleton, name)
-    return Loaded(skeleton.kind, as_stablehlo(module, name), skeleton.payloads, origins)
+    return ScannedModule(skeleton.kind, as_stablehlo(module, name), skeleton.payloads, origins)
+
+
+def parse_whole(span: Span, name: str) -> Module:
+    """As MLIR's own parser reads it, with no scan: what a reference compares our reading with.
+
+    It is as it was written, but with its resources inline, because XLA refuses those.
+    """
+    # Only a file is aligned in memory as bytecode's resources need.
+    with tempfile.NamedTemporaryFile() as copy:
+        for chunk in span.without_bom().chunks():
+            copy.write(chunk)
+        copy.flush()
+        head = span.part(0, len(MAGIC)).read()
+        module = _explained(lambda: ir.Module.parseFile(copy.name), head, name)
+    # Printed so, large inline constants become resources with this one name, and blobs vanish.
+    outline = module.operation.get_asm(large_elements_limit=16, large_resource_limit=0)
+    if not set(_RESOURCE.findall(outline)) - {"__elided__"}:
+        return module
+    text = module.operation.get_asm(enable_debug_info=True)
+    code, _, metadata = text.rpartition(_METADATA)
+    blobs = dict(_BLOB.findall(metadata))
+
+    def inline(found: re.Match[str]) -> str:
+        return f'dense<"0x{blobs[found[1]]}">' if blobs.get(found[1]) else "dense<>"
+
+    return _parse_as_written(_RESOURCE.sub(inline, code).encode(), name)
 
 
 def constants_of(module: Module) -> list[Op]:
-    return [op for op in mlir.walk(module.operation) if op.name in constants.CONSTANTS]
+    return mlir.find(module.operation, *constants.CONSTANTS)
 
 
-def parse_as_written(data: bytes, name: str) -> Module:
+def _parse_as_written(data: bytes, name: str) -> Module:
     """Text or bytecode, in whichever dialects it uses: a portable artifact stays VHLO."""
     return _explained(lambda: ir.Module.parse(data), data, name)
-
-
-def parse_file(path: str, name: str) -> Module:
-    with open(path, "rb") as file:
-        head = file.read(len(MAGIC))
-    return _explained(lambda: ir.Module.parseFile(path), head, name)
 
 
 def as_stablehlo(module: Module, name: str) -> Module:
@@ -99,12 +139,16 @@ def _explained(parse: Callable[[], Module], data: bytes, name: str) -> Module:
             f"{name} isn't valid StableHLO bytecode: {cause}",
             fix or "It is damaged, or uses ops newer than we read. Fetch or export it again.",
         )
-    line = _LINE.search(location)
     if not fix and data.count(b"{") > data.count(b"}"):
         cause += " (a brace is never closed, so the file looks truncated)"
         fix = "Finish the download or the copy, or export it again."
-    where = f"{name}, line {line[1]}" if line else name
-    raise InputError(f"{where}: {cause}", fix or "Correct it, or export the module again.")
+    fix = fix or "Correct it, or export the module again."
+    raise InputError(f"{_where(name, location)}: {cause}", fix)
+
+
+def _where(name: str, location: object) -> str:
+    line = _LINE.search(str(location))
+    return f"{name}, line {line[1]}" if line else name
 
 
 def _diagnosis(diagnostic: Any) -> tuple[str, str]:
@@ -114,19 +158,15 @@ def _diagnosis(diagnostic: Any) -> tuple[str, str]:
         return "it holds bytes that aren't text", ""
 
 
-def _check_size(op: Op, name: str, depth: int, count: list[int]) -> None:
+def _count_ops(op: Op, name: str, depth: int) -> int:
+    """Enforces the limits."""
     if depth > limits.MAX_NESTING + 1:
-        line = _LINE.search(str(op.location))
-        where = f"{name}, line {line[1]}" if line else name
-        raise limits.too_deep(where, "regions", limits.MAX_NESTING)
-    for region in op.regions:
-        for block in region.blocks:
-            for inner in mlir.operations(block):
-                count[0] += 1
-                if len(inner.regions):
-                    _check_size(inner, name, depth + 1, count)
-    if count[0] > limits.MAX_OPS:
+        raise limits.too_deep(_where(name, op.location), "regions", limits.MAX_NESTING)
+    ops = [inner for block in mlir.blocks(op) for inner in mlir.operations(block)]
+    count = len(ops) + sum(_count_ops(each, name, depth + 1) for each in ops if len(each.regions))
+    if count > limits.MAX_OPS:
         raise limits.too_many_ops(name)
+    return count
 
 
 def _holds(constant: Op, skeleton: Skeleton, index: int) -> bool:
@@ -153,4 +193,4 @@ def _fill_other_markers(module: Module, skeleton: Skeleton, name: str) -> Module
         return f"#vhlo.tensor_v1<{text}>" if portable else text
 
     text = module.operation.get_asm(enable_debug_info=True, print_generic_op_form=True)
-    return parse_as_written(_TYPED_MARKER.sub(filled, text).encode(), name)
+    return _parse_as_written(_TYPED_MARKER.sub(filled, text).encode(), name)

@@ -1,15 +1,16 @@
-"""The names that a module gives its arguments and results."""
+"""The names of a module's arguments, results and ops."""
 
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from jaxlib.mlir import ir
 
-from hloflow.ir import editing, mlir
-from hloflow.ir.mlir import Module, Op, Value
+from hloflow.ir import edits, mlir
+from hloflow.ir.mlir import Module, Op
 
 _NAME_ATTRIBUTES = (
     "jax.arg_info",
@@ -29,7 +30,7 @@ _JAX_WRAPPED = "_wrapped_jax_export_main"
 
 def constant_name(constant: Op) -> str | None:
     """Its location's name, less the `jit(f)` parts that JAX puts in every one."""
-    parts = (editing.name_in(constant.location) or "").split("/")
+    parts = (edits.name_in(constant.location) or "").split("/")
     return "/".join(part for part in parts if not _JAX_WRAPPER.fullmatch(part)) or None
 
 
@@ -38,12 +39,12 @@ def path_of(name: str) -> tuple[str, ...]:
     return tuple(_PATH_PART.findall(name))
 
 
-def _name_among(attributes: editing.Attributes) -> str | None:
+def _name_among(attributes: edits.Attributes) -> str | None:
     for key in _NAME_ATTRIBUTES:
         found = attributes.get(key)
         parts: list[Any] = list(found) if isinstance(found, ir.ArrayAttr) else [found]
         if parts and all(isinstance(part, ir.StringAttr) for part in parts):
-            return ".".join(part.value_bytes.decode(errors="replace") for part in parts) or None
+            return ".".join(part.value_bytes.decode() for part in parts) or None
     return None
 
 
@@ -55,34 +56,34 @@ def argument_names(module: Module) -> list[str | None]:
         # jax.export's wrapper has nameless arguments, and hands them to the function with names.
         inner = _own_names(functions[_JAX_WRAPPED])
         for position, argument in enumerate(mlir.body(functions[mlir.ENTRY]).arguments):
-            handed = _wrapped_position(argument)
-            if handed is not None and not names[position]:
-                names[position] = inner[handed]
+            for user, handed in edits.users(argument):
+                if user.name == "func.call" and mlir.callees(user) == [_JAX_WRAPPED]:
+                    names[position] = names[position] or inner[handed]
+                    break
     return names
 
 
-def _wrapped_position(argument: Value) -> int | None:
-    for user, position in editing.users(argument):
-        if user.name == "func.call" and user.attributes["callee"].value == _JAX_WRAPPED:
-            return position
-    return None
-
-
 def _own_names(function: Op) -> list[str | None]:
-    pairs = zip(mlir.body(function).arguments, editing.argument_attributes(function), strict=True)
-    return [_name_among(listed) or editing.name_in(value.location) for value, listed in pairs]
+    pairs = zip(mlir.body(function).arguments, edits.argument_attributes(function), strict=True)
+    return [_name_among(listed) or edits.name_in(value.location) for value, listed in pairs]
 
 
 def result_names(function: Op) -> list[str | None]:
     """The name of each result: `logits` for JAX's `result['logits']`, and none for `result[0]`."""
     names = []
-    for attributes in editing.result_attributes(function):
+    for attributes in edits.result_attributes(function):
         name = _name_among(attributes)
         if name and "jax.result_info" in attributes:
             path = path_of(re.sub(r"^result(?=$|[\[.])", "", name))
             name = None if all(part.isdecimal() for part in path) else ".".join(path)
         names.append(name)
     return names
+
+
+def name_ops(main: Op) -> None:
+    """Give each op a probe, so that a reference can report what it computes."""
+    for position, op in enumerate(mlir.operations(mlir.body(main))[:-1]):
+        op.attributes[edits.PROBE] = ir.StringAttr.get(f"op{position}")
 
 
 class UniqueNames:
@@ -102,9 +103,7 @@ class UniqueNames:
 
 def complete(names: Sequence[str | None], fallbacks: Sequence[str]) -> list[str]:
     """Distinct names. One that several values share names none of them."""
-    counts: dict[str | None, int] = {}
-    for name in names:
-        counts[name] = counts.get(name, 0) + 1
+    counts = Counter(names)
     own = [name if counts[name] == 1 else None for name in names]
     unique = UniqueNames(name for name in own if name)
     return [name or unique.claim(other) for name, other in zip(own, fallbacks, strict=True)]

@@ -6,21 +6,16 @@ from collections.abc import Iterator
 
 from jaxlib.mlir.dialects import stablehlo
 
-from hloflow.ir import editing, stacks
+from hloflow.ir import edits, mlir, stacks
+from hloflow.ir.graph import op_names
 from hloflow.ir.mlir import Op, Value
 
-_VIEWS = frozenset(
-    f"stablehlo.{name}"
-    for name in ("broadcast_in_dim", "dynamic_broadcast_in_dim", "convert", "reshape")
+_VIEWS = op_names("broadcast_in_dim dynamic_broadcast_in_dim convert reshape")
+_MOVES = op_names(
+    "dynamic_reshape dynamic_slice real_dynamic_slice gather pad reverse slice transpose"
 )
-_FIRST_OPERAND_PASSES = _VIEWS | {
-    "sdy.sharding_constraint",
-    *(f"stablehlo.{name}" for name in ("dynamic_reshape", "dynamic_slice", "real_dynamic_slice")),
-    *(f"stablehlo.{name}" for name in ("gather", "pad", "reverse", "slice", "transpose")),
-}
-_ANY_OPERAND_PASSES = frozenset(
-    f"stablehlo.{name}" for name in ("clamp", "concatenate", "maximum", "minimum")
-)
+_FIRST_OPERAND_PASSES = _VIEWS | _MOVES | {"sdy.sharding_constraint"}
+_ANY_OPERAND_PASSES = op_names("clamp concatenate maximum minimum")
 
 
 def index_limit(argument: Value) -> int | None:
@@ -28,7 +23,7 @@ def index_limit(argument: Value) -> int | None:
     limits: list[int] = []
     pending, seen = [argument], {argument}
     while pending:
-        for op, position in editing.users(pending.pop()):
+        for op, position in edits.users(pending.pop()):
             limits += _limits(op, position)
             reached = [value for value in _passed_on(op, position) if value not in seen]
             seen.update(reached)
@@ -47,10 +42,7 @@ def _passed_on(op: Op, position: int) -> list[Value]:
         name in _ANY_OPERAND_PASSES
         or (name in _FIRST_OPERAND_PASSES and not position)
         or (name == "stablehlo.select" and position > 0)
-        or (
-            name == "stablehlo.custom_call"
-            and op.attributes["call_target_name"].value == "Sharding"
-        )
+        or mlir.call_target(op) == "Sharding"
     )
     return list(op.results) if passes else []
 
@@ -66,8 +58,8 @@ def _limits(op: Op, position: int) -> Iterator[int]:
     elif op.name == "stablehlo.dynamic_update_slice" and position > 1:
         yield op.result.type.shape[position - 2] - op.operands[1].type.shape[position - 2] + 1
     elif op.name == "stablehlo.compare" and "EQ" in str(op.attributes["comparison_direction"]):
-        other = editing.producer(op.operands[1 - position])
+        other = edits.producer(op.operands[1 - position])
         while other is not None and other.name in _VIEWS:
-            other = editing.producer(other.operands[0])
+            other = edits.producer(other.operands[0])
         if other is not None and other.name == "stablehlo.iota":
             yield other.result.type.shape[other.attributes["iota_dimension"].value]

@@ -7,14 +7,11 @@ from collections.abc import Mapping, Sequence
 from jax.errors import JaxRuntimeError
 from jaxlib.mlir import ir
 
-from hloflow.ir import editing, jax_internals, mlir
-from hloflow.ir.mlir import Module
-from hloflow.ir.scan.skeleton import Shape
+from hloflow.ir import edits, jax_internals, mlir
+from hloflow.ir.mlir import POLYMORPHIC, Module, Shape
 from hloflow.spec import dtypes
 from hloflow.spec.errors import InputError, did_you_mean, some
 from hloflow.spec.signature import TensorSpec
-
-_POLYMORPHIC = "jax.uses_shape_polymorphism"
 
 
 def choose_shapes(inputs: Sequence[TensorSpec], wanted: Mapping[str, Shape]) -> dict[int, Shape]:
@@ -49,16 +46,15 @@ def refine(module: Module, shapes: Mapping[int, Shape], name: str) -> Module:
 
     A module that is left with a dynamic argument, or has nothing to work out, is returned as it is.
     """
-    main = mlir.functions(module)[mlir.ENTRY]
+    main = mlir.main(module)
     block = mlir.body(main)
     for position, shape in shapes.items():
         argument, first = block.arguments[position], block.operations[0].operation
-        loose = editing.insert(first, "stablehlo.convert", [argument.type], [argument])
-        argument.replace_all_uses_except(loose.result, loose)
-        argument.set_type(ir.RankedTensorType.get(list(shape), argument.type.element_type))
-    editing.refresh_signature(main)
+        fixed = mlir.reshaped_type(argument, shape)
+        edits.change_type(argument, fixed, ir.InsertionPoint(first), first.location)
+    edits.refresh_signature(main)
     attributes = module.operation.attributes
-    marked = _POLYMORPHIC in attributes and str(attributes[_POLYMORPHIC]) == "true"
+    marked = POLYMORPHIC in attributes and str(attributes[POLYMORPHIC]) == "true"
     if any("?" in str(argument.type) for argument in block.arguments) or not (shapes or marked):
         return module
     try:
@@ -78,5 +74,5 @@ def refine(module: Module, shapes: Mapping[int, Shape], name: str) -> Module:
             "Choose sizes with --input-shape that the exported function allows.",
         ) from None
     if marked:
-        refined.operation.attributes[_POLYMORPHIC] = ir.BoolAttr.get(False)
+        refined.operation.attributes[POLYMORPHIC] = ir.BoolAttr.get(False)
     return refined

@@ -7,7 +7,7 @@ from typing import Any
 
 from jaxlib.mlir import ir
 
-from hloflow.ir import editing, mlir
+from hloflow.ir import edits, mlir
 from hloflow.ir.effects import effect_of, leaves
 from hloflow.ir.mlir import Module, Op, Type, Value, is_token
 from hloflow.ir.rewrite import portable, tuples
@@ -30,17 +30,17 @@ def route_to_python(module: Module) -> list[Effect]:
 
 
 def _calls_host(op: Op) -> bool:
-    return any(effect and effect.host for effect in map(effect_of, editing.with_nested(op)))
+    return any(effect and effect.host for effect in map(effect_of, edits.with_nested(op)))
 
 
 def _thread(block: Any, token: Value | None, routed: list[Effect]) -> Value:
     """The token that follows all of a block's host calls."""
-    token = editing.new_token(block.operations[0].operation) if token is None else token
+    token = edits.new_token(block.operations[0].operation) if token is None else token
     for op in filter(_calls_host, mlir.operations(block)):
         if effect := effect_of(op):
             token = _route(op, token, len(routed))
             routed.append(effect)
-        elif op.name in editing.CONTROL_FLOW:
+        elif op.name in edits.CONTROL_FLOW:
             token = _thread_through(op, token, routed)
         else:  # A reducer or the like, whose order of calls is the compiler's to choose.
             for region in op.regions:
@@ -63,36 +63,37 @@ def _thread_through(op: Op, token: Value, routed: list[Effect]) -> Value:
         op.regions[number].blocks[0].append_to(region)
         block = region.blocks[0]
         start = block.add_argument(token.type, op.location) if is_loop else token
-        last, end = _thread(block, start, routed), editing.terminator(block)
+        last, end = _thread(block, start, routed), edits.terminator(block)
         if not (is_loop and number == 0):  # A condition returns only its verdict.
-            editing.insert(end, end.name, [], [*end.operands, last])
-            end.erase()
+            edits.set_returned(block, [*end.operands, last], end.name)
     *results, token = made.results
-    editing.replace(op, results)
+    edits.replace(op, results)
     return token
 
 
 def _route(op: Op, token: Value, index: int) -> Value:
     taken = [leaf for value in op.operands for leaf in tuples.unpack(op, value)]
-    ready = editing.new_token(op, [token, *(value for value in taken if is_token(value.type))])
+    ready = edits.new_token(op, [token, *(value for value in taken if is_token(value.type))])
     given = [each for each in leaves(value.type for value in op.results) if not is_token(each)]
     data = [value for value in taken if not is_token(value.type)]
-    call = editing.insert(op, "stablehlo.custom_call", [token.type, *given], [ready, *data])
-    for key, text in {
-        "call_target_name": '"xla_ffi_python_cpu_callback"',
-        "has_side_effect": "true",
-        "api_version": "4 : i32",
-        "backend_config": f"{{index = {index} : ui64}}",
-    }.items():
-        call.attributes[key] = ir.Attribute.parse(text)
+    call = edits.insert(
+        op,
+        mlir.CUSTOM_CALL,
+        [token.type, *given],
+        [ready, *data],
+        call_target_name='"xla_ffi_python_cpu_callback"',
+        has_side_effect="true",
+        api_version="4 : i32",
+        backend_config=f"{{index = {index} : ui64}}",
+    )
     token, *results = call.results
     rest = iter(results)
-    editing.replace(op, [_pack(op, value.type, token, rest) for value in op.results])
+    edits.replace(op, [_pack(op, value.type, token, rest) for value in op.results])
     return token
 
 
 def _pack(before: Op, wanted: Type, token: Value, data: Iterator[Value]) -> Value:
-    if not isinstance(wanted, ir.TupleType):
+    if not mlir.is_tuple(wanted):
         return token if is_token(wanted) else next(data)
-    members = [_pack(before, wanted.get_type(n), token, data) for n in range(wanted.num_types)]
-    return editing.insert(before, "stablehlo.tuple", [wanted], members).result
+    members = [_pack(before, member, token, data) for member in mlir.members(wanted)]
+    return edits.insert(before, "stablehlo.tuple", [wanted], members).result

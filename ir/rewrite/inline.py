@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from jaxlib.mlir import ir
 
-from hloflow.ir import editing, limits, mlir, scalars
+from hloflow.ir import edits, limits, mlir, scalars
 from hloflow.ir.mlir import Module, Op, callees
 from hloflow.spec.errors import InputError
 
@@ -26,7 +26,7 @@ def callees_first(module: Module, name: str) -> list[str]:
         if depth > limits.MAX_NESTING:
             raise limits.too_deep(name, "calls and regions", limits.MAX_NESTING)
         count = height = 0
-        for block in (block for region in op.regions for block in region.blocks):
+        for block in mlir.blocks(op):
             for inner in mlir.operations(block):
                 parts = [visit(callee, depth + 1) for callee in callees(inner)]
                 if len(inner.regions):
@@ -83,7 +83,7 @@ def inline_calls(module: Module) -> None:
 
 
 def _calls(function: Op) -> list[Op]:
-    calls = (op for op in mlir.walk(function) if op.name == "func.call")
+    calls = mlir.find(function, "func.call")
     return [op for op in calls if _MANUAL_COMPUTATION not in op.attributes["callee"].value]
 
 
@@ -92,12 +92,12 @@ def _splice(region: ir.Region, op: Op) -> None:
     *inner, last = mlir.operations(region.blocks[0])
     for moved in inner:
         moved.move_before(op)
-    editing.replace(op, list(last.operands))
+    edits.replace(op, list(last.operands))
 
 
 def inline_known_branches(op: Op) -> None:
     """Keep only the branch that a constant selects, such as the chosen platform's."""
-    for block in (block for region in op.regions for block in region.blocks):
+    for block in mlir.blocks(op):
         for inner in mlir.operations(block):
             if not len(inner.regions):
                 continue

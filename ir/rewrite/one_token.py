@@ -12,9 +12,9 @@ from collections.abc import Sequence
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
-from hloflow.ir import editing, mlir
-from hloflow.ir.mlir import Module, Op, Value
-from hloflow.ir.shard.dimensions import Product, shape_of
+from hloflow.ir import edits, mlir
+from hloflow.ir.mlir import Module, Op, Value, element_of, reshaped_type, shape_of
+from hloflow.ir.shard.dimensions import Product
 
 _WORTHWHILE_ELEMENTS = 1 << 16
 
@@ -24,28 +24,20 @@ def speed_up(module: Module, *, cpu: bool) -> None:
     for op in mlir.operations(mlir.body(main)) if main else ():
         if op.name != "stablehlo.dot_general" or "algorithm" in op.attributes:
             continue
-        if not all(editing.static_type(value.type) for value in (*op.operands, op.result)):
+        if not all(mlir.static_type(value.type) for value in (*op.operands, op.result)):
             continue
         with ir.InsertionPoint(op), op.location:
             made = _grouped(op) or (_by_rows(op) if cpu else None)
             if made is not None:
-                editing.replace(op, [_reshape(made, shape_of(op.result))])
-
-
-def _element(value: Value) -> str:
-    return str(value.type.element_type)
-
-
-def _typed(shape: Sequence[int], like: Value) -> ir.Type:
-    return ir.RankedTensorType.get(list(shape), like.type.element_type)
+                edits.replace(op, [_reshape(made, shape_of(op.result))])
 
 
 def _reshape(value: Value, shape: Sequence[int]) -> Value:
-    return stablehlo.reshape(_typed(shape, value), value)
+    return stablehlo.reshape(reshaped_type(value, shape), value)
 
 
 def _made_by(value: Value, name: str) -> Op | None:
-    op = editing.producer(value)
+    op = edits.producer(value)
     return op if op is not None and op.name == f"stablehlo.{name}" else None
 
 
@@ -56,9 +48,8 @@ def _dot(
     numbers = stablehlo.DotDimensionNumbers.get(batch, batch, [summed[0]], [summed[1]])
     attributes = {name: op.attributes[name] for name in op.attributes}
     attributes["dot_dimension_numbers"] = numbers
-    return ir.Operation.create(
-        op.name, [_typed(shape, op.result)], [left, right], attributes
-    ).result
+    result = reshaped_type(op.result, shape)
+    return edits.insert(op, op.name, [result], [left, right], **attributes).result
 
 
 def _grouped(op: Op) -> Value | None:
@@ -96,24 +87,24 @@ def _by_rows(op: Op) -> Value | None:
     """
     token, weight = op.operands
     product, shape = Product.of(op), shape_of(weight)
-    if (widening := _made_by(weight, "convert")) is not None and _element(weight) == "f32":
+    if (widening := _made_by(weight, "convert")) is not None and element_of(weight) == "f32":
         weight = widening.operands[0]
-    if len(shape) != 2 or editing.producer(weight) is not None or _element(op.result) != "f32":
+    if len(shape) != 2 or edits.producer(weight) is not None:
         return None
-    if _element(weight) != "bf16":
+    if (element_of(weight), element_of(op.result)) != ("bf16", "f32"):
         return None
     if product.batch[1] or product.contracted[1] != [1] or math.prod(shape) < _WORTHWHILE_ELEMENTS:
         return None
-    if math.prod(shape_of(token)) != shape[1] or _element(token) not in ("f32", "bf16"):
+    if math.prod(shape_of(token)) != shape[1] or element_of(token) not in ("f32", "bf16"):
         return None
     rows, width = shape
     zero = stablehlo.constant(ir.Attribute.parse("dense<0.0> : tensor<f32>"))
-    vector = stablehlo.convert(_typed([width], zero), _reshape(token, [width]))
-    wide = _typed(shape, zero)
+    vector = stablehlo.convert(reshaped_type(zero, [width]), _reshape(token, [width]))
+    wide = reshaped_type(zero, shape)
     terms = stablehlo.multiply(
         stablehlo.broadcast_in_dim(wide, vector, [1]), stablehlo.convert(wide, weight)
     )
-    total = stablehlo.ReduceOp([_typed([rows], zero)], [terms], [zero], [1])
+    total = stablehlo.ReduceOp([reshaped_type(zero, [rows])], [terms], [zero], [1])
     block = total.regions[0].blocks.append(zero.type, zero.type)
     with ir.InsertionPoint(block):
         stablehlo.return_([stablehlo.add(*block.arguments)])

@@ -8,7 +8,7 @@ from collections.abc import Collection
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
-from hloflow.ir import editing, mlir
+from hloflow.ir import edits, mlir
 from hloflow.ir.mlir import Module, Op, callees
 from hloflow.ir.rewrite import inline
 from hloflow.spec.errors import InputError
@@ -22,8 +22,7 @@ def op_counts(module: Module) -> Counter[str]:
 
 
 def custom_calls(module: Module) -> list[str]:
-    calls = (op for op in mlir.walk(module.operation) if op.name == "stablehlo.custom_call")
-    return sorted({op.attributes["call_target_name"].value for op in calls})
+    return sorted(set(map(mlir.call_target, mlir.find(module.operation, mlir.CUSTOM_CALL))))
 
 
 def modernise(module: Module) -> None:
@@ -45,11 +44,11 @@ def reachable_ops(module: Module, opaque: Collection[str]) -> list[Op]:
 
 def expand_composites(module: Module, keep: Collection[str] = ()) -> None:
     """Replace each composite by its decomposition, unless its name is one to `keep`."""
-    for op in list(mlir.walk(module.operation)):
-        if op.name == "stablehlo.composite" and op.attributes["name"].value not in keep:
-            call = editing.insert(op, "func.call", [v.type for v in op.results], op.operands)
-            call.attributes["callee"] = op.attributes["decomposition"]
-            editing.replace(op, call.results)
+    for op in mlir.find(module.operation, "stablehlo.composite"):
+        if op.attributes["name"].value not in keep:
+            results, callee = [v.type for v in op.results], op.attributes["decomposition"]
+            call = edits.insert(op, "func.call", results, op.operands, callee=callee)
+            edits.replace(op, call.results)
     inline.inline_calls(module)
 
 
@@ -80,7 +79,6 @@ def mark(module: Module, text: str) -> None:
 
 def drop_hints(module: Module) -> None:
     """Remove what only steers XLA: barriers, and the tokens of a module that has no effects."""
-    for op in list(mlir.walk(module.operation)):
-        if op.name == "stablehlo.optimization_barrier":
-            editing.replace(op, list(op.operands))
+    for op in mlir.find(module.operation, "stablehlo.optimization_barrier"):
+        edits.replace(op, list(op.operands))
     mlir.run_passes(module, "cse")

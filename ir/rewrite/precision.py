@@ -10,10 +10,10 @@ from collections.abc import Iterator
 
 from jaxlib.mlir import ir
 
-from hloflow.ir import editing, mlir
+from hloflow.ir import edits, mlir
 from hloflow.ir.graph import op_names
-from hloflow.ir.mlir import Module, Op, Value
-from hloflow.ir.shard.dimensions import DOTS, Product, shape_of
+from hloflow.ir.mlir import Module, Op, element_of, shape_of
+from hloflow.ir.shard.dimensions import DOTS, Product
 from hloflow.spec.manifest import Products
 
 CONVOLUTIONS = op_names("convolution dynamic_conv")
@@ -42,30 +42,26 @@ def round_operands(module: Module, mantissa_bits: int) -> None:
     for op in _f32_products(module):
         for position, level in enumerate(_levels(op)):
             operand = op.operands[position]
-            if level != "HIGHEST" and _element(operand) == "f32":
+            if level != "HIGHEST" and element_of(operand) == "f32":
                 bits = max(mantissa_bits, _TF32_MANTISSA_BITS if level == "HIGH" else 0)
-                made = editing.insert(op, "stablehlo.reduce_precision", [operand.type], [operand])
+                made = edits.insert(op, "stablehlo.reduce_precision", [operand.type], [operand])
                 for name, count in (("exponent", _F32_EXPONENT_BITS), ("mantissa", bits)):
                     made.attributes[f"{name}_bits"] = ir.Attribute.parse(f"{count} : i32")
                 op.operands[position] = made.result
-
-
-def _element(value: Value) -> str:
-    return str(value.type.element_type)
 
 
 def _f32_products(module: Module) -> Iterator[Op]:
     """One that names an `algorithm` has said exactly what it wants."""
     for op in mlir.walk(module.operation):
         if op.name in _PRODUCTS and "algorithm" not in op.attributes:
-            elements = {_element(op.operands[0]), _element(op.operands[1])}
+            elements = {element_of(op.operands[0]), element_of(op.operands[1])}
             if elements & {"f32", "complex<f32>"}:
                 yield op
 
 
 def _may_round(op: Op) -> bool:
     """An outer product gains no speed by it, and RoPE's would lose its positions."""
-    if _element(op.result) == "complex<f32>":
+    if element_of(op.result) == "complex<f32>":
         return False
     if op.name not in DOTS:
         return True

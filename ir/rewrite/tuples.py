@@ -6,76 +6,64 @@ from typing import Any
 
 from jaxlib.mlir import ir
 
-from hloflow.ir import editing, mlir
+from hloflow.ir import edits, mlir
 from hloflow.ir.mlir import Op, Type, Value
-
-
-def _members(tuple_type: Type) -> list[Type]:
-    return [tuple_type.get_type(index) for index in range(tuple_type.num_types)]
 
 
 def unpack(before: Op, value: Value) -> list[Value]:
     """A tuple's leaves, in order, or else the value itself."""
-    if not isinstance(value.type, ir.TupleType):
+    if not mlir.is_tuple(value.type):
         return [value]
     leaves: list[Value] = []
-    for index in range(value.type.num_types):
-        member = [value.type.get_type(index)]
-        element = editing.insert(before, "stablehlo.get_tuple_element", member, [value])
-        element.attributes["index"] = ir.Attribute.parse(f"{index} : i32")
-        leaves += unpack(before, element.result)
+    for number, member in enumerate(mlir.members(value.type)):
+        name, index = "stablehlo.get_tuple_element", f"{number} : i32"
+        leaves += unpack(before, edits.insert(before, name, [member], [value], index=index).result)
     return leaves
 
 
 def flatten_signature(function: Op) -> None:
     """Replace each tuple argument and result by its leaves, in order."""
     block = mlir.body(function)
-    last = editing.terminator(block)
+    last = edits.terminator(block)
     old = list(block.arguments)
-    if not any(isinstance(value.type, ir.TupleType) for value in (*old, *last.operands)):
+    if not any(mlir.is_tuple(value.type) for value in (*old, *last.operands)):
         return
     first = block.operations[0].operation
-    arguments: list[editing.Attributes] = []
-    results: list[editing.Attributes] = []
+    arguments: list[edits.Attributes] = []
+    results: list[edits.Attributes] = []
 
-    def take(value_type: Type, location: Any, attributes: editing.Attributes) -> Value:
-        if not isinstance(value_type, ir.TupleType):
+    def take(value_type: Type, location: Any, attributes: edits.Attributes) -> Value:
+        if not mlir.is_tuple(value_type):
             arguments.append(attributes)
             return block.add_argument(value_type, location)
-        name = editing.name_in(location)
+        name = edits.name_in(location)
         leaves = [
             take(member, ir.Location.name(f"{name}[{index}]") if name else location, {})
-            for index, member in enumerate(_members(value_type))
+            for index, member in enumerate(mlir.members(value_type))
         ]
-        return editing.insert(first, "stablehlo.tuple", [value_type], leaves).result
+        return edits.insert(first, "stablehlo.tuple", [value_type], leaves).result
 
-    def give(value: Value, attributes: editing.Attributes) -> list[Value]:
+    def give(value: Value, attributes: edits.Attributes) -> list[Value]:
         leaves = unpack(last, value)
-        results.extend([{}] * len(leaves) if isinstance(value.type, ir.TupleType) else [attributes])
+        results.extend([{}] * len(leaves) if mlir.is_tuple(value.type) else [attributes])
         return leaves
 
-    for argument, attributes in zip(old, editing.argument_attributes(function), strict=True):
+    for argument, attributes in zip(old, edits.argument_attributes(function), strict=True):
         argument.replace_all_uses_with(take(argument.type, argument.location, attributes))
     for _ in old:
         block.erase_argument(0)
-    pairs = zip(list(last.operands), editing.result_attributes(function), strict=True)
-    returned = [leaf for value, attributes in pairs for leaf in give(value, attributes)]
-    editing.insert(last, "func.return", [], returned)
-    last.erase()
-    editing.refresh_signature(function, arguments, results)
+    pairs = zip(list(last.operands), edits.result_attributes(function), strict=True)
+    edits.set_returned(block, (leaf for pair in pairs for leaf in give(*pair)))
+    edits.refresh_signature(function, arguments, results)
     fold_tuples(function)
 
 
 def fold_tuples(function: Op) -> None:
     """Use a tuple's member directly where the tuple is built in sight."""
-    built = []
-    for op in list(mlir.walk(function)):
-        if op.name == "stablehlo.tuple":
-            built.append(op)
-        elif op.name == "stablehlo.get_tuple_element":
-            source = editing.producer(op.operands[0])
-            if source is not None and source.name == "stablehlo.tuple":
-                editing.replace(op, [source.operands[op.attributes["index"].value]])
-    for op in reversed(built):
-        if not editing.is_used(op.result):
+    for op in mlir.find(function, "stablehlo.get_tuple_element"):
+        source = edits.producer(op.operands[0])
+        if source is not None and source.name == "stablehlo.tuple":
+            edits.replace(op, [source.operands[op.attributes["index"].value]])
+    for op in reversed(mlir.find(function, "stablehlo.tuple")):
+        if not edits.is_used(op.result):
             op.erase()

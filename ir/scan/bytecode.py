@@ -10,16 +10,22 @@ import re
 from typing import NamedTuple
 
 from hloflow.ir import limits
+from hloflow.ir.mlir import Shape
 from hloflow.ir.scan import skeleton
-from hloflow.ir.scan.bytecode_ops import check_ops
-from hloflow.ir.scan.bytecode_types import tensor_type
-from hloflow.ir.scan.cursor import Cursor, Malformed, section, varint
-from hloflow.ir.scan.skeleton import Payload, Shape, Skeleton
+from hloflow.ir.scan.bytecode_format import (
+    MAGIC,
+    Cursor,
+    Malformed,
+    OpWalk,
+    section,
+    tensor_type,
+    varint,
+)
+from hloflow.ir.scan.skeleton import Payload, Skeleton
 from hloflow.spec.errors import InputError
 from hloflow.storage.fs.spans import SpanReader
-from hloflow.storage.tensors.lazy import LazyTensor, RawTensor
+from hloflow.storage.tensors.lazy import RawTensor
 
-MAGIC = b"ML\xefR"
 NEWEST_FORMAT = 6
 
 STRINGS, DIALECTS, ENTRIES, ENTRY_SIZES, OPS, RESOURCES, RESOURCE_SIZES, _, PROPERTIES = range(9)
@@ -40,16 +46,6 @@ class _Entry(NamedTuple):
     """Whether it is in its dialect's own encoding, and not text."""
 
 
-def scan_bytecode(reader: SpanReader, name: str, newest: str) -> Skeleton:
-    try:
-        return _Scanner(reader, name).run(newest)
-    except Malformed as error:
-        raise InputError(
-            f"{name}, byte {error.offset}: the bytecode is damaged: {error}",
-            "Fetch or export it again.",
-        ) from None
-
-
 def _newer(name: str, found: str, newest: str) -> InputError:
     return InputError(
         f"{name}, byte {len(MAGIC)}: it is written in {found}, which is newer than we read "
@@ -59,7 +55,9 @@ def _newer(name: str, found: str, newest: str) -> InputError:
     )
 
 
-class _Scanner:
+class BytecodeScanner:
+    """Raises `Malformed`."""
+
     def __init__(self, reader: SpanReader, name: str) -> None:
         self._reader = reader
         self._name = name
@@ -77,7 +75,7 @@ class _Scanner:
         self._read_strings()
         self._read_dialects(version)
         self._read_resources()
-        check_ops(self._section(OPS), version, self._name)
+        OpWalk(self._section(OPS), version, self._name).block(0)
         rewritten = self._rewrite_entries()
         parts = [
             section(code, rewritten[code] if code in rewritten else self._section(code).data)
@@ -141,7 +139,7 @@ class _Scanner:
     def _string(self, index: int, cursor: Cursor) -> str:
         if index >= len(self._strings):
             raise Malformed(cursor.offset, f"there is no string {index}")
-        return self._strings[index][:1024].decode(errors="replace")
+        return self._strings[index].decode()[:1024]
 
     def _read_dialects(self, version: int) -> None:
         cursor = self._section(DIALECTS)
@@ -225,16 +223,14 @@ class _Scanner:
                 raise Malformed(entry.offset, "a constant's length isn't that of its entry")
             if not typed:
                 return None
-            written = self._reader.span.part(entry.offset + entry.size - size, size)
-            payload = Payload(self._tensor(*typed, cursor.offset, size), "bytes", written)
+            payload = self._payload(typed, cursor.offset, entry.offset + entry.size, size)
         else:
             return None
         text = skeleton.stand_in(payload, self._payloads)
         if not payload.name and not skeleton.MARKER.match(text):
             return None
-        return (
-            f"{text} : {skeleton.type_text(payload.tensor.dtype, payload.tensor.shape)}\0".encode()
-        )
+        tensor = payload.tensor
+        return f"{text} : {skeleton.type_text(tensor.dtype, tensor.shape)}\0".encode()
 
     def _resource(self, cursor: Cursor) -> Payload:
         typed = tensor_type(self._type_entry, cursor.varint())
@@ -248,11 +244,12 @@ class _Scanner:
         start = blob.offset + -blob.offset % alignment
         if start + length > offset + size:
             raise Malformed(offset, f"the resource {key} is longer than its entry")
-        written = self._reader.span.part(offset + size - length, length)
-        return Payload(self._tensor(*typed, start, length), "bytes", written, key or "resource")
+        return self._payload(typed, start, offset + size, length, key or "resource")
 
-    def _tensor(self, dtype: str, shape: Shape, start: int, size: int) -> LazyTensor:
-        file, offset = self._reader.span.file, self._reader.span.offset + start
-        return skeleton.stored_tensor(
-            dtype, shape, size, self._where(start), lambda t, s: RawTensor(t, s, file, offset)
-        )
+    def _payload(
+        self, typed: tuple[str, Shape], start: int, end: int, size: int, key: str | None = None
+    ) -> Payload:
+        span = self._reader.span
+        data = RawTensor("uint8", (size,), span.file, span.offset + start)
+        tensor = skeleton.stored_tensor(*typed, data, self._where(start))
+        return Payload(tensor, "bytes", span.part(end - size, size), key)

@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from hloflow.ir.mlir import Shape
 from hloflow.spec import dtypes
 from hloflow.spec.errors import InputError
 from hloflow.spec.sizes import KIB
 from hloflow.storage.fs.spans import Span
-from hloflow.storage.tensors.encodings import BitTensor, with_clear_high_bits
-from hloflow.storage.tensors.lazy import LazyTensor
-
-Shape = tuple[int, ...]
+from hloflow.storage.tensors.encodings import BitTensor, HexTensor, NarrowTensor
+from hloflow.storage.tensors.lazy import LazyTensor, RawTensor
 
 SMALL_BYTES = KIB
 """Smaller constants are left to the stock parser."""
@@ -69,16 +67,15 @@ def stand_in(payload: Payload, payloads: list[Payload]) -> str:
     return f"dense_resource<hloflow_{len(payloads) - 1}>"
 
 
-def stored_tensor(
-    dtype: str, shape: Shape, size: int, where: str, at: Callable[[str, Shape], LazyTensor]
-) -> LazyTensor:
-    """The tensor that a payload of `size` bytes holds. `at` reads those bytes as a given type."""
+def stored_tensor(dtype: str, shape: Shape, data: RawTensor | HexTensor, where: str) -> LazyTensor:
+    """The tensor that a payload's bytes hold."""
     needed = dtypes.byte_size(dtype, shape)
-    if size == needed:
-        return with_clear_high_bits(at(dtype, shape))
-    if dtype == "bool" and size == (math.prod(shape) + 7) // 8:
-        return BitTensor(dtype, shape, at("uint8", (size,)))
-    raise wrong_length(where, f"{size} bytes", type_text(dtype, shape), needed)
+    if data.nbytes == needed:
+        tensor = replace(data, dtype=dtype, shape=shape)
+        return NarrowTensor(dtype, shape, tensor) if dtypes.named(dtype).bits < 8 else tensor
+    if dtype == "bool" and data.nbytes == (math.prod(shape) + 7) // 8:
+        return BitTensor(dtype, shape, data)
+    raise wrong_length(where, f"{data.nbytes} bytes", type_text(dtype, shape), needed)
 
 
 def wrong_length(where: str, has: str, type_name: str, needs: int) -> InputError:

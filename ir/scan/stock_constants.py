@@ -13,7 +13,7 @@ import numpy as np
 from jaxlib.mlir import ir
 
 from hloflow.ir.scan import bytecode
-from hloflow.ir.scan.cursor import section, varint
+from hloflow.ir.scan.bytecode_format import MAGIC, section, varint
 from hloflow.ir.scan.skeleton import Payload
 from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Array, DType
@@ -128,6 +128,6 @@ def _from_bytecode(data: bytes, typed: str) -> Array:
         # One op, which has attributes and a region, and that region's one empty block.
         bytecode.OPS: numbers(2, 0) + b"\x11" + numbers(0, 1, 3, 1, 0, 0),
     }
-    whole = b"".join([bytecode.MAGIC, varint(0), b"\0", *(section(*s) for s in sections.items())])
+    whole = b"".join([MAGIC, varint(0), b"\0", *(section(*s) for s in sections.items())])
     with ir.Context():
         return np.array(ir.Module.parse(whole).operation.attributes["a.value"])

@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-import codecs
 import itertools
 import math
 import re
-from dataclasses import dataclass
 
 import numpy as np
 
 from hloflow.ir import limits
+from hloflow.ir.mlir import Shape
 from hloflow.ir.scan import skeleton
-from hloflow.ir.scan.skeleton import Payload, Shape, Skeleton
+from hloflow.ir.scan.skeleton import Payload, Skeleton
 from hloflow.spec import dtypes
 from hloflow.spec.errors import InputError
 from hloflow.storage.fs.spans import SpanReader
 from hloflow.storage.tensors.decimal_lists import DecimalTensor
-from hloflow.storage.tensors.encodings import BitTensor, HexTensor
-from hloflow.storage.tensors.lazy import LazyTensor
+from hloflow.storage.tensors.encodings import HexTensor
 
 _BLOCK_BYTES = 1 << 14
 _LOOKAHEAD = 512
@@ -44,32 +42,18 @@ _RESULTS = re.compile(rb"%[\w$.:-]++\s*+=(?!\s*+%)")
 _ALIGNMENT_DIGITS = 8
 
 
-@dataclass(frozen=True)
-class _Use:
-    """A `dense_resource`, whose data comes at the end of the file."""
-
-    part: int
-    key: str
-    dtype: str
-    shape: Shape
-    where: str
-
-
-def scan_text(reader: SpanReader, name: str) -> Skeleton:
-    return _Scanner(reader, name).run()
-
-
-class _Scanner:
+class TextScanner:
     def __init__(self, reader: SpanReader, name: str) -> None:
         self._reader = reader
         self._name = name
-        self._position = 3 if reader.read(0, 3) == codecs.BOM_UTF8 else 0
+        self._position = 0
         self._line = 1
         self._parts: list[bytes] = []
         self._kept = 0
         self._payloads: list[Payload] = []
-        self._uses: list[_Use] = []
-        self._blobs: dict[str, tuple[int, int]] = {}
+        self._uses: dict[int, tuple[str, str, Shape, str]] = {}
+        """By part, the key, type and place of each `dense_resource`, whose data comes last."""
+        self._blobs: dict[str, range] = {}
         self._lengths: list[int] = []
 
     @property
@@ -95,8 +79,8 @@ class _Scanner:
                 raise limits.too_large(self._name)
             else:
                 count *= 4
-        for use in self._uses:
-            self._parts[use.part] = self._resolve(use).encode()
+        for part, use in self._uses.items():
+            self._parts[part] = self._resolve(*use).encode()
         text = b"".join(self._parts)
         self._check_outline(text)
         return Skeleton("StableHLO text", text, tuple(self._payloads))
@@ -172,19 +156,17 @@ class _Scanner:
             self._lengths = sorted([end - start, *self._lengths])[:8]
         return end
 
-    def _hex_tensor(self, dtype: str, shape: Shape, start: int, end: int, where: str) -> LazyTensor:
-        if (end - start) % 2:
+    def _hex_payload(
+        self, dtype: str, shape: Shape, digits: range, where: str, key: str | None = None
+    ) -> Payload:
+        if len(digits) % 2:
             needs = 2 * dtypes.byte_size(dtype, shape)
             type_name = skeleton.type_text(dtype, shape)
-            raise skeleton.wrong_length(where, f"{end - start} hex digits", type_name, needs)
-        file, offset = self._reader.span.file, self._reader.span.offset + start
-        return skeleton.stored_tensor(
-            dtype, shape, (end - start) // 2, where, lambda t, s: HexTensor(t, s, file, offset)
-        )
-
-    def _hex_payload(self, tensor: LazyTensor, end: int, key: str | None = None) -> Payload:
-        digits = 2 * (tensor.packed if isinstance(tensor, BitTensor) else tensor).nbytes
-        return Payload(tensor, "hex", self._reader.span.part(end - digits, digits), key)
+            raise skeleton.wrong_length(where, f"{len(digits)} hex digits", type_name, needs)
+        span = self._reader.span
+        data = HexTensor("uint8", (len(digits) // 2,), span.file, span.offset + digits.start)
+        written = span.part(digits.stop - 2 * data.nbytes, 2 * data.nbytes)
+        return Payload(skeleton.stored_tensor(dtype, shape, data, where), "hex", written, key)
 
     def _take_hex(self, start: int) -> None:
         end = self._end_of_hex(start)
@@ -199,8 +181,7 @@ class _Scanner:
             self._emit(b"dense<false>" if self._reader.read(start, 2) == b"00" else b"dense<true>")
             self._position = after
             return None
-        tensor = self._hex_tensor(dtype, shape, start, end, self._where)
-        return self._replace(self._hex_payload(tensor, end), after)
+        return self._replace(self._hex_payload(dtype, shape, range(start, end), self._where), after)
 
     def _take_list(self, start: int) -> None:
         end, commas, lists, lines, commented = start, 0, 0, 0, False
@@ -237,7 +218,7 @@ class _Scanner:
         if not typed:
             raise self._damaged(f"the resource {key} isn't followed by a tensor type that we read")
         dtype, shape, self._position = typed
-        self._uses.append(_Use(len(self._parts), key, dtype, shape, self._where))
+        self._uses[len(self._parts)] = key, dtype, shape, self._where
         self._emit(b"")
 
     def _take_metadata(self) -> None:
@@ -254,20 +235,18 @@ class _Scanner:
             end = self._reader.find(b'"', self._position)
             if end is None:
                 break
-            self._blobs[_key(found[1])] = self._position + _ALIGNMENT_DIGITS, end
+            self._blobs[_key(found[1])] = range(self._position + _ALIGNMENT_DIGITS, end)
             self._position = end + 1
         raise skeleton.truncated(self._where, "its resources")
 
-    def _resolve(self, use: _Use) -> str:
-        if use.key not in self._blobs:
+    def _resolve(self, key: str, dtype: str, shape: Shape, where: str) -> str:
+        if key not in self._blobs:
             raise InputError(
-                f"{use.where}: the resource {use.key} has no data: it was elided, "
-                "or the file is truncated",
+                f"{where}: the resource {key} has no data: it was elided, or the file is truncated",
                 "Save the module again in full, with its dialect_resources section.",
             )
-        start, end = self._blobs[use.key]
-        tensor = self._hex_tensor(use.dtype, use.shape, start, end, use.where)
-        return skeleton.stand_in(self._hex_payload(tensor, end, use.key), self._payloads)
+        payload = self._hex_payload(dtype, shape, self._blobs[key], where, key)
+        return skeleton.stand_in(payload, self._payloads)
 
     def _check_outline(self, text: bytes) -> None:
         """Refuse what would overflow the stock parser's stack, or keep it busy for long."""
@@ -284,4 +263,4 @@ class _Scanner:
 
 
 def _key(written: bytes) -> str:
-    return written.strip(b'"').decode(errors="replace")
+    return written.strip(b'"').decode()

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from jaxlib.mlir.dialects import stablehlo
 
 from hloflow.ir.graph import op_names
-from hloflow.ir.mlir import Op, Value
+from hloflow.ir.mlir import Op, shape_of
 
 DOTS = op_names("dot dot_general")
 _MIX_ELEMENTS = op_names(
@@ -58,10 +58,6 @@ class Product:
         if dimension in self.batch[side]:
             return self.batch[side].index(dimension)
         return len(self.batch[0]) + side * len(self.free[0]) + self.free[side].index(dimension)
-
-
-def shape_of(value: Value) -> list[int]:
-    return list(getattr(value.type, "shape", ()))
 
 
 def follow(op: Op, position: int, dimension: int, parts: int) -> int | Stop:

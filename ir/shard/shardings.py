@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 
 from jaxlib.mlir import ir
 
-from hloflow.ir import editing, mlir
+from hloflow.ir import edits, mlir
 from hloflow.ir.mlir import Module, Op, Value
 
 Split = tuple[int, ...]
@@ -40,12 +40,11 @@ def _tiles(sharding: object) -> list[int]:
 
 def partitions(module: Module) -> int:
     """How many devices run the module together."""
-    attributes = module.operation.attributes
-    counts = [int(attributes[_PARTITIONS].value) if _PARTITIONS in attributes else 1]
+    counts = [int(mlir.attribute(module.operation, _PARTITIONS) or 1)]
     for mesh in _meshes(module).values():
         counts.append(math.prod(_axis_sizes(mesh.attributes["mesh"]).values()))
     if max(counts) == 1 and (main := mlir.functions(module).get(mlir.ENTRY)):
-        edges = (*editing.argument_attributes(main), *editing.result_attributes(main))
+        edges = (*edits.argument_attributes(main), *edits.result_attributes(main))
         counts += [math.prod(_tiles(edge[_GSPMD])) for edge in edges if _GSPMD in edge]
     return max(counts)
 
@@ -56,20 +55,16 @@ def set_partitions(module: Module, count: int) -> None:
 
 def uses_shardy(module: Module) -> bool:
     """Otherwise its annotations are GSPMD's, which Shardy would silently ignore."""
-    attributes = module.operation.attributes
-    exported = "mhlo.frontend_attributes" in attributes and "xla.sdy" in str(
-        attributes["mhlo.frontend_attributes"]
-    )
-    return exported or bool(_meshes(module))
+    attributes, key = module.operation.attributes, "mhlo.frontend_attributes"
+    return (key in attributes and "xla.sdy" in str(attributes[key])) or bool(_meshes(module))
 
 
 def argument_splits(module: Module) -> tuple[Split | None, ...]:
     """For each argument of `main` its split, or None where every device has all of it."""
-    main, meshes = mlir.functions(module)[mlir.ENTRY], _meshes(module)
+    main, meshes = mlir.main(module), _meshes(module)
     found: list[Split | None] = []
-    for value, notes in zip(
-        mlir.body(main).arguments, editing.argument_attributes(main), strict=True
-    ):
+    taken = zip(mlir.body(main).arguments, edits.argument_attributes(main), strict=True)
+    for value, notes in taken:
         parts: Sequence[int] = ()
         if _SHARDY in notes:
             parts = _shardy_parts(str(notes[_SHARDY]), meshes)
@@ -97,7 +92,7 @@ def _sharding(value: Value, axis: int | None, mesh: str = _MESH) -> ir.Attribute
 
 def _constraint(argument: Value) -> ir.Attribute | None:
     """What every use of an argument constrains it to: how an export splits a constant."""
-    users = [use.owner.operation for use in argument.uses]
+    users = [op for op, _ in edits.users(argument)]
     if users and all(op.name in _CONSTRAINTS for op in users):
         asked = {str(op.attributes["sharding"]) for op in users}
         if len(asked) == 1:
@@ -105,9 +100,7 @@ def _constraint(argument: Value) -> ir.Attribute | None:
     return None
 
 
-def close_edges(
-    module: Module, axes: Mapping[int, int], results: Mapping[int, int] | None = None
-) -> None:
+def close_edges(module: Module, axes: Mapping[int, int], results: Mapping[int, int]) -> None:
     """Split the arguments in `axes` and the `results`, and keep whole whatever else is unannotated.
 
     Left open, Shardy would choose their splits, and the manifest couldn't state them.
@@ -116,18 +109,18 @@ def close_edges(
     if not meshes:
         return
     mesh = max(meshes, key=lambda name: len(_axis_sizes(meshes[name].attributes["mesh"])))
-    main = mlir.functions(module)[mlir.ENTRY]
+    main = mlir.main(module)
     block = mlir.body(main)
-    taken = zip(block.arguments, editing.argument_attributes(main), strict=True)
-    made = zip(editing.terminator(block).operands, editing.result_attributes(main), strict=True)
-    editing.refresh_signature(
+    taken = zip(block.arguments, edits.argument_attributes(main), strict=True)
+    made = zip(edits.terminator(block).operands, edits.result_attributes(main), strict=True)
+    edits.refresh_signature(
         main,
         [
             {_SHARDY: _constraint(value) or _sharding(value, axes.get(position), mesh), **notes}
             for position, (value, notes) in enumerate(taken)
         ],
         [
-            {_SHARDY: _sharding(value, (results or {}).get(position), mesh), **notes}
+            {_SHARDY: _sharding(value, results.get(position), mesh), **notes}
             for position, (value, notes) in enumerate(made)
         ],
     )
@@ -136,17 +129,14 @@ def close_edges(
 def forget(module: Module) -> None:
     """Drop the annotations of a module for one device, where they say nothing."""
     for op in list(mlir.walk(module.operation)):
-        target = op.attributes["call_target_name"].value if op.name.endswith("custom_call") else ""
-        if op.name in _CONSTRAINTS or target == "Sharding":
-            editing.replace(op, list(op.operands))
+        if op.name in _CONSTRAINTS or mlir.call_target(op) == "Sharding":
+            edits.replace(op, list(op.operands))
             continue
-        for key in (_SHARDY, _GSPMD):
-            if key in op.attributes:
-                del op.attributes[key]
+        edits.discard(op, _SHARDY, _GSPMD)
         if op.name == "func.func":
-            editing.refresh_signature(op, [], [])
+            edits.refresh_signature(op, [], [])
     mlir.run_passes(module, "symbol-dce")
-    if not any(op.name == "sdy.manual_computation" for op in mlir.walk(module.operation)):
+    if not mlir.find(module.operation, "sdy.manual_computation"):
         for mesh in _meshes(module).values():
             mesh.erase()
 
@@ -156,7 +146,7 @@ def annotate(
     count: int,
     axes: Mapping[int, int],
     whole: Sequence[Value],
-    results: Mapping[int, int] | None = None,
+    results: Mapping[int, int],
 ) -> None:
     """Spread a module over `count` devices: `axes` by argument, and `whole` gathered on each."""
     set_partitions(module, count)

@@ -10,18 +10,17 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
-from hloflow.ir import mlir
-from hloflow.ir.graph import Graph, Node
-from hloflow.ir.mlir import Module
+from hloflow.ir.graph import Graph, OpNode
+from hloflow.ir.mlir import Module, shape_of
 from hloflow.ir.shard import dimensions, shardings
-from hloflow.ir.shard.dimensions import DOTS, Product, Stop, shape_of
+from hloflow.ir.shard.dimensions import DOTS, Product, Stop
 
 _SMALL_SHARE = 1 / 16
 """Beside the program's largest weight, one this small isn't worth a collective of its own."""
 
 
 @dataclass
-class Choice:
+class SplitChoice:
     axes: dict[int, int] = field(default_factory=dict)
     """For each argument that is split, along which axis."""
     whole: list[int] = field(default_factory=list)
@@ -32,14 +31,13 @@ class Choice:
     """The dimension along which each value between a pair of matmuls is split."""
 
 
-class Dataflow:
+class SplitPlanner:
     """A program, ready to be split for any number of devices."""
 
     def __init__(self, module: Module, weights: Collection[int]) -> None:
         self.module = module
-        main = mlir.functions(module)[mlir.ENTRY]
-        self.graph = Graph.of(main, len(main.attributes["function_type"].value.results))
-        self.users: dict[int, list[tuple[Node, int]]] = defaultdict(list)
+        self.graph = Graph.of(module)
+        self.users: dict[int, list[tuple[OpNode, int]]] = defaultdict(list)
         self.behind: dict[int, frozenset[int]] = {w: frozenset([w]) for w in weights}
         """For each value that no input affects, the weights that it is made from."""
         for node in self.graph.nodes:
@@ -50,15 +48,13 @@ class Dataflow:
                 self.behind.update(dict.fromkeys(node.writes, made_from))
         self.largest = max((self.graph.sizes[weight] for weight in weights), default=0)
 
-    def choose(self, parts: int) -> Choice:
+    def choose(self, parts: int) -> SplitChoice:
         return _Chooser(self, parts).run()
 
-    def apply(
-        self, choice: Choice, parts: int, cache: Mapping[int, int | None] | None = None
-    ) -> None:
+    def apply(self, choice: SplitChoice, parts: int, cache: Mapping[int, int | None]) -> None:
         """`cache` has the results that stay split as they are made, and the argument of each."""
         results, axes, held = {}, dict(choice.axes), list(choice.whole)
-        for result, argument in (cache or {}).items():
+        for result, argument in cache.items():
             if (axis := choice.inner.get(self.graph.returns[result])) is not None:
                 results[result] = axis
                 axes.update({} if argument is None else {argument: axis})
@@ -71,18 +67,15 @@ class Dataflow:
         """A value, and those on the way to it from the last matmuls."""
         found = [value]
         for each in found:  # The list grows as they are found.
-            node = (
-                self.graph.nodes[self.graph.producer[each]] if each in self.graph.producer else None
-            )
-            if node and node.name not in DOTS:
+            if (node := self.graph.maker(each)) and node.name not in DOTS:
                 found += sorted(set(node.reads).difference(self.behind, found))
         return found
 
 
 class _Chooser:
-    def __init__(self, flow: Dataflow, parts: int) -> None:
+    def __init__(self, flow: SplitPlanner, parts: int) -> None:
         self._flow, self._graph, self._parts = flow, flow.graph, parts
-        self._choice = Choice()
+        self._choice = SplitChoice()
         self._split = self._choice.inner
         """The dimension along which each value is split so far."""
         self._inside: dict[int, Stop] = {}
@@ -90,7 +83,7 @@ class _Chooser:
         self._fused: dict[int, int] = {}
         """Gathered results of fused projections, and the dimension that is yet to be cut up."""
 
-    def run(self) -> Choice:
+    def run(self) -> SplitChoice:
         for node in self._graph.nodes:
             sides = [s for s, value in enumerate(node.reads[:2]) if self._flow.behind.get(value)]
             if node.name in DOTS and len(sides) == 1:
@@ -103,7 +96,7 @@ class _Chooser:
                 self._keep_gathered(node)
         return self._choice
 
-    def _keep_gathered(self, node: Node) -> None:
+    def _keep_gathered(self, node: OpNode) -> None:
         """Or the partitioner splits a fused result again, and shuffles the parts to slice it."""
         for position, value in enumerate(node.reads):
             if value in self._fused:
@@ -114,7 +107,7 @@ class _Chooser:
                     self._fused.update(dict.fromkeys(node.writes, onward))
                 self._choice.whole += node.writes
 
-    def _matmul(self, node: Node, side: int) -> None:
+    def _matmul(self, node: OpNode, side: int) -> None:
         product, weight, other = Product.of(node.op), node.reads[side], node.reads[1 - side]
         rows = dict(zip(product.contracted[1 - side], product.contracted[side], strict=True))
         if other in self._split and self._split[other] in rows:
@@ -137,7 +130,9 @@ class _Chooser:
                 return
         self._stopped(node, side, rows, stops)
 
-    def _stopped(self, node: Node, side: int, rows: dict[int, int], stops: dict[Stop, int]) -> None:
+    def _stopped(
+        self, node: OpNode, side: int, rows: dict[int, int], stops: dict[Stop, int]
+    ) -> None:
         """No column split flows on from this matmul."""
         weight, result = node.reads[side], node.writes[0]
         held = self._flow.behind[weight]
@@ -154,7 +149,7 @@ class _Chooser:
             self._choice.uneven.append(largest)
             self._inside[result] = Stop.UNEVEN
 
-    def _by_rows(self, node: Node, side: int, rows: dict[int, int]) -> bool:
+    def _by_rows(self, node: OpNode, side: int, rows: dict[int, int]) -> bool:
         """Split along the contracted dimension, of which each device takes its own part."""
         other = node.reads[1 - side]
         if not any(self._split_weight(node.reads[side], row) for row in rows.values()):
@@ -190,15 +185,13 @@ class _Chooser:
         found, pending, seen = {}, [(value, dimension)], set()
         while pending:
             value, dimension = pending.pop()
-            if (value, dimension) in seen or shape_of(self._graph.values[value])[dimension] == 1:
+            size = shape_of(self._graph.values[value])[dimension]
+            if (value, dimension) in seen or size == 1 or size % self._parts:
                 continue
             seen.add((value, dimension))
-            if shape_of(self._graph.values[value])[dimension] % self._parts:
-                continue
-            if value < self._graph.arguments:
+            if not (node := self._graph.maker(value)):
                 found[value] = dimension
                 continue
-            node = self._graph.nodes[self._graph.producer[value]]
             for position, operand in enumerate(node.reads):
                 pending += [
                     (operand, axis)

@@ -11,7 +11,7 @@ import numpy as np
 from jax.errors import JaxRuntimeError
 
 from hloflow.ir import effects, jax_internals, mlir
-from hloflow.ir.rewrite import one_token, precision, tokens
+from hloflow.ir.rewrite import edges, one_token, precision
 from hloflow.ir.shard import shardings
 from hloflow.runtime.compile_cache import Built
 from hloflow.runtime.targets.target import CPU, Target
@@ -83,7 +83,7 @@ def _compile(
         relay = None
         if target.platform == "cpu":
             relay = relay_for(module) if hosted and effects.may_have_effects(program) else None
-            tokens.return_tokens_as_arrays(module)
+            edges.return_tokens_as_arrays(module)
         client = devices[0].client
         build = client.compile_and_load if present else client.compile
         handlers = [relay.handlers] if relay else []

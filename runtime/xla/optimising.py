@@ -5,9 +5,9 @@ from __future__ import annotations
 import tempfile
 from pathlib import Path
 
-from hloflow.ir import editing, jax_internals, mlir
+from hloflow.ir import edits, jax_internals, mlir
 from hloflow.ir.mlir import Module
-from hloflow.ir.rewrite import shielding, tuples
+from hloflow.ir.rewrite import opaque_calls, tuples
 from hloflow.runtime.targets.target import CPU
 from hloflow.runtime.xla.compiling import XlaError, _compile
 from hloflow.spec.errors import InputError
@@ -23,7 +23,7 @@ def optimise(module: Module) -> Module:
     XLA hands out only its final HLO, which is fused and laid out, so we take the dump that it
     writes after the last of our passes.
     """
-    shields = shielding.shield(module)
+    shields = opaque_calls.shield(module)
     _add_stop(module)
     with tempfile.TemporaryDirectory(prefix="hloflow-") as folder:
         cause = "it wrote no dump"
@@ -46,7 +46,7 @@ def optimise(module: Module) -> Module:
             raise InputError(f"XLA can't optimise the program: {cause}", "Leave --optimize out.")
         hlo = Message.of(dumps[0].read_bytes()).get(1).data()
     optimised = mlir.parse(jax_internals.hlo_to_stablehlo(hlo))
-    shielding.restore(optimised, shields)
+    opaque_calls.restore(optimised, shields)
     main = mlir.functions(optimised)[mlir.ENTRY]
     for op in mlir.operations(mlir.body(main)):
         if op.name == "stablehlo.custom_call" and op.attributes["call_target_name"].value == _STOP:
@@ -61,5 +61,5 @@ def _add_stop(module: Module) -> None:
     """A call that no back end has, so that XLA gives up before it emits code for HLO that lacks
     the passes which its emitters rely on."""
     first = mlir.body(mlir.functions(module)[mlir.ENTRY]).operations[0].operation
-    call = editing.insert(first, "stablehlo.custom_call", [mlir.tensor_type("bool", ())], [])
-    shielding.make_opaque(call, _STOP, effect=True)
+    call = edits.insert(first, "stablehlo.custom_call", [mlir.tensor_type("bool", ())], [])
+    opaque_calls.make_opaque(call, _STOP, effect=True)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from hloflow.ir import mlir
-from hloflow.ir.rewrite import widen
+from hloflow.ir.rewrite import retype
 from hloflow.runtime.effects import Host, stand_in
 from hloflow.runtime.evaluate import Run, Value, evaluate
 from hloflow.runtime.xla.compiling import load_on_cpu
@@ -73,7 +73,7 @@ class StockXla:
 
     def _load(self, program: bytes, wide: bool) -> tuple[Loaded, list[TensorSpec]]:
         if (program, wide) not in self._compiled:
-            final = widen.widen_program(program, ()) if wide else program
+            final = retype.widen_program(program, ()) if wide else program
             with mlir.context():
                 module = mlir.parse(final)
                 block = mlir.body(mlir.functions(module)[mlir.ENTRY])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,6 +26,12 @@ class Span:
 
     def part(self, start: int, size: int) -> Span:
         return Span(self.file, self.offset + start, size)
+
+    def without_bom(self) -> Span:
+        """Less the byte-order mark that some editors put before UTF-8."""
+        size = len(codecs.BOM_UTF8)
+        marked = self.size >= size and self.part(0, size).read() == codecs.BOM_UTF8
+        return self.part(size, self.size - size) if marked else self
 
     def read(self) -> bytes:
         return files.read_bytes(self.file.url, self.offset, self.size)

@@ -44,7 +44,7 @@ def cut_functions(functions: Mapping[str, Function], count: int | None) -> Progr
 def _in_place(function: StagedFunction, portable: dict[str, bytes]) -> StagedFunction:
     """With the programs that update a cache replaced by ones that reuse its memory."""
     from hloflow.ir import mlir
-    from hloflow.ir.rewrite import donation
+    from hloflow.ir.rewrite import edges
 
     keys: dict[object, str] = {}
     stages = []
@@ -54,7 +54,7 @@ def _in_place(function: StagedFunction, portable: dict[str, bytes]) -> StagedFun
         if updates and use not in keys:
             with mlir.context():
                 module = mlir.parse(portable[stage.program])
-                donation.donate(module, updates)
+                edges.donate(module, updates)
                 program = mlir.to_portable(module)
             keys[use] = digests.digest(program)[:32]
             portable[keys[use]] = program

@@ -14,7 +14,7 @@ from hloflow.tasks.model import Programs
 from hloflow.tasks.survey import survey
 
 if TYPE_CHECKING:
-    from hloflow.ir.shard.tensor_parallel import Dataflow
+    from hloflow.ir.shard.tensor_parallel import SplitPlanner
 
 _OFFERED = range(2, 65)
 
@@ -29,9 +29,9 @@ def _use(stage: Stage) -> Use:
 def split_programs(programs: Programs, count: int) -> tuple[Programs, tuple[str, ...]]:
     """The programs for groups of `count` devices, and notes on what couldn't be split."""
     from hloflow.ir import mlir
-    from hloflow.ir.rewrite import donation
+    from hloflow.ir.rewrite import edges
     from hloflow.ir.shard import shardings
-    from hloflow.ir.shard.tensor_parallel import Dataflow
+    from hloflow.ir.shard.tensor_parallel import SplitPlanner
 
     stages: dict[Use, list[Stage]] = defaultdict(list)
     caches: dict[Use, dict[int, int | None]] = defaultdict(dict)
@@ -52,13 +52,13 @@ def split_programs(programs: Programs, count: int) -> tuple[Programs, tuple[str,
         for use in stages:
             module = mlir.parse(programs.portable[use[0]])
             shardings.forget(module)
-            flows[use] = Dataflow(module, use[1])
+            flows[use] = SplitPlanner(module, use[1])
         notes = _judge(flows, stages, count)
         split = {}
         for use, flow in flows.items():
             flow.apply(flow.choose(count), count, caches[use])
             if updates := {a: result for result, a in caches[use].items() if a is not None}:
-                donation.donate(flow.module, updates)
+                edges.donate(flow.module, updates)
             split[use] = mlir.to_portable(flow.module)
     keys = {use: digests.digest(program)[:32] for use, program in split.items()}
     functions = {
@@ -78,7 +78,7 @@ def split_programs(programs: Programs, count: int) -> tuple[Programs, tuple[str,
 
 
 def _judge(
-    flows: dict[Use, Dataflow], stages: dict[Use, list[Stage]], count: int
+    flows: dict[Use, SplitPlanner], stages: dict[Use, list[Stage]], count: int
 ) -> tuple[str, ...]:
     """Refuse a count that leaves most of the weights whole, and note one that leaves some."""
 

@@ -45,12 +45,12 @@ class ProgramsReference(Reference):
 
     def answer(self, queries: Sequence[Query]) -> list[Arrays]:
         from hloflow.ir import mlir
-        from hloflow.ir.rewrite import widen
+        from hloflow.ir.rewrite import retype
         from hloflow.runtime.xla.stock import StockXla
 
         programs = {key: self.bundle.program(key) for key in self.bundle.manifest.programs}
         with mlir.context():
-            widens = all(widen.can_widen(mlir.parse(program)) for program in programs.values())
+            widens = all(retype.can_widen(mlir.parse(program)) for program in programs.values())
         runs = [Run(query.inputs, query.wide, query.probes) for query in queries]
         for name, function in self.bundle.manifest.functions.items():
             asked = (run for run, q in zip(runs, queries, strict=True) if q.function == name)

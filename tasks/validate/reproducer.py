@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from hloflow.ir import mlir
-from hloflow.ir.rewrite import widen
+from hloflow.ir.rewrite import retype
 from hloflow.runtime import xla
 from hloflow.runtime.check.reference_values import ReferenceValues
 from hloflow.runtime.check.verdict import first_failed
@@ -58,7 +58,7 @@ def write_reproducer(
     taken = [xla.to_host(array) for array in feed.arguments(stage, weights, wide)]
     program = bundle.program(stage.program)
     with mlir.context():
-        module = mlir.parse(widen.widen_program(program, weights) if wide else program)
+        module = mlir.parse(retype.widen_program(program, weights) if wide else program)
         text, types = (
             str(module),
             [a.type for a in mlir.body(mlir.functions(module)["main"]).arguments],

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from hloflow.ir.rewrite import widen
+from hloflow.ir.rewrite import retype
 from hloflow.runtime import xla
 from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Array
@@ -41,7 +41,7 @@ class WideStages:
         # Weights that are split over devices would be copied twice more on the way.
         inside = tuple(half) if self._bundle.manifest.layout.tensor_parallel > 1 else ()
         if (key := (stage.program, inside)) not in self._compiled:
-            program = widen.widen_program(self._bundle.program(stage.program), inside)
+            program = retype.widen_program(self._bundle.program(stage.program), inside)
             self._compiled[key] = xla.load_on_cpu(program, stock=False).on_host
         run = self._compiled[key]
         if inside:

@@ -16,7 +16,7 @@ import atheris
 import numpy as np
 
 with atheris.instrument_imports(include=["hloflow"]):
-    from hloflow.ir.scan import scan
+    from hloflow.ir.read.load import scan
     from hloflow.spec.errors import InputError
     from hloflow.spec.options import Options
     from hloflow.storage.cache import Cache

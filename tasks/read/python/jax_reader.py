@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from hloflow.ir import jax_internals, mlir
-from hloflow.ir.rewrite import labels
+from hloflow.ir.rewrite import edges
 from hloflow.spec import digests, dtypes
 from hloflow.spec.errors import InputError, did_you_mean, some
 from hloflow.spec.generation import FORWARD
@@ -101,7 +101,7 @@ def _lowered(
         module = traced.lower(lowering_platforms=("cpu",)).compiler_ir()
     read = zip(parameters, inputs_read(traced.jaxpr), strict=False)
     with module.context:
-        labels.label(module, [*(keys[each] for each in parameters), *inputs], outputs)
+        edges.label(module, [*(keys[each] for each in parameters), *inputs], outputs)
         return mlir.to_bytecode(module), {each for each, is_read in read if is_read}
 
 

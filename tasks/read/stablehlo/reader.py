@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from hloflow.ir import editing, effects, mlir, stacks
+from hloflow.ir import edits, effects, mlir, stacks
 from hloflow.ir.mlir import Module, Op
-from hloflow.ir.read import entry, names, probes, ranges, shapes
+from hloflow.ir.read import entry, names, ranges, shapes
 from hloflow.ir.read.lift import lift
 from hloflow.ir.read.load import load
 from hloflow.ir.read.unroll import unroll
-from hloflow.ir.rewrite import inline, tuples
+from hloflow.ir.rewrite import edges, inline, tuples
 from hloflow.spec import dtypes
 from hloflow.spec.errors import InputError, some
 from hloflow.spec.options import Options
@@ -72,7 +72,7 @@ def _read_module(source: Source, request: Request) -> Model:
     lifted = lift(module, order, loaded.payloads, options.min_lift_bytes, taken)
     inline.merge_equal_functions(module, order)
     stacks.convert_after_slicing(main)
-    probes.name_ops(main)
+    names.name_ops(main)
     declared = [
         Operand(kind="weight", name=binding.keys[spec.name])
         if spec.name in binding.keys
@@ -92,7 +92,7 @@ def _read_module(source: Source, request: Request) -> Model:
     rolled = mlir.to_bytecode(module)
     sliced, loops = unroll(main, arguments)
     stored = {name: tensor.dtype for name, tensor in weights.items()}
-    conversions = probes.store_weights_as(main, sliced, stored)
+    conversions = edges.store_weights_as(main, sliced, stored)
     module.operation.verify()
     reference = ModuleReference(
         source=source,
@@ -149,9 +149,9 @@ def _platform(platforms: Sequence[str], options: Options, notes: list[str]) -> i
 def _signature(module: Module, source: Source) -> _Signature:
     main = mlir.functions(module)[mlir.ENTRY]
     values = list(mlir.body(main).arguments)
-    tokens = sum("jax.token" in listed for listed in editing.argument_attributes(main))
+    tokens = sum("jax.token" in listed for listed in edits.argument_attributes(main))
     count = len(values) - tokens
-    if any("jax.const" in listed for listed in editing.argument_attributes(main)):
+    if any("jax.const" in listed for listed in edits.argument_attributes(main)):
         raise InputError(
             f"{source.name} lacks constants that its function closes over: JAX kept their values, "
             "and left arguments in their place",
@@ -169,7 +169,7 @@ def _signature(module: Module, source: Source) -> _Signature:
     fallbacks = [f"token{n}" for n in range(tokens)] + [f"arg{n}" for n in places or range(count)]
     complete = names.complete(given, fallbacks)
 
-    skipped = sum("jax.token" in listed for listed in editing.result_attributes(main))
+    skipped = sum("jax.token" in listed for listed in edits.result_attributes(main))
     own = names.result_names(main)[skipped:]
     results = [None] * skipped + [source.outputs.get(index, name) for index, name in enumerate(own)]
     fallbacks = [f"token_out{n}" for n in range(skipped)] + [f"out{n}" for n in range(len(own))]
@@ -224,7 +224,7 @@ def _bind(signature: _Signature, source: Source, request: Request) -> Binding:
 def _unchanged_state(main: Op, source: Source, tokens: int) -> frozenset[int]:
     """The results that are no outputs, and only go back to the variables that they came from."""
     block = mlir.body(main)
-    returned = editing.terminator(block).operands
+    returned = edits.terminator(block).operands
     if changed := [
         argument
         for result, argument in source.assigned.items()
@@ -265,5 +265,5 @@ def _inputs(main: Op, arguments: Sequence[Operand]) -> tuple[TensorSpec, ...]:
 
 
 def _outputs(main: Op, result_names: Sequence[str]) -> tuple[TensorSpec, ...]:
-    returned = editing.terminator(mlir.body(main)).operands
+    returned = edits.terminator(mlir.body(main)).operands
     return tuple(mlir.spec_of(n, v.type) for n, v in zip(result_names, returned, strict=True))

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from hloflow.ir import constants, mlir
 from hloflow.ir.partition import pieces
-from hloflow.ir.read import entry, load, shapes, stock
-from hloflow.ir.rewrite import tuples, widen
+from hloflow.ir.read import entry, load, shapes
+from hloflow.ir.rewrite import retype, tuples
 from hloflow.runtime import xla
 from hloflow.runtime.evaluate import Run
 from hloflow.runtime.targets.target import CPU
@@ -25,8 +25,8 @@ from hloflow.tasks.reference.module.reference import ModuleReference
 def answer(truth: ModuleReference, queries: Sequence[Query]) -> list[Arrays]:
     with mlir.context():
         module = mlir.parse(truth.module)
-        half = widen.half_type(module) is not None
-        widens = not half or widen.can_widen(module)
+        half = retype.half_type(module) is not None
+        widens = not half or retype.can_widen(module)
     runs = {
         n: Run(query.inputs, half and query.wide, query.probes)
         for n, query in enumerate(queries)
@@ -71,7 +71,7 @@ def _stock_reading(truth: ModuleReference) -> tuple[bytes, Arrays]:
     source, calling = truth.source, truth.calling
     arrays: Arrays = {}
     with mlir.context():
-        module = stock.parse_whole(source.span, source.name)
+        module = load.parse_whole(source.span, source.name)
         written = load.constants_of(module)
         for name, payload in truth.lifted.items():
             if tensor := constants.value_of(written[truth.origins[payload]]):

@@ -13,7 +13,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
 from hloflow.ir import mlir
-from hloflow.ir.scan import scan
+from hloflow.ir.read.load import scan
 from hloflow.ir.scan.skeleton import Skeleton, type_text
 from hloflow.spec import dtypes
 from hloflow.storage.fs import files

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from hloflow.ir import mlir
-from hloflow.ir.rewrite.widen import widen
+from hloflow.ir.rewrite.retype import widen
 from hloflow.runtime.xla import load_on_cpu
 from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Array, Arrays

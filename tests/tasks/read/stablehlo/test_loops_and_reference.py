@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from benchmarks.export_files import SIZES, write_export
-from hloflow.ir import editing, mlir
+from hloflow.ir import edits, mlir
 from hloflow.spec.dtypes import Arrays
 from hloflow.spec.signature import TensorSpec
 from hloflow.tasks.model import Model, Query
@@ -58,9 +58,9 @@ def every_value(model: Model, **inputs: np.ndarray) -> Arrays:
             for index, value in enumerate(op.results)
         }
         assert len(values) == sum(len(op.results) for op in ops)
-        editing.insert(last, "func.return", [], list(values.values()))
+        edits.insert(last, "func.return", [], list(values.values()))
         last.erase()
-        editing.refresh_signature(main, results=[])
+        edits.refresh_signature(main, results=[])
         outputs = tuple(TensorSpec(name=name, dtype="", shape=()) for name in values)
         shown = replace(function, module=mlir.to_bytecode(module), outputs=outputs)
     return run_model(replace(model, functions={"main": shown}), **inputs)
@@ -94,7 +94,7 @@ def test_iterations_are_the_same_op_for_op(tmp_path: Path) -> None:
         main = mlir.functions(module)["main"]
         for op in mlir.operations(mlir.body(main))[:-1]:
             _, *place = op.attributes["hloflow.probe"].value.split(".")
-            attributes = [str(op.attributes[key]) for key in op.attributes if key != editing.PROBE]
+            attributes = [str(op.attributes[key]) for key in op.attributes if key != edits.PROBE]
             if place:
                 iterations.setdefault(place[0], []).append((op.name, attributes))
     assert len(iterations) == 5 and all(ops == iterations["0"] for ops in iterations.values())

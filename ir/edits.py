@@ -9,8 +9,6 @@ from jaxlib.mlir import ir
 
 from hloflow.ir import mlir
 from hloflow.ir.mlir import Module, Op, Type, Value
-from hloflow.ir.scan.skeleton import Shape
-from hloflow.spec import dtypes
 
 PROBE = "hloflow.probe"
 CONTROL_FLOW = ("stablehlo.while", "stablehlo.if", "stablehlo.case")
@@ -36,19 +34,41 @@ def terminator(block: Any) -> Op:
     return block.operations[-1].operation
 
 
-def static_type(value_type: Type) -> tuple[str, Shape] | None:
-    """The element type and shape of a plain tensor type whose dimensions are all known."""
-    if not isinstance(value_type, ir.RankedTensorType) or not value_type.has_static_shape:
-        return None
-    dtype = dtypes.BY_MLIR.get(str(value_type.element_type))
-    return (dtype.name, tuple(value_type.shape)) if dtype and not value_type.encoding else None
+def insert(
+    before: Op, name: str, results: Sequence[Type], operands: Sequence[Value], /, **attributes: Any
+) -> Op:
+    """An attribute may be given as its text."""
+    given = {k: ir.Attribute.parse(a) if isinstance(a, str) else a for k, a in attributes.items()}
+    where = {"loc": before.location, "ip": ir.InsertionPoint(before)}
+    return ir.Operation.create(name, list(results), list(operands), given, **where).operation
 
 
-def insert(before: Op, name: str, results: Sequence[Type], operands: Sequence[Value]) -> Op:
-    made = ir.Operation.create(
-        name, list(results), list(operands), loc=before.location, ip=ir.InsertionPoint(before)
+def change_type(value: Value, new: Type, point: Any, location: Any = None) -> Op:
+    """Give a value another type, and its users a conversion to the old one, made at `point`."""
+    convert = ir.Operation.create(
+        "stablehlo.convert", [value.type], [value], loc=location, ip=point
     )
-    return made.operation
+    value.replace_all_uses_except(convert.result, convert)
+    value.set_type(new)
+    return convert
+
+
+def set_returned(block: Any, values: Iterable[Value], name: str = "func.return") -> None:
+    end = terminator(block)
+    insert(end, name, [], list(values))
+    end.erase()
+
+
+def discard(op: Op, *attributes: str) -> None:
+    for name in attributes:
+        if name in op.attributes:
+            del op.attributes[name]
+
+
+def rename(module: Module, function: Op, new: str) -> None:
+    for user in mlir.functions(module).values():
+        ir.SymbolTable.replace_all_symbol_uses(function.attributes["sym_name"].value, new, user)
+    function.attributes["sym_name"] = ir.StringAttr.get(new)
 
 
 def new_token(before: Op, after: Sequence[Value] = ()) -> Value:
@@ -75,10 +95,7 @@ def free_values(op: Op) -> list[Value]:
     inner: set[Value] = set()
     for nested in with_nested(op):
         used.update(dict.fromkeys(nested.operands))
-        inner.update(nested.results)
-        for region in nested.regions:
-            for block in region.blocks:
-                inner.update(block.arguments)
+        inner.update(mlir.defined_by(nested))
     return [value for value in used if value not in inner]
 
 
@@ -97,35 +114,28 @@ def clone(op: Op, point: Any, values: dict[Value, Value]) -> Op:
 def module_of(ops: Iterable[Op], taken: Iterable[Value], returned: Iterable[Value]) -> Module:
     """A module whose `main` runs copies of these ops."""
     module = ir.Module.parse("func.func public @main() { return }")
-    main = mlir.functions(module)[mlir.ENTRY]
-    block = mlir.body(main)
-    end = terminator(block)
+    block = mlir.main_block(module)
+    point = ir.InsertionPoint(terminator(block))
     values = {value: block.add_argument(value.type, ir.Location.unknown()) for value in taken}
     for op in ops:
-        copy = clone(op, ir.InsertionPoint(end), values)
-        if PROBE in copy.attributes:
-            del copy.attributes[PROBE]
-    insert(end, "func.return", [], [values[value] for value in returned])
-    end.erase()
-    refresh_signature(main)
+        discard(clone(op, point, values), PROBE)
+    set_returned(block, (values[value] for value in returned))
+    refresh_signature(mlir.main(module))
     return module
 
 
-def _attributes(function: Op, key: str, count: int) -> list[Attributes]:
+def _attributes(function: Op, key: str, types: Sequence[Type]) -> list[Attributes]:
     if key not in function.attributes:
-        return [{} for _ in range(count)]
+        return [{} for _ in types]
     return [{named.name: named.attr for named in entry} for entry in function.attributes[key]]
 
 
 def argument_attributes(function: Op) -> list[Attributes]:
-    return _attributes(
-        function, "arg_attrs", len(function.attributes["function_type"].value.inputs)
-    )
+    return _attributes(function, "arg_attrs", mlir.signature(function).inputs)
 
 
 def result_attributes(function: Op) -> list[Attributes]:
-    count = len(function.attributes["function_type"].value.results)
-    return _attributes(function, "res_attrs", count)
+    return _attributes(function, "res_attrs", mlir.signature(function).results)
 
 
 def refresh_signature(
@@ -140,8 +150,8 @@ def refresh_signature(
     for key, listed in (("arg_attrs", padded), ("res_attrs", results)):
         if listed is not None and any(listed):
             function.attributes[key] = ir.ArrayAttr.get([ir.DictAttr.get(a) for a in listed])
-        elif listed is not None and key in function.attributes:
-            del function.attributes[key]
+        elif listed is not None:
+            discard(function, key)
     returned = [value.type for value in terminator(block).operands]
     mlir.set_signature(function, [argument.type for argument in block.arguments], returned)
 

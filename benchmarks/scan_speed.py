@@ -26,7 +26,7 @@ from hloflow.spec.sizes import format_size
 from hloflow.storage.cache import Cache
 from hloflow.storage.formats.safetensors_format import encode_header
 from hloflow.storage.fs import files
-from hloflow.tasks.model import Request
+from hloflow.tasks.model import ReadRequest
 from hloflow.tasks.read.stablehlo.reader import read
 
 _SMALL_MODULE = "func.func @f() { %0 = stablehlo.create_token : !stablehlo.token return }"
@@ -34,7 +34,7 @@ _SMALL_MODULE = "func.func @f() { %0 = stablehlo.create_token : !stablehlo.token
 
 def _ours(path: Path) -> None:
     """Read the source, then write and hash its weights as the stream step does."""
-    weights = read(Request(str(path), Options(), Cache(str(path.parent)))).weights
+    weights = read(ReadRequest(str(path), Options(), Cache(str(path.parent)))).weights
     digest = blake3.blake3()
     with files.create(f"{path}.safetensors") as writer:
         writer.write(encode_header(weights))

@@ -57,11 +57,14 @@ def inspect(
         from hloflow.tasks.job import Job
         from hloflow.tasks.plan.planner import make_plan
         from hloflow.tasks.read.readers import read
+        from hloflow.tasks.transform.pipeline import transform
 
         job = Job.prepare(
             path, options.model_copy(update={"target": ["none"], "no_validate": True})
         )
-        document = tables.describe_plan(make_plan(read(job, weightless=True), job), 1)
+        document = tables.describe_plan(
+            make_plan(transform(read(job, weightless=True), job.options), job), 1
+        )
         lines = tables.model_lines(path, document)
     if weights is not None:
         is_glob = any(character in weights for character in "*?")

@@ -90,10 +90,15 @@ def plan(
     from hloflow.tasks.plan.planner import make_plan
     from hloflow.tasks.process.memory import local_workers
     from hloflow.tasks.read.readers import read
+    from hloflow.tasks.transform.pipeline import transform
 
     job = Job.prepare(source, options)
     workers, limit = local_workers(options)
-    planned = make_plan(read(job, weightless=True), job, measure or options.devices == "auto")
+    planned = make_plan(
+        transform(read(job, weightless=True), job.options),
+        job,
+        measure or options.devices == "auto",
+    )
     planned.projection.require_memory(limit)
     document = describe_plan(planned, workers)
     show_warnings(planned.notes)

@@ -14,9 +14,12 @@ from hloflow.flows.cluster.workers import RETRY_SECONDS, WORTH_RETRYING, Call
 from hloflow.tasks import compile as compiling
 from hloflow.tasks import stream
 from hloflow.tasks.export import exporter
+from hloflow.tasks.job import Job
+from hloflow.tasks.model import Model
 from hloflow.tasks.plan import planner
 from hloflow.tasks.publish import freshness, provenance
 from hloflow.tasks.read import readers as reading
+from hloflow.tasks.transform.pipeline import transform
 from hloflow.tasks.validate import devices, published, validator
 
 
@@ -46,7 +49,11 @@ def _step(name: str, function: Callable[..., Any]) -> Task[[Call], Any]:
     )(run)
 
 
-read = _step("read", reading.read)
+def _read(job: Job) -> Model:
+    return transform(reading.read(job), job.options)
+
+
+read = _step("read", _read)
 make_plan = _step("plan", planner.make_plan)
 compare_with_dest = _step("compare", freshness.done_by_content)
 stream_shard = _step("stream", stream.stream_shard)

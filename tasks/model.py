@@ -1,4 +1,4 @@
-"""What every source becomes. Nothing after `read` knows which kind of source it was.
+"""What every source becomes. Only its reference knows which kind of source it was.
 
 A `Model` is small and picklable, and unpickling one imports neither JAX nor a framework.
 """
@@ -6,9 +6,10 @@ A `Model` is small and picklable, and unpickling one imports neither JAX nor a f
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Arrays
 from hloflow.spec.effects import StagedEffect
 from hloflow.spec.options import Options
@@ -17,10 +18,11 @@ from hloflow.spec.wiring import Layer, Length, Operand, StagedFunction
 from hloflow.storage.bundle.reader import Bundle
 from hloflow.storage.cache import Cache
 from hloflow.storage.tensors.lazy import LazyTensor
+from hloflow.tasks.origin import Origin
 
 
 @dataclass(frozen=True)
-class Request:
+class ReadRequest:
     """What a reader is asked for."""
 
     source: str
@@ -64,18 +66,8 @@ class Query:
     probes: frozenset[str] = frozenset()
 
 
-class Reference(ABC):
-    """The source framework's word on what is right. Its methods run in a child process."""
-
-    @property
-    @abstractmethod
-    def description(self) -> str:
-        """For the report: what computed the values, and anything it shares with our reader."""
-
-    @property
-    @abstractmethod
-    def peak_bytes(self) -> int:
-        """The most anonymous memory that weights take during `answer`, imports aside."""
+class Oracle(ABC):
+    """The source framework's word on what is right. It lives in a child process."""
 
     def examples(self) -> Arrays | None:
         """Inputs of the main function that came with the source, if it has any."""
@@ -94,6 +86,17 @@ class Reference(ABC):
 
         Keys are those of `Model.weights`. A weight with no independent reading is left out.
         """
+
+
+@dataclass(frozen=True)
+class Reference:
+    """An oracle that hasn't been started, so that planning imports no framework."""
+
+    description: str
+    """For the report: what computes the values, and anything it shares with our reader."""
+    peak_bytes: int
+    """The most anonymous memory that weights take during `answer`, imports aside."""
+    start: Callable[[], Oracle] = field(repr=False)
 
 
 @dataclass(frozen=True)
@@ -124,16 +127,51 @@ class Programs:
 
 
 @dataclass(frozen=True)
+class LowRankUpdate:
+    """What an adapter adds to a weight: `scale * b @ a`, or that transposed."""
+
+    a: LazyTensor
+    b: LazyTensor
+    scale: float
+    transposed: bool
+
+
+@dataclass(frozen=True)
+class Pending:
+    """What `transform` has yet to do to a model's weights, which are named here."""
+
+    castable: frozenset[str] = frozenset()
+    """Those that --dtype applies to."""
+    replacements: Mapping[str, LazyTensor] = field(default_factory=dict)
+    """Those that an adapter carries whole."""
+    updates: Mapping[str, LowRankUpdate] = field(default_factory=dict)
+    ties: Mapping[str, str] = field(default_factory=dict)
+    """Those that the config ties to another, and that other. Only their values can confirm it."""
+    compare_ties: bool = True
+    """A plan reads no weights, and takes the config's word."""
+    trained: frozenset[str] = frozenset()
+    """Those in which a NaN can't be meant."""
+    names_tell_infinities: bool = False
+    """Only a transformers model has names that tell which infinities are meant."""
+
+
+def shipped_type(stored: str, asked: str | None) -> str:
+    """The type of a weight after --dtype. Integers, booleans and quantised floats keep theirs."""
+    return asked if asked and stored in dtypes.CASTABLE else stored
+
+
+@dataclass(frozen=True)
 class Model:
-    """A source, read: programs, lazy weights, and a way to ask for the truth."""
+    """A source, read: programs, lazy weights, and where they came from."""
 
     kind: str
     """What the source is, in a few words: `Hugging Face llama`, `StableHLO bytecode`."""
     functions: Mapping[str, Function]
     """The main function comes first."""
     weights: Mapping[str, LazyTensor]
-    """Under the source's own names, in the type that ships."""
-    reference: Reference | StoredValues | None
+    """Under the source's own names, as stored until `transform` makes them those that ship."""
+    origin: Origin = field(repr=False)
+    pending: Pending = field(default=Pending(), repr=False)
     buffers: frozenset[str] = frozenset()
     """Weights that the model computes and that no checkpoint holds, such as RoPE's frequencies."""
     assets: Mapping[str, bytes] = field(default_factory=dict, repr=False)

@@ -23,8 +23,9 @@ from hloflow.spec.dtypes import Arrays
 from hloflow.spec.options import Options
 from hloflow.spec.signature import TOKEN
 from hloflow.storage.cache import Cache
-from hloflow.tasks.model import Model, Request
+from hloflow.tasks.model import Model, ReadRequest
 from hloflow.tasks.read.stablehlo.reader import read
+from hloflow.tasks.transform.pipeline import transform
 
 jax.config.update("jax_platforms", "cpu")
 
@@ -187,8 +188,8 @@ def write_saved_models(folder: Path) -> Path:
 def read_model(source: Path, **options: Any) -> Model:
     """The source as a worker receives it: through a pickle."""
     given = {key: str(v) if isinstance(v, Path) else v for key, v in options.items()}
-    request = Request(str(source), Options(**given), Cache(str(source.parent / "cache")))
-    model: Model = pickle.loads(pickle.dumps(read(request)))
+    request = ReadRequest(str(source), Options(**given), Cache(str(source.parent / "cache")))
+    model: Model = pickle.loads(pickle.dumps(transform(read(request), request.options)))
     return model
 
 

@@ -11,7 +11,9 @@ from hloflow.tasks.plan.planner import make_plan
 from hloflow.tasks.publish import freshness, provenance
 from hloflow.tasks.publish.publisher import assemble, publish, summarise
 from hloflow.tasks.read.readers import read
+from hloflow.tasks.reference.references import reference_for
 from hloflow.tasks.stream import stream_shard
+from hloflow.tasks.transform.pipeline import transform
 from hloflow.tasks.validate.validator import take_reference, validate
 
 
@@ -22,7 +24,7 @@ def job_for(source, **options):
 
 def plan_for(source, **options):
     job = job_for(source, **options)
-    return make_plan(read(job, weightless=True), job)
+    return make_plan(transform(read(job, weightless=True), job.options), job)
 
 
 def convert_directly(source, dest, *, tamper=lambda model: model, **options):
@@ -31,7 +33,7 @@ def convert_directly(source, dest, *, tamper=lambda model: model, **options):
     if done := freshness.done_by_fingerprint(job, dest):
         return done
     fingerprint = job.fingerprint(dest)
-    plan = make_plan(tamper(read(job)), job)
+    plan = make_plan(tamper(transform(read(job), job.options)), job)
     if done := freshness.done_by_content(plan, dest):
         return done
     with claim(dest, plan) as workspace:
@@ -44,6 +46,10 @@ def convert_directly(source, dest, *, tamper=lambda model: model, **options):
         sources = list(map(provenance.describe_sources, provenance.source_groups(job, dest)))
         manifest = publish(job, workspace, draft, validated, fingerprint, {}, sources)
     return summarise(dest, manifest, shards, built, validated)
+
+
+def oracle_of(model):
+    return reference_for(model).start()
 
 
 def tree(folder, *parts):

@@ -5,7 +5,6 @@ They are small, frozen and picklable, so they travel through the scheduler while
 
 from __future__ import annotations
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -15,7 +14,6 @@ import numpy as np
 
 from hloflow.spec import digests, dtypes
 from hloflow.spec.dtypes import Array
-from hloflow.spec.errors import InputError
 from hloflow.storage.fs import files
 from hloflow.storage.fs.backend import FileInfo
 
@@ -182,45 +180,3 @@ class Elementwise(LazyTensor):
     def rows(self, start: int, stop: int) -> Self:
         source = self.source.rows(start, stop)
         return replace(self, shape=source.shape, source=source)
-
-
-@dataclass(frozen=True)
-class CastTensor(Elementwise):
-    """Another tensor, rounded to the nearest value of a floating-point type."""
-
-    name: str
-
-    def chunks(self) -> Iterator[memoryview]:
-        old, new = dtypes.named(self.source.dtype).numpy, dtypes.named(self.dtype).numpy
-        buffer = np.empty(min(math.prod(self.shape), 1 << 18), new)
-        for chunk in self.source.chunks():
-            values = np.frombuffer(chunk, old)
-            for start in range(0, len(values), 1 << 18):
-                part = values[start : start + len(buffer)]
-                rounded = buffer[: len(part)]
-                with np.errstate(all="ignore"):
-                    np.copyto(rounded, part, casting="unsafe")
-                    self._refuse_overflow(part, rounded)
-                yield as_bytes(rounded)
-
-    def _refuse_overflow(self, values: Array, rounded: Array) -> None:
-        if rounded.itemsize > values.itemsize:
-            return
-        bits = np.dtype(f"u{rounded.itemsize}")
-        infinity = np.array(np.inf, rounded.dtype).view(bits)
-        magnitudes = rounded.view(bits) & (np.iinfo(bits).max >> 1)
-        if magnitudes.max() < infinity:
-            return
-        lost = values[(magnitudes == infinity) & np.isfinite(values)]
-        if lost.size:
-            raise InputError(
-                f"{self.name} holds {float(lost[0]):g}, which overflows {self.dtype}",
-                "Choose a --dtype with more range (bf16 has that of f32), or leave it out.",
-            )
-
-
-def cast(tensor: LazyTensor, dtype: str | None, name: str) -> LazyTensor:
-    """`tensor` in `dtype`. Integers, booleans and quantised floats stay as they are."""
-    if dtype is None or dtype == tensor.dtype or tensor.dtype not in dtypes.CASTABLE:
-        return tensor
-    return CastTensor(dtype, tensor.shape, tensor, name)

@@ -19,7 +19,7 @@ from hloflow.storage.tensors.lazy import LazyTensor
 from hloflow.storage.tensors.weights import Weights
 from hloflow.tasks.export import checking, open_shapes
 from hloflow.tasks.export.subject import Ran, Subject
-from hloflow.tasks.reference.module.reference import PIECE_BYTES
+from hloflow.tasks.reference.memory import PIECE_BYTES
 
 WHOLE_BYTES = 512 * MIB
 """An export with more weights than this is never loaded whole to be checked."""

@@ -31,7 +31,7 @@ _LOOSE_WEIGHTS = re.compile(
 
 
 @dataclass(frozen=True)
-class Source:
+class ModelFolders:
     """The places that a model comes from."""
 
     folders: tuple[str, ...]
@@ -139,7 +139,7 @@ def _describes_model(folder: str) -> bool:
     return has(folder, CONFIG) and "model_type" in read_json(files.join(folder, CONFIG))
 
 
-def locate(source: str, options: Options) -> Source:
+def locate(source: str, options: Options) -> ModelFolders:
     """An adapter may be the source, which then names its base model, or the `checkpoint`.
 
     What a checkpoint's own folder says of its model wins over what the source says.
@@ -168,7 +168,7 @@ def locate(source: str, options: Options) -> Source:
     folder = next(filter(_describes_model, newer), folders[-1])
     listing = (owners[each] for each in folders[: folders.index(folder) + 1])
     modules = next((each for each in listing if has(each, MODULES)), None)
-    return Source(
+    return ModelFolders(
         folders=tuple(folders),
         folder=folder,
         weights=_named_weights(weights or folders[-1]),
@@ -193,7 +193,7 @@ def weights_entry(url: str, names: tuple[str, ...] = hub.WEIGHT_FILES) -> FileIn
     return next(filter(None, candidates), None)
 
 
-def loose_weights(source: Source) -> Iterator[FileInfo]:
+def loose_weights(source: ModelFolders) -> Iterator[FileInfo]:
     """Files beside the model's own whose names say that they hold a trained part of it."""
     own = {source.weights, *(files.join(source.adapter or "", n) for n in hub.ADAPTER_FILES)}
     for folder in dict.fromkeys(filter(None, (source.adapter, source.weights))):
@@ -203,7 +203,7 @@ def loose_weights(source: Source) -> Iterator[FileInfo]:
                 yield file
 
 
-def files_read(source: Source) -> list[FileInfo]:
+def files_read(source: ModelFolders) -> list[FileInfo]:
     """Every file that reading the model may open, but for the hub's, which a commit pins."""
     small = (CONFIG, ADAPTER_CONFIG, MODULES, SENTENCE_SETTINGS, ENCODER_SETTINGS, *SOURCE_FILES)
     folders = [folder for folder in source.folders if files.scheme(folder) != "hf"]

@@ -12,7 +12,7 @@ from hloflow.spec.signature import TensorSpec
 from hloflow.spec.wiring import Operand, StagedFunction, choose_function
 from hloflow.storage.tensors.lazy import LazyTensor
 from hloflow.tasks.model import Model
-from hloflow.tasks.reference.module.reference import ModuleReference
+from hloflow.tasks.origin import ModuleOrigin
 
 
 @dataclass(frozen=True)
@@ -41,11 +41,9 @@ class Subject:
                 edge = join.Edge(arguments, [spec.name for spec in staged.outputs])
                 module = join.join(staged, model.programs.portable, model.weights, edge)
             else:
-                # An export's reference has it as it was written, with its loops still rolled.
+                # An export's origin has it as it was written, with its loops still rolled.
                 function, inputs = model.functions[name], model.functions[name].inputs
-                written = (
-                    model.reference if isinstance(model.reference, ModuleReference) else function
-                )
+                written = model.origin if isinstance(model.origin, ModuleOrigin) else function
                 arguments, module = written.arguments, mlir.parse(written.module)
             return cls(isolate.isolate(module), arguments, inputs, model.weights)
 

@@ -23,6 +23,7 @@ from hloflow.tasks.ops.compilers import Compiler
 from hloflow.tasks.ops.subject import Subject
 from hloflow.tasks.process import child, memory, progress
 from hloflow.tasks.read.readers import read
+from hloflow.tasks.transform.pipeline import transform
 from hloflow.tasks.validate.devices import devices_here
 
 _MOST_AT_ONCE = 8
@@ -59,7 +60,9 @@ def try_ops(path: str, options: Options, request: Request) -> OpsReport:
     if files.stat(out):
         raise InputError(f"{out} is a file", "--out is a folder: choose another.")
     job = Job.prepare(path, options.model_copy(update={"target": ["none"], "no_validate": True}))
-    subject = child.call(Subject.of, read(job), request.function, doing=f"splitting {path}")
+    subject = child.call(
+        Subject.of, transform(read(job), job.options), request.function, doing=f"splitting {path}"
+    )
     progress.report(progress.Progress("read", finished=True))
     variants = subject.ops.variants
     if target and any(spec.static_shape is None for spec in subject.inputs):

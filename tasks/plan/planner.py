@@ -20,6 +20,7 @@ from hloflow.tasks.plan.programs import cut_functions
 from hloflow.tasks.plan.projection import project
 from hloflow.tasks.plan.shards import pack
 from hloflow.tasks.process import child, progress
+from hloflow.tasks.reference.references import reference_for
 
 __all__ = ["announce", "make_plan"]
 
@@ -48,6 +49,7 @@ def make_plan(model: Model, job: Job, measure: bool | None = None) -> Plan:
     shards = find_store(options.store).lay_out(pack(weights, options.shard_size))
     products = products_for(options.matmul_precision, model.kind)
     kept_notes = (note for note in model.notes if not note.startswith(WARNING))
+    reference = reference_for(model)
     progress.report(progress.Progress("read", finished=True))
     return Plan(
         job=job,
@@ -59,13 +61,13 @@ def make_plan(model: Model, job: Job, measure: bool | None = None) -> Plan:
             replace(s, splits={n: splits[n] for n in s.tensors if n in splits}) for s in shards
         ),
         compile_jobs=compile_jobs(programs, targets, products, placed.compiled),
-        reference=model.reference,
+        reference=reference,
         assets=model.assets,
         notes=(*kept_notes, *placed.notes),
         layout=placed.layout,
         splits=splits,
         fits=placed.fits,
-        projection=project(programs, weights, model.reference, options),
+        projection=project(programs, weights, reference, options),
     )
 
 

@@ -8,21 +8,21 @@ from dataclasses import replace
 
 from hloflow.spec import digests, dtypes
 from hloflow.spec.errors import InputError, IntegrityError, did_you_mean, some
+from hloflow.spec.options import Options
 from hloflow.storage.bundle.reader import Bundle
 from hloflow.storage.checkpoints.table import open_checkpoint
-from hloflow.storage.tensors.lazy import LazyTensor, cast
+from hloflow.storage.tensors.lazy import LazyTensor
 from hloflow.tasks.locate.model_folder import CONFIG
-from hloflow.tasks.model import Model, Request, StoredValues
-from hloflow.tasks.read.huggingface.swap import read_swapped
+from hloflow.tasks.model import Model, Pending, ReadRequest, shipped_type
+from hloflow.tasks.origin import BundleOrigin
+from hloflow.tasks.read.huggingface.reader import read_swapped
 from hloflow.tasks.read.leftovers import account_for
-from hloflow.tasks.reference.programs import ProgramsReference
 from hloflow.tasks.survey import survey
-from hloflow.tasks.transform.screen import screened
 
 _NUMBER = re.compile(r"\d+")
 
 
-def read(request: Request) -> Model:
+def read(request: ReadRequest) -> Model:
     bundle, options = Bundle.open(request.source), request.options
     manifest = bundle.manifest
     assets = {
@@ -34,7 +34,7 @@ def read(request: Request) -> Model:
         programs=survey(manifest.functions, _programs(bundle)),
         weights=dict(bundle.weights),
         buffers=frozenset(name for name, weight in manifest.weights.items() if weight.buffer),
-        reference=StoredValues(bundle) if manifest.validation.cases else None,
+        origin=BundleOrigin(bundle),
         assets=assets,
         notes=manifest.notes,
     )
@@ -61,46 +61,54 @@ def _programs(bundle: Bundle) -> dict[str, bytes]:
     return programs
 
 
-def _with_other_weights(model: Model, bundle: Bundle, checkpoint: str, request: Request) -> Model:
-    options = request.options
-    wanted = {name: tensor for name, tensor in model.weights.items() if name not in model.buffers}
-    if CONFIG in model.assets:
-        tuned = read_swapped(bundle, request)
+def _with_other_weights(own: Model, bundle: Bundle, url: str, request: ReadRequest) -> Model:
+    wanted = {name: tensor for name, tensor in own.weights.items() if name not in own.buffers}
+    if CONFIG in own.assets:
+        tuned = read_swapped(bundle, own, request)
         new = {name: tensor for name, tensor in tuned.weights.items() if name not in tuned.buffers}
-        unused = [name for name in new if name not in wanted]
-        _refuse_misfits(wanted, new, unused, checkpoint)
+        # Whether the bundle can do without one of two tied weights is for their values to say.
+        tied = {*tuned.pending.ties, *tuned.pending.ties.values()}
+        unused = [name for name in new if name not in wanted and name not in tied]
+        _refuse_misfits(wanted, new, tuned.pending, unused, request.options)
         if unused:
             raise InputError(
-                f"the model in {checkpoint} uses {some(unused)}, and the bundle's programs don't",
+                f"the model in {url} uses {some(unused)}, and the bundle's programs don't",
                 "Convert the checkpoint itself.",
             )
-        model = replace(model, reference=tuned.reference, assets=tuned.assets)
-        notes = list(tuned.notes)
     else:
-        found = open_checkpoint(checkpoint)
-        new = {
-            n: screened(cast(t, options.weight_dtype, n), n, only_nan=True)
-            for n, t in found.items()
-        }
-        unused = [name for name in found if name not in model.weights]
-        _refuse_misfits(wanted, new, unused, checkpoint)
-        notes = account_for(unused, options.leave_out, checkpoint, user="the bundle")
-        validated = bundle.manifest.validation.status == "passed"
-        reference = ProgramsReference(bundle, {n: found[n] for n in wanted}) if validated else None
-        model = replace(model, reference=reference)
-    weights = {**model.weights, **{name: new[name] for name in wanted}}
-    return replace(model, weights=weights, notes=tuple(dict.fromkeys((*model.notes, *notes))))
+        found, names = open_checkpoint(url), frozenset(wanted)
+        unused = [name for name in found if name not in own.weights]
+        pending = Pending(castable=names, trained=names)
+        _refuse_misfits(wanted, found, pending, unused, request.options)
+        notes = account_for(unused, request.options.leave_out, url, user="the bundle")
+        new = {name: found[name] for name in wanted}
+        tuned = replace(own, origin=BundleOrigin(bundle, new), pending=pending, notes=tuple(notes))
+    return replace(
+        own,
+        weights={**own.weights, **new},
+        origin=tuned.origin,
+        pending=tuned.pending,
+        assets=tuned.assets,
+        notes=tuple(dict.fromkeys((*own.notes, *tuned.notes))),
+    )
 
 
 def _refuse_misfits(
-    wanted: Mapping[str, LazyTensor], new: Mapping[str, LazyTensor], unused: list[str], url: str
+    wanted: Mapping[str, LazyTensor],
+    new: Mapping[str, LazyTensor],
+    pending: Pending,
+    unused: list[str],
+    options: Options,
 ) -> None:
+    url = options.checkpoint
     fix = "Swap in weights of the same model, or convert the checkpoint itself."
     if missing := [name for name in wanted if name not in new]:
         raise InputError(f"{url} lacks {some(missing)}", did_you_mean(missing[0], unused, 0.8), fix)
     for name, old in wanted.items():
-        if (new[name].dtype, new[name].shape) != (old.dtype, old.shape):
-            theirs, ours = (dtypes.describe(t.dtype, t.shape) for t in (new[name], old))
+        dtype = shipped_type(new[name].dtype, options.weight_dtype)
+        shape = pending.replacements.get(name, new[name]).shape
+        if (dtype, shape) != (old.dtype, old.shape):
+            theirs, ours = dtypes.describe(dtype, shape), dtypes.describe(old.dtype, old.shape)
             raise InputError(f"{name} is {theirs} in {url}, and {ours} in the bundle", fix)
     patterns = {_NUMBER.sub("#", name) for name in wanted}
     if deeper := [name for name in unused if _NUMBER.sub("#", name) in patterns]:

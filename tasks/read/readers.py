@@ -10,7 +10,7 @@ from hloflow.storage.fs import files, hub
 from hloflow.tasks.job import Job
 from hloflow.tasks.locate import factory
 from hloflow.tasks.locate.model_folder import is_model_folder
-from hloflow.tasks.model import Model, Request
+from hloflow.tasks.model import Model, ReadRequest
 from hloflow.tasks.process import child, progress
 
 # The first reader that recognises the source takes it; the last explains what isn't one.
@@ -27,11 +27,11 @@ def read(job: Job, *, weightless: bool = False) -> Model:
     for url in job.locations if job.options.local_cluster and not weightless else ():
         if files.scheme(url) == "hf":
             hub.download(url)  # Once, for all the workers of this machine.
-    request = Request(job.source, job.reading, job.cache, weightless)
+    request = ReadRequest(job.source, job.reading, job.cache, weightless)
     return child.call(_read, request, doing=f"reading {job.source}")
 
 
-def _read(request: Request) -> Model:
+def _read(request: ReadRequest) -> Model:
     name = next(name for recognises, name in _READERS if recognises(request.source))
     model: Model = importlib.import_module(f"{__package__}.{name}").read(request)
     return model

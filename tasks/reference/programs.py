@@ -3,51 +3,38 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
+from hloflow.ir import mlir
+from hloflow.ir.rewrite import retype
 from hloflow.runtime.evaluate import Run
+from hloflow.runtime.xla.stock import StockXla
 from hloflow.spec import dataflow
 from hloflow.spec.dtypes import Arrays
 from hloflow.storage.bundle.reader import Bundle
 from hloflow.storage.checkpoints.stock_readers import StockTensor
 from hloflow.storage.tensors.lazy import LazyTensor
 from hloflow.storage.tensors.weights import Weights
-from hloflow.tasks.model import Query, Reference
+from hloflow.tasks.model import Oracle, Query
 
 
 @dataclass(frozen=True)
-class ProgramsReference(Reference):
+class ProgramsOracle(Oracle):
     """The bundle's portable programs, which passed against their source, on the new weights."""
 
     bundle: Bundle
-    weights: Mapping[str, LazyTensor] = field(repr=False)
-
-    @property
-    def description(self) -> str:
-        return (
-            "the source bundle's validated portable programs on stock XLA, with the new weights "
-            "as their own format's library reads them"
-        )
-
-    @property
-    def peak_bytes(self) -> int:
-        stages = (stage for f in self.bundle.manifest.functions.values() for stage in f.stages)
-        return 4 * max(Weights(self.weights).bytes_of(stage.arguments) for stage in stages)
+    swapped: Mapping[str, LazyTensor]
 
     def _as_shipped(self) -> Weights[StockTensor]:
         shipped = self.bundle.manifest.weights
         return Weights(
-            {n: StockTensor(shipped[n].dtype, t.shape, t, n) for n, t in self.weights.items()}
+            {n: StockTensor(shipped[n].dtype, t.shape, t, n) for n, t in self.swapped.items()}
         )
 
     def checksums(self) -> dict[str, str]:
         return {name: tensor.checksum() for name, tensor in self._as_shipped().items()}
 
     def answer(self, queries: Sequence[Query]) -> list[Arrays]:
-        from hloflow.ir import mlir
-        from hloflow.ir.rewrite import retype
-        from hloflow.runtime.xla.stock import StockXla
-
         programs = {key: self.bundle.program(key) for key in self.bundle.manifest.programs}
         with mlir.context():
             widens = all(retype.can_widen(mlir.parse(program)) for program in programs.values())

@@ -1,58 +1,125 @@
-"""A PyTorch module as its own reference. This file imports no framework until it is asked."""
+"""A PyTorch module as its own reference: made again, and run eagerly."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
 
-from hloflow.spec import digests
-from hloflow.spec.dtypes import Arrays
+import numpy as np
+import torch
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from hloflow.spec import digests, dtypes
+from hloflow.spec.dtypes import Array, Arrays
+from hloflow.storage.checkpoints import stock_readers
+from hloflow.storage.checkpoints.table import open_checkpoint
+from hloflow.storage.fs import files
 from hloflow.storage.tensors.lazy import as_bytes
 from hloflow.tasks.locate import factory
-from hloflow.tasks.model import Query, Reference
-from hloflow.tasks.read.python.made import Origin
+from hloflow.tasks.model import Oracle, Query
+from hloflow.tasks.origin import TorchOrigin
+from hloflow.tasks.read.python.state import changes_state, is_unrepeatable
+from hloflow.tasks.read.python.torch_model import PICKLES, TorchModel
+from hloflow.tasks.read.python.torch_state import snapshot
+from hloflow.tasks.read.python.user_model import user_model
+from hloflow.tasks.read.torch.arrays import HALVES, Tensor, to_numpy, to_torch
+from hloflow.tasks.read.torch.layers import tapped
+
+_ORDER_NOISE = 1e-5
 
 
 @dataclass(frozen=True)
-class TorchReference(Reference):
-    origin: Origin
-    version: str
-    keys: Mapping[str, str] = field(repr=False)
-    """The stored weight that each of the module's parameters and buffers is."""
-    shipped: Mapping[str, str] = field(repr=False)
-    """The type of each stored weight."""
-    layers: tuple[str, ...]
-    memory: int
-
-    @property
-    def description(self) -> str:
-        how = "made again by its factory" if factory.is_python(self.origin.source) else "reloaded"
-        return f"the module itself, {how} and run eagerly by PyTorch {self.version}"
-
-    @property
-    def peak_bytes(self) -> int:
-        return self.memory
+class TorchOracle(Oracle):
+    origin: TorchOrigin
+    shipped: Mapping[str, str]
 
     def examples(self) -> Arrays | None:
-        from hloflow.tasks.read.python.torch_model import TorchModel
-
-        with self.origin.made() as made:
+        with user_model(self.origin.source, self.origin.options) as made:
             return TorchModel(made).example_arrays()
 
-    def answer(self, queries: Sequence[Query]) -> list[Arrays]:
-        from hloflow.tasks.read.python.torch_model import TorchModel
-
-        with self.origin.made() as made:
-            model = TorchModel(made)
-            stored = model.weights(list(self.shipped), self.shipped)
-            weights = {slot: stored[key] for slot, key in self.keys.items()}
-            with factory.explained(f"running {self.origin.name} on the validation inputs"):
-                return model.answers(queries, weights, self.layers, self.origin.name)
-
     def checksums(self) -> dict[str, str]:
-        from hloflow.tasks.read.python.torch_model import TorchModel
-        from hloflow.tasks.read.torch.arrays import to_numpy
-
-        with self.origin.made() as made:
-            weights = TorchModel(made).weights(list(self.shipped), self.shipped)
+        with user_model(self.origin.source, self.origin.options) as made:
+            weights = self._weights(TorchModel(made), made.checkpoint)
             return {key: digests.checksum([as_bytes(to_numpy(w))]) for key, w in weights.items()}
+
+    def answer(self, queries: Sequence[Query]) -> list[Arrays]:
+        """The first is asked again at the end, for state and randomness that no trace shows."""
+        with user_model(self.origin.source, self.origin.options) as made:
+            model = TorchModel(made)
+            weights = self._weights(model, made.checkpoint)
+            with factory.explained(f"running {made.name} on the validation inputs"):
+                before = snapshot(model.module)
+                found = [self._run(model, weights, query) for query in queries]
+                last = snapshot(model.module)
+                again = self._run(model, weights, queries[0]) if queries else {}
+            # A count may steer a much later call, and tracing has frozen it.
+            if counts := {n for n in last.changed() if isinstance(last.value(n), int | float)}:
+                raise changes_state(made.name, counts)
+            if not all(_repeats(found[0][key], array) for key, array in again.items()):
+                changed = before.changed()
+                raise changes_state(made.name, changed) if changed else is_unrepeatable(made.name)
+            return found
+
+    def _weights(self, model: TorchModel, checkpoint: str | None) -> dict[str, Tensor]:
+        """As PyTorch has them or the checkpoint's own library reads them, in the shipped type."""
+        found = dict(model.state)
+        if checkpoint and checkpoint.endswith(PICKLES):
+            with files.open_read(checkpoint) as stream:
+                found |= torch.load(stream, map_location="cpu", weights_only=True)
+        elif checkpoint:
+            for key, tensor in open_checkpoint(checkpoint).items():
+                if key in self.shipped:
+                    found[key] = to_torch(stock_readers.read(tensor, key))
+        return {key: found[key].detach().to(getattr(torch, t)) for key, t in self.shipped.items()}
+
+    def _run(self, model: TorchModel, weights: Mapping[str, Tensor], query: Query) -> Arrays:
+        def typed(tensor: Tensor, dtype: Any) -> Tensor:
+            return tensor.to(torch.float32 if query.wide and dtype in HALVES else dtype)
+
+        def tap(probe: str, value: Tensor) -> Tensor:
+            if probe in query.probes:
+                seen[probe] = value.clone()
+            return value
+
+        def module(*args: Any, **kwargs: Any) -> Any:
+            return torch.func.functional_call(model.module, state, args, kwargs, tie_weights=False)
+
+        seen: dict[str, Tensor] = {}
+        state = {
+            n: typed(weights[key], model.state[n].dtype) for n, key in self.origin.keys.items()
+        }
+        # A module may change its buffers, and every query starts from the same ones.
+        state |= {n: state[n].clone() for n, _ in model.module.named_buffers() if n in state}
+        given = {n: typed(to_torch(query.inputs[n]), e.dtype) for n, e in model.examples.items()}
+        widening = _InF32() if query.wide else nullcontext()
+        with torch.no_grad(), tapped(model.module, self.origin.layers, tap), widening:
+            outputs = model.call(module, given)
+        return {name: to_numpy(value).copy() for name, value in (seen | outputs).items()}
+
+
+def _repeats(first: Array, second: Array) -> bool:
+    """Threads may add in another order each time, which moves the last digits."""
+    if first.tobytes() == second.tobytes():
+        return True
+    if first.shape != second.shape or not dtypes.named(first.dtype.name).inexact:
+        return False
+    a, b = (np.nan_to_num(dtypes.widened(each), posinf=0, neginf=0) for each in (first, second))
+    return bool(np.abs(a - b).max() <= _ORDER_NOISE * np.abs(a).max())
+
+
+class _InF32(TorchDispatchMode):  # type: ignore[misc]
+    """Undoes the module's own casts to half precision, as widening its program does."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def wider(value: Any) -> Any:
+            if torch.is_tensor(value) and value.dtype in HALVES:
+                return value.float()
+            return torch.float32 if isinstance(value, torch.dtype) and value in HALVES else value
+
+        if op is torch.ops.aten._assert_tensor_metadata.default:
+            return None
+        args, kwargs = pytree.tree_map(wider, (args, kwargs or {}))
+        return op(*args, **kwargs)

@@ -43,7 +43,6 @@ class Screened(Elementwise):
 
 
 def screened(tensor: LazyTensor, name: str, *, only_nan: bool = False) -> LazyTensor:
-    """Only a transformers model has names that tell which infinities are meant."""
     if tensor.dtype not in dtypes.CASTABLE or isinstance(tensor, AbsentTensor | Screened):
         return tensor
     return Screened(

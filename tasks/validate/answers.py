@@ -53,7 +53,8 @@ def ask(
     options: Options,
     folder: str,
 ) -> Answers:
-    cases, half = make_cases(functions, options, reference.examples()), rule.precision is not None
+    oracle = reference.start()
+    cases, half = make_cases(functions, options, oracle.examples()), rule.precision is not None
 
     def query(case: Case, wide: bool) -> Query:
         stages = functions[case.function].stages
@@ -67,14 +68,14 @@ def ask(
     as_shipped = [
         c for c in cases if half and (thorough or c.name == USER or c is firsts[c.function])
     ]
-    answers = reference.answer(
+    answers = oracle.answer(
         [*(query(c, half) for c in cases), *(query(c, False) for c in as_shipped)]
     )
     natives = dict(zip(map(id, as_shipped), answers[len(cases) :], strict=True))
     truths = list(zip(cases, answers, strict=False))
     if rule.precision == "float16":  # A set of inputs that may overflow is worth those passes.
         risky = [c for c, truth in truths if id(c) not in natives and _past_f16(truth)]
-        more = reference.answer([query(c, False) for c in risky]) if risky else []
+        more = oracle.answer([query(c, False) for c in risky]) if risky else []
         natives.update(zip(map(id, risky), more, strict=True))
     values = [
         ReferenceValues(truth, natives.get(id(case), {}), case.expected) for case, truth in truths
@@ -88,8 +89,8 @@ def ask(
         write_arrays(f"{stem}-inputs.npz", case.inputs)
         write_arrays(f"{stem}-values.npz", value.to_arrays())
         stored.append((case.function, case.name, stem))
-    fault = padding_fault(reference, functions, truths, half, thorough)
-    return Answers(reference.description, reference.checksums(), tuple(stored), fault)
+    fault = padding_fault(oracle, functions, truths, half, thorough)
+    return Answers(reference.description, oracle.checksums(), tuple(stored), fault)
 
 
 def make_private(folder: str) -> None:

@@ -14,7 +14,7 @@ from hloflow.spec.dtypes import Arrays
 from hloflow.spec.errors import HloflowError, InputError, ValidationError
 from hloflow.spec.generation import generates
 from hloflow.spec.wiring import StagedFunction
-from hloflow.tasks.model import Query, Reference
+from hloflow.tasks.model import Oracle, Query
 from hloflow.tasks.validate.cases import Case
 
 _SIZES = (7, 22)
@@ -22,7 +22,7 @@ _SIZES = (7, 22)
 
 
 def padding_fault(
-    reference: Reference,
+    oracle: Oracle,
     functions: Mapping[str, StagedFunction],
     truths: Sequence[tuple[Case, Arrays]],
     half: bool,
@@ -35,7 +35,7 @@ def padding_fault(
     case, truth = next(pair for pair in truths if pair[0].name == "unpadded")
     samples = [_cut(function, case.inputs, size) for size in _SIZES[: 2 if thorough else 1]]
     try:
-        answers = reference.answer([Query(name, sample, half) for sample in samples])
+        answers = oracle.answer([Query(name, sample, half) for sample in samples])
     except (HloflowError, MemoryError):
         raise
     except Exception as error:  # A model that takes only some lengths may refuse in any way.
@@ -62,7 +62,7 @@ def padding_fault(
             first_failure="padding",
         )
     padded = (arguments.bind(function.inputs, padding.pad(function, s)[0]) for s, _ in doubted)
-    wholes = reference.answer([Query(name, inputs, half) for inputs in padded])
+    wholes = oracle.answer([Query(name, inputs, half) for inputs in padded])
     outputs = (differing(*pair, whole) for pair, whole in zip(doubted, wholes, strict=True))
     output = next(filter(None, outputs), None)
     return output and _judged(f"padding on the right changes {output}", truths)

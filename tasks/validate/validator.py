@@ -22,6 +22,8 @@ from hloflow.tasks.model import Reference, StoredValues
 from hloflow.tasks.plan.plan import Plan
 from hloflow.tasks.process import child, page_cache, progress
 from hloflow.tasks.read.readers import read
+from hloflow.tasks.reference.references import reference_for
+from hloflow.tasks.transform.pipeline import transform
 from hloflow.tasks.validate.answers import Answers, ask
 from hloflow.tasks.validate.html_report import render
 from hloflow.tasks.validate.trial import Trial, Validated
@@ -63,9 +65,9 @@ def validate_against(
     manifest = bundle.manifest
     options = recorded_options(manifest).model_copy(update=given.model_dump(exclude_unset=True))
     job = Job.prepare(source, options)
-    model = read(job)
+    model = transform(read(job), job.options)
     progress.report(progress.Progress("read", finished=True))
-    if not isinstance(model.reference, Reference):
+    if not isinstance(reference := reference_for(model), Reference):
         raise InputError(
             f"{source} is a bundle", "Pass --against the source that it was made from."
         )
@@ -83,7 +85,7 @@ def validate_against(
     try:
         with tempfile.TemporaryDirectory(prefix="hloflow-") as scratch:
             facts = manifest.functions, rule, manifest.weight_bytes
-            answers = _ask(model.reference, *facts, job, scratch)
+            answers = _ask(reference, *facts, job, scratch)
             trial = Trial(bundle, rule, failures, False, target, executables)
             return _judged(trial, answers).report
     finally:

@@ -20,7 +20,7 @@ with atheris.instrument_imports(include=["hloflow"]):
     from hloflow.spec.errors import InputError
     from hloflow.spec.options import Options
     from hloflow.storage.cache import Cache
-    from hloflow.tasks.model import Request
+    from hloflow.tasks.model import ReadRequest
     from hloflow.tasks.read.stablehlo.containers import open_source
 
 from tests import exports
@@ -62,7 +62,7 @@ def main() -> None:
     (folder / "corpus").mkdir()
     _write_seeds(kind, folder / "corpus")
     path = folder / "input"
-    request = Request(str(path), Options(), Cache(str(folder / "cache")))
+    request = ReadRequest(str(path), Options(), Cache(str(folder / "cache")))
 
     def attempt(data: bytes) -> None:
         path.write_bytes(data)

@@ -3,24 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from hloflow.spec.signature import TensorSpec
-from hloflow.tasks.read.huggingface.parameters import Matching, parameters_named, tied_groups
+from hloflow.tasks.read.huggingface.adapter import AdapterOutline, unmergeable
+from hloflow.tasks.read.huggingface.parameters import CheckpointMatch, parameters_named, tied_groups
 from hloflow.tasks.read.torch.layers import Module
-from hloflow.tasks.transform.lora import Outline, unmergeable
 
 
-@dataclass(frozen=True)
-class Adapted:
-    checkpoint: dict[str, TensorSpec]
-    copies: dict[str, str]
-    targets: dict[str, tuple[str, ...]]
-    """Both as in `Exported`."""
-
-
-def resized(model: Module, fields: Mapping[str, Any], outline: Outline) -> dict[str, Any]:
+def resized(model: Module, fields: Mapping[str, Any], outline: AdapterOutline) -> dict[str, Any]:
     """The config with the adapter's numbers of labels and tokens, which PEFT doesn't record."""
     fields, state = dict(fields), model.state_dict(keep_vars=True)
     text = model.config.get_text_config()
@@ -38,20 +29,25 @@ def resized(model: Module, fields: Mapping[str, Any], outline: Outline) -> dict[
     return fields
 
 
-def adapt(model: Module, base: Mapping[str, TensorSpec], outline: Outline, url: str) -> Adapted:
-    """An adapter may change one of two tied weights, so each of them gets a key of its own."""
-    matching, groups, state = Matching(model, base, url), tied_groups(model), model.state_dict()
-    keys, checkpoint, copies = matching.keys(), dict(base), {}
+def adapt(
+    model: Module, base: Mapping[str, TensorSpec], outline: AdapterOutline, url: str
+) -> tuple[dict[str, TensorSpec], dict[str, str], dict[str, tuple[str, ...]]]:
+    """The checkpoint with the adapter in it, and `CheckpointExport`'s `copies` and `targets`.
+
+    An adapter may change one of two tied weights, so each of them gets a key of its own.
+    """
+    match, groups, state = CheckpointMatch(model, base, url), tied_groups(model), model.state_dict()
+    keys, checkpoint, copies = match.keys(), dict(base), {}
     slots = parameters_named(model, (*outline.whole, *outline.factored))
     taken_whole = {slots[name] for name in outline.whole}
     targets = {}
     for name, slot in slots.items():
         if slot is None:
             raise unmergeable(outline.folder, f"it changes {name}, which the base model lacks")
-        if slot not in keys and (matching.holds(slot) or slot not in taken_whole):
+        if slot not in keys and (match.holds(slot) or slot not in taken_whole):
             cause = f"it changes {name}, which the base model doesn't store as one tensor"
             raise unmergeable(outline.folder, cause)
-        for member in (m for m in groups[slot] if not matching.holds(m) and m not in checkpoint):
+        for member in (m for m in groups[slot] if not match.holds(m) and m not in checkpoint):
             if member in keys:
                 copies[member], spec = keys[member], base[keys[member]]
             else:
@@ -67,4 +63,4 @@ def adapt(model: Module, base: Mapping[str, TensorSpec], outline: Outline, url: 
                 cause = f"its {name} is {outline.whole[name]}, not {needed}"
                 raise unmergeable(outline.folder, cause)
             checkpoint[key] = checkpoint[key].model_copy(update={"shape": needed})
-    return Adapted(checkpoint, copies, targets)
+    return checkpoint, copies, targets

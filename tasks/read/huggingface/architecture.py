@@ -14,7 +14,7 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from hloflow.spec.errors import InputError, did_you_mean
 from hloflow.storage.fs import files
-from hloflow.tasks.locate.model_folder import CONFIG, Source
+from hloflow.tasks.locate.model_folder import CONFIG, ModelFolders
 from hloflow.tasks.read.huggingface.sentence_modules import ENCODER
 
 Config = Any
@@ -25,7 +25,7 @@ _GENERATING = _AUTO_CLASSES[:2]
 
 
 def load_architecture(
-    source: Source, fields: Fields, head: str | None = None
+    source: ModelFolders, fields: Fields, head: str | None = None
 ) -> tuple[Config, Any]:
     """The config and the model's class. The source's own code runs only if it is trusted.
 
@@ -54,7 +54,7 @@ def load_architecture(
             raise unusable_config(source, error) from error
 
 
-def unusable_config(source: Source, error: Exception) -> InputError:
+def unusable_config(source: ModelFolders, error: Exception) -> InputError:
     cause = " ".join(str(error).split())[:300]
     return InputError(
         f"transformers can't build a model from {files.join(source.folder, CONFIG)}: "

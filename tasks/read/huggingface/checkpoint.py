@@ -17,7 +17,7 @@ from hloflow.storage.fs.hub import WEIGHT_FILES
 from hloflow.storage.tensors.lazy import LazyTensor
 from hloflow.tasks.locate.model_folder import (
     CONFIG,
-    Source,
+    ModelFolders,
     loose_weights,
     parse_json,
     read_text,
@@ -83,7 +83,7 @@ def specs_of(tensors: Mapping[str, LazyTensor]) -> dict[str, TensorSpec]:
     return {n: TensorSpec(name=n, dtype=t.dtype, shape=t.shape) for n, t in tensors.items()}
 
 
-def refuse_loose_weights(source: Source, patterns: Sequence[str]) -> None:
+def refuse_loose_weights(source: ModelFolders, patterns: Sequence[str]) -> None:
     """Some trainers save a value head or a projector beside the model, where nothing loads it."""
     for file in loose_weights(source):
         if not is_named(name := file.url.rpartition("/")[2], patterns):

@@ -6,6 +6,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,25 +14,30 @@ from transformers.core_model_loading import build_glob_alternation
 
 from hloflow.spec import dtypes
 from hloflow.spec.errors import InputError
+from hloflow.spec.generation import FORWARD
 from hloflow.spec.options import Options
 from hloflow.spec.signature import TensorSpec
-from hloflow.tasks.locate.model_folder import CONFIG, Source
+from hloflow.storage.tensors.lazy import AbsentTensor, InlineTensor
+from hloflow.tasks.locate.model_folder import CONFIG, ModelFolders
+from hloflow.tasks.model import shipped_type
+from hloflow.tasks.origin import ModelProfile
 from hloflow.tasks.read.huggingface import experts, sentence_head
-from hloflow.tasks.read.huggingface.adapted_model import Adapted, adapt, resized
+from hloflow.tasks.read.huggingface.adapted_model import adapt, resized
 from hloflow.tasks.read.huggingface.architecture import (
     Fields,
     load_architecture,
     named_class,
     unusable_config,
 )
-from hloflow.tasks.read.huggingface.exported import Blueprint, Buffer, Exported, Signature
+from hloflow.tasks.read.huggingface.checkpoint import specs_of
+from hloflow.tasks.read.huggingface.exported import Blueprint, CheckpointExport
 from hloflow.tasks.read.huggingface.functions import export_functions
 from hloflow.tasks.read.huggingface.inputs import model_inputs
-from hloflow.tasks.read.huggingface.parameters import Matching, expected_checkpoint
+from hloflow.tasks.read.huggingface.parameters import CheckpointMatch, expected_checkpoint
 from hloflow.tasks.read.huggingface.sentence_modules import ENCODER
 from hloflow.tasks.read.huggingface.spare import explain
 from hloflow.tasks.read.torch.arrays import Tensor, to_numpy
-from hloflow.tasks.read.torch.exporter import Binding, spec_of
+from hloflow.tasks.read.torch.exporter import Binding
 from hloflow.tasks.read.torch.layers import Module
 
 _DENSE_EXPERTS = (
@@ -40,38 +46,38 @@ _DENSE_EXPERTS = (
 )
 
 
-def export_checkpoint(source: Source, blueprint: Blueprint, options: Options) -> Exported:
+def export_checkpoint(
+    source: ModelFolders, blueprint: Blueprint, options: Options
+) -> CheckpointExport:
     dtype, notes = _choose_dtype(blueprint, options)
     model, fields = _assemble(source, blueprint, dtype)
     checkpoint = blueprint.checkpoint or expected_checkpoint(model)
-    adapted = Adapted(dict(checkpoint), {}, {})
+    copies, targets = dict[str, str](), dict[str, tuple[str, ...]]()
     if blueprint.adapter:
-        adapted = adapt(model, checkpoint, blueprint.adapter, source.weights)
+        checkpoint, copies, targets = adapt(model, checkpoint, blueprint.adapter, source.weights)
     shipped = {
-        name: spec.model_copy(update={"dtype": options.weight_dtype})
-        if options.weight_dtype and spec.dtype in dtypes.CASTABLE
-        else spec
-        for name, spec in adapted.checkpoint.items()
+        name: spec.model_copy(update={"dtype": shipped_type(spec.dtype, options.weight_dtype)})
+        for name, spec in checkpoint.items()
     }
-    matching = Matching(model, shipped, source.weights)
-    known = _explain_spare(source, blueprint, model, matching, shipped)
+    match = CheckpointMatch(model, shipped, source.weights)
+    known = _explain_spare(source, blueprint, model, match, shipped)
     computed = _compute_buffers(model)
     inputs = model_inputs(model, options, dtype)
     _fix_rope(model, inputs)
     state = model.state_dict()
 
-    ties = matching.ties()
+    ties = match.ties()
     # transformers compares the two copies of a tied weight whole.
     whole = [_elements(shipped[key]) for key in ties]
 
     def bind(slots: Mapping[str, set[str]]) -> dict[str, Binding]:
         stored = [slot for slot in slots if slot not in computed]
-        bindings = matching.bind(stored)
+        bindings = match.bind(stored)
         for slot in stored:
             whole.append(_elements_held(state[slot], bindings[slot], slots[slot]))
             if state[slot].is_floating_point():
                 _refuse_quantised(bindings[slot], source)
-        return bindings | {name: Binding((buffer.spec,)) for name, buffer in computed.items()}
+        return bindings | {name: Binding((spec,)) for name, spec in specs_of(computed).items()}
 
     functions, shortfall = export_functions(model, inputs, bind, forward_only=options.forward_only)
     modules = list(dict.fromkeys(function.module for function in functions.values()))
@@ -80,26 +86,33 @@ def export_checkpoint(source: Source, blueprint: Blueprint, options: Options) ->
     unused = sorted(set(shipped) - {*used, *ties, *ties.values()}.difference(computed))
     known |= {name: "buffers that the model computes" for name in unused if name in computed}
     unread = f"parts of {type(model).__name__} that the bundle's inputs never reach"
-    spare = {n: known.get(n) or ("" if n in matching.unexpected else unread) for n in unused}
+    spare = {n: known.get(n) or ("" if n in match.unexpected else unread) for n in unused}
     if experts.has_experts(model):
         notes.append(_DENSE_EXPERTS)
-    return Exported(
-        dtype=dtype,
+    return CheckpointExport(
+        profile=ModelProfile(
+            config=fields,
+            dtype=dtype,
+            layers=tuple(layer.name for layer in functions[FORWARD].layers),
+            largest_parameter=max(tensor.numel() for tensor in state.values()),
+            largest_whole=max(whole, default=0),
+        ),
+        architecture=type(model).__name__,
         modules=tuple(modules),
-        functions={
-            name: Signature(**{**vars(function), "module": modules.index(function.module)})
+        signatures={
+            name: (replace(function, module=b""), modules.index(function.module))
             for name, function in functions.items()
         },
-        weights=tuple(shipped[name] for name in used if name not in computed),
-        buffers=tuple(computed[name] for name in used if name in computed),
-        config=fields,
-        architecture=type(model).__name__,
+        weights={
+            name: AbsentTensor(shipped[name].dtype, shipped[name].static_shape or ())
+            for name in used
+            if name not in computed
+        },
+        buffers={name: computed[name] for name in used if name in computed},
         spare=spare,
-        copies=adapted.copies,
-        targets=adapted.targets,
+        copies=copies,
+        targets=targets,
         ties=ties,
-        largest_parameter=max(tensor.numel() for tensor in state.values()),
-        largest_whole=max(whole, default=0),
         notes=(*notes, *shortfall),
     )
 
@@ -137,7 +150,9 @@ def _choose_dtype(blueprint: Blueprint, options: Options) -> tuple[str, list[str
     return dtype, notes
 
 
-def _assemble(source: Source, blueprint: Blueprint, dtype: str) -> tuple[Module, dict[str, Any]]:
+def _assemble(
+    source: ModelFolders, blueprint: Blueprint, dtype: str
+) -> tuple[Module, dict[str, Any]]:
     """The model on the meta device, and a config that gives its class and its sizes."""
     adapter, fields = blueprint.adapter, dict(blueprint.config)
     head = ENCODER if blueprint.pipeline else adapter.head if adapter else None
@@ -152,27 +167,27 @@ def _assemble(source: Source, blueprint: Blueprint, dtype: str) -> tuple[Module,
 
 
 def _explain_spare(
-    source: Source,
+    source: ModelFolders,
     blueprint: Blueprint,
     model: Module,
-    matching: Matching,
+    match: CheckpointMatch,
     shipped: Mapping[str, TensorSpec],
 ) -> dict[str, str]:
     """Where the class was a guess, only a tensor of its head can show the guess to be right."""
     names = blueprint.config.get("architectures")
     saved_as = type(model) if model.is_custom_code() else named_class(model.config)
     chosen = blueprint.pipeline or (blueprint.adapter and blueprint.adapter.head)
-    doubted = not (saved_as or chosen or matching.unexpected)
-    if names and doubted and not all(map(matching.holds, model.all_tied_weights_keys)):
+    doubted = not (saved_as or chosen or match.unexpected)
+    if names and doubted and not all(map(match.holds, model.all_tied_weights_keys)):
         raise InputError(
             f"{source.folder} is a {names[0]}, which transformers doesn't have, and its weights "
             f"don't show that it is a {type(model).__name__}",
             f"Set architectures in its {CONFIG} to the class that computes what you want.",
         )
-    return explain(model, {name: shipped[name] for name in matching.unexpected}, saved_as)
+    return explain(model, {name: shipped[name] for name in match.unexpected}, saved_as)
 
 
-def _build(source: Source, fields: Fields, head: str | None, dtype: str) -> Module:
+def _build(source: ModelFolders, fields: Fields, head: str | None, dtype: str) -> Module:
     config, model_class = load_architecture(source, fields, head)
     try:
         with torch.device("meta"):
@@ -191,7 +206,7 @@ def _build(source: Source, fields: Fields, head: str | None, dtype: str) -> Modu
     return model.eval()
 
 
-def _compute_buffers(model: Module) -> dict[str, Buffer]:
+def _compute_buffers(model: Module) -> dict[str, InlineTensor]:
     """Fill the buffers that no checkpoint holds, such as RoPE's frequencies."""
     for name, buffer in list(model.named_non_persistent_buffers(remove_duplicate=False)):
         path, _, leaf = name.rpartition(".")
@@ -203,7 +218,7 @@ def _compute_buffers(model: Module) -> dict[str, Buffer]:
             module._is_hf_initialized = True
     model.initialize_weights()
     return {
-        name: Buffer(spec=spec_of(name, buffer), data=to_numpy(buffer).tobytes())
+        name: InlineTensor.of(to_numpy(buffer))
         for name, buffer in model.named_non_persistent_buffers(remove_duplicate=False)
     }
 
@@ -223,7 +238,7 @@ def _fix_rope(model: Module, inputs: Sequence[TensorSpec]) -> None:
         module.rope_type = "default"
 
 
-def _refuse_quantised(binding: Binding, source: Source) -> None:
+def _refuse_quantised(binding: Binding, source: ModelFolders) -> None:
     for spec in binding.weights:
         if spec.dtype not in dtypes.CASTABLE:
             raise InputError(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import metadata
 from typing import Any
 
@@ -13,10 +13,11 @@ from hloflow.spec import digests
 from hloflow.spec.errors import missing_extra
 from hloflow.spec.options import Options
 from hloflow.spec.signature import Record, TensorSpec
-from hloflow.spec.wiring import Layer, Length, Operand
 from hloflow.storage.code_digest import code_digest
-from hloflow.tasks.read.huggingface.sentence_modules import Pipeline
-from hloflow.tasks.transform.lora import Outline
+from hloflow.storage.tensors.lazy import AbsentTensor, InlineTensor
+from hloflow.tasks.model import Function
+from hloflow.tasks.origin import ModelProfile, SentencePipeline
+from hloflow.tasks.read.huggingface.adapter import AdapterOutline
 
 
 @dataclass(frozen=True)
@@ -26,49 +27,26 @@ class Blueprint:
     config: Mapping[str, Any]
     checkpoint: Mapping[str, TensorSpec] | None
     """None for the one that the config describes."""
-    adapter: Outline | None
-    pipeline: Pipeline | None
+    adapter: AdapterOutline | None
+    pipeline: SentencePipeline | None
 
 
-class Buffer(Record):
-    """A tensor that the model computes when it is built."""
-
-    model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
-
-    spec: TensorSpec
-    data: bytes
-
-
-class Signature(Record):
-    """A `Function`, with its module given by its place in `Exported.modules`."""
-
-    module: int
-    arguments: tuple[Operand, ...]
-    inputs: tuple[TensorSpec, ...]
-    outputs: tuple[TensorSpec, ...]
-    probes: tuple[str, ...]
-    layers: tuple[Layer, ...]
-    cache: tuple[str, ...]
-    lengths: tuple[Length, ...]
-
-
-class Exported(Record):
+class CheckpointExport(Record):
     """It depends on the checkpoint's names, shapes and types, and never on its values."""
 
     model_config = ConfigDict(
         ser_json_bytes="base64", val_json_bytes="base64", ser_json_inf_nan="constants"
     )
 
-    dtype: str
-    """The type that the model computes in."""
-    modules: tuple[bytes, ...]
-    functions: dict[str, Signature]
-    weights: tuple[TensorSpec, ...]
-    """The checkpoint's tensors that the functions read, in the type that ships."""
-    buffers: tuple[Buffer, ...]
-    config: dict[str, Any]
-    """The config, with the class and the sizes that an adapter or `modules.json` gave it."""
+    profile: ModelProfile
     architecture: str
+    modules: tuple[bytes, ...]
+    signatures: dict[str, tuple[Function, int]]
+    """Each function less its module, which others may share, and the place of that in `modules`."""
+    weights: dict[str, AbsentTensor]
+    """The checkpoint's tensors that the functions read, in the type that ships."""
+    buffers: dict[str, InlineTensor]
+    """The tensors that the model computes when it is built."""
     spare: dict[str, str]
     """The checkpoint's other tensors, each with what it is known to be, or else ""."""
     copies: dict[str, str]
@@ -77,11 +55,11 @@ class Exported(Record):
     """For each name in an adapter's outline, the keys that it changes: first its own."""
     ties: dict[str, str]
     """Keys that the config ties to another key of the checkpoint, and that other key."""
-    largest_parameter: int
-    """In elements."""
-    largest_whole: int
-    """The most elements of one weight that the reference holds at once, blocks of rows aside."""
     notes: tuple[str, ...]
+
+    @property
+    def functions(self) -> dict[str, Function]:
+        return {n: replace(f, module=self.modules[at]) for n, (f, at) in self.signatures.items()}
 
 
 def library_versions() -> dict[str, str]:

@@ -67,7 +67,7 @@ def parameters_named(model: Module, keys: Iterable[str]) -> dict[str, str | None
     return {key: rename(key)[0] for key in keys}
 
 
-class Matching:
+class CheckpointMatch:
     """A checkpoint's tensors, matched with the state of a model on the meta device."""
 
     def __init__(self, model: Module, checkpoint: Mapping[str, TensorSpec], url: str) -> None:

@@ -3,167 +3,193 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
 
-from hloflow.spec import digests
-from hloflow.spec.errors import missing_extra, some
-from hloflow.spec.generation import FORWARD, IDS, PREFILL
-from hloflow.storage.tensors.lazy import AbsentTensor, InlineTensor, LazyTensor, cast
-from hloflow.tasks.locate.model_folder import CONFIG, Source, locate
-from hloflow.tasks.model import Function, Model, Request
+from hloflow.spec.errors import InputError, missing_extra, some
+from hloflow.spec.generation import FORWARD, IDS, PREFILL, SOURCE_FILES, TOKENS
+from hloflow.spec.wiring import StagedFunction
+from hloflow.storage.bundle.reader import Bundle
+from hloflow.storage.fs import files
+from hloflow.storage.tensors.lazy import LazyTensor, RawTensor
+from hloflow.tasks.locate.model_folder import CONFIG, locate
+from hloflow.tasks.model import Function, Model, Pending, ReadRequest
+from hloflow.tasks.origin import CheckpointOrigin, ModelProfile
 from hloflow.tasks.process.memory import uncollected
-from hloflow.tasks.read.huggingface import sentence_modules
-from hloflow.tasks.read.huggingface.checkpoint import (
-    read_config,
-    read_weights,
-    refuse_loose_weights,
-    specs_of,
+from hloflow.tasks.read.huggingface import checkpoint, sentence_modules
+from hloflow.tasks.read.huggingface.adapter import Adapter
+from hloflow.tasks.read.huggingface.exported import (
+    Blueprint,
+    CheckpointExport,
+    cache_key,
+    library_versions,
 )
-from hloflow.tasks.read.huggingface.exported import Blueprint, Exported, cache_key, library_versions
 from hloflow.tasks.read.huggingface.tokenizer_files import text_assets
 from hloflow.tasks.read.leftovers import account_for
-from hloflow.tasks.reference.huggingface.reference import TransformersReference, peak_bytes
-from hloflow.tasks.transform import lora
-from hloflow.tasks.transform.screen import screened
+
+_NOT_COMPUTED_WITH = {
+    *("_name_or_path", "transformers_version", "dtype", "torch_dtype", "use_cache"),
+    *("bos_token_id", "eos_token_id", "id2label", "label2id"),
+}
 
 
-def read(request: Request) -> Model:
-    options = request.options
-    source = locate(request.source, options)
-    text, config = read_config(source.folder)
-    refuse_loose_weights(source, options.leave_out)
-    adapter = lora.Adapter(source.adapter, options.leave_out) if source.adapter else None
-    outline = adapter.outline() if adapter else None
-    # An adapter that puts a head of its own on an embedding model has no use for its pooling.
-    own_head = outline and (outline.head or "").partition("For")[2]
-    modules = None if own_head and source.modules != source.adapter else source.modules
-    pipeline = sentence_modules.read_pipeline(modules) if modules else None
-    # A plan can do without the weights, unless --checkpoint names other ones than the model's.
-    optional = request.weightless and (not options.checkpoint or request.source == source.adapter)
-    stored = read_weights(source.weights, optional=optional)
-    if stored and modules and pipeline:
-        stored |= sentence_modules.step_weights(modules, pipeline)
-    blueprint = Blueprint(config, None if stored is None else specs_of(stored), outline, pipeline)
-    exported = _export(request, source, blueprint)
+def read(request: ReadRequest) -> Model:
+    return _Reader(request).exported()
 
-    notes = [*exported.notes, *_account(exported, source, options.leave_out)]
-    weights = _stored_weights(exported, stored or {}, options.weight_dtype)
-    adapted = adapter.merge(weights, exported.targets) if adapter else {}
-    if adapter:
-        notes.append(f"A LoRA adapter is merged into {len(adapted)} weights of {source.weights}.")
-    if adapter and adapter.left_out:
-        notes.append(f"Left out of the adapter, as asked: {some(adapter.left_out)}.")
-    weights |= adapted
-    same = _repeats(exported.ties, weights, compare=not request.weightless)
-    if untied := sorted(set(exported.ties) - set(same)):
-        notes.append(
-            f"The config ties {untied[0]} to {exported.ties[untied[0]]}, but their values "
-            "differ, so both are kept, as transformers keeps them."
+
+def read_swapped(bundle: Bundle, own: Model, request: ReadRequest) -> Model:
+    """Another checkpoint, for the bundle that was read as `own`. Its assets fill any gap."""
+    reader = _Reader(replace(request, source=files.join(bundle.root, "assets")))
+    folders, stored = reader.folders, reader.stored or {}
+    if request.options.no_validate:
+        _require_same_config(reader.config, json.loads(own.assets[CONFIG]), folders.folder)
+    functions = bundle.manifest.functions
+    familiar = stored and stored.keys() <= own.weights.keys() - own.buffers
+    if folders.adapter or folders.modules or not familiar:
+        model = reader.exported()  # Only the model itself can say what other tensors are for.
+        ours, theirs = ([s.name for s in f[FORWARD].outputs] for f in (functions, model.functions))
+        if ours != theirs:
+            raise InputError(
+                f"the model in {folders.folder} gives {some(theirs)}, and the bundle {some(ours)}",
+                "Convert the checkpoint itself.",
+            )
+        return model
+    stages = (stage for function in functions.values() for stage in function.stages)
+    probes = (spec.name for stage in stages for spec in stage.outputs if ":" in spec.name)
+    largest = max(math.prod(tensor.shape) for tensor in stored.values())
+    profile = ModelProfile(
+        config=reader.config,
+        dtype=bundle.manifest.validation.precision or "float32",
+        layers=tuple(dict.fromkeys(probe.rpartition(":")[0] for probe in probes)),
+        largest_parameter=largest,
+        largest_whole=largest,
+    )
+    buffers = {name: own.weights[name] for name in own.buffers}
+    model = reader.model(profile, functions, stored, buffers, Pending())
+    kept = {name: data for name, data in own.assets.items() if name not in (TOKENS, *SOURCE_FILES)}
+    return replace(model, assets={**kept, **model.assets})
+
+
+def _require_same_config(new: Mapping[str, Any], old: Mapping[str, Any], folder: str) -> None:
+    names = sorted({*new, *old} - _NOT_COMPUTED_WITH)
+    if differing := [name for name in names if new.get(name) != old.get(name)]:
+        raise InputError(
+            f"the {CONFIG} in {folder} differs from the bundle's in {some(differing)}",
+            "Leave --no-validate out to see if that matters, or convert the checkpoint itself.",
         )
-    kept = dict.fromkeys(same.get(spec.name, spec.name) for spec in exported.weights)
-    buffers = {
-        each.spec.name: InlineTensor(
-            each.spec.dtype, each.spec.static_shape or (), digests.digest(each.data), each.data
+
+
+class _Reader:
+    """A checkpoint's files, opened."""
+
+    def __init__(self, request: ReadRequest) -> None:
+        self._request, options = request, request.options
+        self.folders = folders = locate(request.source, options)
+        self._text, self.config = checkpoint.read_config(folders.folder)
+        checkpoint.refuse_loose_weights(folders, options.leave_out)
+        self._adapter = Adapter(folders.adapter, options.leave_out) if folders.adapter else None
+        self._outline = self._adapter.outline() if self._adapter else None
+        # An adapter that puts a head of its own on an embedding model has no use for its pooling.
+        own_head = self._outline and (self._outline.head or "").partition("For")[2]
+        modules = None if own_head and folders.modules != folders.adapter else folders.modules
+        self._pipeline = sentence_modules.read_pipeline(modules) if modules else None
+        # A plan can do without the weights, unless --checkpoint names other ones than the model's.
+        own = not options.checkpoint or request.source == folders.adapter
+        self.stored = checkpoint.read_weights(folders.weights, optional=request.weightless and own)
+        if self.stored and modules and self._pipeline:
+            self.stored |= sentence_modules.step_weights(modules, self._pipeline)
+
+    def exported(self) -> Model:
+        """The model, with functions of its own."""
+        export, stored, folders = self._export(), self.stored or {}, self.folders
+        notes = account_for(
+            export.spare,
+            self._request.options.leave_out,
+            folders.weights,
+            user=f"its {export.architecture}",
+            advice=f"The weights may be of another model than the {CONFIG} in {folders.folder} "
+            "describes: check its architectures and its number of layers.",
+            known=export.spare,
         )
-        for each in exported.buffers
-    }
-    reference = TransformersReference(
-        source=source,
-        config=exported.config,
-        pipeline=pipeline,
-        leave_out=tuple(adapter.left_out if adapter else ()),
-        dtype=exported.dtype,
-        cast_to=options.weight_dtype,
-        layers=tuple(layer.name for layer in exported.functions[FORWARD].layers),
-        weights=tuple(name for name in kept if name not in adapted),
-        buffers=tuple(buffers),
-        versions=library_versions(),
-        memory=peak_bytes(exported, stored or {}, adapted=bool(adapted)),
-    )
-    changed = exported.config != config
-    assets = {CONFIG: json.dumps(exported.config, indent=2).encode() if changed else text}
-    if modules and pipeline:
-        assets |= sentence_modules.settings_files(modules)
-    takes_text = any(spec.name.endswith(IDS) for spec in exported.functions[FORWARD].inputs)
-    if takes_text and not request.weightless:
-        generates = PREFILL in exported.functions
-        carried, remarks = text_assets(source, config, request, needed=generates)
-        assets |= carried
-        notes += remarks
-    return Model(
-        kind=f"Hugging Face {config.get('model_type', 'model')}",
-        functions={name: _function(exported, name, same) for name in exported.functions},
-        weights={name: screened(weights[name], name) for name in kept} | buffers,
-        reference=reference,
-        buffers=frozenset(buffers),
-        assets=assets,
-        notes=tuple(notes),
-    )
+        # Those that the functions read, and both sides of each tie. An adapter may bring the rest.
+        weights: dict[str, LazyTensor] = dict(export.weights)
+        for name in (*weights, *export.ties, *export.ties.values()):
+            if (key := export.copies.get(name, name)) in stored:
+                weights[name] = stored[key]
+        pending = Pending()
+        if self._adapter:
+            pending = self._adapter.changes(weights, export.targets)
+            count = len({*pending.replacements, *pending.updates})
+            notes.append(f"A LoRA adapter is merged into {count} weights of {folders.weights}.")
+            if self._adapter.left_out:
+                notes.append(f"Left out of the adapter, as asked: {some(self._adapter.left_out)}.")
+        pending = replace(pending, ties=export.ties, compare_ties=not self._request.weightless)
+        model = self.model(export.profile, export.functions, weights, export.buffers, pending)
+        notes = [*export.notes, *notes, *model.notes]
+        return replace(model, functions=export.functions, notes=tuple(notes))
 
+    def model(
+        self,
+        profile: ModelProfile,
+        functions: Mapping[str, Function | StagedFunction],
+        weights: Mapping[str, LazyTensor],
+        buffers: Mapping[str, LazyTensor],
+        pending: Pending,
+    ) -> Model:
+        """All but the functions, which are the export's or a bundle's."""
+        request, folders, changed = self._request, self.folders, profile.config != self.config
+        assets = {CONFIG: json.dumps(profile.config, indent=2).encode() if changed else self._text}
+        if folders.modules and self._pipeline:
+            assets |= sentence_modules.settings_files(folders.modules)
+        notes: list[str] = []
+        if (
+            any(spec.name.endswith(IDS) for spec in functions[FORWARD].inputs)
+            and not request.weightless
+        ):
+            carried, notes = text_assets(folders, self.config, request, needed=PREFILL in functions)
+            assets |= carried
+        stored, names = (self.stored or {}).values(), frozenset(weights)
+        origin = CheckpointOrigin(
+            folders=folders,
+            profile=profile,
+            pipeline=self._pipeline,
+            cast_to=request.options.weight_dtype,
+            files=frozenset(tensor.file for tensor in stored if isinstance(tensor, RawTensor)),
+            buffers=frozenset(buffers),
+            adapted=frozenset((*pending.replacements, *pending.updates)),
+            left_out=tuple(self._adapter.left_out if self._adapter else ()),
+            versions=library_versions(),
+        )
+        return Model(
+            kind=f"Hugging Face {self.config.get('model_type', 'model')}",
+            functions={},
+            weights={**weights, **buffers},
+            origin=origin,
+            pending=replace(pending, castable=names, trained=names, names_tell_infinities=True),
+            buffers=origin.buffers,
+            assets=assets,
+            notes=tuple(notes),
+        )
 
-def _export(request: Request, source: Source, blueprint: Blueprint) -> Exported:
-    key = cache_key(blueprint, request.options)
-    # A model's own code can change while its config doesn't, so its export is never reused.
-    reusable = not source.trust_remote_code
-    if reusable and (cached := request.cache.get("exports", key)):
-        return Exported.model_validate_json(cached)
-    with uncollected():
-        try:
-            from hloflow.tasks.read.huggingface.export import export_checkpoint
-        except ModuleNotFoundError as error:
-            if error.name not in ("torch", "transformers"):
-                raise
-            raise missing_extra("torch", "Reading a Hugging Face checkpoint") from None
-        exported = export_checkpoint(source, blueprint, request.options)
-    if reusable:
-        request.cache.put("exports", key, exported.model_dump_json().encode())
-    return exported
-
-
-def _account(exported: Exported, source: Source, patterns: list[str]) -> list[str]:
-    return account_for(
-        exported.spare,
-        patterns,
-        source.weights,
-        user=f"its {exported.architecture}",
-        advice=f"The weights may be of another model than the {CONFIG} in {source.folder} "
-        "describes: check its architectures and its number of layers.",
-        known=exported.spare,
-    )
-
-
-def _stored_weights(
-    exported: Exported, stored: Mapping[str, LazyTensor], dtype: str | None
-) -> dict[str, LazyTensor]:
-    """Those that the functions read, and both sides of each tie. An adapter may bring the rest."""
-    weights: dict[str, LazyTensor] = {
-        spec.name: AbsentTensor(spec.dtype, spec.static_shape or ()) for spec in exported.weights
-    }
-    for name in (*weights, *exported.ties, *exported.ties.values()):
-        if (key := exported.copies.get(name, name)) in stored:
-            weights[name] = cast(stored[key], dtype, key)
-    return weights
-
-
-def _repeats(
-    ties: Mapping[str, str], stored: Mapping[str, LazyTensor], *, compare: bool
-) -> dict[str, str]:
-    """The ties that hold. Their bytes are read only to `compare` two separate copies."""
-
-    def equal(a: LazyTensor, b: LazyTensor) -> bool:
-        if a == b or (a.dtype, a.shape) != (b.dtype, b.shape):
-            return a == b
-        return not compare or a.checksum() == b.checksum()
-
-    pairs = ((key, owner) for key, owner in ties.items() if {key, owner} <= stored.keys())
-    return {key: owner for key, owner in pairs if equal(stored[key], stored[owner])}
-
-
-def _function(exported: Exported, name: str, same: Mapping[str, str]) -> Function:
-    signature = exported.functions[name]
-    arguments = tuple(
-        each.model_copy(update={"name": same.get(each.name, each.name)})
-        for each in signature.arguments
-    )
-    module = exported.modules[signature.module]
-    return Function(**{**dict(signature), "module": module, "arguments": arguments})
+    def _export(self) -> CheckpointExport:
+        cache, options = self._request.cache, self._request.options
+        specs = None if self.stored is None else checkpoint.specs_of(self.stored)
+        blueprint = Blueprint(self.config, specs, self._outline, self._pipeline)
+        key = cache_key(blueprint, options)
+        # A model's own code can change while its config doesn't, so its export is never reused.
+        reusable = not self.folders.trust_remote_code
+        if reusable and (cached := cache.get("exports", key)):
+            return CheckpointExport.model_validate_json(cached)
+        with uncollected():
+            try:
+                from hloflow.tasks.read.huggingface.export import export_checkpoint
+            except ModuleNotFoundError as error:
+                if error.name not in ("torch", "transformers"):
+                    raise
+                raise missing_extra("torch", "Reading a Hugging Face checkpoint") from None
+            export = export_checkpoint(self.folders, blueprint, options)
+        if reusable:
+            cache.put("exports", key, export.model_dump_json().encode())
+        return export

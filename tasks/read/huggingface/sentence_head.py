@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 from hloflow.spec.generation import MASK
-from hloflow.tasks.read.huggingface.sentence_modules import EMBEDDING, Pipeline, Step, unsupported
+from hloflow.tasks.origin import SentencePipeline, SentenceStep
+from hloflow.tasks.read.huggingface.sentence_modules import EMBEDDING, unsupported
 from hloflow.tasks.read.torch.arrays import Tensor
 from hloflow.tasks.read.torch.layers import Module
 
@@ -37,7 +38,7 @@ def add_embedding(model: Module, embed: Callable[[Tensor, Tensor], Tensor]) -> N
     model.register_forward_hook(hook, with_kwargs=True)
 
 
-def attach(model: Module, pipeline: Pipeline, folder: str) -> None:
+def attach(model: Module, pipeline: SentencePipeline, folder: str) -> None:
     pooling, *later = pipeline.steps
     flagged = [m for m, flag in _FLAGS.items() if pooling.settings.get(f"pooling_mode_{flag}")]
     named = pooling.settings.get("pooling_mode") or flagged or "mean"
@@ -79,7 +80,7 @@ def _pool(mode: str, hidden: Tensor, mask: Tensor) -> Tensor:
 class _Step(torch.nn.Module):  # type: ignore[misc]
     """Its parts have the names under which the library saves them."""
 
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: SentenceStep) -> None:
         super().__init__()
         self.kind, settings = step.kind, step.settings
         if self.kind == "LayerNorm":

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 from hloflow.spec.errors import InputError
-from hloflow.spec.signature import Record
 from hloflow.storage.fs import files
 from hloflow.storage.tensors.lazy import LazyTensor
 from hloflow.tasks.locate.model_folder import (
@@ -18,6 +17,7 @@ from hloflow.tasks.locate.model_folder import (
     read_json,
     read_text,
 )
+from hloflow.tasks.origin import SentencePipeline, SentenceStep
 from hloflow.tasks.read.huggingface.checkpoint import read_weights
 
 EMBEDDING = "sentence_embedding"
@@ -40,21 +40,6 @@ _TRAINED = ("Dense", "LayerNorm")
 _HIDDEN_STATE = {"method": "forward", "method_output_name": "last_hidden_state"}
 
 
-class Step(Record):
-    """One module after the transformer."""
-
-    name: str
-    """Such as `2_Dense`, which starts the names of its weights."""
-    kind: str
-    settings: dict[str, Any]
-
-
-class Pipeline(Record):
-    steps: tuple[Step, ...]
-    width: int | None
-    """How much of the embedding is kept, if the model is saved with a `truncate_dim`."""
-
-
 def unsupported(folder: str, cause: str) -> InputError:
     return InputError(
         f"can't convert the sentence-transformers model in {folder}: {cause}",
@@ -66,7 +51,7 @@ def _settings(folder: str, name: str) -> dict[str, Any]:
     return read_json(files.join(folder, name)) if has(folder, name) else {}
 
 
-def read_pipeline(folder: str) -> Pipeline | None:
+def read_pipeline(folder: str) -> SentencePipeline | None:
     """None for a cross-encoder, which is its transformer and nothing more."""
     listed = listed_modules(folder)
     if foreign := [kind for kind, _ in listed if not kind.startswith("sentence_transformers.")]:
@@ -90,20 +75,20 @@ def read_pipeline(folder: str) -> Pipeline | None:
     prompts = (whole.get("prompts") or {}).values()
     if not steps[0].settings.get("include_prompt", True) and any(prompts):
         raise unsupported(folder, "its pooling skips a prompt, whose length a bundle isn't told")
-    return Pipeline(steps=tuple(steps), width=whole.get("truncate_dim"))
+    return SentencePipeline(steps=tuple(steps), width=whole.get("truncate_dim"))
 
 
-def _step(folder: str, number: int, kind: str, place: str) -> Step:
+def _step(folder: str, number: int, kind: str, place: str) -> SentenceStep:
     bare = kind in ("Normalize", "Dropout")
     settings = _settings(place, CONFIG) if bare else read_json(files.join(place, CONFIG))
     for name, value in settings.items():
         usual = name.startswith("pooling_mode_") or (name.endswith("_name") and value == EMBEDDING)
         if name not in _SETTINGS[kind] and not usual and value is not None:
             raise unsupported(folder, f"its {kind} module sets {name} to {value}")
-    return Step(name=f"{number}_{kind}", kind=kind, settings=settings)
+    return SentenceStep(name=f"{number}_{kind}", kind=kind, settings=settings)
 
 
-def step_weights(folder: str, pipeline: Pipeline) -> dict[str, LazyTensor]:
+def step_weights(folder: str, pipeline: SentencePipeline) -> dict[str, LazyTensor]:
     return {
         f"{step.name}.{name}": tensor
         for step, (_, place) in zip(pipeline.steps, listed_modules(folder)[1:], strict=True)

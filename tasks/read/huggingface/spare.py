@@ -13,7 +13,7 @@ import transformers
 from hloflow.spec.errors import InputError
 from hloflow.spec.signature import TensorSpec
 from hloflow.tasks.read.huggingface.architecture import Config, class_in
-from hloflow.tasks.read.huggingface.parameters import Matching
+from hloflow.tasks.read.huggingface.parameters import CheckpointMatch
 from hloflow.tasks.read.torch.layers import Module
 
 _DRAFT = "a draft head, which only speeds up decoding"
@@ -79,6 +79,6 @@ def _unplaced(model_class: Any, config: Config, tensors: Mapping[str, TensorSpec
     try:
         with torch.device("meta"):
             other = model_class._from_config(copy.deepcopy(config), attn_implementation="eager")
-        return set(Matching(other, tensors, "").unexpected)
+        return set(CheckpointMatch(other, tensors, "").unexpected)
     except (InputError, ValueError, AttributeError, TypeError):  # This config can't make one.
         return set(tensors)

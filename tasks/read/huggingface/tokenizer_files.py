@@ -17,8 +17,8 @@ from hloflow.storage.cache import Cache
 from hloflow.storage.code_digest import code_digest
 from hloflow.storage.formats.safetensors_format import refuse_lfs_pointer
 from hloflow.storage.fs import files
-from hloflow.tasks.locate.model_folder import CONFIG, Source, has, parse_json, read_text
-from hloflow.tasks.model import Request
+from hloflow.tasks.locate.model_folder import CONFIG, ModelFolders, has, parse_json, read_text
+from hloflow.tasks.model import ReadRequest
 from hloflow.tasks.read.huggingface.exported import library_versions
 
 _SETTINGS, _GENERATION = "tokenizer_config.json", "generation_config.json"
@@ -37,7 +37,7 @@ Files = Mapping[str, _File]
 
 
 def text_assets(
-    source: Source, config: Mapping[str, Any], request: Request, *, needed: bool
+    source: ModelFolders, config: Mapping[str, Any], request: ReadRequest, *, needed: bool
 ) -> tuple[dict[str, bytes], list[str]]:
     """Files for `assets/`, and notes. A tokenizer is `needed` by a bundle that generates."""
     patterns = request.options.leave_out

@@ -10,8 +10,8 @@ import jax
 import numpy as np
 from jax.interpreters import partial_eval
 
-from hloflow.tasks.read.python.made import path_name
 from hloflow.tasks.read.python.state import Snapshot, changes_state, draws_random_numbers
+from hloflow.tasks.read.python.user_model import path_name
 
 Apply = Callable[..., Any]
 """Takes the parameters' tree, and then the model's own arguments."""

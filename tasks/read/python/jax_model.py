@@ -14,7 +14,7 @@ from hloflow.spec.errors import InputError
 from hloflow.storage.checkpoints.table import open_checkpoint
 from hloflow.storage.tensors.lazy import LazyTensor
 from hloflow.tasks.read.python.flax_state import Apply, NnxModel, linen_apply
-from hloflow.tasks.read.python.made import Made, named_results, path_name
+from hloflow.tasks.read.python.user_model import UserModel, named_results, path_name
 
 
 def _is_array(value: object) -> bool:
@@ -54,7 +54,7 @@ class _Tree:
 
 
 class JaxModel:
-    def __init__(self, made: Made) -> None:
+    def __init__(self, made: UserModel) -> None:
         model, parameters = made.model, made.parameters
         linen, nnx = sys.modules.get("flax.linen"), sys.modules.get("flax.nnx")
         is_nnx = nnx is not None and isinstance(model, nnx.Module)

@@ -17,25 +17,24 @@ from hloflow.spec.generation import FORWARD
 from hloflow.spec.signature import TensorSpec
 from hloflow.storage.checkpoints.table import open_checkpoint
 from hloflow.tasks.locate import factory
-from hloflow.tasks.model import Model, Request
+from hloflow.tasks.model import Model, ReadRequest
+from hloflow.tasks.origin import JaxOrigin, ModuleOrigin
 from hloflow.tasks.read.leftovers import account_for
 from hloflow.tasks.read.python.flax_state import inputs_read
 from hloflow.tasks.read.python.jax_model import JaxModel
-from hloflow.tasks.read.python.made import Made, Origin, check_shapes
 from hloflow.tasks.read.python.snapshot import keep, keep_arrays
 from hloflow.tasks.read.python.state import changes_state, is_unrepeatable
+from hloflow.tasks.read.python.user_model import UserModel, check_shapes
 from hloflow.tasks.read.stablehlo import reader as stablehlo
 from hloflow.tasks.read.stablehlo.binding import bind
-from hloflow.tasks.reference.jax import JaxReference
-from hloflow.tasks.reference.module.reference import ModuleReference
 
 
-def read_function(origin: Origin, made: Made, request: Request) -> Model:
+def read_function(made: UserModel, request: ReadRequest) -> Model:
     options = request.options
-    with factory.explained(f"tracing {origin.name}"):
+    with factory.explained(f"tracing {made.name}"):
         model = JaxModel(made)
-    check_shapes(options, model.examples, origin.name)
-    checkpoint, keys = _bound(origin, made, model, request)
+    check_shapes(options, model.examples, made.name)
+    checkpoint, keys = _bound(made, model, request)
     stored = open_checkpoint(checkpoint) if checkpoint else {}
     # A model's own types are often only its defaults, and it runs on whatever was saved.
     parameters = {
@@ -48,19 +47,19 @@ def read_function(origin: Origin, made: Made, request: Request) -> Model:
     }
     if clashing := [name for name in inputs if name in stored]:
         raise InputError(
-            f"{clashing[0]} names both an input and a weight of {origin.name}", "Rename the input."
+            f"{clashing[0]} names both an input and a weight of {made.name}", "Rename the input."
         )
-    with factory.explained(f"tracing {origin.name}"):
+    with factory.explained(f"tracing {made.name}"):
         model.refuse_state(parameters, inputs)
-        first = digests.digest(_lowered(model, parameters, inputs, keys, origin.name)[0])
-        module, used = _lowered(model, parameters, inputs, keys, origin.name)
+        first = digests.digest(_lowered(model, parameters, inputs, keys, made.name)[0])
+        module, used = _lowered(model, parameters, inputs, keys, made.name)
     # A trace freezes whatever Python itself draws or counts, so only a second one shows it.
     if digests.digest(module) != first:
-        raise is_unrepeatable(origin.name)
+        raise is_unrepeatable(made.name)
     notes = account_for(
         [keys[name] for name in parameters if model.takes_whole_checkpoint and name not in used],
         options.leave_out,
-        checkpoint or origin.name,
+        checkpoint or made.name,
         user="the function",
         advice="Pass the checkpoint of this very model.",
     )
@@ -70,12 +69,11 @@ def read_function(origin: Origin, made: Made, request: Request) -> Model:
     shapes: list[str] = []  # The trace has fixed them.
     plain = {"entry": None, "input_shape": shapes, "checkpoint": checkpoint, "mapping": None}
     read = stablehlo.read(replace(request, source=path, options=options.model_copy(update=plain)))
-    assert isinstance(read.reference, ModuleReference)
+    assert isinstance(read.origin, ModuleOrigin)
     [function] = read.functions.values()
-    shipped = {key: read.weights[key].dtype for key in keys.values()}
-    reference = JaxReference(origin, jax.__version__, read.reference, keys, shipped)
+    origin = JaxOrigin(request.source, options, jax.__version__, keys, read.origin)
     named = replace(read, kind=model.kind, functions={FORWARD: function})
-    return replace(named, reference=reference, notes=(*read.notes, *notes))
+    return replace(named, origin=origin, notes=(*read.notes, *notes))
 
 
 def _lowered(
@@ -106,20 +104,20 @@ def _lowered(
 
 
 def _bound(
-    origin: Origin, made: Made, model: JaxModel, request: Request
+    made: UserModel, model: JaxModel, request: ReadRequest
 ) -> tuple[str | None, dict[str, str]]:
     """The checkpoint, and its key for each parameter."""
     if not model.parameters:
         if made.checkpoint:
             raise InputError(
-                f"{origin.name} has no parameters to take from {made.checkpoint}",
+                f"{made.name} has no parameters to take from {made.checkpoint}",
                 "Leave the checkpoint out, or return the tree of parameters that it holds.",
             )
         return None, {}
     if not made.checkpoint:
         if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in model.parameters.values()):
             raise InputError(
-                f"{origin.name} gives the shapes of its parameters, and not their values",
+                f"{made.name} gives the shapes of its parameters, and not their values",
                 "Name their Orbax or safetensors checkpoint with --checkpoint, or return its path.",
             )
         arrays = {

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 from hloflow.runtime import xla
 from hloflow.runtime.targets.target import CPU
-from hloflow.tasks.model import Model, Request
-from hloflow.tasks.read.python.made import Origin
+from hloflow.tasks.model import Model, ReadRequest
+from hloflow.tasks.read.python.user_model import user_model
 
 
-def read(request: Request) -> Model:
+def read(request: ReadRequest) -> Model:
     xla.devices_of(CPU)  # Starts JAX our way, before the user's code can probe for accelerators.
-    origin = Origin(request.source, request.options)
-    with origin.made() as made:
+    with user_model(request.source, request.options) as made:
         if made.is_torch:
             from hloflow.tasks.read.python.torch_reader import read_module
 
-            return read_module(origin, made, request)
+            return read_module(made, request)
         from hloflow.tasks.read.python.jax_reader import read_function
 
-        return read_function(origin, made, request)
+        return read_function(made, request)

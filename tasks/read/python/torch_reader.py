@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -16,30 +15,29 @@ from hloflow.spec.errors import InputError, did_you_mean
 from hloflow.spec.generation import FORWARD
 from hloflow.spec.signature import TensorSpec
 from hloflow.storage.checkpoints.table import open_checkpoint
-from hloflow.storage.tensors.lazy import AbsentTensor, LazyTensor, cast
+from hloflow.storage.tensors.lazy import AbsentTensor, LazyTensor
 from hloflow.tasks.locate import factory
-from hloflow.tasks.model import Function, Model, Request
+from hloflow.tasks.model import Function, Model, Pending, ReadRequest, shipped_type
+from hloflow.tasks.origin import TorchOrigin
 from hloflow.tasks.read.leftovers import account_for
 from hloflow.tasks.read.python import torch_indices, torch_state
-from hloflow.tasks.read.python.made import Made, Origin, check_shapes
 from hloflow.tasks.read.python.snapshot import keep_arrays
 from hloflow.tasks.read.python.state import changes_state
 from hloflow.tasks.read.python.torch_model import TorchModel
+from hloflow.tasks.read.python.user_model import UserModel, check_shapes
 from hloflow.tasks.read.torch.arrays import Tensor, dtype_name, to_numpy
 from hloflow.tasks.read.torch.exporter import Binding, Traced, lower, spec_of, trace
 from hloflow.tasks.read.torch.layers import Module
-from hloflow.tasks.reference.torch import TorchReference
-from hloflow.tasks.transform.screen import screened
 
 
-def read_module(origin: Origin, made: Made, request: Request) -> Model:
+def read_module(made: UserModel, request: ReadRequest) -> Model:
     options, model = request.options, TorchModel(made)
     if made.parameters is not None:
         raise InputError(
-            f"{origin.name} returns parameters beside a PyTorch module, which holds its own",
+            f"{made.name} returns parameters beside a PyTorch module, which holds its own",
             "Load them into it, or return the path of their checkpoint.",
         )
-    check_shapes(options, model.examples, origin.name)
+    check_shapes(options, model.examples, made.name)
     inputs = [
         spec_of(name, example).model_copy(
             update={"shape": options.shapes.get(name, tuple(example.shape))}
@@ -65,54 +63,48 @@ def read_module(origin: Origin, made: Made, request: Request) -> Model:
                 )
             if key not in stored and (slot in saved or (tensor.is_meta and not request.weightless)):
                 raise InputError(
-                    f"{made.checkpoint or origin.name} has no values for {slot}",
+                    f"{made.checkpoint or made.name} has no values for {slot}",
                     did_you_mean(slot, stored.keys() - keys.values(), 0.7),
                     "Give every weight in a checkpoint, by --checkpoint or from the factory.",
                 )
             found[key] = stored.get(key) or AbsentTensor(dtype_name(tensor), tuple(tensor.shape))
             if slot not in persistent:
                 computed.add(key)
-            shipped = cast(found[key], None if key in computed else options.weight_dtype, key)
-            bindings[slot] = Binding(
-                (TensorSpec(name=key, dtype=shipped.dtype, shape=shipped.shape),)
+            dtype = shipped_type(
+                found[key].dtype, None if key in computed else options.weight_dtype
             )
+            bindings[slot] = Binding((TensorSpec(name=key, dtype=dtype, shape=found[key].shape),))
         return bindings
 
-    traced = _traced(model, inputs, origin.name)
+    traced = _traced(model, inputs, made.name)
     enforced = torch_indices.limits(traced)
     torch_indices.guard(traced, enforced)
     function = lower(traced, bind)
     notes = account_for(
         [*(stored.keys() - keys.keys()), *(() if request.weightless else _untied(keys, stored))],
         options.leave_out,
-        made.checkpoint or origin.name,
+        made.checkpoint or made.name,
         user="the module",
         advice="Pass the checkpoint of this very model, or build the model that it was saved from.",
     )
     if not request.weightless and (own := [key for key in found if key not in stored]):
         arrays = {key: to_numpy(model.state[key].cpu()) for key in own}
         found |= open_checkpoint(keep_arrays(arrays, request.cache))
-    weights = {
-        key: cast(tensor, None if key in computed else options.weight_dtype, key)
-        for key, tensor in found.items()
-    }
-    elements = sum(math.prod(tensor.shape) for tensor in weights.values())
-    reference = TorchReference(
-        origin=origin,
+    origin = TorchOrigin(
+        source=request.source,
+        options=options,
         version=str(torch.__version__),
-        keys={slot: key for slot, key in keys.items() if key in weights},
-        shipped={key: tensor.dtype for key, tensor in weights.items()},
+        keys={slot: key for slot, key in keys.items() if key in found},
         layers=tuple(layer.name for layer in function.layers),
-        # The module's own, a checkpoint's or rounded copy, and that in f32.
-        memory=2 * sum(tensor.nbytes for tensor in found.values()) + 4 * elements,
+        stored_bytes=sum(tensor.nbytes for tensor in found.values()),
     )
+    trained = frozenset(found.keys() - computed)
     return Model(
-        kind="PyTorch module" if factory.is_python(origin.source) else "torch.export archive",
+        kind="PyTorch module" if factory.is_python(request.source) else "torch.export archive",
         functions={FORWARD: _with_limits(function, model, enforced)},
-        weights={
-            k: t if k in computed else screened(t, k, only_nan=True) for k, t in weights.items()
-        },
-        reference=reference,
+        weights=found,
+        origin=origin,
+        pending=Pending(castable=trained, trained=trained),
         buffers=frozenset(computed),
         notes=tuple(notes),
     )

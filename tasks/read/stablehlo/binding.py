@@ -14,7 +14,7 @@ from hloflow.spec.signature import TensorSpec
 from hloflow.storage.checkpoints.table import open_checkpoint
 from hloflow.storage.tensors.encodings import ExactTensor
 from hloflow.storage.tensors.lazy import LazyTensor
-from hloflow.tasks.model import Request
+from hloflow.tasks.model import ReadRequest
 from hloflow.tasks.read.leftovers import account_for
 from hloflow.tasks.read.stablehlo.mapping_file import ask_for_mapping, read_mapping
 
@@ -34,7 +34,7 @@ class Binding:
     notes: tuple[str, ...]
 
 
-def bind(arguments: Sequence[TensorSpec], url: str, request: Request) -> Binding:
+def bind(arguments: Sequence[TensorSpec], url: str, request: ReadRequest) -> Binding:
     """Bind by `--mapping`, then by name. A shape only suggests: an input may have a weight's."""
     tensors = open_checkpoint(url)
     specs = {spec.name: spec for spec in arguments if spec.dtype in dtypes.BY_NAME}
@@ -186,7 +186,7 @@ def _by_shape(
 
 
 def _fitted(
-    spec: TensorSpec, key: str, tensor: LazyTensor, url: str, request: Request
+    spec: TensorSpec, key: str, tensor: LazyTensor, url: str, request: ReadRequest
 ) -> LazyTensor:
     """The weight as its argument takes it."""
     held, wanted = dtypes.named(tensor.dtype), dtypes.named(spec.dtype)

@@ -18,9 +18,9 @@ from hloflow.storage.fs import files
 from hloflow.storage.fs.backend import FileInfo
 from hloflow.storage.fs.ownership import Owned
 from hloflow.storage.fs.spans import Span
-from hloflow.tasks.model import Request
+from hloflow.tasks.model import ReadRequest
+from hloflow.tasks.origin import Container
 from hloflow.tasks.read.stablehlo import jax_export, saved_model
-from hloflow.tasks.read.stablehlo.source import Source
 
 _GZIP = b"\x1f\x8b"
 _BYTECODE = b"ML\xefR"
@@ -47,7 +47,7 @@ _FOREIGN = (
 
 
 @contextmanager
-def opened(request: Request) -> Iterator[Source]:
+def opened(request: ReadRequest) -> Iterator[Container]:
     """If the source is refused in the block, what was unpacked for it leaves the cache."""
     written: list[str] = []
     try:
@@ -59,7 +59,7 @@ def opened(request: Request) -> Iterator[Source]:
         raise
 
 
-def open_source(request: Request, wrote: Callable[[str], None] = lambda _: None) -> Source:
+def open_source(request: ReadRequest, wrote: Callable[[str], None] = lambda _: None) -> Container:
     """`wrote` is told the path of each file that is put in the cache."""
     url = request.source
     file = files.stat(url)
@@ -73,7 +73,7 @@ def open_source(request: Request, wrote: Callable[[str], None] = lambda _: None)
         file = _unpacked(file, request, _as_utf8(file), wrote)
     span = Span.whole(file)
     if _is_module(url, _head(file), file.size > _HEAD_BYTES):
-        return Source(span, url)
+        return Container(span, url)
     return jax_export.open_exported(span, url)
 
 
@@ -106,7 +106,7 @@ def _head(file: FileInfo) -> bytes:
     return files.read_bytes(file.url, 0, _HEAD_BYTES)
 
 
-def _open_folder(request: Request) -> Source:
+def _open_folder(request: ReadRequest) -> Container:
     url = request.source
     if files.stat(files.join(url, saved_model.GRAPH)):
         return saved_model.open_saved_model(url, request.options.entry)
@@ -133,7 +133,7 @@ def _open_folder(request: Request) -> Source:
 
 
 def _unpacked(
-    file: FileInfo, request: Request, content: Generator[bytes], wrote: Callable[[str], None]
+    file: FileInfo, request: ReadRequest, content: Generator[bytes], wrote: Callable[[str], None]
 ) -> FileInfo:
     """A seekable copy in the cache, so that workers can each decode their own ranges."""
     path = f"unpacked/{digests.digest_of(file.url, file.size, file.version)}"

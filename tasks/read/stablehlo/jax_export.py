@@ -9,7 +9,7 @@ import struct
 
 from hloflow.spec.errors import InputError
 from hloflow.storage.fs.spans import Span, SpanReader
-from hloflow.tasks.read.stablehlo.source import Source
+from hloflow.tasks.origin import Container
 
 # Where each field's offset is in the root's table of fields. A flatbuffer never moves one.
 _PLATFORMS, _MODULE, _CONVENTION, _KEPT_ARGUMENTS = 22, 30, 32, 34
@@ -28,7 +28,7 @@ def looks_like(head: bytes) -> bool:
     return bool(4 <= fields < root and _KEPT_ARGUMENTS < size <= root and module)
 
 
-def open_exported(span: Span, name: str) -> Source:
+def open_exported(span: Span, name: str) -> Container:
     with span.open() as reader:
         root = _Root(reader, name)
         start, size = root.vector(_MODULE, 1)
@@ -52,7 +52,7 @@ def open_exported(span: Span, name: str) -> Source:
             f"newer than we read ({_NEWEST_CONVENTION})",
             "Upgrade hloflow, or export with an older JAX_EXPORT_CALLING_CONVENTION_VERSION.",
         )
-    return Source(span.part(start, size), name, "jax.export artifact", tuple(platforms), kept)
+    return Container(span.part(start, size), name, "jax.export artifact", tuple(platforms), kept)
 
 
 class _Root:

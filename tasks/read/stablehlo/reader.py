@@ -17,16 +17,12 @@ from hloflow.spec.errors import InputError, some
 from hloflow.spec.options import Options
 from hloflow.spec.signature import TOKEN, TensorSpec
 from hloflow.spec.wiring import Operand
-from hloflow.storage.tensors.lazy import cast
-from hloflow.storage.tensors.weights import Weights
-from hloflow.tasks.model import Function, Model, Request
+from hloflow.tasks.model import Function, Model, Pending, ReadRequest, shipped_type
+from hloflow.tasks.origin import Container, Invocation, ModuleOrigin
 from hloflow.tasks.read.leftovers import account_for
 from hloflow.tasks.read.stablehlo.binding import Binding, bind
 from hloflow.tasks.read.stablehlo.containers import opened
 from hloflow.tasks.read.stablehlo.saved_model import changes_state
-from hloflow.tasks.read.stablehlo.source import Source
-from hloflow.tasks.reference.module.reference import Calling, ModuleReference
-from hloflow.tasks.transform.screen import screened
 
 
 @dataclass(frozen=True)
@@ -39,7 +35,7 @@ class _Signature:
     """How many of the first arguments JAX added to order its effects."""
 
 
-def read(request: Request) -> Model:
+def read(request: ReadRequest) -> Model:
     with opened(request) as source:
         try:
             with mlir.context():
@@ -53,21 +49,21 @@ def read(request: Request) -> Model:
             ) from None
 
 
-def _read_module(source: Source, request: Request) -> Model:
+def _read_module(source: Container, request: ReadRequest) -> Model:
     options, notes = request.options, list[str]()
     loaded = load(source.span, source.name)
     module = loaded.module
-    calling = _make_callable(module, source, options, notes)
+    invocation = _make_callable(module, source, options, notes)
     signature = _signature(module, source)
     binding = _bind(signature, source, request)
     wanted = _container_shapes(signature, source) | options.shapes
-    calling = replace(calling, shapes=shapes.choose_shapes(signature.arguments, wanted))
-    module = shapes.refine(module, calling.shapes, source.name)
+    invocation = replace(invocation, shapes=shapes.choose_shapes(signature.arguments, wanted))
+    module = shapes.refine(module, invocation.shapes, source.name)
 
-    main, order = _flatten(module, source, calling)
-    calling = replace(calling, dropped=_unchanged_state(main, source, signature.tokens))
-    entry.drop_results(main, calling.dropped)
-    results = [name for n, name in enumerate(signature.outputs) if n not in calling.dropped]
+    main, order = _flatten(module, source, invocation)
+    invocation = replace(invocation, dropped=_unchanged_state(main, source, signature.tokens))
+    entry.drop_results(main, invocation.dropped)
+    results = [name for n, name in enumerate(signature.outputs) if n not in invocation.dropped]
     taken = [*binding.weights, *(spec.name for spec in signature.arguments)]
     lifted = lift(module, order, loaded.payloads, options.min_lift_bytes, taken)
     inline.merge_equal_functions(module, order)
@@ -80,8 +76,7 @@ def _read_module(source: Source, request: Request) -> Model:
         for spec in signature.arguments
     ]
     arguments = [*declared, *(Operand(kind="weight", name=weight.name) for weight in lifted)]
-    found = binding.weights | {weight.name: weight.tensor for weight in lifted}
-    weights = {name: cast(tensor, options.weight_dtype, name) for name, tensor in found.items()}
+    weights = binding.weights | {weight.name: weight.tensor for weight in lifted}
     inputs, outputs = _inputs(main, arguments), _outputs(main, results)
 
     if calls := dict.fromkeys(e.name for e in effects.in_order(module) if e.host):
@@ -91,12 +86,12 @@ def _read_module(source: Source, request: Request) -> Model:
         )
     rolled = mlir.to_bytecode(module)
     sliced, loops = unroll(main, arguments)
-    stored = {name: tensor.dtype for name, tensor in weights.items()}
-    conversions = edges.store_weights_as(main, sliced, stored)
+    shipped = {name: shipped_type(t.dtype, options.weight_dtype) for name, t in weights.items()}
+    conversions = edges.store_weights_as(main, sliced, shipped)
     module.operation.verify()
-    reference = ModuleReference(
-        source=source,
-        calling=calling,
+    origin = ModuleOrigin(
+        container=source,
+        invocation=invocation,
         module=rolled,
         arguments=tuple(arguments),
         declared=len(declared),
@@ -106,24 +101,25 @@ def _read_module(source: Source, request: Request) -> Model:
         weights=weights,
         payloads=loaded.payloads,
         lifted={weight.name: weight.payload for weight in lifted if weight.payload is not None},
-        origins=loaded.origins,
+        places=loaded.origins,
         checkpoint=options.checkpoint,
         bound=frozenset(binding.weights),
-        rounded=any(weights[name] is not found[name] for name in found),
-        largest_argument=max((Weights(weights).bytes_of([a]) for a in sliced), default=0),
     )
     function = Function(mlir.to_bytecode(module), tuple(sliced), inputs, outputs)
-    trained = binding.weights if options.checkpoint else ()
+    trained = origin.bound if options.checkpoint else frozenset()
     return Model(
-        kind=source.container or loaded.kind,
-        functions={calling.entry: function},
-        weights=weights | {n: screened(weights[n], n, only_nan=True) for n in trained},
-        reference=reference,
+        kind=source.kind or loaded.kind,
+        functions={invocation.entry: function},
+        weights=weights,
+        origin=origin,
+        pending=Pending(castable=frozenset(weights), trained=trained),
         notes=(*notes, *binding.notes),
     )
 
 
-def _make_callable(module: Module, source: Source, options: Options, notes: list[str]) -> Calling:
+def _make_callable(
+    module: Module, source: Container, options: Options, notes: list[str]
+) -> Invocation:
     # A SavedModel's --entry names one of its signatures.
     chosen = entry.choose_entry(module, None if source.outputs else options.entry, source.name)
     main = entry.make_main(module, chosen, source.name)
@@ -133,7 +129,7 @@ def _make_callable(module: Module, source: Source, options: Options, notes: list
         platform = _platform(source.platforms, options, notes)
         entry.fix_platform(main, platform, source.name)
     tuples.flatten_signature(main)
-    return Calling(chosen, platform, {})
+    return Invocation(chosen, platform, {})
 
 
 def _platform(platforms: Sequence[str], options: Options, notes: list[str]) -> int:
@@ -146,7 +142,7 @@ def _platform(platforms: Sequence[str], options: Options, notes: list[str]) -> i
     return index
 
 
-def _signature(module: Module, source: Source) -> _Signature:
+def _signature(module: Module, source: Container) -> _Signature:
     main = mlir.functions(module)[mlir.ENTRY]
     values = list(mlir.body(main).arguments)
     tokens = sum("jax.token" in listed for listed in edits.argument_attributes(main))
@@ -180,7 +176,7 @@ def _signature(module: Module, source: Source) -> _Signature:
     )
 
 
-def _container_shapes(signature: _Signature, source: Source) -> dict[str, tuple[int, ...]]:
+def _container_shapes(signature: _Signature, source: Container) -> dict[str, tuple[int, ...]]:
     """A SavedModel's signature may fix dimensions that its module leaves open."""
     specs = list(enumerate(signature.arguments[signature.tokens :]))
     dynamic = {index: spec.name for index, spec in specs if spec.static_shape is None}
@@ -188,7 +184,7 @@ def _container_shapes(signature: _Signature, source: Source) -> dict[str, tuple[
     return {name: source.shapes[index] for index, name in dynamic.items()} if known else {}
 
 
-def _bind(signature: _Signature, source: Source, request: Request) -> Binding:
+def _bind(signature: _Signature, source: Container, request: ReadRequest) -> Binding:
     options = request.options
     if source.bound and options.checkpoint:
         raise InputError(
@@ -221,7 +217,7 @@ def _bind(signature: _Signature, source: Source, request: Request) -> Binding:
     return Binding(keys, dict(source.variables), tuple(notes))
 
 
-def _unchanged_state(main: Op, source: Source, tokens: int) -> frozenset[int]:
+def _unchanged_state(main: Op, source: Container, tokens: int) -> frozenset[int]:
     """The results that are no outputs, and only go back to the variables that they came from."""
     block = mlir.body(main)
     returned = edits.terminator(block).operands
@@ -236,11 +232,11 @@ def _unchanged_state(main: Op, source: Source, tokens: int) -> frozenset[int]:
     return frozenset(tokens + result for result in source.assigned.keys() - source.outputs.keys())
 
 
-def _flatten(module: Module, source: Source, calling: Calling) -> tuple[Op, list[str]]:
+def _flatten(module: Module, source: Container, invocation: Invocation) -> tuple[Op, list[str]]:
     """`main` with its calls inlined, and the module's functions with each after those it uses."""
     inline.inline_calls(module)
     for function in mlir.functions(module).values():
-        if calling.platform is not None:
+        if invocation.platform is not None:
             inline.inline_known_branches(function)
         tuples.fold_tuples(function)
     functions = mlir.functions(module)

@@ -20,7 +20,7 @@ from hloflow.storage.formats.protobuf import Message
 from hloflow.storage.fs import files
 from hloflow.storage.fs.spans import Span
 from hloflow.storage.tensors.lazy import InlineTensor, LazyTensor, RawTensor
-from hloflow.tasks.read.stablehlo.source import Source
+from hloflow.tasks.origin import Container
 from hloflow.tasks.read.stablehlo.tensorflow_graph import (
     Captured,
     Fed,
@@ -52,7 +52,7 @@ def looks_like(head: bytes) -> bool:
     return head.startswith(b"\x08\x01\x12")
 
 
-def open_saved_model(folder: str, signature: str | None) -> Source:
+def open_saved_model(folder: str, signature: str | None) -> Container:
     span = Span.whole(files.require(files.join(folder, GRAPH)))
     try:
         with span.open() as reader:
@@ -98,7 +98,7 @@ class _SavedModel:
             )
         return wanted or only, signatures[wanted or only].get(8)
 
-    def source(self, wanted: str | None) -> Source:
+    def source(self, wanted: str | None) -> Container:
         key, bare = self._signature(wanted)
         function = bare.get(1).text()
         concrete = self.meta_graph.get(7).map(2)[function]
@@ -120,10 +120,10 @@ class _SavedModel:
         shapes = {n: shape_of(described.map(1)[name].get(3)) for n, name in inputs.items()}
         module = call.attributes["module"].get(2)
         platforms = call.attribute("platforms").get(1).texts(2)
-        source = Source(
+        source = Container(
             span=self.span.part(module.start, module.size),
             name=self.folder,
-            container="TensorFlow SavedModel",
+            kind="TensorFlow SavedModel",
             platforms=tuple(platform.lower() for platform in platforms),
             inputs=inputs,
             shapes={n: shape for n, shape in shapes.items() if shape and min(shape) >= 0},
@@ -145,7 +145,7 @@ class _SavedModel:
                 "Upgrade hloflow, or save it with an older jax2tf calling convention.",
             )
 
-    def _with_weights(self, source: Source, operands: Sequence[Traced]) -> Source:
+    def _with_weights(self, source: Container, operands: Sequence[Traced]) -> Container:
         nodes = self.meta_graph.get(7).all(1)
         held = {n: value for n, value in enumerate(operands) if not isinstance(value, Fed)}
         saved = {Captured(n): node.get(7) for n, node in enumerate(nodes) if node.get(7).size}
@@ -230,7 +230,7 @@ def _kind(path: str, variable: Message, of_a_signature: bool) -> str | None:
 
 
 def _assigned(
-    source: Source, assignments: Sequence[tuple[Traced, Traced]], operands: Sequence[Traced]
+    source: Container, assignments: Sequence[tuple[Traced, Traced]], operands: Sequence[Traced]
 ) -> dict[int, int]:
     """Keras stores every untrained variable again after a call, whether or not it has changed."""
     assigned: dict[int, int] = {}
@@ -248,7 +248,7 @@ def _assigned(
     return assigned
 
 
-def changes_state(source: Source, positions: Sequence[int]) -> InputError:
+def changes_state(source: Container, positions: Sequence[int]) -> InputError:
     return InputError(
         f"a call of {source.name} changes its variables {some(source.bound[n] for n in positions)}",
         "A bundle's weights never change. Export the model for inference, or have it take that "

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from hloflow.spec import digests
 from hloflow.tasks.read.torch.arrays import HALVES, Tensor, to_numpy
-from hloflow.tasks.reference.huggingface.reference import BLOCK_ELEMENTS
+from hloflow.tasks.reference.memory import BLOCK_ELEMENTS
 
 aten = torch.ops.aten
 

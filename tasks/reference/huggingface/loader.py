@@ -16,12 +16,12 @@ from transformers import modeling_utils, utils
 
 from hloflow.spec.errors import InputError
 from hloflow.storage.fs import files
+from hloflow.tasks.origin import CheckpointOrigin
 from hloflow.tasks.read.huggingface.architecture import load_architecture
 from hloflow.tasks.read.torch.arrays import Tensor
 from hloflow.tasks.read.torch.layers import Module
 from hloflow.tasks.reference.huggingface.adapter import merge_adapter
 from hloflow.tasks.reference.huggingface.deferred import Deferred, rows, stored
-from hloflow.tasks.reference.huggingface.reference import TransformersReference
 from hloflow.tasks.reference.huggingface.sentence_library import attach_library
 from hloflow.tasks.reference.huggingface.stock_files import open_file
 
@@ -75,10 +75,10 @@ def _refuse(name: str, url: str, start: int, stop: int) -> Tensor:
 
 
 @contextmanager
-def loaded(reference: TransformersReference) -> Iterator[tuple[Module, dict[str, Deferred]]]:
+def loaded(origin: CheckpointOrigin) -> Iterator[tuple[Module, dict[str, Deferred]]]:
     """The model, and the tensors of the files that transformers chose, by key."""
-    source, dtype, cast_to = reference.source, reference.dtype, reference.cast_to
-    config, model_class = load_architecture(source, reference.config)
+    source, dtype, cast_to = origin.folders, origin.profile.dtype, origin.cast_to
+    config, model_class = load_architecture(source, origin.profile.config)
     seen: dict[str, Deferred] = {}
     with tempfile.TemporaryDirectory(prefix="hloflow-") as folder, torch.no_grad():
         urls = _lay_out(source.weights, Path(folder))
@@ -116,10 +116,10 @@ def loaded(reference: TransformersReference) -> Iterator[tuple[Module, dict[str,
             replace(model, name, stored(like.shape, like.dtype, refusal))
         if source.adapter:
             scratch = Path(folder, "adapter")
-            for name, merged in merge_adapter(model, source.adapter, reference.leave_out, scratch):
+            for name, merged in merge_adapter(model, source.adapter, origin.left_out, scratch):
                 replace(model, name, merged)
-        if reference.pipeline and source.modules:
-            attach_library(model, reference.pipeline, source.modules, Path(folder), open_url)
+        if origin.pipeline and source.modules:
+            attach_library(model, origin.pipeline, source.modules, Path(folder), open_url)
         yield model.requires_grad_(False), seen
 
 

@@ -9,8 +9,9 @@ from typing import Any
 from hloflow.spec.errors import missing_extra
 from hloflow.storage.fs import files
 from hloflow.tasks.locate.model_folder import CONFIG, listed_modules, read_text, weights_entry
+from hloflow.tasks.origin import SentencePipeline
 from hloflow.tasks.read.huggingface.sentence_head import add_embedding
-from hloflow.tasks.read.huggingface.sentence_modules import EMBEDDING, Pipeline
+from hloflow.tasks.read.huggingface.sentence_modules import EMBEDDING
 from hloflow.tasks.read.torch.arrays import Tensor
 from hloflow.tasks.read.torch.layers import Module
 from hloflow.tasks.reference.huggingface.deferred import Deferred
@@ -18,7 +19,7 @@ from hloflow.tasks.reference.huggingface.deferred import Deferred
 
 def attach_library(
     model: Module,
-    pipeline: Pipeline,
+    pipeline: SentencePipeline,
     folder: str,
     scratch: Path,
     open_deferred: Callable[[str, str], dict[str, Deferred]],

@@ -17,32 +17,22 @@ from hloflow.storage.formats.protobuf import Message
 from hloflow.storage.fs import files
 from hloflow.storage.tensors.encodings import SplatTensor
 from hloflow.storage.tensors.lazy import InlineTensor, as_bytes
-from hloflow.tasks.process import progress
+from hloflow.tasks.origin import Container, ModuleOrigin
 from hloflow.tasks.read.stablehlo import saved_model
-from hloflow.tasks.read.stablehlo.source import Source
-from hloflow.tasks.reference.module import reference
-from hloflow.tasks.reference.module.reference import ModuleReference
+from hloflow.tasks.reference import memory
 
 
-def blocks(truth: ModuleReference, name: str) -> Iterator[Array] | None:
-    """In the type that ships. None where no library but ours can read the weight."""
-    found = _as_saved(truth, name)
-    shipped = dtypes.named(truth.weights[name].dtype).numpy
-    return None if found is None else (block.astype(shipped, copy=False) for block in found)
-
-
-def _as_saved(truth: ModuleReference, name: str) -> Iterable[Array] | None:
-    tensor = stock_readers.as_stored(truth.weights[name])
-    if name in truth.lifted:
-        return stock_constants.blocks(truth.payloads[truth.lifted[name]])
-    if name in truth.bound and truth.checkpoint:
+def blocks(origin: ModuleOrigin, name: str, fits_whole: bool) -> Iterable[Array] | None:
+    """In the type that it was saved in. None where no library but ours can read the weight."""
+    tensor = stock_readers.as_stored(origin.weights[name])
+    if name in origin.lifted:
+        return stock_constants.blocks(origin.payloads[origin.lifted[name]])
+    if name in origin.bound and origin.checkpoint:
         return stock_readers.blocks(tensor, name)
-    if name in truth.source.captured:
-        return _captured(truth.source, name)
-    if name in truth.bound:
-        return _variable(
-            truth.source, name, truth.fits_whole or tensor.nbytes <= reference.PIECE_BYTES
-        )
+    if name in origin.container.captured:
+        return _captured(origin.container, name)
+    if name in origin.bound:
+        return _variable(origin.container, name, fits_whole or tensor.nbytes <= memory.PIECE_BYTES)
     # The rest are so small that the stock parser read them from the skeleton.
     element = dtypes.named(tensor.dtype).numpy
     if isinstance(tensor, SplatTensor):
@@ -51,7 +41,7 @@ def _as_saved(truth: ModuleReference, name: str) -> Iterable[Array] | None:
     return [np.frombuffer(tensor.data, element)]
 
 
-def _variable(source: Source, name: str, fits: bool) -> Iterator[Array]:
+def _variable(source: Container, name: str, fits: bool) -> Iterator[Array]:
     """TensorFlow reads only whole, local variables. For others, the CRC that it saved speaks."""
     prefix, key = files.join(source.name, saved_model.VARIABLES), source.checkpoint_keys[name]
     if not fits or files.is_remote(prefix) or not importlib.util.find_spec("tensorflow"):
@@ -68,7 +58,7 @@ def _variable(source: Source, name: str, fits: bool) -> Iterator[Array]:
         raise fails_checksum(key, prefix) from None
 
 
-def _captured(source: Source, name: str) -> list[Array] | None:
+def _captured(source: Container, name: str) -> list[Array] | None:
     """A constant of TensorFlow's graph. The whole graph is under 2 GiB, and has no checksum."""
     proto = source.captured[name].read()
     if not importlib.util.find_spec("tensorflow"):
@@ -82,27 +72,18 @@ def _captured(source: Source, name: str) -> list[Array] | None:
     return [tf.make_ndarray(TensorProto.FromString(proto))]
 
 
-def checksums(truth: ModuleReference, names: Iterable[str]) -> dict[str, str]:
-    found = {}
-    for name in names:
-        progress.pulse()
-        if (parts := blocks(truth, name)) is not None:
-            found[name] = digests.checksum(map(as_bytes, parts))
-    return found
-
-
-def check_other_constants(truth: ModuleReference) -> None:
+def check_other_constants(origin: ModuleOrigin) -> None:
     """Those that we decoded and that have no checksum in the bundle to be compared by.
 
     They stayed in the program, or were taken for copies of a weight.
     """
-    weights = set(truth.lifted.values())
-    for payload in (p for index, p in enumerate(truth.payloads) if index not in weights):
+    weights = set(origin.lifted.values())
+    for payload in (p for index, p in enumerate(origin.payloads) if index not in weights):
         theirs = digests.checksum(map(as_bytes, stock_constants.blocks(payload)))
         if payload.tensor.checksum() != theirs:
             where = f"the constant at byte {payload.written.offset}"
             raise ValidationError(
-                f"validation failed at {where} of {truth.source.name}",
+                f"validation failed at {where} of {origin.container.name}",
                 "hloflow decodes it otherwise than MLIR's own parser does. Please report this.",
                 status="failed",
                 first_failure=where,

@@ -11,14 +11,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hloflow.spec import dtypes
-from hloflow.spec.errors import InputError, IntegrityError
+from hloflow.spec.errors import IntegrityError
 from hloflow.spec.manifest import Job, Manifest, Validation
 from hloflow.storage.bundle import zarr_store
 from hloflow.storage.bundle.reader import Bundle
 from hloflow.storage.bundle.store import find_store, write_recorded
 from hloflow.storage.checkpoints.table import open_checkpoint
 from hloflow.storage.fs import files
-from hloflow.storage.tensors.lazy import InlineTensor, cast
+from hloflow.storage.tensors.lazy import InlineTensor
 
 STORES = pytest.mark.parametrize("store", ["safetensors", "zarr"])
 
@@ -153,19 +153,6 @@ def test_any_slice_equals_numpys(store, tmp_path_factory, data):
         patch.setattr(zarr_store, "CHUNK_BYTES", data.draw(st.sampled_from([4, 28, 100, 4096])))
         weight = stored(tmp_path_factory.mktemp("s"), store, {"w": array}).weights["w"]
     np.testing.assert_array_equal(weight[key], array[key], strict=True)
-
-
-def test_cast_rounds_to_nearest_and_keeps_what_was_not_finite():
-    values = np.array([1 + 2**-11, 1 + 3 * 2**-11, 65504, np.inf, np.nan], "float32")
-    back = cast(InlineTensor.of(values), "float16", "w").read()
-    np.testing.assert_array_equal(back, np.array([1, 1 + 2**-9, 65504, np.inf, np.nan], "float16"))
-
-
-@pytest.mark.parametrize("source", ["float32", "bfloat16"])
-def test_cast_that_overflows_names_the_tensor(source):
-    values = InlineTensor.of(np.array([1, -70000]).astype(dtypes.named(source).numpy))
-    with pytest.raises(InputError, match=r"layer\.w holds -70\d+, which overflows float16"):
-        cast(values, "float16", "layer.w").read()
 
 
 def test_zarr_releases_all_but_its_latest_chunks_and_they_stay_whole(tmp_path, monkeypatch):

@@ -16,15 +16,17 @@ from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Array, Arrays
 from hloflow.spec.options import Options
 from hloflow.storage.cache import Cache
-from hloflow.tasks.model import Function, Model, Query, Request
+from hloflow.tasks.model import Function, Model, Query, ReadRequest
 from hloflow.tasks.read.huggingface.reader import read
+from hloflow.tasks.transform.pipeline import transform
+from tests.pipeline import oracle_of
 
 
 def read_model(
     source: Path | str, cache: Path, *, weightless: bool = False, **options: Any
 ) -> Model:
     chosen = Options(**{"batch": 2, "seq_len": 12, "forward_only": True, **options})
-    return read(Request(str(source), chosen, Cache(str(cache)), weightless))
+    return transform(read(ReadRequest(str(source), chosen, Cache(str(cache)), weightless)), chosen)
 
 
 def example_inputs(model: Model, seed: int = 0) -> Arrays:
@@ -65,9 +67,8 @@ def run(model: Model, inputs: Arrays, *, wide: bool = False) -> Arrays:
 
 
 def ask(model: Model, inputs: Arrays, *, wide: bool) -> Arrays:
-    assert model.reference
     probes = frozenset(model.functions["forward"].probes)
-    return model.reference.answer([Query("forward", inputs, wide, probes)])[0]
+    return oracle_of(model).answer([Query("forward", inputs, wide, probes)])[0]
 
 
 def plain_model(folder: Path | str, dtype: str = "float32") -> Any:
@@ -100,13 +101,12 @@ def worst_token(actual: Array, expected: Array) -> float:
 
 def assert_agrees_with_reference(model: Model, bound: float = 1e-5) -> None:
     """Every output and probe in f32, through the whole depth, and every weight's bytes."""
-    assert model.reference
     inputs = example_inputs(model)
     actual, expected = run(model, inputs, wide=True), ask(model, inputs, wide=True)
     assert actual.keys() == expected.keys()
     errors = {name: worst_token(actual[name], expected[name]) for name in actual}
     assert all(error < bound for error in errors.values()), errors
-    for name, checksum in model.reference.checksums().items():
+    for name, checksum in oracle_of(model).checksums().items():
         assert model.weights[name].checksum() == checksum, name
 
 

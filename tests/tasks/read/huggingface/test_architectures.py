@@ -7,6 +7,7 @@ from hloflow.ir import mlir
 from hloflow.spec.errors import InputError
 from hloflow.storage.fs import hub
 from tests.checkpoints import ARCHITECTURES, VOCABULARY, tiny_checkpoint
+from tests.pipeline import oracle_of
 from tests.tasks.read.huggingface.running import (
     ask,
     assert_agrees_with_reference,
@@ -158,4 +159,4 @@ def test_real_model_agrees_with_transformers(tmp_path, name):
     inputs = example_inputs(model)
     actual, expected = run(model, inputs, wide=True), ask(model, inputs, wide=True)
     assert worst_token(actual["logits"], expected["logits"]) < 1e-4
-    assert model.reference.checksums() == {n: w.checksum() for n, w in model.weights.items()}
+    assert oracle_of(model).checksums() == {n: w.checksum() for n, w in model.weights.items()}

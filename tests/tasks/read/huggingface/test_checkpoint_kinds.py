@@ -137,11 +137,14 @@ READ = """
 import pickle, sys
 from hloflow.spec.options import Options
 from hloflow.storage.cache import Cache
-from hloflow.tasks.read.model import Request
+from hloflow.tasks.model import ReadRequest
 from hloflow.tasks.read.huggingface.reader import read
+from hloflow.tasks.reference.references import reference_for
+from hloflow.tasks.transform.pipeline import transform
 options = Options(batch=2, seq_len=12, forward_only=True)
-model = read(Request(sys.argv[1], options, Cache(sys.argv[2])))
-model = pickle.loads(pickle.dumps(model))
+model = read(ReadRequest(sys.argv[1], options, Cache(sys.argv[2])))
+model = transform(model, options)
+model, _ = pickle.loads(pickle.dumps((model, reference_for(model))))
 sys.stdout.buffer.write(pickle.dumps((model, {"torch", "jax", "transformers"} & set(sys.modules))))
 """
 

@@ -13,8 +13,10 @@ from hloflow.spec.errors import InputError
 from hloflow.storage.fs import files
 from hloflow.tasks.model import Query
 from hloflow.tasks.reference.huggingface import deferred
+from hloflow.tasks.reference.references import reference_for
 from tests import hub_server
 from tests.checkpoints import tiny_checkpoint
+from tests.pipeline import oracle_of
 from tests.tasks.read.huggingface.running import (
     ask,
     assert_computes,
@@ -43,7 +45,7 @@ def test_probes_are_transformers_hidden_states_bit_for_bit(clean_llama, export_c
 def test_queries_that_share_a_pass_get_their_own_answers(clean_llama, export_cache):
     model = read_model(clean_llama, export_cache)
     cases, probes = [example_inputs(model, seed) for seed in (0, 1)], frozenset({FIRST, SECOND})
-    together = model.reference.answer([Query("forward", case, True, probes) for case in cases])
+    together = oracle_of(model).answer([Query("forward", case, True, probes) for case in cases])
     for case, answer in zip(cases, together, strict=True):
         alone = ask(model, case, wide=True)
         assert answer.keys() == {FIRST, SECOND, "logits"}
@@ -76,10 +78,10 @@ def test_memory_stays_under_the_bound_when_loading_casts_and_stacks(tmp_path, ar
     layers = 24 if architecture == "llama" else 12
     folder = tiny_checkpoint(tmp_path / "model", architecture, layers=layers, **sizes)
     model = read_model(folder, tmp_path / "cache", dtype="bf16")
-    bound, inputs = model.reference.peak_bytes, example_inputs(model)
+    bound, inputs = reference_for(model).peak_bytes, example_inputs(model)
     # So holding the cast weights, as plain transformers does, would break the bound.
     assert bound < sum(weight.nbytes for weight in model.weights.values()) / 2
-    model.reference.answer([])  # Its imports aren't part of the bound.
+    oracle_of(model).answer([])  # Its imports aren't part of the bound.
     samples = [anonymous_bytes()]
     worker = threading.Thread(target=ask, args=(model, inputs), kwargs={"wide": True})
     worker.start()

@@ -9,6 +9,7 @@ from tokenizers import Tokenizer
 
 from hloflow.spec.errors import InputError
 from tests.checkpoints import tiny_checkpoint
+from tests.pipeline import oracle_of
 from tests.tasks.read.huggingface.running import assert_computes, edit_json, plain_model, read_model
 from tests.tokenizer import save_tokenizer
 
@@ -82,7 +83,7 @@ def test_byte_order_marks_change_nothing(llama, export_cache):
         path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes())
     marked = read_model(llama, export_cache)
     assert (marked.assets, marked.functions) == (clean.assets, clean.functions)
-    assert marked.reference.checksums() == clean.reference.checksums()
+    assert oracle_of(marked).checksums() == oracle_of(clean).checksums()
 
 
 @pytest.mark.parametrize("name", ["num_hidden_layers", "num_local_experts"])

@@ -13,6 +13,7 @@ from hloflow.spec.errors import InputError
 from hloflow.tasks.model import Query
 from tests import exports
 from tests.exports import IDS, read_model, run_model
+from tests.pipeline import oracle_of
 
 
 @pytest.fixture(autouse=True)
@@ -145,8 +146,8 @@ def test_scanned_model_runs_on_its_checkpoint(form: str, tmp_path: Path) -> None
             checkpointer.save(tmp_path / "saved", params)
     model = read_model(path, checkpoint=tmp_path / "saved")
     assert model.weights.keys() == flat.keys()
-    assert model.reference.checksums() == {n: w.checksum() for n, w in model.weights.items()}
-    (answer,) = model.reference.answer([Query("main", {"ids": IDS}, wide=False)])
+    assert oracle_of(model).checksums() == {n: w.checksum() for n, w in model.weights.items()}
+    (answer,) = oracle_of(model).answer([Query("main", {"ids": IDS}, wide=False)])
     for found in (run_model(model, ids=IDS), answer):
         np.testing.assert_allclose(
             found["logits"], exports.transformer(params, IDS)["logits"], atol=1e-5

@@ -20,8 +20,9 @@ from hloflow.storage.checkpoints.npz import NpzTensor
 from hloflow.storage.checkpoints.orbax import OrbaxTensor
 from hloflow.storage.tensors.decimal_lists import DecimalTensor
 from hloflow.storage.tensors.encodings import BitTensor, HexTensor, NarrowTensor, SplatTensor
-from hloflow.storage.tensors.lazy import CastTensor, LazyTensor, RawTensor
-from hloflow.tasks.reference.module import reference
+from hloflow.storage.tensors.lazy import LazyTensor, RawTensor
+from hloflow.tasks.reference import memory
+from hloflow.tasks.transform.cast import CastTensor
 from tests import exports
 from tests.ir.scan.test_scan import KINDS, encoded, random_bytes, returning, scanned
 from tests.pipeline import convert_directly
@@ -36,8 +37,8 @@ def _every_source_is_large(monkeypatch):
     monkeypatch.setattr(
         "hloflow.tasks.process.child.call", lambda function, *given, **_: function(*given)
     )
-    monkeypatch.setattr(reference, "WHOLE_BYTES", 0)
-    monkeypatch.setattr(reference, "PIECE_BYTES", 1000)
+    monkeypatch.setattr(memory, "WHOLE_BYTES", 0)
+    monkeypatch.setattr(memory, "PIECE_BYTES", 1000)
 
 
 @pytest.fixture

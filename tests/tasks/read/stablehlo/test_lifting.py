@@ -15,6 +15,7 @@ from hloflow.ir import mlir
 from hloflow.tasks.model import Model, Query
 from tests import exports
 from tests.exports import IDS, read_model, run_model
+from tests.pipeline import oracle_of
 
 A, B = np.random.default_rng(0).standard_normal((2, 20, 20), np.float32)
 X = A[0]
@@ -120,7 +121,7 @@ def test_tuples_are_flattened_and_tokens_kept(tmp_path: Path) -> None:
     assert [spec.dtype for spec in function.outputs] == ["int64", "float32", "token"]
     assert "tuple" not in printed(model)
     inputs = {"arg0": np.array(1 << 40), "arg1": np.array(2, np.float32)}
-    (answer,) = model.reference.answer([Query("step", inputs, wide=False)])
+    (answer,) = oracle_of(model).answer([Query("step", inputs, wide=False)])
     assert run_model(model, **inputs)["out0"] == answer["out0"] == 1 << 40
 
 
@@ -165,9 +166,9 @@ def test_dtype_rounds_the_weights_on_both_sides(model: object, tmp_path: Path) -
     )
     read = read_model(path, dtype="bf16")
     assert {weight.dtype for weight in read.weights.values()} == {"bfloat16"}
-    assert read.reference.checksums() == {n: w.checksum() for n, w in read.weights.items()}
+    assert oracle_of(read).checksums() == {n: w.checksum() for n, w in read.weights.items()}
     rounded = jax.tree.map(lambda w: w.astype(ml_dtypes.bfloat16).astype(np.float32), params)
-    (answer,) = read.reference.answer([Query("main", {"ids": IDS}, wide=True)])
+    (answer,) = oracle_of(read).answer([Query("main", {"ids": IDS}, wide=True)])
     for found in (run_model(read, ids=IDS), answer):
         np.testing.assert_allclose(found["logits"], model(rounded, IDS)["logits"], atol=1e-5)
 

@@ -17,9 +17,11 @@ from hloflow.ir import edits, mlir
 from hloflow.spec.dtypes import Arrays
 from hloflow.spec.signature import TensorSpec
 from hloflow.tasks.model import Model, Query
-from hloflow.tasks.reference.module import reference
+from hloflow.tasks.reference import memory
+from hloflow.tasks.reference.references import reference_for
 from tests import exports
 from tests.exports import IDS, read_model, run_model
+from tests.pipeline import oracle_of
 
 STACK = np.random.default_rng(0).standard_normal((5, 16, 16), np.float32) / 4
 X = STACK[0, 0]
@@ -81,7 +83,7 @@ def test_each_iteration_takes_its_own_slice_and_is_reported(
     for ours, theirs in zip(run_model(model, x=X).values(), expected, strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-5)
     values = every_value(model, x=X)
-    (answer,) = model.reference.answer([Query("main", {"x": X}, False, frozenset(values))])
+    (answer,) = oracle_of(model).answer([Query("main", {"x": X}, False, frozenset(values))])
     for probe, value in values.items():
         np.testing.assert_allclose(answer[probe], value, atol=1e-5, err_msg=probe)
 
@@ -120,7 +122,7 @@ def test_wide_answer_is_the_model_in_f32(tmp_path: Path) -> None:
         lambda p, ids: jnp.tanh(jnp.asarray(p["embed"])[ids] @ p["head"]), params
     )
     read = read_model(exports.write_module(tmp_path / "m", model, IDS, kind="text"))
-    narrow, wide = read.reference.answer([Query("main", {"ids": IDS}, w) for w in (False, True)])
+    narrow, wide = oracle_of(read).answer([Query("main", {"ids": IDS}, w) for w in (False, True)])
     assert narrow["out0"].tobytes() == np.asarray(jax.jit(model)(IDS)).tobytes()
     exact = np.tanh(params["embed"].astype("f4")[IDS] @ params["head"].astype("f4"))
     np.testing.assert_allclose(wide["out0"], exact, atol=1e-6)
@@ -129,7 +131,7 @@ def test_wide_answer_is_the_model_in_f32(tmp_path: Path) -> None:
 def test_function_that_reads_bits_has_no_wide_answer(tmp_path: Path) -> None:
     x = X.astype(np.float16)
     path = exports.write_module(tmp_path / "m", lambda x: x.view(jnp.uint16), x, kind="text")
-    assert read_model(path).reference.answer([Query("main", {"x": x}, wide=True)]) == [{}]
+    assert oracle_of(read_model(path)).answer([Query("main", {"x": x}, wide=True)]) == [{}]
 
 
 def test_reference_reports_a_value_from_inside_a_loop(tmp_path: Path) -> None:
@@ -138,7 +140,7 @@ def test_reference_reports_a_value_from_inside_a_loop(tmp_path: Path) -> None:
     values = every_value(model, x=X).items()
     (probe,) = (p for p, v in values if v.shape == X.shape and np.allclose(v, third, atol=1e-6))
     query = Query("main", {"x": X}, False, frozenset([probe]))
-    (answer,) = model.reference.answer([query])
+    (answer,) = oracle_of(model).answer([query])
     np.testing.assert_allclose(answer[probe], third, atol=1e-5)
     np.testing.assert_allclose(answer["out0"], jax.lax.scan(step, X, STACK)[0], atol=1e-5)
 
@@ -150,12 +152,12 @@ def test_piecewise_reference_agrees_with_the_whole(
     size = replace(SIZES["tiny"], layers=2)
     model = read_model(write_export(tmp_path / "m", size, scanned=scanned))
     as_text = read_model(write_export(tmp_path / "text", size, scanned=scanned, text=True))
-    assert model.reference.checksums() == {n: w.checksum() for n, w in as_text.weights.items()}
+    assert oracle_of(model).checksums() == {n: w.checksum() for n, w in as_text.weights.items()}
     queries = [Query("main", {"input_ids": IDS.reshape(1, -1)}, wide=True)]
-    (whole,) = model.reference.answer(queries)
-    assert "untouched" in model.reference.description
-    monkeypatch.setattr(reference, "WHOLE_BYTES", 0)
-    monkeypatch.setattr(reference, "PIECE_BYTES", 50_000)
-    (pieces,) = model.reference.answer(queries)
-    assert "piecewise" in model.reference.description
+    (whole,) = oracle_of(model).answer(queries)
+    assert "untouched" in reference_for(model).description
+    monkeypatch.setattr(memory, "WHOLE_BYTES", 0)
+    monkeypatch.setattr(memory, "PIECE_BYTES", 50_000)
+    (pieces,) = oracle_of(model).answer(queries)
+    assert "piecewise" in reference_for(model).description
     np.testing.assert_allclose(pieces["logits"], whole["logits"], atol=2e-5)

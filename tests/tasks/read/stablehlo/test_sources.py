@@ -19,6 +19,7 @@ from hloflow.spec.errors import InputError
 from hloflow.tasks.model import Model, Query
 from tests import exports
 from tests.exports import IDS, read_model, run_model
+from tests.pipeline import oracle_of
 
 PARAMS = exports.parameters()
 INLINE = exports.closed_over(exports.transformer, PARAMS)
@@ -31,7 +32,7 @@ def logits() -> np.ndarray:
 
 def assert_faithful(model: Model, logits: np.ndarray) -> None:
     np.testing.assert_allclose(run_model(model, ids=IDS)["logits"], logits, atol=1e-5)
-    (answer,) = model.reference.answer([Query("main", {"ids": IDS}, wide=False)])
+    (answer,) = oracle_of(model).answer([Query("main", {"ids": IDS}, wide=False)])
     np.testing.assert_allclose(answer["logits"], logits, atol=1e-5)
 
 
@@ -42,7 +43,7 @@ def test_each_kind_of_file_is_told_by_content(
     model = read_model(exports.write_module(tmp_path / "model.bin", INLINE, IDS, kind=kind))
     assert_faithful(model, logits)
     assert len(model.weights) == 2 + 5 * exports.LAYERS
-    assert model.reference.checksums() == {n: w.checksum() for n, w in model.weights.items()}
+    assert oracle_of(model).checksums() == {n: w.checksum() for n, w in model.weights.items()}
     assert model.functions["main"].inputs[0].limit == exports.VOCABULARY
     assert len(model.functions["main"].module) < 30_000
 
@@ -50,8 +51,9 @@ def test_each_kind_of_file_is_told_by_content(
 def test_unpickling_a_model_imports_no_framework(tmp_path: Path) -> None:
     model = read_model(exports.write_module(tmp_path / "m", INLINE, IDS, kind="text"))
     code = (
+        "from hloflow.tasks.reference.references import reference_for\n"
         "import pickle, sys; model = pickle.load(sys.stdin.buffer)\n"
-        "[weight.read() for weight in model.weights.values()]; model.reference.description\n"
+        "[weight.read() for weight in model.weights.values()]; reference_for(model).description\n"
         "assert not {'jax', 'jaxlib', 'tensorflow'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], input=pickle.dumps(model), check=True)
@@ -126,7 +128,7 @@ def test_jax2tf_saved_model_is_read(name: str, saved_models: Path, logits: np.nd
     assert_faithful(model, logits)
     if name == "variables":
         assert (model.weights["params/blocks/q"].read() == PARAMS["blocks"]["q"]).all()
-        assert model.reference.checksums() == {n: w.checksum() for n, w in model.weights.items()}
+        assert oracle_of(model).checksums() == {n: w.checksum() for n, w in model.weights.items()}
 
 
 @pytest.mark.slow
@@ -154,7 +156,7 @@ def test_elixir_nx_module_keeps_its_64_bits() -> None:
     inputs = {"arg0": np.array([1 << 40, -3]), "arg1": np.array([5, 7])}
     a, b = inputs.values()
     assert (run_model(model, **inputs)["out0"] == a * b + (a - b)).all()
-    (answer,) = model.reference.answer([Query("main", inputs, wide=False)])
+    (answer,) = oracle_of(model).answer([Query("main", inputs, wide=False)])
     assert (answer["out0"] == a * b + (a - b)).all()
 
 
@@ -192,7 +194,7 @@ def test_published_export_matches_stock_xla(
 def test_corpus_lifted_gives_its_stated_results(step: int) -> None:
     for path in sorted(exports.shared("corpus").glob("*.mlir"))[::step]:
         model, stated = read_model(path, min_lift_bytes=0), np.load(path.with_suffix(".npz"))
-        (answer,) = model.reference.answer([Query("main", {}, wide=False)])
+        (answer,) = oracle_of(model).answer([Query("main", {}, wide=False)])
         for found in (run_model(model), answer):
             for name, array in found.items():
                 inexact = stated[name].dtype.kind in "fc"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -12,18 +12,45 @@ from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
 from hloflow.spec.dtypes import Arrays
-from hloflow.tasks.model import Query
+from hloflow.tasks.model import Oracle, Query
+from hloflow.tasks.origin import CheckpointOrigin
 from hloflow.tasks.read.huggingface.inputs import call_settings
 from hloflow.tasks.read.torch.arrays import HALVES, Tensor, to_numpy, to_torch
 from hloflow.tasks.read.torch.layers import Module, named_outputs, tapped
-from hloflow.tasks.reference.huggingface.deferred import Deferred, blocks, rows, widened
-from hloflow.tasks.reference.huggingface.loader import replace
+from hloflow.tasks.reference.huggingface.deferred import Deferred, blocks, checksum, rows, widened
+from hloflow.tasks.reference.huggingface.loader import loaded, replace
 
 _PIECE_ROWS = 512
 _PRODUCTS = {
     *("linear", "matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm"),
     *("conv1d", "conv2d", "conv3d"),
 }
+
+
+class TransformersOracle(Oracle):
+    """The model as `from_pretrained` loads it, with each weight read only while it is in use.
+
+    Each `answer` loads it afresh, since a call may leave it changed, as LongRoPE does its buffers.
+    The checksums share the first load, and are taken before any call.
+    """
+
+    def __init__(self, origin: CheckpointOrigin, weights: Collection[str]) -> None:
+        self._origin = origin
+        self._keys = [n for n in weights if n not in origin.buffers and n not in origin.adapted]
+        self._checksums: dict[str, str] = {}
+
+    def answer(self, queries: Sequence[Query]) -> list[Arrays]:
+        with loaded(self._origin) as (model, stored):
+            if not self._checksums:
+                tensors = {key: stored[key] for key in self._keys if key in stored}
+                tensors |= {name: model.get_buffer(name) for name in self._origin.buffers}
+                self._checksums = {name: checksum(tensor) for name, tensor in tensors.items()}
+            return _answer(model, self._origin.profile.layers, queries)
+
+    def checksums(self) -> dict[str, str]:
+        if not self._checksums:
+            self.answer([])
+        return self._checksums
 
 
 def _math_type(dtype: Any) -> Any:
@@ -107,7 +134,7 @@ class _NotBatchFirstError(Exception):
     """A probe or output can't be shared out among the queries of a batch."""
 
 
-def answer(model: Module, layers: Sequence[str], queries: Sequence[Query]) -> list[Arrays]:
+def _answer(model: Module, layers: Sequence[str], queries: Sequence[Query]) -> list[Arrays]:
     batches: dict[tuple[bool, object], list[int]] = defaultdict(list)
     for index, query in enumerate(queries):
         shapes = tuple(sorted((name, array.shape) for name, array in query.inputs.items()))

@@ -1,7 +1,8 @@
-"""What a factory returned, sorted out."""
+"""What a factory returned or a `.pt2` file holds, sorted out."""
 
 from __future__ import annotations
 
+import importlib.util
 import inspect
 import os
 import sys
@@ -10,19 +11,21 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from hloflow.spec.errors import InputError, did_you_mean, some
+from hloflow.spec.errors import InputError, did_you_mean, missing_extra, some
 from hloflow.spec.options import Options
 from hloflow.storage.fs import files
 from hloflow.tasks.locate import factory
 
 
 @dataclass(frozen=True)
-class Made:
+class UserModel:
+    name: str
+    """What messages call it."""
     model: Any
     inputs: Any
     """One example, a tuple of positional ones, or a dict of keyword ones."""
-    parameters: Any = None
-    checkpoint: str | None = None
+    parameters: Any
+    checkpoint: str | None
 
     @property
     def is_torch(self) -> bool:
@@ -56,38 +59,28 @@ class Arguments:
         return function(*(values[name] for name in names[: self.positional]), **keywords)
 
 
-@dataclass(frozen=True)
-class Origin:
-    """Enough to make the model again in another process."""
+@contextmanager
+def user_model(source: str, options: Options) -> Iterator[UserModel]:
+    if not factory.is_python(source):
+        if not importlib.util.find_spec("torch"):
+            raise missing_extra("torch", "Reading a .pt2 file")
+        from hloflow.tasks.read.python.archive import load
 
-    source: str
-    options: Options
-
-    @property
-    def name(self) -> str:
-        return (self.options.entry or "") if factory.is_python(self.source) else self.source
-
-    @contextmanager
-    def made(self) -> Iterator[Made]:
-        if not factory.is_python(self.source):
-            from hloflow.tasks.read.python.archive import load
-
-            yield Made(*load(self.source, self.options), checkpoint=self.options.checkpoint)
-            return
-        with factory.called(self.source, self.name) as result:
-            yield self._sorted_out(result)
-
-    def _sorted_out(self, result: Any) -> Made:
+        module, examples, positional = load(source, options)
+        yield UserModel(source, module, Arguments(examples, positional), None, options.checkpoint)
+        return
+    name = options.entry or ""
+    with factory.called(source, name) as result:
         if not isinstance(result, tuple) or not 2 <= len(result) <= 4 or not callable(result[0]):
             raise InputError(
-                f"{self.name} returned a {type(result).__name__}, and not a model with its inputs",
+                f"{name} returned a {type(result).__name__}, and not a model with its inputs",
                 "Return (model, example_inputs), and then its parameters or a checkpoint's path.",
             )
         model, inputs, *rest = result
         paths = [os.fspath(each) for each in rest if isinstance(each, str | os.PathLike)]
         trees = [each for each in rest if not isinstance(each, str | os.PathLike)]
-        checkpoint = self.options.checkpoint or (files.absolute(paths[0]) if paths else None)
-        return Made(model, inputs, trees[0] if trees else None, checkpoint)
+        checkpoint = options.checkpoint or (files.absolute(paths[0]) if paths else None)
+        yield UserModel(name, model, inputs, trees[0] if trees else None, checkpoint)
 
 
 def path_name(path: Iterable[Any]) -> str:

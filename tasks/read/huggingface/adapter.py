@@ -1,0 +1,165 @@
+"""A PEFT LoRA adapter's files, and what they do to which weight of its base model."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pydantic import Field
+
+from hloflow.spec.errors import InputError
+from hloflow.spec.options import is_named
+from hloflow.spec.signature import Record
+from hloflow.storage.fs import files, hub
+from hloflow.storage.tensors.lazy import LazyTensor
+from hloflow.tasks.locate.model_folder import ADAPTER_CONFIG, read_json, weights_entry
+from hloflow.tasks.model import LowRankUpdate, Pending
+from hloflow.tasks.read.huggingface.checkpoint import read_weights
+
+_FACTOR = re.compile(r"(?P<path>.+)\.lora_(?:(?P<side>[AB])\.weight|embedding_(?P<table>[AB]))")
+_TWIN = re.compile(r"\.(modules_to_save|original_module)\.")
+_NOT_A_PLAIN_SUM = re.compile(
+    r"use_(?!rslora$).*|(?!(eva|corda|loftq|astra|lora_ga|megatron|runtime)_).*_config|lora_bias"
+    r"|layer_replication|target_parameters|trainable_token_indices|alora_invocation_tokens"
+)
+"""PEFT turns each variant on with a `use_…` or a `…_config`, so later ones are refused too."""
+_LEAVES_THE_BASE = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
+"""The initialisations that don't also change the base model's weights."""
+_HEADS = {
+    "CAUSAL_LM": "AutoModelForCausalLM",
+    "SEQ_2_SEQ_LM": "AutoModelForSeq2SeqLM",
+    "SEQ_CLS": "AutoModelForSequenceClassification",
+    "TOKEN_CLS": "AutoModelForTokenClassification",
+    "QUESTION_ANS": "AutoModelForQuestionAnswering",
+    "FEATURE_EXTRACTION": "AutoModel",
+}
+
+
+class AdapterOutline(Record):
+    """What an adapter does to its base model, but for the values. Names are the adapter's."""
+
+    folder: str = Field(exclude=True)
+    head: str | None
+    """The class, or the Auto class, that it was trained in."""
+    whole: dict[str, tuple[int, ...]]
+    """The shapes of the tensors that it carries whole."""
+    copied: tuple[str, ...]
+    """Those of them that PEFT trained as copies, apart from any weight that they were tied to."""
+    factored: tuple[str, ...]
+    """The weights that it has factors for."""
+
+
+def unmergeable(folder: str, cause: str) -> InputError:
+    return InputError(
+        f"can't merge the adapter {folder}: {cause}",
+        "Check that the base model is the right one, or merge with PEFT's merge_and_unload and "
+        "convert the result.",
+    )
+
+
+class Adapter:
+    """An adapter's folder, read."""
+
+    def __init__(self, folder: str, leave_out: Sequence[str]) -> None:
+        self._folder, self._config = folder, _plain_config(folder)
+        entry = weights_entry(folder, hub.ADAPTER_FILES)
+        if entry is None:
+            raise InputError(
+                f"{folder} has no {hub.ADAPTER_FILES[0]}", "Download or save it again."
+            )
+        self._whole: dict[str, LazyTensor] = {}
+        self._factors: dict[str, dict[str, LazyTensor]] = {}
+        self._tables: set[str] = set()
+        self.left_out: list[str] = []
+        for key, tensor in (read_weights(entry.url, optional=False) or {}).items():
+            name = key.removeprefix("base_model.model.")
+            if is_named(key, leave_out) or is_named(name, leave_out):
+                self.left_out.append(key)
+            elif factor := _FACTOR.fullmatch(name):
+                weight = f"{factor['path']}.weight"
+                self._factors.setdefault(weight, {})[factor["side"] or factor["table"]] = tensor
+                self._tables.update([weight] if factor["table"] else [])
+            else:
+                self._whole[name.replace(".base_layer.", ".")] = tensor
+        # Beside a module to save, PEFT may write it again, and the one that it replaced.
+        for name in list(self._whole):
+            if (own := _TWIN.sub(".", name)) != name and own in self._whole:
+                del self._whole[name]
+
+    def outline(self) -> AdapterOutline:
+        task, mapping = self._config.get("task_type"), self._config.get("auto_mapping") or {}
+        if task and task not in _HEADS:
+            raise unmergeable(self._folder, f"its task_type is {task}")
+        saved = self._config.get("modules_to_save") or ()
+        apart = () if self._config.get("ensure_weight_tying") else self._whole
+        return AdapterOutline(
+            folder=self._folder,
+            head=_HEADS[task] if task else mapping.get("base_model_class"),
+            whole={name: tensor.shape for name, tensor in self._whole.items()},
+            copied=tuple(name for name in apart if any(f"{module}." in name for module in saved)),
+            factored=tuple(self._factors),
+        )
+
+    def changes(
+        self, weights: Mapping[str, LazyTensor], targets: Mapping[str, Sequence[str]]
+    ) -> Pending:
+        """`targets` gives the keys of `weights` for each name of the outline."""
+        replacements = {
+            key: tensor
+            for name, tensor in self._whole.items()
+            for key in targets[name]
+            if key in weights
+        }
+        updates = {
+            key: self._update(name, replacements.get(key, weights[key]), key)
+            for name in self._factors
+            if (key := targets[name][0]) in weights
+        }
+        if not replacements and not updates:
+            raise unmergeable(self._folder, "it changes no weight that the model uses")
+        return Pending(replacements=replacements, updates=updates)
+
+    def _update(self, name: str, base: LazyTensor, key: str) -> LowRankUpdate:
+        path, factors = name.removesuffix(".weight"), self._factors[name]
+        if len(factors) != 2:
+            raise unmergeable(self._folder, f"it has only one of the two factors of {path}")
+        a, b = factors["A"], factors["B"]
+        transposed = name in self._tables or bool(self._config.get("fan_in_fan_out"))
+        product = (*b.shape[:1], *a.shape[1:])
+        # PEFT corrects fan_in_fan_out layer by layer, and records only its last choice.
+        if product != product[::-1] or len(product) != 2:
+            transposed = len(product) == 2 and base.shape != product
+        fits = base.shape == (product[::-1] if transposed else product)
+        if not fits or len(a.shape) < 2 or math.prod(b.shape[1:]) != a.shape[0]:
+            cause = f"{b.shape} times {a.shape} doesn't fit {key}, which is {base.shape}"
+            raise unmergeable(self._folder, cause)
+        return LowRankUpdate(a, b, self._scale(path, a.shape[0]), transposed)
+
+    def _scale(self, path: str, rank: int) -> float:
+        try:
+            alpha = self._config.get("lora_alpha", 8)
+            for pattern, value in (self._config.get("alpha_pattern") or {}).items():
+                if re.search(rf"(^|\.)({pattern})$", path):
+                    alpha = value
+                    break
+            return float(alpha / (rank**0.5 if self._config.get("use_rslora") else rank))
+        except (TypeError, AttributeError, ZeroDivisionError, re.error) as error:
+            cause = f"its lora_alpha or alpha_pattern is wrong ({error})"
+            raise unmergeable(self._folder, cause) from None
+
+
+def _plain_config(folder: str) -> dict[str, Any]:
+    config = read_json(files.join(folder, ADAPTER_CONFIG))
+    variant = next((n for n, on in config.items() if on and _NOT_A_PLAIN_SUM.fullmatch(n)), None)
+    if str(config.get("init_lora_weights") or False).lower() not in _LEAVES_THE_BASE:
+        variant = f"init_lora_weights={config['init_lora_weights']}"
+    if config.get("peft_type", "LORA") != "LORA":
+        variant = f"peft_type={config['peft_type']}"
+    if variant:
+        raise InputError(
+            f"can't merge the adapter {folder}: it uses {variant}, and only plain LoRA is read",
+            "Merge it with PEFT's merge_and_unload, and convert the result.",
+        )
+    return config

@@ -1,0 +1,98 @@
+"""A model's reference, chosen by its origin. No framework is imported until it is started."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import partial
+
+from hloflow.spec.sizes import format_size
+from hloflow.storage.tensors.weights import Weights
+from hloflow.tasks.locate import factory
+from hloflow.tasks.model import Model, Oracle, Reference, StoredValues
+from hloflow.tasks.origin import (
+    BundleOrigin,
+    CheckpointOrigin,
+    JaxOrigin,
+    ModuleOrigin,
+    Origin,
+    TorchOrigin,
+)
+from hloflow.tasks.process.memory import uncollected
+from hloflow.tasks.reference import memory
+
+_UNTOUCHED = (
+    "the untouched module, read by the stock parser and run whole on stock XLA; "
+    "inner values come from an instrumented copy"
+)
+_ROUNDED = (
+    "the module on stock XLA, with its weights read by the stock parser and rounded for --dtype"
+)
+_PIECEWISE = (
+    "the module on stock XLA, evaluated piecewise as it is too large to run whole: "
+    f"in pieces of {format_size(memory.PIECE_BYTES)} of weights that share no cut with the "
+    "bundle, and with the weights compared with stock libraries' reading of each"
+)
+_PROGRAMS = (
+    "the source bundle's validated portable programs on stock XLA, with the new weights "
+    "as their own format's library reads them"
+)
+
+
+def reference_for(model: Model) -> Reference | StoredValues | None:
+    """Of a model that is transformed. An oracle is told only the types that its weights ship in."""
+    shipped, whole = {name: tensor.dtype for name, tensor in model.weights.items()}, False
+    match origin := model.origin:
+        case CheckpointOrigin(versions=versions):
+            peak = memory.of_checkpoint(model, origin)
+            merged = ", and the LoRA adapter merged by PyTorch" if origin.folders.adapter else ""
+            pooled = ", and then sentence-transformers' own modules" if origin.pipeline else ""
+            description = (
+                f"transformers {versions['transformers']} on PyTorch {versions['torch']}, "
+                f"loaded by from_pretrained, with eager attention{merged}{pooled}"
+            )
+        case TorchOrigin():
+            peak = memory.of_torch_module(model, origin)
+            how = "made again by its factory" if factory.is_python(origin.source) else "reloaded"
+            description = f"the module itself, {how} and run eagerly by PyTorch {origin.version}"
+        case ModuleOrigin():
+            peak, whole = memory.of_module(model, origin)
+            rounded = any(shipped[name] != t.dtype for name, t in origin.weights.items())
+            description = (_ROUNDED if rounded else _UNTOUCHED) if whole else _PIECEWISE
+        case JaxOrigin():
+            peak, whole = memory.of_module(model, origin.lowered)
+            description = (
+                f"the model itself, made again by its factory and run by JAX {origin.version}; "
+                "inner values come from its StableHLO on stock XLA"
+                if whole
+                else f"what JAX {origin.version} lowered the model to: {_PIECEWISE}"
+            )
+        case BundleOrigin(bundle):
+            if origin.swapped is None:
+                return StoredValues(bundle) if bundle.manifest.validation.cases else None
+            if bundle.manifest.validation.status != "passed":
+                return None
+            peak = memory.of_stages(Weights(origin.swapped), bundle.manifest.functions.values())
+            description = _PROGRAMS
+    return Reference(description, peak, partial(_start, origin, shipped, whole))
+
+
+def _start(origin: Origin, shipped: Mapping[str, str], fits_whole: bool) -> Oracle:
+    if isinstance(origin, CheckpointOrigin):
+        with uncollected():
+            from hloflow.tasks.reference.huggingface.oracle import TransformersOracle
+        return TransformersOracle(origin, shipped)
+    if isinstance(origin, TorchOrigin):
+        from hloflow.tasks.reference.torch import TorchOracle
+
+        return TorchOracle(origin, shipped)
+    if isinstance(origin, BundleOrigin):
+        from hloflow.tasks.reference.programs import ProgramsOracle
+
+        return ProgramsOracle(origin.bundle, origin.swapped or {})
+    from hloflow.tasks.reference.module.oracle import ModuleOracle
+
+    if isinstance(origin, ModuleOrigin):
+        return ModuleOracle(origin, shipped, fits_whole)
+    from hloflow.tasks.reference.jax import JaxOracle
+
+    return JaxOracle(origin, ModuleOracle(origin.lowered, shipped, fits_whole))

@@ -10,8 +10,7 @@ from jaxlib.mlir import ir
 
 from hloflow.ir import graph, mlir
 from hloflow.ir.mlir import Module, Op, Type, Value, callees, is_token
-from hloflow.spec.effects import Effect, StagedEffect
-from hloflow.spec.signature import TensorSpec
+from hloflow.spec.signature import Effect, StagedEffect, TensorSpec
 from hloflow.spec.wiring import StagedFunction
 
 PYTHON_CALLBACK = re.compile(r"xla_\w*python_\w+_callback")

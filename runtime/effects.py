@@ -10,10 +10,9 @@ import numpy as np
 
 from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Array
-from hloflow.spec.effects import Effect
 from hloflow.spec.errors import InputError, some
 from hloflow.spec.manifest import Manifest
-from hloflow.spec.signature import TensorSpec
+from hloflow.spec.signature import Effect, TensorSpec
 
 Callbacks = Mapping[Any, Callable[..., Any]]
 """By an effect's name, channel or target."""

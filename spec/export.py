@@ -23,25 +23,18 @@ class ExportOptions(BaseModel):
 
     to: Literal["savedmodel", "orbax", "coreml", "stablehlo"] = Field(description="The format.")
     function: str | None = option(None, "NAME", "The function to export. By default, the main one.")
-    optimize: bool = Field(
-        default=False, description="stablehlo: run XLA's hardware-independent optimisations."
+    optimize: bool = option(False, None, "stablehlo: run XLA's hardware-independent optimisations.")
+    expand_composites: bool = option(
+        False, None, "stablehlo: replace each composite by its decomposition."
     )
-    expand_composites: bool = Field(
-        default=False, description="stablehlo: replace each composite by its decomposition."
-    )
-    weights: Literal["inline", "arguments"] | None = Field(
-        default=None,
-        description="stablehlo: where the weights go. By default inline, if at most 512 MiB.",
+    weights: Literal["inline", "arguments"] | None = option(
+        None, None, "stablehlo: where the weights go. By default inline, if at most 512 MiB."
     )
     stablehlo_version: str | None = option(
-        None,
-        "X.Y.Z",
-        "stablehlo: the oldest version that must read it. By default, 12 weeks old.",
+        None, "X.Y.Z", "stablehlo: the oldest version that must read it. By default, 12 weeks old."
     )
-    no_validate: bool = Field(default=False, description="Publish without running the export.")
-    overwrite: bool = Field(
-        default=False, description="Replace the export at DEST once the new one is good."
-    )
+    no_validate: bool = option(False, None, "Publish without running the export.")
+    overwrite: bool = option(False, None, "Replace the export at DEST once the new one is good.")
 
 
 def parse_export_options(values: Mapping[str, Any]) -> ExportOptions:

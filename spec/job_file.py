@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-import codecs
+import json
+import os
 import re
+import string
 import tomllib
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -12,7 +14,6 @@ from typing import Any
 from hloflow.spec import credentials
 from hloflow.spec.errors import InputError, did_you_mean
 from hloflow.spec.export import ExportOptions, parse_export_options
-from hloflow.spec.job_paths import FORWARD_SLASHES, as_meant
 from hloflow.spec.options import CLUSTER_OPTIONS, PATH_OPTIONS, Options, parse_options
 
 PLACEHOLDERS = ("name", "stem", "parent")
@@ -23,8 +24,21 @@ _PLACES = ("source", "dest")
 _EXPORT = "export"
 _SCHEDULE_KEYS = ("cron", "timezone", "validate", "no_executables")
 _ESCAPE_IN_PATH = re.compile(r"[\x00-\x1f]")
+_FORWARD_SLASHES = "Write / between a path's parts, and not \\."
+_MISTAKES = (
+    (r"^%\w+%", "a variable in Windows' form", "Write it like $HOME."),
+    (r"^[A-Za-z]:[/\\]", "a Windows drive", "Write the path as this machine sees it."),
+    (r"\\", "a backslash", _FORWARD_SLASHES),
+    (r"^\w+:/(?!/)", "one slash after its scheme", "Write two, as in s3://bucket."),
+    (r"^\s|\s$", "a space at its start or end", "Take it out."),
+    (r"""^["'“\u2018].*["'”\u2019]$""", "a second pair of quotes", "Take it out."),
+    (r"(?<!\$)\$\(|`.*`", "a shell command", "Put its result in a variable, and write $NAME."),
+    (r"(?<!\$)\$\{(?!\w+\})", "a shell expression", "Write a variable as $NAME or ${NAME}."),
+    (r"\{[^{}]*(,|\.\.)[^{}]*\}", "a shell's list in braces", "Use * or [...], or a job for each."),
+)
+"""No shell reads a job file's paths, and a pattern that can't match would wait for ever."""
 _SYNTAX_ADVICE = (
-    ("\\", FORWARD_SLASHES),
+    ("\\", _FORWARD_SLASHES),
     ("\xa0", "That line has a non-breaking space: type a plain one."),
     ("```", "Remove the Markdown fence around the file's text."),
     ("“", 'Use straight quotes (") and not typographic ones.'),
@@ -94,9 +108,8 @@ def parse_job_file(data: bytes, name: str, overrides: Mapping[str, Any] | None =
 
 
 def _read_toml(data: bytes, name: str) -> dict[str, Any]:
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # As PowerShell writes.
     try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
+        text = data.decode(json.detect_encoding(data))  # PowerShell writes UTF-16.
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(f"{name}, line {line}: this isn't UTF-8", "Save it as UTF-8.") from None
@@ -134,7 +147,7 @@ def _text(table: Mapping[str, Any], key: str, where: str) -> str:
         cause = f"{key} can't be {value!r}" if key in table else f"{key} is missing"
         raise InputError(f"{where}: {cause}", f'Write it like {key} = "...".')
     if _ESCAPE_IN_PATH.search(value):
-        raise InputError(f"{where}: {key} has a control character", FORWARD_SLASHES)
+        raise InputError(f"{where}: {key} has a control character", _FORWARD_SLASHES)
     if credentials.in_url(value):
         raise InputError(
             f"{where}: {key} holds credentials", "Take them out, and set them in the environment."
@@ -162,7 +175,29 @@ def _about_a_key(error: InputError, where: str) -> InputError:
 
 
 def _location(table: Mapping[str, Any], key: str, where: str) -> str:
-    return as_meant(_text(table, key, where), f"{where}: {key}")
+    """A path with its `$VARIABLE`s filled in."""
+    written, what = _text(table, key, where), f"{where}: {key}"
+    for pattern, mistake, fix in _MISTAKES:
+        if re.search(pattern, written):
+            raise InputError(f"{what} has {mistake}: {written}", fix)
+    template = string.Template(written)
+    for name in template.get_identifiers():
+        if credentials.is_secret_name(name):
+            raise InputError(
+                f"{what} uses ${name}, which is named like a secret",
+                "Paths are logged and recorded, so take it out, or rename a harmless variable.",
+            )
+        if not os.environ.get(name):
+            raise InputError(
+                f"{what} uses ${name}, which isn't set", "Export it, or write $$ for a plain $."
+            )
+    path = template.safe_substitute(os.environ)
+    if path.startswith("~") and os.path.expanduser(path) == path:
+        raise InputError(
+            f"{what} starts with {path.partition('/')[0]}, and there is no such user",
+            "Write ~/ for your own home folder, or ./~ for a name that starts with ~.",
+        )
+    return path
 
 
 def _path(table: Mapping[str, Any], key: str, where: str) -> str:

@@ -9,7 +9,7 @@ from hloflow.spec.signature import Record
 MOST_DEVICES = 1024
 
 WARNING = "warning: "
-"""A note that starts so is about the layout and its targets, and is shown as a warning."""
+"""Marks those of a manifest's notes that are about the layout. Stored bundles have this mark."""
 
 
 class Layout(Record):

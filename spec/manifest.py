@@ -10,10 +10,9 @@ import pydantic
 from pydantic import AfterValidator, Field, model_validator
 
 from hloflow.spec import digests, dtypes
-from hloflow.spec.effects import StagedEffect
 from hloflow.spec.errors import InputError, IntegrityError
 from hloflow.spec.layout import Layout
-from hloflow.spec.signature import Record
+from hloflow.spec.signature import Record, StagedEffect
 from hloflow.spec.wiring import StagedFunction
 
 FORMAT_VERSION = 1

@@ -24,12 +24,10 @@ _NAMES = re.compile(
 )
 
 
-def _user_folder() -> str:
-    return platformdirs.user_cache_dir("hloflow")
-
-
 def default_root() -> str:
-    return files.absolute(os.environ.get("HLOFLOW_CACHE_DIR") or _user_folder())
+    return files.absolute(
+        os.environ.get("HLOFLOW_CACHE_DIR") or platformdirs.user_cache_dir("hloflow")
+    )
 
 
 def _is_sealed(entry: bytes) -> bool:

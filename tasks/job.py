@@ -140,7 +140,7 @@ def is_hub_name(source: str, folder: str = ".") -> bool:
 
 def _locate(source: str) -> str:
     if is_hub_name(source) or (source.startswith("hf://") and not _PINNED.search(source)):
-        from hloflow.storage.fs import hub
+        from hloflow.storage import hub
 
         return hub.resolve(source)
     url = files.absolute(source)

@@ -11,9 +11,8 @@ from dataclasses import dataclass, field
 
 from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Arrays
-from hloflow.spec.effects import StagedEffect
 from hloflow.spec.options import Options
-from hloflow.spec.signature import TensorSpec
+from hloflow.spec.signature import StagedEffect, TensorSpec
 from hloflow.spec.wiring import Layer, Length, Operand, StagedFunction
 from hloflow.storage.bundle.reader import Bundle
 from hloflow.storage.cache import Cache

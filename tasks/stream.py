@@ -5,7 +5,8 @@ from __future__ import annotations
 import time
 from dataclasses import dataclass
 
-from hloflow.storage.bundle.store import Shard, Written, find_store
+from hloflow.storage.bundle.store import Shard, Written
+from hloflow.storage.bundle.weights import STORES
 from hloflow.storage.fs import files
 from hloflow.tasks.dest.workspace import Workspace
 from hloflow.tasks.process import page_cache, progress
@@ -36,7 +37,7 @@ def stream_shard(shard: Shard, store: str, workspace: Workspace) -> Streamed:
             unreported, last = 0, time.monotonic()
 
     workspace.confirm()
-    written = find_store(store).write(workspace.root, shard, advance)
+    written = STORES[store].write(workspace.root, shard, advance)
     workspace.record(shard, written)
     # The reference is still reading the source.
     page_cache.make_room(

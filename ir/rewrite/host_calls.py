@@ -11,7 +11,7 @@ from hloflow.ir import edits, mlir
 from hloflow.ir.effects import effect_of, leaves
 from hloflow.ir.mlir import Module, Op, Type, Value, is_token
 from hloflow.ir.rewrite import portable, tuples
-from hloflow.spec.effects import Effect
+from hloflow.spec.signature import Effect
 
 
 def route_to_python(module: Module) -> list[Effect]:

@@ -15,8 +15,7 @@ from hloflow.ir.scan.skeleton import Payload, Skeleton
 from hloflow.spec import dtypes
 from hloflow.spec.errors import InputError
 from hloflow.storage.fs.spans import SpanReader
-from hloflow.storage.tensors.decimal_lists import DecimalTensor
-from hloflow.storage.tensors.encodings import HexTensor
+from hloflow.storage.tensors.encodings import DecimalTensor, HexTensor
 
 _BLOCK_BYTES = 1 << 14
 _LOOKAHEAD = 512

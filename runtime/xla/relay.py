@@ -13,7 +13,7 @@ from hloflow.ir.mlir import Module
 from hloflow.ir.rewrite.host_calls import route_to_python
 from hloflow.runtime.effects import Host, stand_in
 from hloflow.spec.dtypes import Array
-from hloflow.spec.effects import Effect
+from hloflow.spec.signature import Effect
 
 
 class Relay:

@@ -1,15 +1,19 @@
-"""The folder that holds a bundle: what its files are called, and which of them are ours."""
+"""The folder that holds a bundle: what its files are called, which are ours, and reading them."""
 
 from __future__ import annotations
 
 import json
 import os
 import re
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 
-from hloflow.spec.errors import HloflowError, InputError, IntegrityError
-from hloflow.spec.manifest import MANIFEST, Manifest, reads_as_ours
+from hloflow.spec import digests
+from hloflow.spec.errors import HloflowError, InputError, IntegrityError, StorageError
+from hloflow.spec.manifest import MANIFEST, Manifest, Weight, reads_as_ours
 from hloflow.storage.fs import files
+from hloflow.storage.fs.backend import FileInfo
 from hloflow.storage.fs.ownership import Owned
 
 FOLDERS = ("programs", "weights", "executables", "reference", "reports", "assets")
@@ -19,6 +23,9 @@ STATE = ".hloflow"
 
 NEXT = f"{STATE}/next"
 """Where a bundle is built while the one that it replaces is still there."""
+
+REPAIR = "Copy the bundle again, or convert again with --overwrite."
+FOREIGN = "isn't listed in the manifest"
 
 _PROGRAM = re.compile(r"programs/[0-9a-f]{32}\.mlirbc")
 _NAMES = re.compile(
@@ -88,7 +95,67 @@ def is_swapping(root: str) -> bool:
     return files.stat(files.join(root, NEXT, MANIFEST)) is not None
 
 
-def holds_another(root: str, manifest: Manifest) -> bool:
-    with suppress(HloflowError):
-        return read_manifest(root).files != manifest.files
-    return False
+@dataclass(frozen=True)
+class BundleFolder:
+    """A manifest, and the files that it lists: each is checked against it as it is read."""
+
+    root: str
+    manifest: Manifest = field(repr=False)
+    learnt_blocks: dict[str, str] = field(default_factory=dict, repr=False, compare=False)
+    """By a weight's checksum, those of its blocks, where the manifest has none."""
+
+    def locate(self, path: str) -> FileInfo:
+        """A listed file, known to be inside the bundle and of the recorded size."""
+        record = self.manifest.files.get(path)
+        if record is None:
+            raise self.damaged(path, FOREIGN)
+        info = files.stat(inside(self.root, path))
+        if info is None:
+            raise self.damaged(path, "is missing")
+        if info.size != record.size:
+            raise self.damaged(path, f"has {info.size} bytes and should have {record.size}")
+        return info
+
+    def read_into(self, path: str, buffer: memoryview) -> None:
+        """Fill `buffer` with a whole file, checked against its digest."""
+        with self.reading(path):
+            files.read_into(self.locate(path).url, 0, buffer)
+            if digests.digest(buffer) != self.manifest.files[path].digest:
+                raise self.damaged(path, "doesn't match its digest")
+
+    def read(self, path: str) -> bytes:
+        with self.reading(path):
+            buffer = bytearray(self.locate(path).size)
+        self.read_into(path, memoryview(buffer))
+        return bytes(buffer)
+
+    @contextmanager
+    def reading(self, path: str) -> Iterator[None]:
+        """Tell a read that fails because of `--overwrite` from one that meets damage."""
+        try:
+            yield
+        except (IntegrityError, InputError, StorageError, ValueError):
+            # In this order, since a swap ends by replacing the manifest.
+            if is_swapping(self.root):
+                cause = "is being replaced by another bundle"
+                fix = "Open it again. If the job that replaces it was killed, run that job again."
+            elif self._holds_another():
+                cause, fix = "was replaced by another bundle after it was opened", "Open it again."
+            else:
+                raise
+            raise IntegrityError(
+                f"{self.root} {cause}", fix, damaged=[path], replaced=True
+            ) from None
+
+    def _holds_another(self) -> bool:
+        with suppress(HloflowError):
+            return read_manifest(self.root).files != self.manifest.files
+        return False
+
+    def damaged(self, path: str, cause: str) -> IntegrityError:
+        url = files.join(self.root, path)
+        return IntegrityError(f"{url} {cause}", REPAIR, damaged=[path], cause=cause)
+
+    def changed(self, weight: Weight) -> IntegrityError:
+        name = next(name for name, each in self.manifest.weights.items() if each == weight)
+        return self.damaged(weight.path, f"is damaged: {name} has changed")

@@ -4,20 +4,53 @@ from __future__ import annotations
 
 import json
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+
+import xxhash
 
 from hloflow.spec import digests, dtypes
 from hloflow.spec.dtypes import Array
 from hloflow.spec.manifest import Weight
-from hloflow.storage.bundle import blocks
+from hloflow.spec.sizes import MIB
+from hloflow.storage.bundle.folder import BundleFolder
 from hloflow.storage.bundle.store import Region, Shard, Store, TensorStream, Written, create_hashed
 from hloflow.storage.formats.safetensors_format import encode_header
 from hloflow.storage.fs import files, local
+from hloflow.storage.fs.backend import FileInfo
 from hloflow.storage.tensors.lazy import AbsentTensor, LazyTensor, RawTensor, aligned_empty
 
-if TYPE_CHECKING:
-    from hloflow.storage.bundle.reader import Bundle
+BLOCK_BYTES = MIB
+"""A part of a tensor is checked by the blocks of this size that hold it. Part of the format."""
+
+WORTH_RECORDING_BYTES = 32 * MIB
+"""A smaller tensor is soon read once, which spares every conversion a second hash of its bytes."""
+
+_CHARACTERS = 16
+
+
+class _BlockChecksums:
+    """Takes them from a tensor's bytes as they pass."""
+
+    def __init__(self) -> None:
+        self._done: list[str] = []
+        self._state, self._filled = xxhash.xxh3_64(), 0
+
+    def passing(self, chunks: Iterable[memoryview]) -> Iterator[memoryview]:
+        for chunk in chunks:
+            rest = chunk
+            while len(rest):
+                piece, rest = rest[: BLOCK_BYTES - self._filled], rest[BLOCK_BYTES - self._filled :]
+                self._state.update(piece)
+                self._filled = (self._filled + len(piece)) % BLOCK_BYTES
+                if not self._filled:
+                    self._done.append(self._state.hexdigest())
+                    self._state.reset()
+            yield chunk
+
+    @property
+    def text(self) -> str:
+        """Each block's XXH3-64 in hex, one after another."""
+        return "".join(self._done) + (self._state.hexdigest() if self._filled else "")
 
 
 def _alignment(tensor: LazyTensor) -> int:
@@ -42,7 +75,7 @@ class SafetensorsStore(Store):
             writer.write(encode_header(shard.tensors))
             for name, tensor in shard.tensors.items():
                 offset, stream = writer.size, TensorStream(tensor, advance)
-                parts, large = blocks.BlockChecksums(), tensor.nbytes > blocks.WORTH_RECORDING_BYTES
+                parts, large = _BlockChecksums(), tensor.nbytes > WORTH_RECORDING_BYTES
                 for chunk in parts.passing(stream) if large else stream:
                     writer.write(chunk)
                 weights[name] = Weight(
@@ -63,39 +96,38 @@ class SafetensorsStore(Store):
         text = json.dumps(index, indent=2, sort_keys=True) + "\n"
         return {"weights/model.safetensors.index.json": text.encode()}
 
-    def _tensor(self, bundle: Bundle, weight: Weight) -> RawTensor:
-        return RawTensor(weight.dtype, weight.shape, bundle.locate(weight.path), weight.offset or 0)
+    def chunks(self, bundle: BundleFolder, weight: Weight) -> Iterator[memoryview]:
+        return files.read_chunks(bundle.locate(weight.path).url, weight.offset or 0, weight.nbytes)
 
-    def chunks(self, bundle: Bundle, weight: Weight) -> Iterator[memoryview]:
-        return self._tensor(bundle, weight).chunks()
-
-    def read(self, bundle: Bundle, weight: Weight, region: Region) -> Array:
-        tensor, shape = self._tensor(bundle, weight), tuple(map(len, region))
-        dtype = dtypes.named(weight.dtype).numpy
+    def read(self, bundle: BundleFolder, weight: Weight, region: Region) -> Array:
+        file, offset = bundle.locate(weight.path), weight.offset or 0
+        dtype, shape = dtypes.named(weight.dtype).numpy, tuple(map(len, region))
         if 0 in shape:
             return aligned_empty(shape, weight.dtype)
         if shape == weight.shape:
-            return _bytes(tensor, 0, tensor.nbytes).view(dtype).reshape(shape)
-        row_bytes = tensor.nbytes // weight.shape[0]
+            return _bytes(file, offset, weight.nbytes).view(dtype).reshape(shape)
+        row_bytes = weight.nbytes // weight.shape[0]
         start, stop = region[0].start * row_bytes, region[0].stop * row_bytes
-        first, last = blocks.covering(start, stop, tensor.nbytes)
+        first, last = start - start % BLOCK_BYTES, min(stop + -stop % BLOCK_BYTES, weight.nbytes)
         checksums = weight.blocks or self._learn_blocks(bundle, weight)
-        raw = _bytes(tensor, first, last)
-        if not blocks.match(checksums, first, raw.data):
+        raw = _bytes(file, offset + first, last - first)
+        blocks = (raw.data[at : at + BLOCK_BYTES] for at in range(0, len(raw), BLOCK_BYTES))
+        found = "".join(map(xxhash.xxh3_64_hexdigest, blocks))
+        if not checksums.startswith(found, first // BLOCK_BYTES * _CHARACTERS):
             raise bundle.changed(weight)
         rows = raw[start - first : stop - first].view(dtype).reshape(-1, *weight.shape[1:])
         return rows[(slice(None), *(slice(span.start, span.stop) for span in region[1:]))]
 
-    def _learn_blocks(self, bundle: Bundle, weight: Weight) -> str:
+    def _learn_blocks(self, bundle: BundleFolder, weight: Weight) -> str:
         """Read the tensor once, and take its blocks' checksums from bytes known to be right."""
         if weight.checksum not in bundle.learnt_blocks:
-            parts = blocks.BlockChecksums()
+            parts = _BlockChecksums()
             if digests.checksum(parts.passing(self.chunks(bundle, weight))) != weight.checksum:
                 raise bundle.changed(weight)
             bundle.learnt_blocks[weight.checksum] = parts.text
         return bundle.learnt_blocks[weight.checksum]
 
-    def checked_by_reading(self, bundle: Bundle) -> set[str]:
+    def checked_by_reading(self, bundle: BundleFolder) -> set[str]:
         """The shards whose headers are just what their tensors imply."""
         shards: dict[str, dict[str, LazyTensor]] = defaultdict(dict)
         weights = bundle.manifest.weights.items()
@@ -111,10 +143,9 @@ class SafetensorsStore(Store):
         return set(filter(implied, shards))
 
 
-def _bytes(tensor: RawTensor, start: int, stop: int) -> Array:
+def _bytes(file: FileInfo, offset: int, size: int) -> Array:
     """Mapped where the file is local."""
-    url, offset = tensor.file.url, tensor.offset + start
-    if files.is_remote(url):
-        return RawTensor("uint8", (stop - start,), tensor.file, offset).read()
-    with files.explained("read", url):
-        return local.mapped(url, offset, stop - start)
+    if files.is_remote(file.url):
+        return RawTensor("uint8", (size,), file, offset).read()
+    with files.explained("read", file.url):
+        return local.mapped(file.url, offset, size)

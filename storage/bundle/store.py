@@ -1,32 +1,22 @@
-"""What a weight store offers, and the table of stores."""
+"""What a weight store offers, and what their writers share."""
 
 from __future__ import annotations
 
-import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 import blake3
 import xxhash
 
-from hloflow.spec import digests
 from hloflow.spec.dtypes import Array
 from hloflow.spec.manifest import FileRecord, Weight
 from hloflow.spec.signature import Record
+from hloflow.storage.bundle.folder import BundleFolder
 from hloflow.storage.fs import files
 from hloflow.storage.fs.backend import Writer
 from hloflow.storage.tensors.lazy import LazyTensor
-
-if TYPE_CHECKING:
-    from hloflow.storage.bundle.reader import Bundle
-
-_STORES = {
-    "safetensors": "safetensors_store.SafetensorsStore",
-    "zarr": "zarr_store.ZarrStore",
-}
 
 Region = Sequence[range]
 """A box inside a tensor: one range of step 1 for each dimension."""
@@ -69,25 +59,19 @@ class Store(ABC):
         """The small files, by path, that let stock tools find the weights."""
 
     @abstractmethod
-    def chunks(self, bundle: Bundle, weight: Weight) -> Iterator[memoryview]:
+    def chunks(self, bundle: BundleFolder, weight: Weight) -> Iterator[memoryview]:
         """A stored tensor's C-ordered bytes, in bounded pieces."""
 
     @abstractmethod
-    def read(self, bundle: Bundle, weight: Weight, region: Region) -> Array:
+    def read(self, bundle: BundleFolder, weight: Weight, region: Region) -> Array:
         """A box of a stored tensor, reading as little else as the format allows.
 
         Less than the whole is checked here, since the tensor's checksum can't tell of it.
         """
 
     @abstractmethod
-    def checked_by_reading(self, bundle: Bundle) -> set[str]:
+    def checked_by_reading(self, bundle: BundleFolder) -> set[str]:
         """The files in which any damage is noticed by reading every weight."""
-
-
-def find_store(name: str) -> Store:
-    module, _, kind = _STORES[name].partition(".")
-    made: Store = getattr(importlib.import_module(f"{__package__}.{module}"), kind)()
-    return made
 
 
 class HashingWriter:
@@ -116,32 +100,31 @@ def create_hashed(url: str, *, durable: bool = True) -> Iterator[HashingWriter]:
 
 def write_recorded(root: str, contents: Mapping[str, bytes]) -> dict[str, FileRecord]:
     """Write small files below `root`, and give their manifest entries."""
+    records = {}
     for path, data in contents.items():
-        with files.create(files.join(root, path), durable=False) as writer:
+        with create_hashed(files.join(root, path), durable=False) as writer:
             writer.write(data)
+        records[path] = writer.record
     files.sync([files.join(root, path) for path in contents])
-    return {
-        path: FileRecord(size=len(data), digest=digests.digest(data))
-        for path, data in contents.items()
-    }
+    return records
 
 
 class TensorStream:
     """A tensor's chunks, checksummed and counted as they pass."""
 
     def __init__(self, tensor: LazyTensor, advance: Callable[[int], None]) -> None:
-        self._tensor, self._advance = tensor, advance
+        self.tensor, self._advance = tensor, advance
         self._state = xxhash.xxh3_128()
 
     def __iter__(self) -> Iterator[memoryview]:
         size = 0
-        for chunk in self._tensor.chunks():
+        for chunk in self.tensor.chunks():
             self._state.update(chunk)
             size += len(chunk)
             yield chunk
             self._advance(len(chunk))
-        if size != self._tensor.nbytes:
-            raise ValueError(f"{self._tensor!r} gave {size} bytes for {self._tensor.nbytes}")
+        if size != self.tensor.nbytes:
+            raise ValueError(f"{self.tensor!r} gave {size} bytes for {self.tensor.nbytes}")
 
     @property
     def checksum(self) -> str:

@@ -1,4 +1,4 @@
-"""A bundle's weights as lazy tensors. Whatever is read of them is checked."""
+"""A bundle's weights as lazy tensors, in whichever store. Whatever is read of them is checked."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import operator
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -15,14 +15,15 @@ from hloflow.spec import digests
 from hloflow.spec.dtypes import Array
 from hloflow.spec.errors import InputError, IntegrityError, did_you_mean
 from hloflow.spec.manifest import Weight
-from hloflow.storage.bundle import folder
-from hloflow.storage.bundle.store import find_store
+from hloflow.storage.bundle.folder import BundleFolder, inside
+from hloflow.storage.bundle.safetensors_store import SafetensorsStore
+from hloflow.storage.bundle.store import Store
+from hloflow.storage.bundle.zarr_store import ZarrStore
 from hloflow.storage.fs import files, local
 from hloflow.storage.tensors.lazy import LazyTensor, as_bytes
 from hloflow.storage.tensors.weights import Weights
 
-if TYPE_CHECKING:
-    from hloflow.storage.bundle.reader import Bundle
+STORES: dict[str, Store] = {"safetensors": SafetensorsStore(), "zarr": ZarrStore()}
 
 
 @dataclass(frozen=True)
@@ -31,12 +32,12 @@ class StoredTensor(LazyTensor):
 
     name: str
     record: Weight
-    bundle: Bundle = field(repr=False, compare=False)
+    bundle: BundleFolder = field(repr=False, compare=False)
 
     def chunks(self) -> Iterator[memoryview]:
         state = xxhash.xxh3_128()
         with self._named():
-            for chunk in find_store(self.bundle.manifest.store).chunks(self.bundle, self.record):
+            for chunk in STORES[self.bundle.manifest.store].chunks(self.bundle, self.record):
                 state.update(chunk)
                 yield chunk
             self._expect(state.hexdigest())
@@ -78,7 +79,7 @@ class StoredTensor(LazyTensor):
 
     def _read(self, region: list[range]) -> Array:
         with self._named():
-            return find_store(self.bundle.manifest.store).read(self.bundle, self.record, region)
+            return STORES[self.bundle.manifest.store].read(self.bundle, self.record, region)
 
     def _expect(self, checksum: str) -> None:
         if checksum != self.record.checksum:
@@ -100,7 +101,7 @@ class UnknownWeightError(InputError, KeyError):
 
 @dataclass(frozen=True)
 class StoredWeights(Weights[StoredTensor]):
-    bundle: Bundle
+    bundle: BundleFolder
 
     def __getitem__(self, name: str) -> StoredTensor:
         record = self.bundle.manifest.weights.get(name)
@@ -111,11 +112,9 @@ class StoredWeights(Weights[StoredTensor]):
     def read_ahead(self, names: Iterable[str]) -> None:
         """Start bringing these into the page cache, where they are spans of local files."""
         if not files.is_remote(self.bundle.root):
-            records = (self[name].record for name in names)
+            root, records = self.bundle.root, (self[name].record for name in names)
             spans = [
-                (folder.inside(self.bundle.root, record.path), record.offset, record.nbytes)
-                for record in records
-                if record.offset is not None
+                (inside(root, r.path), r.offset, r.nbytes) for r in records if r.offset is not None
             ]
             local.read_ahead(spans)
 

@@ -14,18 +14,16 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from hloflow.spec import digests, dtypes
 from hloflow.spec.dtypes import Array
 from hloflow.spec.manifest import FileRecord, Weight
 from hloflow.spec.sizes import MIB
+from hloflow.storage.bundle.folder import BundleFolder
 from hloflow.storage.bundle.store import Region, Shard, Store, TensorStream, Written, create_hashed
 from hloflow.storage.fs import files
 from hloflow.storage.tensors.lazy import LazyTensor, aligned_empty, as_bytes
-
-if TYPE_CHECKING:
-    from hloflow.storage.bundle.reader import Bundle
 
 ROOT = "weights/weights.zarr"
 CHUNK_BYTES = 32 * MIB
@@ -33,6 +31,9 @@ CHUNK_BYTES = 32 * MIB
 _UNSAFE = re.compile(r"[\x00-\x1f\\/%:*?\"<>|]|^\.+$|^__|^zarr\.json$")
 _PENDING_FILES = 3
 _KEPT_BYTES = 128 * MIB
+
+_Chunks = Iterator[tuple[Sequence[int], Iterable[bytes | memoryview]]]
+"""Each chunk's index and bytes. They are valid only until the next chunk is asked for."""
 
 
 def chunk_shape(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
@@ -106,6 +107,10 @@ def _grid(region: Region, chunks: Sequence[int]) -> Iterator[tuple[int, ...]]:
     )
 
 
+def _all_chunks(shape: Sequence[int], chunks: Sequence[int]) -> Iterator[tuple[int, ...]]:
+    return _grid([range(size) for size in shape], chunks)
+
+
 def _chunk_path(array: str, index: Sequence[int]) -> str:
     return f"{array}/{'.'.join(map(str, ('c', *index)))}"
 
@@ -171,14 +176,11 @@ class _Files:
 class ZarrStore(Store):
     def lay_out(self, groups: Sequence[Mapping[str, LazyTensor]]) -> list[Shard]:
         names = {name for group in groups for name in group}
-        return [
-            Shard(
-                f"zarr shard {number} of {len(groups)}",
-                group,
-                {name: _array_path(name, names) for name in group},
-            )
-            for number, group in enumerate(groups, 1)
-        ]
+        shards = []
+        for number, group in enumerate(groups, 1):
+            paths = {name: _array_path(name, names) for name in group}
+            shards.append(Shard(f"zarr shard {number} of {len(groups)}", group, paths))
+        return shards
 
     def write(self, root: str, shard: Shard, advance: Callable[[int], None]) -> Written:
         weights = {}
@@ -186,7 +188,7 @@ class ZarrStore(Store):
             output = _Files(root, closer)
             for name, tensor in shard.tensors.items():
                 path, split = shard.paths[name], shard.splits.get(name)
-                weights[name] = _write_array(output, path, tensor, split, advance)
+                weights[name] = _write_array(output, path, TensorStream(tensor, advance), split)
             output.wait()
         files.sync([files.join(root, path) for path in output.records])
         return Written(weights=weights, files=output.records)
@@ -199,12 +201,12 @@ class ZarrStore(Store):
         metadata = _json({"zarr_format": 3, "node_type": "group", "attributes": {}})
         return {f"{group}/zarr.json": metadata for group in sorted(groups)}
 
-    def chunks(self, bundle: Bundle, weight: Weight) -> Iterator[memoryview]:
+    def chunks(self, bundle: BundleFolder, weight: Weight) -> Iterator[memoryview]:
         band = _band(weight.chunks or (), weight.shape)
-        for index in _grid([range(size) for size in weight.shape], band):
+        for index in _all_chunks(weight.shape, band):
             yield as_bytes(self.read(bundle, weight, _extent(index, band, weight.shape)))
 
-    def read(self, bundle: Bundle, weight: Weight, region: Region) -> Array:
+    def read(self, bundle: BundleFolder, weight: Weight, region: Region) -> Array:
         chunks = weight.chunks or ()
         result = aligned_empty(tuple(map(len, region)), weight.dtype)
         for index in _grid(region, chunks):
@@ -219,11 +221,11 @@ class ZarrStore(Store):
                 target[...] = chunk[_overlap(region, extent)]
         return result
 
-    def checked_by_reading(self, bundle: Bundle) -> set[str]:
+    def checked_by_reading(self, bundle: BundleFolder) -> set[str]:
         return {
             _chunk_path(weight.path, index)
             for weight in bundle.manifest.weights.values()
-            for index in _grid([range(size) for size in weight.shape], weight.chunks or ())
+            for index in _all_chunks(weight.shape, weight.chunks or ())
         }
 
 
@@ -236,45 +238,36 @@ def _overlap(other: Region, own: Region) -> tuple[Any, ...]:
     )
 
 
-def _write_runs(
-    output: _Files, path: str, tensor: LazyTensor, chunks: Sequence[int], cursor: _Cursor
-) -> None:
-    for index in _grid([range(size) for size in tensor.shape], chunks):
+def _runs(tensor: LazyTensor, chunks: Sequence[int], cursor: _Cursor) -> _Chunks:
+    for index in _all_chunks(tensor.shape, chunks):
         size = dtypes.byte_size(tensor.dtype, [*map(len, _extent(index, chunks, tensor.shape))])
         padding = bytes(dtypes.byte_size(tensor.dtype, chunks) - size)
-        output.write(_chunk_path(path, index), itertools.chain(cursor.take(size), [padding]))
+        yield index, itertools.chain(cursor.take(size), [padding])
 
 
-def _write_tiles(
-    output: _Files, path: str, tensor: LazyTensor, chunks: Sequence[int], cursor: _Cursor
-) -> None:
+def _tiles(tensor: LazyTensor, chunks: Sequence[int], cursor: _Cursor) -> _Chunks:
     """Chunks that cut across rows: one band is held at a time. They divide the tensor evenly."""
     band = aligned_empty(_band(chunks, tensor.shape), tensor.dtype)
-    for position in _grid([range(size) for size in tensor.shape], band.shape):
+    for position in _all_chunks(tensor.shape, band.shape):
         rest = as_bytes(band)
         for piece in cursor.take(band.nbytes):
             rest[: len(piece)], rest = piece, rest[len(piece) :]
         held = _extent(position, band.shape, tensor.shape)
         for index in _grid(held, chunks):
-            tile = band[_overlap(_extent(index, chunks, tensor.shape), held)]
-            output.write(_chunk_path(path, index), [as_bytes(tile)])
+            yield index, [as_bytes(band[_overlap(_extent(index, chunks, tensor.shape), held)])]
 
 
 def _write_array(
-    output: _Files,
-    path: str,
-    tensor: LazyTensor,
-    split: Sequence[int] | None,
-    advance: Callable[[int], None],
+    output: _Files, path: str, stream: TensorStream, split: Sequence[int] | None
 ) -> Weight:
+    tensor, cursor = stream.tensor, _Cursor(stream)
     shape, itemsize = tensor.shape, dtypes.named(tensor.dtype).itemsize
     chunks = split_chunk_shape(shape, itemsize, split) if split else chunk_shape(shape, itemsize)
-    stream = TensorStream(tensor, advance)
-    cursor = _Cursor(stream)
-    write = _write_runs if _band(chunks, shape) == chunks else _write_tiles
-    write(output, path, tensor, chunks, cursor)
+    cut = _runs if _band(chunks, shape) == chunks else _tiles
+    for index, pieces in cut(tensor, chunks, cursor):
+        output.write(_chunk_path(path, index), pieces)
     cursor.finish()
     output.write(f"{path}/zarr.json", [_array_metadata(tensor, chunks)])
     return Weight(
-        dtype=tensor.dtype, shape=tensor.shape, checksum=stream.checksum, path=path, chunks=chunks
+        dtype=tensor.dtype, shape=shape, checksum=stream.checksum, path=path, chunks=chunks
     )

@@ -57,11 +57,17 @@ class NpzTensor(LazyTensor):
         shape = (stop - start, *self.shape[1:])
         return replace(self, shape=shape, first_row=self.first_row + start)
 
+    @contextmanager
+    def open(self) -> Iterator[IO[bytes]]:
+        """The whole member, as NumPy saved it."""
+        with _archive(self.file) as archive, archive.open(self.member) as stream:
+            yield stream
+
     def chunks(self) -> Iterator[memoryview]:
         element = dtypes.named(self.dtype).numpy
         row = math.prod(self.shape[1:])
         if self.fortran_shape:
-            parts = self._transposed(self.fortran_shape, self.first_row * row)
+            parts = self._transposed(self.fortran_shape)
         else:
             parts = self._elements(self.first_row * row, math.prod(self.shape))
         for part in parts:
@@ -75,7 +81,7 @@ class NpzTensor(LazyTensor):
             for chunk in files.read_chunks(self.file.url, self.raw_offset + start, size):
                 yield np.frombuffer(chunk, element)
             return
-        with _archive(self.file) as archive, archive.open(self.member) as stream:
+        with self.open() as stream:
             if first:
                 stream.seek(start)
             else:
@@ -86,13 +92,13 @@ class NpzTensor(LazyTensor):
                     raise EOFError(f"{self.member} ends early")
                 yield np.frombuffer(data, element)
 
-    def _transposed(self, whole: tuple[int, ...], first: int) -> Iterator[Array]:
+    def _transposed(self, whole: tuple[int, ...]) -> Iterator[Array]:
         """Each pass reads the member through and keeps what falls in the next rows."""
         element = dtypes.named(self.dtype).numpy
         row, height = math.prod(whole[1:]), whole[0]
         step = max(TRANSPOSE_BYTES // (row * element.itemsize), 1)
-        stop = first // row + self.shape[0]
-        for top in range(first // row, stop, step):
+        stop = self.first_row + self.shape[0]
+        for top in range(self.first_row, stop, step):
             count = min(step, stop - top)
             kept = np.empty((row, count), element)
             column, rest = 0, np.empty(0, element)
@@ -107,11 +113,6 @@ class NpzTensor(LazyTensor):
             for start in range(0, count, few):
                 yield np.ascontiguousarray(rows[start : start + few])
 
-    def read_with_numpy(self) -> Array:
-        with _archive(self.file) as archive, archive.open(self.member) as stream:
-            array = np.lib.format.read_array(stream, allow_pickle=False)
-        return array.view(dtypes.named(self.dtype).numpy) if array.dtype.kind == "V" else array
-
 
 def read_npz(file: FileInfo) -> dict[str, LazyTensor]:
     with _archive(file) as archive:
@@ -122,7 +123,7 @@ def read_npz(file: FileInfo) -> dict[str, LazyTensor]:
                 "--checkpoint takes safetensors, npz or Orbax. Save a PyTorch file as safetensors.",
             )
         return {
-            info.filename.removesuffix(".npy"): _member(file, archive, info) for info in members
+            each.filename.removesuffix(".npy"): _member(file, archive, each) for each in members
         }
 
 

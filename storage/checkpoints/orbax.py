@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from hloflow.spec import digests, dtypes
-from hloflow.spec.dtypes import Array
 from hloflow.spec.errors import InputError, missing_extra, some
 from hloflow.spec.sizes import MIB
 from hloflow.storage.fs import files
@@ -103,10 +102,6 @@ class OrbaxTensor(LazyTensor):
                 for offset in range(0, len(block), files.CHUNK_BYTES):
                     yield block[offset : offset + files.CHUNK_BYTES]
                 start = end
-
-    def read_at_once(self) -> Array:
-        with key_value_store(self.folder, self.database) as stored:
-            return np.asarray(self.open(stored).read().result())
 
 
 def find_tree(url: str, listed: Mapping[str, FileInfo]) -> str | None:

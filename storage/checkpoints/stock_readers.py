@@ -8,7 +8,6 @@ from __future__ import annotations
 import re
 import shutil
 import tempfile
-import zipfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -83,31 +82,28 @@ def _row_ranges(tensor: LazyTensor, height: int = 1) -> list[Rows]:
 
 
 def _orbax(tensor: OrbaxTensor) -> Iterator[Array]:
-    if _row_ranges(tensor) == [None]:
-        yield tensor.read_at_once()
-        return
     with key_value_store(tensor.folder, tensor.database) as stored:
         store = tensor.open(stored)
-        for rows in _row_ranges(tensor, store.chunk_layout.read_chunk.shape[0]):
+        height = store.chunk_layout.read_chunk.shape[0] if tensor.shape else 1
+        for rows in _row_ranges(tensor, height):
             yield np.asarray(store[... if rows is None else rows].read().result())
 
 
 def _npz(tensor: NpzTensor) -> Iterator[Array]:
+    def typed(array: Array) -> Array:
+        return array.view(dtypes.named(tensor.dtype).numpy) if array.dtype.kind == "V" else array
+
     if _row_ranges(tensor) == [None]:
-        yield tensor.read_with_numpy()
+        with tensor.open() as member:
+            yield typed(np.lib.format.read_array(member, allow_pickle=False))
         return
     # NumPy reads a part of an array only from a file of its own.
     with files.explained("unpack", tensor.file.url), tempfile.NamedTemporaryFile() as copy:
-        with (
-            files.open_read(tensor.file.url) as stream,
-            zipfile.ZipFile(stream) as archive,
-            archive.open(tensor.member) as member,
-        ):
+        with tensor.open() as member, files.explained("unpack", tensor.file.url):
             shutil.copyfileobj(member, copy)
         copy.flush()
         for rows in _row_ranges(tensor):
-            array = np.array(np.load(copy.name, mmap_mode="r")[rows], order="C")
-            yield array.view(dtypes.named(tensor.dtype).numpy) if array.dtype.kind == "V" else array
+            yield typed(np.array(np.load(copy.name, mmap_mode="r")[rows], order="C"))
 
 
 def _safetensors(tensor: RawTensor, name: str, rows: Rows) -> Array:

@@ -43,15 +43,15 @@ class TensorFlowCheckpoint:
         footer = table[-_FOOTER_BYTES:]
         _, after_first_handle = read_varint(footer, read_varint(footer, 0)[1])
         self._entries = {
-            key.decode(errors="replace"): Message.of(value)
+            key: Message.of(value)
             for _, handle in _block(table, footer[after_first_handle:])
             for key, value in _block(table, handle)
         }
 
     def _entry(self, key: str) -> Message:
-        if key not in self._entries:
+        if key.encode() not in self._entries:
             raise ValueError(f"{self._prefix}.index has no entry {key!r}")
-        return self._entries[key]
+        return self._entries[key.encode()]
 
     def _bytes(self, key: str) -> RawTensor:
         entry, shards = self._entry(key), self._entry("").number(1)

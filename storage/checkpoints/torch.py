@@ -79,12 +79,6 @@ def _view(storage: tuple[str, str], offset: int, shape: Any, strides: Any, *_: A
     return _View(*storage, offset, tuple(shape), tuple(strides))
 
 
-def _typed_view(
-    storage: tuple[str, str], offset: int, shape: Any, strides: Any, *rest: Any
-) -> _View:
-    return _view((storage[0], rest[2]), offset, shape, strides)
-
-
 class _TensorUnpickler(pickle.Unpickler):
     def __init__(self, stream: IO[bytes], url: str) -> None:
         super().__init__(stream, encoding="utf-8")
@@ -99,8 +93,8 @@ class _TensorUnpickler(pickle.Unpickler):
         # Each is a fresh function, because a pickle can set attributes on what it is given.
         if module == "torch._utils" and name in ("_rebuild_tensor", "_rebuild_tensor_v2"):
             return lambda *args: _view(*args)
-        if (module, name) == ("torch._utils", "_rebuild_tensor_v3"):
-            return lambda *args: _typed_view(*args)
+        if (module, name) == ("torch._utils", "_rebuild_tensor_v3"):  # It names its type last.
+            return lambda storage, *args: _view((storage[0], args[5]), *args)
         if (module, name) == ("torch._utils", "_rebuild_parameter"):
             return lambda tensor, *_: tensor
         raise InputError(

@@ -89,7 +89,7 @@ class Message:
         return self._read(self.start, self.size)
 
     def text(self) -> str:
-        return self._read(self.start, min(self.size, _LONGEST_TEXT)).decode(errors="replace")
+        return self._read(self.start, min(self.size, _LONGEST_TEXT)).decode()
 
     def texts(self, number: int) -> list[str]:
         return [value.text() for value in self.all(number)]

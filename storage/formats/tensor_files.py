@@ -56,9 +56,7 @@ def check_suffix(url: str) -> None:
 def _widened(array: Array) -> Array:
     """The same values in a type that NumPy itself has."""
     dtype = dtypes.named(array.dtype.name)
-    if hasattr(np, dtype.name):
-        return array
-    return array.astype(dtype.roomier)
+    return array if hasattr(np, dtype.name) else array.astype(dtype.roomier)
 
 
 def encode_arrays(arrays: Mapping[str, Array], suffix: str) -> bytes:

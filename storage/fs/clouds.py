@@ -8,33 +8,14 @@ from __future__ import annotations
 import logging
 import os
 import time
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, ClassVar
+from typing import Any
 
 from hloflow.spec.errors import InputError, TransientStorageError
+from hloflow.storage.fs.objects import ObjectBackend
 
 _PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
-
-
-class Cloud(ABC):
-    extra: ClassVar[str]
-
-    @abstractmethod
-    def filesystem(self) -> Any:
-        """fsspec reuses an instance for equal arguments, so the endpoint must be among them."""
-
-    @abstractmethod
-    def is_transient(self, error: BaseException) -> bool:
-        """Whether what the SDK gave up on may yet pass."""
-
-    def copy(self, source: str, dest: str) -> None:
-        """Return only once `dest` is whole."""
-        self.filesystem().cp_file(source, dest)
-
-    def abort_uploads(self, url: str, ours: Callable[[str], bool]) -> None:  # noqa: B027
-        """Drop the parts that killed writers left below a folder, unless they expire anyway."""
 
 
 def _s3_attempts() -> int:
@@ -51,7 +32,7 @@ def _s3_attempts() -> int:
     return attempts
 
 
-class S3(Cloud):
+class S3(ObjectBackend):
     extra = "s3"
 
     def filesystem(self) -> Any:
@@ -78,11 +59,11 @@ class S3(Cloud):
             return status in _PASSING_STATUSES or code in ("NoSuchUpload", "RequestTimeout")
         return isinstance(error, (exceptions.ConnectionError, *S3_RETRYABLE_ERRORS))
 
-    def abort_uploads(self, url: str, ours: Callable[[str], bool]) -> None:
-        """They are invisible, and still billed."""
+    def tidy(self, url: str, ours: Callable[[str], bool]) -> None:
+        """Drop the parts that killed writers left: they are invisible, and still billed."""
         bucket, _, prefix = url.removeprefix("s3://").partition("/")
-        call = self.filesystem().call_s3
-        with suppress(PermissionError):
+        with self.using(url) as filesystem, suppress(PermissionError):
+            call = filesystem.call_s3
             listing = call("list_multipart_uploads", Bucket=bucket, Prefix=prefix and f"{prefix}/")
             for upload in listing.get("Uploads", []):
                 if ours(f"s3://{bucket}/{upload['Key']}"):
@@ -90,7 +71,7 @@ class S3(Cloud):
                     call("abort_multipart_upload", Bucket=bucket, **which)
 
 
-class Google(Cloud):
+class Google(ObjectBackend):
     extra = "gcs"
 
     def filesystem(self) -> Any:
@@ -109,7 +90,7 @@ class Google(Cloud):
         return bool(is_retriable(error))
 
 
-class Azure(Cloud):
+class Azure(ObjectBackend):
     extra = "azure"
 
     def filesystem(self) -> Any:
@@ -146,6 +127,3 @@ class Azure(Cloud):
                 copy.status_description or "",
                 "Run the same command again: finished work is kept.",
             )
-
-
-CLOUDS: dict[str, Cloud] = {"s3": S3(), "gs": Google(), "az": Azure()}

@@ -22,9 +22,9 @@ REMOTE_CHUNK_BYTES = 16 * MIB
 
 _BACKENDS = {
     "": "local.LocalBackend",
-    "s3": "objects.ObjectBackend",
-    "gs": "objects.ObjectBackend",
-    "az": "objects.ObjectBackend",
+    "s3": "clouds.S3",
+    "gs": "clouds.Google",
+    "az": "clouds.Azure",
     "hf": "hub_backend.HubBackend",
 }
 

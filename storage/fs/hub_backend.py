@@ -1,24 +1,31 @@
-"""Reading the files of a model on the hub.
+"""The files of a model on the Hugging Face hub, as `hf://org/name@commit/file`.
 
 A file comes from the local Hugging Face cache where it is there, and by ranged requests where it
 isn't, so that a worker fetches only the bytes that it streams. The hub counts requests against a
 quota, so it is asked once where a file is, and a range is one request however long it is.
+
+`huggingface_hub` makes the requests, waits out rate limits and faults, and alone writes its cache.
 """
 
 from __future__ import annotations
 
 import errno
+import functools
 import io
 import os
-from collections.abc import Generator
-from contextlib import AbstractContextManager
+import re
+from collections.abc import Generator, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
 
-from hloflow.spec.errors import InputError
-from hloflow.storage.fs import files, hub
+from hloflow.spec.errors import InputError, StorageError, TransientStorageError, missing_extra
 from hloflow.storage.fs.backend import Backend, FileInfo, RemoteReader, Writer
+from hloflow.storage.fs.local import LocalBackend
 
+TIMEOUT_SECONDS = 60
+_URL = re.compile(r"hf://(?P<repo>[^@]+)@(?P<commit>[0-9a-f]{40})(/(?P<path>.*))?")
 _FRUITLESS_REQUESTS = 3
 _EXPIRED = (400, 401, 403)
 
@@ -26,13 +33,122 @@ _locations: dict[str, str] = {}
 """For a file's address on the hub, where its bytes are: mostly a signed link to a CDN."""
 
 
+def library() -> Any:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    try:
+        import huggingface_hub.constants
+        import huggingface_hub.errors
+        import huggingface_hub.utils
+    except ModuleNotFoundError:
+        raise missing_extra("torch", "Reading from the Hugging Face hub") from None
+    return huggingface_hub
+
+
+def endpoint() -> str:
+    return str(os.environ.get("HF_ENDPOINT") or library().constants.ENDPOINT).rstrip("/")
+
+
+def cache_folder() -> str:
+    return os.path.expanduser(os.environ.get("HF_HUB_CACHE") or library().constants.HF_HUB_CACHE)
+
+
+def is_offline() -> bool:
+    """Only this lets the cache stand in for the hub: a failed request never does."""
+    asked = os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE")
+    return asked or bool(library().is_offline_mode())
+
+
+def not_cached(what: str) -> StorageError:
+    return StorageError(
+        f"{what} isn't in the Hugging Face cache, and HF_HUB_OFFLINE is set",
+        "Unset it, or download the model first.",
+    )
+
+
+@contextmanager
+def asking(what: str) -> Iterator[None]:
+    """Explain a request that failed, once the library has given up on it."""
+    if is_offline():
+        raise not_cached(what)
+    httpx = library().utils.httpx  # Which package that is depends on the release.
+    try:
+        yield
+    except (httpx.HTTPError, ConnectionError, library().errors.EntryNotFoundError) as error:
+        status = getattr(getattr(error, "response", None), "status_code", 500)
+        if status < 500 and status not in (408, 429):
+            raise _refusal(what, error, status) from None
+        cause = (str(error) or type(error).__name__).splitlines()[0]
+        raise TransientStorageError(
+            f"can't fetch {what} from {endpoint()}: {cause}",
+            "Check the network and HF_ENDPOINT, then run the same command again.",
+            "To use what the Hugging Face cache has, however old, set HF_HUB_OFFLINE=1.",
+        ) from None
+
+
+def _refusal(what: str, error: Exception, status: int) -> InputError:
+    if isinstance(error, library().errors.GatedRepoError):
+        return InputError(
+            f"{what} is a gated model",
+            "Accept its terms on its hub page, and set HF_TOKEN to a token of that account.",
+        )
+    if isinstance(error, library().errors.RevisionNotFoundError):
+        return InputError(f"the hub has no revision {what}", "Use a branch, tag or commit of it.")
+    return InputError(
+        f"{what} isn't a local path, and the hub doesn't give it (HTTP {status})",
+        "Check the name. For a private or gated model, set HF_TOKEN.",
+    )
+
+
+@dataclass(frozen=True)
+class HubPath:
+    repo: str
+    commit: str
+    path: str
+
+    @classmethod
+    def of(cls, url: str) -> HubPath:
+        match = _URL.fullmatch(url)
+        if not match or ".." in url.split("/"):
+            raise InputError(f"{url} isn't a hub location", "Write it like org/name@revision.")
+        return cls(match["repo"], match["commit"], match["path"] or "")
+
+    @property
+    def cached(self) -> str:
+        folder = "--".join(("models", *self.repo.split("/")))
+        return os.path.join(cache_folder(), folder, "snapshots", self.commit, self.path)
+
+
+def cached_path(url: str) -> str | None:
+    """The file's copy in the local Hugging Face cache, if it has one."""
+    path = HubPath.of(url).cached
+    return path if os.path.isfile(path) else None
+
+
+@functools.cache
+def _listing(origin: str, repo: str, commit: str) -> dict[str, int]:
+    with asking(f"{repo}@{commit}"):
+        api = library().HfApi(endpoint=origin)
+        tree = api.list_repo_tree(repo, revision=commit, recursive=True)
+        return {each.path: each.size for each in tree if isinstance(each, library().RepoFile)}
+
+
+def file_sizes(place: HubPath) -> dict[str, int]:
+    """The size of every file at the commit, or when offline of those that are cached."""
+    if not is_offline():
+        return _listing(endpoint(), place.repo, place.commit)
+    if cached := LocalBackend().list_files(HubPath(place.repo, place.commit, "").cached):
+        return {name: info.size for name, info in cached.items()}
+    raise not_cached(f"{place.repo}@{place.commit}")
+
+
 def _locate(address: str) -> str:
     if address not in _locations:
-        found = hub.library().get_hf_file_metadata(
+        found = library().get_hf_file_metadata(
             address,
             headers={"Accept": "*/*"},  # Or it describes the file for Xet, and gives no link.
-            timeout=hub.TIMEOUT_SECONDS,
-            endpoint=hub.endpoint(),
+            timeout=TIMEOUT_SECONDS,
+            endpoint=endpoint(),
             retry_on_errors=True,
         )
         _locations[address] = found.location
@@ -41,12 +157,12 @@ def _locate(address: str) -> str:
 
 def _request(address: str, start: int, stop: int) -> Generator[memoryview, None, None]:
     """Some or all of a range, from its start."""
-    utils, location = hub.library().utils, _locate(address)
+    utils, location = library().utils, _locate(address)
     headers = {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
     if on_hub := urlsplit(location)[:2] == urlsplit(address)[:2]:  # The token goes nowhere else.
         headers = utils.build_hf_headers(headers=headers)
     with utils.http_stream_backoff(
-        "GET", location, headers=headers, timeout=hub.TIMEOUT_SECONDS
+        "GET", location, headers=headers, timeout=TIMEOUT_SECONDS
     ) as response:
         if response.status_code in _EXPIRED and not on_hub:
             _locations.pop(address, None)
@@ -63,11 +179,11 @@ def _request(address: str, start: int, stop: int) -> Generator[memoryview, None,
             return
 
 
-def _stream(place: hub.Place, start: int, stop: int) -> Generator[memoryview, None, None]:
+def _stream(place: HubPath, start: int, stop: int) -> Generator[memoryview, None, None]:
     """A range, taken up again where a response breaks off."""
-    where = {"revision": place.commit, "endpoint": hub.endpoint()}
-    address, fruitless = hub.library().hf_hub_url(place.repo, place.path, **where), 0
-    with hub.asking(f"{place.repo}/{place.path}"):
+    where = {"revision": place.commit, "endpoint": endpoint()}
+    address, fruitless = library().hf_hub_url(place.repo, place.path, **where), 0
+    with asking(f"{place.repo}/{place.path}"):
         while start < stop:
             if fruitless == _FRUITLESS_REQUESTS:
                 raise ConnectionError("its responses hold nothing")
@@ -78,7 +194,7 @@ def _stream(place: hub.Place, start: int, stop: int) -> Generator[memoryview, No
 
 
 class _RangedReader(RemoteReader):
-    def __init__(self, place: hub.Place, size: int) -> None:
+    def __init__(self, place: HubPath, size: int) -> None:
         super().__init__(size)
         self._place, self._piece = place, memoryview(b"")
         self._pieces: Generator[memoryview, None, None] | None = None
@@ -120,28 +236,25 @@ class HubBackend(Backend):
     """A file's version is its commit, whether or not it is cached."""
 
     def stat(self, url: str) -> FileInfo | None:
-        place = hub.Place.of(url)
+        place = HubPath.of(url)
         if not place.path:
             return None
-        cached = hub.cached_path(url)
-        size = os.path.getsize(cached) if cached else hub.file_sizes(place).get(place.path)
+        cached = cached_path(url)
+        size = os.path.getsize(cached) if cached else file_sizes(place).get(place.path)
         return None if size is None else FileInfo(url, size, place.commit)
 
     def list_files(self, url: str) -> dict[str, FileInfo]:
-        place = hub.Place.of(url)
+        place = HubPath.of(url)
         prefix = f"{place.path.rstrip('/')}/".lstrip("/")
-        below = {
-            n[len(prefix) :]: size
-            for n, size in hub.file_sizes(place).items()
-            if n.startswith(prefix)
-        }
-        return {n: FileInfo(files.join(url, n), below[n], place.commit) for n in sorted(below)}
+        sizes = sorted(file_sizes(place).items())
+        below = ((name.removeprefix(prefix), n) for name, n in sizes if name.startswith(prefix))
+        return {name: FileInfo(f"{url.rstrip('/')}/{name}", n, place.commit) for name, n in below}
 
     def open_read(self, url: str) -> io.RawIOBase:
-        if cached := hub.cached_path(url):
+        if cached := cached_path(url):
             return io.FileIO(cached)
         if info := self.stat(url):
-            return _RangedReader(hub.Place.of(url), info.size)
+            return _RangedReader(HubPath.of(url), info.size)
         raise FileNotFoundError(errno.ENOENT, "it isn't on the hub, or isn't cached")
 
     def create(self, url: str, *, durable: bool = True) -> AbstractContextManager[Writer]:

@@ -6,7 +6,7 @@ They are small, frozen and picklable, so they travel through the scheduler while
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -31,17 +31,6 @@ def aligned_empty(shape: tuple[int, ...], dtype: str) -> Array:
     raw = np.empty(size + 64, np.uint8)
     start = -raw.ctypes.data % 64
     return raw[start : start + size].view(dtypes.named(dtype).numpy).reshape(shape)
-
-
-def byte_range(chunks: Iterable[memoryview], start: int, stop: int) -> Iterator[memoryview]:
-    """The part of a stream between two offsets."""
-    position = 0
-    for chunk in chunks:
-        if position + len(chunk) > start:
-            yield chunk[max(start - position, 0) : stop - position]
-        position += len(chunk)
-        if position >= stop:
-            return
 
 
 @dataclass(frozen=True)
@@ -103,8 +92,14 @@ class _Rows(LazyTensor):
     start: int
 
     def chunks(self) -> Iterator[memoryview]:
-        first = self.start * dtypes.byte_size(self.dtype, self.shape[1:])
-        return byte_range(self.whole.chunks(), first, first + self.nbytes)
+        start = self.start * dtypes.byte_size(self.dtype, self.shape[1:])
+        stop, position = start + self.nbytes, 0
+        for chunk in self.whole.chunks():
+            if position + len(chunk) > start:
+                yield chunk[max(start - position, 0) : stop - position]
+            position += len(chunk)
+            if position >= stop:
+                return
 
 
 @dataclass(frozen=True)

@@ -20,8 +20,8 @@ from hloflow.ir.partition import join
 from hloflow.ir.rewrite import portable
 from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Arrays
-from hloflow.spec.effects import Effect
 from hloflow.spec.errors import DoesNotFitError, InputError, some
+from hloflow.spec.signature import Effect
 from hloflow.spec.sizes import MIB
 from hloflow.spec.wiring import Operand
 from hloflow.storage.checkpoints.tensorflow import DTYPES

@@ -9,7 +9,7 @@ from hloflow.spec.manifest import MANIFEST
 from hloflow.spec.options import PATH_OPTIONS, Options
 from hloflow.storage.bundle.reader import Bundle, is_bundle
 from hloflow.storage.checkpoints import orbax
-from hloflow.storage.checkpoints.safetensors import weight_map
+from hloflow.storage.checkpoints.table import weight_map
 from hloflow.storage.fs import files
 from hloflow.storage.fs.backend import FileInfo
 from hloflow.tasks.locate import model_folder

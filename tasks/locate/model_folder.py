@@ -15,9 +15,10 @@ from typing import Any
 from hloflow.spec.errors import InputError
 from hloflow.spec.generation import SOURCE_FILES
 from hloflow.spec.options import Options, is_named
-from hloflow.storage.checkpoints.safetensors import weight_map
+from hloflow.storage import hub
+from hloflow.storage.checkpoints.table import weight_map
 from hloflow.storage.formats.safetensors_format import refuse_lfs_pointer
-from hloflow.storage.fs import files, hub
+from hloflow.storage.fs import files
 from hloflow.storage.fs.backend import FileInfo
 
 CONFIG, ADAPTER_CONFIG, MODULES = "config.json", "adapter_config.json", "modules.json"

@@ -9,7 +9,7 @@ from hloflow.runtime.targets.target import find_targets
 from hloflow.spec.errors import InputError
 from hloflow.spec.layout import WARNING
 from hloflow.spec.manifest import products_for
-from hloflow.storage.bundle.store import find_store
+from hloflow.storage.bundle.weights import STORES
 from hloflow.tasks.executables import compile_jobs
 from hloflow.tasks.job import Job
 from hloflow.tasks.model import Model
@@ -46,7 +46,7 @@ def make_plan(model: Model, job: Job, measure: bool | None = None) -> Plan:
     # In order of use, so that running the bundle reads each shard once, front to back.
     weights = {name: model.weights[name] for name in (*used, *model.weights)}
     splits = weight_splits(programs, weights)
-    shards = find_store(options.store).lay_out(pack(weights, options.shard_size))
+    shards = STORES[options.store].lay_out(pack(weights, options.shard_size))
     products = products_for(options.matmul_precision, model.kind)
     kept_notes = (note for note in model.notes if not note.startswith(WARNING))
     reference = reference_for(model)

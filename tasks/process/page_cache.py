@@ -19,8 +19,8 @@ def make_room(urls: Iterable[str], weight_bytes: int) -> None:
     if weight_bytes > _ROOM_FOR_BOTH * total_bytes():
         for url in urls:
             if files.scheme(url) == "hf":
-                from hloflow.storage.fs import hub
+                from hloflow.storage.fs import hub_backend
 
-                url = hub.cached_path(url) or url
+                url = hub_backend.cached_path(url) or url
             if not files.is_remote(url):
                 local.evict(url)

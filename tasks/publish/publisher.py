@@ -14,7 +14,8 @@ from hloflow.spec.errors import InputError, StorageError
 from hloflow.spec.manifest import CompiledOnDevice, Executable, Manifest, Validation
 from hloflow.spec.report import Summary
 from hloflow.storage.bundle.reader import Bundle
-from hloflow.storage.bundle.store import find_store, write_recorded
+from hloflow.storage.bundle.store import write_recorded
+from hloflow.storage.bundle.weights import STORES
 from hloflow.storage.fs import files
 from hloflow.tasks import job as jobs
 from hloflow.tasks.compile import Compiled
@@ -42,7 +43,7 @@ def assemble(
     small = {
         **{programs[key]: program for key, program in plan.programs.portable.items()},
         **{f"assets/{name}": content for name, content in plan.assets.items()},
-        **find_store(options.store).index(weights),
+        **STORES[options.store].index(weights),
     }
     records = write_recorded(workspace.root, small)
     records.update(item for shard in shards for item in shard.written.files.items())

@@ -5,8 +5,9 @@ from __future__ import annotations
 import importlib
 from collections.abc import Callable
 
+from hloflow.storage import hub
 from hloflow.storage.bundle.reader import is_bundle
-from hloflow.storage.fs import files, hub
+from hloflow.storage.fs import files
 from hloflow.tasks.job import Job
 from hloflow.tasks.locate import factory
 from hloflow.tasks.locate.model_folder import is_model_folder

@@ -12,7 +12,8 @@ from pydantic import Field
 from hloflow.spec.errors import InputError
 from hloflow.spec.options import is_named
 from hloflow.spec.signature import Record
-from hloflow.storage.fs import files, hub
+from hloflow.storage import hub
+from hloflow.storage.fs import files
 from hloflow.storage.tensors.lazy import LazyTensor
 from hloflow.tasks.locate.model_folder import ADAPTER_CONFIG, read_json, weights_entry
 from hloflow.tasks.model import LowRankUpdate, Pending

@@ -9,11 +9,9 @@ from typing import Any
 from hloflow.spec.errors import InputError, some
 from hloflow.spec.options import is_named
 from hloflow.spec.signature import TensorSpec
-from hloflow.storage.checkpoints.safetensors import read_indexed, weight_map
-from hloflow.storage.checkpoints.torch import read_torch_file
-from hloflow.storage.formats.safetensors_format import read_header
+from hloflow.storage.checkpoints.table import PYTORCH, open_checkpoint, weight_map
 from hloflow.storage.fs import files
-from hloflow.storage.fs.hub import WEIGHT_FILES
+from hloflow.storage.hub import WEIGHT_FILES
 from hloflow.storage.tensors.lazy import LazyTensor
 from hloflow.tasks.locate.model_folder import (
     CONFIG,
@@ -69,14 +67,11 @@ def read_weights(url: str, *, optional: bool) -> dict[str, LazyTensor] | None:
         if optional:
             return None
         raise _no_weights(url)
-    is_safetensors = entry.url.removesuffix(".index.json").endswith(".safetensors")
-    if not entry.url.endswith(".json"):
-        return dict(read_header(entry) if is_safetensors else read_torch_file(entry))
-    if optional:
+    if optional and entry.url.endswith(".json"):
         folder, shards = entry.url.rpartition("/")[0], set(weight_map(entry).values())
         if not any(files.stat(files.join(folder, shard)) for shard in shards):
             return None
-    return read_indexed(entry, read_header if is_safetensors else read_torch_file)
+    return open_checkpoint(entry.url, PYTORCH)
 
 
 def specs_of(tensors: Mapping[str, LazyTensor]) -> dict[str, TensorSpec]:

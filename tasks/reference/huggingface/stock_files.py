@@ -13,14 +13,14 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
-from hloflow.storage.fs import files, hub
+from hloflow.storage.fs import files, hub_backend
 from hloflow.tasks.read.torch.arrays import Tensor
 from hloflow.tasks.reference.huggingface.deferred import Deferred, stored
 
 
 def open_file(url: str, scratch: Path) -> dict[str, Deferred]:
     """The tensors of a weights file. `scratch` is a path to use if the file is remote."""
-    path = hub.cached_path(url) if files.scheme(url) == "hf" else None
+    path = hub_backend.cached_path(url) if files.scheme(url) == "hf" else None
     path = path or (None if files.is_remote(url) else url)
     if url.endswith(".safetensors"):
         return _mapped(_load_safetensors(path)) if path else _Mirror(url, scratch).tensors()

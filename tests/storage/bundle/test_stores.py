@@ -15,18 +15,19 @@ from hloflow.spec.errors import IntegrityError
 from hloflow.spec.manifest import Job, Manifest, Validation
 from hloflow.storage.bundle import zarr_store
 from hloflow.storage.bundle.reader import Bundle
-from hloflow.storage.bundle.store import find_store, write_recorded
+from hloflow.storage.bundle.store import write_recorded
+from hloflow.storage.bundle.weights import STORES
 from hloflow.storage.checkpoints.table import open_checkpoint
 from hloflow.storage.fs import files
 from hloflow.storage.tensors.lazy import InlineTensor
 
-STORES = pytest.mark.parametrize("store", ["safetensors", "zarr"])
+EACH_STORE = pytest.mark.parametrize("store", ["safetensors", "zarr"])
 
 
 def stored(root, store, arrays):
     """A bundle that has only weights."""
     tensors = {n: InlineTensor.of(a) if isinstance(a, np.ndarray) else a for n, a in arrays.items()}
-    writer = find_store(store)
+    writer = STORES[store]
     written = writer.write(str(root), writer.lay_out([tensors])[0], lambda _: None)
     manifest = Manifest(
         job=Job(source_kind="test", options={}, versions={}, recipe=""),
@@ -53,7 +54,7 @@ def small_chunks(monkeypatch):
     monkeypatch.setattr(files, "CHUNK_BYTES", 64)
 
 
-@STORES
+@EACH_STORE
 def test_every_element_type_comes_back_bit_for_bit(store, tmp_path):
     rng = np.random.default_rng(0)
     arrays = {
@@ -69,7 +70,7 @@ def test_every_element_type_comes_back_bit_for_bit(store, tmp_path):
             assert set(stock.keys()) == set(arrays)
 
 
-@STORES
+@EACH_STORE
 def test_fortran_big_endian_empty_and_scalar_arrays_come_out_right(store, tmp_path, small_chunks):
     grid = np.arange(7 * 11 * 3, dtype="float32").reshape(7, 11, 3)
     arrays = {
@@ -119,7 +120,7 @@ def test_harmed_zarr_chunk_is_an_error_and_never_zeros(harm, tmp_path, small_chu
     assert bundle.weights["w"][:3].shape == (3, 8)  # The other chunks aren't touched.
 
 
-@STORES
+@EACH_STORE
 def test_names_cannot_leave_the_store_or_collide(store, tmp_path):
     names = [
         "../../up",
@@ -139,7 +140,7 @@ def test_names_cannot_leave_the_store_or_collide(store, tmp_path):
     assert all(inside in path.parents for path in tmp_path.rglob("*") if path.is_file())
 
 
-@STORES
+@EACH_STORE
 @settings(max_examples=40)
 @given(data=st.data())
 def test_any_slice_equals_numpys(store, tmp_path_factory, data):
@@ -188,7 +189,7 @@ def test_part_of_a_tensor_is_checked_by_reading_it_once(tmp_path):
 
 
 def test_part_of_a_large_tensor_is_checked_by_its_blocks_alone(tmp_path, monkeypatch):
-    monkeypatch.setattr("hloflow.storage.bundle.blocks.WORTH_RECORDING_BYTES", 1 << 20)
+    monkeypatch.setattr("hloflow.storage.bundle.safetensors_store.WORTH_RECORDING_BYTES", 1 << 20)
     bundle = stored(tmp_path, "safetensors", {"w": ROWS})
     data = ROWS.tobytes()
     each = (xxhash.xxh3_64_hexdigest(data[at:][: 1 << 20]) for at in range(0, len(data), 1 << 20))

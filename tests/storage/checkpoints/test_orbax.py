@@ -9,6 +9,7 @@ import pytest
 import tensorstore
 
 from hloflow.spec.errors import InputError, TransientStorageError
+from hloflow.storage.checkpoints import stock_readers
 from hloflow.storage.checkpoints.table import open_checkpoint
 
 HALF_ZEROS = np.concatenate([np.zeros((4, 3)), np.arange(1, 13).reshape(4, 3)]).astype("float32")
@@ -36,7 +37,7 @@ def saved(folder, *, database, **tree):
 def test_absent_chunk_is_zeros_only_where_orbax_left_zeros_out(database, tmp_path):
     older = open_checkpoint(str(saved(tmp_path / "older", database=database)))["a b.w"]
     np.testing.assert_array_equal(older.read(), HALF_ZEROS)
-    np.testing.assert_array_equal(older.read_at_once(), HALF_ZEROS)
+    np.testing.assert_array_equal(stock_readers.read(older, "a b.w"), HALF_ZEROS)
     newer = saved(tmp_path / "newer", database=database, store_array_data_equal_to_fill_value=True)
     with pytest.raises(InputError, match="incomplete or damaged"):
         open_checkpoint(str(newer))["a b.w"].read()

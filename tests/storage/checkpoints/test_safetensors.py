@@ -7,7 +7,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from hloflow.spec.errors import InputError
-from hloflow.storage.checkpoints.safetensors import INDEX, read_safetensors_checkpoint
+from hloflow.storage.checkpoints.table import INDEX, open_checkpoint
 
 TENSORS = {"a": np.arange(6, dtype="f4").reshape(2, 3), "b": np.arange(4, dtype="i8")}
 
@@ -27,7 +27,7 @@ def folder(tmp_path):
 
 
 def read(path):
-    return {name: each.read() for name, each in read_safetensors_checkpoint(str(path)).items()}
+    return {name: each.read() for name, each in open_checkpoint(str(path)).items()}
 
 
 def test_only_indexed_shards_are_read(folder):

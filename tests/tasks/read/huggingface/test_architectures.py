@@ -5,7 +5,7 @@ import pytest
 
 from hloflow.ir import mlir
 from hloflow.spec.errors import InputError
-from hloflow.storage.fs import hub
+from hloflow.storage import hub
 from tests.checkpoints import ARCHITECTURES, VOCABULARY, tiny_checkpoint
 from tests.pipeline import oracle_of
 from tests.tasks.read.huggingface.running import (

@@ -18,8 +18,13 @@ from hloflow.spec import dtypes
 from hloflow.spec.errors import InputError, ValidationError
 from hloflow.storage.checkpoints.npz import NpzTensor
 from hloflow.storage.checkpoints.orbax import OrbaxTensor
-from hloflow.storage.tensors.decimal_lists import DecimalTensor
-from hloflow.storage.tensors.encodings import BitTensor, HexTensor, NarrowTensor, SplatTensor
+from hloflow.storage.tensors.encodings import (
+    BitTensor,
+    DecimalTensor,
+    HexTensor,
+    NarrowTensor,
+    SplatTensor,
+)
 from hloflow.storage.tensors.lazy import LazyTensor, RawTensor
 from hloflow.tasks.reference import memory
 from hloflow.tasks.transform.cast import CastTensor

@@ -7,7 +7,8 @@ import huggingface_hub
 import pytest
 
 from hloflow.spec.errors import InputError, StorageError
-from hloflow.storage.fs import files, hub
+from hloflow.storage import hub
+from hloflow.storage.fs import files, hub_backend
 from tests.hub_server import COMMIT, NAME, URL, serving
 from tests.pipeline import tree
 
@@ -104,7 +105,7 @@ def test_a_failed_request_never_pins_a_name_to_an_older_commit(server, status):
 
 def test_a_failed_listing_does_not_hide_the_files_that_are_not_cached(server):
     hub.download(URL)
-    hub._listing.cache_clear()
+    hub_backend._listing.cache_clear()
     server.refusals = [503] * 50
     with pytest.raises(StorageError, match="can't fetch"):
         files.stat(f"{URL}/stray.safetensors")
@@ -112,7 +113,7 @@ def test_a_failed_listing_does_not_hide_the_files_that_are_not_cached(server):
 
 def test_planning_leaves_the_users_offline_model_usable(server, tmp_path):
     def fetch(**how):
-        where = {"cache_dir": tmp_path / "cache", "endpoint": hub.endpoint()}
+        where = {"cache_dir": tmp_path / "cache", "endpoint": hub_backend.endpoint()}
         return huggingface_hub.hf_hub_download(NAME, "config.json", **where, **how)
 
     theirs, server.commit = fetch(), NEWER
@@ -153,7 +154,9 @@ def test_download_fetches_a_sentence_transformers_modules(server):
     assert files.stat(f"{URL}/2_Dense/config.json").size == 7
     assert files.read_bytes(f"{URL}/2_Dense/config.json") == b"2_Dense"
     hub.download(URL)
-    assert {name for name in wanted | unwanted if hub.cached_path(f"{URL}/{name}")} == set(wanted)
+    assert {name for name in wanted | unwanted if hub_backend.cached_path(f"{URL}/{name}")} == set(
+        wanted
+    )
 
 
 def test_the_hub_is_never_written(server):

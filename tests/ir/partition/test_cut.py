@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from safetensors.numpy import save_file
 
@@ -58,7 +58,8 @@ def check_random_module(folder, steps, returned, stages):
     source = export(function, folder / "m.mlir", x, y)
     convert_directly(source, folder / "b", stages=stages, min_lift_bytes=0, no_validate=True)
     outputs = load(folder / "b")(x=x, y=y)
-    assert len(stages_of(folder / "b")) <= (stages or 99)
+    # There is always room for one cut: between the last product and the last sum.
+    assert min(stages or 1, 2) <= len(stages_of(folder / "b")) <= (stages or 99)
     for ours, theirs in zip(outputs.values(), jax.jit(function)(x, y), strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=1e-5, atol=1e-5)
 
@@ -75,6 +76,7 @@ RANDOM_MODULES = given(
 
 
 @settings(max_examples=12)
+@example(steps=[("matmul", 0, 0, 0), ("loop", 0, 1, 1)], returned=[2], stages=3)
 @RANDOM_MODULES
 def test_random_module_lifted_and_cut_equals_the_original(
     tmp_path_factory, steps, returned, stages

@@ -10,7 +10,7 @@ import typer
 from hloflow.cli.flags import Json, Verbose, with_options
 from hloflow.cli.output import columns, emit, short_path
 from hloflow.spec.errors import InputError, some
-from hloflow.spec.export import Exported, ExportOptions, parse_export_options
+from hloflow.spec.export import ExportOptions, ExportSummary, parse_export_options
 from hloflow.spec.ops import OpsReport
 from hloflow.spec.options import Options
 from hloflow.spec.sizes import format_size
@@ -38,7 +38,7 @@ def export(
     emit(json, made.model_dump(mode="json"), _export_lines(made))
 
 
-def _export_lines(made: Exported) -> list[str]:
+def _export_lines(made: ExportSummary) -> list[str]:
     if made.up_to_date:
         unchecked = ", and its outputs were never checked" * (made.validation != "passed")
         return [f"{short_path(made.dest)} is up to date{unchecked}"]

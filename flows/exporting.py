@@ -5,7 +5,7 @@ from __future__ import annotations
 from hloflow.flows import steps
 from hloflow.flows.cluster.connection import connect
 from hloflow.flows.declaration import Location, flow
-from hloflow.spec.export import Exported, ExportOptions, parse_export_options
+from hloflow.spec.export import ExportOptions, ExportSummary, parse_export_options
 from hloflow.spec.options import Options
 from hloflow.storage.fs import files
 from hloflow.tasks.export.exporter import memory_needed
@@ -14,7 +14,7 @@ from hloflow.tasks.export.exporter import memory_needed
 @flow("export", "bundle", "dest")
 def export(
     bundle: Location, dest: Location, options: ExportOptions, scheduler: str | None = None
-) -> Exported:
+) -> ExportSummary:
     """Write a bundle in another format, checked against its reference values.
 
     Args:
@@ -30,5 +30,5 @@ def export(
         # The exporter itself refuses what its machine can't hold; this keeps others off it.
         memory = min(memory_needed(bundle, options), workers.memory_limit // 2)
         step = steps.exporters[options.to]
-        made: Exported = workers.call(step, dest, bundle, dest, options, memory=memory)
+        made: ExportSummary = workers.call(step, dest, bundle, dest, options, memory=memory)
     return made

@@ -55,7 +55,7 @@ def parse_export_options(values: Mapping[str, Any]) -> ExportOptions:
     return options
 
 
-class Exported(Record):
+class ExportSummary(Record):
     """What `export` returns."""
 
     dest: str

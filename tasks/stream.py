@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from dataclasses import dataclass
 
-from hloflow.storage.bundle.store import Shard, Written
+from hloflow.storage.bundle.store import Shard, WrittenShard
 from hloflow.storage.bundle.weights import STORES
 from hloflow.storage.fs import files
 from hloflow.tasks.dest.workspace import Workspace
@@ -16,7 +16,7 @@ _REPORT_SECONDS = 0.2
 
 @dataclass(frozen=True)
 class Streamed:
-    written: Written
+    written: WrittenShard
     fresh_bytes: int
     """Weight bytes written in this run."""
 

@@ -13,7 +13,14 @@ from hloflow.spec.dtypes import Array
 from hloflow.spec.manifest import Weight
 from hloflow.spec.sizes import MIB
 from hloflow.storage.bundle.folder import BundleFolder
-from hloflow.storage.bundle.store import Region, Shard, Store, TensorStream, Written, create_hashed
+from hloflow.storage.bundle.store import (
+    Region,
+    Shard,
+    Store,
+    TensorStream,
+    WrittenShard,
+    create_hashed,
+)
 from hloflow.storage.formats.safetensors_format import encode_header
 from hloflow.storage.fs import files, local
 from hloflow.storage.fs.backend import FileInfo
@@ -68,7 +75,7 @@ class SafetensorsStore(Store):
             shards.append(Shard(name, ordered, dict.fromkeys(ordered, f"weights/{name}")))
         return shards
 
-    def write(self, root: str, shard: Shard, advance: Callable[[int], None]) -> Written:
+    def write(self, root: str, shard: Shard, advance: Callable[[int], None]) -> WrittenShard:
         (path,) = set(shard.paths.values())
         weights = {}
         with create_hashed(files.join(root, path)) as writer:
@@ -86,7 +93,7 @@ class SafetensorsStore(Store):
                     offset=offset,
                     blocks=parts.text or None,
                 )
-        return Written(weights=weights, files={path: writer.record})
+        return WrittenShard(weights=weights, files={path: writer.record})
 
     def index(self, weights: Mapping[str, Weight]) -> dict[str, bytes]:
         index = {

@@ -38,7 +38,7 @@ class Shard:
         return sum(tensor.nbytes for tensor in self.tensors.values())
 
 
-class Written(Record):
+class WrittenShard(Record):
     """What writing a shard made."""
 
     weights: dict[str, Weight]
@@ -51,7 +51,7 @@ class Store(ABC):
         """Give each group of tensors its place in the bundle."""
 
     @abstractmethod
-    def write(self, root: str, shard: Shard, advance: Callable[[int], None]) -> Written:
+    def write(self, root: str, shard: Shard, advance: Callable[[int], None]) -> WrittenShard:
         """Stream a shard into the bundle at `root`, durably, reporting bytes as they go."""
 
     @abstractmethod

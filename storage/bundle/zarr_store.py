@@ -21,7 +21,14 @@ from hloflow.spec.dtypes import Array
 from hloflow.spec.manifest import FileRecord, Weight
 from hloflow.spec.sizes import MIB
 from hloflow.storage.bundle.folder import BundleFolder
-from hloflow.storage.bundle.store import Region, Shard, Store, TensorStream, Written, create_hashed
+from hloflow.storage.bundle.store import (
+    Region,
+    Shard,
+    Store,
+    TensorStream,
+    WrittenShard,
+    create_hashed,
+)
 from hloflow.storage.fs import files
 from hloflow.storage.tensors.lazy import LazyTensor, aligned_empty, as_bytes
 
@@ -182,7 +189,7 @@ class ZarrStore(Store):
             shards.append(Shard(f"zarr shard {number} of {len(groups)}", group, paths))
         return shards
 
-    def write(self, root: str, shard: Shard, advance: Callable[[int], None]) -> Written:
+    def write(self, root: str, shard: Shard, advance: Callable[[int], None]) -> WrittenShard:
         weights = {}
         with ThreadPoolExecutor(_PENDING_FILES) as closer:
             output = _Files(root, closer)
@@ -191,7 +198,7 @@ class ZarrStore(Store):
                 weights[name] = _write_array(output, path, TensorStream(tensor, advance), split)
             output.wait()
         files.sync([files.join(root, path) for path in output.records])
-        return Written(weights=weights, files=output.records)
+        return WrittenShard(weights=weights, files=output.records)
 
     def index(self, weights: Mapping[str, Weight]) -> dict[str, bytes]:
         groups = {ROOT}

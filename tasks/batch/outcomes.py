@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from hloflow.spec.errors import HloflowError, InputError
-from hloflow.spec.export import Exported
+from hloflow.spec.export import ExportSummary
 from hloflow.spec.signature import Record
 
 
@@ -21,7 +21,7 @@ class Outcome(Record):
     """What `convert` would have ended with."""
     occupied: bool = False
     """It failed because DEST holds something else."""
-    exports: tuple[Exported, ...] = ()
+    exports: tuple[ExportSummary, ...] = ()
 
 
 class SomeFailedError(HloflowError):

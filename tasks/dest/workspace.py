@@ -35,7 +35,7 @@ from hloflow.spec.sizes import format_size
 from hloflow.storage.bundle import folder
 from hloflow.storage.bundle.folder import FOLDERS, NEXT
 from hloflow.storage.bundle.reader import Bundle, is_bundle, matches
-from hloflow.storage.bundle.store import Shard, Written
+from hloflow.storage.bundle.store import Shard, WrittenShard
 from hloflow.storage.fs import files, lease
 from hloflow.storage.fs.ownership import Owned, is_litter
 from hloflow.tasks.plan.plan import Plan
@@ -61,20 +61,22 @@ class Workspace:
         if not files.stat(owner) or files.read_bytes(owner).decode() != self.token:
             raise StorageError(f"another job took over {self.dest}", "Let that one finish.")
 
-    def receipt(self, shard: Shard) -> Written | None:
+    def receipt(self, shard: Shard) -> WrittenShard | None:
         url = self.state("receipts", digests.digest_of(shard))
         with suppress(ValueError):
-            return Written.model_validate_json(files.read_bytes(url)) if files.stat(url) else None
+            return (
+                WrittenShard.model_validate_json(files.read_bytes(url)) if files.stat(url) else None
+            )
         return None
 
-    def finished(self, shard: Shard) -> Written | None:
+    def finished(self, shard: Shard) -> WrittenShard | None:
         """What an earlier attempt wrote for this very shard, if it is all still intact."""
         written = self.receipt(shard)
         if written and all(matches(files.join(self.root, p), r) for p, r in written.files.items()):
             return written
         return None
 
-    def record(self, shard: Shard, written: Written) -> None:
+    def record(self, shard: Shard, written: WrittenShard) -> None:
         self.confirm()
         url = self.state("receipts", digests.digest_of(shard))
         files.write_bytes(url, written.model_dump_json().encode())

@@ -7,7 +7,7 @@ import os
 import shutil
 
 from hloflow.spec.errors import DoesNotFitError
-from hloflow.spec.export import Exported
+from hloflow.spec.export import ExportSummary
 from hloflow.spec.sizes import format_size
 from hloflow.storage.fs import files
 from hloflow.tasks.export import checking, running
@@ -15,7 +15,7 @@ from hloflow.tasks.export.subject import Ran, Subject, Written
 from hloflow.tasks.process import progress
 
 
-def build(subject: Subject, path: str, made: Exported) -> Exported:
+def build(subject: Subject, path: str, made: ExportSummary) -> ExportSummary:
     options = subject.options
     exporter = importlib.import_module(f"{__package__}.{options.to}")
     free = shutil.disk_usage(os.path.dirname(path)).free

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from hloflow.runtime.targets.toolkit import installed_version
 from hloflow.spec import digests
 from hloflow.spec.errors import InputError, missing_extra
-from hloflow.spec.export import Exported, ExportOptions
+from hloflow.spec.export import ExportOptions, ExportSummary
 from hloflow.spec.sizes import GIB
 from hloflow.storage.bundle.reader import Bundle
 from hloflow.storage.fs import files
@@ -84,10 +84,10 @@ def memory_needed(bundle: str, options: ExportOptions) -> int:
     return GIB + (10 * size if whole else min(4 * size, GIB))
 
 
-def export(bundle: str, dest: str, options: ExportOptions) -> Exported:
+def export(bundle: str, dest: str, options: ExportOptions) -> ExportSummary:
     """Write a bundle in another format, check that against its reference values, and publish."""
     subject, place = _prepare(bundle, dest, options)
-    made = Exported(dest=place.url, format=options.to, function=subject.name)
+    made = ExportSummary(dest=place.url, format=options.to, function=subject.name)
     if place.is_current():
         return made.model_copy(update={"up_to_date": True, **_verdict(place, options)})
     place.require_free(options.overwrite)
@@ -117,7 +117,7 @@ def _is_installed(package: str) -> bool:
         return False
 
 
-def _build(subject: Subject, path: str, made: Exported) -> Exported:
+def _build(subject: Subject, path: str, made: ExportSummary) -> ExportSummary:
     from hloflow.tasks.export.building import build
 
     return build(subject, path, made)

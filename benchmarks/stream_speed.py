@@ -44,7 +44,7 @@ def _stream(store: str, source: Path, dest: Path) -> float:
         ThreadPoolExecutor(2 * local_workers(job.options)[0]) as pool,
     ):
         start = time.perf_counter()
-        list(pool.map(lambda shard: stream_shard(shard, store, held), plan.shards))
+        list(pool.map(lambda shard: stream_shard(shard, plan.job.options, held), plan.shards))
         return time.perf_counter() - start
 
 

@@ -11,29 +11,27 @@ from typing import Annotated, Any
 
 import typer
 
-from hloflow.cli.bundles import BundlePath
-from hloflow.cli.flags import Json, Verbose, with_options
-from hloflow.cli.output import columns, count, emit
+from hloflow.cli.flags import WEIGHT_OPTIONS, BundlePath, command
+from hloflow.cli.output import Output, columns, count, showing_progress
 from hloflow.spec.errors import ValidationError, some
 from hloflow.spec.options import CLUSTER_OPTIONS, Options
 
 _DIGEST = re.compile(r"\b([0-9a-f]{12})[0-9a-f]{20,}")
 
 
+@command()
 def diff(
     a: Annotated[str, typer.Argument(metavar="A", help="A bundle's folder or URL.")],
     b: Annotated[str, typer.Argument(metavar="B", help="Another.")],
-    json: Json = False,
-    verbose: Verbose = False,
-) -> None:
+) -> Output:
     """Say which weights, programs and options differ between two bundles."""
     from hloflow.storage.bundle.reader import Bundle
-    from hloflow.tasks.publish.comparing import compare
+    from hloflow.tasks.publish.difference import compare
 
     found = compare(Bundle.open(a), Bundle.open(b)).model_dump(mode="json")
     identical = not any(found[part] for part in ("weights", "programs", "options"))
     same = [f"{a} and {b} have the same weights, programs and options"] if identical else []
-    emit(json, {"identical": identical, **found}, [*same, *_lines(found)])
+    return Output({"identical": identical, **found}, [*same, *_lines(found)])
 
 
 def _lines(found: dict[str, Any]) -> Iterator[str]:
@@ -50,9 +48,7 @@ def _how(change: dict[str, str]) -> str:
     return "other arguments" if sides[0] == sides[1] else " -> ".join(sides)
 
 
-@with_options(
-    "checkpoint", "mapping", "leave_out", "trust_remote_code", "memory_limit", *CLUSTER_OPTIONS
-)
+@command(*WEIGHT_OPTIONS, "trust_remote_code", "memory_limit", *CLUSTER_OPTIONS)
 def reproduce(
     bundle: BundlePath,
     options: Options,
@@ -63,14 +59,11 @@ def reproduce(
         str | None,
         typer.Option(metavar="PATH", help="Rebuild here, and keep it. By default, in TMPDIR."),
     ] = None,
-    json: Json = False,
-    verbose: Verbose = False,
-) -> None:
+) -> Output:
     """Rebuild a bundle from its provenance, and report any program or weight that differs."""
-    from hloflow.cli.display import showing_progress
     from hloflow.flows.launch import run_convert
     from hloflow.storage.bundle.reader import Bundle
-    from hloflow.tasks.publish.comparing import compare, job_to_rebuild
+    from hloflow.tasks.publish.difference import compare, job_to_rebuild
 
     original = Bundle.open(bundle)
     source, options = job_to_rebuild(original, source, options)
@@ -82,18 +75,17 @@ def reproduce(
     # Files that only validation reads aren't needed again.
     found["sources"] = [s for s in found["sources"] if s["name"] not in ("inputs", "expected")]
     if differing := [each["name"] for each in (*found["weights"], *found["programs"])]:
-        if not json:
-            emit(False, {}, _lines(found))
         causes = [each["name"] for each in (*found["sources"], *found["versions"])]
-        raise ValidationError(
+        failure = ValidationError(
             f"{bundle} isn't reproduced: {some(differing)} came out otherwise",
             f"Changed since it was made: {some(causes)}." if causes else "",
             **found,
         )
+        return Output({}, _lines(found), failure)
     manifest = original.manifest
     parts = f"{count(len(manifest.programs), 'program')}, {count(len(manifest.weights), 'weight')}"
     title = f"{bundle} is reproduced from {source}: {parts}, all identical"
-    emit(json, {"status": "passed", "source": source, **found}, [title, *_lines(found)])
+    return Output({"status": "passed", "source": source, **found}, [title, *_lines(found)])
 
 
 @contextmanager

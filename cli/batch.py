@@ -10,33 +10,32 @@ from typing import Annotated, Any
 
 import typer
 
-from hloflow.cli.flags import Json, Verbose, with_options
-from hloflow.cli.output import columns, emit, short_path
+from hloflow.cli.flags import command
+from hloflow.cli.output import Output, columns, short_path, showing_progress
 from hloflow.spec.errors import HloflowError
 from hloflow.spec.options import CLUSTER_OPTIONS, Options
 
 
-@with_options("overwrite", "memory_limit", *CLUSTER_OPTIONS)
+@command("overwrite", "memory_limit", *CLUSTER_OPTIONS)
 def batch(
     jobs: Annotated[str, typer.Argument(metavar="JOBS.toml", help="A job file's path or URL.")],
     options: Options,
-    json: Json = False,
-    verbose: Verbose = False,
-) -> None:
+) -> Output:
     """Run the jobs of a file on one cluster. Flags win over the file's options."""
     started = time.monotonic()
-    from hloflow.cli.display import showing_progress
     from hloflow.flows.launch import run_batch
 
     try:
         with showing_progress():
             outcomes = [outcome.model_dump(mode="json") for outcome in run_batch(jobs, options)]
     except HloflowError as error:
-        if "jobs" in error.details and not json:
-            emit(False, {}, _table(error.details["jobs"]))
+        if "jobs" in error.details:
+            return Output({}, _table(error.details["jobs"]), error)
         raise
     elapsed = round(time.monotonic() - started, 2)
-    emit(json, {"status": "passed", "jobs": outcomes, "total_seconds": elapsed}, _table(outcomes))
+    return Output(
+        {"status": "passed", "jobs": outcomes, "total_seconds": elapsed}, _table(outcomes)
+    )
 
 
 def _table(outcomes: list[dict[str, Any]]) -> list[str]:
@@ -55,7 +54,7 @@ def _table(outcomes: list[dict[str, Any]]) -> list[str]:
     return [*columns([("status", "source", "dest", "time", ""), *rows], indent=""), total]
 
 
-@with_options("memory_limit", *CLUSTER_OPTIONS)
+@command("memory_limit", *CLUSTER_OPTIONS)
 def serve(
     options: Options,
     jobs: Annotated[
@@ -74,18 +73,17 @@ def serve(
         str | None,
         typer.Option("--name", metavar="NAME", help="Of the deployments. By default, the file's."),
     ] = None,
-    json: Json = False,
-    verbose: Verbose = False,
+    json: bool = False,
 ) -> None:
     """Register the convert, batch and validate deployments, and run them until interrupted."""
     from hloflow.flows import deployments
 
-    def ready(found: deployments.Serving) -> None:
+    def ready(found: deployments.Service) -> None:
         rows = ((each, "; ".join(at) or "on request") for each, at in found.deployments.items())
         title = f"Serving at {found.ui_url}"
         login = found.password_file and f"Log in with the password in {found.password_file}"
         lines = filter(None, [title, *columns(rows), login, "Ctrl-C stops it."])
-        emit(json, dataclasses.asdict(found), lines)
+        Output(dataclasses.asdict(found), lines).show(json)
         sys.stdout.flush()
 
     deployments.serve(jobs, name, port, options, ready)

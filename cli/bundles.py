@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 import fnmatch
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from hloflow.cli import tables
-from hloflow.cli.flags import Json, Verbose, with_options
-from hloflow.cli.output import columns, count, emit, short_path
+from hloflow.cli.flags import (
+    READING_OPTIONS,
+    WEIGHT_OPTIONS,
+    AnyPath,
+    BundlePath,
+    FunctionName,
+    command,
+)
+from hloflow.cli.output import Output, columns, count, short_path, showing_progress
 from hloflow.spec import dtypes
 from hloflow.spec.errors import InputError, IntegrityError
 from hloflow.spec.options import Options, flag_of
+from hloflow.spec.report import Report
 from hloflow.spec.sizes import format_size
 
-if TYPE_CHECKING:
-    from hloflow.spec.report import Report
-
-BundlePath = Annotated[str, typer.Argument(metavar="BUNDLE", help="A bundle's folder or URL.")]
-Target = Annotated[
+TargetName = Annotated[
     str | None,
     typer.Option(metavar="T", help="The device to run on. By default, the best one present."),
 ]
@@ -32,20 +36,15 @@ NoExecutables = Annotated[
 ]
 
 
-@with_options(
-    *("checkpoint", "mapping", "leave_out", "entry", "input_shape", "min_lift_bytes"),
-    *("batch", "seq_len"),
-)
+@command(*READING_OPTIONS, "min_lift_bytes")
 def inspect(
-    path: Annotated[str, typer.Argument(metavar="PATH", help="A bundle or a source.")],
+    path: AnyPath,
     options: Options,
     weights: Annotated[
         str | None,
         typer.Option(metavar="[PATTERN]", help="List the weights, or those that match a glob."),
     ] = None,
-    json: Json = False,
-    verbose: Verbose = False,
-) -> None:
+) -> Output:
     """Describe a bundle or a source."""
     from hloflow.storage.bundle.reader import Bundle, is_bundle
     from hloflow.storage.fs import files
@@ -74,23 +73,20 @@ def inspect(
             if (fnmatch.fnmatchcase(name, weights) if is_glob else weights in name)
         }
         lines = tables.weight_lines(document)
-    emit(json, document, lines)
+    return Output(document, lines)
 
 
+@command()
 def run(
     bundle: BundlePath,
     out: Annotated[str, typer.Option(metavar="FILE", help="Where to save the outputs.")],
     inputs: Annotated[
         str | None, typer.Option(metavar="FILE", help="Inputs by name: .safetensors or .npz.")
     ] = None,
-    function: Annotated[
-        str | None, typer.Option(metavar="NAME", help="By default, the main function.")
-    ] = None,
-    target: Target = None,
+    function: FunctionName = None,
+    target: TargetName = None,
     no_executables: NoExecutables = False,
-    json: Json = False,
-    verbose: Verbose = False,
-) -> None:
+) -> Output:
     """Run a bundle on inputs from a file."""
     from hloflow.runtime.runner import LoadedBundle
     from hloflow.storage.bundle.reader import Bundle
@@ -107,10 +103,11 @@ def run(
     specs = [{"name": n, "dtype": a.dtype.name, "shape": a.shape} for n, a in outputs.items()]
     rows = ((name, dtypes.describe(a.dtype.name, a.shape)) for name, a in outputs.items())
     document = {"out": out, "target": loaded.target, "outputs": specs}
-    emit(json, document, [f"Ran on {loaded.target} and wrote {out}", *columns(rows)])
+    return Output(document, [f"Ran on {loaded.target} and wrote {out}", *columns(rows)])
 
 
-def verify(bundle: BundlePath, json: Json = False, verbose: Verbose = False) -> None:
+@command()
+def verify(bundle: BundlePath) -> Output:
     """Check every file against the manifest's digests, and that none was added."""
     from hloflow.storage.bundle.reader import Bundle
 
@@ -119,13 +116,10 @@ def verify(bundle: BundlePath, json: Json = False, verbose: Verbose = False) -> 
     records = opened.manifest.files.values()
     size = sum(record.size for record in records)
     line = f"{bundle} is intact: {count(len(records) + 1, 'file')}, {format_size(size)}"
-    emit(json, {"status": "passed", "files": len(records) + 1, "bytes": size}, [line])
+    return Output({"status": "passed", "files": len(records) + 1, "bytes": size}, [line])
 
 
-@with_options(
-    *("checkpoint", "mapping", "leave_out", "inputs", "expected"),
-    *("seed", "rtol", "atol", "trust_remote_code"),
-)
+@command(*WEIGHT_OPTIONS, "inputs", "expected", "seed", "rtol", "atol", "trust_remote_code")
 def validate(
     bundle: BundlePath,
     options: Options,
@@ -133,11 +127,9 @@ def validate(
         str | None,
         typer.Option(metavar="SOURCE", help="Take fresh reference values from this source."),
     ] = None,
-    target: Target = None,
+    target: TargetName = None,
     no_executables: NoExecutables = False,
-    json: Json = False,
-    verbose: Verbose = False,
-) -> None:
+) -> Output:
     """Check a bundle's files, and its numbers against its stored values or a source's."""
     from hloflow.runtime.check.chain import validate_stored
     from hloflow.storage.bundle.reader import Bundle
@@ -149,7 +141,6 @@ def validate(
         opened = Bundle.open(bundle)
         opened.verify_for_validation()
         if against:
-            from hloflow.cli.display import showing_progress
             from hloflow.tasks.validate.validator import validate_against
 
             with showing_progress():
@@ -159,7 +150,7 @@ def validate(
     except IntegrityError as damage:
         damage.details.setdefault("first_failure", damage.details["damaged"][0])
         raise
-    emit(json, report.model_dump(mode="json"), _report_lines(short_path(opened.root), report))
+    return Output(report.model_dump(mode="json"), _report_lines(short_path(opened.root), report))
 
 
 def _report_lines(bundle: str, report: Report) -> list[str]:

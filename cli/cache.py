@@ -9,8 +9,8 @@ from typing import Annotated
 
 import typer
 
-from hloflow.cli.flags import Json, Verbose
-from hloflow.cli.output import columns, count, emit
+from hloflow.cli.flags import command
+from hloflow.cli.output import Output, columns, count
 from hloflow.spec.errors import InputError
 from hloflow.spec.sizes import format_size, parse_size
 
@@ -20,9 +20,9 @@ class Action(StrEnum):
     prune = "prune"
 
 
+@command()
 def cache(
     action: Annotated[Action, typer.Argument(help="What to do.")] = Action.show,
-    prune: Annotated[bool, typer.Option("--prune", help="The same as `cache prune`.")] = False,
     older_than: Annotated[
         float | None,
         typer.Option(metavar="DAYS", min=0, help="Prune only what is unused for this long."),
@@ -30,15 +30,13 @@ def cache(
     max_size: Annotated[
         str | None, typer.Option(metavar="SIZE", help="Prune the least recently used down to this.")
     ] = None,
-    json: Json = False,
-    verbose: Verbose = False,
-) -> None:
+) -> Output:
     """Show the cache (HLOFLOW_CACHE_DIR), or prune it: wholly, unless a limit is given."""
     from hloflow.storage.cache import KINDS, Cache, default_root
 
     store, removed = Cache(default_root()), []
     limited = older_than is not None or max_size is not None
-    if pruning := prune or action is Action.prune:
+    if pruning := action is Action.prune:
         try:
             most = None if max_size is None else parse_size(max_size)
         except ValueError as error:
@@ -62,4 +60,4 @@ def cache(
         (kind, count(len(held), "file"), format_size(sum(held))) for kind, held in sizes.items()
     )
     done = [f"Removed {count(len(removed), 'file')}, {format_size(freed)}"] if pruning else []
-    emit(json, document, [*done, store.root, *columns(rows)])
+    return Output(document, [*done, store.root, *columns(rows)])

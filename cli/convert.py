@@ -8,14 +8,14 @@ from typing import Annotated
 
 import typer
 
-from hloflow.cli.flags import Json, Verbose, with_options
-from hloflow.cli.output import columns, count, emit, short_path
+from hloflow.cli.flags import command
+from hloflow.cli.output import Output, columns, count, short_path, showing_progress
 from hloflow.cli.tables import describe_plan, plain_notes, plan_lines, show_warnings
 from hloflow.spec.options import Options
 from hloflow.spec.report import Summary
 from hloflow.spec.sizes import format_size
 
-Source = Annotated[
+SourceArgument = Annotated[
     str,
     typer.Argument(
         metavar="SOURCE",
@@ -24,17 +24,14 @@ Source = Annotated[
 ]
 
 
-@with_options()
+@command(*Options.model_fields)
 def convert(
-    source: Source,
+    source: SourceArgument,
     dest: Annotated[str, typer.Argument(metavar="DEST", help="The bundle's folder or URL.")],
     options: Options,
-    json: Json = False,
-    verbose: Verbose = False,
-) -> None:
+) -> Output:
     """Cut, stream, compile and validate SOURCE, and publish it as a bundle at DEST."""
     started = time.monotonic()
-    from hloflow.cli.display import showing_progress
     from hloflow.flows.launch import run_convert
     from hloflow.tasks.process.memory import PeakMemory
 
@@ -47,7 +44,7 @@ def convert(
         "peak_memory_bytes": memory.peak_bytes,
     }
     show_warnings(summary.notes)
-    emit(json, document, _summary_lines(summary, elapsed, memory.peak_bytes))
+    return Output(document, _summary_lines(summary, elapsed, memory.peak_bytes))
 
 
 def _summary_lines(summary: Summary, elapsed: float, peak: int) -> list[str]:
@@ -72,9 +69,9 @@ def _summary_lines(summary: Summary, elapsed: float, peak: int) -> list[str]:
     return [title, *columns(rows), f"Next: hloflow inspect {shlex.quote(dest)}"]
 
 
-@with_options()
+@command(*Options.model_fields)
 def plan(
-    source: Source,
+    source: SourceArgument,
     options: Options,
     measure: Annotated[
         bool,
@@ -82,9 +79,7 @@ def plan(
             "--compile", help="Compile for the memory figures. --devices auto implies it."
         ),
     ] = False,
-    json: Json = False,
-    verbose: Verbose = False,
-) -> None:
+) -> Output:
     """Print what `convert` would do and need, reading no weights."""
     from hloflow.tasks.job import Job
     from hloflow.tasks.plan.planner import make_plan
@@ -102,4 +97,4 @@ def plan(
     planned.projection.require_memory(limit)
     document = describe_plan(planned, workers)
     show_warnings(planned.notes)
-    emit(json, document, plan_lines(source, document))
+    return Output(document, plan_lines(source, document))

@@ -7,8 +7,8 @@ from typing import Annotated
 
 import typer
 
-from hloflow.cli.flags import Json, Verbose, with_options
-from hloflow.cli.output import columns, emit, short_path
+from hloflow.cli.flags import READING_OPTIONS, AnyPath, BundlePath, FunctionName, command
+from hloflow.cli.output import Output, columns, short_path, showing_progress
 from hloflow.spec.errors import InputError, some
 from hloflow.spec.export import ExportOptions, ExportSummary, parse_export_options
 from hloflow.spec.ops import OpsReport
@@ -16,9 +16,9 @@ from hloflow.spec.options import Options
 from hloflow.spec.sizes import format_size
 
 
-@with_options(model=ExportOptions, parse=parse_export_options)
+@command(*ExportOptions.model_fields, model=ExportOptions, parse=parse_export_options)
 def export(
-    bundle: Annotated[str, typer.Argument(metavar="BUNDLE", help="A bundle's folder or URL.")],
+    bundle: BundlePath,
     dest: Annotated[
         str,
         typer.Argument(
@@ -26,16 +26,13 @@ def export(
         ),
     ],
     options: ExportOptions,
-    json: Json = False,
-    verbose: Verbose = False,
-) -> None:
+) -> Output:
     """Write a bundle in another format, checked against its reference values."""
-    from hloflow.cli.display import showing_progress
-    from hloflow.tasks.export import exporter as exporting
+    from hloflow.tasks.export import exporter
 
     with showing_progress():
-        made = exporting.export(bundle, dest, options)
-    emit(json, made.model_dump(mode="json"), _export_lines(made))
+        made = exporter.export(bundle, dest, options)
+    return Output(made.model_dump(mode="json"), _export_lines(made))
 
 
 def _export_lines(made: ExportSummary) -> list[str]:
@@ -51,19 +48,9 @@ def _export_lines(made: ExportSummary) -> list[str]:
     return [title, *columns([*rows, *(("note", note) for note in made.notes)])]
 
 
-@with_options(
-    "checkpoint",
-    "mapping",
-    "leave_out",
-    "entry",
-    "input_shape",
-    "batch",
-    "seq_len",
-    "inputs",
-    "seed",
-)
+@command(*READING_OPTIONS, "inputs", "seed")
 def ops(
-    path: Annotated[str, typer.Argument(metavar="PATH", help="A bundle or a source.")],
+    path: AnyPath,
     options: Options,
     target: Annotated[
         str | None, typer.Option(metavar="T", help="Compile with XLA for this. Default: cpu.")
@@ -72,37 +59,27 @@ def ops(
         str | None,
         typer.Option(metavar="COMMAND", help="Or with your own: 'their-compiler {input}'."),
     ] = None,
-    function: Annotated[
-        str | None, typer.Option(metavar="NAME", help="By default, the main function.")
-    ] = None,
-    timeout: Annotated[
-        float,
-        typer.Option("--timeout", "--compile-timeout", metavar="SECONDS", help="For one op."),
-    ] = 60,
+    function: FunctionName = None,
+    timeout: Annotated[float, typer.Option(metavar="SECONDS", help="For one op.")] = 60,
     out: Annotated[
         str, typer.Option(metavar="FOLDER", help="For failures' modules.")
     ] = "failed-ops",
-    json: Json = False,
-    verbose: Verbose = False,
-) -> None:
+) -> Output:
     """Compile each distinct op alone, and report those that fail, crash, hang or miscompute."""
-    from hloflow.cli.display import showing_progress
-    from hloflow.tasks.ops.trials import OpsFailedError, Request, try_ops
+    from hloflow.tasks.ops.trials import OpsFailedError, OpsRequest, try_ops
 
     if not 0 < timeout < math.inf:
         raise InputError(f"--timeout can't be {timeout:g}", "Give a number of seconds above 0.")
     with showing_progress():
-        report = try_ops(path, options, Request(function, target, compiler, timeout, out))
+        report = try_ops(path, options, OpsRequest(function, target, compiler, timeout, out))
     document, failed = report.model_dump(mode="json"), [op for op in report.ops if op.module]
-    if not failed or not json:
-        emit(json, document, _ops_lines(report))
-    if failed:
-        total = sum(len(op.variants) for op in report.ops)
-        raise OpsFailedError(
-            f"{len(failed)} of {total} distinct ops failed: {some(op.name for op in failed)}",
-            f"Each is a module of its own in {out}.",
-            **document,
-        )
+    failure = OpsFailedError(
+        f"{len(failed)} of {sum(len(op.variants) for op in report.ops)} distinct ops failed: "
+        + some(op.name for op in failed),
+        f"Each is a module of its own in {out}.",
+        **document,
+    )
+    return Output(document, _ops_lines(report), failure if failed else None)
 
 
 def _ops_lines(report: OpsReport) -> list[str]:

@@ -1,4 +1,4 @@
-"""Command-line flags, made from the one declaration of the options."""
+"""CommandFunction-line flags, made from the one declaration of the options."""
 
 from __future__ import annotations
 
@@ -11,15 +11,26 @@ import typer
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
+from hloflow.cli.output import Output
 from hloflow.spec.options import Options, flag_of, parse_options
 from hloflow.spec.sizes import format_size
 
-Command = Callable[..., None]
+CommandFunction = Callable[..., Output | None]
 
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, on failure too.")]
-Verbose = Annotated[
-    bool, typer.Option("-v", "--verbose", help="Show Prefect's, Dask's and XLA's logs.")
+BundlePath = Annotated[str, typer.Argument(metavar="BUNDLE", help="A bundle's folder or URL.")]
+AnyPath = Annotated[str, typer.Argument(metavar="PATH", help="A bundle or a source.")]
+FunctionName = Annotated[
+    str | None, typer.Option(metavar="NAME", help="By default, the main function.")
 ]
+
+WEIGHT_OPTIONS = ("checkpoint", "mapping", "leave_out")
+READING_OPTIONS = (*WEIGHT_OPTIONS, "entry", "input_shape", "batch", "seq_len")
+
+_EVERYWHERE = {
+    "json": typer.Option("--json", help="Print one JSON object, on failure too."),
+    "verbose": typer.Option("-v", "--verbose", help="Show Prefect's, Dask's and XLA's logs."),
+}
+_KEYWORD = inspect.Parameter.KEYWORD_ONLY
 
 
 def _metavar(field: FieldInfo) -> str | None:
@@ -47,40 +58,43 @@ def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
         help=f"{field.description}{shown}",
         show_default=False,
     )
-    return inspect.Parameter(
-        name,
-        inspect.Parameter.KEYWORD_ONLY,
-        default=False if kind is bool else None,
-        annotation=Annotated[kind, option],
-    )
+    return _flag(name, kind, option)
 
 
-def with_options(
-    *names: str,
+def _flag(name: str, kind: Any, option: object) -> inspect.Parameter:
+    default = False if kind is bool else None
+    return inspect.Parameter(name, _KEYWORD, default=default, annotation=Annotated[kind, option])
+
+
+def command(
+    *chosen: str,
     model: type[BaseModel] = Options,
     parse: Callable[[dict[str, Any]], object] = parse_options,
-) -> Callable[[Command], Command]:
-    """Give a command a flag for each named option, or for all; it gets them as `options`."""
-    chosen = names or tuple(model.model_fields)
+) -> Callable[[CommandFunction], Callable[..., None]]:
+    """Give a command --json, -v and a flag for each chosen option, and print what it returns.
 
-    def decorate(command: Command) -> Command:
-        @functools.wraps(command)
+    It gets the options as `options`, and `json` too if it has such a parameter.
+    """
+
+    def decorate(function: CommandFunction) -> Callable[..., None]:
+        own = inspect.signature(function, eval_str=True).parameters
+
+        @functools.wraps(function)
         def run(**values: Any) -> None:
-            given = {name: values.pop(name) for name in chosen}
-            kept = {name: value for name, value in given.items() if value not in (None, [], False)}
-            command(options=parse(kept), **values)
+            kept = {name: values[name] for name in chosen if values[name] not in (None, [], False)}
+            values["options"] = parse(kept)
+            if output := function(**{name: values[name] for name in own}):
+                output.show(values["json"])
 
-        own = [
-            p
-            for p in inspect.signature(command, eval_str=True).parameters.values()
-            if p.name != "options"
+        shown = [p for p in own.values() if p.name not in ("options", "json")]
+        arguments = [p for p in shown if p.default is inspect.Parameter.empty]
+        flags = [
+            *(_parameter(name, model.model_fields[name]) for name in chosen),
+            *(p.replace(kind=_KEYWORD) for p in shown if p not in arguments),
+            *(_flag(name, bool, option) for name, option in _EVERYWHERE.items()),
         ]
-        arguments = [p for p in own if p.default is inspect.Parameter.empty]
-        flags = [p.replace(kind=p.KEYWORD_ONLY) for p in own if p not in arguments]
-        made = [_parameter(name, model.model_fields[name]) for name in chosen]
-        signature = inspect.Signature([*arguments, *made, *flags])
-        run.__signature__ = signature  # type: ignore[attr-defined]
-        run.__annotations__ = {name: p.annotation for name, p in signature.parameters.items()}
+        run.__signature__ = inspect.Signature([*arguments, *flags])  # type: ignore[attr-defined]
+        run.__annotations__ = {p.name: p.annotation for p in (*arguments, *flags)}
         return run
 
     return decorate

@@ -9,11 +9,12 @@ from typing import Annotated
 
 import typer
 
-from hloflow.cli.bundles import BundlePath, NoExecutables, Target
-from hloflow.cli.flags import Json, Verbose
-from hloflow.cli.output import complain, emit, printable
+from hloflow.cli.bundles import NoExecutables, TargetName
+from hloflow.cli.flags import BundlePath, command
+from hloflow.cli.output import Output, complain, printable
 
 
+@command()
 def generate(
     bundle: BundlePath,
     prompt: Annotated[str, typer.Option(metavar="TEXT", help="The text to continue.")],
@@ -24,10 +25,9 @@ def generate(
     chat: Annotated[
         bool, typer.Option("--chat", help="Send the prompt as a message, by the chat template.")
     ] = False,
-    target: Target = None,
+    target: TargetName = None,
     no_executables: NoExecutables = False,
-    json: Json = False,
-    verbose: Verbose = False,
+    json: bool = False,
 ) -> None:
     """Continue a text with a language model's bundle, greedily."""
     from hloflow.runtime.generate import session
@@ -69,6 +69,6 @@ def generate(
         "tokens_per_second": (len(times) - 1) / (times[-1] - times[0]) if times[1:] else None,
         "target": loaded.target,
     }
-    emit(json, document, [])
+    Output(document, []).show(json)
     if reason == "seq_len":
         complain("warning: the text ends here because the bundle's --seq-len is used up.")

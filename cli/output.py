@@ -7,7 +7,8 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Sequence
-from typing import Any
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
 
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
@@ -17,8 +18,25 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
-def emit(as_json: bool, document: dict[str, Any], lines: Iterable[str]) -> None:
-    print(json.dumps(document, indent=1) if as_json else printable("\n".join(lines)))
+class Output(NamedTuple):
+    document: dict[str, Any]
+    lines: Iterable[str]
+    failure: Exception | None = None
+    """Raised after the lines. With --json its details take the document's place."""
+
+    def show(self, as_json: bool) -> None:
+        if not as_json:
+            print(printable("\n".join(self.lines)))
+        if self.failure:
+            raise self.failure
+        if as_json:
+            print(json.dumps(self.document, indent=1))
+
+
+def showing_progress() -> AbstractContextManager[None]:
+    from hloflow.cli import display  # It is slow to import, and needs the whole of hloflow.
+
+    return display.showing_progress()
 
 
 def complain(message: str) -> None:

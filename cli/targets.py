@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from hloflow.cli.flags import Json, Verbose
-from hloflow.cli.output import columns, emit
+from hloflow.cli.flags import command
+from hloflow.cli.output import Output, columns
 from hloflow.spec.sizes import format_size
 
 
-def targets(json: Json = False, verbose: Verbose = False) -> None:
+@command()
+def targets() -> Output:
     """List the targets, their memory, and whether each one's compiler is installed."""
     from hloflow.runtime.targets.target import TARGETS
 
@@ -36,4 +37,4 @@ def targets(json: Json = False, verbose: Verbose = False) -> None:
             )
         )
     other = "Add another GPU with --target cuda:FILE.txtpb, XLA's description of it."
-    emit(json, {"targets": listed}, [*columns(rows, indent=""), "", other])
+    return Output({"targets": listed}, [*columns(rows, indent=""), "", other])

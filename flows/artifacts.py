@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import copy_context
@@ -66,53 +65,36 @@ def failed_validation(bundle: str, source: str | None) -> Iterator[None]:
         raise
 
 
-class _Bars:
-    """News comes on Dask's event loop, which mustn't wait for the server, so a thread posts it."""
-
-    def __init__(self) -> None:
-        self._totals: dict[str, int] = {}
-        self._done: Counter[str] = Counter()
-        self._posted: dict[str, tuple[Any, float]] = {}
-
-    def note(self, news: progress.Progress) -> None:
-        if news.total:
-            self._totals[news.step] = news.total
-        self._done[news.step] += news.advance
-
-    def post(self, complete: bool = False) -> None:
-        for step, total in list(self._totals.items()):
-            share = 100.0 if complete else round(min(100 * self._done[step] / total, 100), 1)
-            identity, shown = self._posted.get(step, (None, None))
-            with suppress(httpx.HTTPError):
-                if identity is None:
-                    identity = artifacts.create_progress_artifact(share, description=step)
-                elif share != shown:
-                    artifacts.update_progress_artifact(identity, share, description=step)
-                self._posted[step] = identity, share
-
-
 @contextmanager
-def progress_bars() -> Iterator[None]:
-    """A progress artifact for each step whose size is known."""
-    if not watched():
-        yield
-        return
-    bars, outer, leaving = _Bars(), progress.current_listener(), threading.Event()
+def progress_bars() -> Iterator[progress.Timeline]:
+    """A progress artifact for each step whose size is known.
 
-    def listen(news: progress.Progress) -> None:
-        bars.note(news)
-        outer(news)
+    News comes on Dask's event loop, which mustn't wait for the server, so a thread posts it.
+    """
+    posted: dict[str, tuple[Any, float]] = {}
+    leaving = threading.Event()
+
+    def post(complete: bool = False) -> None:
+        for step, tally in list(timeline.items()) if watched() else ():
+            share = 100.0 if complete else round(100 * tally.done / (tally.total or 1), 1)
+            identity, shown = posted.get(step, (None, None))
+            with suppress(httpx.HTTPError):
+                if tally.total and identity is None:
+                    identity = artifacts.create_progress_artifact(share, description=step)
+                elif identity and share != shown:
+                    artifacts.update_progress_artifact(identity, share, description=step)
+                posted[step] = identity, share
 
     def keep_posting() -> None:
         while not leaving.wait(_UPDATE_SECONDS):
-            bars.post()
+            post()
 
     poster = threading.Thread(target=copy_context().run, args=[keep_posting], daemon=True)
-    poster.start()
-    try:
-        with progress.listening(listen):
-            yield
-    finally:
-        leaving.set()
-        poster.join()
-    bars.post(complete=True)
+    with progress.timed() as timeline:
+        poster.start()
+        try:
+            yield timeline
+        finally:
+            leaving.set()
+            poster.join()
+    post(complete=True)

@@ -19,7 +19,7 @@ from hloflow.flows.schedules import require_valid_schedules
 from hloflow.spec.errors import InputError
 from hloflow.spec.options import Options
 from hloflow.tasks import markdown
-from hloflow.tasks.batch.jobs import Entry, expand, folder_of, read_job_file, settle
+from hloflow.tasks.batch.jobs import BatchJob, expand, folder_of, read_job_file, settle
 from hloflow.tasks.batch.outcomes import Outcome, require_success
 from hloflow.tasks.process import progress
 
@@ -50,10 +50,10 @@ def batch(jobs: Location, overrides: Options = Options()) -> list[Outcome]:  # n
     return outcomes
 
 
-def _side_by_side(entries: list[Entry], cluster: Options) -> list[Outcome]:
+def _side_by_side(entries: list[BatchJob], cluster: Options) -> list[Outcome]:
     """Threads only wait here. Dask starts a task once a worker has the memory for it."""
-    progress.report(progress.Progress("jobs", total=len(entries), unit="jobs"))
-    progress.report(progress.Progress("jobs"))
+    progress.report("jobs", total=len(entries), unit="jobs")
+    progress.report("jobs")
     with connect(cluster) as workers, ThreadPoolExecutor(workers.jobs_at_once()) as pool:
         try:
             started = [pool.submit(copy_context().run, _run, entry) for entry in entries]
@@ -82,7 +82,7 @@ def _child_run(child: Flow[..., T], *arguments: object) -> T:
     )
 
 
-def _run(entry: Entry) -> Outcome:
+def _run(entry: BatchJob) -> Outcome:
     start = time.monotonic()
     try:
         with progress.listening(lambda _: None):  # Many jobs' steps would be one jumble.
@@ -91,7 +91,7 @@ def _run(entry: Entry) -> Outcome:
     except Exception as error:
         return entry.failure(error, round(time.monotonic() - start, 2))
     finally:
-        progress.report(progress.Progress("jobs", 1))
+        progress.report("jobs", 1)
     seconds = round(time.monotonic() - start, 2)
     news = [f"exported to {each.format}" for each in exported if not each.up_to_date]
     if summary.up_to_date and not news:

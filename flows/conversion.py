@@ -1,28 +1,28 @@
-"""The main job."""
+"""The main job: read, plan, stream, compile, validate and publish."""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
 
 from hloflow.flows import artifacts, steps
 from hloflow.flows.cluster.connection import connect
+from hloflow.flows.cluster.step import R
 from hloflow.flows.cluster.workers import Workers
 from hloflow.flows.declaration import Location, flow, scrub_stored_parameters
 from hloflow.spec.options import Options
 from hloflow.spec.report import Summary
-from hloflow.storage.bundle.reader import Bundle, is_bundle
+from hloflow.storage.bundle.reader import is_bundle
 from hloflow.storage.fs import files
 from hloflow.tasks import markdown
 from hloflow.tasks.dest.workspace import claim
 from hloflow.tasks.job import Job
 from hloflow.tasks.plan.plan import Plan
 from hloflow.tasks.plan.planner import announce
-from hloflow.tasks.process import progress
-from hloflow.tasks.publish.freshness import done_by_fingerprint, remember
+from hloflow.tasks.process.progress import Timeline
+from hloflow.tasks.publish.freshness import done_by_fingerprint
 from hloflow.tasks.publish.provenance import source_groups
-from hloflow.tasks.publish.publisher import assemble, publish, summarise
-from hloflow.tasks.validate.devices import accelerators, choose_devices, with_devices
-from hloflow.tasks.validate.trial import Validated
+from hloflow.tasks.publish.publisher import assemble, publish
+from hloflow.tasks.validate.devices import with_devices
 
 
 @flow("convert", "source", "dest")
@@ -38,122 +38,48 @@ def convert(source: Location, dest: Location, options: Options = Options()) -> S
     job, dest = Job.prepare(source, options), files.destination(dest)
     if done := done_by_fingerprint(job, dest):
         return done
-    fingerprint = job.fingerprint(dest)
     with (
         artifacts.failed_validation(dest, job.source),
-        artifacts.progress_bars(),
-        progress.timed() as timeline,
+        artifacts.progress_bars() as timeline,
         connect(job.options) as workers,
     ):
         workers.require_reach(job.locations, dest)
-        # Reading takes one core, so another worker uses that time to import XLA.
-        source_side = workers.anchor()
-        reading = workers.submit(steps.read, job.source, job, beside=source_side)
-        anchors = _Anchors(source_side, workers.anchor("hloflow.runtime.xla"))
-        model = workers.result(reading)
-        plan = workers.call(steps.make_plan, job.source, model, job, beside=anchors.source)
-        if is_bundle(dest):
-            done = workers.call(steps.compare_with_dest, dest, plan, dest)
-        if done:
-            remember(job, dest, fingerprint)
-            return done
-        artifacts.artifact("plan", dest, markdown.of_plan, plan)
-        plan.projection.require_memory(workers.memory_limit)
-        return _build(plan, dest, workers, anchors, fingerprint, timeline)
+        return convert_on(workers, job, dest, timeline)
 
 
-class _Anchors(NamedTuple):
-    """The workers whose children have imported the source's framework, and XLA alone."""
+def convert_on(workers: Workers, job: Job, dest: str, timeline: Timeline) -> Summary:
+    fingerprint = job.fingerprint(dest)
+    model = workers.run(steps.read, job)
+    plan = workers.run(steps.plan, model, job)
+    if is_bundle(dest) and (done := workers.run(steps.compare, plan, dest, fingerprint)):
+        return done
+    devices = _admit(plan, dest, workers)
 
-    source: Any
-    xla: Any
-
-
-def _build(
-    plan: Plan,
-    dest: str,
-    workers: Workers,
-    anchors: _Anchors,
-    fingerprint: str,
-    timeline: progress.Timeline,
-) -> Summary:
-    job, memory = plan.job, plan.projection.task_bytes
-    offered = workers.devices(accelerators(job.options))
-    devices = choose_devices(job.options, plan.layout.tensor_parallel, offered)
     with claim(dest, plan) as workspace:
-        announce(plan)
-        # The reference is the longest task that needs nothing else, so it goes first.
-        asking = [
-            workers.submit(
-                steps.take_reference,
-                job.source,
-                plan,
-                workspace,
-                memory=memory.get("reference", 0),
-                priority=2,
-                beside=anchors.source,
-                keep_framework=False,
-            )
-            for _ in range(not job.options.no_validate)
-        ]
-        streaming = [
-            workers.submit(
-                steps.stream_shard,
-                shard.name,
-                shard,
-                job.options.store,
-                workspace,
-                memory=memory["stream"],
-                in_child=False,
-                priority=1,
-            )
-            for shard in plan.shards
-        ]
-        compiling = [
-            workers.submit(
-                steps.compile_program,
-                f"{work.stage} for {work.target.name}",
-                work,
-                job,
-                workspace,
-                memory=memory["compile"],
-            )
-            for work in plan.compile_jobs
-        ]
-        digesting = [
-            workers.submit(steps.describe_sources, group[0].name, group, in_child=False)
-            for group in source_groups(job, dest)
-            if group
-        ]
-        answers, shards, built, sources = workers.gather(asking, streaming, compiling, digesting)
-        draft = assemble(plan, workspace, shards, built)
-        validated = None
+        reference = workers.submit(steps.reference, plan, workspace) if plan.validates else None
+        streaming = [workers.submit(steps.stream, s, job.options, workspace) for s in plan.shards]
+        compiling = [workers.submit(steps.compile, c, job, workspace) for c in plan.compile_jobs]
+        digesting = [workers.submit(steps.digest, group) for group in source_groups(job, dest)]
+        answers, sources = reference and reference(), _results(digesting)
+        draft = assemble(plan, workspace, _results(streaming), _results(compiling))
+
         if answers:
-            validated = workers.call(
-                steps.validate_draft,
-                dest,
-                draft,
-                *answers,
-                workspace,
-                memory=memory["validate"],
-                beside=anchors.xla,
-            )
-            validated = _on_devices(plan, draft, validated, workers, devices)
-            artifacts.artifact("validation", dest, markdown.of_report, validated.report)
-        manifest = publish(job, workspace, draft, validated, fingerprint, timeline.seconds, sources)
-    summary = summarise(dest, manifest, shards, built, validated)
-    return summary.model_copy(update={"seconds": timeline.seconds})
+            draft = workers.run(steps.validate, draft, answers, workspace)
+            running = [workers.submit(steps.validate_on_device, name, draft) for name in devices]
+            draft = with_devices(draft, _results(running), job.options)
+            artifacts.artifact("validation", dest, markdown.of_report, draft.report)
+
+        return publish(job, workspace, draft, fingerprint, timeline, sources)
 
 
-def _on_devices(
-    plan: Plan, draft: Bundle, validated: Validated, workers: Workers, devices: dict[str, int]
-) -> Validated:
-    """Each task takes all of its worker's devices, so that no other runs on them meanwhile."""
-    memory = plan.projection.task_bytes["validate"]
-    running = [
-        workers.submit(
-            steps.validate_on_device, name, draft, validated, name, memory=memory, devices={name: n}
-        )
-        for name, n in devices.items()
-    ]
-    return with_devices(draft, validated, workers.gather(running)[0], plan.job.options)
+def _admit(plan: Plan, dest: str, workers: Workers) -> list[str]:
+    """Show the plan, and refuse it if no worker has room. Some accelerators may be at hand."""
+    artifacts.artifact("plan", dest, markdown.of_plan, plan)
+    plan.projection.require_memory(workers.memory_limit)
+    workers.task_bytes = plan.projection.task_bytes
+    announce(plan)
+    return workers.find_devices(plan.job.options, plan.layout.tensor_parallel)
+
+
+def _results(started: Sequence[Callable[[], R]]) -> list[R]:
+    return [result() for result in started]

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import asyncio
-import os
 import posixpath
 import re
 import signal
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,8 +21,7 @@ from hloflow.flows.batching import batch
 from hloflow.flows.cluster.cluster_class import cluster_arguments
 from hloflow.flows.conversion import convert
 from hloflow.flows.schedules import require_valid_schedules
-from hloflow.flows.server import Server, configured_server
-from hloflow.flows.ui_server import ui_server
+from hloflow.flows.server import prefect_server
 from hloflow.flows.validation import validate
 from hloflow.spec.credentials import redact
 from hloflow.spec.job_file import Schedule
@@ -40,7 +37,7 @@ _ONE_AT_A_TIME = ConcurrencyLimitConfig(
 
 
 @dataclass(frozen=True)
-class Serving:
+class Service:
     ui_url: str
     api_url: str
     deployments: dict[str, list[str]]
@@ -50,11 +47,11 @@ class Serving:
 
 
 def serve(
-    jobs: str | None, name: str | None, port: int, given: Options, ready: Callable[[Serving], None]
+    jobs: str | None, name: str | None, port: int, given: Options, ready: Callable[[Service], None]
 ) -> None:
     """Start the deployments' runs until interrupted. `ready` is called once they are registered."""
     wanted = deployments(jobs, name, given)
-    with _server(port) as server:
+    with prefect_server(port) as server:
         server.wait()
         chosen = settings.get_current_settings().runner
         polled = chosen.poll_frequency if "poll_frequency" in chosen.model_fields_set else None
@@ -64,7 +61,7 @@ def serve(
         ui_url = None if server.process else settings.get_current_settings().ui_url
         listed = {f"{each.flow_name}/{each.name}": _in_words(each) for each in wanted}
         ui_url = redact(ui_url or server.url.removesuffix("/api"))
-        ready(Serving(ui_url, redact(server.url), listed, server.password_file))
+        ready(Service(ui_url, redact(server.url), listed, server.password_file))
         asyncio.run(_until_signalled(runner))
 
 
@@ -77,16 +74,6 @@ async def _until_signalled(runner: Runner) -> None:
     await asyncio.wait([running])
     if not running.cancelled():
         running.result()
-
-
-@contextmanager
-def _server(port: int) -> Iterator[Server]:
-    if configured := configured_server():
-        yield configured
-        return
-    with ui_server(port) as server, server.in_use(watched=True):
-        os.environ["PREFECT_API_AUTH_STRING"] = server.password or ""  # For the runs' processes.
-        yield server
 
 
 def deployments(jobs: str | None, name: str | None, given: Options) -> list[RunnerDeployment]:

@@ -29,6 +29,5 @@ def export(
         workers.require_reach([bundle], f"{dest}.hloflow-probe")
         # The exporter itself refuses what its machine can't hold; this keeps others off it.
         memory = min(memory_needed(bundle, options), workers.memory_limit // 2)
-        step = steps.exporters[options.to]
-        made: ExportSummary = workers.call(step, dest, bundle, dest, options, memory=memory)
-    return made
+        workers.task_bytes = {"export": memory}
+        return workers.run(steps.export[options.to], bundle, dest, options)

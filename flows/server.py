@@ -1,36 +1,31 @@
-"""One temporary Prefect server on loopback, for a run that has none configured.
+"""The Prefect server of a run: the configured one, or one of ours on loopback.
 
-Prefect's own would be started again by every Dask worker, let anyone in, write to the user's
-database, and outlive a killed driver. This one has a password and a folder of its own, and ends
-when its parent does.
+Prefect's own temporary server would be started again by every Dask worker, let anyone in, write to
+the user's database, and outlive a killed driver. Ours has a password, and ends with its parent.
 """
 
 from __future__ import annotations
 
 import atexit
 import functools
-import gc
 import os
+import secrets
 import socket
-import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, field, replace
 from typing import Any
+from urllib.parse import urlsplit
 
 import httpx
 
-from hloflow.flows.server_process import (
-    PASSWORD_VARIABLE,
-    ServerProcess,
-    for_own_pages,
-    new_password,
-    origin_of,
-)
+from hloflow.flows.server_process import ServerProcess
 from hloflow.spec.errors import InputError
+from hloflow.storage.fs import files
+from hloflow.storage.fs.ownership import Owned
 
 _START_SECONDS = 300
 
@@ -106,12 +101,13 @@ def configured_server() -> Server | None:
 
 
 @contextmanager
-def prefect_server() -> Iterator[Server]:
-    """The configured server, or else a temporary one, which may still be starting."""
+def prefect_server(ui_port: int | None = None) -> Iterator[Server]:
+    """The configured server, or else ours, which may still be starting."""
     if configured := configured_server():
         yield configured
         return
-    with temporary_server() as server, server.in_use():
+    ours = _temporary() if ui_port is None else _with_ui(ui_port)
+    with ours as server, server.in_use(watched=ui_port is not None):
         yield server
 
 
@@ -129,20 +125,16 @@ def lasting_server() -> Server:
 def _until_exit() -> Server:
     running = ExitStack()
     atexit.register(running.close)
-    return running.enter_context(temporary_server())
+    return running.enter_context(_temporary())
 
 
 @contextmanager
-def temporary_server() -> Iterator[Server]:
+def _temporary() -> Iterator[Server]:
+    """It has a folder of its own, and none of the user's settings."""
     inherited = {k: v for k, v in os.environ.items() if not k.startswith("PREFECT_")}
-    password = new_password()
-    with (
-        tempfile.TemporaryDirectory(prefix="hloflow-prefect-", ignore_cleanup_errors=True) as home,
-        socket.create_server(("127.0.0.1", 0)) as listener,
-    ):
+    with tempfile.TemporaryDirectory(prefix="hloflow-prefect-", ignore_cleanup_errors=True) as home:
         environment = {
             **inherited,
-            PASSWORD_VARIABLE: password,
             "PREFECT_HOME": home,
             "PREFECT_UI_ENABLED": "false",
             "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
@@ -150,47 +142,60 @@ def temporary_server() -> Iterator[Server]:
             "PREFECT_API_DATABASE_MIGRATE_ON_START": "false",
             "DO_NOT_TRACK": "1",
         }
-        process = ServerProcess(__name__, listener, environment, home)
+        with _started(0, environment, None, home) as server:
+            yield server
+
+
+@contextmanager
+def _with_ui(port: int) -> Iterator[Server]:
+    """It has a scheduler too, keeps its history in `PREFECT_HOME`, and takes Prefect's settings."""
+    from prefect.settings import get_current_settings
+
+    usual = {
+        "PREFECT_SERVER_UI_API_URL": "/api",
+        "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
+        "PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS": "20",
+    }
+    secret, home = get_current_settings().server.api.auth_string, str(get_current_settings().home)
+    chosen = secret.get_secret_value() if secret else None
+    with _started(port, {**usual, **os.environ}, chosen) as server:
+        os.environ["PREFECT_API_AUTH_STRING"] = server.password or ""  # For the runs' processes.
+        if chosen:
+            yield server
+            return
+        # What a service prints often goes to a log, so it goes in a file that only the user reads.
+        # Login nodes share their homes.
+        name = f"hloflow-{socket.gethostname()}-{urlsplit(server.url).port}.password"
+        with files.explained("write the password in", home):
+            os.makedirs(home, 0o700, exist_ok=True)
+            descriptor, draft = tempfile.mkstemp(dir=home)
+            with open(descriptor, "w") as file:
+                print(server.password, file=file)
+            os.replace(draft, f"{home}/{name}")
         try:
-            yield Server(f"{origin_of(listener)}/api", process, password)
+            yield replace(server, password_file=f"{home}/{name}")
         finally:
-            process.stop()
+            Owned.listed(home, [name]).remove(name)
 
 
-def _exit_with_parent(home: str) -> None:
-    """A parent that is killed can't delete the folder that it made for us."""
-    os.read(0, 1)
-    with suppress(Exception):
-        from hloflow.storage.fs.ownership import Owned
-
-        Owned(home, bool).clear()  # It was new and empty, and nobody else can write there.
-    os._exit(0)
-
-
-def _serve(descriptor: int) -> None:
-    home = os.environ["PREFECT_HOME"]
-    threading.Thread(target=_exit_with_parent, args=[home], daemon=True).start()
-    gc.disable()  # Collecting during these imports frees nothing, and takes a fifth of the time.
-    import sqlalchemy
-    import uvicorn
-    from prefect.server.api.server import create_app
-    from prefect.server.database.orm_models import Base
-
-    # An empty database needs only today's tables; replaying every migration takes ten seconds.
-    database = sqlalchemy.create_engine(f"sqlite:///{home}/prefect.db")
-    with database.begin() as connection:
-        connection.exec_driver_sql("PRAGMA synchronous = OFF")
-        for table in Base.metadata.tables.values():
-            connection.execute(sqlalchemy.schema.CreateTable(table, if_not_exists=True))
-            for index in (index for index in table.indexes if index.unique):
-                connection.execute(sqlalchemy.schema.CreateIndex(index, if_not_exists=True))
-    database.dispose()
-    app = for_own_pages(create_app(ephemeral=True, final=True))
-    config = uvicorn.Config(app, log_level="error", timeout_graceful_shutdown=1)
-    gc.freeze()
-    gc.enable()
-    uvicorn.Server(config).run(sockets=[socket.socket(fileno=descriptor)])
-
-
-if __name__ == "__main__":
-    _serve(int(sys.argv[1]))
+@contextmanager
+def _started(
+    port: int, environment: Mapping[str, str], password: str | None, folder: str | None = None
+) -> Iterator[Server]:
+    try:
+        listener = socket.create_server(("127.0.0.1", port))
+    except OSError as error:
+        raise InputError(
+            f"can't listen on 127.0.0.1:{port}: {os.strerror(error.errno or 0)}",
+            "Choose another --port, or set PREFECT_API_URL to use a server that is running.",
+        ) from None
+    origin = f"http://127.0.0.1:{listener.getsockname()[1]}"
+    password = password or f"hloflow:{secrets.token_urlsafe(24)}"  # Prefect wants a user's name.
+    environment = {
+        # Prefect's default lets any web page that the user has open read its answers.
+        "PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS": origin,
+        **environment,
+        "PREFECT_SERVER_API_AUTH_STRING": password,
+    }
+    with listener, closing(ServerProcess(listener, environment, folder)) as process:
+        yield Server(f"{origin}/api", process, password)

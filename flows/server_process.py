@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import gc
 import os
-import secrets
 import socket
 import subprocess
 import sys
@@ -11,59 +11,42 @@ import threading
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from http import HTTPStatus
-from typing import TYPE_CHECKING
+from typing import Any
 from urllib.parse import urlsplit
 
 from hloflow.tasks.process.child import VERBOSE_VARIABLE
+from hloflow.tasks.process.memory import uncollected
 
-if TYPE_CHECKING:
-    from starlette.types import ASGIApp, Receive, Scope, Send
-
-PASSWORD_VARIABLE = "PREFECT_SERVER_API_AUTH_STRING"
-
+_STOP_SECONDS = 10
 _LIVES = 3
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")
 _GONE = b"HTTP/1.1 410 Gone\r\nConnection: close\r\nContent-Length: 0\r\n\r\n"
 
 
-def new_password() -> str:
-    """In Prefect's form, which has a user's name in front."""
-    return f"hloflow:{secrets.token_urlsafe(24)}"
-
-
-def origin_of(listener: socket.socket) -> str:
-    return f"http://127.0.0.1:{listener.getsockname()[1]}"
-
-
 class ServerProcess:
-    """Runs a module that serves on our socket, and runs it again if it is killed.
+    """Runs this module to serve on our socket, and runs it again if it is killed.
 
     The socket stays open meanwhile, so requests wait, and no other user can take the port.
     """
 
     def __init__(
-        self,
-        module: str,
-        listener: socket.socket,
-        environment: Mapping[str, str],
-        folder: str | None = None,
+        self, listener: socket.socket, environment: Mapping[str, str], folder: str | None
     ) -> None:
+        """Only a temporary server has a `folder` of its own."""
         proxied = os.environ.get("no_proxy", os.environ.get("NO_PROXY"))
         os.environ["no_proxy"] = ",".join(filter(None, [proxied, "127.0.0.1"]))
         self.gave_up = False
-        self._module, self._listener = module, listener
-        self._environment, self._folder = environment, folder
+        self._listener, self._environment, self._folder = listener, environment, folder
         self._stopping, self._changing = False, threading.Lock()
         self._process = self._start()
         threading.Thread(target=self._keep_running, daemon=True).start()
 
-    def stop(self, patience: float = 0) -> None:
-        """Give it this many seconds to end by itself, which it does when its stdin closes."""
+    def close(self) -> None:
         with self._changing:
             self._stopping = True
-        if patience:
+        if not self._folder:  # It has a history to keep, and ends by itself when its stdin closes.
             with suppress(subprocess.TimeoutExpired):
-                self._process.communicate(timeout=patience)
+                self._process.communicate(timeout=_STOP_SECONDS)
         self._process.kill()
         self._process.wait()
         with suppress(OSError):
@@ -72,7 +55,14 @@ class ServerProcess:
     def _start(self) -> subprocess.Popen[bytes]:
         output = 2 if os.environ.get(VERBOSE_VARIABLE) else subprocess.DEVNULL
         return subprocess.Popen(
-            [sys.executable, "-P", "-m", self._module, str(self._listener.fileno())],
+            [
+                sys.executable,
+                "-P",
+                "-m",
+                __name__,
+                str(self._listener.fileno()),
+                self._folder or "",
+            ],
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=output,
@@ -108,7 +98,7 @@ class ServerProcess:
                         pass
 
 
-def for_own_pages(app: ASGIApp, origins: Collection[str] = ()) -> ASGIApp:
+def _for_own_pages(app: Any, origins: Collection[str]) -> Any:
     """Refuse what a browser sends for any page but the server's own, or one of these origins.
 
     CORS alone only hides answers, and covers neither websockets nor a name rebound to loopback.
@@ -123,7 +113,7 @@ def for_own_pages(app: ASGIApp, origins: Collection[str] = ()) -> ASGIApp:
         own = f"http://{headers.get('host')}"
         return urlsplit(own).hostname in names and headers.get("origin", own) in (own, *origins)
 
-    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+    async def guarded(scope: Any, receive: Any, send: Any) -> None:
         if scope["type"] == "lifespan" or is_ours(Headers(scope=scope)):
             await app(scope, receive, send)
         elif scope["type"] == "websocket":
@@ -133,3 +123,53 @@ def for_own_pages(app: ASGIApp, origins: Collection[str] = ()) -> ASGIApp:
             await PlainTextResponse(why, HTTPStatus.FORBIDDEN)(scope, receive, send)
 
     return guarded
+
+
+def _serve(descriptor: int, folder: str) -> None:
+    def exit_with_parent() -> None:
+        os.read(0, 1)
+        if server and not folder:
+            server.should_exit = True
+            return
+        with suppress(Exception):  # A parent that is killed can't delete the folder that it made.
+            from hloflow.storage.fs.ownership import Owned
+
+            if folder:
+                Owned(
+                    folder, bool
+                ).clear()  # It was new and empty, and nobody else can write there.
+        os._exit(0)
+
+    server = None
+    threading.Thread(target=exit_with_parent, daemon=True).start()
+    with uncollected():
+        import uvicorn
+        from prefect.server.api.server import create_app
+        from prefect.settings import get_current_settings
+
+        if folder:
+            _create_tables(folder)
+        origins = get_current_settings().server.api.cors_allowed_origins.split(",")
+        app = _for_own_pages(create_app(ephemeral=bool(folder), final=True), origins)
+    gc.freeze()
+    server = uvicorn.Server(uvicorn.Config(app, log_level="error", timeout_graceful_shutdown=3))
+    server.run(sockets=[socket.socket(fileno=descriptor)])
+
+
+def _create_tables(folder: str) -> None:
+    """An empty database needs only today's tables; replaying every migration takes ten seconds."""
+    import sqlalchemy
+    from prefect.server.database import provide_database_interface
+
+    database = sqlalchemy.create_engine(f"sqlite:///{folder}/prefect.db")
+    with database.begin() as connection:
+        connection.exec_driver_sql("PRAGMA synchronous = OFF")
+        for table in provide_database_interface().Base.metadata.tables.values():
+            connection.execute(sqlalchemy.schema.CreateTable(table, if_not_exists=True))
+            for index in (index for index in table.indexes if index.unique):
+                connection.execute(sqlalchemy.schema.CreateIndex(index, if_not_exists=True))
+    database.dispose()
+
+
+if __name__ == "__main__":
+    _serve(int(sys.argv[1]), sys.argv[2])

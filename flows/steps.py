@@ -1,66 +1,52 @@
-"""The steps, declared as Prefect tasks."""
+"""The steps that flows run on the workers, and what each needs there."""
 
-from __future__ import annotations
-
-from collections.abc import Callable
-from typing import Any
-
-import distributed
-from prefect import Task, get_run_logger, task
-from prefect.cache_policies import NO_CACHE
-from prefect.context import TaskRunContext
-
-from hloflow.flows.cluster.workers import RETRY_SECONDS, WORTH_RETRYING, Call
-from hloflow.tasks import compile as compiling
-from hloflow.tasks import stream
+from hloflow.flows.cluster.step import Step
+from hloflow.tasks.compile import compile_program
 from hloflow.tasks.export import exporter
 from hloflow.tasks.job import Job
 from hloflow.tasks.model import Model
-from hloflow.tasks.plan import planner
-from hloflow.tasks.publish import freshness, provenance
-from hloflow.tasks.read import readers as reading
+from hloflow.tasks.plan.planner import make_plan
+from hloflow.tasks.publish.freshness import done_by_content
+from hloflow.tasks.publish.provenance import describe_sources
+from hloflow.tasks.read import readers
+from hloflow.tasks.stream import stream_shard
 from hloflow.tasks.transform.pipeline import transform
 from hloflow.tasks.validate import devices, published, validator
 
 
-def _worth_retrying(task: object, task_run: object, state: Any) -> bool:
-    return isinstance(state.data, WORTH_RETRYING)
+def _read(job: Job, weightless: bool = False) -> Model:
+    """Read the source, and make its weights the ones that ship. Neither loads any."""
+    return transform(readers.read(job, weightless=weightless), job.options)
 
 
-def _step(name: str, function: Callable[..., Any]) -> Task[[Call], Any]:
-    """Every step looks for its own finished work first, so running one again is safe."""
-
-    def run(call: Call) -> Any:
-        if TaskRunContext.get():
-            where = distributed.get_worker().address
-            get_run_logger().info("%s %s, on the worker %s", name, call.label, where)
-        with call.on_worker():
-            return function(*call.arguments)
-
-    return task(
-        name=name,
-        description=function.__doc__,
-        task_run_name=f"{name} {{call.label}}",
-        cache_policy=NO_CACHE,
-        persist_result=False,
-        retries=len(RETRY_SECONDS),
-        retry_delay_seconds=list(RETRY_SECONDS),
-        retry_condition_fn=_worth_retrying,
-    )(run)
-
-
-def _read(job: Job) -> Model:
-    return transform(reading.read(job), job.options)
-
-
-read = _step("read", _read)
-make_plan = _step("plan", planner.make_plan)
-compare_with_dest = _step("compare", freshness.done_by_content)
-stream_shard = _step("stream", stream.stream_shard)
-compile_program = _step("compile", compiling.compile_program)
-describe_sources = _step("digest", provenance.describe_sources)
-take_reference = _step("reference", validator.take_reference)
-validate_draft = _step("validate", validator.validate)
-validate_on_device = _step("validate on device", devices.validate_on_device)
-validate_published = _step("validate bundle", published.validate_published)
-exporters = {name: _step(f"export to {name}", exporter.export) for name in exporter.FORMATS}
+read = Step("read", _read, lambda job: job.source, beside="source")
+plan = Step("plan", make_plan, lambda model, job: job.source, beside="source")
+compare = Step("compare", done_by_content, lambda plan, dest, _: dest)
+stream = Step("stream", stream_shard, lambda shard, *_: shard.name, in_child=False, priority=1)
+compile = Step("compile", compile_program, lambda work, *_: f"{work.stage} for {work.target.name}")
+digest = Step("digest", describe_sources, lambda group: group[0].name, in_child=False)
+reference = Step(
+    "reference",
+    validator.take_reference,
+    lambda plan, workspace: plan.job.source,
+    priority=2,  # It is the longest task that needs nothing else.
+    beside="source",
+    last_use_of_framework=True,
+)
+validate = Step("validate", validator.validate, lambda *given: given[-1].dest, beside="xla")
+validate_on_device = Step(
+    "validate on device",
+    devices.validate_on_device,
+    lambda target, *_: target,
+    target=lambda target, *_: target,
+)
+validate_published = Step(
+    "validate bundle",
+    published.validate_published,
+    lambda url, *_: url,
+    target=lambda url, against, target, *_: target,
+)
+export = {
+    name: Step(f"export to {name}", exporter.export, lambda bundle, dest, options: dest)
+    for name in exporter.FORMATS
+}

@@ -11,7 +11,6 @@ from hloflow.spec.options import Options
 from hloflow.spec.report import Report
 from hloflow.storage.fs import files
 from hloflow.tasks import markdown
-from hloflow.tasks.validate.devices import accelerators, choose_devices
 from hloflow.tasks.validate.published import find_bundles
 
 
@@ -42,15 +41,12 @@ def validate(
     reports, failures = [], []
     with connect(options) as workers:
         workers.require_reach([*urls, *filter(None, [source])], None)
-        devices = choose_devices(options, 1, workers.devices(accelerators(options)))
+        workers.find_devices(options, 1)
         for url in urls:
             try:
                 with artifacts.failed_validation(url, source):
                     asked = url, source, target, given, not no_executables
-                    checking = workers.submit(
-                        steps.validate_published, url, *asked, devices=devices
-                    )
-                    reports.append(workers.result(checking))
+                    reports.append(workers.run(steps.validate_published, *asked))
                 artifacts.artifact("validation", url, markdown.of_report, reports[-1])
             except HloflowError as failure:  # One bad bundle mustn't hide the state of the rest.
                 failures.append(failure)

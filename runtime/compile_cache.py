@@ -25,7 +25,7 @@ class Built:
 
 
 @dataclass(frozen=True)
-class Entry:
+class CacheEntry:
     """The place in the cache for one program's executable."""
 
     cache: Cache
@@ -34,12 +34,12 @@ class Entry:
     @classmethod
     def of(
         cls, cache: Cache, program: bytes, target: Target, products: Products, devices: object = ()
-    ) -> Entry:
+    ) -> CacheEntry:
         """Named by the program's bytes, never by what a bundle calls it.
 
         `devices` describes those that are present, where the compiler's result depends on them.
         """
-        settings = code_digest("hloflow.runtime.xla.compiling"), os.environ.get("XLA_FLAGS", "")
+        settings = code_digest("hloflow.runtime.xla.compiler"), os.environ.get("XLA_FLAGS", "")
         made_from = digests.digest(program), target, target.build(products), devices, settings
         return cls(cache, digests.digest_of(*made_from))
 

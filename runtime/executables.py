@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from hloflow.runtime import xla
-from hloflow.runtime.compile_cache import Entry
+from hloflow.runtime.compile_cache import CacheEntry
 from hloflow.runtime.hosting import Hosting
 from hloflow.runtime.targets.target import CPU
 from hloflow.spec.manifest import Executable
@@ -74,7 +74,7 @@ class Executables:
     def compiled(self, key: str, program: bytes, devices: Devices) -> xla.Loaded:
         """`program`, which is the bundle's `key` or a variant of it, by way of the cache."""
         target = self._target
-        entry = Entry.of(
+        entry = CacheEntry.of(
             Cache(default_root()), program, target, self._products, self._described(devices)
         )
 

@@ -35,11 +35,5 @@ class Tokens(Record):
 
 def generates(functions: Mapping[str, StagedFunction]) -> bool:
     """By the cache and not by names alone: an export's own function may be called `decode`."""
-    return FORWARD in functions and all(
-        name in functions and functions[name].cache for name in (PREFILL, DECODE)
-    )
-
-
-def shares_stages(functions: Mapping[str, StagedFunction]) -> bool:
-    """Whether running `forward` is running `prefill`, as it is in every bundle that we make."""
-    return functions[FORWARD].stages == functions[PREFILL].stages
+    named = all(name in functions and functions[name].cache for name in (PREFILL, DECODE))
+    return named and FORWARD in functions and functions[FORWARD].stages == functions[PREFILL].stages

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Self
+
 from pydantic import BaseModel, ConfigDict
 
 from hloflow.spec import dtypes
@@ -13,6 +15,9 @@ class Record(BaseModel):
     """Frozen data that is stored as JSON. Unknown fields are ignored, so formats can grow."""
 
     model_config = ConfigDict(frozen=True)
+
+    def replace(self, **changes: object) -> Self:
+        return self.model_copy(update=changes)
 
 
 class TensorSpec(Record):

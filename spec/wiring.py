@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Literal
 
 from pydantic import Field
@@ -72,11 +72,22 @@ class StagedFunction(Record):
     """The outputs that are a KV cache. An input of the same name is updated in place."""
     lengths: tuple[Length, ...] = Field(default=(), exclude_if=lambda lengths: not lengths)
 
+    @property
+    def weights(self) -> list[str]:
+        """Their names, in order of first use."""
+        return list(dict.fromkeys(a.name for s in self.stages for a in s.weights.values()))
+
     def updates(self, stage: Stage) -> dict[int, int]:
         """For each of a stage's arguments that is cache, the position of its updated value."""
         made = {spec.name: p for p, spec in enumerate(stage.outputs) if spec.name in self.cache}
         taken = enumerate(stage.arguments)
         return {p: made[a.name] for p, a in taken if a.kind == "input" and a.name in made}
+
+
+def operands(inputs: Iterable[TensorSpec], weights: Iterable[str]) -> tuple[Operand, ...]:
+    """The arguments of a module that takes these inputs, and then these whole weights."""
+    taken = (Operand(kind="input", name=spec.name) for spec in inputs)
+    return (*taken, *(Operand(kind="weight", name=name) for name in weights))
 
 
 def choose_function(names: Collection[str], wanted: str | None) -> str:

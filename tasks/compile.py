@@ -24,7 +24,7 @@ class Compiled:
 
 
 def compile_program(work: CompileJob, job: Job, workspace: Workspace) -> Compiled:
-    progress.report(progress.Progress("compile"))
+    progress.report("compile")
     built, fresh = build(work, job)
     made: Executable | CompiledOnDevice
     name, records = work.target.name, {}
@@ -40,5 +40,5 @@ def compile_program(work: CompileJob, job: Job, workspace: Workspace) -> Compile
         )
         workspace.confirm()
         records = write_recorded(workspace.root, {made.path: built.raw})
-    progress.report(progress.Progress("compile", 1))
+    progress.report("compile", 1)
     return Compiled(made, records, fresh or work.compiled)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
-from hloflow.runtime.compile_cache import Built, Entry
+from hloflow.runtime.compile_cache import Built, CacheEntry
 from hloflow.runtime.targets.target import Target
 from hloflow.spec.manifest import Products
 from hloflow.tasks.job import Job
@@ -46,7 +46,7 @@ def build(work: CompileJob, job: Job) -> tuple[Built, bool]:
     """What the compiler makes of the program, and whether it had to be asked."""
     target = work.target
     target.require_compiler()
-    entry = Entry.of(job.cache, work.program, target, work.products)
+    entry = CacheEntry.of(job.cache, work.program, target, work.products)
     built = cached = entry.get()
     if built is None:
         doing = f"compiling {work.stage} for {target.name}"

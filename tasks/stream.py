@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from dataclasses import dataclass
 
+from hloflow.spec.options import Options
 from hloflow.storage.bundle.store import Shard, WrittenShard
 from hloflow.storage.bundle.weights import STORES
 from hloflow.storage.fs import files
@@ -21,10 +22,10 @@ class Streamed:
     """Weight bytes written in this run."""
 
 
-def stream_shard(shard: Shard, store: str, workspace: Workspace) -> Streamed:
-    progress.report(progress.Progress("stream"))
+def stream_shard(shard: Shard, options: Options, workspace: Workspace) -> Streamed:
+    progress.report("stream")
     if finished := workspace.finished(shard):
-        progress.report(progress.Progress("stream", shard.nbytes))
+        progress.report("stream", shard.nbytes)
         return Streamed(finished, 0)
 
     unreported, last = 0, time.monotonic()
@@ -33,15 +34,15 @@ def stream_shard(shard: Shard, store: str, workspace: Workspace) -> Streamed:
         nonlocal unreported, last
         unreported += count
         if time.monotonic() - last > _REPORT_SECONDS:
-            progress.report(progress.Progress("stream", unreported))
+            progress.report("stream", unreported)
             unreported, last = 0, time.monotonic()
 
     workspace.confirm()
-    written = STORES[store].write(workspace.root, shard, advance)
+    written = STORES[options.store].write(workspace.root, shard, advance)
     workspace.record(shard, written)
     # The reference is still reading the source.
     page_cache.make_room(
         (files.join(workspace.root, p) for p in written.files), workspace.weight_bytes
     )
-    progress.report(progress.Progress("stream", unreported))
+    progress.report("stream", unreported)
     return Streamed(written, shard.nbytes)

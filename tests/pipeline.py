@@ -1,20 +1,32 @@
-"""The steps of `convert` in a row, with no Prefect or Dask."""
+"""The `convert` flow's own steps and order, run in this process with no server or cluster."""
 
 from pathlib import Path
 
 from hloflow.spec.options import Options
 from hloflow.storage.fs import files
-from hloflow.tasks.compile import compile_program
-from hloflow.tasks.dest.workspace import claim
 from hloflow.tasks.job import Job
-from hloflow.tasks.plan.planner import make_plan
-from hloflow.tasks.publish import freshness, provenance
-from hloflow.tasks.publish.publisher import assemble, publish, summarise
-from hloflow.tasks.read.readers import read
+from hloflow.tasks.process import progress
+from hloflow.tasks.publish.freshness import done_by_fingerprint
 from hloflow.tasks.reference.references import reference_for
-from hloflow.tasks.stream import stream_shard
-from hloflow.tasks.transform.pipeline import transform
-from hloflow.tasks.validate.validator import take_reference, validate
+
+
+class InThisProcess:
+    """Stands in for the workers. `tamper` may change the model that is read, as a bug would."""
+
+    memory_limit = 1 << 60
+
+    def __init__(self, tamper):
+        self._tamper = tamper
+
+    def run(self, step, *arguments):
+        result = step.function(*arguments)
+        return self._tamper(result) if step.name == "read" else result
+
+    def submit(self, step, *arguments):
+        return lambda: self.run(step, *arguments)
+
+    def find_devices(self, options, needed):
+        return []
 
 
 def job_for(source, **options):
@@ -23,29 +35,22 @@ def job_for(source, **options):
 
 
 def plan_for(source, **options):
+    from hloflow.flows import steps
+
     job = job_for(source, **options)
-    return make_plan(transform(read(job, weightless=True), job.options), job)
+    return steps.plan.function(steps.read.function(job, weightless=True), job)
 
 
 def convert_directly(source, dest, *, tamper=lambda model: model, **options):
-    """`tamper` may change the model after it is read, as a bug of ours would."""
+    from prefect import settings
+
+    from hloflow.flows.conversion import convert_on
+
     job, dest = job_for(source, **options), files.destination(str(dest))
-    if done := freshness.done_by_fingerprint(job, dest):
-        return done
-    fingerprint = job.fingerprint(dest)
-    plan = make_plan(tamper(transform(read(job), job.options)), job)
-    if done := freshness.done_by_content(plan, dest):
-        return done
-    with claim(dest, plan) as workspace:
-        shards = [stream_shard(shard, job.options.store, workspace) for shard in plan.shards]
-        built = [compile_program(work, job, workspace) for work in plan.compile_jobs]
-        draft = assemble(plan, workspace, shards, built)
-        validated = None
-        if not job.options.no_validate:
-            validated = validate(draft, take_reference(plan, workspace), workspace)
-        sources = list(map(provenance.describe_sources, provenance.source_groups(job, dest)))
-        manifest = publish(job, workspace, draft, validated, fingerprint, {}, sources)
-    return summarise(dest, manifest, shards, built, validated)
+    unwatched = settings.temporary_settings({settings.PREFECT_LOGGING_TO_API_ENABLED: False})
+    with unwatched, progress.timed() as timeline:
+        workers = InThisProcess(tamper)
+        return done_by_fingerprint(job, dest) or convert_on(workers, job, dest, timeline)
 
 
 def oracle_of(model):

@@ -32,12 +32,12 @@ def connect(options: Options) -> Iterator[Workers]:
     """Workers for the current flow run. Their progress goes to the current listener."""
     more_jobs = _connected.get() is not None or not options.local_cluster
     with _connection(options) as shared:
-        run, listener = f"hloflow-{uuid.uuid4().hex}", progress.current_listener()
-        shared.client.subscribe_topic(run, lambda event: listener(progress.Progress(*event[1])))
+        topic, listener = f"hloflow-{uuid.uuid4().hex}", progress.current_listener()
+        shared.client.subscribe_topic(topic, lambda event: listener(progress.News(*event[1])))
         if artifacts.watched() and (link := dashboard.link(shared.client)):
             artifacts.dashboard(link)
         limit = min(shared.memory_limit, options.memory_limit or shared.memory_limit)
-        yield replace(shared, run=run, memory_limit=limit, more_jobs=more_jobs)
+        yield replace(shared, topic=topic, memory_limit=limit, more_jobs=more_jobs)
 
 
 @contextmanager

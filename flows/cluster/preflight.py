@@ -12,7 +12,7 @@ import httpx
 
 from hloflow.runtime.targets.toolkit import installed_version
 from hloflow.spec.errors import InputError
-from hloflow.tasks.dest import reach
+from hloflow.tasks.dest import guards
 
 _REQUIRED = ("hloflow", "jax", "jaxlib", "prefect", "prefect-dask", "pydantic")
 _OPTIONAL = ("torch", "transformers", "libtpu", "jax-cuda12-pjrt", "jax-cuda13-pjrt")
@@ -70,8 +70,8 @@ def require_our_versions(client: Any) -> None:
 
 
 def require_reach(client: Any, sources: Sequence[str], dest: str | None) -> None:
-    with reach.marker_in(dest) if dest else nullcontext() as marker:
-        answers = ask(client, reach.out_of_reach, sources, marker)
+    with guards.marker_in(dest) if dest else nullcontext() as marker:
+        answers = ask(client, guards.out_of_reach, sources, marker)
     for worker, problem in answers.items():
         if problem:
             raise InputError(

@@ -1,78 +1,34 @@
-"""Running Prefect tasks on the workers: resources, progress, and stopping them all together."""
+"""Running steps on the workers: their resources, and stopping them all together."""
 
-from __future__ import annotations
-
-import asyncio
+import functools
 import threading
-import time
 import uuid
 import weakref
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import astuple, dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 import distributed
-from prefect import State, Task
+from prefect import State
 
 from hloflow.flows.cluster import preflight, start
+from hloflow.flows.cluster.step import P, R, Step, StoppedError, Work, perform_untracked, stop
 from hloflow.flows.declaration import short
-from hloflow.runtime.targets.target import Target
-from hloflow.spec.errors import DoesNotFitError, TransientStorageError
+from hloflow.spec.errors import DoesNotFitError
+from hloflow.spec.options import Options
 from hloflow.tasks.plan.projection import idle_child_bytes
-from hloflow.tasks.process import child, progress
-
-WORTH_RETRYING = (TransientStorageError, child.ChildKilledError)
-RETRY_SECONDS = (1.0, 4.0, 16.0)
+from hloflow.tasks.process import child
+from hloflow.tasks.validate.devices import accelerators, choose_devices
 
 _MOST_JOBS_AT_ONCE = 32
-
-# In each worker, by run.
-_active: Counter[str] = Counter()
-_stopped: set[str] = set()
-
-
-class StoppedError(Exception):
-    """Another task of the run failed, or the user interrupted it."""
-
-
-class Call:
-    """A task's arguments, closed to Prefect, which would walk through every tensor of a plan."""
-
-    def __init__(self, run: str, label: str, arguments: tuple[Any, ...], idle_bytes: int) -> None:
-        self.run, self.label, self.arguments, self._idle_bytes = run, label, arguments, idle_bytes
-
-    @contextmanager
-    def on_worker(self) -> Iterator[None]:
-        worker = distributed.get_worker()
-
-        def forward(news: progress.Progress) -> None:
-            if self.run in _stopped:
-                raise StoppedError
-            if news.step:
-                worker.log_event(self.run, astuple(news))
-
-        _active[self.run] += 1
-        try:
-            with progress.listening(forward):
-                progress.pulse()
-                yield
-        finally:
-            child.stop_idle(self._idle_bytes)
-            _active[self.run] -= 1
-
-
-async def _stop(run: str) -> None:
-    _stopped.add(run)
-    while _active[run]:
-        await asyncio.sleep(0.02)
 
 
 @dataclass
 class Workers:
     client: Any
-    run: str
+    topic: str
+    """Where their progress goes."""
     memory_limit: int
     """Of the largest worker."""
     local: bool
@@ -87,57 +43,91 @@ class Workers:
         default_factory=weakref.WeakValueDictionary
     )
 
-    def submit(
-        self,
-        task: Task[[Call], Any],
-        label: str,
-        *arguments: Any,
-        memory: int = 0,
-        in_child: bool = True,
-        priority: int = 0,
-        devices: Mapping[str, int] | None = None,
-        beside: Any = None,
-        keep_framework: bool = True,
-    ) -> Any:
-        """A task `beside` an anchor goes to the anchor's worker, if that has its resources."""
+    def __post_init__(self) -> None:
+        self.task_bytes: Mapping[str, int] = {}
+        """The memory that each step's tasks take, once a plan has said."""
+        self._devices: Mapping[str, int] = {}
+        self._anchors: dict[str | None, Any] = {}
+        self._results: dict[str, Any] = {}
+        self._begin()
+
+    def _begin(self) -> None:
+        """A failure stops the steps that were submitted before it, and no later ones."""
+        self._run, self._pending = uuid.uuid4().hex, distributed.as_completed(loop=self.client.loop)
+
+    def run(self, step: Step[P, R], *arguments: P.args, **named: P.kwargs) -> R:
+        return self.submit(step, *arguments, **named)()
+
+    def submit(self, step: Step[P, R], *arguments: P.args, **named: P.kwargs) -> Callable[[], R]:
+        """Start a step. What this returns waits for its result, or raises any step's failure."""
         if self.halted.is_set():
             raise StoppedError
-        idle_bytes = idle_child_bytes(self.memory_limit, framework=keep_framework or self.more_jobs)
-        call = Call(self.run, short(label), arguments, idle_bytes)
-        processes = {start.PROCESSES: 1} if in_child else {}
-        how = {
-            "key": f"{task.name}-{uuid.uuid4().hex}",
-            "resources": {start.MEMORY: memory, **processes, **(devices or {})},
-            "priority": priority,
-        }
+        framework = self.more_jobs or not step.last_use_of_framework
+        call = functools.partial(step.function, *arguments, **named)
+        idle_bytes = idle_child_bytes(self.memory_limit, framework=framework)
+        work = Work(self.topic, self._run, short(step.label(*arguments)), call, idle_bytes)
+        needs = {start.MEMORY: self.task_bytes.get(step.name.split()[0], 0)}
+        needs |= {start.PROCESSES: 1} if step.in_child else {}
+        if step.target and (target := step.target(*arguments)) in self._devices:
+            needs[target] = self._devices[target]  # All its worker's, so that it has them alone.
+        how = {"key": f"{step.name}-{uuid.uuid4().hex}", "priority": step.priority}
+        first = step.beside and not self._anchors
+        if first:
+            self._anchor("source")
+        beside = self._anchors.get(step.beside)
         if self.tracked:
-            prefect = {"parameters": {"call": call}, "wait_for": [beside], "return_type": "state"}
-            future = self.client.submit(task, **prefect, **how)
+            prefect = {"parameters": {"work": work}, "wait_for": [beside], "return_type": "state"}
+            future = self.client.submit(step.task, **prefect, **how, resources=needs)
         else:
-            future = self.client.submit(_untracked, task, call, beside, **how)
+            future = self.client.submit(perform_untracked, work, beside, **how, resources=needs)
+        if first:  # Reading takes one core, so another worker uses that time to import XLA.
+            self._anchor("xla", "hloflow.runtime.xla")
         self.futures[future.key] = future
-        return future
+        self._pending.add(future)
+        return functools.partial(self._result, future.key)
 
-    def anchor(self, *modules: str) -> Any:
+    def _anchor(self, name: str, *modules: str) -> None:
         """A mark on the least busy worker, whose child imports these modules meanwhile.
 
         Tasks beside it share what that child has imported, which takes seconds to repeat.
         """
         key, resources = f"anchor-{uuid.uuid4().hex}", {start.PROCESSES: 1}
         future = self.client.submit(child.preload, modules, key=key, resources=resources)
-        self.futures[key] = future
-        return future
+        self._anchors[name] = self.futures[key] = future
+
+    def _result(self, key: str) -> Any:
+        try:
+            while key not in self._results:
+                future = next(self._pending)
+                made = future.result()
+                self._results[future.key] = made.result() if isinstance(made, State) else made
+                future.release()  # Or Dask would run it again if its worker died.
+        except BaseException as error:
+            # DEST is cleaned up next, so nothing may still be writing to it.
+            with suppress(Exception):
+                self.client.cancel(list(self._pending.futures))
+                self.client.run(stop, self._run)
+            self._begin()
+            if isinstance(error, distributed.KilledWorker):
+                step = error.task.rpartition("-")[0]
+                raise DoesNotFitError(
+                    f"workers kept dying in {step}, probably out of memory",
+                    "Lower --workers and run the same command again; finished work is kept.",
+                ) from None
+            raise
+        return self._results[key]
 
     def require_reach(self, sources: Sequence[str], dest: str | None) -> None:
         if not self.local:
             preflight.require_reach(self.client, sources, dest)
 
-    def devices(self, targets: Sequence[Target]) -> dict[str, int]:
-        """For each target, the most devices that one worker has."""
-        answers = (
-            self.client.run(start.advertise_devices, targets, on_error="ignore") if targets else {}
-        )
-        return {t.name: max((a[t.name] for a in answers.values()), default=0) for t in targets}
+    def find_devices(self, options: Options, needed: int) -> list[str]:
+        """The job's accelerators that some worker has `needed` devices of."""
+        targets, ask = accelerators(options), start.advertise_devices
+        answers = self.client.run(ask, targets, on_error="ignore").values() if targets else ()
+        offered = {t.name: max((each[t.name] for each in answers), default=0) for t in targets}
+        self._devices = choose_devices(options, needed, offered)
+        return list(self._devices)
 
     def halt(self) -> None:
         """From another thread, make every run on this connection stop its tasks and raise."""
@@ -147,41 +137,3 @@ class Workers:
     def jobs_at_once(self) -> int:
         """Enough that workers have tasks while other jobs talk to Prefect or publish."""
         return min(sum(self.client.nthreads().values()) + 1, _MOST_JOBS_AT_ONCE)
-
-    def gather(self, *groups: Sequence[Any]) -> list[list[Any]]:
-        """Each group's results. On the first failure the rest are stopped, and it is raised."""
-        futures, results = [future for group in groups for future in group], {}
-        try:
-            for future in distributed.as_completed(futures, loop=self.client.loop):
-                made = future.result()
-                results[future.key] = made.result() if isinstance(made, State) else made
-                future.release()  # Or Dask would run it again if its worker died.
-        except BaseException as error:
-            # DEST is cleaned up next, so nothing may still be writing to it.
-            with suppress(Exception):
-                self.client.cancel(list(futures))
-                self.client.run(_stop, self.run)
-            if isinstance(error, distributed.KilledWorker):
-                step = error.task.rpartition("-")[0]
-                raise DoesNotFitError(
-                    f"workers kept dying in {step}, probably out of memory",
-                    "Lower --workers and run the same command again; finished work is kept.",
-                ) from None
-            raise
-        return [[results[future.key] for future in group] for group in groups]
-
-    def call(self, task: Task[[Call], Any], label: str, *arguments: Any, **how: Any) -> Any:
-        return self.result(self.submit(task, label, *arguments, **how))
-
-    def result(self, future: Any) -> Any:
-        return self.gather([future])[0][0]
-
-
-def _untracked(task: Task[[Call], Any], call: Call, anchor: None) -> Any:
-    """The task's function with its retries, on a worker that can't reach the Prefect server."""
-    for delay in RETRY_SECONDS:
-        try:
-            return task.fn(call)
-        except WORTH_RETRYING:
-            time.sleep(delay)
-    return task.fn(call)

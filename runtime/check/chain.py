@@ -16,7 +16,7 @@ from hloflow.runtime.runner import LoadedBundle
 from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Array, Arrays
 from hloflow.spec.errors import InputError, ValidationError
-from hloflow.spec.generation import DECODE, FORWARD, LOGITS, PREFILL, generates, shares_stages
+from hloflow.spec.generation import DECODE, FORWARD, LOGITS, PREFILL, generates
 from hloflow.spec.report import Agreement, Check, Measure, Report
 from hloflow.spec.signature import TOKEN
 from hloflow.spec.wiring import Stage
@@ -66,11 +66,8 @@ def check_chain(
 
     loaded.run(inputs, function, observer=observe)
     if prefill and (LOGITS in values.truth or LOGITS in values.native):
-        if shares_stages(functions):
-            pairs = zip(prefill.outputs, prefill.results, strict=True)
-            prefilled = {spec.name: seen[result] for spec, result in pairs}
-        else:
-            prefilled = loaded.run(inputs, PREFILL)
+        pairs = zip(prefill.outputs, prefill.results, strict=True)  # Its stages are `forward`'s.
+        prefilled = {spec.name: seen[result] for spec, result in pairs}
         seen.clear()
         check_generation(loaded, case, inputs, prefilled, values, rule, findings)
         for _ in functions[DECODE].stages:
@@ -157,7 +154,6 @@ def validate_stored(
     atol: float | None,
     target: str | None,
     executables: bool,
-    *,
     any_machine: bool = False,
 ) -> Report:
     """Check a bundle against its own reference values, and raise the diagnosis if it fails.

@@ -65,9 +65,7 @@ def check_generation(
             for group in (values.truth, values.native)
         )
         measure = rule.shipped(ours, truth, native, len(functions[name].stages))
-        return measure.model_copy(
-            update={"bound": max(measure.bound, bounds.get(measure.metric, 0))}
-        )
+        return measure.replace(bound=max(measure.bound, bounds.get(measure.metric, 0)))
 
     # Each step is a pass over the weights, so a large model takes more only to settle a doubt.
     for count in (_STEPS_OF_LARGE, _STEPS) if is_large(loaded) else (_STEPS,):

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Array
-from hloflow.spec.manifest import Manifest, Validation
+from hloflow.spec.manifest import Manifest
 from hloflow.spec.report import Agreement, Measure
 
 LOGIC_BOUND = 1e-4
@@ -173,7 +173,7 @@ class Rule:
         known = truth is not None and native is not None and truth.shape == native.shape
         noise = _distance(native, truth).worst if known else 0  # type: ignore[arg-type]
         least = 2 * self.epsilon if self.precision else measure.bound
-        return measure.model_copy(update={"bound": max(NOISE_FACTOR * noise, least)})
+        return measure.replace(bound=max(NOISE_FACTOR * noise, least))
 
     def divergence(
         self, ours: Array, truth: Array, native: Array | None, case: str
@@ -221,16 +221,12 @@ class Rule:
         )
 
 
-def rule_for(recorded: Validation, rtol: float | None = None, atol: float | None = None) -> Rule:
+def bundle_rule(manifest: Manifest, rtol: float | None = None, atol: float | None = None) -> Rule:
     """The rule that a bundle was made under, unless tolerances are given anew."""
     if rtol is None and atol is None:
-        rtol, atol = recorded.rtol, recorded.atol
-    return Rule(recorded.precision, rtol, atol)
-
-
-def bundle_rule(manifest: Manifest, rtol: float | None = None, atol: float | None = None) -> Rule:
+        rtol, atol = manifest.validation.rtol, manifest.validation.atol
     finite = "assets/config.json" in manifest.files  # Only a transformers model has one.
-    return replace(rule_for(manifest.validation, rtol, atol), finite=finite)
+    return Rule(manifest.validation.precision, rtol, atol, finite)
 
 
 def _kl_and_top1(logits: Array, truth: Array) -> tuple[Array, float]:

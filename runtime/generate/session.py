@@ -10,16 +10,7 @@ import numpy as np
 from hloflow.runtime import arguments, padding, xla
 from hloflow.spec.dtypes import Arrays
 from hloflow.spec.errors import InputError, ValidationError
-from hloflow.spec.generation import (
-    DECODE,
-    IDS,
-    LOGITS,
-    MASK,
-    NOT_EXPORTED,
-    POSITIONS,
-    PREFILL,
-    generates,
-)
+from hloflow.spec.generation import DECODE, IDS, LOGITS, MASK, POSITIONS, PREFILL, generates
 from hloflow.spec.manifest import Manifest
 
 Buffers = dict[str, xla.Buffer]
@@ -41,10 +32,9 @@ def require_generation(manifest: Manifest) -> None:
             "the bundle can't generate: it was converted with --forward-only",
             "Convert its source again without that option.",
         )
-    reasons = [n.removeprefix(NOT_EXPORTED) for n in manifest.notes if n.startswith(NOT_EXPORTED)]
-    cause = f": {reasons[0].rstrip('.')}" if reasons else ""
     raise InputError(
-        f"the bundle can't generate, as it has no {PREFILL} and {DECODE}{cause}",
+        f"the bundle can't generate, as it has no {PREFILL} and {DECODE}",
+        *manifest.notes,
         "A causal language model's Hugging Face checkpoint gives a bundle that has them.",
     )
 

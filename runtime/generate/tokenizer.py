@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 from typing import Any, NoReturn
@@ -12,7 +11,6 @@ from hloflow.spec.errors import InputError, missing_extra
 from hloflow.spec.generation import TEMPLATE, TOKENIZER, TOKENS, Tokens
 from hloflow.storage.bundle.reader import Bundle
 
-_UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 _MARKER = "7301946528"
 """A prompt that trimming, quoting and changing case all leave as it is."""
 
@@ -66,20 +64,11 @@ class Text:
         They are decoded `after` the text that they continue, since many tokenizers drop the space
         in front of a first word.
         """
-        seen, before, shown, text = list(after), self._decode(after), 0, ""
-        for token in tokens:
-            seen.append(token)
-            whole = self._decode(seen)
-            text = whole[len(os.path.commonprefix([before, whole])) :]  # noqa: RUF071
-            if piece := text.rstrip(_UNFINISHED)[shown:]:
-                shown += len(piece)
-                yield piece
-        if text[shown:]:
-            yield text[shown:]
+        from tokenizers.decoders import DecodeStream
 
-    def _decode(self, tokens: Iterable[int]) -> str:
-        kept = [token for token in tokens if token not in self.stop]
-        return str(self._tokenizer.decode(kept, skip_special_tokens=True))
+        stream = DecodeStream([t for t in after if t not in self.stop], skip_special_tokens=True)
+        steps = (stream.step(self._tokenizer, token) for token in tokens if token not in self.stop)
+        return filter(None, steps)
 
     def _as_chat(self, prompt: str) -> str:
         if (template := self._asset(TEMPLATE)) is None:

@@ -13,19 +13,40 @@ USABLE_SHARE = 0.95
 """Of a GPU's memory. The rest is left to the driver, cuBLAS and NCCL."""
 
 
-def _describe(name: str, major: int, minor: int = 0, **device: float) -> Gpu:
+# By compute capability: a core's f32 units, threads, shared memory, and a block's share of that.
+_CORES = {
+    (8, 0): (64, 2048, 167936, 166912),
+    (8, 6): (128, 1536, 102400, 101376),
+    (8, 9): (128, 1536, 102400, 101376),
+    (9, 0): (128, 2048, 233472, 232448),
+    (10, 0): (128, 2048, 233472, 232448),
+}
+
+
+def _describe(
+    name: str, capability: tuple[int, int], cores: int, ghz: float, l2: int, memory: int, speed: int
+) -> Gpu:
+    """`speed` is the memory's, in MB/s."""
+    (major, minor), (fpus, threads, shared, per_block) = capability, _CORES[capability]
     # With fewer fields than these the compiler aborts its process.
     fields = {
         "threads_per_block_limit": 1024,
         "threads_per_warp": 32,
         "shared_memory_per_block": 49152,
-        "threads_per_core_limit": 2048,
+        "threads_per_core_limit": threads,
         "block_dim_limit_x": 2147483647,
         "block_dim_limit_y": 65535,
         "block_dim_limit_z": 65535,
         "registers_per_core_limit": 65536,
         "registers_per_block_limit": 65536,
-        **device,
+        "core_count": cores,
+        "fpus_per_core": fpus,
+        "shared_memory_per_core": shared,
+        "shared_memory_per_block_optin": per_block,
+        "memory_bandwidth": speed * 10**6,
+        "l2_cache_size": l2,
+        "clock_rate_ghz": ghz,
+        "device_memory_size": memory,
     }
     extension = " feature_extension: ACCELERATED_FEATURES" if major >= 9 else ""
     lines = [
@@ -37,108 +58,14 @@ def _describe(name: str, major: int, minor: int = 0, **device: float) -> Gpu:
         "dnn_version_info { major: 9 minor: 10 }",
         f'device_description_str: "{name}"',
     ]
-    return Gpu(name, int(device["device_memory_size"]), (major, minor), "\n".join(lines))
+    return Gpu(name, memory, capability, "\n".join(lines))
 
 
-A100 = _describe(
-    "NVIDIA A100-SXM4-80GB",
-    major=8,
-    core_count=108,
-    fpus_per_core=64,
-    shared_memory_per_core=167936,
-    shared_memory_per_block_optin=166912,
-    memory_bandwidth=2039040000000,
-    l2_cache_size=41943040,
-    clock_rate_ghz=1.41,
-    device_memory_size=85100068864,
-)
-A100_40GB = _describe(
-    "NVIDIA A100-SXM4-40GB",
-    major=8,
-    core_count=108,
-    fpus_per_core=64,
-    shared_memory_per_core=167936,
-    shared_memory_per_block_optin=166912,
-    memory_bandwidth=1555200000000,
-    l2_cache_size=41943040,
-    clock_rate_ghz=1.41,
-    device_memory_size=42298834944,
-)
-A10G = _describe(
-    "NVIDIA A10G",
-    major=8,
-    minor=6,
-    core_count=80,
-    fpus_per_core=128,
-    threads_per_core_limit=1536,
-    shared_memory_per_core=102400,
-    shared_memory_per_block_optin=101376,
-    memory_bandwidth=600000000000,
-    l2_cache_size=6 * MIB,
-    clock_rate_ghz=1.71,
-    device_memory_size=22_587 * MIB,
-)
-L4 = _describe(
-    "NVIDIA L4",
-    major=8,
-    minor=9,
-    core_count=58,
-    fpus_per_core=128,
-    threads_per_core_limit=1536,
-    shared_memory_per_core=102400,
-    shared_memory_per_block_optin=101376,
-    memory_bandwidth=300000000000,
-    l2_cache_size=48 * MIB,
-    clock_rate_ghz=2.04,
-    device_memory_size=22_559 * MIB,
-)
-L40S = _describe(
-    "NVIDIA L40S",
-    major=8,
-    minor=9,
-    core_count=142,
-    fpus_per_core=128,
-    threads_per_core_limit=1536,
-    shared_memory_per_core=102400,
-    shared_memory_per_block_optin=101376,
-    memory_bandwidth=864000000000,
-    l2_cache_size=96 * MIB,
-    clock_rate_ghz=2.52,
-    device_memory_size=45_457 * MIB,
-)
-H100 = _describe(
-    "NVIDIA H100 80GB HBM3",
-    major=9,
-    core_count=132,
-    fpus_per_core=128,
-    shared_memory_per_core=233472,
-    shared_memory_per_block_optin=232448,
-    memory_bandwidth=3352320000000,
-    l2_cache_size=52428800,
-    clock_rate_ghz=1.98,
-    device_memory_size=84942979072,
-)
-H200 = _describe(
-    "NVIDIA H200",
-    major=9,
-    core_count=132,
-    fpus_per_core=128,
-    shared_memory_per_core=233472,
-    shared_memory_per_block_optin=232448,
-    memory_bandwidth=4800000000000,
-    l2_cache_size=52428800,
-    clock_rate_ghz=1.98,
-    device_memory_size=151397597184,
-)
-B200 = _describe(
-    "NVIDIA B200",
-    major=10,
-    core_count=148,
-    fpus_per_core=128,
-    shared_memory_per_core=233472,
-    shared_memory_per_block_optin=232448,
-    memory_bandwidth=7672320000000,
-    l2_cache_size=132644864,
-    clock_rate_ghz=1.965,
-    device_memory_size=191502876672,
-)
+A100 = _describe("NVIDIA A100-SXM4-80GB", (8, 0), 108, 1.41, 40 * MIB, 85100068864, 2_039_040)
+A100_40GB = _describe("NVIDIA A100-SXM4-40GB", (8, 0), 108, 1.41, 40 * MIB, 42298834944, 1_555_200)
+A10G = _describe("NVIDIA A10G", (8, 6), 80, 1.71, 6 * MIB, 22_587 * MIB, 600_000)
+L4 = _describe("NVIDIA L4", (8, 9), 58, 2.04, 48 * MIB, 22_559 * MIB, 300_000)
+L40S = _describe("NVIDIA L40S", (8, 9), 142, 2.52, 96 * MIB, 45_457 * MIB, 864_000)
+H100 = _describe("NVIDIA H100 80GB HBM3", (9, 0), 132, 1.98, 50 * MIB, 84942979072, 3_352_320)
+H200 = _describe("NVIDIA H200", (9, 0), 132, 1.98, 50 * MIB, 151397597184, 4_800_000)
+B200 = _describe("NVIDIA B200", (10, 0), 148, 1.965, 132644864, 191502876672, 7_672_320)

@@ -1,6 +1,6 @@
 """Compiling, loading and calling executables."""
 
-from hloflow.runtime.xla.compiling import (
+from hloflow.runtime.xla.compiler import (
     XlaError,
     build_ahead,
     compile_and_load,

@@ -10,7 +10,7 @@ from hloflow.ir import mlir
 from hloflow.ir.rewrite import retype
 from hloflow.runtime.effects import Host, stand_in
 from hloflow.runtime.evaluate import Run, Value, evaluate
-from hloflow.runtime.xla.compiling import load_on_cpu
+from hloflow.runtime.xla.compiler import load_on_cpu
 from hloflow.runtime.xla.loaded import Loaded
 from hloflow.spec import dtypes
 from hloflow.spec.dataflow import Call, Dataflow

@@ -71,15 +71,15 @@ def make(target: str, *kinds: str) -> Result:
 
 
 def _make(target: str, name: str) -> Result:
+    from scripts.device_check.conversion import convert
     from scripts.device_check.kinds import KINDS
-    from tests.pipeline import convert_directly
 
     kind, started = KINDS[name], time.perf_counter()
     source = kind.source(Path(f"{name}-source").resolve())
-    summary = convert_directly(source, name, target=target, **kind.options)
+    summary = convert(source, name, target=target, **kind.options)
     if kind.times_decode:
         whole = {**kind.options, "stages": 1, "target": "none", "no_validate": True}
-        convert_directly(source, f"{name}-whole", **whole)
+        convert(source, f"{name}-whole", **whole)
     return {"programs": summary.programs, "convert_seconds": _since(started)}
 
 

@@ -21,7 +21,7 @@ from hloflow.tasks.publish.freshness import done_by_fingerprint
 
 
 @dataclass(frozen=True)
-class Entry:
+class BatchJob:
     """One conversion, with absolute locations."""
 
     where: str
@@ -72,13 +72,13 @@ def folder_of(path: str) -> str:
     return posixpath.dirname(files.absolute(path))
 
 
-def expand(job_file: JobFile, folder: str) -> list[Entry]:
+def expand(job_file: JobFile, folder: str) -> list[BatchJob]:
     """A job for each match of each source."""
     entries = [entry for table in job_file.jobs for entry in _entries(table, folder)]
     # Bundles may be written beside their sources, where the next run's glob finds them.
     ours = {dest for entry in entries for dest in entry.dests}
     entries = [entry for entry in entries if not (entry.from_glob and entry.source in ours)]
-    taken: dict[str, Entry] = {}
+    taken: dict[str, BatchJob] = {}
     for entry in (entry for entry in entries if not entry.unmatched):
         for dest in entry.dests:
             if other := taken.get(dest):
@@ -91,7 +91,7 @@ def expand(job_file: JobFile, folder: str) -> list[Entry]:
     return entries
 
 
-def _entries(table: JobTable, folder: str) -> Iterator[Entry]:
+def _entries(table: JobTable, folder: str) -> Iterator[BatchJob]:
     if is_hub_name(table.source, folder):
         yield _entry(table, f"hf://{table.source}", folder, from_glob=False)
     elif not globs.is_glob(table.source, folder):
@@ -100,10 +100,10 @@ def _entries(table: JobTable, folder: str) -> Iterator[Entry]:
         yield from (_entry(table, source, folder, from_glob=True) for source in found)
     else:
         source, dest = (globs.resolve(path, folder) for path in (table.source, table.dest))
-        yield Entry(table.where, source, dest, table.options, unmatched=(table.source, folder))
+        yield BatchJob(table.where, source, dest, table.options, unmatched=(table.source, folder))
 
 
-def _entry(table: JobTable, source: str, folder: str, *, from_glob: bool) -> Entry:
+def _entry(table: JobTable, source: str, folder: str, *, from_glob: bool) -> BatchJob:
     *_, parent, name = source.split("/")
     words = {"name": name, "stem": posixpath.splitext(name)[0], "parent": parent}
 
@@ -117,10 +117,10 @@ def _entry(table: JobTable, source: str, folder: str, *, from_glob: bool) -> Ent
     if any(map(description_file, options.target)):
         options = options.model_copy(update={"target": _targets(options, folder)})
     exports = tuple(ExportTable(place(each.dest), each.options) for each in table.exports)
-    return Entry(table.where, source, place(table.dest), options, from_glob, exports=exports)
+    return BatchJob(table.where, source, place(table.dest), options, from_glob, exports=exports)
 
 
-def settle(entry: Entry) -> Outcome | None:
+def settle(entry: BatchJob) -> Outcome | None:
     """The outcome of a job that needs no cluster: it is up to date, must wait, or is refused."""
     try:
         if entry.unmatched:

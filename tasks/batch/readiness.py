@@ -10,10 +10,10 @@ import re
 import zipfile
 
 from hloflow.spec.manifest import MANIFEST
+from hloflow.storage.bundle.folder import STATE
 from hloflow.storage.formats.safetensors_format import MAX_HEADER_BYTES
 from hloflow.storage.fs import files
 from hloflow.storage.fs.backend import FileInfo
-from hloflow.tasks.dest.workspace import STATE
 from hloflow.tasks.locate.model_folder import ADAPTER_CONFIG, CONFIG, MODULES, listed_modules
 
 _CONFIGS = (CONFIG, ADAPTER_CONFIG)

@@ -14,11 +14,9 @@ from __future__ import annotations
 
 import os
 import re
-import shutil
-import tempfile
 import uuid
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 
 from hloflow.spec import digests
@@ -31,16 +29,15 @@ from hloflow.spec.errors import (
     some,
 )
 from hloflow.spec.manifest import MANIFEST, Manifest
-from hloflow.spec.sizes import format_size
 from hloflow.storage.bundle import folder
-from hloflow.storage.bundle.folder import FOLDERS, NEXT
+from hloflow.storage.bundle.folder import FOLDERS, NEXT, STATE
 from hloflow.storage.bundle.reader import Bundle, is_bundle, matches
 from hloflow.storage.bundle.store import Shard, WrittenShard
 from hloflow.storage.fs import files, lease
 from hloflow.storage.fs.ownership import Owned, is_litter
+from hloflow.tasks.dest.guards import no_empty_folders, require_disk, require_writable
 from hloflow.tasks.plan.plan import Plan
 
-STATE = folder.STATE
 _STATE_NAMES = re.compile(r"(?s)lock|owner|manifest\.json|reach-.+|(receipts|scratch|next)/.+")
 
 
@@ -119,66 +116,49 @@ def _manifest(dest: str) -> Manifest | None:
     return None
 
 
-def require_writable(dest: str) -> None:
-    """Try a write that leaves nothing, so that a DEST that takes none is known before any work."""
-    if files.is_remote(dest):
-        probe = f"reach-{uuid.uuid4().hex}"
-        files.write_bytes(files.join(dest, STATE, probe), b"")
-        _state(dest).remove(probe)
-        return
-    nearest = dest
-    while not os.path.exists(nearest):
-        nearest = os.path.dirname(nearest)
-    with files.explained("write", dest):
-        tempfile.TemporaryFile(dir=nearest).close()
-
-
 @contextmanager
 def claim(dest: str, plan: Plan) -> Iterator[Workspace]:
     """Lock DEST, and clear from it whatever an earlier job left that this one can't use."""
-    was_there = not files.is_remote(dest) and os.path.isdir(dest)
     existing_bundle(dest)
-    leave = False
-    try:
-        with lease.exclusive(files.join(dest, STATE, "lock"), dest) as confirm_lock:
-            _finish_swap(dest)
-            replacing = is_bundle(dest)
-            resumed = bool(files.list_files(files.join(dest, STATE, "receipts")))
-            root = files.join(dest, NEXT) if replacing else dest
-            workspace = Workspace(dest, root, uuid.uuid4().hex, plan.weight_bytes)
-            try:
-                if replacing and not plan.job.options.overwrite:
-                    raise InputError(f"another job has just published {dest}", "Run this again.")
-                files.write_bytes(workspace.state("owner"), workspace.token.encode())
-                kept = _clear_abandoned(workspace, plan.shards)
-                _require_disk(dest, plan.projection.disk_bytes - kept)
-                yield workspace
-                confirm_lock()
-                leave = True
-            except (InputError, ValidationError, DoesNotFitError) as error:
-                # Running it again would end the same way, so nothing half-made is left.
-                finished = resumed or files.list_files(workspace.state("receipts"))
-                leave = isinstance(error, ValidationError) or not (
-                    finished if isinstance(error, DoesNotFitError) else resumed
-                )
-                if leave and files.stat(workspace.state("owner")):
+    with no_empty_folders(dest), ExitStack() as afterwards, _locked(dest) as confirm_lock:
+        _finish_swap(dest)
+        replacing = is_bundle(dest)
+        resumed = bool(files.list_files(files.join(dest, STATE, "receipts")))
+        root = files.join(dest, NEXT) if replacing else dest
+        workspace = Workspace(dest, root, uuid.uuid4().hex, plan.weight_bytes)
+        try:
+            if replacing and not plan.job.options.overwrite:
+                raise InputError(f"another job has just published {dest}", "Run this again.")
+            files.write_bytes(workspace.state("owner"), workspace.token.encode())
+            needed = plan.projection.disk_bytes - _clear_abandoned(workspace, plan.shards)
+            require_disk(dest, "the bundle", needed, ", or store smaller weights with --dtype")
+            yield workspace
+            confirm_lock()
+        except (InputError, ValidationError, DoesNotFitError) as error:
+            finished = resumed or files.list_files(workspace.state("receipts"))
+            kept = finished if isinstance(error, DoesNotFitError) else resumed
+            # Running it again would end the same way, so nothing half-made is left.
+            if isinstance(error, ValidationError) or not kept:
+                if files.stat(workspace.state("owner")):
                     with suppress(DoesNotFitError):  # This stops the workers.
                         files.write_bytes(workspace.state("owner"), b"")
                     folder.owned(root, None).clear()
-                raise
-            finally:
-                if leave:
-                    _state(dest).clear(keep={"lock"})
-    finally:
-        if leave:
-            _unlock(dest)
-            if not was_there and not files.is_remote(dest):
-                with suppress(OSError):
-                    os.rmdir(dest)
+                _leave(dest, afterwards)
+            raise
+        _leave(dest, afterwards)
+
+
+def _locked(dest: str) -> AbstractContextManager[Callable[[], None]]:
+    return lease.exclusive(files.join(dest, STATE, "lock"), dest)
+
+
+def _leave(dest: str, afterwards: ExitStack) -> None:
+    """The lock goes last and alone, once it is released, since the next job may be starting."""
+    afterwards.callback(_unlock, dest)
+    _state(dest).clear(keep={"lock"})
 
 
 def _unlock(dest: str) -> None:
-    """The lock goes last and alone, since the next job may be starting."""
     _state(dest).remove("lock")
     if not files.is_remote(dest):
         with suppress(OSError):
@@ -196,16 +176,6 @@ def _clear_abandoned(workspace: Workspace, shards: Sequence[Shard]) -> int:
     Owned.private(workspace.state("scratch")).clear()
     _state(workspace.dest).tidy()
     return folder.owned(workspace.root, None).clear(keep)
-
-
-def _require_disk(dest: str, needed: int) -> None:
-    if not files.is_remote(dest) and needed > (free := shutil.disk_usage(dest).free):
-        raise DoesNotFitError(
-            f"the bundle needs {format_size(needed)} of disk, and {dest} has {format_size(free)}",
-            "Free some space, choose another DEST, or store smaller weights with --dtype.",
-            needed_bytes=needed,
-            available_bytes=free,
-        )
 
 
 def commit(workspace: Workspace, manifest: bytes) -> None:
@@ -241,10 +211,9 @@ def recover(dest: str) -> None:
             require_writable(dest)
         except StorageError:
             return  # The bundle is whole, and what is left beside it does no harm.
-    with lease.exclusive(files.join(state, "lock"), dest):
+    with ExitStack() as afterwards, _locked(dest):
         _finish_swap(dest)
-        _state(dest).clear(keep={"lock"})
-    _unlock(dest)
+        _leave(dest, afterwards)
 
 
 def _finish_swap(dest: str) -> None:

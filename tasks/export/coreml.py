@@ -7,22 +7,22 @@ import tempfile
 from typing import Any
 
 import numpy as np
-import psutil
 
-from hloflow.ir import effects, mlir
+from hloflow.ir import mlir
 from hloflow.ir.mlir import Module
 from hloflow.ir.partition import join
 from hloflow.ir.rewrite import portable, retype
 from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Array, Arrays
-from hloflow.spec.errors import DoesNotFitError, InputError, some
-from hloflow.spec.sizes import format_size
-from hloflow.spec.wiring import Operand
+from hloflow.spec.errors import InputError
+from hloflow.spec.signature import TensorSpec
+from hloflow.spec.wiring import Operand, operands
 from hloflow.storage.tensors.lazy import InlineTensor, LazyTensor
-from hloflow.tasks.export import coreml_replay, naming
+from hloflow.tasks.export import coreml_replay
 from hloflow.tasks.export.coreml_libraries import StableHloConverter, ct, mb, sanitize_name, shc
+from hloflow.tasks.export.function import ExportedFunction, Replay, Retyped, Translation
+from hloflow.tasks.export.names import renamed, renaming_notes
 from hloflow.tasks.export.open_shapes import require_fixed
-from hloflow.tasks.export.subject import Ran, Retyped, Subject, Written
 
 _NATIVE = ("bool", "int8", "uint8", "int16", "uint16", "int32", "float32")
 _MEMORY_COST = 6
@@ -30,19 +30,19 @@ _MEMORY_COST = 6
 _ELSEWHERE = "Rewrite the source without it, or export --to stablehlo."
 
 
-def write(subject: Subject, path: str) -> Written:
+def write(subject: ExportedFunction, path: str) -> Translation:
     require_fixed(subject, "a Core ML export")
     if not subject.inputs or not subject.outputs:
         raise InputError("a Core ML model needs an input and an output", "Export --to stablehlo.")
-    _require_memory(subject)
-    edges = [("input", s.name) for s in subject.inputs] + [
-        ("output", s.name) for s in subject.outputs
-    ]
-    names = naming.renamed(edges, sanitize_name)
-    called = Written(names=names).called
-    inputs = [Operand(kind="input", name=spec.name) for spec in subject.inputs]
-    weights = [Operand(kind="weight", name=name) for name in subject.weights]
-    edge = join.Edge([*inputs, *weights], [spec.name for spec in subject.outputs])
+    size = sum(dtypes.byte_size("float32", tensor.shape) for tensor in subject.weights.values())
+    holding = "coremltools holds all the weights at once: it"
+    subject.require_memory(_MEMORY_COST * size, holding, "Use a larger machine.")
+    subject.refuse_effects("Core ML can't express")
+    edges = [("input", spec.name) for spec in subject.inputs]
+    edges += [("output", spec.name) for spec in subject.outputs]
+    names = renamed(edges, sanitize_name)
+    called = Translation(names=names).called
+    edge = join.Edge(operands(subject.inputs, subject.weights), [s.name for s in subject.outputs])
     with mlir.context():
         module = join.join(subject.function, subject.programs(), subject.weights, edge)
         _refuse_unsupported(module)
@@ -53,7 +53,7 @@ def write(subject: Subject, path: str) -> Written:
             for name, tensor in subject.weights.items()
         }
         join.inline_weights(module, edge, held)
-        final = [Operand(kind="input", name=called("input", a.name)) for a in inputs]
+        final = [Operand(kind="input", name=called("input", s.name)) for s in subject.inputs]
         join.name_edge(module, join.Edge(final, edge.outputs))
         program = _translate(module)
         del module
@@ -66,26 +66,10 @@ def write(subject: Subject, path: str) -> Written:
         notes.append("That is narrowing. Every constant fits; inputs and results must fit too.")
     if any(not spec.shape for spec in (*subject.inputs, *subject.outputs)):
         notes.append("A scalar input or output has the shape [1].")
-    return Written((*notes, *naming.renaming_notes(names, "Core ML")), names=names)
-
-
-def _require_memory(subject: Subject) -> None:
-    size = sum(dtypes.byte_size("float32", tensor.shape) for tensor in subject.weights.values())
-    if _MEMORY_COST * size > (free := psutil.virtual_memory().available):
-        raise DoesNotFitError(
-            f"coremltools holds all the weights at once: it needs about "
-            f"{format_size(_MEMORY_COST * size)} of memory, and {format_size(free)} is free",
-            "Use a larger machine.",
-        )
+    return Translation((*notes, *renaming_notes(names, "Core ML")), names=names)
 
 
 def _refuse_unsupported(module: Module) -> None:
-    if found := effects.in_order(module):
-        raise InputError(
-            "Core ML can't express the bundle's side effects: "
-            + some(dict.fromkeys(effect.name for effect in found)),
-            "Export --to stablehlo, or make the source again without them.",
-        )
     native = StableHloConverter._composite_ops_registry
     portable.expand_composites(module, keep=native)
     portable.drop_hints(module)
@@ -189,7 +173,7 @@ def _save(program: Any, outputs: list[str], path: str) -> None:
         model.save(path)
 
 
-def run(subject: Subject, path: str, written: Written, cases: list[Arrays]) -> Ran:
+def run(subject: ExportedFunction, path: str, written: Translation, cases: list[Arrays]) -> Replay:
     main = coreml_replay.read_back(path)
     outputs = []
     try:
@@ -198,20 +182,18 @@ def run(subject: Subject, path: str, written: Written, cases: list[Arrays]) -> R
             made = coreml_replay.replay(main, given)
             outputs.append(
                 {
-                    spec.name: _as_output(
-                        made[written.called("output", spec.name)], spec.dtype, spec.shape
-                    )
-                    for spec in subject.outputs
+                    s.name: _as_output(made[written.called("output", s.name)], s)
+                    for s in subject.outputs
                 }
             )
     except coreml_replay.NoArithmeticError as lacking:
         how = f"only that coremltools reads it back: its op {lacking} can't be replayed"
-        return Ran(None, f"{how}, so no numbers were compared")
+        return Replay(None, f"{how}, so no numbers were compared")
     how = (
         "coremltools read the package back, and each of its ops was replayed in float32 with "
         "coremltools' own arithmetic, or NumPy's where it has none (Core ML itself didn't run)"
     )
-    return Ran(outputs, how, in_f32=True)
+    return Replay(outputs, how, in_f32=True)
 
 
 def _as_input(name: str, array: Array) -> Array:
@@ -221,8 +203,7 @@ def _as_input(name: str, array: Array) -> Array:
     return _narrowed(f"the reference input {name}", array, _changes({dtype.name})[dtype.name])
 
 
-def _as_output(array: Array, dtype: str, shape: tuple[int | None, ...]) -> Array:
+def _as_output(array: Array, spec: TensorSpec) -> Array:
     """Core ML returns booleans and small integers as floats or int32, and scalars as vectors."""
-    array = array.reshape(()) if not shape and array.size == 1 else array
-    kind = dtypes.named(dtype)
-    return array if dtype in dtypes.CASTABLE else array.astype(kind.numpy)
+    array = array.reshape(()) if not spec.shape and array.size == 1 else array
+    return array if spec.dtype in dtypes.CASTABLE else array.astype(dtypes.named(spec.dtype).numpy)

@@ -12,8 +12,8 @@ from hloflow.spec.export import ExportOptions, ExportSummary
 from hloflow.spec.sizes import GIB
 from hloflow.storage.bundle.reader import Bundle
 from hloflow.storage.fs import files
-from hloflow.tasks.export.destination import Destination
-from hloflow.tasks.export.subject import Subject
+from hloflow.tasks.dest.export_destination import Destination
+from hloflow.tasks.export.function import ExportedFunction
 from hloflow.tasks.process import child, progress
 
 
@@ -56,8 +56,10 @@ def require_suffix(dest: str, options: ExportOptions) -> None:
         )
 
 
-def _prepare(bundle: str, dest: str, options: ExportOptions) -> tuple[Subject, Destination]:
-    subject, dest = Subject.of(Bundle.open(bundle), options), files.destination(dest)
+def _prepare(
+    bundle: str, dest: str, options: ExportOptions
+) -> tuple[ExportedFunction, Destination]:
+    subject, dest = ExportedFunction.of(Bundle.open(bundle), options), files.destination(dest)
     require_suffix(dest, options)
     kind = FORMATS[options.to]
     key = digests.digest_of(
@@ -79,7 +81,7 @@ def is_exported(bundle: str, dest: str, options: ExportOptions) -> bool:
 
 def memory_needed(bundle: str, options: ExportOptions) -> int:
     """Roughly, for scheduling: the libraries, and the copies of what is held at once."""
-    size = Subject.of(Bundle.open(bundle), options).weight_bytes
+    size = ExportedFunction.of(Bundle.open(bundle), options).weight_bytes
     whole = options.to == "coreml" or options.weights == "inline"
     return GIB + (10 * size if whole else min(4 * size, GIB))
 
@@ -89,18 +91,18 @@ def export(bundle: str, dest: str, options: ExportOptions) -> ExportSummary:
     subject, place = _prepare(bundle, dest, options)
     made = ExportSummary(dest=place.url, format=options.to, function=subject.name)
     if place.is_current():
-        return made.model_copy(update={"up_to_date": True, **_verdict(place, options)})
+        return made.replace(up_to_date=True, **_verdict(place, options))
     place.require_free(options.overwrite)
     kind = FORMATS[options.to]
-    if kind.extra and not all(map(_is_installed, kind.packages)):
+    if kind.extra and not all(map(importlib.util.find_spec, kind.packages)):
         raise missing_extra(kind.extra, f"exporting to {options.to}")
     with place.staging() as path:
         doing = f"exporting to {options.to}"
         made = child.call(_build, subject, path, made, doing=doing)
         place.require_free(options.overwrite)
         size = place.publish(path, made.validation, made.checked)
-    progress.report(progress.Progress("check", finished=True))
-    return made.model_copy(update={"bytes": size})
+    progress.report("check", finished=True)
+    return made.replace(bytes=size)
 
 
 def _verdict(place: Destination, options: ExportOptions) -> dict[str, str]:
@@ -110,14 +112,7 @@ def _verdict(place: Destination, options: ExportOptions) -> dict[str, str]:
     return {"validation": "skipped" if options.no_validate else "passed"}
 
 
-def _is_installed(package: str) -> bool:
-    try:
-        return importlib.util.find_spec(package) is not None
-    except ImportError:
-        return False
-
-
-def _build(subject: Subject, path: str, made: ExportSummary) -> ExportSummary:
-    from hloflow.tasks.export.building import build
+def _build(subject: ExportedFunction, path: str, made: ExportSummary) -> ExportSummary:
+    from hloflow.tasks.export.builder import build
 
     return build(subject, path, made)

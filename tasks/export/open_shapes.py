@@ -12,17 +12,17 @@ from hloflow.spec.dtypes import Arrays
 from hloflow.spec.errors import InputError, some
 from hloflow.spec.signature import TensorSpec
 from hloflow.spec.wiring import Operand, StagedFunction
-from hloflow.tasks.export.subject import Subject
+from hloflow.tasks.export.function import ExportedFunction
 
 # An export may ask for a multiple of something, or for a least size.
 _SIZES = (2, 3, 4, 6, 8, 12, 16, 32, 64, 128, 256)
 
 
-def open_inputs(subject: Subject) -> list[TensorSpec]:
+def open_inputs(subject: ExportedFunction) -> list[TensorSpec]:
     return [spec for spec in subject.inputs if spec.static_shape is None]
 
 
-def require_fixed(subject: Subject, what: str) -> None:
+def require_fixed(subject: ExportedFunction, what: str) -> None:
     if specs := open_inputs(subject):
         listed = some(f"{s.name} {dtypes.describe(s.dtype, s.shape)}" for s in specs)
         example = "x".join(str(size or 2) for size in specs[0].shape)
@@ -48,7 +48,7 @@ def _refined(program: bytes, sizes: dict[int, tuple[int, ...]]) -> bytes:
         return mlir.to_bytecode(shapes.refine(module, unknown, "the program"))
 
 
-def accepted(subject: Subject) -> Iterator[tuple[int, StagedFunction]]:
+def accepted(subject: ExportedFunction) -> Iterator[tuple[int, StagedFunction]]:
     """Each size that all the open dimensions can have at once, and the function at that size."""
     function = subject.function
     [stage] = function.stages  # A module with open dimensions is never cut.
@@ -59,5 +59,5 @@ def accepted(subject: Subject) -> Iterator[tuple[int, StagedFunction]]:
             _refined(subject.bundle.program(stage.program), taken)
         except InputError:
             continue
-        inputs = tuple(s.model_copy(update={"shape": shaped[s.name]}) for s in function.inputs)
-        yield size, function.model_copy(update={"inputs": inputs})
+        inputs = tuple(s.replace(shape=shaped[s.name]) for s in function.inputs)
+        yield size, function.replace(inputs=inputs)

@@ -13,23 +13,23 @@ import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 
-from hloflow.ir import effects, mlir
+from hloflow.ir import mlir
 from hloflow.ir.partition import join
 from hloflow.ir.rewrite import portable
 from hloflow.runtime import xla
 from hloflow.runtime.targets.target import CPU
 from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Arrays
-from hloflow.spec.errors import InputError, some
 from hloflow.spec.signature import TensorSpec
 from hloflow.spec.sizes import MIB
-from hloflow.spec.wiring import Operand
+from hloflow.spec.wiring import operands
 from hloflow.storage.checkpoints.orbax import read_orbax
 from hloflow.storage.fs import files
 from hloflow.storage.tensors.lazy import LazyTensor
-from hloflow.tasks.export import checking, naming, running
+from hloflow.tasks.export import check, replay
+from hloflow.tasks.export.function import ExportedFunction, Replay, Translation
+from hloflow.tasks.export.names import renamed, renaming_notes
 from hloflow.tasks.export.open_shapes import require_fixed
-from hloflow.tasks.export.subject import Ran, Subject, Written
 from hloflow.tasks.process import progress
 
 PROGRAM = "program.jaxexport"
@@ -39,17 +39,16 @@ _TYPES = frozenset(d.name for d in dtypes.ALL if d.bits > 8 or d.name in ("bool"
 _WIDE = ("int64", "uint64", "float64", "complex128")
 
 
-def _stored(subject: Subject) -> tuple[dict[str, LazyTensor], list[str]]:
+def _stored(subject: ExportedFunction) -> tuple[dict[str, LazyTensor], list[str]]:
     """Orbax refuses an empty array, so those stay in the program."""
     weights, notes = subject.weights_as(_TYPES)
     return {name: tensor for name, tensor in weights.items() if tensor.nbytes}, notes
 
 
-def _edge(subject: Subject, written: Written) -> join.Edge:
+def _edge(subject: ExportedFunction, written: Translation) -> join.Edge:
     """In the order that JAX flattens dictionaries."""
     weights = sorted(_stored(subject)[0], key=lambda name: written.called("weight", name))
-    taken = [Operand(kind="weight", name=name) for name in weights]
-    taken += [Operand(kind="input", name=name) for name in sorted(s.name for s in subject.inputs)]
+    taken = operands((), weights) + operands(sorted(subject.inputs, key=lambda s: s.name), ())
     return join.Edge(taken, sorted(spec.name for spec in subject.outputs))
 
 
@@ -59,29 +58,22 @@ def _key(name: str) -> str:
     return plain if plain.strip(".") else "weight"
 
 
-def write(subject: Subject, path: str) -> Written:
+def write(subject: ExportedFunction, path: str) -> Translation:
     require_fixed(subject, "an Orbax export")
+    subject.refuse_effects("a jax.export artifact can't hold")
     weights, notes = _stored(subject)
-    names = naming.renamed((("weight", name) for name in weights), _key)
-    notes += naming.renaming_notes(names, "Orbax")
+    names = renamed((("weight", name) for name in weights), _key)
+    notes += renaming_notes(names, "Orbax")
     every: list[LazyTensor | TensorSpec] = [*weights.values(), *subject.inputs, *subject.outputs]
     if any(each.dtype in _WIDE for each in every):
         notes.append("It has 64-bit values, so call it under jax.enable_x64().")
     if not weights:
         notes.append("The function has no weights, so there is no checkpoint: pass {} for them.")
-    written = Written(tuple(notes), names=names)
+    written = Translation(tuple(notes), names=names)
     edge, empty = _edge(subject, written), subject.weights.keys() - weights.keys()
-    whole = join.Edge(
-        [*edge.arguments, *(Operand(kind="weight", name=name) for name in empty)], edge.outputs
-    )
+    whole = join.Edge([*edge.arguments, *operands((), empty)], edge.outputs)
     with mlir.context():
         module = join.join(subject.function, subject.programs(), subject.weights | weights, whole)
-        if found := effects.in_order(module):
-            raise InputError(
-                "a jax.export artifact can't hold the bundle's side effects: "
-                + some(dict.fromkeys(effect.name for effect in found)),
-                "Export --to stablehlo, or make the source again without them.",
-            )
         join.inline_weights(module, whole, {name: subject.weights[name] for name in empty})
         artifact, _ = portable.serialise(module, None)
     tree = {written.called("weight", name): tensor for name, tensor in weights.items()}
@@ -92,7 +84,9 @@ def write(subject: Subject, path: str) -> Written:
     return written
 
 
-def _exported(subject: Subject, weights: Mapping[str, LazyTensor], artifact: bytes) -> bytes:
+def _exported(
+    subject: ExportedFunction, weights: Mapping[str, LazyTensor], artifact: bytes
+) -> bytes:
     """JAX describes a function of the same signature, and our module takes the place of its own."""
 
     def described(each: LazyTensor | TensorSpec) -> Any:
@@ -153,22 +147,22 @@ def _save(weights: Mapping[str, LazyTensor], path: str) -> None:
         checkpointer.save(path, args=ocp.args.PyTreeSave(leaves, save_args=how))
 
 
-def run(subject: Subject, path: str, written: Written, cases: list[Arrays]) -> Ran:
+def run(subject: ExportedFunction, path: str, written: Translation, cases: list[Arrays]) -> Replay:
     weights = _stored(subject)[0]
     found = read_orbax(path) if weights else {}
     keys = {name: written.called("weight", name) for name in weights}
     read = {name: found[key] for name, key in keys.items() if key in found}
-    checking.require_same_weights(weights, read)
+    check.require_same_weights(weights, read)
     with jax.enable_x64(True):
         program = jax.export.deserialize(bytearray(files.read_bytes(os.path.join(path, PROGRAM))))
-    if not running.is_small(subject):
+    if not replay.is_small(subject):
         artifact = program.mlir_module_serialized
-        ran = running.run_on_xla(subject, artifact, _edge(subject, written), read, cases)
+        ran = replay.run_on_xla(subject, artifact, _edge(subject, written), read, cases)
         how = f"its program and checkpoint were read back and {ran.how}"
-        return Ran(ran.outputs, f"every weight reads back exactly; {how}")
+        return Replay(ran.outputs, f"every weight reads back exactly; {how}")
     with ocp.StandardCheckpointer() as checkpointer, jax.enable_x64(True):
         restored = checkpointer.restore(path) if weights else {}
         with xla.compile_errors(CPU, "the export"):
             outputs = [jax.tree.map(np.asarray, program.call(restored, **given)) for given in cases]
     how = f"Orbax {ocp.__version__} restored it and JAX {jax.__version__} called its program"
-    return Ran(outputs, f"every weight reads back exactly; {how}")
+    return Replay(outputs, f"every weight reads back exactly; {how}")

@@ -23,13 +23,14 @@ from hloflow.spec.dtypes import Arrays
 from hloflow.spec.errors import DoesNotFitError, InputError, some
 from hloflow.spec.signature import Effect
 from hloflow.spec.sizes import MIB
-from hloflow.spec.wiring import Operand
+from hloflow.spec.wiring import operands
 from hloflow.storage.checkpoints.tensorflow import DTYPES
 from hloflow.storage.fs import files
 from hloflow.storage.fs.ownership import Owned
 from hloflow.storage.tensors.lazy import LazyTensor
-from hloflow.tasks.export import checking, naming, running
-from hloflow.tasks.export.subject import Ran, Subject, Written
+from hloflow.tasks.export import check, replay
+from hloflow.tasks.export.function import ExportedFunction, Replay, Translation
+from hloflow.tasks.export.names import renamed, renaming_notes
 from hloflow.tasks.process import progress
 from hloflow.tasks.read.stablehlo.saved_model import open_saved_model
 
@@ -41,10 +42,8 @@ _SIGNATURE = "serving_default"
 _TYPES = frozenset(DTYPES.values())
 
 
-def _edge(subject: Subject) -> join.Edge:
-    taken = [Operand(kind="input", name=spec.name) for spec in subject.inputs]
-    taken += [Operand(kind="weight", name=name) for name in subject.weights]
-    return join.Edge(taken, [spec.name for spec in subject.outputs])
+def _edge(subject: ExportedFunction) -> join.Edge:
+    return join.Edge(operands(subject.inputs, subject.weights), [s.name for s in subject.outputs])
 
 
 def _parameter_name(name: str) -> str:
@@ -57,7 +56,7 @@ def _variable_name(name: str) -> str:
     return plain if plain[0].isalnum() else f"weight{plain}"
 
 
-def write(subject: Subject, path: str) -> Written:
+def write(subject: ExportedFunction, path: str) -> Translation:
     for spec in (*subject.inputs, *subject.outputs):
         if spec.dtype not in _TYPES:
             raise InputError(
@@ -71,11 +70,11 @@ def write(subject: Subject, path: str) -> Written:
         notes += _effect_notes(effects.in_order(module))
         version = min(newest, mlir.USUAL_VERSION, key=portable.as_numbers)
         artifact, _ = portable.serialise(module, version)
-    names = naming.renamed((("input", s.name) for s in subject.inputs), _parameter_name)
-    names |= naming.renamed((("weight", name) for name in weights), _variable_name)
+    names = renamed((("input", s.name) for s in subject.inputs), _parameter_name)
+    names |= renamed((("weight", name) for name in weights), _variable_name)
     call_version = min(_CALL_VERSION, tf_xla.call_module_maximum_supported_version())
     notes.append(f"It uses XlaCallModule version {call_version} and StableHLO {version}.")
-    written = Written((*notes, *naming.renaming_notes(names, "TensorFlow")), names=names)
+    written = Translation((*notes, *renaming_notes(names, "TensorFlow")), names=names)
     variables = {written.called("weight", name): tensor for name, tensor in weights.items()}
     with _explained():
         _save_graph(subject, path, artifact, call_version, variables, written)
@@ -113,12 +112,12 @@ def _explained() -> Iterator[None]:
 
 
 def _save_graph(
-    subject: Subject,
+    subject: ExportedFunction,
     path: str,
     artifact: bytes,
     call_version: int,
     weights: Mapping[str, LazyTensor],
-    written: Written,
+    written: Translation,
 ) -> None:
     """With variables that declare their true shapes, and hold no values yet."""
     root = tf.__internal__.tracking.AutoTrackable()
@@ -171,7 +170,7 @@ def _save_variables(path: str, weights: Mapping[str, LazyTensor]) -> None:
             shards.append({})
         shards[-1][keys[position]] = tensor
     total = sum(tensor.nbytes for tensor in weights.values())
-    progress.report(progress.Progress("export", total=total, unit="bytes"))
+    progress.report("export", total=total, unit="bytes")
     parts = [os.path.join(folder, "parts", str(number)) for number in range(len(shards))]
     os.mkdir(os.path.dirname(parts[0]))
     for part, shard in zip(parts, shards, strict=True):
@@ -184,22 +183,21 @@ def _save_variables(path: str, weights: Mapping[str, LazyTensor]) -> None:
             tensors=list(values.values()),
         )
         del values
-        progress.report(progress.Progress("export", sum(t.nbytes for t in shard.values())))
+        progress.report("export", sum(t.nbytes for t in shard.values()))
     tf.raw_ops.MergeV2Checkpoints(checkpoint_prefixes=parts, destination_prefix=prefix)
 
 
-def run(subject: Subject, path: str, written: Written, cases: list[Arrays]) -> Ran:
+def run(subject: ExportedFunction, path: str, written: Translation, cases: list[Arrays]) -> Replay:
     source, edge = open_saved_model(path, _SIGNATURE), _edge(subject)
     read = {edge.arguments[n].name: source.variables[name] for n, name in source.bound.items()}
-    checking.require_same_weights(subject.weights_as(_TYPES)[0], read)
+    check.require_same_weights(subject.weights_as(_TYPES)[0], read)
     artifact = source.span.read()
-    with mlir.context():
-        has_effects = any(effect.host for effect in effects.in_order(mlir.parse(artifact)))
-    if has_effects or not running.is_small(subject):
-        ran = running.run_on_xla(subject, artifact, edge, read, cases)
+    has_effects = subject.calls_host
+    if has_effects or not replay.is_small(subject):
+        ran = replay.run_on_xla(subject, artifact, edge, read, cases)
         why = "has no callbacks for it" if has_effects else "would need all the weights in memory"
         how = f"its module and variables were read back and {ran.how}, since TensorFlow {why}"
-        return Ran(ran.outputs, f"every weight reads back exactly; {how}")
+        return Replay(ran.outputs, f"every weight reads back exactly; {how}")
     outputs = []
     with _explained():
         loaded = tf.saved_model.load(path)
@@ -208,4 +206,4 @@ def run(subject: Subject, path: str, written: Written, cases: list[Arrays]) -> R
             made = loaded.signatures[_SIGNATURE](**given)
             outputs.append({name: np.asarray(value) for name, value in made.items()})
     how = f"TensorFlow {tf.__version__} loaded it and ran {_SIGNATURE}"
-    return Ran(outputs, f"every weight reads back exactly; {how}")
+    return Replay(outputs, f"every weight reads back exactly; {how}")

@@ -2,40 +2,37 @@
 
 from __future__ import annotations
 
-import psutil
-
 from hloflow.ir import effects, mlir
 from hloflow.ir.mlir import Module
 from hloflow.ir.partition import join
 from hloflow.ir.rewrite import portable
-from hloflow.runtime.xla.optimising import optimise
+from hloflow.runtime.xla.optimiser import optimise
 from hloflow.spec.dtypes import Arrays
-from hloflow.spec.errors import DoesNotFitError, InputError, some
+from hloflow.spec.errors import InputError, some
 from hloflow.spec.sizes import format_size
-from hloflow.spec.wiring import Operand
+from hloflow.spec.wiring import operands
 from hloflow.storage.fs import files
-from hloflow.tasks.export import running
-from hloflow.tasks.export.destination import BLANK_SEAL
+from hloflow.tasks.dest.export_destination import BLANK_SEAL
+from hloflow.tasks.export import replay
+from hloflow.tasks.export.function import ExportedFunction, Replay, Translation
 from hloflow.tasks.export.open_shapes import require_fixed
-from hloflow.tasks.export.subject import Ran, Subject, Written
 
 _INLINE_COST = 10
 """Bytes of memory for a byte of weights, to print them as hex and then parse and compile that."""
 
 
-def _inlines(subject: Subject) -> bool:
+def _inlines(subject: ExportedFunction) -> bool:
     chosen = subject.options.weights
-    return running.is_small(subject) if chosen is None else chosen == "inline"
+    return replay.is_small(subject) if chosen is None else chosen == "inline"
 
 
-def _edge(subject: Subject, with_weights: bool) -> join.Edge:
+def _edge(subject: ExportedFunction, with_weights: bool) -> join.Edge:
     function = subject.function
-    taken = [Operand(kind="input", name=spec.name) for spec in function.inputs]
-    taken += [Operand(kind="weight", name=name) for name in subject.weights if with_weights]
+    taken = operands(function.inputs, subject.weights if with_weights else ())
     return join.Edge(taken, [spec.name for spec in function.outputs])
 
 
-def write(subject: Subject, path: str) -> Written:
+def write(subject: ExportedFunction, path: str) -> Translation:
     options, weights, edge = subject.options, subject.weights, _edge(subject, with_weights=True)
     notes, counts = [], None
     with mlir.context():
@@ -52,7 +49,9 @@ def write(subject: Subject, path: str) -> Written:
         if calls := portable.custom_calls(module):
             notes.append(f"The source's own custom calls are kept: {some(calls)}.")
         if _inlines(subject):
-            _require_memory(subject.weight_bytes)
+            size = subject.weight_bytes
+            inlining = f"inlining {format_size(size)} of weights"
+            subject.require_memory(_INLINE_COST * size, inlining, "Pass --weights arguments.")
             join.inline_weights(module, edge, weights)
         elif weights:
             notes.append(
@@ -60,7 +59,7 @@ def write(subject: Subject, path: str) -> Written:
                 "they have in the bundle's weights/."
             )
         notes += _save(module, path, options.stablehlo_version)
-    return Written(tuple(notes), counts)
+    return Translation(tuple(notes), counts)
 
 
 def _optimised(module: Module) -> Module:
@@ -71,16 +70,6 @@ def _optimised(module: Module) -> Module:
         cause = f"leaves {some(foreign)}" if foreign else "changes its side effects"
         raise InputError(f"optimising this program {cause}", "Leave --optimize out.")
     return module
-
-
-def _require_memory(weight_bytes: int) -> None:
-    needed, free = _INLINE_COST * weight_bytes, psutil.virtual_memory().available
-    if needed > free:
-        raise DoesNotFitError(
-            f"inlining {format_size(weight_bytes)} of weights needs about {format_size(needed)} of "
-            f"memory, and {format_size(free)} is free",
-            "Pass --weights arguments.",
-        )
 
 
 def _save(module: Module, path: str, version: str | None) -> list[str]:
@@ -97,7 +86,7 @@ def _save(module: Module, path: str, version: str | None) -> list[str]:
     return []
 
 
-def run(subject: Subject, path: str, written: Written, cases: list[Arrays]) -> Ran:
+def run(subject: ExportedFunction, path: str, written: Translation, cases: list[Arrays]) -> Replay:
     edge = _edge(subject, with_weights=not _inlines(subject))
-    ran = running.run_on_xla(subject, files.read_bytes(path), edge, subject.weights, cases)
-    return Ran(ran.outputs, f"the file was read back and {ran.how}")
+    ran = replay.run_on_xla(subject, files.read_bytes(path), edge, subject.weights, cases)
+    return Replay(ran.outputs, f"the file was read back and {ran.how}")

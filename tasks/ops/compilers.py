@@ -9,14 +9,13 @@ import signal
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
-from hloflow.runtime.targets.target import Target
+from hloflow.runtime.targets.target import CPU, Target
 from hloflow.spec.errors import HloflowError, InputError
 from hloflow.spec.ops import Status
 from hloflow.tasks.process import child
@@ -47,14 +46,13 @@ def guarded(
     """The fields of a `Trial` that `function` gives in a child, or those of its crash or hang."""
     if not accelerators:
         child.call(_start, doing="starting XLA")  # After a crash, this mustn't count as the op's.
-    start = time.monotonic()
     try:
         found: dict[str, Any] = child.call(
             function, *arguments, doing="trying it", timeout=timeout, accelerators=accelerators
         )
+    except child.ChildTimeoutError:
+        return {"status": "timeout", "detail": f"gave up after {timeout:g} s"}
     except HloflowError as error:
-        if time.monotonic() - start >= timeout:
-            return {"status": "timeout", "detail": f"gave up after {timeout:g} s"}
         words = "; ".join(line.strip() for line in str(error).splitlines()[:-1]) or str(error)
         return {"status": "crashed", "detail": words[:_LONGEST_DETAIL]}
     return found
@@ -62,7 +60,6 @@ def guarded(
 
 def _start() -> None:
     from hloflow.runtime import xla
-    from hloflow.runtime.targets.target import CPU
 
     xla.devices_of(CPU)
 
@@ -92,10 +89,11 @@ class Xla:
 
 def _compile(module: str, target: Target) -> dict[str, Any]:
     from hloflow.runtime import xla
-    from hloflow.runtime.xla import bare
+    from hloflow.runtime.xla.compiler import compile_as_written, load_as_written
 
     try:
-        bare.compile_as_written(module, target)
+        # What the CPU loads is kept, for comparing its numbers next.
+        (load_as_written if target == CPU else compile_as_written)(module.encode(), target)
     except (xla.XlaError, ValueError) as error:
         return {"status": "failed", "detail": brief(error)}
     return {}

@@ -16,20 +16,20 @@ from hloflow.runtime import xla
 from hloflow.runtime.check.tolerance import Rule, as_rows
 from hloflow.runtime.evaluate import Run, Value, evaluate
 from hloflow.runtime.targets.target import CPU, Target
-from hloflow.runtime.xla import bare
+from hloflow.runtime.xla.compiler import load_as_written
 from hloflow.spec import dtypes
 from hloflow.spec.dataflow import Call
 from hloflow.spec.dtypes import Array, Arrays
 from hloflow.spec.ops import Variant
 from hloflow.spec.options import Options
 from hloflow.spec.report import Measure
-from hloflow.spec.wiring import Operand, StagedFunction
+from hloflow.spec.wiring import Operand
 from hloflow.storage.formats.tensor_files import read_arrays, write_arrays
 from hloflow.storage.tensors.lazy import InlineTensor, LazyTensor
 from hloflow.storage.tensors.weights import Weights
 from hloflow.tasks.ops.compilers import brief
-from hloflow.tasks.ops.subject import Subject
-from hloflow.tasks.validate.cases import make_cases
+from hloflow.tasks.ops.function import IsolatedFunction
+from hloflow.tasks.validate.cases import sample_inputs
 
 _WIDER = {d.name: "float64" for d in dtypes.ALL if d.kind == "float"} | {"complex64": "complex128"}
 # In a wider type these would compute something else, or compound the rounding of many ops.
@@ -37,7 +37,7 @@ _AS_THEY_ARE = ("bitcast_convert", "custom_call", "reduce_precision", "quantize"
 _COMPOUND = ("while", "stablehlo.if", "case", "composite")
 
 
-def trace(subject: Subject, inputs: Arrays, paths: Mapping[int, str]) -> None:
+def trace(subject: IsolatedFunction, inputs: Arrays, paths: Mapping[int, str]) -> None:
     """Run the function op by op on the CPU, and save the operands that each variant first meets.
 
     What an op that can't run here would have given is unknown, and so is all that follows from it.
@@ -61,15 +61,14 @@ def trace(subject: Subject, inputs: Arrays, paths: Mapping[int, str]) -> None:
 
 
 def _run(variant: Variant, target: Target, taken: Sequence[Array]) -> list[Array]:
-    return bare.load_as_written(variant.module, target).on_host(taken)
+    return load_as_written(variant.module.encode(), target).on_host(taken)
 
 
 def compare(variant: Variant, target: Target, path: str) -> dict[str, Any]:
     """The fields of the variant's `Trial`. Its operands are at `path` afterwards."""
     real = os.path.exists(path)
     if not real:
-        function = StagedFunction(inputs=variant.arguments, outputs=(), stages=(), results=())
-        write_arrays(path, make_cases({"": function}, Options())[-1].inputs)
+        write_arrays(path, sample_inputs(variant.arguments, Options(), -1))
     stored = read_arrays(path)
     taken = [stored[s.name].astype(dtypes.named(s.dtype).numpy) for s in variant.arguments]
     try:
@@ -97,7 +96,7 @@ def _reference(variant: Variant, taken: Sequence[Array]) -> list[Array]:
             retype.retype(module, _WIDER, lambda old, new: InlineTensor.of(old.read().astype(new)))
             taken = [a.astype(_WIDER.get(a.dtype.name, a.dtype), copy=False) for a in taken]
         program = mlir.to_bytecode(module)
-    return bare.load_unoptimised(program).on_host(taken)
+    return load_as_written(program, CPU, xla_backend_optimization_level=0).on_host(taken)
 
 
 def _measure(ours: Array, wanted: Array) -> Measure:

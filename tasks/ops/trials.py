@@ -20,10 +20,11 @@ from hloflow.storage.fs.ownership import Owned
 from hloflow.tasks.job import Job
 from hloflow.tasks.ops import compilers
 from hloflow.tasks.ops.compilers import Compiler
-from hloflow.tasks.ops.subject import Subject
+from hloflow.tasks.ops.function import IsolatedFunction
 from hloflow.tasks.process import child, memory, progress
 from hloflow.tasks.read.readers import read
 from hloflow.tasks.transform.pipeline import transform
+from hloflow.tasks.validate.cases import sample_inputs
 from hloflow.tasks.validate.devices import devices_here
 
 _MOST_AT_ONCE = 8
@@ -32,7 +33,7 @@ _REFERENCE = "XLA's CPU back end with LLVM's optimisations off, and floats in fl
 
 
 @dataclass(frozen=True)
-class Request:
+class OpsRequest:
     function: str | None
     target: str | None
     command: str | None
@@ -45,7 +46,7 @@ class OpsFailedError(HloflowError):
     exit_code = 5
 
 
-def try_ops(path: str, options: Options, request: Request) -> OpsReport:
+def try_ops(path: str, options: Options, request: OpsRequest) -> OpsReport:
     """Never stops at an op that fails: the report has them all."""
     if request.target and request.command is not None:
         raise InputError("--target and --compiler each name the compiler", "Pass only one.")
@@ -61,9 +62,12 @@ def try_ops(path: str, options: Options, request: Request) -> OpsReport:
         raise InputError(f"{out} is a file", "--out is a folder: choose another.")
     job = Job.prepare(path, options.model_copy(update={"target": ["none"], "no_validate": True}))
     subject = child.call(
-        Subject.of, transform(read(job), job.options), request.function, doing=f"splitting {path}"
+        IsolatedFunction.of,
+        transform(read(job), job.options),
+        request.function,
+        doing=f"splitting {path}",
     )
-    progress.report(progress.Progress("read", finished=True))
+    progress.report("read", finished=True)
     variants = subject.ops.variants
     if target and any(spec.static_shape is None for spec in subject.inputs):
         raise InputError("XLA compiles only for fixed shapes", "Fix them with --input-shape.")
@@ -85,11 +89,11 @@ def try_ops(path: str, options: Options, request: Request) -> OpsReport:
 
 
 def _compile_all(variants: Sequence[Variant], compiler: Compiler) -> list[Trial]:
-    progress.report(progress.Progress("compile", total=len(variants), unit="ops"))
+    progress.report("compile", total=len(variants), unit="ops")
 
     def attempt(variant: Variant) -> Trial:
         status, detail = compiler.compile(variant.module)
-        progress.report(progress.Progress("compile", 1))
+        progress.report("compile", 1)
         return Trial(signature=variant.signature, count=variant.count, status=status, detail=detail)
 
     with ThreadPoolExecutor(min(memory.cores(), _MOST_AT_ONCE, compiler.most_at_once)) as pool:
@@ -123,7 +127,7 @@ def _hollowed(module: str, failed: frozenset[tuple[str, str]]) -> str | None:
 
 
 def _compare_all(
-    subject: Subject,
+    subject: IsolatedFunction,
     trials: list[Trial],
     options: Options,
     target: Target,
@@ -134,19 +138,19 @@ def _compare_all(
     wanted = [
         n for n, t in enumerate(trials) if variants[n].runs and t.status == "ok" and not t.detail
     ]
-    inputs = child.call(subject.sample_inputs, options, doing="choosing inputs")
-    progress.report(progress.Progress("trace"))
+    inputs = sample_inputs(subject.inputs, options, -1 if options.inputs else 0)
+    progress.report("trace")
     # If an op crashes or hangs here, those after it are given generated inputs.
     limit = timeout * max(len(wanted), 1)
     compilers.guarded(_trace, subject, inputs, frozenset(wanted), scratch, timeout=limit)
-    progress.report(progress.Progress("trace", finished=True))
-    progress.report(progress.Progress("compare", total=len(wanted), unit="ops"))
+    progress.report("trace", finished=True)
+    progress.report("compare", total=len(wanted), unit="ops")
     trials = list(trials)
     for number in wanted:
         given = variants[number], target, _operands_file(scratch, number)
         found = compilers.guarded(_compare, *given, timeout=timeout, accelerators=target != CPU)
         trials[number] = trials[number].model_copy(update=found)
-        progress.report(progress.Progress("compare", 1))
+        progress.report("compare", 1)
     return trials
 
 
@@ -154,7 +158,9 @@ def _operands_file(scratch: str, number: int) -> str:
     return os.path.join(scratch, f"{number}.npz")
 
 
-def _trace(subject: Subject, inputs: Arrays, wanted: frozenset[int], scratch: str) -> object:
+def _trace(
+    subject: IsolatedFunction, inputs: Arrays, wanted: frozenset[int], scratch: str
+) -> object:
     from hloflow.tasks.ops import numerics
 
     paths = {number: _operands_file(scratch, number) for number in wanted}

@@ -39,6 +39,10 @@ class Plan:
     def weight_bytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.weights.values())
 
+    @property
+    def validates(self) -> bool:
+        return not self.job.options.no_validate
+
     def recipe(self) -> str:
         """A digest of all that the bundle will hold, but for the weights' values."""
         functions = {name: f.model_dump(mode="json") for name, f in self.programs.functions.items()}

@@ -14,15 +14,13 @@ from hloflow.tasks.executables import compile_jobs
 from hloflow.tasks.job import Job
 from hloflow.tasks.model import Model
 from hloflow.tasks.plan.costs import weight_splits
-from hloflow.tasks.plan.fitting import spread
+from hloflow.tasks.plan.layouts import LayoutSearch
 from hloflow.tasks.plan.plan import Plan
 from hloflow.tasks.plan.programs import cut_functions
 from hloflow.tasks.plan.projection import project
 from hloflow.tasks.plan.shards import pack
 from hloflow.tasks.process import child, progress
 from hloflow.tasks.reference.references import reference_for
-
-__all__ = ["announce", "make_plan"]
 
 
 def make_plan(model: Model, job: Job, measure: bool | None = None) -> Plan:
@@ -39,10 +37,10 @@ def make_plan(model: Model, job: Job, measure: bool | None = None) -> Plan:
             f"the module has kernels that only an accelerator runs: {', '.join(programs.kernels)}",
             "It can't be validated on a CPU. Convert it for that --target with --no-validate.",
         )
-    placed = spread(model, programs, job, bool(options.devices) if measure is None else measure)
+    measure = bool(options.devices) if measure is None else measure
+    placed = LayoutSearch(model, programs, job).choose(measure)
     programs = placed.programs
-    stages = [stage for function in programs.functions.values() for stage in function.stages]
-    used = (a.name for stage in stages for a in stage.arguments if a.kind == "weight")
+    used = (name for function in programs.functions.values() for name in function.weights)
     # In order of use, so that running the bundle reads each shard once, front to back.
     weights = {name: model.weights[name] for name in (*used, *model.weights)}
     splits = weight_splits(programs, weights)
@@ -50,7 +48,7 @@ def make_plan(model: Model, job: Job, measure: bool | None = None) -> Plan:
     products = products_for(options.matmul_precision, model.kind)
     kept_notes = (note for note in model.notes if not note.startswith(WARNING))
     reference = reference_for(model)
-    progress.report(progress.Progress("read", finished=True))
+    progress.report("read", finished=True)
     return Plan(
         job=job,
         source_kind=model.kind,
@@ -74,6 +72,6 @@ def make_plan(model: Model, job: Job, measure: bool | None = None) -> Plan:
 def announce(plan: Plan) -> None:
     """Tell the listener how much there is to do."""
     if plan.shards:
-        progress.report(progress.Progress("stream", total=plan.weight_bytes, unit="bytes"))
+        progress.report("stream", total=plan.weight_bytes, unit="bytes")
     if count := len(plan.compile_jobs):
-        progress.report(progress.Progress("compile", total=count, unit="executables"))
+        progress.report("compile", total=count, unit="executables")

@@ -29,13 +29,14 @@ def cut_functions(functions: Mapping[str, Function], count: int | None) -> Progr
                 count=count,
             )
             portable.update(programs)
-        own = {
-            "outputs": function.outputs,
-            "results": done[key].results[: len(function.outputs)],
-            "cache": function.cache,
-            "lengths": function.lengths,
-        }
-        staged[name] = _in_place(done[key].model_copy(update=own), portable)
+        results = done[key].results[: len(function.outputs)]
+        own = done[key].replace(
+            outputs=function.outputs,
+            results=results,
+            cache=function.cache,
+            lengths=function.lengths,
+        )
+        staged[name] = _in_place(own, portable)
     staged = {name: staged[name] for name in functions}
     used = (stage.program for function in staged.values() for stage in function.stages)
     return survey(staged, {key: portable[key] for key in used})
@@ -58,5 +59,5 @@ def _in_place(function: StagedFunction, portable: dict[str, bytes]) -> StagedFun
                 program = mlir.to_portable(module)
             keys[use] = digests.digest(program)[:32]
             portable[keys[use]] = program
-        stages.append(stage.model_copy(update={"program": keys.get(use, stage.program)}))
-    return function.model_copy(update={"stages": tuple(stages)})
+        stages.append(stage.replace(program=keys.get(use, stage.program)))
+    return function.replace(stages=tuple(stages))

@@ -47,6 +47,14 @@ class ChildFailure(RuntimeError):
     """An unexpected exception in the child, with its traceback: a bug of ours."""
 
 
+class ChildKilledError(DoesNotFitError):
+    """Killed from outside, most often by the kernel for want of memory. Worth one more try."""
+
+
+class ChildTimeoutError(InputError):
+    pass
+
+
 class _Child:
     def __init__(self, settings: dict[str, str] = _ENVIRONMENT) -> None:
         self.settings = settings
@@ -103,14 +111,14 @@ def call(
             while not child.connection.poll(min(_PULSE_SECONDS, timeout or _PULSE_SECONDS)):
                 progress.pulse()
                 if deadline and time.monotonic() > deadline:
-                    raise InputError(
+                    raise ChildTimeoutError(
                         f"gave up after {timeout:g} s while {doing}",
                         "Raise --compile-timeout, or cut the program smaller with --stages.",
                     )
             kind, payload = child.connection.recv()
             if kind != "progress":
                 break
-            progress.report(payload)
+            progress.current_listener()(payload)
     except (EOFError, ConnectionError):
         error = _death(child, doing)
         child.stop()
@@ -150,10 +158,6 @@ def _take() -> _Child:
         if child.process.poll() is None:
             return child
         child.stop()
-
-
-class ChildKilledError(DoesNotFitError):
-    """Killed from outside, most often by the kernel for want of memory. Worth one more try."""
 
 
 def _death(child: _Child, doing: str) -> HloflowError:

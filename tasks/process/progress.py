@@ -1,38 +1,38 @@
 """How steps say what they have done, without knowing who listens."""
 
-from __future__ import annotations
-
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import NamedTuple
 
 
-@dataclass(frozen=True)
-class Progress:
-    """News of one step."""
-
+class News(NamedTuple):
     step: str
-    advance: int = 0
-    total: int | None = None
-    """Set when the step's size becomes known."""
-    unit: str = ""
-    """`bytes`, or the plural of what is counted. It comes with `total`."""
-    finished: bool = False
+    advance: int
+    total: int | None
+    unit: str
+    finished: bool
 
 
-Listener = Callable[[Progress], None]
+Listener = Callable[[News], None]
 
-_listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
-
-
-def current_listener() -> Listener:
-    return _listener.get() or (lambda _: None)
+_listener: ContextVar[Listener] = ContextVar("listener", default=lambda _: None)
+current_listener = _listener.get
 
 
-def report(news: Progress) -> None:
-    current_listener()(news)
+def report(
+    step: str, advance: int = 0, *, total: int | None = None, unit: str = "", finished: bool = False
+) -> None:
+    """Give `total` once a step's size is known. Its `unit` is `bytes`, or a plural."""
+    current_listener()(News(step, advance, total, unit, finished))
+
+
+def pulse() -> None:
+    """No news: a long wait calls this now and then, so that the listener can raise to stop it."""
+    report("")
 
 
 @contextmanager
@@ -44,34 +44,44 @@ def listening(listener: Listener) -> Iterator[None]:
         _listener.reset(token)
 
 
-def pulse() -> None:
-    """No news: a long wait calls this now and then, so that the listener can raise to stop it."""
-    report(Progress(""))
+@dataclass
+class Tally:
+    """How far one step has got, and when it was first and last heard of."""
+
+    done: int = 0
+    total: int | None = None
+    unit: str = ""
+    started: float | None = None
+    heard: float = 0
+    ended: float | None = None
 
 
-class Timeline:
-    """When each step was first and last heard of."""
-
-    def __init__(self) -> None:
-        self._spans: dict[str, tuple[float, float]] = {}
-
-    def note(self, news: Progress) -> None:
-        if news.step and news.total is None:  # A total may be known long before the step starts.
-            now = time.monotonic()
-            self._spans[news.step] = (self._spans.get(news.step, (now, now))[0], now)
+class Timeline(dict[str, Tally]):
+    def note(self, news: News) -> None:
+        tally = self.setdefault(news.step, Tally())
+        if news.total is not None:  # It may be known long before the step starts.
+            tally.total, tally.unit = news.total, news.unit
+            return
+        tally.heard = time.monotonic()
+        tally.started = tally.started or tally.heard
+        tally.done = min(tally.done + news.advance, tally.total or sys.maxsize)  # A retry repeats.
+        if news.finished or tally.done == tally.total:
+            tally.ended = tally.ended or tally.heard
 
     @property
     def seconds(self) -> dict[str, float]:
-        return {step: round(last - first, 2) for step, (first, last) in list(self._spans.items())}
+        return {step: round(t.heard - t.started, 2) for step, t in list(self.items()) if t.started}
 
 
 @contextmanager
-def timed() -> Iterator[Timeline]:
-    timeline, outer = Timeline(), current_listener()
+def timed(then: Listener | None = None) -> Iterator[Timeline]:
+    """Keep a timeline of the block's news, and pass it on: by default, to the outer listener."""
+    timeline, then = Timeline(), then or current_listener()
 
-    def listen(news: Progress) -> None:
-        timeline.note(news)
-        outer(news)
+    def listen(news: News) -> None:
+        if news.step:
+            timeline.note(news)
+        then(news)
 
     with listening(listen):
         yield timeline

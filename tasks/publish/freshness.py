@@ -7,27 +7,24 @@ from contextlib import suppress
 
 from hloflow.runtime.targets.target import CPU, target_in
 from hloflow.spec import digests
-from hloflow.spec.errors import InputError, IntegrityError
+from hloflow.spec.errors import IntegrityError
 from hloflow.spec.manifest import MANIFEST, Executable
 from hloflow.spec.options import flag_of
 from hloflow.spec.report import Summary
 from hloflow.storage.bundle.reader import Bundle, is_bundle
 from hloflow.storage.fs import files
-from hloflow.tasks.dest.workspace import existing_bundle, recover, require_writable
+from hloflow.tasks.dest.draft import Draft
+from hloflow.tasks.dest.guards import require_overwrite, require_writable
+from hloflow.tasks.dest.workspace import existing_bundle, recover
 from hloflow.tasks.job import Job
 from hloflow.tasks.locate import factory
 from hloflow.tasks.plan.plan import Plan
 from hloflow.tasks.process import child
-from hloflow.tasks.publish.publisher import RUN_RECORD, summarise
+from hloflow.tasks.publish.publisher import RUN_RECORD
 
 
 def _occupied(job: Job, dest: str, what: str) -> None:
-    if not job.options.overwrite:
-        raise InputError(
-            f"{dest} already holds {what}",
-            "Choose another DEST, or replace it with --overwrite.",
-            occupied=True,
-        )
+    require_overwrite(job.options.overwrite, dest, what)
 
 
 def _candidate(job: Job, dest: str) -> Bundle | None:
@@ -67,7 +64,7 @@ def _intact(job: Job, bundle: Bundle, quick: bool = False) -> Summary | None:
     if early and (fault := child.call(_fault, bundle, early, doing=f"reading {bundle.root}")):
         _occupied(job, bundle.root, f"a bundle with {fault}")
         return None
-    return summarise(bundle.root, bundle.manifest, up_to_date=True)
+    return Draft(bundle).summary().replace(up_to_date=True)
 
 
 def _fault(bundle: Bundle, executables: list[Executable]) -> str | None:
@@ -108,17 +105,12 @@ def _match(bundle: Bundle, fingerprint: str) -> str:
     )
 
 
-def remember(job: Job, dest: str, fingerprint: str) -> None:
-    """Note that files with this fingerprint hold DEST's model, so they needn't be read again.
+def done_by_content(plan: Plan, dest: str, fingerprint: str) -> Summary | None:
+    """The sure answer, for a source that was copied or saved again. It reads the weights.
 
-    A published bundle never changes, so the cache keeps that.
+    A published bundle never changes, so the cache notes that files with this `fingerprint` hold its
+    model, and they needn't be read again.
     """
-    if job.fingerprint(dest) == fingerprint:
-        job.cache.put("exports", _match(Bundle.open(dest), fingerprint), b"same")
-
-
-def done_by_content(plan: Plan, dest: str) -> Summary | None:
-    """The sure answer, for a source that was copied or saved again. It reads the weights."""
     bundle = _candidate(plan.job, dest)
     if bundle is None:
         return None
@@ -126,6 +118,8 @@ def done_by_content(plan: Plan, dest: str) -> Summary | None:
     if plan.recipe() == bundle.manifest.job.recipe and all(
         tensor.checksum() == stored[name].checksum for name, tensor in plan.weights.items()
     ):
+        if plan.job.fingerprint(dest) == fingerprint:
+            plan.job.cache.put("exports", _match(bundle, fingerprint), b"same")
         return _intact(plan.job, bundle)
     _occupied(plan.job, dest, "a bundle of another source, or of this one before it changed")
     return None

@@ -47,7 +47,7 @@ def source_groups(job: Job, dest: str) -> list[list[SourceFile]]:
             groups.append([SourceFile(name, info, hashed=True)])
         else:
             groups[0].append(SourceFile(name, info, hashed=total <= HASHED_BYTES))
-    return groups
+    return list(filter(None, groups))
 
 
 def describe_sources(group: Sequence[SourceFile]) -> list[Descriptor]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import socket
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from datetime import UTC, datetime
 
 from hloflow.runtime.targets.target import find_targets
@@ -17,26 +17,27 @@ from hloflow.storage.bundle.reader import Bundle
 from hloflow.storage.bundle.store import write_recorded
 from hloflow.storage.bundle.weights import STORES
 from hloflow.storage.fs import files
-from hloflow.tasks import job as jobs
 from hloflow.tasks.compile import Compiled
+from hloflow.tasks.dest.draft import Draft
 from hloflow.tasks.dest.workspace import Workspace, commit
+from hloflow.tasks.job import Job
 from hloflow.tasks.plan.plan import Plan
+from hloflow.tasks.process.progress import Timeline
 from hloflow.tasks.publish import provenance
 from hloflow.tasks.stream import Streamed
 from hloflow.tasks.validate.html_report import render
-from hloflow.tasks.validate.trial import Validated, with_verdict
 
 RUN_RECORD = "reports/run.json"
 
 
 def assemble(
     plan: Plan, workspace: Workspace, shards: Sequence[Streamed], built: Sequence[Compiled]
-) -> Bundle:
+) -> Draft:
     """Everything but the manifest is on disk after this; validation reads it through a draft."""
     options = plan.job.options
     stored = {name: w for shard in shards for name, w in shard.written.weights.items()}
     weights = {
-        n: stored[n].model_copy(update={"buffer": n in plan.buffers, "split": plan.splits.get(n)})
+        n: stored[n].replace(buffer=n in plan.buffers, split=plan.splits.get(n))
         for n in plan.weights
     }
     programs = {key: f"programs/{key}.mlirbc" for key in plan.programs.portable}
@@ -78,39 +79,39 @@ def assemble(
         notes=plan.notes,
         files=records,
     )
-    return Bundle(workspace.root, manifest)
+    fresh = sum(each.fresh for each in built), sum(shard.fresh_bytes for shard in shards)
+    return Draft(Bundle(workspace.root, manifest), *fresh)
 
 
 def publish(
-    job: jobs.Job,
+    job: Job,
     workspace: Workspace,
-    draft: Bundle,
-    validated: Validated | None,
+    draft: Draft,
     fingerprint: str,
-    seconds: Mapping[str, float],
+    timeline: Timeline,
     sources: Sequence[Sequence[provenance.Descriptor]],
-) -> Manifest:
-    """`fingerprint` is the source's from before it was read; `seconds` is the time by step."""
+) -> Summary:
+    """`fingerprint` is the source's from before it was read."""
     if job.fingerprint(workspace.dest) != fingerprint:
         raise InputError(
             f"{job.source} changed while it was being converted",
             "Run the command again once it is fully written.",
         )
-    manifest = with_verdict(draft.manifest, validated) if validated else draft.manifest
+    manifest, seconds = draft.bundle.manifest, timeline.seconds
     run = {
         "source": job.source,
         "source_fingerprint": fingerprint,
         "finished": datetime.now(UTC).isoformat(timespec="seconds"),
         "host": socket.gethostname(),
-        "seconds": dict(seconds),
+        "seconds": seconds,
     }
     reports = {
         RUN_RECORD: json.dumps(run, indent=1).encode(),
         provenance.PROVENANCE: provenance.statement(job, manifest, sources),
-        "reports/report.html": render(manifest, validated.report if validated else None, seconds),
+        "reports/report.html": render(manifest, draft.report, seconds),
     }
-    if validated:
-        reports["reports/validation.json"] = validated.report.model_dump_json(indent=1).encode()
+    if draft.report:
+        reports["reports/validation.json"] = draft.report.model_dump_json(indent=1).encode()
     records = {**manifest.files, **write_recorded(workspace.root, reports)}
     present = files.list_files(workspace.root)
     for path, record in records.items():
@@ -119,31 +120,5 @@ def publish(
                 f"{files.join(workspace.root, path)} isn't as its worker wrote it",
                 "DEST must be a place that every worker shares, and that nothing else changes.",
             )
-    manifest = manifest.model_copy(update={"files": dict(sorted(records.items()))})
-    commit(workspace, manifest.encode())
-    return manifest
-
-
-def summarise(
-    dest: str,
-    manifest: Manifest,
-    shards: Sequence[Streamed] = (),
-    built: Sequence[Compiled] = (),
-    validated: Validated | None = None,
-    *,
-    up_to_date: bool = False,
-) -> Summary:
-    return Summary(
-        dest=dest,
-        up_to_date=up_to_date,
-        stages=len(next(iter(manifest.functions.values())).stages),
-        programs=len(manifest.programs),
-        weights=len(manifest.weights),
-        weight_bytes=manifest.weight_bytes,
-        store=manifest.store,
-        validation=manifest.validation,
-        worst_share=validated.report.worst_share if validated else None,
-        compiled=sum(compiled.fresh for compiled in built),
-        bytes_streamed=sum(shard.fresh_bytes for shard in shards),
-        notes=manifest.notes,
-    )
+    commit(workspace, manifest.replace(files=dict(sorted(records.items()))).encode())
+    return draft.summary().replace(dest=workspace.dest, seconds=seconds)

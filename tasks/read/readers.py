@@ -24,7 +24,7 @@ _READERS: tuple[tuple[Callable[[str], bool], str], ...] = (
 
 
 def read(job: Job, *, weightless: bool = False) -> Model:
-    progress.report(progress.Progress("read"))
+    progress.report("read")
     for url in job.locations if job.options.local_cluster and not weightless else ():
         if files.scheme(url) == "hf":
             hub.download(url)  # Once, for all the workers of this machine.

@@ -19,7 +19,7 @@ from hloflow.spec.wiring import StagedFunction
 from hloflow.storage.formats.tensor_files import read_arrays, write_arrays
 from hloflow.storage.fs import files
 from hloflow.tasks.model import Query, Reference
-from hloflow.tasks.validate.cases import USER, Case, make_cases
+from hloflow.tasks.validate.cases import USER, InputCase, make_cases
 from hloflow.tasks.validate.short_inputs import padding_fault
 
 _THOROUGH_BYTES = GIB
@@ -35,10 +35,10 @@ class Answers:
     """The function, name and file stem of each case."""
     padding_fault: str | None = None
 
-    def load(self) -> list[tuple[Case, ReferenceValues]]:
+    def load(self) -> list[tuple[InputCase, ReferenceValues]]:
         return [
             (
-                Case(function, name, read_arrays(f"{stem}-inputs.npz")),
+                InputCase(function, name, read_arrays(f"{stem}-inputs.npz")),
                 ReferenceValues.from_arrays(read_arrays(f"{stem}-values.npz")),
             )
             for function, name, stem in self.cases
@@ -56,7 +56,7 @@ def ask(
     oracle = reference.start()
     cases, half = make_cases(functions, options, oracle.examples()), rule.precision is not None
 
-    def query(case: Case, wide: bool) -> Query:
+    def query(case: InputCase, wide: bool) -> Query:
         stages = functions[case.function].stages
         probes = frozenset(spec.name for stage in stages for spec in stage.outputs)
         outputs = {spec.name for spec in functions[case.function].outputs}
@@ -108,7 +108,7 @@ def _past_f16(values: Arrays) -> bool:
 
 def _refuse_only_nan(
     functions: Mapping[str, StagedFunction],
-    cases: list[Case],
+    cases: list[InputCase],
     values: list[ReferenceValues],
     rule: Rule,
 ) -> None:

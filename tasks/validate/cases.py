@@ -22,7 +22,7 @@ _SMALL_INTEGERS = 8
 
 
 @dataclass(frozen=True)
-class Case:
+class InputCase:
     function: str
     name: str
     inputs: Arrays
@@ -33,7 +33,7 @@ class Case:
 
 def make_cases(
     functions: Mapping[str, StagedFunction], options: Options, examples: Arrays | None = None
-) -> list[Case]:
+) -> list[InputCase]:
     cases = []
     for position, (name, function) in enumerate(functions.items()):
         if function.cache:  # `forward`'s cases check it.
@@ -47,18 +47,23 @@ def make_cases(
                 drawn = {
                     s.name: _draw(s, rng, variant) for s in function.inputs if s.dtype != TOKEN
                 }
-                cases.append(Case(name, case, arguments.bind(function.inputs, drawn)))
+                cases.append(InputCase(name, case, arguments.bind(function.inputs, drawn)))
         elif not own:
-            cases.append(Case(name, "empty", arguments.bind(function.inputs, {})))
+            cases.append(InputCase(name, "empty", arguments.bind(function.inputs, {})))
         shapes = {spec.name: spec.shape for spec in function.inputs if spec.dtype != TOKEN}
         # `--input-shape` may have left the examples behind.
         if position == 0 and examples and shapes == {n: a.shape for n, a in examples.items()}:
-            cases.append(Case(name, "example", arguments.bind(function.inputs, examples)))
+            cases.append(InputCase(name, "example", arguments.bind(function.inputs, examples)))
         cases += [own] if own else []
     return cases
 
 
-def _users_case(name: str, function: StagedFunction, options: Options) -> Case | None:
+def sample_inputs(specs: tuple[TensorSpec, ...], options: Options, case: int) -> Arrays:
+    function = StagedFunction(inputs=specs, outputs=(), stages=(), results=())
+    return make_cases({"": function}, options)[case].inputs
+
+
+def _users_case(name: str, function: StagedFunction, options: Options) -> InputCase | None:
     if not options.inputs and not options.expected:
         return None
     if not options.inputs and any(spec.dtype != TOKEN for spec in function.inputs):
@@ -78,7 +83,7 @@ def _users_case(name: str, function: StagedFunction, options: Options) -> Case |
     expected = {
         s.name: arguments.shaped(s, given[s.name]) for s in function.outputs if s.name in given
     }
-    return Case(name, USER, inputs, expected, padded=shortened)
+    return InputCase(name, USER, inputs, expected, padded=shortened)
 
 
 def _draw(spec: TensorSpec, rng: np.random.Generator, variant: int) -> Array:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from typing import Any
 
 from hloflow.runtime.targets.target import CPU, Target, find_targets, may_have_accelerator
 from hloflow.spec.errors import DoesNotFitError, HloflowError, InputError, ValidationError
@@ -13,8 +13,8 @@ from hloflow.spec.manifest import PASSED
 from hloflow.spec.options import Options
 from hloflow.spec.report import Report
 from hloflow.storage.bundle.reader import Bundle
+from hloflow.tasks.dest.draft import Draft
 from hloflow.tasks.process import child
-from hloflow.tasks.validate.trial import Validated, with_verdict
 
 _PROBE_SECONDS = 120
 
@@ -61,57 +61,40 @@ def choose_devices(options: Options, needed: int, offered: Mapping[str, int]) ->
     return chosen
 
 
-def validate_on_device(draft: Bundle, validated: Validated, target: str) -> Report:
+def validate_on_device(target: str, draft: Draft) -> Report:
     """Run the target's stored executables on its device, against the source's values."""
-    checkable = Bundle(draft.root, with_verdict(draft.manifest, validated))
-    return against_stored(checkable, target, any_machine=True)
+    return against_stored(draft.bundle, target, Options(), any_machine=True)
 
 
 def against_stored(
-    bundle: Bundle,
-    target: str,
-    rtol: float | None = None,
-    atol: float | None = None,
-    *,
-    executables: bool = True,
-    any_machine: bool = False,
+    bundle: Bundle, target: str, given: Options, executables: bool = True, any_machine: bool = False
 ) -> Report:
     """The CPU is what is checked when no target is named, so any worker's will do."""
     doing, elsewhere = f"validating on {target}", target != CPU.name
-    asked = bundle, target, rtol, atol, executables, any_machine or not elsewhere
+    asked = bundle, given.rtol, given.atol, target, executables, any_machine or not elsewhere
     return child.call(_check, *asked, doing=doing, accelerators=elsewhere)
 
 
-def _check(
-    bundle: Bundle,
-    target: str,
-    rtol: float | None,
-    atol: float | None,
-    executables: bool,
-    any_machine: bool,
-) -> Report:
+def _check(*asked: Any) -> Report:
     from hloflow.runtime.check.chain import validate_stored
 
-    return validate_stored(bundle, rtol, atol, target, executables, any_machine=any_machine)
+    return validate_stored(*asked)
 
 
-def with_devices(
-    draft: Bundle, validated: Validated, reports: Sequence[Report], options: Options
-) -> Validated:
+def with_devices(draft: Draft, reports: Sequence[Report], options: Options) -> Draft:
     """One validation that includes what ran on devices. It holds the job to --require-device."""
-    every = (validated.report, *reports)
-    ran = tuple(sorted({path for report in every for path in report.executables_run}))
-    compared = tuple(
-        each.model_copy(update={"case": f"{each.case} ({report.target})"})
+    assert draft.report
+    ran = sorted({path for report in (draft.report, *reports) for path in report.executables_run})
+    compared = draft.report.comparisons + tuple(
+        each.replace(case=f"{each.case} ({report.target})")
         for report in reports
         for each in report.comparisons
     )
-    more = {"executables_run": ran, "comparisons": validated.report.comparisons + compared}
-    validated = replace(validated, report=validated.report.model_copy(update=more))
-    statuses = with_verdict(draft.manifest, validated).validation.targets
+    draft = draft.judged(draft.report.replace(executables_run=tuple(ran), comparisons=compared))
+    statuses = draft.bundle.manifest.validation.targets
     if options.require_device and (unrun := [t for t in statuses if statuses[t] != PASSED]):
         raise ValidationError(
             f"the stored executables for {unrun[0]} didn't run on its device",
             "They were built with other versions than that worker has. Install the same on all.",
         )
-    return validated
+    return draft

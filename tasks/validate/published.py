@@ -30,4 +30,4 @@ def validate_published(
         # To name a target is to insist that its stored executables suit this machine.
         named = None if target == CPU.name else target
         return validate_against(bundle, against, given, named, executables)
-    return against_stored(bundle, target, given.rtol, given.atol, executables=executables)
+    return against_stored(bundle, target, given, executables)

@@ -16,9 +16,9 @@ from hloflow.spec.signature import TOKEN
 from hloflow.storage.formats.tensor_files import write_arrays
 from hloflow.storage.fs import files
 from hloflow.tasks.validate.answers import make_private
-from hloflow.tasks.validate.cases import Case
+from hloflow.tasks.validate.candidate import Candidate
+from hloflow.tasks.validate.cases import InputCase
 from hloflow.tasks.validate.stagewise import StageChecker
-from hloflow.tasks.validate.trial import Trial
 
 _README = """\
 module.mlir is the stage that failed validation. inputs.safetensors holds its arguments, weights
@@ -29,19 +29,19 @@ included, and expected.safetensors what the source gave for them. To see the dif
 
 
 def write_reproducer(
-    trial: Trial,
+    candidate: Candidate,
     loaded: LoadedBundle,
     report: Report,
     checker: StageChecker,
-    cases: Sequence[tuple[Case, ReferenceValues]],
+    cases: Sequence[tuple[InputCase, ReferenceValues]],
 ) -> Report:
     """In f32 where the logic check failed, since half-precision noise could hide the fault."""
-    bundle, folder = trial.bundle, trial.failure_folder
+    bundle, folder = candidate.bundle, candidate.failure_folder
     failed = first_failed(report)
     key = (failed.function, failed.case) if failed else (cases[0][0].function, cases[0][0].name)
     if key not in checker.feeds:  # Only a run of several tokens failed, and no stage alone.
         return report
-    if files.is_remote(folder) and not trial.may_store(key[1], checker.feeds[key][0].inputs):
+    if files.is_remote(folder) and not candidate.may_store(key[1], checker.feeds[key][0].inputs):
         return report  # A bucket has no folder that only its owner can read.
     function = bundle.manifest.functions[key[0]]
     owner = FORWARD if function.cache else key[0]
@@ -54,7 +54,7 @@ def write_reproducer(
     if any(a.kind == "value" and a.name not in feed.values for a in stage.arguments):
         return report  # It takes an earlier stage's part of the cache, which isn't kept.
 
-    weights = {i: loaded.weight(a) for i, a in enumerate(stage.arguments) if a.kind == "weight"}
+    weights = {i: loaded.weight(a) for i, a in stage.weights.items()}
     taken = [xla.to_host(array) for array in feed.arguments(stage, weights, wide)]
     program = bundle.program(stage.program)
     with mlir.context():
@@ -76,4 +76,4 @@ def write_reproducer(
     write_arrays(files.join(folder, "inputs.safetensors"), inputs)
     write_arrays(files.join(folder, "expected.safetensors"), outputs)
     files.write_bytes(files.join(folder, "README.txt"), _README.encode())
-    return report.model_copy(update={"reproducer": folder})
+    return report.replace(reproducer=folder)

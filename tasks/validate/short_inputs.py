@@ -15,7 +15,7 @@ from hloflow.spec.errors import HloflowError, InputError, ValidationError
 from hloflow.spec.generation import generates
 from hloflow.spec.wiring import StagedFunction
 from hloflow.tasks.model import Oracle, Query
-from hloflow.tasks.validate.cases import Case
+from hloflow.tasks.validate.cases import InputCase
 
 _SIZES = (7, 22)
 """One odd and one even. Each costs a pass over the weights, so a large model takes the first."""
@@ -24,7 +24,7 @@ _SIZES = (7, 22)
 def padding_fault(
     oracle: Oracle,
     functions: Mapping[str, StagedFunction],
-    truths: Sequence[tuple[Case, Arrays]],
+    truths: Sequence[tuple[InputCase, Arrays]],
     half: bool,
     thorough: bool,
 ) -> str | None:
@@ -68,7 +68,7 @@ def padding_fault(
     return output and _judged(f"padding on the right changes {output}", truths)
 
 
-def _judged(fault: str, truths: Sequence[tuple[Case, Arrays]]) -> str:
+def _judged(fault: str, truths: Sequence[tuple[InputCase, Arrays]]) -> str:
     if any(case.padded for case, _ in truths):
         raise InputError(
             f"--inputs are shorter than the bundle's, and {fault}",

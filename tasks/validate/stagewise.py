@@ -16,24 +16,21 @@ from hloflow.runtime.check.verdict import Findings
 from hloflow.runtime.runner import LoadedBundle
 from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Array, Arrays
-from hloflow.spec.generation import DECODE, PREFILL, generates
+from hloflow.spec.generation import DECODE, FORWARD, generates
 from hloflow.spec.report import Check, Measure
 from hloflow.spec.signature import TOKEN
 from hloflow.spec.wiring import Operand, Stage, StagedFunction
-from hloflow.storage.bundle.reader import Bundle
-from hloflow.tasks.validate.cases import Case
+from hloflow.tasks.validate.cases import InputCase
 from hloflow.tasks.validate.feed import Feed
 from hloflow.tasks.validate.narrow import FEWEST_ELEMENTS, unluckiest
 from hloflow.tasks.validate.tokenwise import Decoding, Token
-from hloflow.tasks.validate.widened import Run, WideStages
+from hloflow.tasks.validate.widened import StageCall, WideStages
 
 
 class StageChecker:
-    def __init__(
-        self, bundle: Bundle, loaded: LoadedBundle, rule: Rule, findings: Findings
-    ) -> None:
-        self._bundle, self._loaded, self._rule, self._findings = bundle, loaded, rule, findings
-        self._widen = WideStages(bundle).of
+    def __init__(self, loaded: LoadedBundle, rule: Rule, findings: Findings) -> None:
+        self._loaded, self._rule, self._findings = loaded, rule, findings
+        self._widen = WideStages(loaded.bundle).of
         self._exact_as_shipped = rule.precision is None and not loaded.product_bits
         """Otherwise a stage's logic is checked in f32 on the CPU, apart from its rounding."""
         self.feeds: dict[tuple[str, str], tuple[Feed, Feed]] = {}
@@ -42,17 +39,17 @@ class StageChecker:
     def check(
         self,
         name: str,
-        cases: Sequence[tuple[Case, ReferenceValues]],
+        cases: Sequence[tuple[InputCase, ReferenceValues]],
         advance: Callable[[], None],
     ) -> None:
         """Stage by stage and then case by case, so that each weight is read once."""
-        functions = self._bundle.manifest.functions
+        functions = self._loaded.manifest.functions
         function, feeds = functions[name], {}
         for case, values in cases:
             inputs = arguments.bind(function.inputs, case.inputs)
             feeds[case.name] = Feed(inputs, values.truth, {}), Feed(inputs, values.native, {})
             self.feeds[name, case.name] = feeds[case.name]
-        fills_cache = generates(functions) and function.stages == functions[PREFILL].stages
+        fills_cache = name == FORWARD and generates(functions)
         truths = {case: truth for case, (truth, _) in feeds.items() if truth.reference}
         decoding = Decoding(functions, truths, is_large(self._loaded)) if fills_cache else None
         for number, stage in enumerate(function.stages):
@@ -73,7 +70,7 @@ class StageChecker:
             advance()
 
     def _weights(self, stage: Stage, held: Mapping[Operand, xla.Buffer]) -> dict[int, xla.Buffer]:
-        taken = ((i, a) for i, a in enumerate(stage.arguments) if a.kind == "weight")
+        taken = stage.weights.items()
         return {i: held[a] if a in held else self._loaded.weight(a) for i, a in taken}
 
     def _check_tokens(
@@ -90,10 +87,10 @@ class StageChecker:
                     self.feeds.setdefault((DECODE, token.case), (token.snapshot(),) * 2)
             token.feed.carry_on(made)
 
-    def _shipped(self, stage: Stage) -> Run:
+    def _shipped(self, stage: Stage) -> StageCall:
         return self._loaded.executable(stage.program).on_host
 
-    def _exact(self, stage: Stage, weights: dict[int, xla.Buffer]) -> Run:
+    def _exact(self, stage: Stage, weights: dict[int, xla.Buffer]) -> StageCall:
         return self._shipped(stage) if self._exact_as_shipped else self._widen(stage, weights)
 
     def _measure(
@@ -104,7 +101,7 @@ class StageChecker:
         truth: Feed,
         native: Feed,
     ) -> Iterator[tuple[Check, str, Measure]]:
-        def run(program: Run, feed: Feed, wide: bool) -> Arrays:
+        def run(program: StageCall, feed: Feed, wide: bool) -> Arrays:
             return _named(stage, program(feed.arguments(stage, weights, wide)))
 
         def rows(array: Array) -> Array:

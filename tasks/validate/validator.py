@@ -6,6 +6,7 @@ import os
 import tempfile
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 
 from hloflow.runtime.check.tolerance import Rule, bundle_rule
 from hloflow.runtime.check.verdict import failure
@@ -15,6 +16,7 @@ from hloflow.spec.report import Report
 from hloflow.spec.wiring import StagedFunction
 from hloflow.storage.bundle.reader import Bundle
 from hloflow.storage.fs import files
+from hloflow.tasks.dest.draft import Draft
 from hloflow.tasks.dest.workspace import Workspace
 from hloflow.tasks.job import Job, recorded_options
 from hloflow.tasks.locate.model_folder import CONFIG
@@ -25,8 +27,8 @@ from hloflow.tasks.read.readers import read
 from hloflow.tasks.reference.references import reference_for
 from hloflow.tasks.transform.pipeline import transform
 from hloflow.tasks.validate.answers import Answers, ask
+from hloflow.tasks.validate.candidate import Candidate
 from hloflow.tasks.validate.html_report import render
-from hloflow.tasks.validate.trial import Trial, Validated
 
 
 def take_reference(plan: Plan, workspace: Workspace) -> Answers | StoredValues:
@@ -52,10 +54,12 @@ def take_reference(plan: Plan, workspace: Workspace) -> Answers | StoredValues:
     return answers
 
 
-def validate(draft: Bundle, answers: Answers | StoredValues, workspace: Workspace) -> Validated:
+def validate(draft: Draft, answers: Answers | StoredValues, workspace: Workspace) -> Draft:
     """Check a bundle that has no manifest yet, and raise the diagnosis if it is wrong."""
-    folder = f"{workspace.dest}.failed-{draft.manifest.job.recipe[:8]}"
-    return _judged(Trial(draft, bundle_rule(draft.manifest), folder, is_draft=True), answers)
+    manifest = draft.bundle.manifest
+    folder = f"{workspace.dest}.failed-{manifest.job.recipe[:8]}"
+    bundle, report = _judged(Candidate(draft.bundle, bundle_rule(manifest), folder, True), answers)
+    return replace(draft, bundle=bundle, report=report)
 
 
 def validate_against(
@@ -66,7 +70,7 @@ def validate_against(
     options = recorded_options(manifest).model_copy(update=given.model_dump(exclude_unset=True))
     job = Job.prepare(source, options)
     model = transform(read(job), job.options)
-    progress.report(progress.Progress("read", finished=True))
+    progress.report("read", finished=True)
     if not isinstance(reference := reference_for(model), Reference):
         raise InputError(
             f"{source} is a bundle", "Pass --against the source that it was made from."
@@ -86,8 +90,8 @@ def validate_against(
         with tempfile.TemporaryDirectory(prefix="hloflow-") as scratch:
             facts = manifest.functions, rule, manifest.weight_bytes
             answers = _ask(reference, *facts, job, scratch)
-            trial = Trial(bundle, rule, failures, False, target, executables)
-            return _judged(trial, answers).report
+            candidate = Candidate(bundle, rule, failures, False, target, executables)
+            return _judged(candidate, answers)[1]
     finally:
         with suppress(OSError):
             os.rmdir(failures)
@@ -101,30 +105,31 @@ def _ask(
     job: Job,
     folder: str,
 ) -> Answers:
-    progress.report(progress.Progress("reference"))
+    progress.report("reference")
     arguments = reference, functions, rule, weight_bytes, job.options, folder
     answers = child.call(ask, *arguments, doing=f"running {job.source} for reference values")
-    progress.report(progress.Progress("reference", finished=True))
+    progress.report("reference", finished=True)
     return answers
 
 
-def _judged(trial: Trial, answers: Answers | StoredValues) -> Validated:
-    progress.report(progress.Progress("validate"))
-    elsewhere = trial.target not in (None, "cpu")
-    validated = child.call(_check, trial, answers, doing="validating", accelerators=elsewhere)
+def _judged(candidate: Candidate, answers: Answers | StoredValues) -> tuple[Bundle, Report]:
+    progress.report("validate")
+    elsewhere = candidate.target not in (None, "cpu")
+    validated = child.call(_check, candidate, answers, doing="validating", accelerators=elsewhere)
     report = validated.report
+    assert report
     if report.status == "failed":
         if report.reproducer:
-            page = render(trial.bundle.manifest, report, {})
+            page = render(candidate.bundle.manifest, report, {})
             files.write_bytes(files.join(report.reproducer, "report.html"), page)
         raise failure(report)
-    progress.report(progress.Progress("validate", finished=True))
-    return validated
+    progress.report("validate", finished=True)
+    return validated.bundle, report
 
 
-def _check(trial: Trial, answers: Answers | StoredValues) -> Validated:
+def _check(candidate: Candidate, answers: Answers | StoredValues) -> Draft:
     from hloflow.tasks.validate import check
 
     if isinstance(answers, StoredValues):
-        return check.check_carried_over(trial, answers)
-    return check.check_afresh(trial, answers)
+        return check.check_carried_over(candidate, answers)
+    return check.check_afresh(candidate, answers)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import os
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,11 +16,11 @@ from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Array
 from hloflow.spec.wiring import Operand, Stage
 from hloflow.storage.bundle.reader import Bundle
-from hloflow.tasks.process.memory import cores
 
-Run = Callable[[Sequence[Array | xla.Buffer]], list[Array]]
+StageCall = Callable[[Sequence[Array | xla.Buffer]], list[Array]]
 
 _BLOCK = 1 << 21
+_MOST_THREADS = 8
 _LINE = 16
 """f32 elements in 64 bytes. XLA shares an array that starts on such a line, and copies others."""
 
@@ -32,10 +33,10 @@ class WideStages:
 
     def __init__(self, bundle: Bundle) -> None:
         self._bundle = bundle
-        self._compiled: dict[tuple[str, tuple[int, ...]], Run] = {}
+        self._compiled: dict[tuple[str, tuple[int, ...]], StageCall] = {}
         self._upcast: dict[Operand, Array] = {}
 
-    def of(self, stage: Stage, weights: Mapping[int, xla.Buffer]) -> Run:
+    def of(self, stage: Stage, weights: Mapping[int, xla.Buffer]) -> StageCall:
         """From the stored program, or a fault in that would escape. Valid until the next call."""
         half = {i: w for i, w in weights.items() if w.dtype.name in dtypes.HALF_PRECISION}
         # Weights that are split over devices would be copied twice more on the way.
@@ -60,7 +61,7 @@ class WideStages:
             self._upcast[operand] = wide.reshape(weight.shape)
             blocks = (slice(at, at + _BLOCK) for at in range(0, weight.size, _BLOCK))
             copies += ((wide[block], flat[block]) for block in blocks)
-        with ThreadPoolExecutor(cores()) as pool:
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
             list(pool.map(lambda pair: np.copyto(*pair), copies))
 
     @functools.cached_property

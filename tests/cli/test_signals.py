@@ -28,7 +28,7 @@ def hold():
 """
 CALLING = """
 import signal, holding
-from hloflow.tasks import child
+from hloflow.tasks.process import child
 signal.signal(signal.SIGINT, signal.default_int_handler)
 child.call(holding.hold, doing="holding")
 """

@@ -3,8 +3,8 @@ import shutil
 import httpx
 import pytest
 
-from hloflow.flows import batching, validate
-from hloflow.spec.errors import InputError
+from hloflow.flows import artifacts, batching, validate
+from hloflow.spec.errors import InputError, IntegrityError
 from hloflow.storage.bundle.reader import Bundle
 from tests.pipeline import convert_directly
 
@@ -79,3 +79,16 @@ def test_validate_flow_runs_no_stored_machine_code_when_told_not_to(
     asked = {"bundle": str(tmp_path / "b"), "against": str(example) * against, "scheduler": cluster}
     (usual,), (careful,) = validate(**asked), validate(**asked, no_executables=True)
     assert usual.executables_run and not careful.executables_run and careful.status == "passed"
+
+
+def test_one_bad_bundle_does_not_keep_the_next_from_being_validated(
+    cluster, example, tmp_path, monkeypatch
+):
+    for name in "ab":
+        convert_directly(example, tmp_path / name)
+    next((tmp_path / "a" / "programs").iterdir()).write_bytes(b"damaged")
+    shown = []
+    monkeypatch.setattr(artifacts, "artifact", lambda key, url, *_: shown.append(url))
+    with pytest.raises(IntegrityError):
+        validate(str(tmp_path / "*"), scheduler=cluster)
+    assert shown == [str(tmp_path / "b")]

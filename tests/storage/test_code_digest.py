@@ -9,11 +9,11 @@ import pytest
 ROOT = Path(__file__).parents[2]
 KEYS = """
 import sys
-from hloflow.runtime.compile_cache import Entry
+from hloflow.runtime.compile_cache import CacheEntry
 from hloflow.runtime.targets.target import CPU
 from hloflow.spec.options import Options
 from hloflow.tasks.read.huggingface.exported import Blueprint, cache_key
-print(Entry.of(None, b"program", CPU, "full").key)
+print(CacheEntry.of(None, b"program", CPU, "full").key)
 print(cache_key(Blueprint({}, None, None, None), Options()))
 assert not {"jax", "torch"} & set(sys.modules)
 """

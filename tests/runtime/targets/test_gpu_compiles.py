@@ -11,7 +11,7 @@ import pytest
 from hloflow.runtime import xla
 from hloflow.runtime.targets import gpus
 from hloflow.runtime.targets.target import TARGETS, find_target
-from hloflow.runtime.xla.compiling import _compile
+from hloflow.runtime.xla.compiler import _compile
 from hloflow.spec.errors import InputError
 from hloflow.storage.bundle.reader import Bundle
 from tests.checkpoints import tiny_checkpoint

@@ -43,7 +43,7 @@ def half_done(source, dest, count, **options):
     plan = plan_for(source, shard_size=1, **options)
     with pytest.raises(KeyboardInterrupt), workspace.claim(str(dest), plan) as held:
         for shard in plan.shards[:count]:
-            stream_shard(shard, plan.job.options.store, held)
+            stream_shard(shard, plan.job.options, held)
         raise KeyboardInterrupt
     return plan, held
 
@@ -131,7 +131,7 @@ def test_two_jobs_cannot_mix(source, tmp_path):
         with pytest.raises(StorageError, match="another job is writing"):
             convert_directly(source, tmp_path / "b")
         with pytest.raises(StorageError, match="took over"):  # A worker that outlived its job.
-            stream_shard(plan.shards[1], "safetensors", killed)
+            stream_shard(plan.shards[1], plan.job.options, killed)
         raise KeyboardInterrupt
 
 

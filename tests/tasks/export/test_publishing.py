@@ -10,8 +10,8 @@ from hloflow.spec.export import ExportOptions
 from hloflow.spec.job_file import parse_job_file
 from hloflow.storage.fs import files
 from hloflow.tasks.batch.jobs import expand
-from hloflow.tasks.export import running
-from hloflow.tasks.export.destination import Destination
+from hloflow.tasks.dest.export_destination import Destination
+from hloflow.tasks.export import replay
 from hloflow.tasks.export.exporter import export
 from tests import modules
 from tests.pipeline import tree
@@ -59,8 +59,8 @@ def test_overwrite_deletes_only_what_an_export_wrote(hloflow, transformer, tmp_p
 def test_wrong_export_is_not_published(
     transformer, tmp_path, monkeypatch, in_this_process, whole_bytes
 ):
-    monkeypatch.setattr(running, "WHOLE_BYTES", whole_bytes)
-    monkeypatch.setattr(running, "PIECE_BYTES", 20_000)
+    monkeypatch.setattr(replay, "WHOLE_BYTES", whole_bytes)
+    monkeypatch.setattr(replay, "PIECE_BYTES", 20_000)
     path, options = tmp_path / "m.mlir", ExportOptions(to="stablehlo", weights="arguments")
     assert ("pieces" in export(str(transformer), str(path), options).checked) == (not whole_bytes)
     before, honest = tree(tmp_path), join._argument

@@ -12,6 +12,7 @@ def test_shards_and_then_the_source_are_evicted_only_if_both_do_not_fit(
 ):
     memory, evicted, evict = times_the_weights * plan_for(example).weight_bytes, [], local.evict
     monkeypatch.setattr(page_cache, "total_bytes", lambda: memory)
+    monkeypatch.setattr(page_cache, "_SURELY_FITS", 0)
     monkeypatch.setattr(local, "evict", lambda path: evicted.append(path) or evict(path))
     convert_directly(example, tmp_path / "b")
     assert evicted == [

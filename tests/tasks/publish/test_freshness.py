@@ -94,7 +94,7 @@ def test_a_copy_of_the_source_is_compared_only_once(example, tmp_path):
     convert_directly(example, tmp_path / "b", **QUICK)
     job, dest = job_for(shutil.copy(example, tmp_path / "copy"), **QUICK), str(tmp_path / "b")
     assert not freshness.done_by_fingerprint(job, dest)
-    freshness.remember(job, dest, job.fingerprint(dest))
+    assert convert_directly(job.source, dest, **QUICK).up_to_date
     assert freshness.done_by_fingerprint(job, dest)
     (tmp_path / "copy").write_text(example.read_text().replace("tanh", "sine"))
     assert not freshness.done_by_fingerprint(job, dest)

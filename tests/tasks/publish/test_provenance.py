@@ -10,7 +10,7 @@ from hloflow.spec.options import Options
 from hloflow.storage.bundle.reader import Bundle
 from hloflow.tasks.job import Job
 from hloflow.tasks.publish import provenance
-from hloflow.tasks.publish.comparing import job_to_rebuild
+from hloflow.tasks.publish.difference import job_to_rebuild
 from tests.pipeline import convert_directly, job_for
 
 

@@ -5,8 +5,8 @@ from hloflow.spec.errors import DoesNotFitError, InputError, ValidationError
 from hloflow.spec.options import Options
 from hloflow.spec.report import Report
 from hloflow.storage.bundle.reader import Bundle
+from hloflow.tasks.dest.draft import Draft
 from hloflow.tasks.validate import devices
-from hloflow.tasks.validate.trial import Validated
 from tests.pipeline import convert_directly
 
 BOTH = ["cpu", "cuda:h100", "tpu:v5e"]
@@ -30,12 +30,11 @@ def test_machine_with_no_device_files_starts_no_probe(monkeypatch):
 def test_target_counts_as_run_only_once_its_stored_executables_did(example, tmp_path):
     """The CPU stands in for the device."""
     convert_directly(example, tmp_path / "b")
-    draft, required = Bundle.open(tmp_path / "b"), Options(require_device=True)
-    report = Report.model_validate_json(draft.read("reports/validation.json"))
-    unrun = report.model_copy(update={"executables_run": ()})
-    validated = Validated(unrun, draft.manifest.validation.cases)
+    bundle, required = Bundle.open(tmp_path / "b"), Options(require_device=True)
+    report = Report.model_validate_json(bundle.read("reports/validation.json"))
+    draft = Draft(bundle).judged(report.replace(executables_run=()))
     with pytest.raises(ValidationError, match="didn't run on its device"):
-        devices.with_devices(draft, validated, [], required)
-    ran = devices.validate_on_device(draft, validated, "cpu")
-    merged = devices.with_devices(draft, validated, [ran], required).report
-    assert set(merged.executables_run) == {each.path for each in draft.manifest.executables}
+        devices.with_devices(draft, [], required)
+    ran = devices.validate_on_device("cpu", draft)
+    merged = devices.with_devices(draft, [ran], required).report
+    assert set(merged.executables_run) == {each.path for each in bundle.manifest.executables}

@@ -9,7 +9,7 @@ from hloflow.ir import edits, jax_internals, mlir
 from hloflow.ir.mlir import Module
 from hloflow.ir.rewrite import opaque_calls, tuples
 from hloflow.runtime.targets.target import CPU
-from hloflow.runtime.xla.compiling import XlaError, _compile
+from hloflow.runtime.xla.compiler import XlaError, compile_as_written
 from hloflow.spec.errors import InputError
 from hloflow.storage.formats.protobuf import Message
 
@@ -28,12 +28,9 @@ def optimise(module: Module) -> Module:
     with tempfile.TemporaryDirectory(prefix="hloflow-") as folder:
         cause = "it wrote no dump"
         try:
-            _compile(
+            compile_as_written(
                 mlir.to_bytecode(module),
                 CPU,
-                None,
-                stock=True,
-                hosted=False,
                 xla_enable_hlo_passes_only=_PASSES,
                 xla_dump_to=folder,
                 xla_dump_hlo_pass_re="^cse$",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -108,6 +109,17 @@ def load_on_cpu(module: bytes, *, exact_rounding: bool = False, stock: bool = Tr
     """
     overrides = {"xla_allow_excess_precision": False} if exact_rounding else {}
     return Loaded(*_compile(module, CPU, None, stock, True, "full", **overrides))
+
+
+def compile_as_written(module: bytes, target: Target, **overrides: object) -> None:
+    """With no help from us for its host calls, for devices that need not be present."""
+    _compile(module, target, None, True, False, "full", **overrides)
+
+
+@functools.lru_cache(maxsize=1024)
+def load_as_written(module: bytes, target: Target, **overrides: object) -> Loaded:
+    device = devices_of(target)[:1]
+    return Loaded(*_compile(module, target, device, True, False, "full", **overrides))
 
 
 def build_ahead(program: bytes, target: Target, products: Products = "full") -> Built:

@@ -6,24 +6,27 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
+import psutil
 
 from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Arrays
+from hloflow.spec.errors import DoesNotFitError, InputError, some
 from hloflow.spec.export import ExportOptions
 from hloflow.spec.signature import TOKEN, TensorSpec
+from hloflow.spec.sizes import format_size
 from hloflow.spec.wiring import StagedFunction, choose_function
 from hloflow.storage.bundle.reader import Bundle
 from hloflow.storage.tensors.lazy import Elementwise, LazyTensor, as_bytes
 
 
 @dataclass(frozen=True)
-class Subject:
+class ExportedFunction:
     bundle: Bundle
     name: str
     options: ExportOptions
 
     @classmethod
-    def of(cls, bundle: Bundle, options: ExportOptions) -> Subject:
+    def of(cls, bundle: Bundle, options: ExportOptions) -> ExportedFunction:
         return cls(bundle, choose_function(bundle.manifest.functions, options.function), options)
 
     @property
@@ -41,16 +44,32 @@ class Subject:
     @property
     def weights(self) -> dict[str, LazyTensor]:
         """In order of first use."""
-        operands = (operand for stage in self.function.stages for operand in stage.arguments)
-        return {a.name: self.bundle.weights[a.name] for a in operands if a.kind == "weight"}
+        return {name: self.bundle.weights[name] for name in self.function.weights}
 
     @property
     def weight_bytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.weights.values())
 
+    @property
+    def calls_host(self) -> bool:
+        return any(e.host and e.function == self.name for e in self.bundle.manifest.effects)
+
     def programs(self) -> dict[str, bytes]:
         keys = {stage.program for stage in self.function.stages}
         return {key: self.bundle.program(key) for key in keys}
+
+    def require_memory(self, needed: int, what: str, fix: str) -> None:
+        if needed > (free := psutil.virtual_memory().available):
+            sizes = f"about {format_size(needed)} of memory, and {format_size(free)} is free"
+            raise DoesNotFitError(f"{what} needs {sizes}", fix)
+
+    def refuse_effects(self, cause: str) -> None:
+        found = (e.name for e in self.bundle.manifest.effects if e.function == self.name)
+        if names := dict.fromkeys(found):
+            raise InputError(
+                f"{cause} the bundle's side effects: {some(names)}",
+                "Export --to stablehlo, or make the source again without them.",
+            )
 
     def weights_as(self, held: Collection[str]) -> tuple[dict[str, LazyTensor], list[str]]:
         """The weights in types that a format holds, and a note if any had to be widened."""
@@ -74,7 +93,7 @@ class Retyped(Elementwise):
 
 
 @dataclass(frozen=True)
-class Written:
+class Translation:
     """What a format's `write` has to tell."""
 
     notes: tuple[str, ...] = ()
@@ -88,7 +107,7 @@ class Written:
 
 
 @dataclass(frozen=True)
-class Ran:
+class Replay:
     """What an export gave for each case."""
 
     outputs: list[Arrays] | None

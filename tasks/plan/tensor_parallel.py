@@ -23,7 +23,7 @@ Use = tuple[str, tuple[int, ...]]
 
 
 def _use(stage: Stage) -> Use:
-    return stage.program, tuple(p for p, a in enumerate(stage.arguments) if a.kind == "weight")
+    return stage.program, tuple(stage.weights)
 
 
 def split_programs(programs: Programs, count: int) -> tuple[Programs, tuple[str, ...]]:
@@ -62,15 +62,8 @@ def split_programs(programs: Programs, count: int) -> tuple[Programs, tuple[str,
             split[use] = mlir.to_portable(flow.module)
     keys = {use: digests.digest(program)[:32] for use, program in split.items()}
     functions = {
-        name: function.model_copy(
-            update={
-                "stages": tuple(
-                    stage.model_copy(update={"program": keys[_use(stage)]})
-                    for stage in function.stages
-                )
-            }
-        )
-        for name, function in programs.functions.items()
+        name: f.replace(stages=tuple(s.replace(program=keys[_use(s)]) for s in f.stages))
+        for name, f in programs.functions.items()
     }
     surveyed = survey(functions, {keys[use]: program for use, program in split.items()})
     # Gathering a value on every device doesn't copy it.

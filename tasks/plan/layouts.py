@@ -19,7 +19,7 @@ from hloflow.tasks.plan import placement
 from hloflow.tasks.plan.costs import stage_costs
 from hloflow.tasks.plan.placement import Cost, Fit
 from hloflow.tasks.plan.programs import cut_functions
-from hloflow.tasks.plan.splitting import split_programs
+from hloflow.tasks.plan.tensor_parallel import split_programs
 from hloflow.tasks.process import child
 
 _SPLITS_TRIED = (1, 2, 4, 8, 16, 32)
@@ -27,7 +27,7 @@ _SMALLER = "lower --batch or --seq-len, or choose a smaller --dtype or a larger 
 
 
 @dataclass(frozen=True)
-class Spread:
+class Arrangement:
     """A model's programs on a layout."""
 
     programs: Programs
@@ -56,12 +56,7 @@ class _Variant:
         return max(map(len, self.costs.values()))
 
 
-def spread(model: Model, programs: Programs, job: Job, measure: bool) -> Spread:
-    """With `measure`, every target is compiled for its figures; without, only to settle a doubt."""
-    return _Planner(model, programs, job).spread(measure)
-
-
-class _Planner:
+class LayoutSearch:
     def __init__(self, model: Model, programs: Programs, job: Job) -> None:
         self._model, self._programs, self._job = model, programs, job
         self._targets = find_targets(job.options.target)
@@ -71,7 +66,8 @@ class _Planner:
         self._overfull: DoesNotFitError | None = None
         """The compiler's word on the last stage that no single group could hold."""
 
-    def spread(self, measure: bool) -> Spread:
+    def choose(self, measure: bool) -> Arrangement:
+        """With `measure`, every target is compiled for its figures; without, only in a doubt."""
         asked, own = self._job.options, self._programs.partitions
         if own > 1 and asked.tensor_parallel not in (None, own):
             raise InputError(
@@ -89,7 +85,7 @@ class _Planner:
         variant = self._variant(layout.tensor_parallel)
         fits = [self._checked(layout, target, measure) for target in self._targets]
         notes = [*variant.notes, *(note for fit in fits for note in _warnings(fit, layout))]
-        return Spread(
+        return Arrangement(
             variant.programs, layout, tuple(fits), tuple(notes), frozenset(self._compiled)
         )
 

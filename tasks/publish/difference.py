@@ -40,7 +40,7 @@ class Difference(Record):
 
 
 @dataclass(frozen=True)
-class Origin:
+class Provenance:
     source: str
     paths: dict[str, str]
     """The options that named files."""
@@ -48,7 +48,7 @@ class Origin:
     """Each source file's digest, or else its size."""
 
 
-def read_origin(bundle: Bundle) -> Origin | None:
+def read_origin(bundle: Bundle) -> Provenance | None:
     if PROVENANCE not in bundle.manifest.files:
         return None
     try:
@@ -62,7 +62,7 @@ def read_origin(bundle: Bundle) -> Origin | None:
             for each in build["resolvedDependencies"]
             if "uri" in each
         }
-        return Origin(str(asked["source"]), paths, sources)
+        return Provenance(str(asked["source"]), paths, sources)
     except (ValueError, LookupError, TypeError, AttributeError):
         raise bundle.damaged(PROVENANCE, "isn't a provenance statement of hloflow's") from None
 

@@ -18,6 +18,7 @@ from hloflow.spec.signature import Record
 from hloflow.storage.bundle.reader import matches, record_of
 from hloflow.storage.fs import files, lease
 from hloflow.storage.fs.ownership import Owned
+from hloflow.tasks.dest.guards import no_empty_folders, require_overwrite
 
 RECEIPT = "hloflow-export.json"
 
@@ -99,12 +100,7 @@ class Destination:
             )
         if self.landmark:
             self._owned().require_nothing_foreign()
-        if not overwrite:
-            raise InputError(
-                f"{self.url} already holds something other than this export",
-                "Pass --overwrite to replace it, or choose another DEST.",
-                occupied=True,
-            )
+        require_overwrite(overwrite, self.url, "something other than this export")
 
     @contextmanager
     def staging(self) -> Iterator[str]:
@@ -118,24 +114,18 @@ class Destination:
             return
         dest = Path(os.path.realpath(self.url))
         folder = dest.with_name(f".hloflow-{digests.digest(os.fsencode(dest.name))[:16]}")
-        new_parents = [parent for parent in dest.parents if not parent.exists()]
-        try:
-            with lease.exclusive(str(folder / "lock"), self.url):
-                try:
-                    # What a killed export left: its new files, and perhaps DEST's old ones.
-                    with files.explained("write", self.url):
-                        if (folder / "old").exists() and not dest.exists():
-                            (folder / "old").rename(dest)
-                        for part in ("old", "new"):
-                            Owned.private(str(folder / part)).clear()
-                        (folder / "new").mkdir()
-                    yield str(folder / "new" / os.path.basename(self.url))
-                finally:
-                    Owned.private(str(folder)).clear()
-        finally:
-            for parent in new_parents:
-                with suppress(OSError):
-                    parent.rmdir()
+        with no_empty_folders(str(dest.parent)), lease.exclusive(str(folder / "lock"), self.url):
+            try:
+                # What a killed export left: its new files, and perhaps DEST's old ones.
+                with files.explained("write", self.url):
+                    if (folder / "old").exists() and not dest.exists():
+                        (folder / "old").rename(dest)
+                    for part in ("old", "new"):
+                        Owned.private(str(folder / part)).clear()
+                    (folder / "new").mkdir()
+                yield str(folder / "new" / os.path.basename(self.url))
+            finally:
+                Owned.private(str(folder)).clear()
 
     def publish(
         self, path: str, validation: Literal["passed", "skipped"] = "skipped", checked: str = ""

@@ -1,0 +1,30 @@
+"""The steps of `convert` in a row, since a machine with a device and no network has no Prefect."""
+
+from pathlib import Path
+from typing import Any
+
+from hloflow.spec.options import Options
+from hloflow.spec.report import Summary
+from hloflow.storage.fs import files
+from hloflow.tasks.compile import compile_program
+from hloflow.tasks.dest.workspace import claim
+from hloflow.tasks.job import Job
+from hloflow.tasks.plan.planner import make_plan
+from hloflow.tasks.process.progress import Timeline
+from hloflow.tasks.publish.publisher import assemble, publish
+from hloflow.tasks.read.readers import read
+from hloflow.tasks.stream import stream_shard
+from hloflow.tasks.transform.pipeline import transform
+from hloflow.tasks.validate.validator import take_reference, validate
+
+
+def convert(source: Path, dest: str, **options: Any) -> Summary:
+    job, dest = Job.prepare(str(source), Options(**options)), files.destination(dest)
+    plan = make_plan(transform(read(job), job.options), job)
+    with claim(dest, plan) as workspace:
+        shards = [stream_shard(shard, job.options, workspace) for shard in plan.shards]
+        built = [compile_program(work, job, workspace) for work in plan.compile_jobs]
+        draft = assemble(plan, workspace, shards, built)
+        if plan.validates:
+            draft = validate(draft, take_reference(plan, workspace), workspace)
+        return publish(job, workspace, draft, job.fingerprint(dest), Timeline(), [])

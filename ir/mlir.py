@@ -13,6 +13,7 @@ from jaxlib.mlir.dialects import stablehlo
 
 from hloflow.ir import jax_internals
 from hloflow.spec import dtypes
+from hloflow.spec.dtypes import Shape
 from hloflow.spec.errors import InputError
 from hloflow.spec.signature import TOKEN, TensorSpec
 
@@ -21,8 +22,6 @@ Module = Any
 Op = Any
 Value = Any
 Type = Any
-
-Shape = tuple[int, ...]
 
 ENTRY = "main"
 CUSTOM_CALL = "stablehlo.custom_call"

@@ -23,6 +23,8 @@ else:  # NumPy stays unimported for `--help`.
     Array = Any
     Arrays = dict[str, Any]
 
+Shape = tuple[int, ...]
+
 
 @dataclass(frozen=True)
 class DType:

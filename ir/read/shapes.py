@@ -8,8 +8,9 @@ from jax.errors import JaxRuntimeError
 from jaxlib.mlir import ir
 
 from hloflow.ir import edits, jax_internals, mlir
-from hloflow.ir.mlir import POLYMORPHIC, Module, Shape
+from hloflow.ir.mlir import POLYMORPHIC, Module
 from hloflow.spec import dtypes
+from hloflow.spec.dtypes import Shape
 from hloflow.spec.errors import InputError, did_you_mean, some
 from hloflow.spec.signature import TensorSpec
 

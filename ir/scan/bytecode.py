@@ -10,7 +10,6 @@ import re
 from typing import NamedTuple
 
 from hloflow.ir import limits
-from hloflow.ir.mlir import Shape
 from hloflow.ir.scan import skeleton
 from hloflow.ir.scan.bytecode_format import (
     MAGIC,
@@ -22,6 +21,7 @@ from hloflow.ir.scan.bytecode_format import (
     varint,
 )
 from hloflow.ir.scan.skeleton import Payload, Skeleton
+from hloflow.spec.dtypes import Shape
 from hloflow.spec.errors import InputError
 from hloflow.storage.fs.spans import SpanReader
 from hloflow.storage.tensors.lazy import RawTensor

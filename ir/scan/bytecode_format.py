@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from hloflow.ir import limits
-from hloflow.ir.mlir import Shape
 from hloflow.spec import dtypes
+from hloflow.spec.dtypes import Shape
 
 MAGIC = b"ML\xefR"
 

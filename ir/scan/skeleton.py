@@ -7,8 +7,8 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from hloflow.ir.mlir import Shape
 from hloflow.spec import dtypes
+from hloflow.spec.dtypes import Shape
 from hloflow.spec.errors import InputError
 from hloflow.spec.sizes import KIB
 from hloflow.storage.fs.spans import Span

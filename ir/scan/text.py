@@ -9,10 +9,10 @@ import re
 import numpy as np
 
 from hloflow.ir import limits
-from hloflow.ir.mlir import Shape
 from hloflow.ir.scan import skeleton
 from hloflow.ir.scan.skeleton import Payload, Skeleton
 from hloflow.spec import dtypes
+from hloflow.spec.dtypes import Shape
 from hloflow.spec.errors import InputError
 from hloflow.storage.fs.spans import SpanReader
 from hloflow.storage.tensors.encodings import DecimalTensor, HexTensor

@@ -16,6 +16,7 @@ from hloflow.ir import mlir
 from hloflow.ir.read.load import scan
 from hloflow.ir.scan.skeleton import Skeleton, type_text
 from hloflow.spec import dtypes
+from hloflow.spec.errors import InputError
 from hloflow.storage.fs import files
 from hloflow.storage.fs.spans import Span
 from tests import exports
@@ -176,3 +177,10 @@ def test_repeated_sizes_are_skipped_over_without_mistaking_an_end(tmp_path: Path
     skeleton = scanned(tmp_path / "m", "".join(lines).encode())
     assert [payload.tensor.read().tobytes() for payload in skeleton.payloads] == datas
     assert skeleton.data.count(b"\n") == len(counts) and len(skeleton.data) < 1000
+
+
+def test_resource_whose_name_is_not_utf8_is_refused_and_not_renamed(tmp_path):
+    text = returning('dense_resource<"café">', "tensor<1xi8>")
+    text += '{-# dialect_resources: { builtin: { "café": "0x0100000007" } } #-}'
+    with pytest.raises(InputError, match="isn't UTF-8"):
+        scanned(tmp_path / "m", text.encode("latin1"))

@@ -111,7 +111,7 @@ class Invocation:
     """The value of the first argument, in a module that was exported for several platforms."""
     shapes: Mapping[int, tuple[int, ...]]
     """The shapes given to dynamic arguments, by position."""
-    dropped: frozenset[int] = frozenset()
+    dropped: frozenset[int]
     """The results that only hand a variable back unchanged, by position."""
 
 

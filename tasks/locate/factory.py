@@ -18,11 +18,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from types import CodeType
 from typing import Any
-from unittest import mock
 
 from hloflow.spec.errors import HloflowError, InputError, did_you_mean
 from hloflow.storage.fs import files
 from hloflow.tasks.process import vector_math
+from hloflow.tasks.process.attributes import swapped
 
 _NAME = re.compile(r"(?P<folder>.*/)?(?P<module>[\w-]+(\.\w+)*):(?P<factory>[^\W\d]\w*)")
 _INSTALLED = {"site-packages", "dist-packages"}
@@ -108,7 +108,8 @@ def _imported_afresh(root: Path, package: str) -> Iterator[None]:
     sys.path.insert(0, str(root))
     importlib.invalidate_caches()
     try:
-        with mock.patch.object(importlib.machinery.SourceFileLoader, "get_code", get_code):
+        # Python has a switch against writing bytecode, and none against reading it.
+        with swapped(importlib.machinery.SourceFileLoader, get_code=get_code):
             yield
     finally:
         _forget(set(sys.modules) - before, package)

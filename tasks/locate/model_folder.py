@@ -71,9 +71,14 @@ def parse_json(text: str, url: str, kind: type = dict) -> Any:
     return parsed
 
 
-def read_json(url: str) -> dict[str, Any]:
-    fields: dict[str, Any] = parse_json(read_text(url), url)
-    return fields
+def read_json(folder: str, name: str, kind: type = dict) -> Any:
+    url = files.join(folder, name)
+    return parse_json(read_text(url), url, kind)
+
+
+def read_settings(folder: str, name: str) -> dict[str, Any]:
+    """The fields of a JSON file that needn't be there."""
+    return dict(read_json(folder, name)) if has(folder, name) else {}
 
 
 def has(folder: str, name: str) -> bool:
@@ -96,7 +101,7 @@ def base_model(adapter: str) -> str:
     """Where the model that an adapter was trained on is: beside it, at a path, or on the hub."""
     if holds_model(adapter):
         return adapter
-    config = read_json(files.join(adapter, ADAPTER_CONFIG))
+    config = read_json(adapter, ADAPTER_CONFIG)
     name = str(config.get("base_model_name_or_path") or "")
     if name:
         beside = [] if files.is_remote(adapter) else [adapter, os.path.dirname(adapter)]
@@ -116,7 +121,7 @@ def listed_modules(folder: str) -> list[tuple[str, str]]:
     """The type and the folder of each entry of `modules.json`, in running order."""
     url = files.join(folder, MODULES)
     listed = []
-    for entry in parse_json(read_text(url), url, list):
+    for entry in read_json(folder, MODULES, list):
         if not isinstance(entry, dict) or not isinstance(entry.get("type"), str):
             raise InputError(f"{url} lists a module with no type", "Save the model again.")
         path = str(entry.get("path") or "")
@@ -137,7 +142,7 @@ def _below(folder: str, path: str, named_by: str) -> str:
 
 def _describes_model(folder: str) -> bool:
     """Trainers keep settings of their own under that name too, with no `model_type`."""
-    return has(folder, CONFIG) and "model_type" in read_json(files.join(folder, CONFIG))
+    return "model_type" in read_settings(folder, CONFIG)
 
 
 def locate(source: str, options: Options) -> ModelFolders:
@@ -181,11 +186,8 @@ def locate(source: str, options: Options) -> ModelFolders:
 
 def _named_weights(url: str) -> str:
     """A config may name its weights file, which transformers then reads in place of the usual."""
-    if files.stat(url) or not has(url, CONFIG):
-        return url
-    config = files.join(url, CONFIG)
-    name = read_json(config).get("transformers_weights")
-    return _below(url, str(name), config) if name else url
+    name = None if files.stat(url) else read_settings(url, CONFIG).get("transformers_weights")
+    return _below(url, str(name), files.join(url, CONFIG)) if name else url
 
 
 def weights_entry(url: str, names: tuple[str, ...] = hub.WEIGHT_FILES) -> FileInfo | None:

@@ -17,7 +17,7 @@ from hloflow.tasks.model import Oracle, Query
 from hloflow.tasks.origin import JaxOrigin
 from hloflow.tasks.read.python.jax_model import JaxModel
 from hloflow.tasks.read.python.user_model import UserModel, user_model
-from hloflow.tasks.reference.module.oracle import ModuleOracle
+from hloflow.tasks.reference.module import ModuleOracle
 
 
 @dataclass(frozen=True)

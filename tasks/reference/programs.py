@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 from hloflow.ir import mlir
 from hloflow.ir.rewrite import retype
@@ -18,21 +17,17 @@ from hloflow.storage.tensors.weights import Weights
 from hloflow.tasks.model import Oracle, Query
 
 
-@dataclass(frozen=True)
 class ProgramsOracle(Oracle):
     """The bundle's portable programs, which passed against their source, on the new weights."""
 
-    bundle: Bundle
-    swapped: Mapping[str, LazyTensor]
-
-    def _as_shipped(self) -> Weights[StockTensor]:
-        shipped = self.bundle.manifest.weights
-        return Weights(
-            {n: StockTensor(shipped[n].dtype, t.shape, t, n) for n, t in self.swapped.items()}
-        )
+    def __init__(self, bundle: Bundle, swapped: Mapping[str, LazyTensor]) -> None:
+        self.bundle, shipped = bundle, bundle.manifest.weights
+        self._weights = {
+            n: StockTensor(shipped[n].dtype, t.shape, t, n) for n, t in swapped.items()
+        }
 
     def checksums(self) -> dict[str, str]:
-        return {name: tensor.checksum() for name, tensor in self._as_shipped().items()}
+        return {name: tensor.checksum() for name, tensor in self._weights.items()}
 
     def answer(self, queries: Sequence[Query]) -> list[Arrays]:
         programs = {key: self.bundle.program(key) for key in self.bundle.manifest.programs}
@@ -44,7 +39,7 @@ class ProgramsOracle(Oracle):
             own = [run for run in asked if widens or not run.wide]
             modules = [programs[stage.program] for stage in function.stages]
             stages = dataflow.of_stages(function, modules.__getitem__)
-            made = StockXla(self._as_shipped(), exact_rounding=True).evaluate(*stages, own)
+            made = StockXla(Weights(self._weights), exact_rounding=True).evaluate(*stages, own)
             for run, results in zip(own, made, strict=True):
                 run.found.update(zip((s.name for s in function.outputs), results, strict=True))
         return [run.found for run in runs]

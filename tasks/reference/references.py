@@ -89,7 +89,7 @@ def _start(origin: Origin, shipped: Mapping[str, str], fits_whole: bool) -> Orac
         from hloflow.tasks.reference.programs import ProgramsOracle
 
         return ProgramsOracle(origin.bundle, origin.swapped or {})
-    from hloflow.tasks.reference.module.oracle import ModuleOracle
+    from hloflow.tasks.reference.module import ModuleOracle
 
     if isinstance(origin, ModuleOrigin):
         return ModuleOracle(origin, shipped, fits_whole)

@@ -22,8 +22,7 @@ from hloflow.tasks.locate import factory
 from hloflow.tasks.model import Oracle, Query
 from hloflow.tasks.origin import TorchOrigin
 from hloflow.tasks.read.python.state import changes_state, is_unrepeatable
-from hloflow.tasks.read.python.torch_model import PICKLES, TorchModel
-from hloflow.tasks.read.python.torch_state import snapshot
+from hloflow.tasks.read.python.torch_model import PICKLES, TorchModel, snapshot
 from hloflow.tasks.read.python.user_model import user_model
 from hloflow.tasks.read.torch.arrays import HALVES, Tensor, to_numpy, to_torch
 from hloflow.tasks.read.torch.layers import tapped
@@ -79,10 +78,9 @@ class TorchOracle(Oracle):
         def typed(tensor: Tensor, dtype: Any) -> Tensor:
             return tensor.to(torch.float32 if query.wide and dtype in HALVES else dtype)
 
-        def tap(probe: str, value: Tensor) -> Tensor:
+        def tap(probe: str, value: Tensor) -> None:
             if probe in query.probes:
                 seen[probe] = value.clone()
-            return value
 
         def module(*args: Any, **kwargs: Any) -> Any:
             return torch.func.functional_call(model.module, state, args, kwargs, tie_weights=False)

@@ -21,7 +21,7 @@ with atheris.instrument_imports(include=["hloflow"]):
     from hloflow.spec.options import Options
     from hloflow.storage.cache import Cache
     from hloflow.tasks.model import ReadRequest
-    from hloflow.tasks.read.stablehlo.containers import open_source
+    from hloflow.tasks.read.stablehlo.containers import opened
 
 from tests import exports
 
@@ -66,8 +66,7 @@ def main() -> None:
 
     def attempt(data: bytes) -> None:
         path.write_bytes(data)
-        with contextlib.suppress(InputError):
-            source = open_source(request)
+        with contextlib.suppress(InputError), opened(request) as source:
             for payload in scan(source.span, source.name, "1.17.0").payloads:
                 size = sum(len(chunk) for chunk in payload.tensor.chunks())
                 assert size == payload.tensor.nbytes

@@ -12,7 +12,7 @@ import sys
 from hloflow.runtime.compile_cache import CacheEntry
 from hloflow.runtime.targets.target import CPU
 from hloflow.spec.options import Options
-from hloflow.tasks.read.huggingface.exported import Blueprint, cache_key
+from hloflow.tasks.read.huggingface.export_cache import Blueprint, cache_key
 print(CacheEntry.of(None, b"program", CPU, "full").key)
 print(cache_key(Blueprint({}, None, None, None), Options()))
 assert not {"jax", "torch"} & set(sys.modules)

@@ -13,7 +13,6 @@ from hloflow.spec.errors import InputError
 from hloflow.spec.options import is_named
 from hloflow.spec.signature import Record
 from hloflow.storage import hub
-from hloflow.storage.fs import files
 from hloflow.storage.tensors.lazy import LazyTensor
 from hloflow.tasks.locate.model_folder import ADAPTER_CONFIG, read_json, weights_entry
 from hloflow.tasks.model import LowRankUpdate, Pending
@@ -152,7 +151,7 @@ class Adapter:
 
 
 def _plain_config(folder: str) -> dict[str, Any]:
-    config = read_json(files.join(folder, ADAPTER_CONFIG))
+    config: dict[str, Any] = read_json(folder, ADAPTER_CONFIG)
     variant = next((n for n, on in config.items() if on and _NOT_A_PLAIN_SUM.fullmatch(n)), None)
     if str(config.get("init_lora_weights") or False).lower() not in _LEAVES_THE_BASE:
         variant = f"init_lora_weights={config['init_lora_weights']}"

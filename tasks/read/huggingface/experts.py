@@ -9,8 +9,8 @@ from __future__ import annotations
 import torch
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-from hloflow.tasks.read.torch.arrays import Tensor
-from hloflow.tasks.read.torch.layers import Module
+from hloflow.tasks.read.torch.arrays import Module, Tensor
+from hloflow.tasks.read.torch.exporter import define_op
 
 DENSE = "hloflow_dense"
 
@@ -21,13 +21,8 @@ def _expert_linear(x: Tensor, weights: Tensor, transposed: bool) -> Tensor:
 
 # One op for all experts keeps the graph small, and lets the lowering use per-expert weights as
 # they are stored.
-_OP = torch.library.custom_op(
-    "hloflow::expert_linear",
-    _expert_linear,
-    mutates_args=(),
-    schema="(Tensor x, Tensor weights, bool transposed) -> Tensor",
-)
-_OP.register_fake(_expert_linear)
+_SIGNATURE = "expert_linear(Tensor x, Tensor weights, bool transposed) -> Tensor"
+_OP = define_op(_SIGNATURE, _expert_linear, _expert_linear)
 
 
 def _project(experts: Module, name: str, x: Tensor) -> Tensor:

@@ -22,7 +22,6 @@ from hloflow.tasks.locate.model_folder import CONFIG, ModelFolders
 from hloflow.tasks.model import shipped_type
 from hloflow.tasks.origin import ModelProfile
 from hloflow.tasks.read.huggingface import experts, sentence_head
-from hloflow.tasks.read.huggingface.adapted_model import adapt, resized
 from hloflow.tasks.read.huggingface.architecture import (
     Fields,
     load_architecture,
@@ -30,15 +29,19 @@ from hloflow.tasks.read.huggingface.architecture import (
     unusable_config,
 )
 from hloflow.tasks.read.huggingface.checkpoint import specs_of
-from hloflow.tasks.read.huggingface.exported import Blueprint, CheckpointExport
+from hloflow.tasks.read.huggingface.export_cache import Blueprint, CheckpointExport
 from hloflow.tasks.read.huggingface.functions import export_functions
 from hloflow.tasks.read.huggingface.inputs import model_inputs
-from hloflow.tasks.read.huggingface.parameters import CheckpointMatch, expected_checkpoint
+from hloflow.tasks.read.huggingface.parameters import (
+    CheckpointMatch,
+    adapt,
+    expected_checkpoint,
+    resized,
+)
 from hloflow.tasks.read.huggingface.sentence_modules import ENCODER
 from hloflow.tasks.read.huggingface.spare import explain
-from hloflow.tasks.read.torch.arrays import Tensor, to_numpy
+from hloflow.tasks.read.torch.arrays import Module, Tensor, to_numpy
 from hloflow.tasks.read.torch.exporter import Binding
-from hloflow.tasks.read.torch.layers import Module
 
 _DENSE_EXPERTS = (
     "Every expert is computed for every token, so a mixture-of-experts layer costs as much as "

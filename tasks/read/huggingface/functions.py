@@ -24,10 +24,15 @@ from hloflow.spec.generation import (
 )
 from hloflow.spec.signature import TensorSpec
 from hloflow.tasks.model import Function
-from hloflow.tasks.read.huggingface import kv_cache, lengths
-from hloflow.tasks.read.huggingface.inputs import call_settings, counts_from_padding_row
-from hloflow.tasks.read.torch.exporter import Bind, export, lower, trace
-from hloflow.tasks.read.torch.layers import Module
+from hloflow.tasks.read.huggingface import kv_cache
+from hloflow.tasks.read.huggingface.inputs import (
+    call_forward,
+    counts_from_padding_row,
+    paddable_lengths,
+    rope_switch,
+)
+from hloflow.tasks.read.torch.arrays import Module
+from hloflow.tasks.read.torch.exporter import Bind, lower, trace
 
 _KEYS_AND_VALUES = {"full_attention", "sliding_attention", "chunked_attention", "dummy"}
 
@@ -45,8 +50,8 @@ def export_functions(
             raise
         except Exception as error:  # If `forward` is at fault too, it fails again below.
             reason = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
-    forward = export(model, inputs, bind, call_settings(model))
-    forward = replace(forward, lengths=lengths.measure(model, inputs, forward.outputs))
+    forward = lower(trace(model, inputs, call_forward), bind)
+    forward = replace(forward, lengths=paddable_lengths(model, inputs, forward.outputs))
     return {FORWARD: forward}, [f"{NOT_EXPORTED}{reason}."] if reason else []
 
 
@@ -57,9 +62,8 @@ def _obstacle(model: Module, inputs: Sequence[TensorSpec]) -> str | None:
         return "it is an encoder-decoder, and only causal language models get a KV cache"
     if [spec.name for spec in inputs] != [IDS, MASK] or inputs[0].shape != inputs[1].shape:
         return f"its inputs aren't just {IDS} and an {MASK} of the same shape"
-    if not getattr(config, "is_causal", True) or getattr(
-        config, "use_bidirectional_attention", 0
-    ) in (True, "all"):
+    both_ways = getattr(config, "use_bidirectional_attention", 0) in (True, "all")
+    if both_ways or not getattr(config, "is_causal", True):
         return "its attention isn't causal"
     if not kv_cache.cache_argument(model):
         return "its forward takes no KV cache"
@@ -72,7 +76,7 @@ def _obstacle(model: Module, inputs: Sequence[TensorSpec]) -> str | None:
     if counts_from_padding_row(model):
         return "it numbers positions by the tokens before them, which decode doesn't see"
     length = inputs[0].shape[-1] or 0
-    if (switch := lengths.rope_switch(model)) and length > switch:
+    if (switch := rope_switch(model)) and length > switch:
         return f"its RoPE changes scale after {switch} positions; use --seq-len {switch} or less"
     for name, buffer in model.named_buffers():
         square = buffer.ndim > 1 and buffer.shape[-1] == buffer.shape[-2] >= length
@@ -104,7 +108,7 @@ def _with_cache(model: Module, inputs: Sequence[TensorSpec], bind: Bind) -> dict
     if list(decode.outputs[-len(cache) :]) != cache:
         raise InputError("its cache for one token isn't laid out as it is for many")
 
-    names, padding = tuple(spec.name for spec in cache), lengths.measure(model, inputs, own)
+    names, padding = tuple(spec.name for spec in cache), paddable_lengths(model, inputs, own)
     return {
         FORWARD: replace(prefill, outputs=own, probes=(*names, *prefill.probes), lengths=padding),
         PREFILL: replace(prefill, cache=names, lengths=padding),

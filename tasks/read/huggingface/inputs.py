@@ -1,33 +1,38 @@
-"""The inputs of a transformers model's `forward`, worked out from its signature and config."""
+"""The inputs of a transformers model's `forward`, and the axes that follow their lengths."""
 
 from __future__ import annotations
 
 import inspect
 import re
-from typing import Any
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 from hloflow.runtime import arguments, padding
 from hloflow.spec.errors import InputError, did_you_mean, some
-from hloflow.spec.generation import IDS, MASK
+from hloflow.spec.generation import IDS, LOGITS, MASK
 from hloflow.spec.options import Options
 from hloflow.spec.signature import TensorSpec
 from hloflow.spec.wiring import Length, StagedFunction
 from hloflow.storage.formats.tensor_files import read_arrays
 from hloflow.tasks.read.huggingface.architecture import Config
-from hloflow.tasks.read.torch.layers import Module
+from hloflow.tasks.read.huggingface.sentence_modules import EMBEDDING
+from hloflow.tasks.read.torch.arrays import Module, Tensor
+from hloflow.tasks.read.torch.layers import named_outputs
 
-DECODER_IDS = "decoder_input_ids"
-TOKEN_GROUPS = ((IDS, MASK, "token_type_ids"), (DECODER_IDS,))
+_DECODER_IDS = "decoder_input_ids"
+_TOKEN_GROUPS = ((IDS, MASK, "token_type_ids"), (_DECODER_IDS,))
 """The inputs that share one sequence length."""
 
 _USUAL_IMAGE_SIZE = 224
 _POSITION_TABLE = re.compile(r"(^|[._])(wpe|pos|position|positions|positional)([._]|$)")
 
 
-def call_settings(model: Module) -> dict[str, Any]:
-    """What `forward` is called with besides tensors."""
+def call_forward(model: Module, given: Mapping[str, Tensor]) -> dict[str, Tensor]:
     accepted = inspect.signature(model.forward).parameters
-    return {"return_dict": True} | ({"use_cache": False} if "use_cache" in accepted else {})
+    uncached = {"use_cache": False} if "use_cache" in accepted else {}
+    return named_outputs(model(**given, return_dict=True, **uncached))
 
 
 def model_inputs(model: Module, options: Options, dtype: str) -> list[TensorSpec]:
@@ -51,7 +56,7 @@ def model_inputs(model: Module, options: Options, dtype: str) -> list[TensorSpec
             )
     specs = [_input(name, model.config, options, dtype) for name in names]
     for spec in specs:
-        if spec.name.endswith("input_ids"):
+        if spec.name.endswith(IDS):
             _require_positions(model, spec.shape[-1] or 0)
     if options.inputs:
         _require_suited(specs, options.inputs)
@@ -61,7 +66,7 @@ def model_inputs(model: Module, options: Options, dtype: str) -> list[TensorSpec
 def _require_suited(specs: list[TensorSpec], url: str) -> None:
     """Refuse the user's inputs before tracing, if no padding could make them fit."""
     names = {spec.name for spec in specs}
-    groups = ([name for name in group if name in names] for group in TOKEN_GROUPS)
+    groups = ([name for name in group if name in names] for group in _TOKEN_GROUPS)
     lengths = tuple(Length(inputs=dict.fromkeys(group, 0), outputs={}) for group in groups)
     hoped = StagedFunction(inputs=tuple(specs), outputs=(), stages=(), results=(), lengths=lengths)
     arguments.bind(specs, padding.pad(hoped, read_arrays(url))[0])
@@ -109,9 +114,8 @@ def counts_from_padding_row(model: Module) -> bool:
 def _require_positions(model: Module, length: int) -> None:
     """Refuse a length past a table of positions: XLA would silently reuse its last row."""
     text = model.config.get_text_config()
-    most = getattr(text, "max_position_embeddings", None) or getattr(
-        text, "max_target_positions", None
-    )
+    most = getattr(text, "max_position_embeddings", None)
+    most = most or getattr(text, "max_target_positions", None)
     if not isinstance(most, int):
         return
     for name, table in (*model.named_parameters(), *model.named_buffers()):
@@ -124,3 +128,81 @@ def _require_positions(model: Module, length: int) -> None:
                     f"--seq-len {length} is more than the {limit} positions that {name} holds",
                     f"Use --seq-len {limit} or less.",
                 )
+
+
+def rope_switch(model: Module) -> int | None:
+    """The length past which LongRoPE gives every position, early ones too, other frequencies."""
+    settings = getattr(model.config.get_text_config(decoder=True), "rope_parameters", None) or {}
+    for each in (settings, *settings.values()):
+        if isinstance(each, dict) and each.get("rope_type") == "longrope":
+            return int(each["original_max_position_embeddings"])
+    return None
+
+
+def paddable_lengths(
+    model: Module, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]
+) -> tuple[Length, ...]:
+    """For padding short inputs. Nothing where padding on the right could change the result."""
+    shapes = {spec.name: spec.static_shape or () for spec in inputs}
+    groups = [[name for name in group if name in shapes] for group in _TOKEN_GROUPS]
+    # A decoder is causal, so what follows its tokens can't reach them; an encoder needs its mask.
+    groups = [group for group in groups if MASK in group or _DECODER_IDS in group]
+    groups = [group for group in groups if len({shapes[name] for name in group}) == 1]
+    longest = max((shapes[group[0]][-1] for group in groups), default=0)
+    if not groups or longest > (rope_switch(model) or longest):
+        return ()
+    # XLNet's and XLM's classifiers may summarise by position, whatever the mask says.
+    summaries = (getattr(module, "summary_type", "first") for module in model.modules())
+    if any(summary != "first" for summary in summaries):
+        return ()
+    if (axes := _axes_that_shrink(model, inputs, outputs, groups)) is None:
+        return ()
+    text = model.config.get_text_config()
+    token = getattr(text, "pad_token_id", None)
+    if not isinstance(token, int) or not 0 <= token < getattr(text, "vocab_size", 0):
+        # A classifier finds the last real token by the padding token, and not by the mask.
+        pooled = (spec.name for spec in outputs if not any(spec.name in found for found in axes))
+        if any(name != EMBEDDING for name in pooled):
+            return ()
+        token = 0
+    return tuple(
+        Length(inputs={name: token if name.endswith(IDS) else 0 for name in group}, outputs=found)
+        for group, found in zip(groups, axes, strict=True)
+    )
+
+
+def _axes_that_shrink(
+    model: Module,
+    inputs: Sequence[TensorSpec],
+    outputs: Sequence[TensorSpec],
+    groups: Sequence[Sequence[str]],
+) -> list[dict[str, tuple[int, ...]]] | None:
+    """By a call on shapes alone, with group `n` shorter by `n + 1`: sizes can coincide."""
+    specs = {spec.name: spec for spec in inputs}
+    only_logits = [(LOGITS, specs[groups[0][0]].shape)]
+    if len(groups) == 1 and [(spec.name, spec.shape[:-1]) for spec in outputs] == only_logits:
+        return [{LOGITS: (1,)}]
+    cuts = {name: cut for cut, group in enumerate(groups, 1) for name in group}
+    stand_ins = (getattr(tensor, "fake_mode", None) for tensor in model.parameters())
+    mode = next(filter(None, stand_ins), None) or FakeTensorMode(allow_non_fake_inputs=True)
+    try:
+        with mode, torch.no_grad():
+            given = {}
+            for spec in inputs:
+                *rest, last = spec.static_shape or ()
+                shape = (*rest, last - cuts.get(spec.name, 0))
+                given[spec.name] = torch.zeros(shape, dtype=getattr(torch, spec.dtype))
+            shorter = call_forward(model, given)
+    except Exception:  # A model that takes only its own length may refuse in any way.
+        return None
+    axes: list[dict[str, tuple[int, ...]]] = [{} for _ in groups]
+    for spec in outputs:
+        sizes = zip(spec.static_shape or (), shorter[spec.name].shape, strict=False)
+        for axis, (full, short) in enumerate(sizes):
+            if not 0 <= (cut := full - short) <= len(groups):
+                return None
+            if cut:
+                if full != specs[groups[cut - 1][0]].shape[-1]:
+                    return None
+                axes[cut - 1][spec.name] = (*axes[cut - 1].get(spec.name, ()), axis)
+    return axes

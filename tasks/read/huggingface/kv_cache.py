@@ -17,8 +17,9 @@ from transformers import cache_utils
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, causal_mask_function
 
 from hloflow.spec.generation import IDS, MASK, POSITIONS
-from hloflow.tasks.read.torch.arrays import Tensor
-from hloflow.tasks.read.torch.layers import Module, named_outputs
+from hloflow.tasks.read.torch.arrays import Module, Tensor
+from hloflow.tasks.read.torch.exporter import define_op
+from hloflow.tasks.read.torch.layers import named_outputs
 from hloflow.tasks.read.torch.lowering.table import (
     INDEX,
     Result,
@@ -30,21 +31,16 @@ from hloflow.tasks.read.torch.lowering.table import (
 
 PREFIX = "cache."
 
-_WRITE = torch.library.custom_op(
-    "hloflow::write_slots",
+_WRITE = define_op(
+    "write_slots(Tensor cache, Tensor new, Tensor slots) -> Tensor",
     lambda cache, new, slots: cache.scatter(2, slots[..., None, None].expand_as(new), new),
-    mutates_args=(),
-    schema="(Tensor cache, Tensor new, Tensor slots) -> Tensor",
+    lambda cache, new, slots: torch.empty_like(cache),
 )
-_WRITE.register_fake(lambda cache, new, slots: torch.empty_like(cache))
-
-_SHARED = torch.library.custom_op(
-    "hloflow::shared_position",
+_SHARED = define_op(
+    "shared_position(Tensor slots) -> Tensor",
     lambda slots: slots[0, 0].clone(),
-    mutates_args=(),
-    schema="(Tensor slots) -> Tensor",
+    lambda slots: slots.new_empty(()),
 )
-_SHARED.register_fake(lambda slots: slots.new_empty(()))
 
 
 @rule("write_slots")

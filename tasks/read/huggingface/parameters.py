@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -19,9 +19,9 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 
 from hloflow.spec.errors import InputError, some
 from hloflow.spec.signature import TensorSpec
-from hloflow.tasks.read.torch.arrays import Tensor
+from hloflow.tasks.read.huggingface.adapter import AdapterOutline, unmergeable
+from hloflow.tasks.read.torch.arrays import Module, Tensor, names_of_each
 from hloflow.tasks.read.torch.exporter import Binding, spec_of
-from hloflow.tasks.read.torch.layers import Module
 from hloflow.tasks.read.torch.lowering import graph
 from hloflow.tasks.read.torch.lowering.decompose import Graph, Node, decompositions
 from hloflow.tasks.read.torch.lowering.table import Value
@@ -29,12 +29,8 @@ from hloflow.tasks.read.torch.lowering.table import Value
 
 def tied_groups(model: Module) -> dict[str, list[str]]:
     """For each name in the model's state, all the names of that tensor, its owner's first."""
-    groups: dict[int, list[str]] = defaultdict(list)
-    for name, tensor in model.state_dict(keep_vars=True).items():
-        groups[id(tensor)].append(name)
-    for names in groups.values():
-        names.sort(key=lambda name: name in model.all_tied_weights_keys)
-    return {name: names for names in groups.values() for name in names}
+    tied, borrowed = names_of_each(model.state_dict(keep_vars=True)), model.all_tied_weights_keys
+    return {name: sorted(names, key=borrowed.__contains__) for name, names in tied.items()}
 
 
 def expected_checkpoint(model: Module) -> dict[str, TensorSpec]:
@@ -45,26 +41,17 @@ def expected_checkpoint(model: Module) -> dict[str, TensorSpec]:
     return {name: spec_of(name, tensor) for name, tensor in saved.items()}
 
 
-def _renamer(model: Module, rules: Sequence[Any]) -> Callable[[str], tuple[str | None, str | None]]:
-    """For a key, its name in the model's state, and the pattern of any converter that takes it."""
+def _destinations(model: Module, keys: Iterable[str]) -> Iterator[tuple[str, str | None, Any]]:
+    """Each key, its name in the model's state, and the pattern of any converter that takes it."""
+    rules, state = get_model_conversion_mapping(model), model.state_dict()
     renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
-    state = model.state_dict()
-
-    def rename(key: str) -> tuple[str | None, str | None]:
-        scope = model.base_model_prefix, state
+    scope = model.base_model_prefix, state
+    for key in keys:
         slot, pattern = loading.rename_source_key(key, renamings, converters, *scope)
         if slot not in state and key in state:
             slot, pattern = loading.rename_source_key(key, [], [], *scope)
-        return slot if slot in state else None, pattern
-
-    return rename
-
-
-def parameters_named(model: Module, keys: Iterable[str]) -> dict[str, str | None]:
-    """The name in the model's state of each key, or None where it has no such parameter."""
-    rename = _renamer(model, get_model_conversion_mapping(model))
-    return {key: rename(key)[0] for key in keys}
+        yield key, slot if slot in state else None, pattern
 
 
 class CheckpointMatch:
@@ -82,10 +69,9 @@ class CheckpointMatch:
     def _match(self) -> None:
         rules = get_model_conversion_mapping(self._model)
         converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
-        rename = _renamer(self._model, rules)
         fused: dict[str, list[tuple[str, str]]] = defaultdict(list)
-        for key in sorted(self._checkpoint, key=loading.dot_natural_key):
-            slot, pattern = rename(key)
+        keys = sorted(self._checkpoint, key=loading.dot_natural_key)
+        for key, slot, pattern in _destinations(self._model, keys):
             if slot is None:
                 self.unexpected.append(key)
             elif pattern is not None:
@@ -180,6 +166,61 @@ class CheckpointMatch:
         keys = self.keys()
         pairs = ((keys[slot], keys.get(self._groups[slot][0])) for slot in keys)
         return {key: owner for key, owner in pairs if owner and owner != key}
+
+
+def resized(model: Module, fields: Mapping[str, Any], outline: AdapterOutline) -> dict[str, Any]:
+    """The config with the adapter's numbers of labels and tokens, which PEFT doesn't record."""
+    fields, state = dict(fields), model.state_dict(keep_vars=True)
+    text = model.config.get_text_config()
+    for name, slot, _ in _destinations(model, outline.whole):
+        held, shape = state.get(slot), outline.whole[name]
+        if held is None or not shape or len(held) == shape[0] or held.shape[1:] != shape[1:]:
+            continue
+        if len(held) != getattr(text, "vocab_size", None):
+            fields = {k: v for k, v in fields.items() if k not in ("id2label", "label2id")}
+            fields["num_labels"] = shape[0]
+        elif "text_config" in fields:
+            fields["text_config"] = fields["text_config"] | {"vocab_size": shape[0]}
+        else:
+            fields["vocab_size"] = shape[0]
+    return fields
+
+
+def adapt(
+    model: Module, base: Mapping[str, TensorSpec], outline: AdapterOutline, url: str
+) -> tuple[dict[str, TensorSpec], dict[str, str], dict[str, tuple[str, ...]]]:
+    """The checkpoint with the adapter in it, and `CheckpointExport`'s `copies` and `targets`.
+
+    An adapter may change one of two tied weights, so each of them gets a key of its own.
+    """
+    match, groups, state = CheckpointMatch(model, base, url), tied_groups(model), model.state_dict()
+    keys, checkpoint, copies = match.keys(), dict(base), {}
+    slots = {n: slot for n, slot, _ in _destinations(model, (*outline.whole, *outline.factored))}
+    taken_whole = {slots[name] for name in outline.whole}
+    targets = {}
+    for name, slot in slots.items():
+        if slot is None:
+            raise unmergeable(outline.folder, f"it changes {name}, which the base model lacks")
+        if slot not in keys and (match.holds(slot) or slot not in taken_whole):
+            cause = f"it changes {name}, which the base model doesn't store as one tensor"
+            raise unmergeable(outline.folder, cause)
+        for member in (m for m in groups[slot] if not match.holds(m) and m not in checkpoint):
+            if member in keys:
+                copies[member], spec = keys[member], base[keys[member]]
+            else:
+                dtype = str(model.dtype).removeprefix("torch.")
+                spec = TensorSpec(name=member, dtype=dtype, shape=tuple(state[member].shape))
+            checkpoint[member], keys[member] = spec.model_copy(update={"name": member}), member
+        # PEFT loads a saved embedding into the tied parameter itself, and so changes them all.
+        shared = name in outline.whole and name not in outline.copied
+        members = [m for m in groups[slot] if m == slot or (shared and m not in taken_whole)]
+        targets[name] = tuple(keys[member] for member in members)
+        for key in targets[name] if name in outline.whole else ():
+            if outline.whole[name] != (needed := tuple(state[slot].shape)):
+                cause = f"its {name} is {outline.whole[name]}, not {needed}"
+                raise unmergeable(outline.folder, cause)
+            checkpoint[key] = checkpoint[key].model_copy(update={"shape": needed})
+    return checkpoint, copies, targets
 
 
 def _assemble(traced: Graph, result: Node, *weights: Value) -> Value:

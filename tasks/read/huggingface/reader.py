@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from hloflow.spec.errors import InputError, missing_extra, some
+from hloflow.spec.errors import InputError, some
 from hloflow.spec.generation import FORWARD, IDS, PREFILL, SOURCE_FILES, TOKENS
 from hloflow.spec.wiring import StagedFunction
 from hloflow.storage.bundle.reader import Bundle
@@ -18,14 +18,9 @@ from hloflow.tasks.locate.model_folder import CONFIG, locate
 from hloflow.tasks.model import Function, Model, Pending, ReadRequest
 from hloflow.tasks.origin import CheckpointOrigin, ModelProfile
 from hloflow.tasks.process.memory import uncollected
-from hloflow.tasks.read.huggingface import checkpoint, sentence_modules
+from hloflow.tasks.read.huggingface import checkpoint, export_cache, sentence_modules
 from hloflow.tasks.read.huggingface.adapter import Adapter
-from hloflow.tasks.read.huggingface.exported import (
-    Blueprint,
-    CheckpointExport,
-    cache_key,
-    library_versions,
-)
+from hloflow.tasks.read.huggingface.export_cache import Blueprint, CheckpointExport
 from hloflow.tasks.read.huggingface.tokenizer_files import text_assets
 from hloflow.tasks.read.leftovers import account_for
 
@@ -160,7 +155,7 @@ class _Reader:
             buffers=frozenset(buffers),
             adapted=frozenset((*pending.replacements, *pending.updates)),
             left_out=tuple(self._adapter.left_out if self._adapter else ()),
-            versions=library_versions(),
+            versions=export_cache.library_versions(),
         )
         return Model(
             kind=f"Hugging Face {self.config.get('model_type', 'model')}",
@@ -177,18 +172,14 @@ class _Reader:
         cache, options = self._request.cache, self._request.options
         specs = None if self.stored is None else checkpoint.specs_of(self.stored)
         blueprint = Blueprint(self.config, specs, self._outline, self._pipeline)
-        key = cache_key(blueprint, options)
+        key = export_cache.cache_key(blueprint, options)
         # A model's own code can change while its config doesn't, so its export is never reused.
         reusable = not self.folders.trust_remote_code
         if reusable and (cached := cache.get("exports", key)):
             return CheckpointExport.model_validate_json(cached)
         with uncollected():
-            try:
-                from hloflow.tasks.read.huggingface.export import export_checkpoint
-            except ModuleNotFoundError as error:
-                if error.name not in ("torch", "transformers"):
-                    raise
-                raise missing_extra("torch", "Reading a Hugging Face checkpoint") from None
+            from hloflow.tasks.read.huggingface.export import export_checkpoint
+
             export = export_checkpoint(self.folders, blueprint, options)
         if reusable:
             cache.put("exports", key, export.model_dump_json().encode())

@@ -13,8 +13,7 @@ import torch
 from hloflow.spec.generation import MASK
 from hloflow.tasks.origin import SentencePipeline, SentenceStep
 from hloflow.tasks.read.huggingface.sentence_modules import EMBEDDING, unsupported
-from hloflow.tasks.read.torch.arrays import Tensor
-from hloflow.tasks.read.torch.layers import Module
+from hloflow.tasks.read.torch.arrays import Module, Tensor
 
 _FLAGS = {
     "cls": "cls_token",
@@ -48,7 +47,7 @@ def attach(model: Module, pipeline: SentencePipeline, folder: str) -> None:
     for step in later:
         try:
             with torch.device("meta"):
-                model.add_module(step.name, _Step(step).to(model.dtype).eval())
+                model.add_module(step.name, _StepModule(step).to(model.dtype).eval())
         except (KeyError, TypeError, ValueError, RuntimeError) as error:
             raise unsupported(folder, f"{step.name} can't be built: {error!r}") from None
 
@@ -77,8 +76,8 @@ def _pool(mode: str, hidden: Tensor, mask: Tensor) -> Tensor:
     return (hidden * weights).sum(1) / (total.sqrt() if mode == "mean_sqrt_len_tokens" else total)
 
 
-class _Step(torch.nn.Module):  # type: ignore[misc]
-    """Its parts have the names under which the library saves them."""
+class _StepModule(torch.nn.Module):  # type: ignore[misc]
+    """A step after pooling. Its parts have the names under which the library saves them."""
 
     def __init__(self, step: SentenceStep) -> None:
         super().__init__()

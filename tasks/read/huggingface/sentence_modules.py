@@ -2,21 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from hloflow.spec.errors import InputError
 from hloflow.storage.fs import files
 from hloflow.storage.tensors.lazy import LazyTensor
-from hloflow.tasks.locate.model_folder import (
-    CONFIG,
-    ENCODER_SETTINGS,
-    MODULES,
-    SENTENCE_SETTINGS,
-    has,
-    listed_modules,
-    read_json,
-    read_text,
-)
+from hloflow.tasks.locate import model_folder
+from hloflow.tasks.locate.model_folder import CONFIG, ENCODER_SETTINGS, MODULES, SENTENCE_SETTINGS
 from hloflow.tasks.origin import SentencePipeline, SentenceStep
 from hloflow.tasks.read.huggingface.checkpoint import read_weights
 
@@ -47,17 +37,14 @@ def unsupported(folder: str, cause: str) -> InputError:
     )
 
 
-def _settings(folder: str, name: str) -> dict[str, Any]:
-    return read_json(files.join(folder, name)) if has(folder, name) else {}
-
-
 def read_pipeline(folder: str) -> SentencePipeline | None:
     """None for a cross-encoder, which is its transformer and nothing more."""
-    listed = listed_modules(folder)
+    listed = model_folder.listed_modules(folder)
     if foreign := [kind for kind, _ in listed if not kind.startswith("sentence_transformers.")]:
         raise unsupported(folder, f"its module {foreign[0]} is code of its own")
     kinds = [kind.rpartition(".")[2] for kind, _ in listed]
-    whole, encoder = _settings(folder, SENTENCE_SETTINGS), _settings(listed[0][1], ENCODER_SETTINGS)
+    whole = model_folder.read_settings(folder, SENTENCE_SETTINGS)
+    encoder = model_folder.read_settings(listed[0][1], ENCODER_SETTINGS)
     for name, value in encoder.items():
         if value and name.startswith(("model_", "config_")) and name.endswith("args"):
             raise unsupported(folder, f"{ENCODER_SETTINGS} loads it with {name} {value}")
@@ -80,7 +67,7 @@ def read_pipeline(folder: str) -> SentencePipeline | None:
 
 def _step(folder: str, number: int, kind: str, place: str) -> SentenceStep:
     bare = kind in ("Normalize", "Dropout")
-    settings = _settings(place, CONFIG) if bare else read_json(files.join(place, CONFIG))
+    settings = (model_folder.read_settings if bare else model_folder.read_json)(place, CONFIG)
     for name, value in settings.items():
         usual = name.startswith("pooling_mode_") or (name.endswith("_name") and value == EMBEDDING)
         if name not in _SETTINGS[kind] and not usual and value is not None:
@@ -91,7 +78,9 @@ def _step(folder: str, number: int, kind: str, place: str) -> SentenceStep:
 def step_weights(folder: str, pipeline: SentencePipeline) -> dict[str, LazyTensor]:
     return {
         f"{step.name}.{name}": tensor
-        for step, (_, place) in zip(pipeline.steps, listed_modules(folder)[1:], strict=True)
+        for step, (_, place) in zip(
+            pipeline.steps, model_folder.listed_modules(folder)[1:], strict=True
+        )
         if step.kind in _TRAINED
         for name, tensor in (read_weights(place, optional=False) or {}).items()
     }
@@ -99,5 +88,9 @@ def step_weights(folder: str, pipeline: SentencePipeline) -> dict[str, LazyTenso
 
 def settings_files(folder: str) -> dict[str, bytes]:
     """For `assets/`: the prompts and the casing that a caller must apply before tokenising."""
-    places = {SENTENCE_SETTINGS: folder, ENCODER_SETTINGS: listed_modules(folder)[0][1]}
-    return {n: read_text(files.join(at, n)).encode() for n, at in places.items() if has(at, n)}
+    places = {
+        SENTENCE_SETTINGS: folder,
+        ENCODER_SETTINGS: model_folder.listed_modules(folder)[0][1],
+    }
+    urls = {name: files.join(place, name) for name, place in places.items()}
+    return {n: model_folder.read_text(url).encode() for n, url in urls.items() if files.stat(url)}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from hloflow.spec.errors import InputError
 from hloflow.spec.signature import TensorSpec
 from hloflow.tasks.read.huggingface.architecture import Config, class_in
 from hloflow.tasks.read.huggingface.parameters import CheckpointMatch
-from hloflow.tasks.read.torch.layers import Module
+from hloflow.tasks.read.torch.arrays import Module
 
 _DRAFT = "a draft head, which only speeds up decoding"
 _BY_NAME = {
@@ -28,6 +28,7 @@ _TOWER = re.compile(
     r"(^|\.)((vision|audio)_(tower|model|encoder)|visual|multi_modal_projector|mm_projector"
     r"|embed_(vision|audio)|image_newline)(\.|$)"
 )
+_GENERAL_TASKS = ("", "FOR_PRETRAINING_", "FOR_MASKED_LM_", "FOR_CAUSAL_LM_")
 _DRAFT_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
 
 
@@ -37,9 +38,13 @@ def explain(model: Module, spare: Mapping[str, TensorSpec], saved_as: Any) -> di
     `saved_as` is the class that the checkpoint is of, which an adapter may give another head.
     """
     known = {name: kind for name in spare if (kind := _by_name(model, name))}
-    for other in _relatives(model, saved_as) if len(known) < len(spare) else ():
-        if not (rest := {name: spec for name, spec in spare.items() if name not in known}):
-            break
+    # The classes that this model may have been trained from. A task's own head is in none.
+    tables = (getattr(transformers, f"MODEL_{task}MAPPING") for task in _GENERAL_TASKS)
+    relatives = (class_in(table, model.config) for table in tables)
+    for other in dict.fromkeys((saved_as, *relatives)) if len(known) < len(spare) else ():
+        rest = {name: spec for name, spec in spare.items() if name not in known}
+        if not rest or other in (None, type(model)):
+            continue
         placed = rest.keys() - _unplaced(other, model.config, rest)
         known |= dict.fromkeys(placed, f"parts of a head that {type(model).__name__} doesn't have")
     return known
@@ -56,23 +61,10 @@ def _by_name(model: Module, name: str) -> str | None:
     if model.main_input_name == "input_ids" and _TOWER.search(name):
         return "a vision or audio tower, which a bundle for text doesn't run"
     # These match anywhere, so GPT-2's `attn.bias` would take the trained `c_attn.bias` too.
-    if any(
-        re.search(rf"(?<!\w)({p})", name) for p in model._keys_to_ignore_on_load_unexpected or ()
-    ):
+    ignored = model._keys_to_ignore_on_load_unexpected or ()
+    if any(re.search(rf"(?<!\w)({pattern})", name) for pattern in ignored):
         return f"tensors that transformers knows {type(model).__name__} to do without"
     return None
-
-
-def _relatives(model: Module, saved_as: Any) -> Iterator[Any]:
-    """The classes that this model may have been trained from. A task's own head is in none."""
-    tables = [
-        transformers.MODEL_MAPPING,
-        transformers.MODEL_FOR_PRETRAINING_MAPPING,
-        transformers.MODEL_FOR_MASKED_LM_MAPPING,
-        transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
-    ]
-    found = (saved_as, *(class_in(table, model.config) for table in tables))
-    yield from (each for each in dict.fromkeys(found) if each not in (None, type(model)))
 
 
 def _unplaced(model_class: Any, config: Config, tensors: Mapping[str, TensorSpec]) -> set[str]:

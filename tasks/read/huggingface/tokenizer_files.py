@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ from hloflow.storage.formats.safetensors_format import refuse_lfs_pointer
 from hloflow.storage.fs import files
 from hloflow.tasks.locate.model_folder import CONFIG, ModelFolders, has, parse_json, read_text
 from hloflow.tasks.model import ReadRequest
-from hloflow.tasks.read.huggingface.exported import library_versions
+from hloflow.tasks.read.huggingface.export_cache import library_versions
 
 _SETTINGS, _GENERATION = "tokenizer_config.json", "generation_config.json"
 _VOCABULARIES = (TOKENIZER, "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt")
@@ -74,7 +74,7 @@ def text_assets(
     return assets, notes
 
 
-def _read(folder: str, names: Sequence[str] | set[str]) -> dict[str, _File]:
+def _read(folder: str, names: Collection[str]) -> dict[str, _File]:
     """Those that are there. One that is damaged is an error, and never taken for an empty one."""
     found = {}
     for name in (name for name in names if has(folder, name)):
@@ -127,13 +127,15 @@ def _special_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
 
 def _template(settings: Mapping[str, Any], found: Files) -> bytes | None:
     """Older checkpoints keep it in a JSON file, perhaps as one of several by name."""
-    template = settings.get("chat_template") or _fields(found, "chat_template.json").get(
-        "chat_template"
-    )
+    older = _fields(found, "chat_template.json")
+    template = settings.get("chat_template") or older.get("chat_template")
     if isinstance(template, list):
         named = (each for each in template if isinstance(each, dict))
         template = next((e.get("template") for e in named if e.get("name") == "default"), None)
-    return template.encode(errors="replace") if isinstance(template, str) else None
+    try:
+        return template.encode() if isinstance(template, str) else None
+    except UnicodeEncodeError as error:  # JSON can spell half of a character.
+        raise InputError(f"the chat template is damaged: {error}", "Save it again.") from None
 
 
 def _tokenizer(

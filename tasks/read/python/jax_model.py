@@ -1,20 +1,28 @@
-"""A JAX function, or a Flax model of either kind, as a function of named arrays."""
+"""A JAX function, or a Flax model of either kind, as a function of named arrays.
+
+It is for inference: no random numbers are drawn, and no state is kept.
+"""
 
 from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
+import numpy as np
+from jax.interpreters import partial_eval
 
 from hloflow.spec import dtypes
 from hloflow.spec.errors import InputError
 from hloflow.storage.checkpoints.table import open_checkpoint
 from hloflow.storage.tensors.lazy import LazyTensor
-from hloflow.tasks.read.python.flax_state import Apply, NnxModel, linen_apply
+from hloflow.tasks.read.python.state import Snapshot, changes_state, draws_random_numbers
 from hloflow.tasks.read.python.user_model import UserModel, named_results, path_name
+
+Apply = Callable[..., Any]
+"""Takes the parameters' tree, and then the model's own arguments."""
 
 
 def _is_array(value: object) -> bool:
@@ -38,10 +46,8 @@ class _Tree:
     """A pytree's arrays by name. Its other leaves, such as flags, stay as they are."""
 
     def __init__(self, tree: Any) -> None:
-        leaves, self._structure = jax.tree.flatten_with_path(tree)
-        # Flax NNX ends each variable's path so.
-        names = [path_name(path).removesuffix(".value") or "params" for path, _ in leaves]
-        self._leaves = dict(zip(names, (leaf for _, leaf in leaves), strict=True))
+        self._structure = jax.tree.structure(tree)
+        self._leaves = {name or "params": leaf for name, leaf in _by_name(tree).items()}
         arrays = {name: leaf for name, leaf in self._leaves.items() if _is_array(leaf)}
         self.arrays = {name: _plain(leaf) for name, leaf in arrays.items()}
         self._key_types = {name: leaf.dtype for name, leaf in arrays.items() if _is_key(leaf)}
@@ -66,15 +72,16 @@ class JaxModel:
         self._inputs = _Tree(self._arguments.values)
         self.examples = self._inputs.arrays
         self._apply: Apply = model if takes_parameters else lambda _, *a, **k: model(*a, **k)
-        self._nnx = NnxModel(model) if is_nnx else None
+        self._nnx = _NnxModel(model) if is_nnx else None
         self.takes_whole_checkpoint = False
         """Whether its parameters are simply all that the checkpoint holds."""
         if self._nnx:
             self._apply = self._nnx.apply
             parameters = self._nnx.state if parameters is None else parameters
         elif is_linen:
-            self._apply = linen_apply(model)
-            parameters = self._variables(model) if parameters is None else parameters
+            self._apply = _linen_apply(model)
+            if linen and parameters is None:  # Its variables, as shapes alone.
+                parameters = linen.unbox(self._shapes(model.init, jax.random.key(0)))
         elif parameters is None and made.checkpoint:
             parameters = self._tree_of(open_checkpoint(made.checkpoint))
             self.takes_whole_checkpoint = True
@@ -98,9 +105,8 @@ class JaxModel:
             return [leaf for leaf in jax.tree.leaves(result) if _is_array(leaf)]
 
         if self._nnx:
-            self._nnx.refuse_state(
-                jax.eval_shape(self._parameters.holding, parameters), inputs, call
-            )
+            state = jax.eval_shape(self._parameters.holding, parameters)
+            self._nnx.refuse_state(state, inputs, call)
 
     def _run(self, apply: Apply, first: Any, inputs: Mapping[str, Any]) -> Any:
         values = self._inputs.holding(inputs)
@@ -108,10 +114,6 @@ class JaxModel:
 
     def _shapes(self, apply: Apply, first: Any) -> Any:
         return jax.eval_shape(lambda a, b: self._run(apply, a, b), first, self.examples)
-
-    def _variables(self, model: Any) -> Any:
-        """A Linen model's variables, as shapes alone."""
-        return sys.modules["flax.linen"].unbox(self._shapes(model.init, jax.random.key(0)))
 
     def _tree_of(self, tensors: Mapping[str, LazyTensor]) -> Any:
         """The checkpoint as shapes: nested by its keys' parts, or flat if only that works."""
@@ -139,3 +141,85 @@ def _nested(flat: Mapping[str, Any], *, lists: bool) -> Any:
     tree = {head: _nested(group, lists=lists) for head, group in groups.items()}
     places = [str(index) for index in range(len(tree))]
     return [tree[place] for place in places] if lists and tree.keys() == set(places) else tree
+
+
+def inputs_read(traced: Any) -> list[bool]:
+    """For each argument of a closed jaxpr, whether its results depend on it."""
+    return list(partial_eval.dce_jaxpr(traced.jaxpr, [True] * len(traced.jaxpr.outvars))[1])
+
+
+def _linen_apply(model: Any) -> Apply:
+    """Linen itself refuses both, in words that are meant for whoever calls `apply`."""
+    errors, name = sys.modules["flax.errors"], type(model).__name__
+
+    def apply(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return model.apply(*args, **kwargs)
+        except errors.InvalidRngError as error:
+            raise draws_random_numbers(name, f"make_rng ({_cause(error)})") from None
+        except errors.ModifyScopeVariableError as error:
+            raise changes_state(name, [_cause(error)]) from None
+
+    return apply
+
+
+def _cause(error: Exception) -> str:
+    return str(error).partition(" (http")[0].rstrip(".")
+
+
+class _NnxModel:
+    def __init__(self, model: Any) -> None:
+        self._nnx, self._name = sys.modules["flax.nnx"], type(model).__name__
+        model.eval()
+        self._graph, self._random, self.state = self._nnx.split(model, self._nnx.RngState, ...)
+
+    def apply(self, state: Any, *args: Any, **kwargs: Any) -> Any:
+        """`refuse_state` shows that no key is used, so any will do."""
+        random = jax.tree.map(_blank, self._random)
+        return self._nnx.merge(self._graph, random, state)(*args, **kwargs)
+
+    def refuse_state(self, state: Any, inputs: Any, call: Callable[[Any, Any], Any]) -> None:
+        """`call(model, inputs)` gives the results. What they don't depend on may change."""
+        nnx, written, rebound = self._nnx, set[str](), set[str]()
+
+        def once(random: Any, state: Any, inputs: Any) -> Any:
+            model = nnx.merge(self._graph, random, state, copy=True)
+            before, attributes = _by_name(state), Snapshot(lambda: self._attributes(model))
+            results = call(model, inputs)
+            after = _by_name(nnx.state(model))
+            written.update(name for name in before if after.get(name) is not before[name])
+            rebound.update(attributes.changed() & attributes.before.keys())
+            return results
+
+        trees = self._random, state
+        read = iter(inputs_read(jax.make_jaxpr(once)(*trees, inputs)))
+        keys, variables = ({name for name in _by_name(tree) if next(read)} for tree in trees)
+        if keys:
+            streams = sorted({name.rpartition(".")[0] for name in keys})
+            raise draws_random_numbers(self._name, ", ".join(streams))
+        if changed := (variables & written) | (rebound - written):
+            raise changes_state(self._name, changed)
+
+    def _attributes(self, model: Any) -> Iterator[tuple[str, dict[str, Any]]]:
+        """Those that are no variables, such as a count in a Python number."""
+        nnx = self._nnx
+        for path, module in nnx.iter_modules(model):
+            own = {
+                key: value
+                for key, value in vars(module).items()
+                if not key.startswith("_pytree__")
+                and not isinstance(value, nnx.Variable | nnx.Pytree)
+            }
+            yield ".".join(map(str, path)), own
+
+
+def _by_name(tree: Any) -> dict[str, Any]:
+    """Flax NNX ends each variable's path with `.value`."""
+    leaves = jax.tree.flatten_with_path(tree)[0]
+    return {path_name(path).removesuffix(".value"): leaf for path, leaf in leaves}
+
+
+def _blank(leaf: Any) -> Any:
+    if _is_key(leaf):
+        return jax.numpy.broadcast_to(jax.random.key(0), leaf.shape)
+    return np.zeros(leaf.shape, leaf.dtype)

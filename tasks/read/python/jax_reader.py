@@ -20,11 +20,9 @@ from hloflow.tasks.locate import factory
 from hloflow.tasks.model import Model, ReadRequest
 from hloflow.tasks.origin import JaxOrigin, ModuleOrigin
 from hloflow.tasks.read.leftovers import account_for
-from hloflow.tasks.read.python.flax_state import inputs_read
-from hloflow.tasks.read.python.jax_model import JaxModel
-from hloflow.tasks.read.python.snapshot import keep, keep_arrays
+from hloflow.tasks.read.python.jax_model import JaxModel, inputs_read
 from hloflow.tasks.read.python.state import changes_state, is_unrepeatable
-from hloflow.tasks.read.python.user_model import UserModel, check_shapes
+from hloflow.tasks.read.python.user_model import UserModel, check_shapes, keep, keep_arrays
 from hloflow.tasks.read.stablehlo import reader as stablehlo
 from hloflow.tasks.read.stablehlo.binding import bind
 

@@ -71,8 +71,7 @@ def _whole_input(index: Node) -> Node:
 
 def limits(traced: Traced) -> dict[str, int]:
     """For each input that PyTorch takes only from 0 up to a limit, that limit."""
-    inputs = dict(zip(traced.program.graph_signature.user_inputs, traced.inputs, strict=True))
-    graph = traced.program.graph
+    inputs, graph = traced.inputs_by_node, traced.program.graph
     whole: dict[Node, int] = {}
     others: list[Range] = []
     for check in (check for node in graph.nodes for check in _ranges(node)):
@@ -91,7 +90,7 @@ def limits(traced: Traced) -> dict[str, int]:
 
 def guard(traced: Traced, enforced: Mapping[str, int]) -> None:
     """Have the program check the positions that come from inputs, and that no limit covers."""
-    inputs = dict(zip(traced.program.graph_signature.user_inputs, traced.inputs, strict=True))
+    inputs = traced.inputs_by_node
     from_inputs: set[Node] = set()
     waiting: dict[Node, list[Range]] = {}
     for node in traced.program.graph.nodes:

@@ -1,29 +1,33 @@
-"""A `torch.nn.Module` as named tensors in and out: what tracing and the reference both call."""
+"""A `torch.nn.Module` as named tensors in and out, refused if its answer depends on earlier calls.
+
+Tracing and the reference both call it this way.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
+from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
 
 from hloflow.spec.dtypes import Arrays
 from hloflow.spec.errors import InputError
-from hloflow.storage.checkpoints.table import open_checkpoint
-from hloflow.storage.checkpoints.torch import read_torch_file
-from hloflow.storage.fs import files
-from hloflow.storage.tensors.lazy import LazyTensor
+from hloflow.spec.signature import TensorSpec
+from hloflow.tasks.read.python.state import Snapshot, changes_state
 from hloflow.tasks.read.python.user_model import UserModel, named_results, path_name
-from hloflow.tasks.read.torch.arrays import Tensor, to_numpy
-from hloflow.tasks.read.torch.layers import Module
+from hloflow.tasks.read.torch.arrays import Module, Tensor, to_numpy
+from hloflow.tasks.read.torch.exporter import Traced, trace
+from hloflow.tasks.read.torch.lowering.graph import ROOT, used_placeholders
 
 PICKLES = (".pt", ".pth", ".bin", ".ckpt")
+_BOOKKEEPING = frozenset(vars(torch.nn.Module()))
 
 
 class TorchModel:
     def __init__(self, made: UserModel) -> None:
-        self.module, self._checkpoint = made.model, made.checkpoint
+        self.module = made.model
         with suppress(NotImplementedError):  # An exported program's mode is already fixed.
             self.module.eval()
         self._arguments = made.arguments(self.module.forward)
@@ -54,11 +58,76 @@ class TorchModel:
         outputs = named_results(found)
         return outputs | {f"{name}.updated": value for name, value in edited.items()}
 
-    def stored(self) -> dict[str, LazyTensor]:
-        """The checkpoint's tensors, if there is one."""
-        if self._checkpoint and self._checkpoint.endswith(PICKLES):
-            return read_torch_file(files.require(self._checkpoint))
-        return open_checkpoint(self._checkpoint) if self._checkpoint else {}
-
     def example_arrays(self) -> Arrays:
         return {name: to_numpy(e.cpu()) for name, e in self.examples.items() if not e.is_meta}
+
+
+def snapshot(module: Module) -> Snapshot:
+    def attributes() -> Iterator[tuple[str, dict[str, Any]]]:
+        for path, owner in module.named_modules():
+            own = {key: value for key, value in vars(owner).items() if key not in _BOOKKEEPING}
+            yield path, own | owner._buffers
+
+    return Snapshot(attributes, lambda value: value._version if torch.is_tensor(value) else None)
+
+
+def trace_stateless(model: TorchModel, inputs: Sequence[TensorSpec], name: str) -> Traced:
+    changed: set[str] = set()
+
+    def call(module: Module, given: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        before, tensors = snapshot(module), (*module.named_parameters(), *module.named_buffers())
+        with _DataEdits() as edits:
+            outputs = model.call(module, given)
+        edited = edits.targets()
+        changed.update(before.changed(), (n for n, tensor in tensors if id(tensor) in edited))
+        return outputs
+
+    try:
+        traced = trace(model.module, inputs, call)
+    except InputError:
+        if changed:  # The call itself went well, so PyTorch objects to what it left behind.
+            raise changes_state(name, changed) from None
+        raise
+    if state := _state_read(traced, changed):
+        raise changes_state(name, (each.removeprefix(f"{ROOT}.") for each in state))
+    return traced
+
+
+class _DataEdits(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """Sees edits through `tensor.data`, which neither the tensor's version nor a trace records."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._assigned: set[int] = set()
+        self._aliases: list[tuple[int, Any, int]] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func == torch.Tensor.data.__set__:
+            self._assigned.add(id(args[0]))
+        elif func == torch.Tensor.data.__get__:
+            self._aliases.append((id(args[0]), result, result._version))
+        return result
+
+    def targets(self) -> set[int]:
+        return self._assigned | {key for key, alias, was in self._aliases if alias._version != was}
+
+
+def _state_read(traced: Traced, changed: Collection[str]) -> set[str]:
+    """`changed` is what a snapshot saw the traced call change. What no output reads may change."""
+    program, outputs = traced.program, traced.results[: len(traced.outputs)]
+    signature = program.graph_signature
+    held = {
+        **signature.inputs_to_parameters,
+        **signature.inputs_to_buffers,
+        **signature.inputs_to_lifted_tensor_constants,
+    }
+    read = {held[n.name] for n in used_placeholders(program.graph, outputs) if n.name in held}
+    written = {f"{ROOT}.{each}" for each in changed}
+    returned = zip(signature.output_specs, program.graph.output_node().args[0], strict=True)
+    for spec, value in ((spec, value) for spec, value in returned if spec.target):
+        sources = {node.name for node in used_placeholders(program.graph, [value])}
+        # Masking a parameter in place changes it once and for all; the reference checks that.
+        if spec.kind.name == "BUFFER_MUTATION" or sources & set(signature.user_inputs):
+            written.add(spec.target)
+    return read & written

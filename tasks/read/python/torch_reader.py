@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 
 import torch
@@ -14,20 +13,17 @@ from hloflow.spec import dtypes
 from hloflow.spec.errors import InputError, did_you_mean
 from hloflow.spec.generation import FORWARD
 from hloflow.spec.signature import TensorSpec
-from hloflow.storage.checkpoints.table import open_checkpoint
+from hloflow.storage.checkpoints.table import NPZ, PYTORCH, open_checkpoint
 from hloflow.storage.tensors.lazy import AbsentTensor, LazyTensor
 from hloflow.tasks.locate import factory
 from hloflow.tasks.model import Function, Model, Pending, ReadRequest, shipped_type
 from hloflow.tasks.origin import TorchOrigin
 from hloflow.tasks.read.leftovers import account_for
-from hloflow.tasks.read.python import torch_indices, torch_state
-from hloflow.tasks.read.python.snapshot import keep_arrays
-from hloflow.tasks.read.python.state import changes_state
-from hloflow.tasks.read.python.torch_model import TorchModel
-from hloflow.tasks.read.python.user_model import UserModel, check_shapes
-from hloflow.tasks.read.torch.arrays import Tensor, dtype_name, to_numpy
-from hloflow.tasks.read.torch.exporter import Binding, Traced, lower, spec_of, trace
-from hloflow.tasks.read.torch.layers import Module
+from hloflow.tasks.read.python import torch_indices
+from hloflow.tasks.read.python.torch_model import PICKLES, TorchModel, trace_stateless
+from hloflow.tasks.read.python.user_model import UserModel, check_shapes, keep_arrays
+from hloflow.tasks.read.torch.arrays import dtype_name, names_of_each, to_numpy
+from hloflow.tasks.read.torch.exporter import Binding, lower
 
 
 def read_module(made: UserModel, request: ReadRequest) -> Model:
@@ -39,12 +35,13 @@ def read_module(made: UserModel, request: ReadRequest) -> Model:
         )
     check_shapes(options, model.examples, made.name)
     inputs = [
-        spec_of(name, example).model_copy(
-            update={"shape": options.shapes.get(name, tuple(example.shape))}
-        )
-        for name, example in model.examples.items()
+        TensorSpec(name=name, dtype=dtype_name(each), shape=options.shapes.get(name, each.shape))
+        for name, each in model.examples.items()
     ]
-    stored = model.stored()
+    pickled = made.checkpoint and made.checkpoint.endswith(PICKLES)
+    stored = (
+        open_checkpoint(made.checkpoint, PYTORCH if pickled else NPZ) if made.checkpoint else {}
+    )
     keys = _keys(model, stored)
     persistent = set(model.module.state_dict())
     saved = persistent if made.checkpoint else set()
@@ -76,7 +73,7 @@ def read_module(made: UserModel, request: ReadRequest) -> Model:
             bindings[slot] = Binding((TensorSpec(name=key, dtype=dtype, shape=found[key].shape),))
         return bindings
 
-    traced = _traced(model, inputs, made.name)
+    traced = trace_stateless(model, inputs, made.name)
     enforced = torch_indices.limits(traced)
     torch_indices.guard(traced, enforced)
     function = lower(traced, bind)
@@ -110,33 +107,10 @@ def read_module(made: UserModel, request: ReadRequest) -> Model:
     )
 
 
-def _traced(model: TorchModel, inputs: Sequence[TensorSpec], name: str) -> Traced:
-    changed: set[str] = set()
-
-    def call(module: Module, given: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        with torch_state.watching(module, changed):
-            return model.call(module, given)
-
-    try:
-        traced = trace(model.module, inputs, call)
-    except InputError:
-        if changed:  # The call itself went well, so PyTorch objects to what it left behind.
-            raise changes_state(name, changed) from None
-        raise
-    torch_state.refuse_state(traced, changed, name)
-    return traced
-
-
 def _keys(model: TorchModel, stored: Mapping[str, LazyTensor]) -> dict[str, str]:
     """The name that each parameter and buffer is stored by. Tied ones share one."""
-    tied: dict[int, list[str]] = defaultdict(list)
-    for slot, tensor in model.state.items():
-        tied[id(tensor)].append(slot)
-    return {
-        slot: next((name for name in slots if name in stored), slots[0])
-        for slots in tied.values()
-        for slot in slots
-    }
+    tied = names_of_each(model.state)
+    return {slot: next((n for n in tied[slot] if n in stored), tied[slot][0]) for slot in tied}
 
 
 def _untied(keys: Mapping[str, str], stored: Mapping[str, LazyTensor]) -> list[str]:

@@ -18,7 +18,7 @@ from hloflow.tasks.model import ReadRequest
 from hloflow.tasks.read.leftovers import account_for
 from hloflow.tasks.read.stablehlo.mapping_file import ask_for_mapping, read_mapping
 
-Path = tuple[str, ...]
+KeyPath = tuple[str, ...]
 
 # Under these names weights and inputs stand side by side, so an unbound one isn't a missing weight.
 _MIXED_ROOTS = ("args", "kwargs", "args_flat", "flat_args", "inputs")
@@ -27,14 +27,14 @@ _RANDOM_STATE = re.compile(r"(^|[./_])rngs?([./]|$)")
 
 
 @dataclass(frozen=True)
-class Binding:
+class BoundWeights:
     keys: dict[str, str]
     """The weight that each bound argument takes."""
     weights: dict[str, LazyTensor]
     notes: tuple[str, ...]
 
 
-def bind(arguments: Sequence[TensorSpec], url: str, request: ReadRequest) -> Binding:
+def bind(arguments: Sequence[TensorSpec], url: str, request: ReadRequest) -> BoundWeights:
     """Bind by `--mapping`, then by name. A shape only suggests: an input may have a weight's."""
     tensors = open_checkpoint(url)
     specs = {spec.name: spec for spec in arguments if spec.dtype in dtypes.BY_NAME}
@@ -48,9 +48,15 @@ def bind(arguments: Sequence[TensorSpec], url: str, request: ReadRequest) -> Bin
     if doubts:
         raise ask_for_mapping(request.source, url, specs, keys, doubts)
     unbound = [name for name in free if name not in keys]
-    _refuse_missing(unbound, families, tensors, keys, url)
     used = set(keys.values())
     spare = {key: tensor for key, tensor in tensors.items() if key not in used}
+    if missing := [name for name in unbound if _has_family(name, families)]:
+        raise InputError(
+            f"{url} has no weight for {some(missing)}, though it has the others like it",
+            did_you_mean(".".join(_plain(missing[0])[1:]), spare),
+            "Pass the whole checkpoint, or a --mapping file that gives each of these a weight, "
+            "or null to keep it an input.",
+        )
     if not keys:
         doubts = _by_shape([specs[name] for name in unbound], spare)
         raise ask_for_mapping(request.source, url, specs, keys, doubts, some(tensors))
@@ -68,19 +74,18 @@ def bind(arguments: Sequence[TensorSpec], url: str, request: ReadRequest) -> Bin
         unexplained = {key: spare[key] for key in refusal.details["unused"]}
         if doubts := _by_shape([specs[name] for name in unbound], unexplained):
             error = ask_for_mapping(request.source, url, specs, keys, doubts)
-            raise InputError(
-                str(error), str(refusal).rpartition("\n")[2].strip(), **error.details
-            ) from None
+            leave_out = str(refusal).rpartition("\n")[2].strip()
+            raise InputError(str(error), leave_out, **error.details) from None
         raise
     weights = {}
     for name in (name for name in specs if name in keys):
         weights[keys[name]] = _fitted(specs[name], keys[name], tensors[keys[name]], url, request)
     if retyped := [key for key, tensor in weights.items() if tensor is not tensors[key]]:
         notes.append(f"These weights are stored in their arguments' types: {some(retyped)}.")
-    return Binding(keys, weights, tuple(notes))
+    return BoundWeights(keys, weights, tuple(notes))
 
 
-def _plain(name: str) -> Path:
+def _plain(name: str) -> KeyPath:
     """Flax NNX ends a variable's path with `.value`, in some places and not in others."""
     path = path_of(name)
     return path[:-1] if len(path) > 1 and path[-1] in ("value", "raw_value") else path
@@ -88,7 +93,7 @@ def _plain(name: str) -> Path:
 
 def _by_name(
     names: Sequence[str], keys: Sequence[str]
-) -> tuple[dict[str, str], dict[str, list[str]], set[Path]]:
+) -> tuple[dict[str, str], dict[str, list[str]], set[KeyPath]]:
     """The matches, the arguments with several, and the leading parts that the matches share.
 
     Arguments are matched as families. A rule drops the same leading parts from each name, and adds
@@ -97,30 +102,28 @@ def _by_name(
     """
     known = set(keys)
     found = {name: name for name in names if name in known}
-    endings: dict[Path, list[tuple[Path, str]]] = defaultdict(list)
+    endings: dict[KeyPath, list[tuple[KeyPath, str]]] = defaultdict(list)
     for key in (key for key in keys if key not in found):
         path = _plain(key)
         for start in range(min(len(path), _MOST_DROPPED + 1)):
             endings[path[start:]].append((path[:start], key))
-    rules: dict[tuple[Path, Path], list[tuple[str, str]]] = defaultdict(list)
+    rules: dict[tuple[KeyPath, KeyPath], list[tuple[str, str]]] = defaultdict(list)
     for name in (name for name in names if name not in found):
         path = _plain(name)
         for start in range(min(len(path), _MOST_DROPPED + 1)):
             for added, key in endings.get(path[start:], ()):
                 if _is_rule(path, start, added):
                     rules[path[:start], added].append((name, key))
-    ranks: dict[tuple[int, int, int], list[tuple[Path, Path]]] = defaultdict(list)
+    ranks: dict[tuple[int, int, int], list[tuple[str, str, KeyPath]]] = defaultdict(list)
     for (dropped, added), pairs in rules.items():
-        ranks[(bool(dropped or added), -len(pairs), len(dropped) + len(added))].append(
-            (dropped, added)
-        )
+        rank = int(bool(dropped or added)), -len(pairs), len(dropped) + len(added)
+        ranks[rank] += ((name, key, dropped) for name, key in pairs)
     families = {_plain(name)[:1] for name in found}
     used = set(found.values())
     for rank in sorted(ranks):
         offers = [
             (name, key, dropped)
-            for dropped, added in ranks[rank]
-            for name, key in rules[dropped, added]
+            for name, key, dropped in ranks[rank]
             if name not in found and key not in used and not _has_family(name, families)
         ]
         choices, takers = defaultdict(list), defaultdict(list)
@@ -138,7 +141,7 @@ def _by_name(
     return found, {}, families
 
 
-def _is_rule(path: Path, start: int, added: Path) -> bool:
+def _is_rule(path: KeyPath, start: int, added: KeyPath) -> bool:
     """Whether dropping `start` parts of a name and adding others could be a change of root."""
     if start and added and path[start - 1] == added[-1]:
         return False  # A shorter rule says the same.
@@ -147,28 +150,11 @@ def _is_rule(path: Path, start: int, added: Path) -> bool:
     return not (added and len(path) == 1) and not any(part.isdecimal() for part in (*root, *added))
 
 
-def _has_family(name: str, families: set[Path]) -> bool:
+def _has_family(name: str, families: set[KeyPath]) -> bool:
     """Whether a rule has placed this argument's relatives, which are then all weights."""
     path = _plain(name)
     first = 2 if path and path[0] in _MIXED_ROOTS else 1
     return any(path[:length] in families for length in range(first, len(path)))
-
-
-def _refuse_missing(
-    unbound: Sequence[str],
-    families: set[Path],
-    tensors: Mapping[str, LazyTensor],
-    keys: Mapping[str, str],
-    url: str,
-) -> None:
-    if missing := [name for name in unbound if _has_family(name, families)]:
-        spare = tensors.keys() - set(keys.values())
-        raise InputError(
-            f"{url} has no weight for {some(missing)}, though it has the others like it",
-            did_you_mean(".".join(_plain(missing[0])[1:]), spare),
-            "Pass the whole checkpoint, or a --mapping file that gives each of these a weight, "
-            "or null to keep it an input.",
-        )
 
 
 def _by_shape(

@@ -8,9 +8,10 @@ import itertools
 import os
 import re
 import zlib
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 
+from hloflow.ir.scan.bytecode_format import MAGIC
 from hloflow.spec import digests
 from hloflow.spec.errors import InputError, some
 from hloflow.storage.formats.safetensors_format import refuse_lfs_pointer
@@ -23,7 +24,6 @@ from hloflow.tasks.origin import Container
 from hloflow.tasks.read.stablehlo import jax_export, saved_model
 
 _GZIP = b"\x1f\x8b"
-_BYTECODE = b"ML\xefR"
 _UTF16 = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _HEAD_BYTES = 1 << 16
 _COMMENTS = re.compile(rb"(?:\s++|//[^\n]*+)*+")
@@ -51,7 +51,7 @@ def opened(request: ReadRequest) -> Iterator[Container]:
     """If the source is refused in the block, what was unpacked for it leaves the cache."""
     written: list[str] = []
     try:
-        yield open_source(request, written.append)
+        yield _open(request, written)
     except InputError:
         ours = Owned.listed(request.cache.root, written)
         for path in written:
@@ -59,22 +59,21 @@ def opened(request: ReadRequest) -> Iterator[Container]:
         raise
 
 
-def open_source(request: ReadRequest, wrote: Callable[[str], None] = lambda _: None) -> Container:
-    """`wrote` is told the path of each file that is put in the cache."""
+def _open(request: ReadRequest, written: list[str]) -> Container:
+    """The path of each file that is put in the cache is added to `written`."""
     url = request.source
-    file = files.stat(url)
-    if file is None:
-        return _open_folder(request)
-    if url.endswith(f"/{saved_model.GRAPH}") and saved_model.looks_like(_head(file)):
+    if (file := files.stat(url)) is None:
+        if not files.stat(files.join(url, saved_model.GRAPH)):
+            raise _not_a_file(url)
+        return saved_model.open_saved_model(url, request.options.entry)
+    if url.endswith(f"/{saved_model.GRAPH}") and _head(file).startswith(saved_model.MAGIC):
         return saved_model.open_saved_model(url.rpartition("/")[0], request.options.entry)
-    if _head(file).startswith(_GZIP):
-        file = _unpacked(file, request, _gunzip(file), wrote)
-    if _head(file).startswith(_UTF16):
-        file = _unpacked(file, request, _as_utf8(file), wrote)
-    span = Span.whole(file)
+    for magic, unpack in ((_GZIP, _gunzip), (_UTF16, _as_utf8)):
+        if _head(file).startswith(magic):
+            file = _unpacked(file, request, unpack(file), written)
     if _is_module(url, _head(file), file.size > _HEAD_BYTES):
-        return Container(span, url)
-    return jax_export.open_exported(span, url)
+        return Container(Span.whole(file), url)
+    return jax_export.open_exported(Span.whole(file), url)
 
 
 def _is_module(url: str, head: bytes, goes_on: bool) -> bool:
@@ -83,9 +82,9 @@ def _is_module(url: str, head: bytes, goes_on: bool) -> bool:
     text = head.removeprefix(codecs.BOM_UTF8)
     if not text.strip() and not goes_on:
         raise InputError(f"{url} is empty", "Export or fetch it again.")
-    if head.startswith(_BYTECODE):
+    if head.startswith(MAGIC):
         return True
-    if _BYTECODE.startswith(head):
+    if MAGIC.startswith(head):
         raise InputError(f"{url} is truncated at byte {len(head)}", "Export or fetch it again.")
     for signature, kind, fix in _FOREIGN:
         if signature.match(head) and b"\0" in head[:8] + b"\0" * (not _is_mlir(text)):
@@ -106,24 +105,15 @@ def _head(file: FileInfo) -> bytes:
     return files.read_bytes(file.url, 0, _HEAD_BYTES)
 
 
-def _open_folder(request: ReadRequest) -> Container:
-    url = request.source
-    if files.stat(files.join(url, saved_model.GRAPH)):
-        return saved_model.open_saved_model(url, request.options.entry)
-    if files.is_remote(url):
-        names = list(files.list_files(url))
-        exists = bool(names)
-    else:
-        exists = os.path.isdir(url)
-        with files.explained("list", url):
-            names = sorted(os.listdir(url)) if exists else []
-    if not exists:
+def _not_a_file(url: str) -> InputError:
+    names = sorted(files.top_level(url))
+    if not names and not os.path.isdir(url):
         cause = "isn't a regular file" if os.path.exists(url) else "doesn't exist"
-        raise InputError(f"{url} {cause}", "Check the path.")
+        return InputError(f"{url} {cause}", "Check the path.")
     if not names:
-        raise InputError(f"{url} is an empty folder", _KINDS_WE_READ)
+        return InputError(f"{url} is an empty folder", _KINDS_WE_READ)
     modules = [name for name in names if ".mlir" in name]
-    raise InputError(
+    return InputError(
         f"{url} is a folder with no config.json, {saved_model.GRAPH} or manifest.json: "
         f"it holds {some(names)}",
         f"Name the module itself, as in {files.join(url, modules[0])}."
@@ -133,7 +123,7 @@ def _open_folder(request: ReadRequest) -> Container:
 
 
 def _unpacked(
-    file: FileInfo, request: ReadRequest, content: Generator[bytes], wrote: Callable[[str], None]
+    file: FileInfo, request: ReadRequest, content: Generator[bytes], written: list[str]
 ) -> FileInfo:
     """A seekable copy in the cache, so that workers can each decode their own ranges."""
     path = f"unpacked/{digests.digest_of(file.url, file.size, file.version)}"
@@ -146,7 +136,7 @@ def _unpacked(
             with files.create(url) as writer:
                 for block in itertools.chain([first], content):
                     writer.write(block)
-        wrote(path)
+        written.append(path)
     return files.require(url)
 
 
@@ -166,6 +156,11 @@ def _gunzip(file: FileInfo) -> Generator[bytes]:
 
 def _as_utf8(file: FileInfo) -> Generator[bytes]:
     """Windows PowerShell writes UTF-16 when output is redirected."""
-    decoder = codecs.getincrementaldecoder("utf-16")(errors="replace")
-    for chunk in Span.whole(file).chunks():
-        yield decoder.decode(bytes(chunk)).encode()
+    try:
+        for text in codecs.iterdecode(map(bytes, Span.whole(file).chunks()), "utf-16"):
+            yield text.encode()
+    except UnicodeDecodeError as error:
+        raise InputError(
+            f"{file.url} is truncated or damaged UTF-16: {error.reason}",
+            "Export or fetch it again.",
+        ) from None

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import struct
 
+from hloflow.ir.scan.bytecode_format import MAGIC
 from hloflow.spec.errors import InputError
 from hloflow.storage.fs.spans import Span, SpanReader
 from hloflow.tasks.origin import Container
@@ -33,15 +34,13 @@ def open_exported(span: Span, name: str) -> Container:
         root = _Root(reader, name)
         start, size = root.vector(_MODULE, 1)
         first, count = root.vector(_PLATFORMS, 4)
-        strings = [
-            root.follow(first + 4 * index, 1) for index in range(min(count, _MOST_PLATFORMS))
-        ]
-        platforms = [reader.read(at, min(n, 64)).decode(errors="replace") for at, n in strings]
+        strings = (root.follow(first + 4 * n, 1) for n in range(min(count, _MOST_PLATFORMS)))
+        platforms = [reader.read(at, min(length, 64)) for at, length in strings]
         first, count = root.vector(_KEPT_ARGUMENTS, 2)
         kept = struct.unpack(f"<{count}H", reader.read(first, 2 * count))
         place = root.field(_CONVENTION)
         convention = root.number("<H", place) if place else 0
-        if reader.read(start, 4) != b"ML\xefR":
+        if reader.read(start, 4) != MAGIC or not all(map(bytes.isascii, platforms)):
             raise InputError(
                 f"{name}, byte {start}: the jax.export artifact's module is damaged",
                 "Write it again with Exported.serialize().",
@@ -52,13 +51,13 @@ def open_exported(span: Span, name: str) -> Container:
             f"newer than we read ({_NEWEST_CONVENTION})",
             "Upgrade hloflow, or export with an older JAX_EXPORT_CALLING_CONVENTION_VERSION.",
         )
-    return Container(span.part(start, size), name, "jax.export artifact", tuple(platforms), kept)
+    names = tuple(platform.decode() for platform in platforms)
+    return Container(span.part(start, size), name, "jax.export artifact", names, kept)
 
 
 class _Root:
     def __init__(self, reader: SpanReader, name: str) -> None:
-        self._reader = reader
-        self._name = name
+        self._reader, self._name = reader, name
         self._table = self.number("<I", 0)
         self._fields = self._table - self.number("<i", self._table)
 

@@ -27,9 +27,7 @@ def read_mapping(
         mapping = json.loads(files.read_bytes(files.require(url).url))
     except (ValueError, RecursionError) as error:
         raise InputError(f"{url} isn't JSON: {error}", _FORMAT) from None
-    if not isinstance(mapping, dict) or not all(
-        isinstance(k, str | None) for k in mapping.values()
-    ):
+    if not isinstance(mapping, dict) or {type(k) for k in mapping.values()} - {str, type(None)}:
         raise InputError(f"{url} isn't a mapping of arguments to weights", _FORMAT)
     undecided = [n for n, k in mapping.items() if k and k.startswith(_UNDECIDED) and k not in keys]
     if undecided:

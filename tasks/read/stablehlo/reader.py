@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from hloflow.ir import edits, effects, mlir, stacks
 from hloflow.ir.mlir import Module, Op
@@ -20,13 +20,13 @@ from hloflow.spec.wiring import Operand
 from hloflow.tasks.model import Function, Model, Pending, ReadRequest, shipped_type
 from hloflow.tasks.origin import Container, Invocation, ModuleOrigin
 from hloflow.tasks.read.leftovers import account_for
-from hloflow.tasks.read.stablehlo.binding import Binding, bind
+from hloflow.tasks.read.stablehlo.binding import BoundWeights, bind
 from hloflow.tasks.read.stablehlo.containers import opened
 from hloflow.tasks.read.stablehlo.saved_model import changes_state
 
 
 @dataclass(frozen=True)
-class _Signature:
+class _Declaration:
     """The entry function as the source declares it."""
 
     arguments: list[TensorSpec]
@@ -53,17 +53,25 @@ def _read_module(source: Container, request: ReadRequest) -> Model:
     options, notes = request.options, list[str]()
     loaded = load(source.span, source.name)
     module = loaded.module
-    invocation = _make_callable(module, source, options, notes)
+    # A SavedModel's --entry names one of its signatures.
+    chosen = entry.choose_entry(module, None if source.outputs else options.entry, source.name)
+    main = entry.make_main(module, chosen, source.name)
+    inline.callees_first(module, source.name)
+    platform = None
+    if len(source.platforms) > 1 or entry.takes_platform_index(main):
+        platform = _platform(source.platforms, options, notes)
+        entry.fix_platform(main, platform, source.name)
+    tuples.flatten_signature(main)
     signature = _signature(module, source)
     binding = _bind(signature, source, request)
     wanted = _container_shapes(signature, source) | options.shapes
-    invocation = replace(invocation, shapes=shapes.choose_shapes(signature.arguments, wanted))
-    module = shapes.refine(module, invocation.shapes, source.name)
+    fixed = shapes.choose_shapes(signature.arguments, wanted)
+    module = shapes.refine(module, fixed, source.name)
 
-    main, order = _flatten(module, source, invocation)
-    invocation = replace(invocation, dropped=_unchanged_state(main, source, signature.tokens))
-    entry.drop_results(main, invocation.dropped)
-    results = [name for n, name in enumerate(signature.outputs) if n not in invocation.dropped]
+    main, order = _flatten(module, source.name, has_platforms=platform is not None)
+    dropped = _unchanged_state(main, source, signature.tokens)
+    entry.drop_results(main, dropped)
+    results = [name for n, name in enumerate(signature.outputs) if n not in dropped]
     taken = [*binding.weights, *(spec.name for spec in signature.arguments)]
     lifted = lift(module, order, loaded.payloads, options.min_lift_bytes, taken)
     inline.merge_equal_functions(module, order)
@@ -77,7 +85,8 @@ def _read_module(source: Container, request: ReadRequest) -> Model:
     ]
     arguments = [*declared, *(Operand(kind="weight", name=weight.name) for weight in lifted)]
     weights = binding.weights | {weight.name: weight.tensor for weight in lifted}
-    inputs, outputs = _inputs(main, arguments), _outputs(main, results)
+    inputs, returned = _inputs(main, arguments), edits.terminator(mlir.body(main)).operands
+    outputs = tuple(mlir.spec_of(n, value.type) for n, value in zip(results, returned, strict=True))
 
     if calls := dict.fromkeys(e.name for e in effects.in_order(module) if e.host):
         notes.append(
@@ -91,7 +100,7 @@ def _read_module(source: Container, request: ReadRequest) -> Model:
     module.operation.verify()
     origin = ModuleOrigin(
         container=source,
-        invocation=invocation,
+        invocation=Invocation(chosen, platform, fixed, dropped),
         module=rolled,
         arguments=tuple(arguments),
         declared=len(declared),
@@ -109,27 +118,12 @@ def _read_module(source: Container, request: ReadRequest) -> Model:
     trained = origin.bound if options.checkpoint else frozenset()
     return Model(
         kind=source.kind or loaded.kind,
-        functions={invocation.entry: function},
+        functions={chosen: function},
         weights=weights,
         origin=origin,
         pending=Pending(castable=frozenset(weights), trained=trained),
         notes=(*notes, *binding.notes),
     )
-
-
-def _make_callable(
-    module: Module, source: Container, options: Options, notes: list[str]
-) -> Invocation:
-    # A SavedModel's --entry names one of its signatures.
-    chosen = entry.choose_entry(module, None if source.outputs else options.entry, source.name)
-    main = entry.make_main(module, chosen, source.name)
-    inline.callees_first(module, source.name)
-    platform = None
-    if len(source.platforms) > 1 or entry.takes_platform_index(main):
-        platform = _platform(source.platforms, options, notes)
-        entry.fix_platform(main, platform, source.name)
-    tuples.flatten_signature(main)
-    return Invocation(chosen, platform, {})
 
 
 def _platform(platforms: Sequence[str], options: Options, notes: list[str]) -> int:
@@ -142,7 +136,7 @@ def _platform(platforms: Sequence[str], options: Options, notes: list[str]) -> i
     return index
 
 
-def _signature(module: Module, source: Container) -> _Signature:
+def _signature(module: Module, source: Container) -> _Declaration:
     main = mlir.functions(module)[mlir.ENTRY]
     values = list(mlir.body(main).arguments)
     tokens = sum("jax.token" in listed for listed in edits.argument_attributes(main))
@@ -169,14 +163,14 @@ def _signature(module: Module, source: Container) -> _Signature:
     own = names.result_names(main)[skipped:]
     results = [None] * skipped + [source.outputs.get(index, name) for index, name in enumerate(own)]
     fallbacks = [f"token_out{n}" for n in range(skipped)] + [f"out{n}" for n in range(len(own))]
-    return _Signature(
+    return _Declaration(
         [mlir.spec_of(name, value.type) for name, value in zip(complete, values, strict=True)],
         names.complete(results, fallbacks),
         tokens,
     )
 
 
-def _container_shapes(signature: _Signature, source: Container) -> dict[str, tuple[int, ...]]:
+def _container_shapes(signature: _Declaration, source: Container) -> dict[str, tuple[int, ...]]:
     """A SavedModel's signature may fix dimensions that its module leaves open."""
     specs = list(enumerate(signature.arguments[signature.tokens :]))
     dynamic = {index: spec.name for index, spec in specs if spec.static_shape is None}
@@ -184,7 +178,7 @@ def _container_shapes(signature: _Signature, source: Container) -> dict[str, tup
     return {name: source.shapes[index] for index, name in dynamic.items()} if known else {}
 
 
-def _bind(signature: _Signature, source: Container, request: ReadRequest) -> Binding:
+def _bind(signature: _Declaration, source: Container, request: ReadRequest) -> BoundWeights:
     options = request.options
     if source.bound and options.checkpoint:
         raise InputError(
@@ -214,33 +208,29 @@ def _bind(signature: _Signature, source: Container, request: ReadRequest) -> Bin
         advice="Check that the signature calls the whole model.",
         known={name: kind for name, kind in source.unused.items() if kind},
     )
-    return Binding(keys, dict(source.variables), tuple(notes))
+    return BoundWeights(keys, dict(source.variables), tuple(notes))
 
 
 def _unchanged_state(main: Op, source: Container, tokens: int) -> frozenset[int]:
     """The results that are no outputs, and only go back to the variables that they came from."""
-    block = mlir.body(main)
-    returned = edits.terminator(block).operands
+    given, returned = mlir.body(main).arguments, edits.terminator(mlir.body(main)).operands
+    pairs = ((returned[tokens + result], n) for result, n in source.assigned.items())
     if changed := [
-        argument
-        for result, argument in source.assigned.items()
-        if not entry.is_handed_through(
-            returned[tokens + result], block.arguments[tokens + argument]
-        )
+        n for value, n in pairs if not entry.is_handed_through(value, given[tokens + n])
     ]:
         raise changes_state(source, changed)
     return frozenset(tokens + result for result in source.assigned.keys() - source.outputs.keys())
 
 
-def _flatten(module: Module, source: Container, invocation: Invocation) -> tuple[Op, list[str]]:
+def _flatten(module: Module, name: str, *, has_platforms: bool) -> tuple[Op, list[str]]:
     """`main` with its calls inlined, and the module's functions with each after those it uses."""
     inline.inline_calls(module)
     for function in mlir.functions(module).values():
-        if invocation.platform is not None:
+        if has_platforms:
             inline.inline_known_branches(function)
         tuples.fold_tuples(function)
     functions = mlir.functions(module)
-    order = inline.callees_first(module, source.name) if len(functions) > 1 else [mlir.ENTRY]
+    order = inline.callees_first(module, name) if len(functions) > 1 else [mlir.ENTRY]
     mlir.run_passes(module, "symbol-dce")
     return functions[mlir.ENTRY], order
 
@@ -258,8 +248,3 @@ def _inputs(main: Op, arguments: Sequence[Operand]) -> tuple[TensorSpec, ...]:
             spec = spec.model_copy(update={"limit": ranges.index_limit(value)})
         specs.append(spec)
     return tuple(specs)
-
-
-def _outputs(main: Op, result_names: Sequence[str]) -> tuple[TensorSpec, ...]:
-    returned = edits.terminator(mlir.body(main)).operands
-    return tuple(mlir.spec_of(n, v.type) for n, v in zip(result_names, returned, strict=True))

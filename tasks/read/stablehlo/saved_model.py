@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -24,13 +24,13 @@ from hloflow.tasks.origin import Container
 from hloflow.tasks.read.stablehlo.tensorflow_graph import (
     Captured,
     Fed,
-    Node,
-    Result,
-    Traced,
+    GraphNode,
+    GraphValue,
+    ModuleResult,
     Tracer,
 )
 
-GRAPH = "saved_model.pb"
+GRAPH, MAGIC = "saved_model.pb", b"\x08\x01\x12"
 VARIABLES = "variables/variables"
 _DEFAULT_SIGNATURE = "serving_default"
 _VALUE_SUFFIX = "/.ATTRIBUTES/VARIABLE_VALUE"
@@ -48,10 +48,6 @@ _LISTED_INTEGERS = {
 }
 
 
-def looks_like(head: bytes) -> bool:
-    return head.startswith(b"\x08\x01\x12")
-
-
 def open_saved_model(folder: str, signature: str | None) -> Container:
     span = Span.whole(files.require(files.join(folder, GRAPH)))
     try:
@@ -67,24 +63,18 @@ def open_saved_model(folder: str, signature: str | None) -> Container:
         ) from None
 
 
-@dataclass
 class _SavedModel:
-    folder: str
-    span: Span
-    meta_graph: Message
+    def __init__(self, folder: str, span: Span, meta_graph: Message) -> None:
+        self.folder, self.span, self.meta_graph = folder, span, meta_graph
+        self.objects, self.functions = meta_graph.get(7).all(1), meta_graph.get(7).map(2)
+        holder = self._children(self.objects[0]).get("signatures") if self.objects else None
+        self.signatures = self._children(holder) if holder else {}
 
     def _children(self, node: Message) -> dict[str, Message]:
-        nodes = self.meta_graph.get(7).all(1)
-        return {child.get(2).text(): nodes[child.number(1)] for child in node.all(1)}
-
-    def _signatures(self) -> dict[str, Message]:
-        roots = self.meta_graph.get(7).all(1)
-        holder = self._children(roots[0]).get("signatures") if roots else None
-        return self._children(holder) if holder else {}
+        return {child.get(2).text(): self.objects[child.number(1)] for child in node.all(1)}
 
     def _signature(self, wanted: str | None) -> tuple[str, Message]:
-        signatures = self._signatures()
-        if not signatures:
+        if not (signatures := self.signatures):
             raise InputError(
                 f"the SavedModel {self.folder} has no signature",
                 "Save it with tf.saved_model.save(module, path, signatures=concrete_function).",
@@ -101,8 +91,7 @@ class _SavedModel:
     def source(self, wanted: str | None) -> Container:
         key, bare = self._signature(wanted)
         function = bare.get(1).text()
-        concrete = self.meta_graph.get(7).map(2)[function]
-        described = self.meta_graph.map(5)[key]
+        concrete, described = self.functions[function], self.meta_graph.map(5)[key]
         fed = [Fed(name) for name in bare.texts(2)]
         tracer = Tracer(self.meta_graph.get(2, 2), self.folder)
         results = tracer.call(function, [*fed, *map(Captured, concrete.numbers(2))])
@@ -110,7 +99,7 @@ class _SavedModel:
         self._refuse_unsupported(call)
         outputs: dict[int, str] = {}
         for name, result in zip(sorted(described.map(2)), results, strict=True):
-            if not isinstance(result, Result) or result.index in outputs:
+            if not isinstance(result, ModuleResult) or result.index in outputs:
                 raise InputError(
                     f"the output {name} of {self.folder} isn't one of its module's results",
                     "Return it from the JAX function, and save the model again.",
@@ -132,7 +121,7 @@ class _SavedModel:
         source = self._with_weights(source, operands)
         return replace(source, assigned=_assigned(source, tracer.assignments, operands))
 
-    def _refuse_unsupported(self, call: Node) -> None:
+    def _refuse_unsupported(self, call: GraphNode) -> None:
         if host := [f.get(1).text() for f in call.attribute("function_list").get(1).all(9)]:
             raise InputError(
                 f"{self.folder} calls TensorFlow functions from its module: {some(host)}",
@@ -145,11 +134,12 @@ class _SavedModel:
                 "Upgrade hloflow, or save it with an older jax2tf calling convention.",
             )
 
-    def _with_weights(self, source: Container, operands: Sequence[Traced]) -> Container:
-        nodes = self.meta_graph.get(7).all(1)
+    def _with_weights(self, source: Container, operands: Sequence[GraphValue]) -> Container:
         held = {n: value for n, value in enumerate(operands) if not isinstance(value, Fed)}
-        saved = {Captured(n): node.get(7) for n, node in enumerate(nodes) if node.get(7).size}
-        names: dict[Traced, str] = {}
+        saved = {
+            Captured(n): node.get(7) for n, node in enumerate(self.objects) if node.get(7).size
+        }
+        names: dict[GraphValue, str] = {}
         tensors: dict[str, LazyTensor] = {}
         keys: dict[str, str] = {}
         unused: dict[str, str | None] = {}
@@ -161,7 +151,8 @@ class _SavedModel:
             for value, name in _names(taken, paths).items():
                 names[value], keys[name] = name, paths[value]
                 tensors[name] = checkpoint.tensor(paths[value])
-            elsewhere = self._of_signatures()
+            functions = (self.functions[s.get(8, 1).text()] for s in self.signatures.values())
+            elsewhere = {node for function in functions for node in function.numbers(2)}
             for value in saved.keys() - taken.keys():
                 name = paths[value].removesuffix(_VALUE_SUFFIX)
                 unused[name] = _kind(name, saved[value], value.node in elsewhere)
@@ -171,8 +162,8 @@ class _SavedModel:
             if operand not in names:
                 constant = operand
                 if isinstance(operand, Captured):
-                    constant = Node.of(graph[nodes[operand.node].get(9, 1).text()])
-                assert isinstance(constant, Node)
+                    constant = GraphNode.of(graph[self.objects[operand.node].get(9, 1).text()])
+                assert isinstance(constant, GraphNode)
                 names[operand] = f"captured{position}"
                 proto = constant.attributes["value"].get(8)
                 tensors[names[operand]] = self._constant(proto)
@@ -185,12 +176,6 @@ class _SavedModel:
             captured=captured,
             unused=unused,
         )
-
-    def _of_signatures(self) -> set[int]:
-        """The saved objects that any signature takes."""
-        functions = self.meta_graph.get(7).map(2)
-        names = (node.get(8, 1).text() for node in self._signatures().values())
-        return {taken for name in names for taken in functions[name].numbers(2)}
 
     def _constant(self, proto: Message) -> LazyTensor:
         dtype, shape = dtypes.named(DTYPES[proto.number(1)]), shape_of(proto.get(2))
@@ -230,7 +215,9 @@ def _kind(path: str, variable: Message, of_a_signature: bool) -> str | None:
 
 
 def _assigned(
-    source: Container, assignments: Sequence[tuple[Traced, Traced]], operands: Sequence[Traced]
+    source: Container,
+    assignments: Sequence[tuple[GraphValue, GraphValue]],
+    operands: Sequence[GraphValue],
 ) -> dict[int, int]:
     """Keras stores every untrained variable again after a call, whether or not it has changed."""
     assigned: dict[int, int] = {}
@@ -243,7 +230,10 @@ def _assigned(
                 "A bundle's weights never change. Return that value as an output instead.",
             )
         position = operands.index(variable)
-        if not isinstance(value, Result) or assigned.setdefault(value.index, position) != position:
+        if (
+            not isinstance(value, ModuleResult)
+            or assigned.setdefault(value.index, position) != position
+        ):
             raise changes_state(source, [position])
     return assigned
 

@@ -40,14 +40,14 @@ class Captured:
 
 
 @dataclass(frozen=True)
-class Result:
+class ModuleResult:
     """A result of the module."""
 
     index: int
 
 
 @dataclass(frozen=True, eq=False)
-class Node:
+class GraphNode:
     """An op. As a value, it is a `Const`."""
 
     op: str
@@ -55,26 +55,26 @@ class Node:
     attributes: dict[str, Message]
 
     @classmethod
-    def of(cls, node: Message) -> Node:
+    def of(cls, node: Message) -> GraphNode:
         return cls(node.get(2).text(), node.texts(3), node.map(5))
 
     def attribute(self, name: str) -> Message:
         return self.attributes.get(name, Message.of(b""))
 
 
-Traced = Fed | Captured | Result | Node
+GraphValue = Fed | Captured | ModuleResult | GraphNode
 
 
 class Tracer:
     def __init__(self, library: Message, name: str) -> None:
         self._functions = {function.get(1, 1).text(): function for function in library.all(1)}
         self._name = name
-        self._calls: list[tuple[Node, list[Traced]]] = []
+        self._calls: list[tuple[GraphNode, list[GraphValue]]] = []
         self._steps = 0
-        self.assignments: list[tuple[Traced, Traced]] = []
+        self.assignments: list[tuple[GraphValue, GraphValue]] = []
         """Each variable that is written, and what with."""
 
-    def module_call(self) -> tuple[Node, list[Traced]]:
+    def module_call(self) -> tuple[GraphNode, list[GraphValue]]:
         """The one `XlaCallModule` that was met, and its operands."""
         if len(self._calls) != 1:
             raise InputError(
@@ -84,17 +84,17 @@ class Tracer:
             )
         return self._calls[0]
 
-    def call(self, name: str, arguments: Sequence[Traced], depth: int = 0) -> list[Traced]:
+    def call(self, name: str, arguments: Sequence[GraphValue], depth: int = 0) -> list[GraphValue]:
         function = self._functions[name]
         parameters, outputs = ([a.get(1).text() for a in function.get(1).all(n)] for n in (2, 3))
-        nodes = {node.get(1).text(): Node.of(node) for node in function.all(3)}
+        nodes = {node.get(1).text(): GraphNode.of(node) for node in function.all(3)}
         known = {key: [value] for key, value in zip(parameters, arguments, strict=True)}
 
-        def value(reference: str, depth: int) -> Traced:
+        def value(reference: str, depth: int) -> GraphValue:
             node, _, output = reference.partition(":")
             return results(node, depth)[int(output.rpartition(":")[2] or 0)]
 
-        def results(key: str, depth: int) -> list[Traced]:
+        def results(key: str, depth: int) -> list[GraphValue]:
             if depth > limits.MAX_NESTING:
                 raise limits.too_deep(self._name, "TensorFlow's ops", limits.MAX_NESTING)
             if key not in known:
@@ -108,14 +108,12 @@ class Tracer:
         returned = function.map(4)
         return [value(returned[output].text(), depth) for output in outputs]
 
-    def _apply(self, node: Node, operands: list[Traced], depth: int) -> list[Traced]:
+    def _apply(self, node: GraphNode, operands: list[GraphValue], depth: int) -> list[GraphValue]:
         self._steps += 1
         if self._steps > limits.MAX_OPS:
             raise limits.too_many_ops(self._name)
-        idle_cast = (
-            node.op == "Cast" and len({node.attribute(t).number(6) for t in ("SrcT", "DstT")}) == 1
-        )
-        if node.op in _UNCHANGED or idle_cast:
+        types = (node.attribute(name).number(6) for name in ("SrcT", "DstT"))
+        if node.op in _UNCHANGED or (node.op == "Cast" and len(set(types)) == 1):
             return operands
         if node.op in _NO_EFFECT:
             return [node]
@@ -126,7 +124,7 @@ class Tracer:
             return self.call(node.attribute("f").get(10, 1).text(), operands, depth)
         if node.op == "XlaCallModule":
             self._calls.append((node, operands))
-            return [Result(n) for n, _ in enumerate(node.attribute("Tout").get(1).numbers(6))]
+            return [ModuleResult(n) for n, _ in enumerate(node.attribute("Tout").get(1).numbers(6))]
         raise InputError(
             f"the SavedModel {self._name} runs TensorFlow's {node.op} op outside an XlaCallModule",
             _FIX,

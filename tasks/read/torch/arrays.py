@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from hloflow.spec.dtypes import Array
 from hloflow.tasks.process import vector_math
 
 Tensor = Any
+Module = Any
 HALVES = (torch.bfloat16, torch.float16)
 
 vector_math.settle()  # Every reader and reference that runs PyTorch imports this module first.
@@ -33,3 +35,11 @@ def to_torch(array: Array) -> Tensor:
     tensor = torch.empty(array.shape, dtype=getattr(torch, array.dtype.name))
     np.copyto(to_numpy(tensor), array)
     return tensor
+
+
+def names_of_each(state: Mapping[str, Tensor]) -> dict[str, list[str]]:
+    """For each name, all the names of that tensor."""
+    tied: dict[int, list[str]] = {}
+    for name, tensor in state.items():
+        tied.setdefault(id(tensor), []).append(name)
+    return {name: names for names in tied.values() for name in names}

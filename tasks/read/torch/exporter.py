@@ -6,13 +6,12 @@ import functools
 import logging
 import traceback
 import warnings
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, redirect_stderr
 from dataclasses import dataclass
 from io import StringIO
 from typing import Any
-from unittest import mock
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -21,14 +20,14 @@ from hloflow.spec.errors import HloflowError, InputError
 from hloflow.spec.signature import TensorSpec
 from hloflow.spec.wiring import Layer, Operand
 from hloflow.tasks.model import Function
+from hloflow.tasks.process.attributes import swapped
 from hloflow.tasks.process.memory import uncollected
-from hloflow.tasks.read.torch.arrays import HALVES, Tensor, dtype_name, to_numpy
-from hloflow.tasks.read.torch.layers import Module, find_layers, layer_named, named_outputs, tapped
+from hloflow.tasks.read.torch.arrays import HALVES, Module, Tensor, dtype_name, to_numpy
+from hloflow.tasks.read.torch.layers import find_layers, layer_named, tapped
 from hloflow.tasks.read.torch.lowering import graph
 from hloflow.tasks.read.torch.lowering.decompose import Node, functional, op_name
+from hloflow.tasks.read.torch.lowering.graph import ROOT
 from hloflow.tasks.read.torch.lowering.table import Value, convert, numpy_type
-
-_ROOT = "wrapped"
 
 
 @dataclass(frozen=True)
@@ -54,9 +53,11 @@ class Traced:
     program: Any
     inputs: Sequence[TensorSpec]
     outputs: Sequence[str]
-    layers: Sequence[Layer] = ()
-    root: str = ""
-    """What tracing put in front of the module's own paths."""
+    layers: Sequence[Layer]
+
+    @property
+    def inputs_by_node(self) -> dict[str, TensorSpec]:
+        return dict(zip(self.program.graph_signature.user_inputs, self.inputs, strict=True))
 
     @property
     def probes(self) -> tuple[str, ...]:
@@ -72,36 +73,7 @@ class Traced:
         """The inputs that a probe's value depends on."""
         result = self.results[len(self.outputs) + self.probes.index(probe)]
         used = {node.name for node in graph.used_placeholders(self.program.graph, [result])}
-        named = zip(self.program.graph_signature.user_inputs, self.inputs, strict=True)
-        return {spec.name for node, spec in named if node in used}
-
-
-class _Probed(torch.nn.Module):  # type: ignore[misc]
-    """Returns a module's outputs, and then the hidden states around its layers."""
-
-    def __init__(self, module: Module, inputs: Sequence[str], call: Call) -> None:
-        super().__init__()
-        self.add_module(_ROOT, module)
-        self.names, self.call = inputs, call
-        self.candidates = find_layers(module)
-
-    def run(self, values: Sequence[Tensor]) -> tuple[dict[str, Tensor], dict[Layer, list[Tensor]]]:
-        seen: list[tuple[str, Tensor]] = []
-
-        def record(probe: str, value: Tensor) -> Tensor:
-            seen.append((probe, value.clone()))  # The model may go on to change it in place.
-            return value
-
-        module, inputs = getattr(self, _ROOT), dict(zip(self.names, values, strict=True))
-        with tapped(module, self.candidates, record), _LiteralsInF32():
-            outputs = self.call(module, inputs)
-        calls, probes = Counter(probe for probe, _ in seen), dict(seen)
-        ran = dict.fromkeys(layer_named(probe.rpartition(":")[0]) for probe in probes)
-        return outputs, {
-            layer: [probes[layer.input], probes[layer.output]]
-            for layer in ran
-            if calls[layer.input] == calls[layer.output] == 1
-        }
+        return {spec.name for node, spec in self.inputs_by_node.items() if node in used}
 
 
 class _LiteralsInF32(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
@@ -139,12 +111,11 @@ def _quickly() -> Iterator[None]:
         compiled = functools.cache(lambda: compile_now(*source))
         return lambda *args, **kwargs: compiled()(*args, **kwargs)
 
+    known = hasattr(torch.fx.config, "do_not_emit_stack_traces")  # PyTorch 2.11 lacks it.
     with (
         uncollected(),
-        mock.patch.object(torch.fx.config, "do_not_emit_stack_traces", True)
-        if hasattr(torch.fx.config, "do_not_emit_stack_traces")  # PyTorch 2.11 lacks it.
-        else nullcontext(),
-        mock.patch("torch.fx.graph_module._forward_from_src", compile_when_called),
+        swapped(torch.fx.config, do_not_emit_stack_traces=True) if known else nullcontext(),
+        swapped(torch.fx.graph_module, _forward_from_src=compile_when_called),  # It has no hook.
     ):
         yield
 
@@ -174,37 +145,33 @@ def _explained(module: Module) -> Iterator[None]:
         logging.disable(logging.NOTSET)
 
 
-def export(
-    module: Module,
-    inputs: Sequence[TensorSpec],
-    bind: Bind,
-    settings: Mapping[str, Any] | None = None,
-) -> Function:
-    """Trace `module(**inputs, **settings)`, and lower it."""
-
-    def call(module: Module, given: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return named_outputs(module(**given, **(settings or {})))
-
-    return lower(trace(module, inputs, call), bind)
-
-
 def trace(module: Module, inputs: Sequence[TensorSpec], call: Call) -> Traced:
     """The module's meta tensors are replaced, so afterwards it is good only for more tracing."""
     _make_fake(module)
-    probed = _Probed(module, [spec.name for spec in inputs], call)
-    names: list[str] = []
-    layers: list[Layer] = []
+    candidates, names, layers = find_layers(module), list[str](), list[Layer]()
 
     def forward(*values: Tensor) -> tuple[Tensor, ...]:
-        outputs, probes = probed.run(values)
-        names[:], layers[:] = outputs, probes
-        return *outputs.values(), *(value for pair in probes.values() for value in pair)
+        seen: dict[str, list[Tensor]] = defaultdict(list)
 
-    probed.forward = forward
+        def record(probe: str, value: Tensor) -> None:
+            seen[probe].append(value.clone())  # The model may go on to change it in place.
+
+        with tapped(module, candidates, record), _LiteralsInF32():
+            outputs = call(module, {spec.name: v for spec, v in zip(inputs, values, strict=True)})
+        ran = dict.fromkeys(layer_named(probe.rpartition(":")[0]) for probe in seen)
+        names[:] = outputs
+        layers[:] = (each for each in ran if len(seen[each.input]) == len(seen[each.output]) == 1)
+        return *outputs.values(), *(
+            v for each in layers for v in seen[each.input] + seen[each.output]
+        )
+
+    root = torch.nn.Module()
+    root.add_module(ROOT, module)
+    root.forward = forward
     examples = tuple(torch.zeros(spec.shape, dtype=getattr(torch, spec.dtype)) for spec in inputs)
     with _quickly(), _explained(module), torch.no_grad():
-        program = functional(torch.export.export(probed, examples, strict=False))
-    return Traced(program, inputs, names, layers, _ROOT)
+        program = functional(torch.export.export(root, examples, strict=False))
+    return Traced(program, inputs, names, layers)
 
 
 @_quickly()
@@ -213,7 +180,7 @@ def lower(traced: Traced, bind: Bind) -> Function:
     signature = program.graph_signature
     state = {**signature.inputs_to_parameters, **signature.inputs_to_buffers}
     slots = {
-        node: state[node.name].removeprefix(f"{traced.root}.")
+        node: state[node.name].removeprefix(f"{ROOT}.")
         for node in graph.used_placeholders(program.graph, results)
         if node.name in state
     }
@@ -234,7 +201,7 @@ def lower(traced: Traced, bind: Bind) -> Function:
             parts = [convert(stored[spec.name], dtype) for spec in binding.weights]
             return binding.assemble(*parts) if binding.assemble else parts[0]
 
-        return graph.evaluate(program.graph, results, argument, root=traced.root)
+        return graph.evaluate(program.graph, results, argument)
 
     types = [(spec.dtype, spec.static_shape or ()) for spec in (*inputs, *weights.values())]
     return Function(
@@ -244,10 +211,7 @@ def lower(traced: Traced, bind: Bind) -> Function:
             *(Operand(kind="weight", name=name) for name in weights),
         ),
         inputs=tuple(inputs),
-        outputs=tuple(
-            spec_of(name, node.meta["val"])
-            for name, node in zip(traced.outputs, results, strict=False)
-        ),
+        outputs=tuple(map(spec_of, traced.outputs, (node.meta["val"] for node in results))),
         probes=traced.probes,
         layers=tuple(traced.layers),
     )
@@ -255,3 +219,11 @@ def lower(traced: Traced, bind: Bind) -> Function:
 
 def spec_of(name: str, tensor: Tensor) -> TensorSpec:
     return TensorSpec(name=name, dtype=dtype_name(tensor), shape=tuple(tensor.shape))
+
+
+def define_op(signature: str, eager: Callable[..., Tensor], shaped: Callable[..., Tensor]) -> Any:
+    """An op that tracing keeps whole, for the rule of its name. `shaped` runs on shapes alone."""
+    name, schema = signature.split("(", 1)
+    op = torch.library.custom_op(f"hloflow::{name}", eager, mutates_args=(), schema=f"({schema}")
+    op.register_fake(shaped)
+    return op

@@ -10,11 +10,10 @@ from typing import Any
 import torch
 
 from hloflow.spec.wiring import Layer
-from hloflow.tasks.read.torch.arrays import Tensor
+from hloflow.tasks.read.torch.arrays import Module, Tensor
 
-Module = Any
-Tap = Callable[[str, Tensor], Tensor]
-"""Given a probe's name and value, returns the value to carry on with."""
+Tap = Callable[[str, Tensor], None]
+"""Is shown a probe's name and value."""
 
 
 def layer_named(name: str) -> Layer:
@@ -37,35 +36,26 @@ def _is_block(module: Module) -> bool:
     return any(next(child.parameters(), None) is not None for child in module.children())
 
 
-def _is_hidden_state(value: object) -> bool:
-    return isinstance(value, torch.Tensor) and value.is_floating_point()
-
-
-def _before(tap: Tap, probe: str, _: Module, args: Any, kwargs: Any) -> Any:
-    if args and _is_hidden_state(args[0]):
-        return (tap(probe, args[0]), *args[1:]), kwargs
-    if not args and _is_hidden_state(kwargs.get("hidden_states")):
-        return args, {**kwargs, "hidden_states": tap(probe, kwargs["hidden_states"])}
-    return None
-
-
-def _after(tap: Tap, probe: str, _: Module, args: Any, output: Any) -> Any:
-    if _is_hidden_state(output):
-        return tap(probe, output)
-    if type(output) in (tuple, list) and output and _is_hidden_state(output[0]):
-        return type(output)((tap(probe, output[0]), *output[1:]))
-    return None
-
-
 @contextmanager
 def tapped(model: Module, layers: Iterable[str], tap: Tap) -> Iterator[None]:
-    """Pass each layer's main input and output through `tap`."""
+    """Show each layer's main input and output to `tap`."""
+
+    def show(probe: str, value: object) -> None:
+        if isinstance(value, torch.Tensor) and value.is_floating_point():
+            tap(probe, value)
+
+    def before(layer: Layer, _: Module, args: Any, kwargs: Any) -> None:
+        show(layer.input, args[0] if args else kwargs.get("hidden_states"))
+
+    def after(layer: Layer, _: Module, args: Any, output: Any) -> None:
+        show(layer.output, output[0] if type(output) in (tuple, list) and output else output)
+
     with ExitStack() as hooks:
         for layer in map(layer_named, layers):
             module = model.get_submodule(layer.name)
-            before, after = partial(_before, tap, layer.input), partial(_after, tap, layer.output)
-            hooks.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
-            hooks.enter_context(module.register_forward_hook(after))
+            first = module.register_forward_pre_hook(partial(before, layer), with_kwargs=True)
+            hooks.enter_context(first)
+            hooks.enter_context(module.register_forward_hook(partial(after, layer)))
         yield
 
 

@@ -14,8 +14,7 @@ from transformers import core_model_loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from hloflow.storage.fs import files
-from hloflow.tasks.read.torch.arrays import Tensor
-from hloflow.tasks.read.torch.layers import Module
+from hloflow.tasks.read.torch.arrays import Module, Tensor
 from hloflow.tasks.reference.huggingface.deferred import Deferred, as_stored, rows, stored, whole
 from hloflow.tasks.reference.huggingface.stock_files import open_file
 

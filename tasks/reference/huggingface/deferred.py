@@ -19,8 +19,6 @@ from hloflow.tasks.read.torch.arrays import HALVES, Tensor, to_numpy
 from hloflow.tasks.reference.memory import BLOCK_ELEMENTS
 
 aten = torch.ops.aten
-
-
 _SAME = (aten.detach.default, aten.alias.default, aten.clone.default)
 _CAST, _STACK, _CAT = aten._to_copy.default, aten.stack.default, aten.cat.default
 
@@ -29,7 +27,9 @@ Rows = Callable[[int, int], Tensor]
 
 
 @dataclass(frozen=True)
-class _Step:
+class _Application:
+    """An op that hasn't been run, with its arguments."""
+
     op: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -44,12 +44,12 @@ class _Step:
 class Deferred(torch.Tensor):  # type: ignore[misc]
     """Either a stored tensor, or a cast, view or joining of other deferred tensors."""
 
-    origin: Rows | _Step
+    origin: Rows | _Application
 
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     @staticmethod
-    def of(like: Tensor, origin: Rows | _Step) -> Deferred:
+    def of(like: Tensor, origin: Rows | _Application) -> Deferred:
         made: Deferred = torch.Tensor._make_wrapper_subclass(
             Deferred, like.shape, strides=like.stride(), dtype=like.dtype, device="cpu"
         )
@@ -62,14 +62,14 @@ class Deferred(torch.Tensor):  # type: ignore[misc]
         if op._schema.is_mutable and isinstance(args[0], Deferred):
             return args[0]  # Only initialisation writes to a weight, and the checkpoint wins.
         if op is aten.select.int and args[1] == 0 and (part := _part(args[0], args[2])) is not None:
-            return Deferred.of(_blank(part), _Step(aten.alias.default, (part,), {}))
+            return Deferred.of(_blank(part), _Application(aten.alias.default, (part,), {}))
         tensors = [each for each in tree_leaves(args) if isinstance(each, torch.Tensor)]
         movement = op.is_view or op in (*_SAME, _CAST, _STACK, _CAT, aten._unsafe_view.default)
         if movement and all(isinstance(each, Deferred) for each in tensors):
             options = {key: value for key, value in kwargs.items() if key != "device"}
             like = op(*tree_map_only(Deferred, _blank, args), **options)
             if isinstance(like, torch.Tensor):
-                return Deferred.of(like, _Step(op, args, options))
+                return Deferred.of(like, _Application(op, args, options))
             return [_piece(each, op, args, index) for index, each in enumerate(like)]
         args, kwargs = tree_map_only(Deferred, whole, (args, kwargs))
         return op(*args, **kwargs)
@@ -84,13 +84,13 @@ def _blank(tensor: Tensor) -> Tensor:
 
 
 def _piece(like: Tensor, op: Any, args: Any, index: int) -> Deferred:
-    return Deferred.of(like, _Step(lambda *values: op(*values)[index], args, {}))
+    return Deferred.of(like, _Application(lambda *values: op(*values)[index], args, {}))
 
 
 def _part(tensor: Deferred, index: int) -> Tensor | None:
     """`tensor[index]` in terms of stored tensors, so that one expert is read and not all."""
     step = tensor.origin
-    if not isinstance(step, _Step):
+    if not isinstance(step, _Application):
         index %= len(tensor)
         if tensor.ndim < 3:
             return None
@@ -106,7 +106,7 @@ def _part(tensor: Deferred, index: int) -> Tensor | None:
 
 def _reads_by_rows(tensor: Deferred) -> bool:
     step = tensor.origin
-    if not isinstance(step, _Step):
+    if not isinstance(step, _Application):
         return True
     if step.op is _CAT and step.dim == 0:
         return all(_reads_by_rows(each) for each in step.args[0])
@@ -121,7 +121,7 @@ def rows(tensor: Tensor, start: int, stop: int) -> Tensor:
     if not isinstance(tensor, Deferred):
         return tensor[start:stop] if tensor.ndim else tensor
     step = tensor.origin
-    if not isinstance(step, _Step):
+    if not isinstance(step, _Application):
         return step(start, stop)
     if step.op in (*_SAME, _CAST):
         inner = rows(step.args[0], start, stop)
@@ -153,7 +153,7 @@ def blocks(tensor: Tensor) -> Iterator[tuple[slice, Tensor]]:
 def whole(tensor: Deferred) -> Tensor:
     """The values, in memory of their own."""
     step = tensor.origin
-    if isinstance(step, _Step) and not _reads_by_rows(tensor):
+    if isinstance(step, _Application) and not _reads_by_rows(tensor):
         return step.op(*tree_map_only(Deferred, whole, step.args), **step.kwargs)
     result = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype)
     for place, block in blocks(tensor):
@@ -164,7 +164,7 @@ def whole(tensor: Deferred) -> Tensor:
 def as_stored(tensor: Tensor) -> Tensor:
     """The tensor before any cast that loading gave it."""
     step = tensor.origin if isinstance(tensor, Deferred) else None
-    if isinstance(step, _Step) and step.op in (*_SAME, _CAST):
+    if isinstance(step, _Application) and step.op in (*_SAME, _CAST):
         return as_stored(step.args[0])
     return tensor
 
@@ -172,7 +172,7 @@ def as_stored(tensor: Tensor) -> Tensor:
 def widened(tensor: Tensor) -> Tensor:
     """The tensor as it would be had its stored parts been loaded in f32."""
     step = tensor.origin if isinstance(tensor, Deferred) else None
-    if not isinstance(step, _Step):
+    if not isinstance(step, _Application):
         return tensor.float() if tensor.dtype in HALVES else tensor
     args = tree_map_only(Deferred, widened, step.args)
     if step.op is _CAST and tensor.dtype in HALVES:

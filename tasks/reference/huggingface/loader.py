@@ -4,25 +4,26 @@ from __future__ import annotations
 
 import json
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 from transformers import modeling_utils, utils
 
-from hloflow.spec.errors import InputError
+from hloflow.spec.errors import InputError, missing_extra
 from hloflow.storage.fs import files
-from hloflow.tasks.origin import CheckpointOrigin
+from hloflow.tasks.locate.model_folder import CONFIG, listed_modules, read_text, weights_entry
+from hloflow.tasks.origin import CheckpointOrigin, SentencePipeline
+from hloflow.tasks.process.attributes import swapped
 from hloflow.tasks.read.huggingface.architecture import load_architecture
-from hloflow.tasks.read.torch.arrays import Tensor
-from hloflow.tasks.read.torch.layers import Module
+from hloflow.tasks.read.huggingface.sentence_head import add_embedding
+from hloflow.tasks.read.huggingface.sentence_modules import EMBEDDING
+from hloflow.tasks.read.torch.arrays import Module, Tensor
 from hloflow.tasks.reference.huggingface.adapter import merge_adapter
 from hloflow.tasks.reference.huggingface.deferred import Deferred, rows, stored
-from hloflow.tasks.reference.huggingface.sentence_library import attach_library
 from hloflow.tasks.reference.huggingface.stock_files import open_file
 
 _SAFETENSORS = (utils.SAFE_WEIGHTS_NAME, utils.SAFE_WEIGHTS_INDEX_NAME)
@@ -46,19 +47,16 @@ def _lay_out(weights: str, folder: Path) -> dict[Path, str]:
         entries = {names[weights.endswith(".json")]: weights}
     else:
         entries = {name: files.join(weights, name) for name in (*_SAFETENSORS, *_PICKLES)}
-    urls = {}
-    for name, url in entries.items():
-        if files.stat(url):
-            urls[folder / name] = url
-            text = files.read_bytes(url) if name.endswith(".json") else b""
-            if text:
-                index = {"metadata": {}} | json.loads(text)
-                for shard in index["weight_map"].values():
-                    urls[folder / shard] = files.join(url.rpartition("/")[0], shard)
-                text = json.dumps(index).encode()
-            (folder / name).write_bytes(text)
-            break
-    return urls
+    name = next((name for name, url in entries.items() if files.stat(url)), None)
+    if name is None:
+        return {}
+    if not name.endswith(".json"):
+        (folder / name).touch()
+        return {folder / name: entries[name]}
+    index = {"metadata": {}} | json.loads(files.read_bytes(entries[name]))
+    (folder / name).write_text(json.dumps(index))
+    beside = entries[name].rpartition("/")[0]
+    return {folder / shard: files.join(beside, shard) for shard in index["weight_map"].values()}
 
 
 def _rounded(tensor: Deferred, dtype: Any) -> Deferred:
@@ -94,7 +92,8 @@ def loaded(origin: CheckpointOrigin) -> Iterator[tuple[Module, dict[str, Deferre
         def open_deferred(path: str, *_: Any, **__: Any) -> dict[str, Deferred]:
             return open_url(urls[Path(path)])
 
-        with mock.patch.multiple(
+        # Given a state dict instead, transformers wouldn't be the one to choose among the files.
+        with swapped(
             modeling_utils,
             safe_open=lambda path, **_: _OpenFile(open_deferred(path)),
             load_state_dict=open_deferred,
@@ -119,7 +118,7 @@ def loaded(origin: CheckpointOrigin) -> Iterator[tuple[Module, dict[str, Deferre
             for name, merged in merge_adapter(model, source.adapter, origin.left_out, scratch):
                 replace(model, name, merged)
         if origin.pipeline and source.modules:
-            attach_library(model, origin.pipeline, source.modules, Path(folder), open_url)
+            _attach_library(model, origin.pipeline, source.modules, Path(folder), open_url)
         yield model.requires_grad_(False), seen
 
 
@@ -127,3 +126,38 @@ def replace(model: Module, name: str, tensor: Tensor) -> None:
     path, _, leaf = name.rpartition(".")
     owner = model.get_submodule(path)
     (owner._parameters if leaf in owner._parameters else owner._buffers)[leaf] = tensor
+
+
+def _attach_library(
+    model: Module,
+    pipeline: SentencePipeline,
+    folder: str,
+    scratch: Path,
+    open_deferred: Callable[[str, str], dict[str, Deferred]],
+) -> None:
+    """sentence-transformers' own modules. `open_deferred` takes a file and a prefix for keys."""
+    try:
+        from sentence_transformers.util import import_from_string, truncate_embeddings
+    except ModuleNotFoundError:
+        raise missing_extra("torch", "Validating a sentence-transformers model") from None
+
+    for step, (kind, place) in zip(pipeline.steps, listed_modules(folder)[1:], strict=True):
+        (copy := scratch / step.name).mkdir()
+        if files.stat(config := files.join(place, CONFIG)):
+            (copy / CONFIG).write_text(read_text(config), "utf-8")
+        if entry := weights_entry(place):
+            (copy / entry.url.rpartition("/")[2]).write_bytes(files.read_bytes(entry.url))
+        module = import_from_string(kind).load(str(copy), local_files_only=True).eval()
+        # Deferred like the transformer's, so that they are cast and widened in the same way.
+        for name, tensor in open_deferred(entry.url, f"{step.name}.").items() if entry else ():
+            path, _, leaf = name.removeprefix(f"{step.name}.").rpartition(".")
+            module.get_submodule(path)._parameters[leaf] = tensor.to(model.dtype)
+        model.add_module(step.name, module)
+
+    def embed(hidden: Tensor, mask: Tensor) -> Tensor:
+        features: dict[str, Any] = {"token_embeddings": hidden, "attention_mask": mask}
+        for step in pipeline.steps:
+            features = getattr(model, step.name)(features)
+        return truncate_embeddings(features[EMBEDDING], pipeline.width)
+
+    add_embedding(model, embed)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -14,9 +14,9 @@ from torch.utils._pytree import tree_map_only
 from hloflow.spec.dtypes import Arrays
 from hloflow.tasks.model import Oracle, Query
 from hloflow.tasks.origin import CheckpointOrigin
-from hloflow.tasks.read.huggingface.inputs import call_settings
-from hloflow.tasks.read.torch.arrays import HALVES, Tensor, to_numpy, to_torch
-from hloflow.tasks.read.torch.layers import Module, named_outputs, tapped
+from hloflow.tasks.read.huggingface.inputs import call_forward
+from hloflow.tasks.read.torch.arrays import HALVES, Module, Tensor, to_numpy, to_torch
+from hloflow.tasks.read.torch.layers import tapped
 from hloflow.tasks.reference.huggingface.deferred import Deferred, blocks, checksum, rows, widened
 from hloflow.tasks.reference.huggingface.loader import loaded, replace
 
@@ -121,13 +121,11 @@ def _embedding(ids: Tensor, table: Deferred) -> Tensor:
 def _in_f32(model: Module) -> Iterator[None]:
     state = dict(model.named_parameters(remove_duplicate=False))
     state.update(model.named_buffers(remove_duplicate=False))
-    for name, tensor in state.items():
-        replace(model, name, widened(tensor))
-    try:
-        yield
-    finally:
+    with ExitStack() as undo:
         for name, tensor in state.items():
-            replace(model, name, tensor)
+            undo.callback(replace, model, name, tensor)
+            replace(model, name, widened(tensor))
+        yield
 
 
 class _NotBatchFirstError(Exception):
@@ -166,14 +164,13 @@ def _run(model: Module, layers: Sequence[str], queries: Sequence[Query]) -> list
             raise _NotBatchFirstError
         return list(value.chunk(len(queries)))
 
-    def tap(probe: str, value: Tensor) -> Tensor:
+    def tap(probe: str, value: Tensor) -> None:
         for query, found, share in zip(queries, answers, shares(value), strict=True):
             if probe in query.probes:
                 found[probe] = to_numpy(share.clone())
-        return value
 
     with _in_f32(model) if wide else nullcontext(), tapped(model, layers, tap), _Streaming():
-        outputs = named_outputs(model(**inputs, **call_settings(model)))
+        outputs = call_forward(model, inputs)
     for name, value in outputs.items():
         for found, share in zip(answers, shares(value), strict=True):
             found[name] = to_numpy(share)

@@ -15,7 +15,7 @@ from safetensors import safe_open
 
 from hloflow.storage.fs import files, hub_backend
 from hloflow.tasks.read.torch.arrays import Tensor
-from hloflow.tasks.reference.huggingface.deferred import Deferred, stored
+from hloflow.tasks.reference.huggingface.deferred import Deferred, rows, stored
 
 
 def open_file(url: str, scratch: Path) -> dict[str, Deferred]:
@@ -46,13 +46,9 @@ def _load_safetensors(path: str | Path) -> dict[str, Tensor]:
         return {key: file.get_tensor(key) for key in keys}
 
 
-def _slice(tensor: Tensor, start: int, stop: int) -> Tensor:
-    return tensor[start:stop] if tensor.ndim else tensor
-
-
 def _mapped(state: dict[str, Any]) -> dict[str, Deferred]:
     return {
-        key: stored(tensor.shape, tensor.dtype, partial(_slice, tensor.detach()))
+        key: stored(tensor.shape, tensor.dtype, partial(rows, tensor.detach()))
         for key, tensor in state.items()
         if torch.is_tensor(tensor)
     }
@@ -60,7 +56,7 @@ def _mapped(state: dict[str, Any]) -> dict[str, Deferred]:
 
 def _fetch_rows(url: str, like: Tensor, start: int, stop: int) -> Tensor:
     """Rows of a tensor in a remote archive, from where PyTorch says that its storage is."""
-    view = _slice(like, start, stop)
+    view = rows(like, start, stop)
     extent = 1 + sum((n - 1) * step for n, step in zip(view.shape, view.stride(), strict=True))
     first = like.untyped_storage()._checkpoint_offset + view.storage_offset() * like.itemsize
     raw = torch.empty(extent * like.itemsize, dtype=torch.uint8)
@@ -95,7 +91,7 @@ class _Mirror:
                 for chunk in files.read_chunks(self._url, first, (stop - start) * row_bytes):
                     copy.write(chunk)
             with safe_open(self._path, framework="pt", backend="mmap") as file:
-                return _slice(file.get_tensor(key), start, stop).clone()
+                return rows(file.get_tensor(key), start, stop).clone()
         finally:
             os.truncate(self._path, self._start)
             os.truncate(self._path, self._size)

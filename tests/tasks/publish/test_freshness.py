@@ -13,7 +13,7 @@ from hloflow.spec.errors import InputError
 from hloflow.tasks.publish import freshness
 from tests.checkpoints import tiny_checkpoint
 from tests.pipeline import convert_directly, job_for
-from tests.tasks.read.huggingface.test_lora import save_adapter
+from tests.tasks.transform.test_lora import save_adapter
 from tests.tokenizer import save_tokenizer
 
 QUICK = {"seq_len": 16, "no_validate": True, "target": "none"}

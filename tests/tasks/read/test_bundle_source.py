@@ -104,6 +104,17 @@ def test_swapped_weights_with_a_head_that_the_bundle_lacks_are_refused(tmp_path)
     assert summary.validation.status == "passed"
 
 
+def test_swapped_weights_may_repeat_a_tied_weight_but_not_part_it(tmp_path):
+    tied = tiny_checkpoint(tmp_path / "tied", layers=1, tie_word_embeddings=True)
+    convert_directly(tied, tmp_path / "b", seq_len=8)
+    edit_weights(tied, lambda t: t | {"lm_head.weight": t["model.embed_tokens.weight"].clone()})
+    convert_directly(tmp_path / "b", tmp_path / "c", checkpoint=tied)
+    assert tree(tmp_path / "c", "weights") == tree(tmp_path / "b", "weights")
+    edit_weights(tied, lambda t: t | {"lm_head.weight": t["lm_head.weight"] * 2})
+    with pytest.raises(InputError, match=r"uses lm_head\.weight, and the bundle's programs don't"):
+        convert_directly(tmp_path / "b", tmp_path / "d", checkpoint=tied)
+
+
 def test_machine_code_of_a_source_bundle_is_never_run_or_passed_on(example, tmp_path):
     bundle = Bundle.open(convert_directly(example, tmp_path / "old").dest)
     planted = {each.path: b"not to be loaded" for each in bundle.manifest.executables}

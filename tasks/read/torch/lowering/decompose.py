@@ -42,13 +42,12 @@ def rule_for(op: Any) -> Callable[..., Any] | None:
 def decompositions() -> dict[Any, Any]:
     """PyTorch's ways down to core ATen, and through the core ops that have no rule."""
     core = dict(torch.export.default_decompositions().materialize())
-    beyond = {op: way for op, way in decomposition_table.items() if torch.Tag.core in _tags(op)}
-    resizes = {op: way for op, way in decomposition_table.items() if "upsample" in op_name(op)}
-    return {op: way for op, way in (beyond | resizes | core).items() if not rule_for(op)}
-
-
-def _tags(op: Any) -> list[Any]:
-    return list(getattr(op, "tags", ()))
+    beyond = {
+        op: way
+        for op, way in decomposition_table.items()
+        if torch.Tag.core in getattr(op, "tags", ()) or "upsample" in op_name(op)
+    }
+    return {op: way for op, way in (beyond | core).items() if not rule_for(op)}
 
 
 def functional(program: Any) -> Any:
@@ -92,24 +91,20 @@ def _pure_twin(node: Node) -> Any:
 
 @dataclass(frozen=True)
 class _Layout:
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
+    size: tuple[int, ...]
+    stride: tuple[int, ...]
     dtype: Any
 
-    def blank(self) -> Any:
-        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype)
-
-
-def _layout(node: Node) -> _Layout:
-    example = node.meta["val"]
-    return _Layout(tuple(example.shape), tuple(example.stride()), example.dtype)
+    @classmethod
+    def of(cls, example: Any) -> _Layout:
+        return cls(tuple(example.shape), tuple(example.stride()), example.dtype)
 
 
 def decomposed(node: Node) -> tuple[Graph, list[Node]]:
     """A graph that does what `node` does, and the nodes that its placeholders stand for."""
     leaves, structure = pytree.tree_flatten((node.args, node.kwargs))
     operands = [leaf for leaf in leaves if isinstance(leaf, torch.fx.Node)]
-    signature = [_layout(leaf) if isinstance(leaf, torch.fx.Node) else leaf for leaf in leaves]
+    signature = pytree.tree_map_only(torch.fx.Node, lambda n: _Layout.of(n.meta["val"]), leaves)
     return _trace(node.target, structure, *signature), operands
 
 
@@ -123,7 +118,7 @@ def _trace(op: Any, structure: Any, *signature: Any) -> Graph:
 
     def trace(function: Any) -> Any:
         with FakeTensorMode(allow_non_fake_inputs=True):
-            blanks = [each.blank() for each in signature if isinstance(each, _Layout)]
+            blanks = [torch.empty_strided(**vars(s)) for s in signature if isinstance(s, _Layout)]
         with torch.no_grad(), enable_python_dispatcher():
             return make_fx(function, decompositions(), "fake", True)(*blanks)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -17,12 +18,11 @@ from hloflow.tasks.read.torch.lowering.table import (
     DType,
     Result,
     Value,
-    convert,
     is_float,
-    math_type,
     numpy_type,
     operands,
     rule,
+    widened,
 )
 
 _SAME_IN_LAX = (
@@ -74,10 +74,6 @@ _TESTS: dict[str, Callable[..., Value]] = {
 }
 
 
-def _arithmetic(function: Callable[..., Value]) -> Callable[..., Value]:
-    return lambda out, *values: function(*operands(out, *values))
-
-
 def _common_type(values: tuple[Value, ...]) -> DType:
     """PyTorch's promotion, in which numbers and 0-d tensors count for less than tensors."""
     stand_ins = [
@@ -89,17 +85,16 @@ def _common_type(values: tuple[Value, ...]) -> DType:
     return numpy_type(torch.result_type(stand_ins[0], stand_ins[-1]))
 
 
-def _test(function: Callable[..., Value]) -> Callable[..., Value]:
-    return lambda out, *values: function(*operands(out, *values, dtype=_common_type(values)))
+def _arithmetic(function: Callable[..., Value], out: Result, *values: Value) -> Value:
+    return function(*operands(out, *values))
 
 
-RULES.update({name: _arithmetic(function) for name, function in _ARITHMETIC.items()})
-RULES.update({name: _test(function) for name, function in _TESTS.items()})
+def _test(function: Callable[..., Value], out: Result, *values: Value) -> Value:
+    return function(*operands(out, *values, dtype=_common_type(values)))
 
 
-@rule("abs")
-def _abs(out: Result, x: Value) -> Value:
-    return jnp.abs(convert(x, math_type(x.dtype)))
+RULES.update({name: partial(_arithmetic, function) for name, function in _ARITHMETIC.items()})
+RULES.update({name: partial(_test, function) for name, function in _TESTS.items()})
 
 
 @rule("add")
@@ -140,22 +135,12 @@ def _where(out: Result, condition: Value, x: Value, y: Value) -> Value:
     return lax.select(*operands(out, condition, dtype=BOOL), *operands(out, x, y, dtype=out.dtype))
 
 
-@rule("masked_fill")
-def _masked_fill(out: Result, x: Value, mask: Value, value: Value) -> Value:
-    return _where(out, mask, value, x)
-
-
 @rule("clamp")
 def _clamp(out: Result, x: Value, min: Value = None, max: Value = None) -> Value:
     [x] = operands(out, x, dtype=out.dtype)
     if min is not None:
         x = lax.max(x, *operands(out, min, dtype=out.dtype))
     return x if max is None else lax.min(x, *operands(out, max, dtype=out.dtype))
-
-
-@rule("hardtanh")
-def _hardtanh(out: Result, x: Value, min_val: float = -1, max_val: float = 1) -> Value:
-    return _clamp(out, x, min_val, max_val)
 
 
 @rule("leaky_relu")
@@ -185,21 +170,14 @@ def _complex(out: Result, real: Value, imaginary: Value) -> Value:
     return lax.complex(*operands(out, real, imaginary, dtype=real.dtype))
 
 
-@rule("polar")
-def _polar(out: Result, magnitude: Value, angle: Value) -> Value:
-    return _complex(out, magnitude * lax.cos(angle), magnitude * lax.sin(angle))
-
-
-@rule("view_as_complex")
-def _view_as_complex(out: Result, x: Value) -> Value:
-    return lax.complex(x[..., 0], x[..., 1])
-
-
-@rule("view_as_real")
-def _view_as_real(out: Result, x: Value) -> Value:
-    return jnp.stack([lax.real(x), lax.imag(x)], -1)
-
-
-@rule("_conj")
-def _conj(out: Result, x: Value) -> Value:
-    return lax.conj(x) if np.issubdtype(x.dtype, np.complexfloating) else x
+RULES.update(
+    abs=lambda out, x: jnp.abs(widened(x)),
+    masked_fill=lambda out, x, mask, value: _where(out, mask, value, x),
+    hardtanh=lambda out, x, min_val=-1, max_val=1: _clamp(out, x, min_val, max_val),
+    polar=lambda out, length, angle: _complex(
+        out, length * lax.cos(angle), length * lax.sin(angle)
+    ),
+    view_as_complex=lambda out, x: lax.complex(x[..., 0], x[..., 1]),
+    view_as_real=lambda out, x: jnp.stack([lax.real(x), lax.imag(x)], -1),
+    _conj=lambda out, x: lax.conj(x) if np.issubdtype(x.dtype, np.complexfloating) else x,
+)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import jax
@@ -28,6 +28,9 @@ from hloflow.tasks.read.torch.lowering.table import (
     numpy_type,
 )
 
+ROOT = "wrapped"
+"""What tracing puts in front of a module's own paths."""
+
 RANGES = "hloflow_ranges"
 """The key of a node's `meta` that lists `Range`s. The node is all NaN unless each of them holds."""
 
@@ -42,11 +45,11 @@ class Range(NamedTuple):
     high: int
 
 
-def _module_of(node: Node, root: str) -> tuple[str, str]:
+def _module_of(node: Node) -> tuple[str, str]:
     """The path and class of the innermost module that made a node."""
     stack = list(node.meta.get("nn_module_stack", {}).values())
     path, kind = stack[-1] if stack else ("", "")
-    return path.removeprefix(root).lstrip("."), str(kind).rpartition(".")[2]
+    return path.removeprefix(ROOT).lstrip("."), str(kind).rpartition(".")[2]
 
 
 def _needed(graph: Graph, results: Sequence[Node]) -> list[Node]:
@@ -85,22 +88,20 @@ def _apply(node: Node, fetch: Callable[[Node], Value]) -> Value:
     lower, example = rule_for(node.target), node.meta.get("val")
     several = isinstance(example, list | tuple)
     out = _result(example[0] if several else example)
-    if op_name(node.target).startswith("as_strided.") and not _addressable(node.args[0]):
-        raise UnsupportedError("its operand isn't contiguous")
+    if op_name(node.target).startswith("as_strided."):
+        operand = node.args[0].meta["val"]
+        if not operand.is_contiguous() or operand.storage_offset():
+            raise UnsupportedError("its operand isn't contiguous")
     if lower is None:
         inner, operands = decomposed(node)
         given = dict(zip(inner.find_nodes(op="placeholder"), map(fetch, operands), strict=True))
-        values = _interpret(inner, inner.output_node().args[0], given.__getitem__)
+        values = evaluate(inner, inner.output_node().args[0], given.__getitem__, nested=True)
         return values if several else values[0]
     args, kwargs = torch.fx.map_arg((node.args, node.kwargs), fetch)
-    if not several:
-        return _typed(lower(out, *args, **kwargs), example)
     values = lower(out, *args, **kwargs)
+    if not several:
+        return _typed(values, example)
     return [_typed(value, each) for value, each in zip(values, example, strict=True)]
-
-
-def _addressable(node: Node) -> bool:
-    return bool(node.meta["val"].is_contiguous() and not node.meta["val"].storage_offset())
 
 
 def evaluate(
@@ -108,28 +109,15 @@ def evaluate(
     results: Sequence[Node],
     argument: Callable[[Node], Value],
     *,
-    root: str = "",
     keep_apart: bool = False,
+    nested: bool = False,
 ) -> list[Value]:
     """The values of `results`.
 
     `argument` gives a placeholder's value when it is first used, so that whatever makes a weight
-    lies in the weight's own layer. `root` is left off the front of module paths. With
-    `keep_apart`, stacks and concatenations stay `Joined`.
+    lies in the weight's own layer. With `keep_apart`, stacks and concatenations stay `Joined`.
+    A `nested` graph decomposes an op that the user wrote, and leaves a refusal to name that op.
     """
-    try:
-        return _interpret(graph, results, argument, root, keep_apart)
-    except UnsupportedError as error:
-        raise _refusal(error, root) from None
-
-
-def _interpret(
-    graph: Graph,
-    results: Sequence[Node],
-    argument: Callable[[Node], Value],
-    root: str = "",
-    keep_apart: bool = False,
-) -> list[Value]:
     values: dict[Node, Value] = {}
 
     def joined(node: Node) -> Value:
@@ -146,10 +134,8 @@ def _interpret(
             values[node] = to_numpy(constant) if isinstance(constant, torch.Tensor) else constant
         if node.op != "call_function":
             continue
-        name, (path, _) = op_name(node.target), _module_of(node, root)
-        with ExitStack() as scope:
-            if path:
-                scope.enter_context(jax.named_scope(path))
+        name, (path, _) = op_name(node.target), _module_of(node)
+        with jax.named_scope(path) if path else nullcontext():
             if keep_apart and name in ("stack.default", "cat.default"):
                 dim = (node.args[1] if len(node.args) > 1 else 0) % node.meta["val"].ndim
                 parts = [joined(part) for part in node.args[0]]
@@ -159,8 +145,7 @@ def _interpret(
             try:
                 values[node] = _apply(node, fetch)
             except UnsupportedError as error:
-                error.node = node  # The outermost is set last, and is the op that the user wrote.
-                raise
+                raise (error if nested else _refusal(node, str(error))) from None
             for index, low, high in node.meta.get(RANGES, ()):
                 positions = convert(plain(index), numpy_type(torch.int64))
                 holds = jnp.all((positions >= low) & (positions < high))
@@ -168,11 +153,13 @@ def _interpret(
     return [joined(result) if keep_apart else plain(result) for result in results]
 
 
-def _refusal(error: UnsupportedError, root: str) -> InputError:
-    target, (path, kind), cause = error.node.target, _module_of(error.node, root), str(error)
+def _refusal(node: Node, cause: str) -> InputError:
+    target, (path, kind) = node.target, _module_of(node)
     op = target if hasattr(target, "_schema") else op_name(target)
     where = f"{path or 'the model itself'}{f' ({kind})' if kind else ''}"
-    if torch.Tag.nondeterministic_seeded in getattr(target, "tags", ()) and _draws(error.node):
+    # Attention and recurrent ops are marked as random for a dropout that is off in inference.
+    excused = any(word in op_name(target) for word in ("attention", "lstm", "gru", "rnn"))
+    if torch.Tag.nondeterministic_seeded in getattr(target, "tags", ()) and not excused:
         return InputError(
             f"can't lower {op}, used by {where}: it {_RANDOM}",
             "Turn that off for inference, or pass the noise as an input.",
@@ -184,22 +171,6 @@ def _refusal(error: UnsupportedError, root: str) -> InputError:
     )
 
 
-def _draws(node: Node) -> bool:
-    """Attention and recurrent ops are marked as random for a dropout that is off in inference."""
-    return not any(word in op_name(node.target) for word in ("attention", "lstm", "gru", "rnn"))
-
-
-@contextmanager
-def _tracing() -> Iterator[None]:
-    xla.devices_of(CPU)  # Starts JAX our way, without probing for absent accelerators.
-    with (
-        jax.enable_x64(True),
-        jax_internals.self_contained(),
-        jax.numpy_dtype_promotion("standard"),
-    ):
-        yield
-
-
 def to_stablehlo(
     function: Callable[..., Sequence[Value]], arguments: Sequence[tuple[str, Sequence[int]]]
 ) -> bytes:
@@ -208,7 +179,12 @@ def to_stablehlo(
     def main(*values: Value) -> tuple[Value, ...]:
         return tuple(function(*values))
 
-    with _tracing():
+    xla.devices_of(CPU)  # Starts JAX our way, without probing for absent accelerators.
+    with (
+        jax.enable_x64(True),
+        jax_internals.self_contained(),
+        jax.numpy_dtype_promotion("standard"),
+    ):
         types = [
             jax.ShapeDtypeStruct(tuple(shape), dtypes.named(dtype).numpy)
             for dtype, shape in arguments

@@ -90,19 +90,14 @@ def _scatter(
     return _scattered(x, dim, index, source, _COMBINE[reduce] if reduce else "set")
 
 
-@rule("scatter_add")
-def _scatter_add(out: Result, x: Value, dim: int, index: Value, source: Value) -> Value:
-    return _scattered(convert(x, out.math), dim, index, source, "add")
-
-
-@rule("scatter_reduce")
+@rule("scatter_reduce", "scatter_add")
 def _scatter_reduce(
     out: Result,
     x: Value,
     dim: int,
     index: Value,
     source: Value,
-    reduce: str,
+    reduce: str = "sum",
     include_self: bool = True,
 ) -> Value:
     x = convert(x, out.math)
@@ -115,25 +110,6 @@ def _scatter_reduce(
         return total
     counts = jnp.maximum(_scattered(jnp.full_like(x, include_self), dim, index, 1, "add"), 1)
     return total // counts if jnp.issubdtype(x.dtype, jnp.integer) else total / counts
-
-
-@rule("slice_scatter")
-def _slice_scatter(
-    out: Result,
-    x: Value,
-    source: Value,
-    dim: int = 0,
-    start: int | None = None,
-    end: int | None = None,
-    step: int = 1,
-) -> Value:
-    dim, source = axis(dim, x), convert(source, out.dtype)
-    if source.shape == x.shape:
-        return source
-    span = slice(*slice(start, end, step).indices(x.shape[dim]))
-    if step == 1:
-        return lax.dynamic_update_slice_in_dim(x, source, span.start, dim)
-    return jnp.asarray(x).at[(slice(None),) * dim + (span,)].set(source)
 
 
 @rule("select_scatter")

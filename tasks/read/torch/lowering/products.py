@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -152,7 +153,9 @@ class _Window:
     dilation: list[int]
 
     @classmethod
-    def of(cls, rank: int, size: Any, stride: Any, padding: Any, dilation: Any = 1) -> _Window:
+    def of(
+        cls, rank: int, size: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1
+    ) -> _Window:
         return cls(*(_each(sizes, rank) for sizes in (size, stride or size, padding, dilation)))
 
     def reduce(self, out: Result, x: Value, start: Any, combine: Any) -> Value:
@@ -168,53 +171,46 @@ class _Window:
         return lax.reduce_window(x, start, combine, size, stride, pads, None, dilation)
 
 
-def _max_pool(rank: int) -> Any:
-    def lower(
-        out: Result, x: Value, size: Any, stride: Any = (), padding: Any = 0, *rest: Any
-    ) -> list[Value]:
-        window, x = _Window.of(rank, size, stride, padding, *rest[:1]), convert(x, out.math)
-        lowest = np.array(-np.inf if is_float(x.dtype) else np.iinfo(x.dtype).min, x.dtype)
-        area = x.shape[-rank:]
-        positions = broadcast(jnp.arange(math.prod(area)).reshape(area), x.shape)
+def _max_pool(rank: int, out: Result, x: Value, *arguments: Any) -> list[Value]:
+    window, x = _Window.of(rank, *arguments[:4]), convert(x, out.math)
+    lowest = np.array(-np.inf if is_float(x.dtype) else np.iinfo(x.dtype).min, x.dtype)
+    area = x.shape[-rank:]
+    positions = broadcast(jnp.arange(math.prod(area)).reshape(area), x.shape)
 
-        def first_largest(a: tuple[Value, Value], b: tuple[Value, Value]) -> tuple[Value, Value]:
-            keep = (a[0] > b[0]) | ((a[0] == b[0]) & (a[1] < b[1]))
-            return lax.select(keep, a[0], b[0]), lax.select(keep, a[1], b[1])
+    def first_largest(a: tuple[Value, Value], b: tuple[Value, Value]) -> tuple[Value, Value]:
+        keep = (a[0] > b[0]) | ((a[0] == b[0]) & (a[1] < b[1]))
+        return lax.select(keep, a[0], b[0]), lax.select(keep, a[1], b[1])
 
-        start = (lowest, np.int64(math.prod(area)))
-        indices = window.reduce(out, (x, positions), start, first_largest)[1]
-        return [window.reduce(out, x, lowest, lax.max), indices]
-
-    return lower
+    start = (lowest, np.int64(math.prod(area)))
+    indices = window.reduce(out, (x, positions), start, first_largest)[1]
+    return [window.reduce(out, x, lowest, lax.max), indices]
 
 
-def _average_pool(rank: int) -> Any:
-    def lower(
-        out: Result,
-        x: Value,
-        size: Any,
-        stride: Any = (),
-        padding: Any = 0,
-        ceil_mode: bool = False,
-        count_include_pad: bool = True,
-        divisor_override: int | None = None,
-    ) -> Value:
-        window = _Window.of(rank, size, stride, padding)
-        total = window.reduce(out, convert(x, out.math), convert(0, out.math), lax.add)
-        counts = np.ones((), out.math)
-        for i, pad in enumerate(window.padding):
-            starts = np.arange(out.shape[i - rank]) * window.stride[i] - pad
-            margin = pad if count_include_pad else 0
-            ends = np.minimum(starts + window.size[i], x.shape[i - rank] + margin)
-            counts = np.multiply.outer(counts, ends - np.maximum(starts, -margin))
-        return lax.div(total, *operands(out, divisor_override or counts))
-
-    return lower
+def _average_pool(
+    rank: int,
+    out: Result,
+    x: Value,
+    size: Any,
+    stride: Any = (),
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Value:
+    window = _Window.of(rank, size, stride, padding)
+    total = window.reduce(out, convert(x, out.math), convert(0, out.math), lax.add)
+    counts = np.ones((), out.math)
+    for i, pad in enumerate(window.padding):
+        starts = np.arange(out.shape[i - rank]) * window.stride[i] - pad
+        margin = pad if count_include_pad else 0
+        ends = np.minimum(starts + window.size[i], x.shape[i - rank] + margin)
+        counts = np.multiply.outer(counts, ends - np.maximum(starts, -margin))
+    return lax.div(total, *operands(out, divisor_override or counts))
 
 
 for _rank in (2, 3):
-    rule(f"max_pool{_rank}d_with_indices")(_max_pool(_rank))
-    rule(f"avg_pool{_rank}d")(_average_pool(_rank))
+    rule(f"max_pool{_rank}d_with_indices")(partial(_max_pool, _rank))
+    rule(f"avg_pool{_rank}d")(partial(_average_pool, _rank))
 
 
 @rule("_adaptive_avg_pool2d", "_adaptive_avg_pool3d")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -17,8 +18,8 @@ from hloflow.tasks.read.torch.lowering.table import (
     Value,
     axis,
     convert,
-    math_type,
     rule,
+    widened,
 )
 
 Dims = int | Sequence[int] | None
@@ -30,20 +31,25 @@ def _axes(x: Value, dims: Dims) -> tuple[int, ...]:
     return tuple(sorted(axis(dim, x) for dim in listed or range(x.ndim))) if x.ndim else ()
 
 
-def _widened(x: Value) -> Value:
-    return convert(x, math_type(x.dtype))
-
-
 def _mean(x: Value, axes: Sequence[int]) -> Value:
     count = math.prod(x.shape[dim] for dim in axes)
     return lax.expand_dims(lax.div(lax.reduce_sum(x, axes), convert(count, x.dtype)), axes)
 
 
-def _reduction(function: Callable[[Value, tuple[int, ...]], Value]) -> Callable[..., Value]:
-    def lower(out: Result, x: Value, dim: Dims = None, *_: Any, **__: Any) -> Value:
-        return lax.reshape(function(convert(x, out.math), _axes(x, dim)), out.shape)
+def _reduce(how: Any, out: Result, x: Value, dim: Dims = None, *_: Any, **__: Any) -> Value:
+    return lax.reshape(how(convert(x, out.math), _axes(x, dim)), out.shape)
 
-    return lower
+
+def _position(how: Any, out: Result, x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
+    return lax.reshape(how(widened(x), dim), out.shape)
+
+
+def _extreme(name: str, out: Result, x: Value, dim: int, keepdim: bool = False) -> list[Value]:
+    return [RULES[f"a{name}"](out, x, dim), RULES[f"arg{name}"](out, x, dim)]
+
+
+def _running(how: Any, out: Result, x: Value, dim: int, **_: Any) -> Value:
+    return how(convert(x, out.math), axis(dim, x))
 
 
 _REDUCTIONS: dict[str, Callable[[Value, tuple[int, ...]], Value]] = {
@@ -57,27 +63,10 @@ _REDUCTIONS: dict[str, Callable[[Value, tuple[int, ...]], Value]] = {
     "any": jnp.any,
     "all": jnp.all,
 }
-RULES.update({name: _reduction(function) for name, function in _REDUCTIONS.items()})
-
-
-@rule("argmax")
-def _argmax(out: Result, x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
-    return lax.reshape(jnp.argmax(_widened(x), dim), out.shape)
-
-
-@rule("argmin")
-def _argmin(out: Result, x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
-    return lax.reshape(jnp.argmin(_widened(x), dim), out.shape)
-
-
-@rule("max.dim")
-def _max(out: Result, x: Value, dim: int, keepdim: bool = False) -> list[Value]:
-    return [RULES["amax"](out, x, dim), _argmax(out, x, dim)]
-
-
-@rule("min.dim")
-def _min(out: Result, x: Value, dim: int, keepdim: bool = False) -> list[Value]:
-    return [RULES["amin"](out, x, dim), _argmin(out, x, dim)]
+RULES.update({name: partial(_reduce, function) for name, function in _REDUCTIONS.items()})
+RULES.update({f"{name}.dim": partial(_extreme, name) for name in ("max", "min")})
+RULES.update(argmax=partial(_position, jnp.argmax), argmin=partial(_position, jnp.argmin))
+RULES.update(cumsum=partial(_running, lax.cumsum), cumprod=partial(_running, lax.cumprod))
 
 
 @rule("var.correction")
@@ -85,7 +74,7 @@ def _var(
     out: Result, x: Value, dim: Dims = None, correction: float | None = None, keepdim: bool = False
 ) -> Value:
     lost = 1 if correction is None else correction
-    return lax.reshape(jnp.var(_widened(x), _axes(x, dim), ddof=lost), out.shape)
+    return lax.reshape(jnp.var(widened(x), _axes(x, dim), ddof=lost), out.shape)
 
 
 @rule("var_mean.correction")
@@ -95,25 +84,14 @@ def _var_mean(out: Result, x: Value, dim: Dims = None, **options: Any) -> list[V
 
 @rule("linalg_vector_norm")
 def _norm(out: Result, x: Value, ord: float = 2, dim: Dims = None, *_: Any, **__: Any) -> Value:
-    norm = jnp.linalg.vector_norm(convert(x, out.math), axis=_axes(x, dim), ord=ord)
-    return lax.reshape(norm, out.shape)
-
-
-@rule("cumsum")
-def _cumsum(out: Result, x: Value, dim: int, **_: Any) -> Value:
-    return lax.cumsum(convert(x, out.math), axis(dim, x))
-
-
-@rule("cumprod")
-def _cumprod(out: Result, x: Value, dim: int, **_: Any) -> Value:
-    return lax.cumprod(convert(x, out.math), axis(dim, x))
+    return _reduce(lambda x, axes: jnp.linalg.vector_norm(x, axis=axes, ord=ord), out, x, dim)
 
 
 @rule("sort")
 def _sort(
     out: Result, x: Value, dim: int = -1, descending: bool = False, stable: bool | None = None
 ) -> list[Value]:
-    dim, x = axis(dim, x), convert(x, INDEX) if x.dtype == BOOL else _widened(x)
+    dim, x = axis(dim, x), convert(x, INDEX) if x.dtype == BOOL else widened(x)
     order = lax.broadcasted_iota(INDEX, x.shape, dim)
     if not descending:
         return list(lax.sort((x, order), dim))
@@ -169,39 +147,21 @@ def _layer_norm(
     out: Result, x: Value, shape: Sequence[int], weight: Value, bias: Value, eps: float
 ) -> list[Value]:
     axes = tuple(range(x.ndim - len(shape), x.ndim))
-    normal, mean, scale = _standardised(_widened(x), axes, eps)
+    normal, mean, scale = _standardised(widened(x), axes, eps)
     return [_affine(normal, weight, bias, axes), mean, scale]
 
 
 @rule("native_group_norm")
-def _group_norm(
-    out: Result,
-    x: Value,
-    weight: Value,
-    bias: Value,
-    batch: int,
-    channels: int,
-    area: int,
-    groups: int,
-    eps: float,
-) -> list[Value]:
-    normal, mean, scale = _standardised(_widened(x).reshape(batch, groups, -1), [2], eps)
+def _group_norm(out: Result, x: Value, weight: Value, bias: Value, *sizes: Any) -> list[Value]:
+    batch, *_, groups, eps = sizes
+    normal, mean, scale = _standardised(widened(x).reshape(batch, groups, -1), [2], eps)
     return [_affine(normal.reshape(out.shape), weight, bias, [1]), mean[..., 0], scale[..., 0]]
 
 
 @rule("_native_batch_norm_legit_no_training")
-def _batch_norm(
-    out: Result,
-    x: Value,
-    weight: Value,
-    bias: Value,
-    mean: Value,
-    variance: Value,
-    momentum: float,
-    eps: float,
-) -> list[Value]:
-    x = _widened(x)
-    normal = (x - _along(x, mean, [1])) * _along(x, lax.rsqrt(_widened(variance) + eps), [1])
+def _batch_norm(out: Result, x: Value, weight: Value, bias: Value, *running: Any) -> list[Value]:
+    x, (mean, variance, _, eps) = widened(x), running
+    normal = (x - _along(x, mean, [1])) * _along(x, lax.rsqrt(widened(variance) + eps), [1])
     return [_affine(normal, weight, bias, [1]), jnp.zeros(0), jnp.zeros(0)]
 
 
@@ -209,5 +169,5 @@ def _batch_norm(
 def _batch_norm_of_batch(
     out: Result, x: Value, weight: Value, bias: Value, training: bool, momentum: float, eps: float
 ) -> list[Value]:
-    normal, mean, scale = _standardised(_widened(x), [0, *range(2, x.ndim)], eps)
+    normal, mean, scale = _standardised(widened(x), [0, *range(2, x.ndim)], eps)
     return [_affine(normal, weight, bias, [1]), mean.ravel(), scale.ravel()]

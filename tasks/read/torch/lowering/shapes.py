@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from jax import lax
 
 from hloflow.tasks.read.torch.lowering.table import (
     INDEX,
+    RULES,
     Result,
     UnsupportedError,
     Value,
@@ -22,14 +24,25 @@ from hloflow.tasks.read.torch.lowering.table import (
     rule,
 )
 
+RULES.update(
+    expand=lambda out, x, *_, **__: broadcast(x, out.shape),
+    permute=lambda out, x, dims: lax.transpose(x, [axis(dim, x) for dim in dims]),
+    repeat=lambda out, x, repeats: jnp.tile(x, tuple(repeats)),
+    flip=lambda out, x, dims: lax.rev(x, [axis(dim, x) for dim in dims]),
+    select=lambda out, x, dim, index: lax.index_in_dim(x, index, axis(dim, x), keepdims=False),
+    diagonal=lambda out, x, offset=0, dim1=0, dim2=1: jnp.diagonal(x, offset, dim1, dim2),
+    scalar_tensor=lambda out, value, **_: convert(value, out.dtype),
+)
+RULES["view.dtype"] = lambda out, x, _: jnp.asarray(x).view(out.dtype)
+
 
 @rule("clone", "alias", "detach", "lift_fresh_copy", "_to_copy", "convert_element_type")
 def _same_values(out: Result, x: Value, *_: Any, **__: Any) -> Value:
     return x
 
 
-@rule("copy", "fill")
-def _copy(out: Result, _: Value, source: Value, non_blocking: bool = False) -> Value:
+@rule("copy", "fill", "full", "full_like")
+def _filled(out: Result, like: Any, source: Value, *_: Any, **__: Any) -> Value:
     return operands(out, source, dtype=out.dtype)[0]
 
 
@@ -38,49 +51,27 @@ def _reshape(out: Result, x: Value, *_: Any) -> Value:
     return lax.reshape(x, out.shape)
 
 
-@rule("view.dtype")
-def _bitcast(out: Result, x: Value, _: Any) -> Value:
-    return jnp.asarray(x).view(out.dtype)
-
-
-@rule("expand")
-def _expand(out: Result, x: Value, *_: Any, **__: Any) -> Value:
-    return broadcast(x, out.shape)
-
-
-@rule("permute")
-def _permute(out: Result, x: Value, dims: Sequence[int]) -> Value:
-    return lax.transpose(x, [axis(dim, x) for dim in dims])
-
-
-@rule("repeat")
-def _repeat(out: Result, x: Value, repeats: Sequence[int]) -> Value:
-    return jnp.tile(x, tuple(repeats))
-
-
-@rule("flip")
-def _flip(out: Result, x: Value, dims: Sequence[int]) -> Value:
-    return lax.rev(x, [axis(dim, x) for dim in dims])
+def _span(x: Value, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Any:
+    """The axis and the bounds that a slice's arguments mean."""
+    return axis(dim, x), slice(*slice(start, end, step).indices(x.shape[dim]))
 
 
 @rule("slice")
-def _slice(
-    out: Result,
-    x: Value,
-    dim: int = 0,
-    start: int | None = None,
-    end: int | None = None,
-    step: int = 1,
-) -> Value:
+def _slice(out: Result, x: Value, *bounds: Any, **named: Any) -> Value:
     if x.shape == out.shape:
         return x
-    first, last, _ = slice(start, end, step).indices(x.shape[dim])
-    return lax.slice_in_dim(x, first, max(first, last), step, axis(dim, x))
+    dim, span = _span(x, *bounds, **named)
+    return lax.slice_in_dim(x, span.start, max(span.start, span.stop), span.step, dim)
 
 
-@rule("select")
-def _select(out: Result, x: Value, dim: int, index: int) -> Value:
-    return lax.index_in_dim(x, index, axis(dim, x), keepdims=False)
+@rule("slice_scatter")
+def _slice_scatter(out: Result, x: Value, source: Value, *bounds: Any, **named: Any) -> Value:
+    (dim, span), source = _span(x, *bounds, **named), convert(source, out.dtype)
+    if source.shape == x.shape:
+        return source
+    if span.step == 1:
+        return lax.dynamic_update_slice_in_dim(x, source, span.start, dim)
+    return jnp.asarray(x).at[(slice(None),) * dim + (span,)].set(source)
 
 
 @rule("split_with_sizes")
@@ -102,11 +93,6 @@ def _cat(out: Result, parts: Sequence[Value], dim: int = 0) -> Value:
 @rule("stack")
 def _stack(out: Result, parts: Sequence[Value], dim: int = 0) -> Value:
     return _cat(out, [lax.expand_dims(part, [axis(dim, out)]) for part in parts], dim)
-
-
-@rule("diagonal")
-def _diagonal(out: Result, x: Value, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Value:
-    return jnp.diagonal(x, offset, dim1, dim2)
 
 
 @rule("as_strided")
@@ -137,30 +123,15 @@ def _constant_pad(out: Result, x: Value, pad: Sequence[int], value: float = 0) -
     return lax.pad(x, convert(value, out.dtype), [(*width, 0) for width in _pad_widths(x, pad)])
 
 
-def _pad_from_edges(x: Value, pad: Sequence[int], mode: str) -> Value:
+def _pad_from_edges(mode: str, out: Result, x: Value, pad: Sequence[int]) -> Value:
     if min(pad) < 0:
         raise UnsupportedError("negative padding")
     return jnp.pad(x, _pad_widths(x, pad), mode)
 
 
-@rule("reflection_pad1d", "reflection_pad2d", "reflection_pad3d")
-def _reflection_pad(out: Result, x: Value, pad: Sequence[int]) -> Value:
-    return _pad_from_edges(x, pad, "reflect")
-
-
-@rule("replication_pad1d", "replication_pad2d", "replication_pad3d")
-def _replication_pad(out: Result, x: Value, pad: Sequence[int]) -> Value:
-    return _pad_from_edges(x, pad, "edge")
-
-
-@rule("full", "full_like")
-def _full(out: Result, _: Any, value: Value, **__: Any) -> Value:
-    return operands(out, value, dtype=out.dtype)[0]
-
-
-@rule("scalar_tensor")
-def _scalar(out: Result, value: Value, **_: Any) -> Value:
-    return convert(value, out.dtype)
+for _rank in (1, 2, 3):
+    RULES[f"reflection_pad{_rank}d"] = partial(_pad_from_edges, "reflect")
+    RULES[f"replication_pad{_rank}d"] = partial(_pad_from_edges, "edge")
 
 
 @rule("empty", "empty_strided", "empty_permuted", "empty_like")

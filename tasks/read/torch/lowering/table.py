@@ -35,8 +35,6 @@ _F16_MAX = float(np.finfo(np.float16).max)
 class UnsupportedError(Exception):
     """An op, or a use of one, that has no lowering."""
 
-    node: Any
-
 
 @dataclass(frozen=True)
 class Result:
@@ -106,6 +104,10 @@ def _largest_f16(sign: float) -> Value:
     wide = _round(sign * np.finfo(F32).max, F16)
     narrow = _round(np.float32(sign * _F16_MAX), F16)
     return lax.select(lax.is_finite(wide), wide, narrow)
+
+
+def widened(value: Value) -> Value:
+    return convert(value, math_type(value.dtype))
 
 
 def broadcast(value: Value, shape: Sequence[int]) -> Value:

@@ -15,8 +15,9 @@ from tests.pipeline import tree
         (bytes(8 << 20), "isn't a StableHLO module"),
         (b"module { nonsense }", "line 1"),
         ("module { nonsense }".encode("utf-16"), "line 1"),
+        ("module { }".encode("utf-16")[:-1], "truncated or damaged UTF-16"),
     ],
-    ids=["no module", "bad module", "bad module in UTF-16"],
+    ids=["no module", "bad module", "bad module in UTF-16", "half a character"],
 )
 def test_refused_gzip_leaves_nothing_in_the_cache(tmp_path, content, cause):
     (tmp_path / "m.gz").write_bytes(gzip.compress(content, 1))

@@ -1,27 +1,36 @@
-"""Answering for a StableHLO source: whole where it fits, and piece by piece for the rest."""
+"""A StableHLO module as its own reference, on stock XLA: whole if it fits, or piece by piece."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import importlib.util
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+import numpy as np
 
 from hloflow.ir import constants, mlir
 from hloflow.ir.partition import pieces
 from hloflow.ir.read import entry, load, shapes
 from hloflow.ir.rewrite import retype, tuples
+from hloflow.ir.scan import stock_constants
 from hloflow.runtime import xla
 from hloflow.runtime.evaluate import Run
 from hloflow.runtime.targets.target import CPU
 from hloflow.runtime.xla.stock import StockXla, as_type
 from hloflow.spec import dataflow, digests, dtypes
 from hloflow.spec.dtypes import Array, Arrays
+from hloflow.spec.errors import ValidationError
 from hloflow.storage.checkpoints import stock_readers
-from hloflow.storage.tensors.lazy import HeldTensor, LazyTensor, as_bytes
+from hloflow.storage.checkpoints.tensorflow import TensorFlowCheckpoint, fails_checksum
+from hloflow.storage.formats.protobuf import Message
+from hloflow.storage.fs import files
+from hloflow.storage.tensors.encodings import SplatTensor
+from hloflow.storage.tensors.lazy import HeldTensor, InlineTensor, LazyTensor, as_bytes
 from hloflow.storage.tensors.weights import Weights
 from hloflow.tasks.model import Oracle, Query
-from hloflow.tasks.origin import ModuleOrigin
+from hloflow.tasks.origin import Container, ModuleOrigin
 from hloflow.tasks.process import progress
+from hloflow.tasks.read.stablehlo import saved_model
 from hloflow.tasks.reference import memory
-from hloflow.tasks.reference.module import stock_weights
 from hloflow.tasks.transform.cast import cast
 
 
@@ -64,13 +73,13 @@ class ModuleOracle(Oracle):
         return [runs[n].found if n in runs else {} for n in range(len(queries))]
 
     def checksums(self) -> dict[str, str]:
-        stock_weights.check_other_constants(self._origin)
+        _check_other_constants(self._origin)
         arrays = self._stock_reading()[1] if self.fits_whole else {}
         found = {name: digests.checksum([as_bytes(array)]) for name, array in arrays.items()}
         for name in (name for name in self.weights if name not in arrays):
             progress.pulse()
-            if (parts := stock_weights.blocks(self._origin, name, self.fits_whole)) is not None:
-                found[name] = digests.checksum(as_bytes(self._shipped(name, p)) for p in parts)
+            if (parts := self._blocks(name)) is not None:
+                found[name] = digests.checksum(map(as_bytes, parts))
         return found
 
     def _shipped(self, name: str, values: Array) -> Array:
@@ -108,7 +117,77 @@ class ModuleOracle(Oracle):
             entry.drop_results(main, invocation.dropped)
             untouched = mlir.to_bytecode(shapes.refine(module, invocation.shapes, source.name))
         for name in origin.bound:
-            if (parts := stock_weights.blocks(origin, name, fits_whole=True)) is not None:
-                shipped = (self._shipped(name, part) for part in parts)
-                arrays[name] = stock_readers.joined(shipped, self.weights[name].shape)
+            if (parts := self._blocks(name)) is not None:
+                arrays[name] = stock_readers.joined(parts, self.weights[name].shape)
         return untouched, arrays
+
+    def _blocks(self, name: str) -> Iterator[Array] | None:
+        """A weight in the type that ships. None where no library but ours can read it."""
+        found = _as_saved(self._origin, name, self.fits_whole)
+        return None if found is None else (self._shipped(name, block) for block in found)
+
+
+def _check_other_constants(origin: ModuleOrigin) -> None:
+    """Those that we decoded and that have no checksum in the bundle to be compared by.
+
+    They stayed in the program, or were taken for copies of a weight.
+    """
+    weights = set(origin.lifted.values())
+    for payload in (p for index, p in enumerate(origin.payloads) if index not in weights):
+        theirs = digests.checksum(map(as_bytes, stock_constants.blocks(payload)))
+        if payload.tensor.checksum() != theirs:
+            where = f"the constant at byte {payload.written.offset}"
+            raise ValidationError(
+                f"validation failed at {where} of {origin.container.name}",
+                "hloflow decodes it otherwise than MLIR's own parser does. Please report this.",
+                status="failed",
+                first_failure=where,
+            )
+
+
+def _as_saved(origin: ModuleOrigin, name: str, fits_whole: bool) -> Iterable[Array] | None:
+    source, tensor = origin.container, stock_readers.as_stored(origin.weights[name])
+    if name in origin.lifted:
+        return stock_constants.blocks(origin.payloads[origin.lifted[name]])
+    if name in origin.bound and origin.checkpoint:
+        return stock_readers.blocks(tensor, name)
+    if name in source.captured:
+        return _captured(source, name)
+    if name in origin.bound:
+        return _variable(source, name, fits_whole or tensor.nbytes <= memory.PIECE_BYTES)
+    # The rest are so small that the stock parser read them from the skeleton.
+    element = dtypes.named(tensor.dtype).numpy
+    if isinstance(tensor, SplatTensor):
+        return [np.tile(np.frombuffer(tensor.element, element), tensor.nbytes // element.itemsize)]
+    assert isinstance(tensor, InlineTensor)
+    return [np.frombuffer(tensor.data, element)]
+
+
+def _variable(source: Container, name: str, fits: bool) -> Iterator[Array]:
+    """TensorFlow reads only whole, local variables. For others, the CRC that it saved speaks."""
+    prefix, key = files.join(source.name, saved_model.VARIABLES), source.checkpoint_keys[name]
+    if not fits or files.is_remote(prefix) or not importlib.util.find_spec("tensorflow"):
+        element = dtypes.named(source.variables[name].dtype).numpy
+        yield np.zeros(0, element)
+        for block in TensorFlowCheckpoint(prefix).checked_blocks(key):
+            yield np.frombuffer(block, element)
+        return
+    import tensorflow as tf
+
+    try:
+        yield np.asarray(tf.train.load_variable(prefix, key))
+    except tf.errors.DataLossError:
+        raise fails_checksum(key, prefix) from None
+
+
+def _captured(source: Container, name: str) -> list[Array] | None:
+    """A constant of TensorFlow's graph. The whole graph is under 2 GiB, and has no checksum."""
+    proto = source.captured[name].read()
+    if not importlib.util.find_spec("tensorflow"):
+        raw = Message.of(proto).get(4).data()  # Plain bytes, which can at least be read again.
+        element = dtypes.named(source.variables[name].dtype).numpy
+        return [np.frombuffer(raw, element)] if raw else None
+    import tensorflow as tf
+    from tensorflow.core.framework.tensor_pb2 import TensorProto
+
+    return [tf.make_ndarray(TensorProto.FromString(proto))]

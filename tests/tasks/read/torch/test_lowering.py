@@ -10,7 +10,8 @@ from torch.nn import functional as F
 from hloflow.ir import mlir
 from hloflow.spec.errors import InputError
 from hloflow.tasks.read.torch.arrays import to_numpy
-from hloflow.tasks.read.torch.exporter import Binding, export, spec_of
+from hloflow.tasks.read.torch.exporter import Binding, lower, spec_of, trace
+from hloflow.tasks.read.torch.layers import named_outputs
 from tests.tasks.read.huggingface.running import run_function
 
 
@@ -175,11 +176,9 @@ def tensors(dtype=torch.float32):
 
 def exported(module, inputs):
     state = module.state_dict()
-    return export(
-        module,
-        [spec_of(name, tensor) for name, tensor in inputs.items()],
-        lambda names: {name: Binding((spec_of(name, state[name]),)) for name in names},
-    )
+    specs = [spec_of(name, tensor) for name, tensor in inputs.items()]
+    traced = trace(module, specs, lambda module, given: named_outputs(module(**given)))
+    return lower(traced, lambda names: {n: Binding((spec_of(n, state[n]),)) for n in names})
 
 
 def on_xla(expression, inputs, *, wide=False):

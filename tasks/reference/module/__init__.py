@@ -1,1 +1,0 @@
-"""A StableHLO module as its own reference, on stock XLA."""

@@ -1,0 +1,3 @@
+from tests.tasks.read.huggingface.conftest import clean_llama, export_cache, llama, one_thread
+
+__all__ = ["clean_llama", "export_cache", "llama", "one_thread"]

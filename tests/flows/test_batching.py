@@ -56,7 +56,7 @@ def test_job_exports_its_bundle_and_makes_again_only_an_export_that_is_gone(
 
 
 def test_job_is_started_again_while_the_server_is_busy(monkeypatch):
-    monkeypatch.setattr(batching.showing, "watched", lambda: True)
+    monkeypatch.setattr(batching.artifacts, "watched", lambda: True)
 
     def answering(*statuses):
         request = httpx.Request("POST", "http://127.0.0.1/api/task_runs/")

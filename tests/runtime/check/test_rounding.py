@@ -12,6 +12,7 @@ from hloflow.runtime.check.verdict import Findings
 from hloflow.runtime.targets.target import TARGETS
 from hloflow.spec.options import Options
 from hloflow.storage.bundle.reader import Bundle
+from hloflow.storage.tensors.weights import Weights
 from hloflow.tasks.process import child
 from hloflow.tasks.validate import check
 from hloflow.tasks.validate.validator import validate_against
@@ -64,8 +65,8 @@ def test_device_that_rounds_more_than_its_kind_does_fails(fast):
 
 
 def test_wrong_weight_is_not_taken_for_noise(fast, monkeypatch):
-    real = OnCpu._read
-    monkeypatch.setattr(OnCpu, "_read", lambda self, a: real(self, a) * np.float32(1.01))
+    real = Weights.read
+    monkeypatch.setattr(Weights, "read", lambda self, a: real(self, a) * np.float32(1.01))
     assert judged(fast, rounds=TF32, claims=TF32).status == "failed"
 
 

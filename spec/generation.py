@@ -20,9 +20,6 @@ SOURCE_FILES = (
 )
 """The files of a checkpoint that those are made from."""
 
-NOT_EXPORTED = "The bundle has only forward, with no prefill or decode: "
-"""How the note that gives the reason starts."""
-
 
 class Tokens(Record):
     """`assets/tokens.json`."""

@@ -140,6 +140,8 @@ class Validation(Record):
     """For each target, `run and passed` or `compiled, not run`."""
     reference: str | None = None
     """What computed the reference values."""
+    carried_over: bool = Field(default=False, exclude_if=lambda carried: not carried)
+    """Whether they are those of the bundle that this one was made from, as `reference` says."""
     rtol: float | None = None
     atol: float | None = None
     """Set only where the user replaced the tolerance rule."""

@@ -21,8 +21,7 @@ def survey(functions: Mapping[str, StagedFunction], portable: Mapping[str, bytes
 
     halves, working, partitions, splits = set(), 0, 1, {}
     for key, program in portable.items():
-        with mlir.context():
-            module = mlir.parse(program)
+        with mlir.parsed(program) as module:
             partitions = max(partitions, shardings.partitions(module))
             splits[key] = shardings.argument_splits(module)
             halves.add(retype.half_type(module))

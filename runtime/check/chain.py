@@ -24,8 +24,6 @@ from hloflow.storage.bundle.reader import Bundle
 from hloflow.storage.formats.tensor_files import decode_npz
 from hloflow.storage.fs import files
 
-_STORED = "stored values from "
-
 
 def check_chain(
     loaded: LoadedBundle,
@@ -144,8 +142,10 @@ def check_stored(
     """Check a bundle on its device against the values that `source` carries."""
     for function, case, inputs, values in stored_cases(source):
         check_chain(loaded, function, case, inputs, values, rule, findings, advance)
-    taken_from = (source.manifest.validation.reference or "").removeprefix(_STORED)
-    return verdict(loaded, findings, _STORED + taken_from, any_machine=any_machine)
+    recorded = source.manifest.validation
+    reference = recorded.reference or ""
+    reference = reference if recorded.carried_over else f"stored values from {reference}"
+    return verdict(loaded, findings, reference, any_machine=any_machine)
 
 
 def validate_stored(

@@ -29,8 +29,7 @@ class OnCpu(LoadedBundle):
     def _load(self, program: str, devices: Devices) -> xla.Loaded:
         if self._bits is None:
             return super()._load(program, devices)
-        with mlir.context():
-            module = mlir.parse(self.bundle.program(program))
+        with mlir.parsed(self.bundle.program(program)) as module:
             precision.settle(module, self.manifest.job.products)
             precision.round_operands(module, self._bits)
             rounded = mlir.to_portable(module)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import json
 import math
 import platform
 import re
@@ -178,8 +179,11 @@ def find_target(name: str) -> Target:
         return TARGETS[name.lower()]
     if path := description_file(name):
         file = files.require(files.absolute(path))
-        text = files.read_bytes(file.url, length=MIB).decode("utf-8-sig", errors="replace")
-        return _described(text, file.url)
+        data = files.read_bytes(file.url, length=MIB)
+        try:
+            return _described(data.decode(json.detect_encoding(data)), file.url)
+        except UnicodeDecodeError:
+            raise InputError(f"{file.url} isn't text", "Save it as UTF-8.") from None
     if MARK in name:
         return _described(name.removeprefix("cuda:"), "--target")
     raise InputError(

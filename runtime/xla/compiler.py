@@ -64,8 +64,7 @@ def _compile(
     """
     if b"lapack_" in program:
         jax_internals.register_lapack()
-    with mlir.context():
-        module = mlir.parse(program)
+    with mlir.parsed(program) as module:
         count, present = shardings.partitions(module), bool(devices) or target.platform == "cpu"
         if not devices:
             devices = (
@@ -156,8 +155,7 @@ def optimised_hlo(program: bytes, target: Target, products: Products = "full") -
 
 def first_release_fault(program: bytes, target: Target, products: Products) -> str | None:
     """What is wrong, if anything, with the executable that the first release made of a program."""
-    with mlir.context():
-        module = mlir.parse(program)
+    with mlir.parsed(program) as module:
         if products == "full" and not precision.is_full(module):
             return "an earlier hloflow built it to round the operands of f32 products"
         names = {op.name for op in mlir.walk(module.operation)}

@@ -44,7 +44,7 @@ def optimise(module: Module) -> Module:
         hlo = Message.of(dumps[0].read_bytes()).get(1).data()
     optimised = mlir.parse(jax_internals.hlo_to_stablehlo(hlo))
     opaque_calls.restore(optimised, shields)
-    main = mlir.functions(optimised)[mlir.ENTRY]
+    main = mlir.main(optimised)
     for op in mlir.operations(mlir.body(main)):
         if op.name == "stablehlo.custom_call" and op.attributes["call_target_name"].value == _STOP:
             op.erase()
@@ -57,6 +57,6 @@ def optimise(module: Module) -> Module:
 def _add_stop(module: Module) -> None:
     """A call that no back end has, so that XLA gives up before it emits code for HLO that lacks
     the passes which its emitters rely on."""
-    first = mlir.body(mlir.functions(module)[mlir.ENTRY]).operations[0].operation
+    first = mlir.main_block(module).operations[0].operation
     call = edits.insert(first, "stablehlo.custom_call", [mlir.tensor_type("bool", ())], [])
     opaque_calls.make_opaque(call, _STOP, effect=True)

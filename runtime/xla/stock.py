@@ -74,9 +74,8 @@ class StockXla:
     def _load(self, program: bytes, wide: bool) -> tuple[Loaded, list[TensorSpec]]:
         if (program, wide) not in self._compiled:
             final = retype.widen_program(program, ()) if wide else program
-            with mlir.context():
-                module = mlir.parse(final)
-                block = mlir.body(mlir.functions(module)[mlir.ENTRY])
+            with mlir.parsed(final) as module:
+                block = mlir.main_block(module)
                 specs = [mlir.spec_of("an argument", value.type) for value in block.arguments]
                 del module, block
             loaded = load_on_cpu(final, exact_rounding=self.exact_rounding)

@@ -18,7 +18,7 @@ from hloflow.tasks.process import child, progress
 
 
 @dataclass(frozen=True)
-class Format:
+class ExportFormat:
     """Its module in this package has `write` and `run`."""
 
     title: str
@@ -30,15 +30,17 @@ class Format:
 
 
 FORMATS = {
-    "stablehlo": Format("StableHLO module", suffixes=(".mlir", ".mlirbc")),
-    "savedmodel": Format("SavedModel", "tensorflow", ("tensorflow",), landmark="saved_model.pb"),
-    "orbax": Format(
+    "stablehlo": ExportFormat("StableHLO module", suffixes=(".mlir", ".mlirbc")),
+    "savedmodel": ExportFormat(
+        "SavedModel", "tensorflow", ("tensorflow",), landmark="saved_model.pb"
+    ),
+    "orbax": ExportFormat(
         "Orbax export",
         "orbax",
         ("orbax", "tensorstore", "flatbuffers"),
         landmark="program.jaxexport",
     ),
-    "coreml": Format(
+    "coreml": ExportFormat(
         "Core ML package",
         "coreml",
         ("coremltools", "stablehlo_coreml"),

@@ -41,9 +41,8 @@ def fixed(program: bytes, arguments: Sequence[Operand], inputs: Arrays) -> bytes
 
 
 def _refined(program: bytes, sizes: dict[int, tuple[int, ...]]) -> bytes:
-    with mlir.context():
-        module = mlir.parse(program)
-        declared = mlir.body(mlir.functions(module)[mlir.ENTRY]).arguments
+    with mlir.parsed(program) as module:
+        declared = mlir.main_block(module).arguments
         unknown = {n: shape for n, shape in sizes.items() if "?" in str(declared[n].type)}
         return mlir.to_bytecode(shapes.refine(module, unknown, "the program"))
 

@@ -90,8 +90,7 @@ def compare(variant: Variant, target: Target, path: str) -> dict[str, Any]:
 def _reference(variant: Variant, taken: Sequence[Array]) -> list[Array]:
     names = [variant.name, *(name for name, _ in variant.inner)]
     widens = not any(name.endswith((*_AS_THEY_ARE, *_COMPOUND)) for name in names)
-    with mlir.context():
-        module = mlir.parse(variant.module.encode())
+    with mlir.parsed(variant.module.encode()) as module:
         if widens:
             retype.retype(module, _WIDER, lambda old, new: InlineTensor.of(old.read().astype(new)))
             taken = [a.astype(_WIDER.get(a.dtype.name, a.dtype), copy=False) for a in taken]

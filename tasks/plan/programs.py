@@ -53,8 +53,7 @@ def _in_place(function: StagedFunction, portable: dict[str, bytes]) -> StagedFun
         updates = function.updates(stage)
         use = stage.program, tuple(updates.items())
         if updates and use not in keys:
-            with mlir.context():
-                module = mlir.parse(portable[stage.program])
+            with mlir.parsed(portable[stage.program]) as module:
                 edges.donate(module, updates)
                 program = mlir.to_portable(module)
             keys[use] = digests.digest(program)[:32]

@@ -41,8 +41,7 @@ class ModuleOracle(Oracle):
 
     def answer(self, queries: Sequence[Query]) -> list[Arrays]:
         origin = self._origin
-        with mlir.context():
-            module = mlir.parse(origin.module)
+        with mlir.parsed(origin.module) as module:
             half = retype.half_type(module) is not None
             widens = not half or retype.can_widen(module)
         runs = {
@@ -87,12 +86,11 @@ class ModuleOracle(Oracle):
 
     def _piecewise(self, runs: Sequence[Run], weights: Weights[LazyTensor]) -> None:
         origin, watched = self._origin, {probe for run in runs for probe in run.probes}
-        with mlir.context():
-            module = mlir.parse(origin.module)
+        with mlir.parsed(origin.module) as module:
             split = pieces.split(
                 module, origin.arguments, memory.PIECE_BYTES, origin.loops, watched
             )
-            types = mlir.functions(module)[mlir.ENTRY].attributes["function_type"].value.results
+            types = mlir.main(module).attributes["function_type"].value.results
             declared = [mlir.spec_of("a result", result).dtype for result in types]
         made = StockXla(weights, exact_rounding=True).evaluate(split, origin.arguments, runs)
         for run, results in zip(runs, made, strict=True):

@@ -113,9 +113,11 @@ def check_afresh(candidate: Candidate, answers: Answers) -> Draft:
     )
 
 
-def _with_cases(bundle: Bundle, cases: Iterable[Case], contents: dict[str, bytes]) -> Draft:
+def _with_cases(
+    bundle: Bundle, cases: Iterable[Case], contents: dict[str, bytes], carried_over: bool = False
+) -> Draft:
     files = bundle.manifest.files | write_recorded(bundle.root, contents)
-    validation = bundle.manifest.validation.replace(cases=tuple(cases))
+    validation = bundle.manifest.validation.replace(cases=tuple(cases), carried_over=carried_over)
     return Draft(bundle).changed(files=files, validation=validation)
 
 
@@ -143,4 +145,4 @@ def check_carried_over(candidate: Candidate, stored: StoredValues) -> Draft:
     }
     cases = tuple(case for case in cases if candidate.may_store(case.name, takes[case.function]))
     contents = {path: source.read(path) for case in cases for path in (case.inputs, case.values)}
-    return _with_cases(bundle, cases, contents).judged(report)
+    return _with_cases(bundle, cases, contents, carried_over=True).judged(report)

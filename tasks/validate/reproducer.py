@@ -57,11 +57,10 @@ def write_reproducer(
     weights = {i: loaded.weight(a) for i, a in stage.weights.items()}
     taken = [xla.to_host(array) for array in feed.arguments(stage, weights, wide)]
     program = bundle.program(stage.program)
-    with mlir.context():
-        module = mlir.parse(retype.widen_program(program, weights) if wide else program)
+    with mlir.parsed(retype.widen_program(program, weights) if wide else program) as module:
         text, types = (
             str(module),
-            [a.type for a in mlir.body(mlir.functions(module)["main"]).arguments],
+            [a.type for a in mlir.main_block(module).arguments],
         )
         tokens = {i for i, value_type in enumerate(types) if TOKEN in str(value_type)}
     wanted = {

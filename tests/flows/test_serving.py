@@ -117,3 +117,10 @@ def test_conversion_started_from_the_form_shows_its_validation_table(command, ex
         serving.send_signal(signal.SIGTERM)
         assert serving.wait(PATIENCE) == 0 and "Traceback" not in stack.log("serve")
         assert not kept.exists()
+
+
+@pytest.mark.parametrize("entry", ["conversion.convert", "batching.batch", "validation.validate"])
+def test_entry_points_that_the_first_release_registered_still_load(entry):
+    from prefect.flows import load_flow_from_entrypoint
+
+    assert load_flow_from_entrypoint(f"hloflow.flows.{entry}").name == entry.partition(".")[2]

@@ -18,7 +18,6 @@ from hloflow.spec.generation import (
     IDS,
     LOGITS,
     MASK,
-    NOT_EXPORTED,
     POSITIONS,
     PREFILL,
 )
@@ -52,7 +51,8 @@ def export_functions(
             reason = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
     forward = lower(trace(model, inputs, call_forward), bind)
     forward = replace(forward, lengths=paddable_lengths(model, inputs, forward.outputs))
-    return {FORWARD: forward}, [f"{NOT_EXPORTED}{reason}."] if reason else []
+    note = f"The bundle has only forward, with no prefill or decode: {reason}."
+    return {FORWARD: forward}, [note] if reason else []
 
 
 def _obstacle(model: Module, inputs: Sequence[TensorSpec]) -> str | None:

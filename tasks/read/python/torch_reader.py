@@ -123,9 +123,8 @@ def _with_limits(function: Function, model: TorchModel, enforced: Mapping[str, i
     """Generated integers stay within the table that they index, or else within the examples."""
     examples, inputs = model.example_arrays(), list(function.inputs)
     whole = [p for p, spec in enumerate(inputs) if dtypes.named(spec.dtype).kind in ("int", "uint")]
-    with mlir.context():
-        module = mlir.parse(function.module)
-        arguments = mlir.body(mlir.functions(module)[mlir.ENTRY]).arguments
+    with mlir.parsed(function.module) as module:
+        arguments = mlir.main_block(module).arguments
         for position in whole:
             name = inputs[position].name
             example = examples.get(name)

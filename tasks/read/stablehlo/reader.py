@@ -137,7 +137,7 @@ def _platform(platforms: Sequence[str], options: Options, notes: list[str]) -> i
 
 
 def _signature(module: Module, source: Container) -> _Declaration:
-    main = mlir.functions(module)[mlir.ENTRY]
+    main = mlir.main(module)
     values = list(mlir.body(main).arguments)
     tokens = sum("jax.token" in listed for listed in edits.argument_attributes(main))
     count = len(values) - tokens

@@ -1,6 +1,8 @@
 """A tiny module's conversion beside an empty Prefect flow on Dask, and a rerun beside `verify`.
 
-python -m benchmarks.fixed_costs [--rounds 3]
+python -m benchmarks.fixed_costs [--rounds 3] [--against PYTHON]
+
+With --against, it times only the tiny module, here and in another installation by turns.
 """
 
 from __future__ import annotations
@@ -55,10 +57,26 @@ def run(folder: Path, rounds: int) -> None:
         print(f"{ours} {seconds[ours]:.1f} s, {baseline} {seconds[baseline]:.1f} s: {ratio:.2f}x")
 
 
+def compare(folder: Path, rounds: int, other: str) -> None:
+    """Each run has an empty cache. The first round only warms the page cache."""
+    pythons = {"here": sys.executable, "there": other}
+    runs = defaultdict(list)
+    for number in range(rounds + 1):
+        for name in sorted(pythons, reverse=number % 2 == 1):
+            os.environ["HLOFLOW_CACHE_DIR"] = f"{folder}/cache-{name}-{number}"
+            os.sync()
+            words = "-P", "-m", "hloflow.cli", "convert", EXAMPLE, folder / f"{name}-{number}"
+            runs[name].append(measure(pythons[name], *words))
+            print(f"{f'round {number}' if number else 'warm-up':8} {name:5} {runs[name][-1]}")
+    here, there = (statistics.median(run.seconds for run in runs[name][1:]) for name in pythons)
+    print(f"tiny module {here:.1f} s, with {other} {there:.1f} s: {here / there:.2f}x")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rounds", type=int, default=3)
-    rounds = parser.parse_args().rounds
+    parser.add_argument("--against", metavar="PYTHON", help="of another installation of hloflow")
+    arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         os.environ.update(
             HLOFLOW_CACHE_DIR=f"{folder}/cache",
@@ -67,7 +85,10 @@ def main() -> None:
             PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS="300",
             DO_NOT_TRACK="1",
         )
-        run(Path(folder), rounds)
+        if arguments.against:
+            compare(Path(folder), arguments.rounds, arguments.against)
+        else:
+            run(Path(folder), arguments.rounds)
 
 
 if __name__ == "__main__":

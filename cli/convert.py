@@ -83,12 +83,12 @@ def plan(
     """Print what `convert` would do and need, reading no weights."""
     from hloflow.tasks.job import Job
     from hloflow.tasks.plan.planner import make_plan
-    from hloflow.tasks.process.memory import local_workers
+    from hloflow.tasks.process.memory import local_workers, sized_for
     from hloflow.tasks.read.readers import read
     from hloflow.tasks.transform.pipeline import transform
 
     job = Job.prepare(source, options)
-    workers, limit = local_workers(options)
+    workers, limit = local_workers(sized_for(job.source, job.options))
     planned = make_plan(
         transform(read(job, weightless=True), job.options),
         job,

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 import logging
 import os
 from collections.abc import Iterator
@@ -15,7 +17,7 @@ from hloflow.tasks.batch.jobs import expand, folder_of, read_job_file, settle
 from hloflow.tasks.batch.outcomes import Outcome, require_success
 from hloflow.tasks.job import Job
 from hloflow.tasks.process.child import VERBOSE_VARIABLE
-from hloflow.tasks.process.memory import uncollected
+from hloflow.tasks.process.memory import sized_for, uncollected
 from hloflow.tasks.publish.freshness import done_by_fingerprint
 
 
@@ -24,10 +26,11 @@ def run_convert(source: str, dest: str, options: Options) -> Summary:
     job, dest = Job.prepare(source, options), files.destination(dest)
     if done := done_by_fingerprint(job, dest):
         return done
+    options = sized_for(job.source, job.options)
     with _services(options):
         from hloflow.flows.conversion import convert
 
-        return convert(job.source, dest, job.options)
+        return convert(job.source, dest, options)
 
 
 def run_batch(jobs: str, overrides: Options) -> list[Outcome]:
@@ -59,9 +62,10 @@ def _services(options: Options) -> Iterator[None]:
     _quieten_prefect()
     from hloflow.flows.server import prefect_server
 
+    atexit.register(gc.freeze)  # Or Python's exit would look through all that Prefect imported.
     with ExitStack() as running:
         with uncollected():
-            server = running.enter_context(prefect_server())
+            server = running.enter_context(prefect_server(local=options.local_cluster))
             from hloflow.flows.cluster.start import scheduler
 
             if not os.environ.get(VERBOSE_VARIABLE):

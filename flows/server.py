@@ -20,6 +20,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 from urllib.parse import urlsplit
 
+import certifi
 import httpx
 
 from hloflow.flows.server_process import ServerProcess
@@ -40,6 +41,8 @@ class Server:
     password: str | None = field(default=None, repr=False)
     password_file: str | None = None
     """Where the user finds a password that we made, if they have a use for it."""
+    certificate: str | None = None
+    """A file of one certificate. Prefect's clients load all of certifi's even for plain HTTP."""
 
     def wait(self) -> None:
         """Return once it answers."""
@@ -71,14 +74,18 @@ class Server:
                 ) from None
 
     @contextmanager
-    def in_use(self, *, watched: bool = False) -> Iterator[None]:
-        """Point Prefect at a server of ours. One that isn't `watched` is sent no logs."""
+    def in_use(self, *, watched: bool = False, local: bool = False) -> Iterator[None]:
+        """Point Prefect at a server of ours. One that isn't `watched` is sent no logs.
+
+        Workers that are `local` see our temporary files.
+        """
         from prefect import settings
 
         changes: dict[Any, Any] = {
             settings.PREFECT_API_URL: self.url,
             settings.PREFECT_API_AUTH_STRING: self.password,
             **({} if watched else {settings.PREFECT_LOGGING_TO_API_ENABLED: False}),
+            **({settings.PREFECT_API_SSL_CERT_FILE: self.certificate} if local else {}),
         }
         try:
             with settings.temporary_settings(changes):
@@ -101,14 +108,20 @@ def configured_server() -> Server | None:
 
 
 @contextmanager
-def prefect_server(ui_port: int | None = None) -> Iterator[Server]:
+def prefect_server(ui_port: int | None = None, *, local: bool = False) -> Iterator[Server]:
     """The configured server, or else ours, which may still be starting."""
-    if configured := configured_server():
-        yield configured
-        return
-    ours = _temporary() if ui_port is None else _with_ui(ui_port)
-    with ours as server, server.in_use(watched=ui_port is not None):
-        yield server
+    with ExitStack() as running:
+        # Only Prefect knows all the places for a setting, and ours can start while it is imported.
+        likely = ui_port is None and "PREFECT_API_URL" not in os.environ
+        server = running.enter_context(_temporary()) if likely else None
+        if configured := configured_server():
+            running.close()
+            yield configured
+            return
+        if not server:
+            server = running.enter_context(_temporary() if ui_port is None else _with_ui(ui_port))
+        with server.in_use(watched=ui_port is not None, local=local):
+            yield server
 
 
 def lasting_server() -> Server:
@@ -139,11 +152,16 @@ def _temporary() -> Iterator[Server]:
             "PREFECT_UI_ENABLED": "false",
             "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
             "PREFECT_API_BLOCKS_REGISTER_ON_START": "false",
+            "PREFECT_MEMOIZE_BLOCK_AUTO_REGISTRATION": "false",
             "PREFECT_API_DATABASE_MIGRATE_ON_START": "false",
+            "PREFECT_SERVER_SERVICES_TRIGGERS_ENABLED": "false",  # It has no automations.
             "DO_NOT_TRACK": "1",
         }
         with _started(0, environment, None, home) as server:
-            yield server
+            first, end, _ = certifi.contents().partition("-----END CERTIFICATE-----\n")
+            with open(f"{home}/certificate.pem", "w") as file:
+                file.write(first + end)
+            yield replace(server, certificate=file.name)
 
 
 @contextmanager

@@ -149,11 +149,21 @@ def _serve(descriptor: int, folder: str) -> None:
 
         if folder:
             _create_tables(folder)
+            _put_first_what_runs_use()
         origins = get_current_settings().server.api.cors_allowed_origins.split(",")
-        app = _for_own_pages(create_app(ephemeral=bool(folder), final=True), origins)
+        app = _for_own_pages(create_app(ephemeral=bool(folder), final=not folder), origins)
     gc.freeze()
     server = uvicorn.Server(uvicorn.Config(app, log_level="error", timeout_graceful_shutdown=3))
     server.run(sockets=[socket.socket(fileno=descriptor)])
+
+
+def _put_first_what_runs_use() -> None:
+    """FastAPI builds a router's routes when a request first gets that far down the list."""
+    from prefect.server.api import admin, csrf_token, events, flow_runs, flows, server
+
+    first = [module.router for module in (csrf_token, admin, flows, flow_runs, events)]
+    routers: Any = (*first, *(router for router in server.API_ROUTERS if router not in first))
+    server.API_ROUTERS = routers
 
 
 def _create_tables(folder: str) -> None:

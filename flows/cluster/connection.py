@@ -46,11 +46,8 @@ def _connection(options: Options) -> Iterator[Workers]:
     if shared := _connected.get():
         yield shared
         return
-    with get_client(sync_client=True) as api:
-        api_url = str(api.api_url)
     with (
-        # Told of no server, as under Prefect's ephemeral one, each worker would start its own.
-        settings.temporary_settings({settings.PREFECT_API_URL: api_url}),
+        _named_server() as api_url,
         start.scheduler(options, dashboard=artifacts.watched()) as address,
         DaskTaskRunner(**start.how_to_connect(address)) as runner,
     ):
@@ -72,6 +69,18 @@ def _connection(options: Options) -> Iterator[Workers]:
             yield workers
         finally:
             _connected.reset(token)
+
+
+@contextmanager
+def _named_server() -> Iterator[str]:
+    """Told of no server, as under Prefect's ephemeral one, each worker would start its own."""
+    if api_url := settings.get_current_settings().api.url:
+        yield api_url  # Changing a setting takes Prefect a tenth of a second.
+        return
+    with get_client(sync_client=True) as api:
+        api_url = str(api.api_url)
+    with settings.temporary_settings({settings.PREFECT_API_URL: api_url}):
+        yield api_url
 
 
 def _with_a_worker(runner: Any, address: str, options: Options) -> Any:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+import atexit
+import gc
 import logging
 import os
 import re
@@ -26,7 +28,7 @@ from hloflow.spec import credentials
 from hloflow.spec.errors import InputError
 from hloflow.spec.options import Options
 from hloflow.tasks.plan.projection import WORKER_BYTES
-from hloflow.tasks.process.child import VERBOSE_VARIABLE, import_modules
+from hloflow.tasks.process.child import VERBOSE_VARIABLE, import_modules, preload
 from hloflow.tasks.process.memory import local_workers, total_bytes
 from hloflow.tasks.process.shutdown import leave_tidily_on_signals, signals_held
 from hloflow.tasks.validate.devices import devices_here
@@ -39,7 +41,12 @@ PROCESSES = "hloflow-processes"
 
 _running: ContextVar[Any] = ContextVar("cluster", default=None)
 
+_warming: list[asyncio.Future[None]] = []
+"""In a local worker: the imports that it began as it started."""
+
 _STEPS = "hloflow.flows.steps"
+_ALONE = "hloflow.only-worker"
+"""In Dask's configuration, which local workers inherit."""
 _LOG_LEVEL = "DASK_LOGGING__DISTRIBUTED"
 _DASHBOARD_ROUTES = ["distributed.http.statics", "distributed.http.scheduler.info"]
 
@@ -69,6 +76,7 @@ class Resources(distributed.WorkerPlugin):  # type: ignore[misc]
     async def _advertise(self, worker: Any) -> None:
         # No task comes before this is done: Prefect's imports deadlock if two threads share them.
         await asyncio.to_thread(__import__, _STEPS)
+        await asyncio.gather(*_warming)  # A task would start a second child meanwhile.
         while worker.status.name in ("init", "starting"):
             await asyncio.sleep(0.02)
         limit = self._memory_limit or own_memory(worker)
@@ -136,14 +144,16 @@ def _local(options: Options, dashboard: bool) -> Iterator[Any]:
     given = {name: os.environ[name] for name in ("PYTHONHASHSEED",) if name in os.environ}
     quieted = not verbose and _LOG_LEVEL not in os.environ
     given |= {_LOG_LEVEL: "critical"} if quieted else {}
+    workers = local_workers(options)[0]
     with (
         dask.config.set({**_LOCAL_CONFIG, **routes, "distributed.nanny.pre-spawn-environ": given}),
+        dask.config.set({_ALONE: workers == 1}),
         tempfile.TemporaryDirectory(prefix="hloflow-dask-") as folder,
         ExitStack() as running,
     ):
         with signals_held():
             cluster = distributed.LocalCluster(
-                n_workers=local_workers(options)[0],
+                n_workers=workers,
                 threads_per_worker=2,  # One can stream while the other waits for a child.
                 memory_limit=0,  # Dask would count mapped files; the plan does the accounting.
                 host="127.0.0.1",
@@ -163,6 +173,9 @@ def _local(options: Options, dashboard: bool) -> Iterator[Any]:
 def dask_setup(worker: Any) -> None:
     """Runs in each local worker as it starts."""
     leave_tidily_on_signals()
+    atexit.register(gc.freeze)  # Or Python's exit would look through all that Prefect imported.
+    if dask.config.get(_ALONE, False):  # Of several workers, some may only stream.
+        _warming.append(worker.loop.run_in_executor(None, preload, ["hloflow.runtime.xla"]))
     worker.loop.run_in_executor(None, import_modules, [_STEPS])
 
 

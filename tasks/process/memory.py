@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import gc
+import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 import psutil
 
-from hloflow.spec.options import Options
+from hloflow.spec.options import PATH_OPTIONS, Options
 from hloflow.spec.sizes import GIB
 
 _USABLE_SHARE = 0.85
 _COMFORTABLE_BYTES = 6 * GIB
 _MOST_WORKERS = 8
 """More than this only queue for the disk."""
+_SMALL_BYTES = 1 << 18
+_LEADING_ELSEWHERE = (".py", ".json")
+"""A factory, an index or a config is small, whatever the size of its model."""
 
 
 def total_bytes() -> int:
@@ -39,6 +43,20 @@ def local_workers(options: Options) -> tuple[int, int]:
     workers = options.workers or min(cores(), fitting, _MOST_WORKERS)
     limit = min(options.memory_limit or room // workers, room)
     return workers, limit
+
+
+def sized_for(source: str, options: Options) -> Options:
+    """With one worker for a job that would be done sooner than a second worker could start."""
+    named = (getattr(options, name) for name in PATH_OPTIONS if name != "mapping")
+    small = all(
+        os.path.isfile(path)
+        and not path.endswith(_LEADING_ELSEWHERE)
+        and os.path.getsize(path) <= _SMALL_BYTES
+        for path in (source, *filter(None, named))
+    )
+    if small and len(options.target) == 1 and options.local_cluster and not options.workers:
+        return options.model_copy(update={"workers": 1})
+    return options
 
 
 def anonymous_bytes(pid: int) -> int:

@@ -45,7 +45,7 @@ def test_failures_on_workers_come_back_as_our_errors_and_leave_nothing(cluster, 
 
 
 def test_command_with_nothing_configured_stays_on_loopback_is_quiet_and_ends_all(
-    start, example, tmp_path
+    start, example, tmp_path, hloflow
 ):
     running = start(example, tmp_path / "b")
     running.until((tmp_path / "b").exists)
@@ -54,7 +54,9 @@ def test_command_with_nothing_configured_stays_on_loopback_is_quiet_and_ends_all
         each for process in family if process.is_running() for each in process.net_connections()
     ]
     assert {each.laddr.ip for each in sockets} == {"127.0.0.1"}
+    workers = sum("spawn_main" in str(each.cmdline()) for each in family if each.is_running())
     assert running.wait() == 0, running.err
+    assert workers == hloflow("plan", example, "--json").json["memory"]["workers"] == 1
     assert not running.survivors()
     steps = [
         re.fullmatch(r"(read|stream|compile|reference|validate): .*", line)

@@ -125,10 +125,15 @@ def test_no_process_or_temporary_folder_outlives_the_command(how, job, start, tm
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_signal_while_the_workers_start_is_quiet_and_leaves_nothing(number, job, start, tmp_path):
+@pytest.mark.parametrize(
+    ("starting", "workers"), [("server_process", 2), ("spawn_main", 2), ("process.child", 1)]
+)
+def test_signal_while_a_process_starts_is_quiet_and_leaves_nothing(
+    starting, workers, number, job, start, tmp_path
+):
     (temporary := tmp_path / "tmp").mkdir()
-    running = start(job[0], tmp_path / "b", *job[1], TMPDIR=str(temporary))
-    running.until(lambda: [p for p in named(running, "spawn_main") if p.cpu_times().user > 0.1])
+    running = start(job[0], tmp_path / "b", *job[1], "--workers", workers, TMPDIR=str(temporary))
+    running.until(lambda: [p for p in named(running, starting) if p.cpu_times().user > 0.1])
     os.killpg(running.process.pid, number)
     assert running.wait() == 128 + number and "Traceback" not in running.err, running.err
     assert not running.survivors() and not list(temporary.glob("hloflow*"))

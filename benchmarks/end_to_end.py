@@ -1,4 +1,4 @@
-"""hloflow beside one hand-written script, doing the same job for cpu and tpu:v5e.
+"""hloflow beside one hand-written script, doing the same job for cpu, and tpu:v5e if it can.
 
     python -m benchmarks.end_to_end [MODEL ...] [--rounds 3] [--generation] [--plot FILE]
 
@@ -18,11 +18,9 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.checkpoint_files import checkpoint_bytes, write_checkpoint
-from benchmarks.measuring import Measured, cp_and_sync, discard, hloflow, measure, warm
+from benchmarks.measuring import TARGETS, Measured, cp_and_sync, discard, hloflow, measure, warm
 from hloflow.spec.sizes import GIB, format_size
 from hloflow.tasks.process.memory import total_bytes
-
-TARGETS = ("cpu", "tpu:v5e")
 
 
 def floor(source: Path) -> tuple[float, float]:

@@ -1,6 +1,6 @@
 """Convert random checkpoints of real shapes for cpu and tpu:v5e, validated, and delete them.
 
-    python -m benchmarks.large_checkpoints [tinyllama-1.1b llama-2-7b llama-2-13b llama-2-70b:2]
+    python -m benchmarks.large_checkpoints [tinyllama-1.1b llama-2-7b llama-2-13b llama-3.1-70b:2]
 
 `NAME:N` keeps N layers.
 """
@@ -14,10 +14,10 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.checkpoint_files import checkpoint_bytes, write_checkpoint
-from benchmarks.measuring import discard, hloflow
+from benchmarks.measuring import TARGETS, discard, hloflow
 from hloflow.spec.sizes import GIB, format_size
 
-TARGETS = ("--target", "cpu", "--target", "tpu:v5e")
+FLAGS = [f"--target={target}" for target in TARGETS]
 
 
 def run(folder: Path, model: str, layers: int | None) -> None:
@@ -28,8 +28,8 @@ def run(folder: Path, model: str, layers: int | None) -> None:
         return
     source, dest = write_checkpoint(folder / model, model, layers=layers), folder / "bundle"
     os.sync()
-    converted = hloflow("convert", source, dest, *TARGETS)
-    projected = hloflow("plan", source, *TARGETS).json["memory"]["total_bytes"]
+    converted = hloflow("convert", source, dest, *FLAGS)
+    projected = hloflow("plan", source, *FLAGS).json["memory"]["total_bytes"]
     steps = converted.json["seconds"]
     print(f"  convert    {converted}  (projected {format_size(projected)})")
     print(f"  steps      {steps}; validation {converted.json['validation']['status']}", flush=True)
@@ -39,7 +39,7 @@ def run(folder: Path, model: str, layers: int | None) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    default = ["tinyllama-1.1b", "llama-2-7b", "llama-2-13b", "llama-2-70b:2"]
+    default = ["tinyllama-1.1b", "llama-2-7b", "llama-2-13b", "llama-3.1-70b:2"]
     parser.add_argument("models", nargs="*", default=default)
     parser.add_argument("--folder", help="on the disk to use")
     given = parser.parse_args()

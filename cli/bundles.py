@@ -139,13 +139,13 @@ def validate(
         raise InputError(f"{flag_of(fresh_only[0])} needs --against SOURCE, for fresh values")
     try:
         opened = Bundle.open(bundle)
-        opened.verify_for_validation()
         if against:
-            from hloflow.tasks.validate.validator import validate_against
+            from hloflow.tasks.validate.published import validate_against
 
             with showing_progress():
                 report = validate_against(opened, against, options, target, not no_executables)
         else:
+            opened.verify_for_validation()
             report = validate_stored(opened, options.rtol, options.atol, target, not no_executables)
     except IntegrityError as damage:
         damage.details.setdefault("first_failure", damage.details["damaged"][0])

@@ -24,6 +24,9 @@ def describe_bundle(manifest: Manifest) -> Document:
 
 
 def describe_plan(plan: Plan, workers: int) -> Document:
+    from hloflow.tasks.plan.estimate import estimate
+    from hloflow.tasks.process.memory import cores
+
     projection = plan.projection
     weights: Document = {n: {"dtype": t.dtype, "shape": t.shape} for n, t in plan.weights.items()}
     for name, split in plan.splits.items():
@@ -44,6 +47,7 @@ def describe_plan(plan: Plan, workers: int) -> Document:
             "total_bytes": projection.total_bytes(workers),
         },
         "disk_bytes": projection.disk_bytes,
+        "time": estimate(plan, cores()).model_dump(mode="json"),
         "layout": plan.layout.model_dump(mode="json"),
         "fits": [fit.model_dump(mode="json") for fit in plan.fits],
         "notes": plan.notes,
@@ -164,6 +168,17 @@ def bundle_lines(title: str, document: Document) -> list[str]:
     ]
 
 
+def _time_words(time: Document) -> str:
+    def rounded(seconds: float) -> str:
+        return f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:.0f} min"
+
+    here, worth = f"roughly {rounded(time['seconds'])} here", time["workers_worth_having"]
+    if worth == 1:
+        return f"{here}; more machines would save little"
+    there = rounded(time["by_workers"][str(worth)])
+    return f"{here}, and {there} on {worth} such machines; more would save little"
+
+
 def plan_lines(title: str, document: Document) -> list[str]:
     memory = document["memory"]
     targets = dict.fromkeys(job["target"] for job in document["compile_jobs"])
@@ -176,6 +191,7 @@ def plan_lines(title: str, document: Document) -> list[str]:
         ("disk", format_size(document["disk_bytes"])),
         ("memory", f"at most {format_size(memory['total_bytes'])} with {workers}"),
         ("per task", tasks),
+        ("time", _time_words(document["time"])),
     ]
     tables = (line for fit in document["fits"] for line in _fit_lines(fit))
     return [*model_lines(title, document), "", *columns(rows, indent=""), *tables]

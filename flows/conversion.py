@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from hloflow.flows import artifacts, steps
 from hloflow.flows.cluster.connection import connect
-from hloflow.flows.cluster.step import R
 from hloflow.flows.cluster.workers import Workers
 from hloflow.flows.declaration import Location, flow, scrub_stored_parameters
 from hloflow.spec.options import Options
@@ -18,11 +17,13 @@ from hloflow.tasks.dest.workspace import claim
 from hloflow.tasks.job import Job
 from hloflow.tasks.plan.plan import Plan
 from hloflow.tasks.plan.planner import announce
+from hloflow.tasks.process.pending import Pending, R
 from hloflow.tasks.process.progress import Timeline
 from hloflow.tasks.publish.freshness import done_by_fingerprint
 from hloflow.tasks.publish.provenance import source_groups
 from hloflow.tasks.publish.publisher import assemble, publish
 from hloflow.tasks.validate.devices import with_devices
+from hloflow.tasks.validate.proof import Proof
 
 
 @flow("convert", "source", "dest")
@@ -55,21 +56,20 @@ def convert_on(workers: Workers, job: Job, dest: str, timeline: Timeline) -> Sum
         return done
     devices = _admit(plan, dest, workers)
 
-    with claim(dest, plan) as workspace:
-        reference = workers.submit(steps.reference, plan, workspace) if plan.validates else None
+    with claim(dest, plan) as workspace, workers.stopping_on_failure():
+        proof = Proof.of(plan, workspace, steps.crew(workers)) if plan.validates else None
         streaming = [workers.submit(steps.stream, s, job.options, workspace) for s in plan.shards]
         compiling = [workers.submit(steps.compile, c, job, workspace) for c in plan.compile_jobs]
         digesting = [workers.submit(steps.digest, group) for group in source_groups(job, dest)]
-        answers, sources = reference and reference(), _results(digesting)
         draft = assemble(plan, workspace, _results(streaming), _results(compiling))
 
-        if answers:
-            draft = workers.run(steps.validate, draft, answers, workspace)
+        if proof:
+            draft = proof.check(draft, dest)
             running = [workers.submit(steps.validate_on_device, name, draft) for name in devices]
             draft = with_devices(draft, _results(running), job.options)
             artifacts.artifact("validation", dest, markdown.of_report, draft.report)
 
-        return publish(job, workspace, draft, fingerprint, timeline, sources)
+        return publish(job, workspace, draft, fingerprint, timeline, _results(digesting))
 
 
 def _admit(plan: Plan, dest: str, workers: Workers) -> list[str]:
@@ -81,5 +81,5 @@ def _admit(plan: Plan, dest: str, workers: Workers) -> list[str]:
     return workers.find_devices(plan.job.options, plan.layout.tensor_parallel)
 
 
-def _results(started: Sequence[Callable[[], R]]) -> list[R]:
-    return [result() for result in started]
+def _results(started: Sequence[Pending[R]]) -> list[R]:
+    return [each.result() for each in started]

@@ -1,6 +1,7 @@
 """The steps that flows run on the workers, and what each needs there."""
 
 from hloflow.flows.cluster.step import Step
+from hloflow.flows.cluster.workers import Workers
 from hloflow.tasks.compile import compile_program
 from hloflow.tasks.export import exporter
 from hloflow.tasks.job import Job
@@ -11,7 +12,8 @@ from hloflow.tasks.publish.provenance import describe_sources
 from hloflow.tasks.read import readers
 from hloflow.tasks.stream import stream_shard
 from hloflow.tasks.transform.pipeline import transform
-from hloflow.tasks.validate import devices, published, validator
+from hloflow.tasks.validate import devices, published, visits
+from hloflow.tasks.validate.proof import Crew
 
 
 def _read(job: Job, weightless: bool = False) -> Model:
@@ -19,21 +21,25 @@ def _read(job: Job, weightless: bool = False) -> Model:
     return transform(readers.read(job, weightless=weightless), job.options)
 
 
-read = Step("read", _read, lambda job: job.source, beside="source")
-plan = Step("plan", make_plan, lambda model, job: job.source, beside="source")
+read = Step("read", _read, lambda job: job.source, lane=lambda *_: 0)
+plan = Step("plan", make_plan, lambda model, job: job.source, lane=lambda *_: 0)
 compare = Step("compare", done_by_content, lambda plan, dest, _: dest)
 stream = Step("stream", stream_shard, lambda shard, *_: shard.name, in_child=False, priority=1)
 compile = Step("compile", compile_program, lambda work, *_: f"{work.stage} for {work.target.name}")
 digest = Step("digest", describe_sources, lambda group: group[0].name, in_child=False)
-reference = Step(
-    "reference",
-    validator.take_reference,
-    lambda plan, workspace: plan.job.source,
-    priority=2,  # It is the longest task that needs nothing else.
-    beside="source",
-    last_use_of_framework=True,
+reference, validate = (
+    Step(
+        name,
+        visits.visit,
+        lambda errand: errand.label,
+        priority=2,  # The proof's chains are the longest way through a job.
+        lane=lambda errand: errand.visit.lane,
+        keeps_child=lambda errand: bool(errand.open_after),
+        target=lambda errand: errand.target if errand.candidate else "cpu",
+    )
+    for name in ("reference", "validate")
 )
-validate = Step("validate", validator.validate, lambda *given: given[-1].dest, beside="xla")
+read_source = Step("read", published.source_of, lambda bundle, source, _: source, lane=lambda *_: 0)
 validate_on_device = Step(
     "validate on device",
     devices.validate_on_device,
@@ -44,9 +50,15 @@ validate_published = Step(
     "validate bundle",
     published.validate_published,
     lambda url, *_: url,
-    target=lambda url, against, target, *_: target,
+    target=lambda url, target, *_: target,
 )
 export = {
     name: Step(f"export to {name}", exporter.export, lambda bundle, dest, options: dest)
     for name in exporter.FORMATS
 }
+
+
+def crew(workers: Workers) -> Crew:
+    return Crew(
+        workers.lanes(), lambda e: workers.submit(validate if e.candidate else reference, e)
+    )

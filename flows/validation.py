@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from hloflow.flows import artifacts, steps
 from hloflow.flows.cluster.connection import connect
+from hloflow.flows.cluster.workers import Workers
 from hloflow.flows.declaration import Location, flow
-from hloflow.runtime.targets.target import find_target
+from hloflow.runtime.targets.target import CPU, find_target
 from hloflow.spec.errors import HloflowError
 from hloflow.spec.options import Options
 from hloflow.spec.report import Report
+from hloflow.storage.bundle.reader import Bundle
 from hloflow.storage.fs import files
 from hloflow.tasks import markdown
-from hloflow.tasks.validate.published import find_bundles
+from hloflow.tasks.validate.published import find_bundles, prove
 
 
 @flow("validate", "bundle")
@@ -37,7 +39,9 @@ def validate(
     """
     urls, source = find_bundles(bundle), files.absolute(against) if against else None
     target, given = find_target(target).name, Options(rtol=rtol, atol=atol)
-    options = Options(target=[target], require_device=True, scheduler=scheduler, workers=1)
+    options = Options(
+        target=[target], require_device=True, scheduler=scheduler, workers=None if source else 1
+    )
     reports, failures = [], []
     with connect(options) as workers:
         workers.require_reach([*urls, *filter(None, [source])], None)
@@ -45,11 +49,24 @@ def validate(
         for url in urls:
             try:
                 with artifacts.failed_validation(url, source):
-                    asked = url, source, target, given, not no_executables
-                    reports.append(workers.run(steps.validate_published, *asked))
+                    reports.append(
+                        _validate(workers, url, source, target, given, not no_executables)
+                    )
                 artifacts.artifact("validation", url, markdown.of_report, reports[-1])
             except HloflowError as failure:  # One bad bundle mustn't hide the state of the rest.
                 failures.append(failure)
     if failures:
         raise failures[0]
     return reports
+
+
+def _validate(
+    workers: Workers, url: str, source: str | None, target: str, given: Options, executables: bool
+) -> Report:
+    if not source:
+        return workers.run(steps.validate_published, url, target, given, executables)
+    # To name a target is to insist that its stored executables suit the worker.
+    named, bundle = None if target == CPU.name else target, Bundle.open(url)
+    read = workers.run(steps.read_source, bundle, source, given)
+    with workers.stopping_on_failure():
+        return prove(bundle, *read, given, named, executables, steps.crew(workers), workers.local)

@@ -1,7 +1,7 @@
 """The one evaluator. It runs a bundle's stages, a reference's pieces, and a function op by op."""
 
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic
 
 from hloflow.spec.dataflow import Call, Callee, Dataflow, Keys, Loop, Row
@@ -24,10 +24,18 @@ class Run:
     found: Arrays = field(default_factory=dict)
     """The values of those `probes` that it has passed."""
     values: dict[Hashable, Value] = field(default_factory=dict)
+    results: list[Value] = field(default_factory=list)
 
 
 Caller = Callable[[Call[Callee], Run, list[Value]], Sequence[Value]]
 """Gives a step's results for its arguments, and reads the weights among them."""
+
+
+Order = Iterable[tuple[int, Sequence[Run]]]
+"""Steps by number, and the runs that take each."""
+
+Place = list[int]
+"""A step's number; and inside a loop, the iteration and the place in its body."""
 
 
 def evaluate(
@@ -36,25 +44,32 @@ def evaluate(
     runs: Sequence[Run],
     weights: Weights[Any],
     call: Caller[Callee],
-    order: Iterable[tuple[int, Sequence[Run]]] | None = None,
-) -> list[list[Value]]:
-    """Each run's results.
+    order: Order | None = None,
+    *,
+    start: Place | None = None,
+    enough: Callable[[], bool] = lambda: False,
+) -> Place | None:
+    """Fill in each run's `results`, or give the place to `start` from again once it is `enough`.
 
-    All the runs take a step together, so that its weights are read once, unless `order` gives the
-    steps by number and the runs that take each.
+    All the runs take a step together, so that its weights are read once, unless `order` says
+    otherwise. A run that goes on from where it stopped must bring the `values` that it had there.
     """
     for run in runs:
         given = (a if a.kind == "weight" else run.inputs.get(a.name) for a in arguments)
-        run.values.update(zip(dataflow.arguments, given, strict=True))
-    evaluation = _Evaluation(weights, call)
-    evaluation.block(dataflow, runs, "", order)
-    return [[evaluation.read(run.values[key]) for key in dataflow.results] for run in runs]
+        run.values = dict(zip(dataflow.arguments, given, strict=True)) | run.values
+    evaluation = _Evaluation(weights, call, enough)
+    if place := evaluation.block(dataflow, runs, "", start or [0], order):
+        return place
+    for run in runs:
+        run.results = [evaluation.read(run.values.get(key)) for key in dataflow.results]
+    return None
 
 
 @dataclass(frozen=True)
 class _Evaluation(Generic[Callee]):
     weights: Weights[Any]
     call: Caller[Callee]
+    enough: Callable[[], bool]
 
     def read(self, value: Value) -> Value:
         return self.weights.read(value) if isinstance(value, Operand) else value
@@ -64,12 +79,17 @@ class _Evaluation(Generic[Callee]):
         block: Dataflow[Callee],
         runs: Sequence[Run],
         prefix: str,
-        order: Iterable[tuple[int, Sequence[Run]]] | None = None,
-    ) -> None:
-        for number, together in order or ((n, runs) for n in range(len(block.steps))):
+        start: Place,
+        order: Order | None = None,
+    ) -> Place | None:
+        (first, *inside), every = start, range(start[0], len(block.steps))
+        for number, together in ((n, runs) for n in every) if order is None else order:
             step = block.steps[number]
-            if isinstance(step, Loop):
-                self._loop(step, together)
+            if isinstance(step, Call) and self.enough():
+                return [number]
+            within = inside if number == first else []
+            if isinstance(step, Loop) and (place := self._loop(step, together, within)):
+                return [number, *place]
             for run in together:
                 if not isinstance(step, Loop):
                     taken: list[Value] = [run.values.get(key) for key in step.inputs]
@@ -81,6 +101,7 @@ class _Evaluation(Generic[Callee]):
                 self._record(run, step.outputs if run.probes else (), block.labels, prefix)
                 for key in block.releases[number]:
                     run.values.pop(key, None)
+        return None
 
     def _record(self, run: Run, made: Keys, labels: Mapping[Hashable, str], prefix: str) -> None:
         for key in labels.keys() & made:
@@ -92,18 +113,23 @@ class _Evaluation(Generic[Callee]):
         index = min(max(index, 0), self.weights[stack.name].shape[0] - 1)
         return [Operand(kind="weight", name=stack.name, index=index)]
 
-    def _loop(self, loop: Loop[Callee], runs: Sequence[Run]) -> None:
+    def _loop(self, loop: Loop[Callee], runs: Sequence[Run], start: Place) -> Place | None:
         def assign(targets: Keys, sources: Keys) -> None:
             for run in runs:
-                run.values.update(zip(targets, [run.values[key] for key in sources], strict=True))
+                run.values.update(
+                    zip(targets, [run.values.get(key) for key in sources], strict=True)
+                )
 
-        carried, iteration = loop.inputs[: len(loop.outputs)], 0
+        (iteration, *inside), carried = start or [0], loop.inputs[: len(loop.outputs)]
         while True:
-            assign(loop.condition.arguments, carried)
-            self.block(loop.condition, runs, "")
-            # The trip count is a constant, so any run speaks for all.
-            if not self.read(runs[0].values[loop.condition.results[0]]):
-                return assign(loop.outputs, carried)
-            assign(loop.body.arguments, carried)
-            self.block(loop.body, runs, f"{loop.probe}.{iteration}.")
-            carried, iteration = loop.body.results, iteration + 1
+            if not inside:
+                assign(loop.condition.arguments, carried)
+                replace(self, enough=lambda: False).block(loop.condition, runs, "", [0])
+                # The trip count is a constant, so any run speaks for all.
+                if not self.read(runs[0].values[loop.condition.results[0]]):
+                    assign(loop.outputs, carried)
+                    return None
+                assign(loop.body.arguments, carried)
+            if place := self.block(loop.body, runs, f"{loop.probe}.{iteration}.", inside or [0]):
+                return [iteration, *place]
+            carried, iteration, inside = loop.body.results, iteration + 1, []

@@ -95,6 +95,20 @@ class LoadedBundle:
 
         The tensors in `cache` are inputs of every step, and each step replaces them there.
         """
+        runs, names = list(map(Run, steps)), self._function(function)[1].outputs
+        self.advance(function, runs, cache, observer)
+        made = (zip(names, run.results, strict=True) for run in runs)
+        return [{spec.name: value for spec, value in own if spec.name not in cache} for own in made]
+
+    def advance(
+        self,
+        function: str,
+        runs: list[Run],
+        cache: dict[str, xla.Buffer],
+        observer: Observer | None = None,
+        stages: range | None = None,
+    ) -> None:
+        """Take runs through a function's stages: all, or some after those that they have passed."""
         function, staged = self._function(function)
         if function not in self._dataflows:
             self._dataflows[function] = dataflow.of_stages(staged, lambda number: number)
@@ -125,15 +139,9 @@ class LoadedBundle:
             cache.update({name: result for name, result in made.items() if name in cache})
             return results
 
-        runs = [Run(step) for step in steps]
-        order = _interleaved(staged, runs) if len(runs) > 1 else None
-        names = [spec.name for spec in staged.outputs]
-        return [
-            {name: value for name, value in zip(names, results, strict=True) if name not in cache}
-            for results in evaluate(
-                *self._dataflows[function], runs, self.weights, call_stage, order
-            )
-        ]
+        stages = range(len(staged.stages)) if stages is None else stages
+        order = _interleaved(staged, runs, stages) if runs[1:] else ((n, runs) for n in stages)
+        evaluate(*self._dataflows[function], runs, self.weights, call_stage, order)
 
     def _stage_weights(
         self, function: str, number: int, loaded: xla.Loaded
@@ -198,7 +206,9 @@ class LoadedBundle:
         return name, functions[name]
 
 
-def _interleaved(function: StagedFunction, runs: list[Run]) -> Iterator[tuple[int, list[Run]]]:
+def _interleaved(
+    function: StagedFunction, runs: list[Run], stages: range
+) -> Iterator[tuple[int, list[Run]]]:
     """Stages and runs, such that a stage does every run at once wherever the cache allows.
 
     A run can go ahead of the one before only when that is done with the tensor it overwrites.
@@ -208,9 +218,9 @@ def _interleaved(function: StagedFunction, runs: list[Run]) -> Iterator[tuple[in
         for stage in function.stages
     ]
     last = {name: number for number, names in enumerate(touched) for name in names}
-    start = end = 0
-    for number, names in enumerate(touched):
-        end = max(end, number, *(last[name] for name in names))
+    start = end = stages.start
+    for number in stages:
+        end = max(end, number, *(last[name] for name in touched[number]))
         if number == end:
             yield from ((stage, [run]) for run in runs for stage in range(start, end + 1))
             start = end + 1

@@ -110,3 +110,14 @@ def byte_size(dtype: str, shape: Sequence[int]) -> int:
 def describe(dtype: str, shape: Sequence[int | None]) -> str:
     """A type as messages show it: `bfloat16[2, 128]`."""
     return f"{dtype}[{', '.join('?' if size is None else str(size) for size in shape)}]"
+
+
+def nested(prefix: str, arrays: Arrays) -> Arrays:
+    """Named so that several sets can travel as one. `under` takes a set out again."""
+    return {f"{prefix}/{name}": array for name, array in arrays.items()}
+
+
+def under(prefix: str, arrays: Arrays) -> Arrays:
+    return {
+        n.removeprefix(f"{prefix}/"): a for n, a in arrays.items() if n.startswith(f"{prefix}/")
+    }

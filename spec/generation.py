@@ -34,3 +34,32 @@ def generates(functions: Mapping[str, StagedFunction]) -> bool:
     """By the cache and not by names alone: an export's own function may be called `decode`."""
     named = all(name in functions and functions[name].cache for name in (PREFILL, DECODE))
     return named and FORWARD in functions and functions[FORWARD].stages == functions[PREFILL].stages
+
+
+def cache_values(functions: Mapping[str, StagedFunction]) -> dict[str, str]:
+    """For each tensor of the cache, the value of `prefill`'s stages that it is."""
+    prefill = functions[PREFILL]
+    results = zip(prefill.outputs, prefill.results, strict=True)
+    return {spec.name: value for spec, value in results if spec.name in prefill.cache}
+
+
+def decode_turns(functions: Mapping[str, StagedFunction]) -> tuple[list[int], dict[str, int]]:
+    """How `decode` keeps pace with `prefill`, by the numbers of `prefill`'s stages.
+
+    First, after which each of its stages can run. Then, after which each tensor of the cache is
+    no longer needed by either function.
+    """
+    prefill, cache = functions[PREFILL], cache_values(functions)
+    made = {s.name: number for number, stage in enumerate(prefill.stages) for s in stage.outputs}
+    last_use = {value: made[value] for value in cache.values()}
+    for number, stage in enumerate(prefill.stages):
+        last_use.update({a.name: number for a in stage.arguments if a.name in cache})
+    turns, turn = [], 0
+    for number, stage in enumerate(functions[DECODE].stages):
+        names = [*(a.name for a in stage.arguments), *(spec.name for spec in stage.outputs)]
+        used = [name for name in names if name in cache]
+        turn = max(turn, min(number, len(prefill.stages) - 1), *(made[cache[n]] for n in used))
+        turns.append(turn)
+        for name in (*used, *(cache[name] for name in used)):
+            last_use[name] = max(turn, last_use.get(name, 0))
+    return turns, last_use

@@ -6,7 +6,7 @@ A `Model` is small and picklable, and unpickling one imports neither JAX nor a f
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from hloflow.spec import dtypes
@@ -79,12 +79,26 @@ class Oracle(ABC):
         A function whose meaning depends on its types' widths answers a wide query with `{}`.
         """
 
+    def advance(
+        self, queries: Sequence[Query], until: frozenset[str], last: bool, state: Arrays
+    ) -> tuple[list[Arrays], Arrays | None]:
+        """`answer`, but only as far as the probes in `until`, unless it is the `last` stretch.
+
+        It goes on from the `state` that an earlier call with the same queries gave, in any process,
+        and gives the state in turn: None if it went to the end. It gives only what is new.
+        """
+        return self.answer(queries), None
+
     @abstractmethod
-    def checksums(self) -> dict[str, str]:
+    def checksums(self, names: Collection[str] | None = None, last: bool = True) -> dict[str, str]:
         """`digests.checksum` of each weight as the framework reads it, in the shipped type.
 
-        Keys are those of `Model.weights`. A weight with no independent reading is left out.
+        Keys are those of `Model.weights`. A weight with no independent reading is left out. Only an
+        oracle that `resumes` is asked for some `names` at a time.
         """
+
+    def close(self) -> None:  # noqa: B027
+        """Let go of what was kept between calls."""
 
 
 @dataclass(frozen=True)
@@ -96,6 +110,10 @@ class Reference:
     peak_bytes: int
     """The most anonymous memory that weights take during `answer`, imports aside."""
     start: Callable[[], Oracle] = field(repr=False)
+    resumes: bool = False
+    """Whether its oracle can stop part of the way, for another to go on."""
+    layers: tuple[str, ...] = ()
+    """If it can stop only between layers, their names."""
 
 
 @dataclass(frozen=True)

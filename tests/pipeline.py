@@ -1,11 +1,13 @@
 """The `convert` flow's own steps and order, run in this process with no server or cluster."""
 
+from contextlib import nullcontext
 from pathlib import Path
 
 from hloflow.spec.options import Options
 from hloflow.storage.fs import files
 from hloflow.tasks.job import Job
 from hloflow.tasks.process import progress
+from hloflow.tasks.process.pending import Pending
 from hloflow.tasks.publish.freshness import done_by_fingerprint
 from hloflow.tasks.reference.references import reference_for
 
@@ -15,15 +17,21 @@ class InThisProcess:
 
     memory_limit = 1 << 60
 
-    def __init__(self, tamper):
-        self._tamper = tamper
+    def __init__(self, tamper, size):
+        self._tamper, self._size = tamper, size
 
     def run(self, step, *arguments):
         result = step.function(*arguments)
         return self._tamper(result) if step.name == "read" else result
 
     def submit(self, step, *arguments):
-        return lambda: self.run(step, *arguments)
+        return Pending.of(lambda: self.run(step, *arguments))
+
+    def lanes(self):
+        return self._size
+
+    def stopping_on_failure(self):
+        return nullcontext()
 
     def find_devices(self, options, needed):
         return []
@@ -41,7 +49,8 @@ def plan_for(source, **options):
     return steps.plan.function(steps.read.function(job, weightless=True), job)
 
 
-def convert_directly(source, dest, *, tamper=lambda model: model, **options):
+def convert_directly(source, dest, *, tamper=lambda model: model, crew=1, **options):
+    """The proof is divided as for a `crew` of that many workers."""
     from prefect import settings
 
     from hloflow.flows.conversion import convert_on
@@ -49,7 +58,7 @@ def convert_directly(source, dest, *, tamper=lambda model: model, **options):
     job, dest = job_for(source, **options), files.destination(str(dest))
     unwatched = settings.temporary_settings({settings.PREFECT_LOGGING_TO_API_ENABLED: False})
     with unwatched, progress.timed() as timeline:
-        workers = InThisProcess(tamper)
+        workers = InThisProcess(tamper, crew)
         return done_by_fingerprint(job, dest) or convert_on(workers, job, dest, timeline)
 
 

@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Generic, Literal, ParamSpec, TypeVar
+from typing import Any, Generic, ParamSpec, TypeVar
 
 import distributed
 import prefect
@@ -43,11 +43,12 @@ class Step(Generic[P, R]):
     in_child: bool = True
     """Whether it keeps a child process busy, and so every core."""
     priority: int = 0
-    beside: Literal["source", "xla"] | None = None
-    """The worker whose child has imported the source's framework, or the one with XLA alone."""
-    last_use_of_framework: bool = False
+    lane: Callable[..., int] | None = None
+    """From them too: its worker. 0 has imported the source's framework, and -1 XLA."""
+    keeps_child: Callable[..., bool] | None = None
+    """Whether its child is needed next, whatever it holds, or no more by this job."""
     target: Callable[..., str] | None = None
-    """From the function's arguments: the device that it runs on."""
+    """The device that it runs on."""
 
     @functools.cached_property
     def task(self) -> prefect.Task[["Work"], R]:
@@ -67,7 +68,7 @@ class Work:
     """One call of a step, closed to Prefect, which would walk through every tensor of a plan."""
 
     def __init__(
-        self, topic: str, run: str, label: str, call: Callable[[], Any], idle_bytes: int
+        self, topic: str, run: str, label: str, call: Callable[[], Any], idle_bytes: int | None
     ) -> None:
         self.topic, self.run, self.label = topic, run, label
         self.call, self.idle_bytes = call, idle_bytes
@@ -91,7 +92,7 @@ def perform(work: Work) -> Any:
             progress.pulse()
             return work.call()
     finally:
-        child.stop_idle(work.idle_bytes)
+        child.stop_idle(work.idle_bytes) if work.idle_bytes else child.pin()
         _active[work.run] -= 1
 
 

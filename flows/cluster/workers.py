@@ -4,8 +4,8 @@ import functools
 import threading
 import uuid
 import weakref
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +19,7 @@ from hloflow.spec.errors import DoesNotFitError
 from hloflow.spec.options import Options
 from hloflow.tasks.plan.projection import idle_child_bytes
 from hloflow.tasks.process import child
+from hloflow.tasks.process.pending import Pending
 from hloflow.tasks.validate.devices import accelerators, choose_devices
 
 _MOST_JOBS_AT_ONCE = 32
@@ -47,8 +48,8 @@ class Workers:
         self.task_bytes: Mapping[str, int] = {}
         """The memory that each step's tasks take, once a plan has said."""
         self._devices: Mapping[str, int] = {}
-        self._anchors: dict[str | None, Any] = {}
-        self._results: dict[str, Any] = {}
+        self._anchors: dict[int, Any] = {}
+        self._settle: dict[str, Callable[[Any], None]] = {}
         self._begin()
 
     def _begin(self) -> None:
@@ -56,58 +57,76 @@ class Workers:
         self._run, self._pending = uuid.uuid4().hex, distributed.as_completed(loop=self.client.loop)
 
     def run(self, step: Step[P, R], *arguments: P.args, **named: P.kwargs) -> R:
-        return self.submit(step, *arguments, **named)()
+        return self.submit(step, *arguments, **named).result()
 
-    def submit(self, step: Step[P, R], *arguments: P.args, **named: P.kwargs) -> Callable[[], R]:
-        """Start a step. What this returns waits for its result, or raises any step's failure."""
+    def submit(self, step: Step[P, R], *arguments: P.args, **named: P.kwargs) -> Pending[R]:
+        """Start a step. Waiting for its result raises any step's failure."""
         if self.halted.is_set():
             raise StoppedError
-        framework = self.more_jobs or not step.last_use_of_framework
-        call = functools.partial(step.function, *arguments, **named)
-        idle_bytes = idle_child_bytes(self.memory_limit, framework=framework)
-        work = Work(self.topic, self._run, short(step.label(*arguments)), call, idle_bytes)
+        keeps = step.keeps_child(*arguments) if step.keeps_child else None
+        idle_bytes = idle_child_bytes(self.memory_limit, framework=self.more_jobs or keeps is None)
+        call, label = functools.partial(step.function, *arguments, **named), step.label(*arguments)
+        work = Work(self.topic, self._run, short(label), call, None if keeps else idle_bytes)
         needs = {start.MEMORY: self.task_bytes.get(step.name.split()[0], 0)}
         needs |= {start.PROCESSES: 1} if step.in_child else {}
         if step.target and (target := step.target(*arguments)) in self._devices:
             needs[target] = self._devices[target]  # All its worker's, so that it has them alone.
         how = {"key": f"{step.name}-{uuid.uuid4().hex}", "priority": step.priority}
-        first = step.beside and not self._anchors
+        lane = step.lane(*arguments) if step.lane else None
+        first = lane is not None and not self._anchors
         if first:
-            self._anchor("source")
-        beside = self._anchors.get(step.beside)
+            self._anchor(0, resources={start.PROCESSES: 1})
+        beside = None if lane is None else self._anchors.get(lane)
         if self.tracked:
             prefect = {"parameters": {"work": work}, "wait_for": [beside], "return_type": "state"}
             future = self.client.submit(step.task, **prefect, **how, resources=needs)
         else:
             future = self.client.submit(perform_untracked, work, beside, **how, resources=needs)
         if first:  # Reading takes one core, so another worker uses that time to import XLA.
-            self._anchor("xla", "hloflow.runtime.xla")
-        self.futures[future.key] = future
+            self._anchor(-1, "hloflow.runtime.xla", resources={start.PROCESSES: 1})
+        pending = Pending[R](self._wait)
+        self.futures[future.key], self._settle[future.key] = future, pending.settle
         self._pending.add(future)
-        return functools.partial(self._result, future.key)
+        return pending
 
-    def _anchor(self, name: str, *modules: str) -> None:
-        """A mark on the least busy worker, whose child imports these modules meanwhile.
+    def _anchor(self, lane: int, *modules: str, **where: Any) -> None:
+        """A mark on a worker, by default the least busy, whose child imports these meanwhile.
 
-        Tasks beside it share what that child has imported, which takes seconds to repeat.
+        Tasks beside it share what that child has imported and read. If the worker dies, the mark
+        and its tasks move to another.
         """
-        key, resources = f"anchor-{uuid.uuid4().hex}", {start.PROCESSES: 1}
-        future = self.client.submit(child.preload, modules, key=key, resources=resources)
-        self._anchors[name] = self.futures[key] = future
+        future = self.client.submit(
+            child.preload, modules, key=f"anchor-{uuid.uuid4().hex}", **where
+        )
+        self._anchors[lane] = self.futures[future.key] = future
 
-    def _result(self, key: str) -> Any:
+    def lanes(self) -> int:
+        """How many workers there are. Those that have no lane yet are each given one."""
+        addresses = sorted(self.client.nthreads())
+        if len(addresses) > 2 and self._anchors.keys() == {0, -1}:
+            self.client.gather(ends := list(self._anchors.values()))
+            taken = {holders[0] for holders in self.client.who_has(ends).values() if holders}
+            for lane, address in enumerate(sorted(set(addresses) - taken), 1):
+                self._anchor(lane, workers=[address], allow_other_workers=True)
+                if lane < len(addresses) - 1:
+                    self._anchors[lane - len(addresses)] = self._anchors[lane]
+            # Dask never runs a loosely placed task again if no worker was alive when it was lost.
+            self.client.gather(marks := list(self._anchors.values()))
+            freed: dict[str, list[str]] = {mark.key: [] for mark in marks}
+            self.client.run_on_scheduler(
+                lambda dask_scheduler: dask_scheduler.set_restrictions(freed)
+            )
+        return max(len(addresses), 1)
+
+    def _wait(self) -> None:
         try:
-            while key not in self._results:
-                future = next(self._pending)
-                made = future.result()
-                self._results[future.key] = made.result() if isinstance(made, State) else made
-                future.release()  # Or Dask would run it again if its worker died.
+            future = next(self._pending)
+            made = future.result()
+            made = made.result() if isinstance(made, State) else made
+            future.release()  # Or Dask would run it again if its worker died.
+            self._settle.pop(future.key)(made)
         except BaseException as error:
-            # DEST is cleaned up next, so nothing may still be writing to it.
-            with suppress(Exception):
-                self.client.cancel(list(self._pending.futures))
-                self.client.run(stop, self._run)
-            self._begin()
+            self._stop()
             if isinstance(error, distributed.KilledWorker):
                 step = error.task.rpartition("-")[0]
                 raise DoesNotFitError(
@@ -115,7 +134,21 @@ class Workers:
                     "Lower --workers and run the same command again; finished work is kept.",
                 ) from None
             raise
-        return self._results[key]
+
+    @contextmanager
+    def stopping_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self._stop()
+            raise
+
+    def _stop(self) -> None:
+        """End the steps under way. DEST is cleaned up next, so none may still write to it."""
+        with suppress(Exception):
+            self.client.cancel(list(self._pending.futures))
+            self.client.run(stop, self._run)
+        self._begin()
 
     def require_reach(self, sources: Sequence[str], dest: str | None) -> None:
         if not self.local:

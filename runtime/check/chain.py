@@ -6,9 +6,11 @@ import io
 from collections.abc import Callable
 from dataclasses import replace
 
+from hloflow.runtime import arguments
 from hloflow.runtime.check.decode import check_generation
 from hloflow.runtime.check.reference_values import UNLUCKY, ReferenceValues
 from hloflow.runtime.check.rounding import with_rounding
+from hloflow.runtime.check.stretch import Stretch
 from hloflow.runtime.check.tolerance import Rule, bundle_rule
 from hloflow.runtime.check.verdict import Findings, failure, verdict
 from hloflow.runtime.effects import stand_in
@@ -16,7 +18,7 @@ from hloflow.runtime.runner import LoadedBundle
 from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Array, Arrays
 from hloflow.spec.errors import InputError, ValidationError
-from hloflow.spec.generation import DECODE, FORWARD, LOGITS, PREFILL, generates
+from hloflow.spec.generation import FORWARD, LOGITS, PREFILL, generates
 from hloflow.spec.report import Agreement, Check, Measure, Report
 from hloflow.spec.signature import TOKEN
 from hloflow.spec.wiring import Stage
@@ -33,16 +35,16 @@ def check_chain(
     values: ReferenceValues,
     rule: Rule,
     findings: Findings,
-    advance: Callable[[], None] = lambda: None,
+    stretch: Stretch | None = None,
 ) -> None:
-    """Run every stage on our own results. `values` are `reduced` to rows."""
+    """Run every stage, or a `stretch` of them, on our own results. `values` are `reduced`."""
     if loaded.product_bits and rule.precision is None and not rule.overridden:
         values = with_rounding(loaded.bundle, loaded.product_bits, function, inputs, values)
         rule = replace(rule, rounds_products=True)
-    staged = loaded.manifest.functions[function]
+    functions = loaded.manifest.functions
+    staged, stretch = functions[function], stretch or Stretch()
     depths = {stage.name: depth for depth, stage in enumerate(staged.stages, 1)}
     outputs = list(zip(staged.results, (spec.name for spec in staged.outputs), strict=True))
-    functions = loaded.manifest.functions
     seen: Arrays = {}
     prefill = functions[PREFILL] if function == FORWARD and generates(functions) else None
 
@@ -60,16 +62,12 @@ def check_chain(
                 findings.agreement += [agreement] if agreement else []
                 for check, measure in measures:
                     findings.add(measure, check, function, case, stage.name, name)
-        advance()
 
-    loaded.run(inputs, function, observer=observe)
-    if prefill and (LOGITS in values.truth or LOGITS in values.native):
-        pairs = zip(prefill.outputs, prefill.results, strict=True)  # Its stages are `forward`'s.
-        prefilled = {spec.name: seen[result] for spec, result in pairs}
-        seen.clear()
-        check_generation(loaded, case, inputs, prefilled, values, rule, findings)
-        for _ in functions[DECODE].stages:
-            advance()
+    stretch.run(loaded, function, [arguments.bind(staged.inputs, inputs)], {}, observe)
+    if prefill:  # Its stages are `forward`'s.
+        pairs = zip(prefill.outputs, prefill.results, strict=True)
+        prefilled = {spec.name: seen.pop(result) for spec, result in pairs if result in seen}
+        check_generation(loaded, case, inputs, prefilled, values, rule, findings, stretch)
 
 
 def measure_end_to_end(
@@ -141,7 +139,8 @@ def check_stored(
 ) -> Report:
     """Check a bundle on its device against the values that `source` carries."""
     for function, case, inputs, values in stored_cases(source):
-        check_chain(loaded, function, case, inputs, values, rule, findings, advance)
+        check_chain(loaded, function, case, inputs, values, rule, findings)
+        advance()
     recorded = source.manifest.validation
     reference = recorded.reference or ""
     reference = reference if recorded.carried_over else f"stored values from {reference}"

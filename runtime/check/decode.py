@@ -6,6 +6,7 @@ import numpy as np
 
 from hloflow.runtime import xla
 from hloflow.runtime.check.reference_values import ReferenceValues
+from hloflow.runtime.check.stretch import Stretch
 from hloflow.runtime.check.tolerance import Rule, as_rows
 from hloflow.runtime.check.verdict import Findings
 from hloflow.runtime.runner import LoadedBundle
@@ -45,19 +46,25 @@ def check_generation(
     values: ReferenceValues,
     rule: Rule,
     findings: Findings,
+    stretch: Stretch,
 ) -> None:
     """Decode tokens from all along the sequences, in order, into the cache that `prefill` gave.
 
     That cache holds the later tokens too, so a step that looks ahead fails.
     """
-    functions = loaded.manifest.functions
+    functions, mask = loaded.manifest.functions, inputs[MASK]
+    held = values.rows.get(LOGITS, np.flatnonzero(mask if mask.any() else mask == 0))
+    # Each step is a pass over the weights, so a large model takes more only to settle a doubt.
+    count = _STEPS_OF_LARGE if is_large(loaded) else _STEPS
+    found = _decode(loaded, inputs, prefilled, held, count, stretch)
+    if not found or not (LOGITS in values.truth or LOGITS in values.native):
+        return
     # A few tokens say little about the framework's noise, so all of `forward`'s have their say.
     bounds = {
         c.metric: c.bound
         for c in findings.comparisons
         if (c.check, c.case, c.value) == ("chain", case, LOGITS)
     }
-    held = values.rows.get(LOGITS, np.arange(inputs[MASK].size))
 
     def measured(name: str, ours: Array, rows: Array) -> Measure:
         truth, native = (
@@ -67,26 +74,33 @@ def check_generation(
         measure = rule.shipped(ours, truth, native, len(functions[name].stages))
         return measure.replace(bound=max(measure.bound, bounds.get(measure.metric, 0)))
 
-    # Each step is a pass over the weights, so a large model takes more only to settle a doubt.
-    for count in (_STEPS_OF_LARGE, _STEPS) if is_large(loaded) else (_STEPS,):
-        rows, logits = _decode(loaded, inputs, prefilled, held, count)
-        if (decoded := measured(DECODE, logits, rows)).passed:
-            break
+    rows, logits = found
+    if not (decoded := measured(DECODE, logits, rows)).passed and count < _STEPS:
+        prefilled = loaded.run(inputs, PREFILL) if stretch.stages else prefilled
+        rows, logits = _decode(loaded, inputs, prefilled, held, _STEPS, Stretch()) or found
+        decoded = measured(DECODE, logits, rows)
     whole = measured(PREFILL, as_rows(prefilled[LOGITS])[rows], rows)
     for name, measure in ((PREFILL, whole), (DECODE, decoded)):
         findings.add(measure, "chain", name, case, functions[name].stages[-1].name, LOGITS)
 
 
 def _decode(
-    loaded: LoadedBundle, inputs: Arrays, prefilled: Arrays, held: Array, count: int
-) -> tuple[Array, Array]:
-    """Some of the rows in `held`, and `decode`'s logits for them."""
-    batch, length = inputs[MASK].shape
+    loaded: LoadedBundle,
+    inputs: Arrays,
+    prefilled: Arrays,
+    held: Array,
+    count: int,
+    stretch: Stretch,
+) -> tuple[Array, Array] | None:
+    """Some of the rows in `held`, and `decode`'s logits for them, if the stretch reaches those."""
+    (batch, length), decode = inputs[MASK].shape, loaded.manifest.functions[DECODE]
     slots, known = _choose(held, inputs[MASK], count)
-    names = loaded.manifest.functions[DECODE].cache
-    cache = {name: spoiled(prefilled[name], slots) for name in names}
-    steps = loaded.call(DECODE, [step_inputs(inputs, each) for each in slots], cache)
-    logits = np.stack([xla.to_host(step[LOGITS])[known, 0] for step in steps])
+    cache = {name: spoiled(prefilled[name], slots) for name in decode.cache if name in prefilled}
+    runs = stretch.run(loaded, DECODE, [step_inputs(inputs, each) for each in slots], cache)
+    if LOGITS not in prefilled:
+        return None
+    position = [spec.name for spec in decode.outputs].index(LOGITS)
+    logits = np.stack([xla.to_host(run.results[position])[known, 0] for run in runs])
     rows, first = np.unique((slots + np.arange(batch) * length)[:, known], return_index=True)
     return rows, as_rows(logits)[first]
 

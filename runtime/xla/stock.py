@@ -9,7 +9,7 @@ import numpy as np
 from hloflow.ir import mlir
 from hloflow.ir.rewrite import retype
 from hloflow.runtime.effects import Host, stand_in
-from hloflow.runtime.evaluate import Run, Value, evaluate
+from hloflow.runtime.evaluate import Place, Run, Value, evaluate
 from hloflow.runtime.xla.compiler import load_on_cpu
 from hloflow.runtime.xla.loaded import Loaded
 from hloflow.spec import dtypes
@@ -48,13 +48,18 @@ class StockXla:
     _step: Call[bytes] | None = None
 
     def evaluate(
-        self, dataflow: Dataflow[bytes], arguments: Sequence[Operand], runs: Sequence[Run]
-    ) -> list[list[Value]]:
+        self,
+        dataflow: Dataflow[bytes],
+        arguments: Sequence[Operand],
+        runs: Sequence[Run],
+        **how: Any,
+    ) -> Place | None:
         # Wide runs come last, so each weight's f32 copy can take its place.
         together = sorted(runs, key=lambda run: run.wide)
-        results = evaluate(dataflow, arguments, together, self.weights, self._call)
-        by_run = dict(zip(map(id, together), results, strict=True))
-        return [by_run[id(run)] for run in runs]
+        try:
+            return evaluate(dataflow, arguments, together, self.weights, self._call, **how)
+        finally:
+            self._held = {}
 
     def _call(self, step: Call[bytes], run: Run, taken: list[Value]) -> list[Array]:
         loaded, specs = self._load(step.callee, run.wide)

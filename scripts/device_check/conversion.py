@@ -15,7 +15,7 @@ from hloflow.tasks.publish.publisher import assemble, publish
 from hloflow.tasks.read.readers import read
 from hloflow.tasks.stream import stream_shard
 from hloflow.tasks.transform.pipeline import transform
-from hloflow.tasks.validate.validator import take_reference, validate
+from hloflow.tasks.validate.proof import Crew, Proof
 
 
 def convert(source: Path, dest: str, **options: Any) -> Summary:
@@ -26,5 +26,5 @@ def convert(source: Path, dest: str, **options: Any) -> Summary:
         built = [compile_program(work, job, workspace) for work in plan.compile_jobs]
         draft = assemble(plan, workspace, shards, built)
         if plan.validates:
-            draft = validate(draft, take_reference(plan, workspace), workspace)
+            draft = Proof.of(plan, workspace, Crew()).check(draft, dest)
         return publish(job, workspace, draft, job.fingerprint(dest), Timeline(), [])

@@ -151,8 +151,8 @@ class SafetensorsStore(Store):
 
 
 def _bytes(file: FileInfo, offset: int, size: int) -> Array:
-    """Mapped where the file is local."""
-    if files.is_remote(file.url):
+    """Mapped where the file is local or spooled."""
+    if (path := files.mappable(file.url, offset, size)) is None:
         return RawTensor("uint8", (size,), file, offset).read()
     with files.explained("read", file.url):
-        return local.mapped(file.url, offset, size)
+        return local.mapped(path, offset, size)

@@ -14,6 +14,7 @@ from hloflow.spec import credentials
 from hloflow.spec.errors import DoesNotFitError, InputError, StorageError
 from hloflow.spec.sizes import MIB
 from hloflow.storage.fs.backend import Backend, FileInfo, RemoteReader, Writer
+from hloflow.storage.fs.spool import Spool
 
 CHUNK_BYTES = 4 * MIB
 """What a local stream holds at a time: small enough to stay in the CPU's cache."""
@@ -113,10 +114,37 @@ def list_files(url: str) -> dict[str, FileInfo]:
         return backend(url).list_files(url)
 
 
+_spools: list[Spool] = []
+
+
+@contextmanager
+def spooled(spool: Spool) -> Iterator[None]:
+    """In the block, all of this process's reads of remote files go through `spool`."""
+    _spools.append(spool)
+    try:
+        yield
+    finally:
+        _spools.remove(spool)
+
+
+def _open(url: str) -> io.RawIOBase:
+    opener = functools.partial(backend(url).open_read, url)
+    return _spools[-1].open_read(url, opener) if _spools and is_remote(url) else opener()
+
+
+def mappable(url: str, offset: int, length: int) -> str | int | None:
+    """The path or descriptor of a local file that has this range in its place, if there is one."""
+    if not is_remote(url) or not _spools:
+        return None if is_remote(url) else url
+    opener = functools.partial(backend(url).open_read, url)
+    with explained("read", url):
+        return _spools[-1].hold(url, opener, offset, offset + length)
+
+
 def open_read(url: str) -> io.BufferedReader:
     """A seekable reader."""
     with explained("read", url):
-        return io.BufferedReader(backend(url).open_read(url), MIB if is_remote(url) else 1 << 16)
+        return io.BufferedReader(_open(url), MIB if is_remote(url) else 1 << 16)
 
 
 def read_bytes(url: str, offset: int = 0, length: int = -1) -> bytes:
@@ -128,7 +156,7 @@ def read_bytes(url: str, offset: int = 0, length: int = -1) -> bytes:
 
 def read_into(url: str, offset: int, buffer: memoryview) -> None:
     """Fill `buffer` from a range of a file."""
-    with explained("read", url), backend(url).open_read(url) as reader:
+    with explained("read", url), _open(url) as reader:
         reader.seek(offset)
         _fill(reader, buffer, url)
 
@@ -142,7 +170,7 @@ def read_chunks(url: str, offset: int, length: int) -> Iterator[memoryview]:
         return
     size = min(length, REMOTE_CHUNK_BYTES if is_remote(url) else CHUNK_BYTES)
     buffer = memoryview(bytearray(size))
-    with explained("read", url), backend(url).open_read(url) as reader:
+    with explained("read", url), _open(url) as reader:
         reader.seek(offset)
         if isinstance(reader, RemoteReader):
             reader.planned_stop = offset + length

@@ -82,10 +82,10 @@ def _sync_folder(path: str) -> None:
         os.close(descriptor)
 
 
-def mapped(path: str, offset: int, length: int) -> Array:
+def mapped(path: str | int, offset: int, length: int) -> Array:
     """Bytes of a file as a read-only view: its pages are the page cache's, and cost no memory."""
     lead = offset % mmap.ALLOCATIONGRANULARITY
-    with open(path, "rb") as file:
+    with open(path, "rb", closefd=isinstance(path, str)) as file:
         pages = mmap.mmap(file.fileno(), lead + length, offset=offset - lead, prot=mmap.PROT_READ)
     return np.frombuffer(pages, np.uint8, offset=lead)
 

@@ -1,6 +1,7 @@
 """A bundle whose files are all written, and whose manifest is still only in memory."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 from hloflow.spec.manifest import NOT_RUN, PASSED
@@ -15,6 +16,8 @@ class Draft:
     bytes_streamed: int = 0
     """Both count only what this run made, and didn't reuse."""
     report: Report | None = None
+    proof: Mapping[str, object] = field(default_factory=dict)
+    """What each part of its validation cost."""
 
     def changed(self, **fields: object) -> Self:
         """With these fields of its manifest replaced."""

@@ -3,7 +3,7 @@
     DEST/.hloflow/lock         held by the one job that may write here
     DEST/.hloflow/owner        its token, which workers check: a killed job's may outlive it
     DEST/.hloflow/receipts/    one for each shard that is durable, named by what it was made from
-    DEST/.hloflow/scratch/     reference values on their way to validation
+    DEST/.hloflow/scratch/     values on their way between checks, and the finished checks
     DEST/.hloflow/next/        the new bundle, while DEST still holds the one that it replaces
 
 A new bundle is written in place, and is a bundle once its manifest is. Until then `owner` is what
@@ -173,7 +173,6 @@ def _clear_abandoned(workspace: Workspace, shards: Sequence[Shard]) -> int:
             keep.update(written.files)
             receipts.add(name)
     Owned.private(workspace.state("receipts")).clear(keep=receipts)
-    Owned.private(workspace.state("scratch")).clear()
     _state(workspace.dest).tidy()
     return folder.owned(workspace.root, None).clear(keep)
 

@@ -69,11 +69,11 @@ def _run(
             steps = pieces.split(mlir.parse(module), edge.arguments, PIECE_BYTES)
     stock_xla = StockXla(Weights(weights), exact_rounding=False, host=recorder)
     with xla.compile_errors(CPU, "the export"):
-        ran = stock_xla.evaluate(steps, edge.arguments, [Run(inputs) for inputs in cases])
+        stock_xla.evaluate(steps, edge.arguments, runs := [Run(inputs) for inputs in cases])
         if whole and (recorder.calls or subject.calls_host):
             _require_same_calls(subject, cases, recorder)
             how += ", with stand-ins for its host calls, which matched the bundle's"
-    return Replay([dict(zip(edge.outputs, arrays, strict=True)) for arrays in ran], how)
+    return Replay([dict(zip(edge.outputs, run.results, strict=True)) for run in runs], how)
 
 
 def _require_same_calls(subject: ExportedFunction, cases: Sequence[Arrays], ours: Recorder) -> None:

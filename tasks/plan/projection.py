@@ -5,6 +5,7 @@ The fixed figures are measured peaks, rounded up; a test holds real use under th
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Mapping
 
 from hloflow.runtime.targets.target import find_targets
@@ -16,8 +17,10 @@ from hloflow.spec.sizes import MIB, format_size
 from hloflow.storage.tensors.lazy import LazyTensor
 from hloflow.storage.tensors.weights import Weights
 from hloflow.tasks.model import Programs, Reference, StoredValues
+from hloflow.tasks.plan.spans import LARGEST_BYTES, divide
+from hloflow.tasks.plan.wavefront import lanes
 
-DRIVER_BYTES = 700 * MIB
+DRIVER_BYTES = 400 * MIB
 """The command itself, with Dask's scheduler and a temporary Prefect server."""
 
 WORKER_BYTES = 180 * MIB
@@ -27,7 +30,8 @@ STREAM_BYTES = 128 * MIB
 """Buffers, an object store's parts among them. It doesn't depend on any tensor's size."""
 
 _COMPILER_BYTES = {"cpu": 300 * MIB, "tpu": 900 * MIB, "cuda": 700 * MIB}
-_FRAMEWORK_BYTES = 700 * MIB
+_FRAMEWORK_BYTES, _CHECKER_BYTES = 600 * MIB, 500 * MIB
+_IDLE_BYTES = 700 * MIB
 _PER_PROGRAM_BYTE = 400
 
 _ADVICE = {
@@ -47,11 +51,12 @@ class Projection(Record):
 
     def total_bytes(self, workers: int) -> int:
         """For a local cluster: the driver, and every worker at its own worst."""
-        largest = max(self.task_bytes.values())
-        # One task at a time validates; the reference is taken before, by a child that may linger.
-        others = [size for step, size in self.task_bytes.items() if step not in _ADVICE]
-        beside = max(*others, _FRAMEWORK_BYTES)
-        busy = max(largest, beside) + (workers - 1) * beside
+        for_source, for_bundle = lanes(workers)
+        others = max(size for step, size in self.task_bytes.items() if step not in _ADVICE)
+        # A child that has read the source lingers, and each side of the proof has its own workers.
+        source = max(self.task_bytes.get("reference", _FRAMEWORK_BYTES), others)
+        bundle = max(self.task_bytes.get("validate", 0), others)
+        busy = for_source * source + for_bundle * bundle if workers > 1 else max(source, bundle)
         return DRIVER_BYTES + workers * (WORKER_BYTES + STREAM_BYTES) + busy
 
     def require_memory(self, limit: int) -> None:
@@ -69,7 +74,7 @@ class Projection(Record):
 
 def idle_child_bytes(memory_limit: int, *, framework: bool = True) -> int:
     """The most that a worker's waiting child may hold and still be kept for the next task."""
-    return min(_FRAMEWORK_BYTES if framework else _COMPILER_BYTES["cpu"], max(memory_limit // 4, 1))
+    return min(_IDLE_BYTES if framework else _COMPILER_BYTES["cpu"], max(memory_limit // 4, 1))
 
 
 def _wide_bytes(specs: Iterable[TensorSpec]) -> int:
@@ -97,17 +102,42 @@ def project(
     disk += len(programs.portable) * len(targets) * MIB
 
     if not options.no_validate:
+        main = next(iter(programs.functions.values()))
         runs = (3 if options.inputs else 2) * (2 if programs.precision else 1)
-        # `forward`'s values serve `prefill` and `decode` too, and one KV cache is held at a time.
         cache = {s for f in programs.functions.values() for s in f.outputs if s.name in f.cache}
-        asked = (stage for f in programs.functions.values() if not f.cache for stage in f.stages)
-        kept = runs * _wide_bytes(s for stage in asked for s in stage.outputs if s not in cache)
-        working = programs.working_bytes + 4 * max(_wide_bytes(stage.outputs) for stage in stages)
-        # A half-precision weight is held in f32 too, for the logic check.
-        copies = (2 if programs.precision else 0) + 1
-        held = copies * max(Weights(weights).bytes_of(stage.arguments) for stage in stages)
-        tasks["validate"] = _FRAMEWORK_BYTES + code + kept + working + held + _wide_bytes(cache)
+
+        def made(numbers: Iterable[int], cached: bool = False) -> int:
+            outputs = (spec for number in numbers for spec in main.stages[number].outputs)
+            return _wide_bytes(spec for spec in outputs if (spec in cache) == cached)
+
+        spans = legs = [list(range(len(main.stages)))]
         if isinstance(reference, Reference):
-            tasks["reference"] = _FRAMEWORK_BYTES + reference.peak_bytes + 2 * kept + runs * working
-        disk += kept
+            divided = divide(programs.functions, Weights(weights), reference, LARGEST_BYTES)
+            spans = [list(span.stages) for span in divided]
+            by_leg = itertools.groupby(divided, lambda span: span.leg)
+            legs = [[n for span in own for n in span.stages] for _, own in by_leg]
+        working = programs.working_bytes + 4 * max(_wide_bytes(stage.outputs) for stage in stages)
+        # The values of two spans are held, one of them twice as it is unpacked.
+        kept = max(3 * runs * made(span) // 2 + 2 * made(span, cached=True) for span in spans)
+        held = _copies(programs, reference, options) * max(
+            Weights(weights).bytes_of(stage.arguments) for stage in stages
+        )
+        tasks["validate"] = _CHECKER_BYTES + code + kept + working + held
+        if isinstance(reference, Reference):
+            answers = runs * (max(map(made, legs)) + programs.working_bytes)
+            tasks["reference"] = _FRAMEWORK_BYTES + reference.peak_bytes + answers
+        disk += runs * made(range(len(main.stages)))
     return Projection(task_bytes=tasks, disk_bytes=disk)
+
+
+def _copies(
+    programs: Programs, reference: Reference | StoredValues | None, options: Options
+) -> int:
+    """How many times a stage's weights may be in memory of our own, and not only mapped."""
+    stages = (stage for function in programs.functions.values() for stage in function.stages)
+    stacked = any(a.index is not None for stage in stages for a in stage.arguments)
+    read = options.store != "safetensors" or stacked or programs.partitions > 1
+    # Our lowering of a bf16 checkpoint has only products that take a weight where it lies.
+    lowered = isinstance(reference, Reference) and reference.layers and programs.partitions == 1
+    in_place = not programs.precision or (lowered and programs.precision == "bfloat16")
+    return read + (0 if in_place else 2)

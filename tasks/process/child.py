@@ -57,7 +57,7 @@ class ChildTimeoutError(InputError):
 
 class _Child:
     def __init__(self, settings: dict[str, str] = _ENVIRONMENT) -> None:
-        self.settings = settings
+        self.settings, self.pinned = settings, False
         self.connection, theirs = Pipe()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         output = 2 if os.environ.get(VERBOSE_VARIABLE) else self._log.fileno()
@@ -103,6 +103,7 @@ def call(
     """
     seeing = {name: value for name, value in _ENVIRONMENT.items() if name != "JAX_PLATFORMS"}
     child = _Child(seeing) if accelerators else _take()
+    child.pinned = False
     deadline = None if timeout is None else time.monotonic() + timeout
     try:
         child.connection.send(({**os.environ, **child.settings}, os.getcwd(), sys.path))
@@ -175,16 +176,24 @@ def _death(child: _Child, doing: str) -> HloflowError:
     )
 
 
+def pin() -> None:
+    """Keep the child that was last used, whatever it holds, until it has been used again."""
+    for child in _idle[-1:]:
+        child.pinned = True
+
+
 @atexit.register
 def stop_idle(above_bytes: int = 0) -> None:
     """End waiting children: all, or those that hold more anonymous memory than this."""
     for child in list(_idle):
-        if not above_bytes or anonymous_bytes(child.process.pid) > above_bytes:
+        if not above_bytes or (
+            not child.pinned and anonymous_bytes(child.process.pid) > above_bytes
+        ):
             try:
                 _idle.remove(child)
             except ValueError:  # Another thread took it.
                 continue
-            child.stop()
+            child.stop(busy=child.pinned)
 
 
 def serve(descriptor: int) -> None:

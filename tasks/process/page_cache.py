@@ -1,7 +1,4 @@
-"""Keeping a source and its bundle from pushing each other out of the page cache.
-
-Each is read several times over, the source by the reference and then the bundle by validation.
-"""
+"""Keeping a bundle that is being written from pushing its source out of the page cache."""
 
 from __future__ import annotations
 
@@ -19,12 +16,8 @@ _SURELY_FITS = 256 * MIB
 
 
 def make_room(urls: Iterable[str], weight_bytes: int) -> None:
-    """Evict the files of the copy that isn't read next, unless there is room for both."""
+    """Evict a shard's files, unless there is room for both copies."""
     if weight_bytes > _SURELY_FITS and weight_bytes > _ROOM_FOR_BOTH * total_bytes():
         for url in urls:
-            if files.scheme(url) == "hf":
-                from hloflow.storage.fs import hub_backend
-
-                url = hub_backend.cached_path(url) or url
             if not files.is_remote(url):
                 local.evict(url)

@@ -104,6 +104,7 @@ def publish(
         "finished": datetime.now(UTC).isoformat(timespec="seconds"),
         "host": socket.gethostname(),
         "seconds": seconds,
+        "proof": draft.proof,
     }
     reports = {
         RUN_RECORD: json.dumps(run, indent=1).encode(),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import jax
@@ -56,5 +56,5 @@ class JaxOracle(Oracle):
             restored[name] = rounded.astype(array.dtype, copy=False)
         return restored
 
-    def checksums(self) -> dict[str, str]:
+    def checksums(self, names: Collection[str] | None = None, last: bool = True) -> dict[str, str]:
         return self.lowered.checksums()

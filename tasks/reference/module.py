@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import json
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set
 
 import numpy as np
 
@@ -13,12 +15,13 @@ from hloflow.ir.read import entry, load, shapes
 from hloflow.ir.rewrite import retype, tuples
 from hloflow.ir.scan import stock_constants
 from hloflow.runtime import xla
-from hloflow.runtime.evaluate import Run
+from hloflow.runtime.evaluate import Place, Run
 from hloflow.runtime.targets.target import CPU
 from hloflow.runtime.xla.stock import StockXla, as_type
 from hloflow.spec import dataflow, digests, dtypes
 from hloflow.spec.dtypes import Array, Arrays
 from hloflow.spec.errors import ValidationError
+from hloflow.spec.wiring import Operand
 from hloflow.storage.checkpoints import stock_readers
 from hloflow.storage.checkpoints.tensorflow import TensorFlowCheckpoint, fails_checksum
 from hloflow.storage.formats.protobuf import Message
@@ -38,12 +41,25 @@ class ModuleOracle(Oracle):
     def __init__(self, origin: ModuleOrigin, shipped: Mapping[str, str], fits_whole: bool) -> None:
         self._origin, self.fits_whole = origin, fits_whole
         self.weights = {name: cast(t, shipped[name], name) for name, t in origin.weights.items()}
+        self._splits: dict[frozenset[str], dataflow.Dataflow[bytes]] = {}
+        self._xla = StockXla(Weights(self.weights), exact_rounding=True)
+
+    @functools.cached_property
+    def _types(self) -> tuple[bool, bool, list[str]]:
+        """Whether it has half-precision values, whether it can be widened, and its results'."""
+        with mlir.parsed(self._origin.module) as module:
+            half = retype.half_type(module) is not None
+            results = mlir.signature(mlir.main(module)).results
+            declared = [mlir.spec_of("a result", result).dtype for result in results]
+            return half, not half or retype.can_widen(module), declared
 
     def answer(self, queries: Sequence[Query]) -> list[Arrays]:
-        origin = self._origin
-        with mlir.parsed(origin.module) as module:
-            half = retype.half_type(module) is not None
-            widens = not half or retype.can_widen(module)
+        return self.advance(queries, frozenset().union(*(q.probes for q in queries)), True, {})[0]
+
+    def advance(
+        self, queries: Sequence[Query], until: frozenset[str], last: bool, state: Arrays
+    ) -> tuple[list[Arrays], Arrays | None]:
+        origin, (half, widens, _) = self._origin, self._types
         runs = {
             n: Run(query.inputs, half and query.wide, query.probes)
             for n, query in enumerate(queries)
@@ -56,26 +72,27 @@ class ModuleOracle(Oracle):
             rounded = any(t.dtype != origin.weights[n].dtype for n, t in self.weights.items())
             whole = None if rounded else untouched
             inner = {n: run for n, run in runs.items() if not whole or run.probes}
-            if inner:
-                self._piecewise(list(inner.values()), weights)
+            wanted = None if last else until - origin.conversions.keys()
+            left = self._piecewise(list(inner.values()), weights, wanted, state) if inner else None
             for n, run in inner.items():
-                for probe in origin.conversions.keys() & run.probes:
+                for probe in origin.conversions.keys() & run.probes & until:
                     operand, dtype = origin.conversions[probe]
                     run.found[probe] = as_type(weights.read(operand), dtype, queries[n].wide)
             if whole:
                 call = dataflow.one_call(whole, origin.declared, len(origin.outputs))
                 again = [Run(run.inputs, run.wide) for run in runs.values()]
                 stock_xla = StockXla(weights, exact_rounding=False)
-                made = stock_xla.evaluate(call, origin.arguments[: origin.declared], again)
-                for run, results in zip(runs.values(), made, strict=True):
-                    run.found.update(zip(origin.outputs, results, strict=True))
-        return [runs[n].found if n in runs else {} for n in range(len(queries))]
+                stock_xla.evaluate(call, origin.arguments[: origin.declared], again)
+                for run, ended in zip(runs.values(), again, strict=True):
+                    run.found.update(zip(origin.outputs, ended.results, strict=True))
+        return [runs[n].found if n in runs else {} for n in range(len(queries))], left
 
-    def checksums(self) -> dict[str, str]:
-        _check_other_constants(self._origin)
+    def checksums(self, names: Collection[str] | None = None, last: bool = True) -> dict[str, str]:
+        if last:
+            _check_other_constants(self._origin)
         arrays = self._stock_reading()[1] if self.fits_whole else {}
         found = {name: digests.checksum([as_bytes(array)]) for name, array in arrays.items()}
-        for name in (name for name in self.weights if name not in arrays):
+        for name in (n for n in self.weights if n not in arrays and (names is None or n in names)):
             progress.pulse()
             if (parts := self._blocks(name)) is not None:
                 found[name] = digests.checksum(map(as_bytes, parts))
@@ -84,18 +101,29 @@ class ModuleOracle(Oracle):
     def _shipped(self, name: str, values: Array) -> Array:
         return values.astype(dtypes.named(self.weights[name].dtype).numpy, copy=False)
 
-    def _piecewise(self, runs: Sequence[Run], weights: Weights[LazyTensor]) -> None:
-        origin, watched = self._origin, {probe for run in runs for probe in run.probes}
-        with mlir.parsed(origin.module) as module:
-            split = pieces.split(
-                module, origin.arguments, memory.PIECE_BYTES, origin.loops, watched
-            )
-            types = mlir.main(module).attributes["function_type"].value.results
-            declared = [mlir.spec_of("a result", result).dtype for result in types]
-        made = StockXla(weights, exact_rounding=True).evaluate(split, origin.arguments, runs)
-        for run, results in zip(runs, made, strict=True):
-            for name, value, dtype in zip(origin.outputs, results, declared, strict=True):
+    def _piecewise(
+        self, runs: list[Run], weights: Weights[LazyTensor], until: Set[str] | None, state: Arrays
+    ) -> Arrays | None:
+        """To the end, or `until` those probes are found; then it gives the state to go on from."""
+        origin, watched = self._origin, frozenset(probe for run in runs for probe in run.probes)
+        if watched not in self._splits:
+            with mlir.parsed(origin.module) as module:
+                how = origin.arguments, memory.PIECE_BYTES, origin.loops, watched
+                self._splits[watched] = pieces.split(module, *how)
+        self._xla.weights = weights
+        place = self._xla.evaluate(
+            self._splits[watched],
+            origin.arguments,
+            runs,
+            start=_restore(runs, state) if state else None,
+            enough=lambda: until is not None and all(until <= run.found.keys() for run in runs),
+        )
+        if place:
+            return _saved(runs, place)
+        for run in runs:
+            for name, value, dtype in zip(origin.outputs, run.results, self._types[2], strict=True):
                 run.found[name] = as_type(value, dtype, run.wide)
+        return None
 
     def _stock_reading(self) -> tuple[bytes, Arrays]:
         """The untouched module, made callable, and the weights as stock libraries read them."""
@@ -123,6 +151,25 @@ class ModuleOracle(Oracle):
         """A weight in the type that ships. None where no library but ours can read it."""
         found = _as_saved(self._origin, name, self.fits_whole)
         return None if found is None else (self._shipped(name, block) for block in found)
+
+
+def _saved(runs: Sequence[Run], place: Place) -> Arrays:
+    """Weights that are still unread are the same in every run, and are kept by name."""
+    unread = {k: v.key for k, v in runs[0].values.items() if isinstance(v, Operand)}
+    state = {"place": np.frombuffer(json.dumps([place, unread]).encode(), np.uint8)}
+    for number, run in enumerate(runs):
+        known = ((key, v) for key, v in run.values.items() if key not in unread and v is not None)
+        state |= {f"{number}/{key}": value for key, value in known}
+    return state
+
+
+def _restore(runs: Sequence[Run], state: Arrays) -> Place:
+    place, unread = json.loads(state["place"].tobytes())
+    weights = {key: Operand(kind=kind, name=n, index=i) for key, (kind, n, i) in unread.items()}
+    for number, run in enumerate(runs):
+        values = {**weights, **dtypes.under(str(number), state)}
+        run.values = {int(key): value for key, value in values.items()}
+    return list(place)
 
 
 def _check_other_constants(origin: ModuleOrigin) -> None:

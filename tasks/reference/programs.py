@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from hloflow.ir import mlir
 from hloflow.ir.rewrite import retype
@@ -26,7 +26,7 @@ class ProgramsOracle(Oracle):
             n: StockTensor(shipped[n].dtype, t.shape, t, n) for n, t in swapped.items()
         }
 
-    def checksums(self) -> dict[str, str]:
+    def checksums(self, names: Collection[str] | None = None, last: bool = True) -> dict[str, str]:
         return {name: tensor.checksum() for name, tensor in self._weights.items()}
 
     def answer(self, queries: Sequence[Query]) -> list[Arrays]:
@@ -39,7 +39,7 @@ class ProgramsOracle(Oracle):
             own = [run for run in asked if widens or not run.wide]
             modules = [programs[stage.program] for stage in function.stages]
             stages = dataflow.of_stages(function, modules.__getitem__)
-            made = StockXla(Weights(self._weights), exact_rounding=True).evaluate(*stages, own)
-            for run, results in zip(own, made, strict=True):
-                run.found.update(zip((s.name for s in function.outputs), results, strict=True))
+            StockXla(Weights(self._weights), exact_rounding=True).evaluate(*stages, own)
+            for run in own:
+                run.found.update(zip((s.name for s in function.outputs), run.results, strict=True))
         return [run.found for run in runs]

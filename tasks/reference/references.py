@@ -73,7 +73,9 @@ def reference_for(model: Model) -> Reference | StoredValues | None:
                 return None
             peak = memory.of_stages(Weights(origin.swapped), bundle.manifest.functions.values())
             description = _PROGRAMS
-    return Reference(description, peak, partial(_start, origin, shipped, whole))
+    layers = origin.profile.layers if isinstance(origin, CheckpointOrigin) else ()
+    resumes = bool(layers) or (isinstance(origin, ModuleOrigin) and not whole)
+    return Reference(description, peak, partial(_start, origin, shipped, whole), resumes, layers)
 
 
 def _start(origin: Origin, shipped: Mapping[str, str], fits_whole: bool) -> Oracle:

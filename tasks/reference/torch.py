@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -39,7 +39,7 @@ class TorchOracle(Oracle):
         with user_model(self.origin.source, self.origin.options) as made:
             return TorchModel(made).example_arrays()
 
-    def checksums(self) -> dict[str, str]:
+    def checksums(self, names: Collection[str] | None = None, last: bool = True) -> dict[str, str]:
         with user_model(self.origin.source, self.origin.options) as made:
             weights = self._weights(TorchModel(made), made.checkpoint)
             return {key: digests.checksum([as_bytes(to_numpy(w))]) for key, w in weights.items()}

@@ -1,133 +1,182 @@
-"""Asking the source framework for the truth. This runs in a child process."""
+"""The reference's parts of a proof: asking the source framework. This runs in a child process."""
 
-from __future__ import annotations
-
-import os
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable
 
 import numpy as np
 
-from hloflow.runtime.check.reference_values import ReferenceValues
-from hloflow.runtime.check.tolerance import Rule
 from hloflow.spec import dtypes
-from hloflow.spec.dtypes import Arrays
-from hloflow.spec.errors import ValidationError
-from hloflow.spec.options import Options
-from hloflow.spec.sizes import GIB
-from hloflow.spec.wiring import StagedFunction
-from hloflow.storage.formats.tensor_files import read_arrays, write_arrays
-from hloflow.storage.fs import files
-from hloflow.tasks.model import Query, Reference
-from hloflow.tasks.validate.cases import USER, InputCase, make_cases
-from hloflow.tasks.validate.short_inputs import padding_fault
-
-_THOROUGH_BYTES = GIB
+from hloflow.spec.dtypes import Arrays, nested, under
+from hloflow.spec.errors import HloflowError, ValidationError
+from hloflow.tasks.model import Query
+from hloflow.tasks.plan.spans import THOROUGH_BYTES
+from hloflow.tasks.plan.wavefront import Part
+from hloflow.tasks.validate.bench import CASES, Bench
+from hloflow.tasks.validate.cases import USER, make_cases
+from hloflow.tasks.validate.errand import Brief, Finished
+from hloflow.tasks.validate.short_inputs import padding_fault, refused, short_samples
 
 
-@dataclass(frozen=True)
-class Answers:
-    """The arrays wait in files, so that they don't pass through the scheduler."""
-
-    description: str
-    checksums: dict[str, str]
-    cases: tuple[tuple[str, str, str], ...]
-    """The function, name and file stem of each case."""
-    padding_fault: str | None = None
-
-    def load(self) -> list[tuple[InputCase, ReferenceValues]]:
-        return [
-            (
-                InputCase(function, name, read_arrays(f"{stem}-inputs.npz")),
-                ReferenceValues.from_arrays(read_arrays(f"{stem}-values.npz")),
-            )
-            for function, name, stem in self.cases
-        ]
+def _covered(brief: Brief, leg: int) -> list[int]:
+    return [index for index, span in enumerate(brief.spans) if span.leg == leg]
 
 
-def ask(
-    reference: Reference,
-    functions: Mapping[str, StagedFunction],
-    rule: Rule,
-    weight_bytes: int,
-    options: Options,
-    folder: str,
-) -> Answers:
-    oracle = reference.start()
-    cases, half = make_cases(functions, options, oracle.examples()), rule.precision is not None
+def _thorough(brief: Brief) -> bool:
+    return sum(span.nbytes for span in brief.spans) <= THOROUGH_BYTES
 
-    def query(case: InputCase, wide: bool) -> Query:
-        stages = functions[case.function].stages
-        probes = frozenset(spec.name for stage in stages for spec in stage.outputs)
-        outputs = {spec.name for spec in functions[case.function].outputs}
-        return Query(case.function, case.inputs, wide, probes - outputs)
 
-    # Each case as it ships costs four more passes over the weights, on top of two for its logic.
-    firsts = {case.function: case for case in reversed(cases)}
-    thorough = weight_bytes <= _THOROUGH_BYTES
-    as_shipped = [
-        c for c in cases if half and (thorough or c.name == USER or c is firsts[c.function])
-    ]
-    answers = oracle.answer(
-        [*(query(c, half) for c in cases), *(query(c, False) for c in as_shipped)]
+def weigh(bench: Bench, part: Part) -> Finished:
+    """The checksums of a leg's weights. Taking them also brings the weights to this worker."""
+    brief, parcels = bench.brief, {}
+    if part == CASES:
+        main = dict([brief.main])
+        parcels["cases"] = bench.pack_cases(
+            make_cases(main, brief.options, bench.oracle.examples())
+        )
+    names = {name for index in _covered(brief, part.span) for name in brief.spans[index].weights}
+    last = part.span == brief.spans[-1].leg
+    checksums = bench.oracle.checksums(None if last and not part.span else names, last)
+    return Finished(parcels=parcels, checksums=checksums)
+
+
+def _queries(bench: Bench, part: Part) -> dict[str, Query]:
+    brief, (name, function) = bench.brief, bench.brief.main
+    probes = frozenset(spec.name for stage in function.stages for spec in stage.outputs)
+    probes -= {spec.name for spec in function.outputs}
+    precision, queries = brief.rule.precision, {}
+    if part.kind == "truth":
+        for case in bench.cases:
+            queries[f"truth/{case.name}"] = Query(name, case.inputs, bool(precision), probes)
+    if precision and (part.kind == "native" or not brief.staggered):
+        # Each case as it ships costs four more passes over the weights, on top of two for its
+        # logic. In f16 any of them may overflow, which is worth those passes.
+        every = _thorough(brief) or precision == "float16"
+        for case in (c for c in bench.cases if every or c.name == USER or c is bench.cases[0]):
+            queries[f"native/{case.name}"] = Query(name, case.inputs, False, probes)
+    return queries
+
+
+def _names(brief: Brief, spans: Iterable[int]) -> tuple[set[str], set[str]]:
+    """The values that these spans take, and those that they make, with outputs by both names."""
+    function = brief.main[1]
+    stages = [function.stages[n] for index in spans for n in brief.spans[index].stages]
+    taken = {a.name for stage in stages for a in stage.arguments if a.kind == "value"}
+    made = {spec.name for stage in stages for spec in stage.outputs}
+    results = zip(function.outputs, function.results, strict=True)
+    return taken, made | {spec.name for spec, value in results if value in made}
+
+
+def run_leg(bench: Bench, part: Part) -> Finished:
+    """Take one chain's passes through a leg, and leave each span's values in a parcel."""
+    brief, function, covered = bench.brief, bench.brief.main[1], _covered(bench.brief, part.span)
+    spans, last = brief.spans, part.span == brief.spans[-1].leg
+    previous = Part(part.kind, spans[part.span - 1].leg)
+    before = bench.given[previous] if part.span else Finished()
+    carried, queries = bench.unpack(previous, "carried") if part.span else {}, _queries(bench, part)
+    found = {key: under(f"found/{key}", carried) for key in queries}
+    made = _names(brief, covered)[1] - set(function.cache)
+    probes = frozenset(name for name in made if not name.startswith("%"))
+    until = probes.difference(*found.values())
+
+    state: Arrays | None = under("state", carried) if "ended" not in carried else None
+    if state is not None and queries and (until or last):
+        answers, state = bench.oracle.advance(list(queries.values()), until, last, state)
+        found = {key: found[key] | answer for key, answer in zip(found, answers, strict=True)}
+    carry = nested("state", state) if state is not None else {"ended": np.zeros(0, bool)}
+    fault = before.padding_fault
+    if (part.kind == "native" or not brief.staggered) and not fault:
+        short, fault = _run_short(bench, probes, last, under("short", carried))
+        carry |= nested("short", short)
+
+    def only(names: set[str]) -> Arrays:
+        return {f"{key}/{n}": own[n] for key, own in found.items() for n in own if n in names}
+
+    wanted = {index: set.union(*_names(brief, [index])) for index in covered}
+    outputs = {spec.name for spec in function.outputs}
+    for index in (n for n in range(part.span) if last and spans[n].late):
+        wanted[index] = set.union(*_names(brief, [index])) & outputs
+    later = set.union(*_names(brief, range(covered[-1] + 1, len(spans)))) | outputs
+    carry |= {} if last else nested("found", only(later))
+    parcels = {str(index): only(names) for index, names in wanted.items()} | {"carried": carry}
+    return Finished(
+        parcels={name: bench.pack(part, name, arrays) for name, arrays in parcels.items()},
+        answered=tuple(key for key in found if found[key] or key in before.answered),
+        irregular=tuple(n for n in covered if _lacks(brief, n, filter(None, found.values()))),
+        padding_fault=fault,
     )
-    natives = dict(zip(map(id, as_shipped), answers[len(cases) :], strict=True))
-    truths = list(zip(cases, answers, strict=False))
-    if rule.precision == "float16":  # A set of inputs that may overflow is worth those passes.
-        risky = [c for c, truth in truths if id(c) not in natives and _past_f16(truth)]
-        more = oracle.answer([query(c, False) for c in risky]) if risky else []
-        natives.update(zip(map(id, risky), more, strict=True))
-    values = [
-        ReferenceValues(truth, natives.get(id(case), {}), case.expected) for case, truth in truths
-    ]
-    _refuse_only_nan(functions, cases, values, rule)
-    stored = []
-    if options.inputs:
-        make_private(folder)
-    for index, (case, value) in enumerate(zip(cases, values, strict=True)):
-        stem = files.join(folder, f"case{index}")
-        write_arrays(f"{stem}-inputs.npz", case.inputs)
-        write_arrays(f"{stem}-values.npz", value.to_arrays())
-        stored.append((case.function, case.name, stem))
-    fault = padding_fault(oracle, functions, truths, half, thorough)
-    return Answers(reference.description, oracle.checksums(), tuple(stored), fault)
 
 
-def make_private(folder: str) -> None:
-    """Make a local folder that only this user can read, for weights or a user's inputs."""
-    if not files.is_remote(folder):
-        with files.explained("write", folder):
-            os.makedirs(folder, 0o700, exist_ok=True)
-            os.chmod(folder, 0o700)
+def _lacks(brief: Brief, index: int, answers: Iterable[Arrays]) -> bool:
+    stages, taken = brief.main[1].stages, _names(brief, [index])[0]
+    earlier = (
+        spec for stage in stages[: brief.spans[index].stages.start] for spec in stage.outputs
+    )
+    specs = [spec for spec in earlier if spec.name in taken and not spec.name.startswith("%")]
+    return any(
+        spec.name not in own or own[spec.name].shape != spec.shape
+        for own in answers
+        for spec in specs
+    )
 
 
-def _past_f16(values: Arrays) -> bool:
-    most = float(np.finfo(np.float16).max)
-    return any(a.size and max(a.max(), -a.min()) > most for a in values.values() if a.dtype == "f4")
+def _run_short(
+    bench: Bench, until: frozenset[str], last: bool, state: Arrays
+) -> tuple[Arrays, str | None]:
+    """The state of the short inputs, or after the last leg their answers; or why there is none."""
+    (name, function), half = bench.brief.main, bool(bench.brief.rule.precision)
+    samples = short_samples(function, bench.cases, _thorough(bench.brief))
+    if not samples or under("answer", state):
+        return state, None
+    try:
+        queries = [Query(name, sample, half) for sample in samples]
+        answers, left = bench.oracle.advance(queries, until, last, under("state", state))
+    except (HloflowError, MemoryError):
+        raise
+    except Exception as error:  # A model that takes only some lengths may refuse in any way.
+        return {}, f"the source refuses a short one ({type(error).__name__})"
+    if left is not None:
+        return nested("state", left), None
+    return {f"answer/{n}/{key}": a for n, own in enumerate(answers) for key, a in own.items()}, None
 
 
-def _refuse_only_nan(
-    functions: Mapping[str, StagedFunction],
-    cases: list[InputCase],
-    values: list[ReferenceValues],
-    rule: Rule,
-) -> None:
+def settle_doubts(bench: Bench, part: Part) -> Finished:
+    """What only the whole model's outputs can tell: whether they prove anything, and padding."""
+    brief, found = bench.brief, Arrays()
+    for index in (index for index, span in enumerate(brief.spans) if span.late):
+        found |= bench.values(index)
+    shorts = Part("native" if brief.staggered else "truth", part.span)
+    try:
+        _refuse_only_nan(bench, found)
+        if fault := bench.given[shorts].padding_fault:
+            return Finished(padding_fault=refused(fault, bench.cases))
+        samples = short_samples(brief.main[1], bench.cases, _thorough(brief))
+        answers = under("short/answer", bench.unpack(shorts, "carried"))
+        pairs = [(sample, under(str(n), answers)) for n, sample in enumerate(samples)]
+        whole, half = under("truth/unpadded", found), bool(brief.rule.precision)
+        fault = padding_fault(bench.oracle, brief.functions, pairs, whole, half)
+    except ValidationError as error:
+        return Finished(refusal=(str(error), error.details))
+    return Finished(padding_fault=fault and refused(fault, bench.cases))
+
+
+def _refuse_only_nan(bench: Bench, found: Arrays) -> None:
     """An overflow of the shipped type alone is left to a `finite` rule, which names the layer."""
-    for name, function in functions.items():
-        own = [(c, v) for c, v in zip(cases, values, strict=True) if c.function == name]
-        if any(case.name == "empty" for case, _ in own):
-            continue
-        foretold = {output for case, _ in own for output in case.expected}
-        for spec in (spec for spec in function.outputs if spec.name not in foretold):
-            arrays = [((not rule.finite and v.native) or v.truth).get(spec.name) for _, v in own]
-            known = [a for a in arrays if a is not None and a.size]
-            inexact = known and dtypes.named(known[0].dtype.name).inexact
-            if inexact and not any(np.isfinite(array).any() for array in known):
-                raise ValidationError(
-                    f"every set of inputs makes {spec.name} all NaN or infinite in the source "
-                    "itself, which proves nothing",
-                    "Pass inputs that it is meant for with --inputs FILE, and check the weights. "
-                    "If that result is meant, give it with --expected.",
-                    status="failed",
-                    first_failure=spec.name,
-                )
+    if any(case.name == "empty" for case in bench.cases):
+        return
+    foretold = {output for case in bench.cases for output in case.expected}
+    keys = [f"native/{case.name}" for case in bench.cases]
+    keys = [
+        key if key in bench.answered and not bench.brief.rule.finite else f"truth/{case.name}"
+        for key, case in zip(keys, bench.cases, strict=True)
+    ]
+    for spec in (spec for spec in bench.brief.main[1].outputs if spec.name not in foretold):
+        known = [a for key in keys if (a := found.get(f"{key}/{spec.name}")) is not None and a.size]
+        inexact = known and dtypes.named(known[0].dtype.name).inexact
+        if inexact and not any(np.isfinite(array).any() for array in known):
+            raise ValidationError(
+                f"every set of inputs makes {spec.name} all NaN or infinite in the source "
+                "itself, which proves nothing",
+                "Pass inputs that it is meant for with --inputs FILE, and check the weights. "
+                "If that result is meant, give it with --expected.",
+                status="failed",
+                first_failure=spec.name,
+            )

@@ -1,15 +1,27 @@
-"""Validating bundles that are already published, as a schedule does."""
+"""Validating bundles that are already published, as the command and a schedule do."""
 
 from __future__ import annotations
 
-from hloflow.runtime.targets.target import CPU
+import os
+import tempfile
+import uuid
+
+from hloflow.runtime.check.tolerance import bundle_rule
+from hloflow.runtime.targets.target import target_in
 from hloflow.spec.errors import InputError
 from hloflow.spec.options import Options
 from hloflow.spec.report import Report
 from hloflow.storage.bundle.reader import Bundle, is_bundle
 from hloflow.storage.fs import globs
+from hloflow.tasks.job import Job, recorded_options
+from hloflow.tasks.model import Reference
+from hloflow.tasks.process import progress
+from hloflow.tasks.read.readers import read
+from hloflow.tasks.reference.references import reference_for
+from hloflow.tasks.transform.pipeline import transform
 from hloflow.tasks.validate.devices import against_stored
-from hloflow.tasks.validate.validator import validate_against
+from hloflow.tasks.validate.errand import Candidate
+from hloflow.tasks.validate.proof import Crew, Proof
 
 
 def find_bundles(pattern: str) -> list[str]:
@@ -20,14 +32,68 @@ def find_bundles(pattern: str) -> list[str]:
     raise InputError(f"no bundle matches {pattern}", "Check the pattern.")
 
 
-def validate_published(
-    url: str, against: str | None, target: str, given: Options, executables: bool = True
-) -> Report:
-    """Check a bundle's files against its manifest, and then its numbers."""
+def validate_published(url: str, target: str, given: Options, executables: bool) -> Report:
+    """Check a bundle's files against its manifest, and then its numbers against its own values."""
     bundle = Bundle.open(url)
     bundle.verify_for_validation()
-    if against:
-        # To name a target is to insist that its stored executables suit this machine.
-        named = None if target == CPU.name else target
-        return validate_against(bundle, against, given, named, executables)
     return against_stored(bundle, target, given, executables)
+
+
+def source_of(bundle: Bundle, source: str, given: Options) -> tuple[Job, Reference]:
+    """Check a bundle's files, and read its source with the options that made it."""
+    bundle.verify_for_validation()
+    options = recorded_options(bundle.manifest)
+    job = Job.prepare(source, options.model_copy(update=given.model_dump(exclude_unset=True)))
+    model = transform(read(job), job.options)
+    progress.report("read", finished=True)
+    if not isinstance(reference := reference_for(model), Reference):
+        raise InputError(
+            f"{source} is a bundle", "Pass --against the source that it was made from."
+        )
+    for name, function in bundle.manifest.functions.items():
+        theirs = model.functions.get(name)
+        inputs = [(s.name, s.dtype, s.shape) for s in function.inputs]
+        if theirs is None or inputs != [(s.name, s.dtype, s.shape) for s in theirs.inputs]:
+            raise InputError(
+                f"{source} has no function {name} with the bundle's inputs",
+                "Pass the source that the bundle was made from, and its --checkpoint if any.",
+            )
+    return job, reference
+
+
+def validate_against(
+    bundle: Bundle,
+    source: str,
+    given: Options,
+    target: str | None = None,
+    executables: bool = True,
+) -> Report:
+    return prove(
+        bundle, *source_of(bundle, source, given), given, target, executables, Crew(), True
+    )
+
+
+def prove(
+    bundle: Bundle,
+    job: Job,
+    reference: Reference,
+    given: Options,
+    target: str | None,
+    executables: bool,
+    crew: Crew,
+    one_machine: bool,
+) -> Report:
+    """Check a published bundle afresh, by the proof of a conversion. It is never written to."""
+    manifest = bundle.manifest
+    rule, name = (
+        bundle_rule(manifest, given.rtol, given.atol),
+        target_in(manifest, target or "cpu").name,
+    )
+    proof = Proof(job, reference, manifest.functions, bundle.weights, rule, crew, name)
+    # Nobody can guess its name, and it is made only if a reproducer is written into it.
+    failures = os.path.join(tempfile.gettempdir(), f"hloflow-{uuid.uuid4().hex}.failed")
+    with tempfile.TemporaryDirectory(prefix="hloflow-") as scratch:
+        proof.begin(scratch if one_machine else None)
+        report = proof.judge(Candidate(bundle, failures, False, target, executables)).report
+    assert report
+    return report

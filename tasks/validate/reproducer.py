@@ -7,17 +7,14 @@ from collections.abc import Sequence
 from hloflow.ir import mlir
 from hloflow.ir.rewrite import retype
 from hloflow.runtime import xla
-from hloflow.runtime.check.reference_values import ReferenceValues
 from hloflow.runtime.check.verdict import first_failed
 from hloflow.runtime.runner import LoadedBundle
-from hloflow.spec.generation import FORWARD
 from hloflow.spec.report import Report
 from hloflow.spec.signature import TOKEN
 from hloflow.storage.formats.tensor_files import write_arrays
 from hloflow.storage.fs import files
-from hloflow.tasks.validate.answers import make_private
-from hloflow.tasks.validate.candidate import Candidate
 from hloflow.tasks.validate.cases import InputCase
+from hloflow.tasks.validate.errand import Candidate, make_private
 from hloflow.tasks.validate.stagewise import StageChecker
 
 _README = """\
@@ -33,24 +30,23 @@ def write_reproducer(
     loaded: LoadedBundle,
     report: Report,
     checker: StageChecker,
-    cases: Sequence[tuple[InputCase, ReferenceValues]],
+    cases: Sequence[InputCase],
 ) -> Report:
     """In f32 where the logic check failed, since half-precision noise could hide the fault."""
     bundle, folder = candidate.bundle, candidate.failure_folder
     failed = first_failed(report)
-    key = (failed.function, failed.case) if failed else (cases[0][0].function, cases[0][0].name)
+    key = (failed.function, failed.case) if failed else (cases[0].function, cases[0].name)
     if key not in checker.feeds:  # Only a run of several tokens failed, and no stage alone.
         return report
     if files.is_remote(folder) and not candidate.may_store(key[1], checker.feeds[key][0].inputs):
         return report  # A bucket has no folder that only its owner can read.
     function = bundle.manifest.functions[key[0]]
-    owner = FORWARD if function.cache else key[0]
-    values = next(values for case, values in cases if (case.function, case.name) == (owner, key[1]))
+    expected = next(case.expected for case in cases if case.name == key[1])
     stages = function.stages
     stage = next((stage for stage in stages if stage.name == report.layer), stages[0])
-    truth, native = checker.feeds[key]
-    wide = bool(values.truth and values.native and (not failed or failed.check == "logic"))
-    feed = truth if wide or not values.native else native
+    (truth, native), half = checker.feeds[key], bundle.manifest.validation.precision
+    wide = bool(truth.fed and half and (not failed or failed.check == "logic"))
+    feed = truth if wide or not native.fed else native
     if any(a.kind == "value" and a.name not in feed.values for a in stage.arguments):
         return report  # It takes an earlier stage's part of the cache, which isn't kept.
 
@@ -65,7 +61,7 @@ def write_reproducer(
         tokens = {i for i, value_type in enumerate(types) if TOKEN in str(value_type)}
     wanted = {
         **feed.reference,
-        **(values.expected if failed and failed.check == "expected" else {}),
+        **(expected if failed and failed.check == "expected" else {}),
     }
     outputs = {f"out{i}": wanted[s.name] for i, s in enumerate(stage.outputs) if s.name in wanted}
 

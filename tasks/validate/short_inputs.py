@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from hloflow.runtime import arguments, padding
 from hloflow.runtime.check.tolerance import Rule, as_rows
 from hloflow.spec.dtypes import Arrays
-from hloflow.spec.errors import HloflowError, InputError, ValidationError
+from hloflow.spec.errors import InputError, ValidationError
 from hloflow.spec.generation import generates
 from hloflow.spec.wiring import StagedFunction
 from hloflow.tasks.model import Oracle, Query
@@ -21,25 +21,26 @@ _SIZES = (7, 22)
 """One odd and one even. Each costs a pass over the weights, so a large model takes the first."""
 
 
+def short_samples(
+    function: StagedFunction, cases: Sequence[InputCase], thorough: bool
+) -> list[Arrays]:
+    """The starts of the unpadded case, for a function that pads."""
+    sizes = _SIZES[: 2 if thorough else 1] if function.lengths else ()
+    return [_cut(function, c.inputs, size) for c in cases if c.name == "unpadded" for size in sizes]
+
+
 def padding_fault(
     oracle: Oracle,
     functions: Mapping[str, StagedFunction],
-    truths: Sequence[tuple[InputCase, Arrays]],
+    shorts: Sequence[tuple[Arrays, Arrays]],
+    truth: Arrays,
     half: bool,
-    thorough: bool,
 ) -> str | None:
-    """What goes wrong if short inputs are padded on the right, or None if nothing does."""
+    """What goes wrong if short inputs are padded on the right, or None if nothing does.
+
+    `shorts` are the samples with the source's answers, and `truth` is its answer for the whole.
+    """
     name, function = next(iter(functions.items()))
-    if not function.lengths:
-        return None
-    case, truth = next(pair for pair in truths if pair[0].name == "unpadded")
-    samples = [_cut(function, case.inputs, size) for size in _SIZES[: 2 if thorough else 1]]
-    try:
-        answers = oracle.answer([Query(name, sample, half) for sample in samples])
-    except (HloflowError, MemoryError):
-        raise
-    except Exception as error:  # A model that takes only some lengths may refuse in any way.
-        return _judged(f"the source refuses a short one ({type(error).__name__})", truths)
 
     def differing(sample: Arrays, short: Arrays, whole: Arrays) -> str | None:
         trimmed = padding.trim(whole, padding.pad(function, sample)[1])
@@ -50,7 +51,7 @@ def padding_fault(
         return None
 
     # A causal model's answer is the start of the one for the whole text, whatever follows it.
-    doubted = [pair for pair in zip(samples, answers, strict=True) if differing(*pair, truth)]
+    doubted = [pair for pair in shorts if differing(*pair, truth)]
     if not doubted:
         return None
     if generates(functions):
@@ -65,11 +66,12 @@ def padding_fault(
     wholes = oracle.answer([Query(name, inputs, half) for inputs in padded])
     outputs = (differing(*pair, whole) for pair, whole in zip(doubted, wholes, strict=True))
     output = next(filter(None, outputs), None)
-    return output and _judged(f"padding on the right changes {output}", truths)
+    return output and f"padding on the right changes {output}"
 
 
-def _judged(fault: str, truths: Sequence[tuple[InputCase, Arrays]]) -> str:
-    if any(case.padded for case, _ in truths):
+def refused(fault: str, cases: Sequence[InputCase]) -> str:
+    """The fault, unless the user's own inputs were padded, which it then rules out."""
+    if any(case.padded for case in cases):
         raise InputError(
             f"--inputs are shorter than the bundle's, and {fault}",
             "Pad them as the model's tokenizer does, or convert with their length as --seq-len.",

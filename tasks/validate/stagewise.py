@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from hloflow.runtime import arguments, xla
+from hloflow.runtime import xla
 from hloflow.runtime.check.decode import is_large
-from hloflow.runtime.check.reference_values import UNLUCKY, ReferenceValues, real_rows
+from hloflow.runtime.check.reference_values import UNLUCKY, real_rows
 from hloflow.runtime.check.tolerance import Rule, as_rows
 from hloflow.runtime.check.verdict import Findings
 from hloflow.runtime.runner import LoadedBundle
@@ -18,9 +17,10 @@ from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Array, Arrays
 from hloflow.spec.generation import DECODE, FORWARD, generates
 from hloflow.spec.report import Check, Measure
-from hloflow.spec.signature import TOKEN
+from hloflow.spec.signature import TOKEN, TensorSpec
 from hloflow.spec.wiring import Operand, Stage, StagedFunction
-from hloflow.tasks.validate.cases import InputCase
+from hloflow.tasks.plan.spans import Span
+from hloflow.tasks.process import progress
 from hloflow.tasks.validate.feed import Feed
 from hloflow.tasks.validate.narrow import FEWEST_ELEMENTS, unluckiest
 from hloflow.tasks.validate.tokenwise import Decoding, Token
@@ -28,31 +28,42 @@ from hloflow.tasks.validate.widened import StageCall, WideStages
 
 
 class StageChecker:
-    def __init__(self, loaded: LoadedBundle, rule: Rule, findings: Findings) -> None:
-        self._loaded, self._rule, self._findings = loaded, rule, findings
-        self._widen = WideStages(loaded.bundle).of
+    """For one span."""
+
+    def __init__(
+        self, loaded: LoadedBundle, wide: WideStages, rule: Rule, findings: Findings
+    ) -> None:
+        self._loaded, self._widen, self._rule, self._findings = loaded, wide.of, rule, findings
         self._exact_as_shipped = rule.precision is None and not loaded.product_bits
         """Otherwise a stage's logic is checked in f32 on the CPU, apart from its rounding."""
         self.feeds: dict[tuple[str, str], tuple[Feed, Feed]] = {}
         """By function and case, what was fed in f32 and as shipped: a reproducer's inputs."""
 
     def check(
-        self,
-        name: str,
-        cases: Sequence[tuple[InputCase, ReferenceValues]],
-        advance: Callable[[], None],
-    ) -> None:
-        """Stage by stage and then case by case, so that each weight is read once."""
+        self, name: str, span: Span, feeds: Mapping[str, tuple[Feed, Feed]], ours: Arrays
+    ) -> Arrays:
+        """Stage by stage and then case by case, so that each weight is read once.
+
+        `ours` are the values of earlier spans that the reference lacks. This gives its own such.
+        """
         functions = self._loaded.manifest.functions
-        function, feeds = functions[name], {}
-        for case, values in cases:
-            inputs = arguments.bind(function.inputs, case.inputs)
-            feeds[case.name] = Feed(inputs, values.truth, {}), Feed(inputs, values.native, {})
-            self.feeds[name, case.name] = feeds[case.name]
+        function = functions[name]
+        self.feeds = {(name, case): pair for case, pair in feeds.items()}
+        truths = {case: truth for case, (truth, _) in feeds.items() if truth.fed}
         fills_cache = name == FORWARD and generates(functions)
-        truths = {case: truth for case, (truth, _) in feeds.items() if truth.reference}
         decoding = Decoding(functions, truths, is_large(self._loaded)) if fills_cache else None
-        for number, stage in enumerate(function.stages):
+        every = {f"truth/{case}": (pair[0], function, span.stages) for case, pair in feeds.items()}
+        every |= {
+            f"native/{case}": (pair[1], function, span.stages) for case, pair in feeds.items()
+        }
+        for number, token in enumerate(decoding.tokens if decoding else ()):
+            every[f"token/{number}"] = token.feed, functions[DECODE], span.decode
+        for key, (feed, its, stages) in every.items():
+            specs = _crossing(its.stages[: stages.start], its.stages[stages.start : stages.stop])
+            feed.take_up(specs, dtypes.under(key, ours), wide=not key.startswith("native"))
+
+        for number in span.stages:
+            stage = function.stages[number]
             weights = self._weights(stage, {})
             self._loaded.read_ahead(name, number + 1)
             for case_name, (truth, native) in feeds.items():
@@ -62,12 +73,17 @@ class StageChecker:
                 held = {stage.arguments[i]: weight for i, weight in weights.items()}
                 for due in decoding.due_after(number):
                     self._check_tokens(due, held, decoding.tokens)
-                spent = decoding.spent_after(number)
-                for feed in (*itertools.chain(*feeds.values()), *(t.feed for t in decoding.tokens)):
-                    feed.forget(spent)
+                for feed, _, _ in every.values():
+                    feed.forget(decoding.spent_after(number))
                 del held
             del weights
-            advance()
+            progress.report("validate", 1)
+        return {
+            f"{key}/{spec.name}": feed.values[spec.name]
+            for key, (feed, its, stages) in every.items()
+            for spec in _crossing(its.stages[: stages.stop], its.stages[stages.stop :])
+            if spec.name in feed.own
+        }
 
     def _weights(self, stage: Stage, held: Mapping[Operand, xla.Buffer]) -> dict[int, xla.Buffer]:
         taken = stage.weights.items()
@@ -111,15 +127,15 @@ class StageChecker:
         half = self._rule.precision is not None
         shipped = self._shipped(stage)
         names = [spec.name for spec in stage.outputs if spec.dtype != TOKEN]
-        if truth.reference:
+        if truth.fed:
             made = run(self._exact(stage, weights), truth, wide=half)
             for name in (name for name in names if name in truth.reference):
                 yield "logic", name, self._rule.logic(rows(made[name]), rows(truth.reference[name]))
             truth.carry_on(made)
-        if native.reference:
+        if native.fed:
             made = run(shipped, native, wide=False)
             # The logic check vouches for our f32 program, so that gives the truth for this input.
-            exact = run(self._widen(stage, weights), native, wide=True) if truth.reference else None
+            exact = run(self._widen(stage, weights), native, wide=True) if truth.fed else None
             for name in (name for name in names if name in native.reference):
                 yardstick = rows(exact[name]) if exact else None
                 theirs, unlucky = rows(native.reference[name]), None
@@ -150,6 +166,11 @@ class StageChecker:
         return unluckiest(
             run, replace(native, values=native.values | theirs), roundings, run(native)
         )
+
+
+def _crossing(makers: Sequence[Stage], takers: Sequence[Stage]) -> list[TensorSpec]:
+    taken = {a.name for stage in takers for a in stage.arguments if a.kind == "value"}
+    return [spec for stage in makers for spec in stage.outputs if spec.name in taken]
 
 
 def _named(stage: Stage, results: Sequence[Array]) -> Arrays:

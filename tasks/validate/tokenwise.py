@@ -14,7 +14,7 @@ from hloflow.runtime import xla
 from hloflow.runtime.check.decode import spoiled, step_inputs
 from hloflow.runtime.check.tolerance import Rule, as_rows
 from hloflow.spec.dtypes import Array, Arrays
-from hloflow.spec.generation import DECODE, MASK, PREFILL
+from hloflow.spec.generation import DECODE, MASK, cache_values, decode_turns
 from hloflow.spec.report import Measure
 from hloflow.spec.wiring import Stage, StagedFunction
 from hloflow.tasks.validate.feed import Feed
@@ -64,29 +64,14 @@ class Decoding:
     def __init__(
         self, functions: Mapping[str, StagedFunction], cases: Mapping[str, Feed], large: bool
     ) -> None:
-        prefill, decode = functions[PREFILL], functions[DECODE]
-        results = zip(prefill.outputs, prefill.results, strict=True)
-        cache = {spec.name: value for spec, value in results if spec.name in prefill.cache}
+        cache = cache_values(functions)
         self.tokens = [
             Token(case, feed, cache, share)
             for case, feed in list(cases.items())[: 1 if large else None]
             for share in ((1,) if large else (0.2, 1))
         ]
-        made = {
-            s.name: number for number, stage in enumerate(prefill.stages) for s in stage.outputs
-        }
-        self._last_use = {value: made[value] for value in cache.values()}
-        for number, stage in enumerate(prefill.stages):
-            self._last_use.update({a.name: number for a in stage.arguments if a.name in cache})
-        self._due: list[tuple[int, Stage]] = []
-        turn = 0
-        for number, stage in enumerate(decode.stages):
-            names = [*(a.name for a in stage.arguments), *(spec.name for spec in stage.outputs)]
-            used = [name for name in names if name in cache]
-            turn = max(turn, min(number, len(prefill.stages) - 1), *(made[cache[n]] for n in used))
-            self._due.append((turn, stage))
-            for name in (*used, *(cache[name] for name in used)):
-                self._last_use[name] = max(turn, self._last_use.get(name, 0))
+        turns, self._last_use = decode_turns(functions)
+        self._due = list(zip(turns, functions[DECODE].stages, strict=True))
 
     def due_after(self, number: int) -> list[Stage]:
         return [stage for turn, stage in self._due if turn == number]

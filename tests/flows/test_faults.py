@@ -6,6 +6,8 @@ import os
 import signal
 import subprocess
 import time
+from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -14,8 +16,9 @@ from safetensors.numpy import save_file
 
 from benchmarks.checkpoint_files import write_checkpoint
 from hloflow.storage.bundle.reader import Bundle
-from hloflow.tasks.process.memory import PeakMemory
+from hloflow.tasks.process.memory import PeakMemory, anonymous_bytes
 from tests.pipeline import convert_directly, plan_for, tree
+from tests.tasks.validate.test_divided import findings, read
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("flows")]
 
@@ -223,10 +226,65 @@ def test_tensor_larger_than_a_workers_limit_streams(start, server, tmp_path):
 
 
 @pytest.mark.parametrize("store", ["safetensors", "zarr"])
-def test_measured_memory_stays_under_the_projection(store, start, tmp_path):
-    source = write_checkpoint(tmp_path / "source", "llama-2-7b", layers=1)
-    running = start(source, tmp_path / "b", "--store", store, "--workers", 2)
+def test_each_steps_memory_is_under_its_projection_and_over_half_of_it(store, start, tmp_path):
+    source, children = write_checkpoint(tmp_path / "source", "llama-2-7b", layers=1), Counter()
+    flags, cache = ["--store", store, "--workers", 2], str(tmp_path / "cache")
+    running = start(source, tmp_path / "b", *flags, HLOFLOW_CACHE_DIR=cache)
     with PeakMemory(running.process.pid, interval=0.02) as memory:
-        assert running.wait() == 0, running.err
-    projected = plan_for(source, store=store).projection.total_bytes(2)
-    assert projected / 4 < memory.peak_bytes < projected
+        while running.process.poll() is None:
+            for child in named(running, "c.serve"):
+                with contextlib.suppress(OSError):
+                    torch = "libtorch" in Path(f"/proc/{child.pid}/maps").read_text()
+                    children |= Counter(
+                        {"reference" if torch else "validate": anonymous_bytes(child.pid)}
+                    )
+            time.sleep(0.05)
+    assert running.wait() == 0, running.err
+    projection = plan_for(source, store=store).projection
+    shares = {step: peak / projection.task_bytes[step] for step, peak in children.items()}
+    assert len(shares) == 2 and all(0.5 < share < 1 for share in shares.values()), shares
+    assert memory.peak_bytes < projection.total_bytes(2)
+
+
+def checks(dest):
+    """By name, when each finished part of the proof was recorded."""
+    found = dest.glob(".hloflow/scratch/**/[a-z]*-receipt.json")
+    return {" ".join(path.name.split("-")[:2]): path.stat().st_mtime_ns for path in found}
+
+
+@pytest.fixture(scope="module")
+def deep(tmp_path_factory):
+    """A checkpoint of many spans, and the comparisons of an undisturbed run."""
+    folder = tmp_path_factory.mktemp("deep")
+    source = write_checkpoint(folder / "source", "smollm2-135m", layers=16)
+    convert_directly(source, folder / "calm", seq_len=32)
+    return source, findings(read(folder / "calm", "validation"))
+
+
+def is_checking(dest):
+    return sum(name.startswith("alone") for name in checks(dest)) >= 2
+
+
+def test_worker_killed_in_validation_loses_no_finished_check(deep, start, server, tmp_path):
+    (source, calm), dest = deep, tmp_path / "b"
+    running = start(source, dest, "--seq-len", 32, "--workers", 3, **server)
+    running.until(lambda: is_checking(dest))
+    finished = checks(dest)
+    for worker in named(running, "spawn_main"):
+        worker.kill()
+    last = running.until(lambda: (now := checks(dest)).keys() >= {*finished, "chain 5"} and now)
+    assert running.wait() == 0, running.err
+    assert finished.items() < last.items() and findings(read(dest, "validation")) == calm
+
+
+def test_driver_killed_in_validation_loses_no_finished_check(deep, start, server, tmp_path):
+    (source, calm), dest = deep, tmp_path / "b"
+    running = start(source, dest, "--seq-len", 32, "--workers", 3, **server)
+    running.until(lambda: is_checking(dest))
+    running.kill_everything()
+    finished = checks(dest)
+    again = start(source, dest, "--seq-len", 32, "--workers", 4, **server)
+    assert again.wait() == 0, again.err
+    parts = read(dest, "run")["proof"]
+    assert {name for name in parts if parts[name]["resumed"]} == finished.keys() < parts.keys()
+    assert findings(read(dest, "validation")) == calm

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import json
-import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -72,13 +70,12 @@ def _refuse(name: str, url: str, start: int, stop: int) -> Tensor:
     )
 
 
-@contextmanager
-def loaded(origin: CheckpointOrigin) -> Iterator[tuple[Module, dict[str, Deferred]]]:
-    """The model, and the tensors of the files that transformers chose, by key."""
+def load(origin: CheckpointOrigin, folder: str) -> tuple[Module, dict[str, Deferred]]:
+    """The model, and the tensors of the files that transformers chose. Both need `folder`."""
     source, dtype, cast_to = origin.folders, origin.profile.dtype, origin.cast_to
     config, model_class = load_architecture(source, origin.profile.config)
     seen: dict[str, Deferred] = {}
-    with tempfile.TemporaryDirectory(prefix="hloflow-") as folder, torch.no_grad():
+    with torch.no_grad():
         urls = _lay_out(source.weights, Path(folder))
         config.to_json_file(Path(folder, utils.CONFIG_NAME))
 
@@ -119,7 +116,7 @@ def loaded(origin: CheckpointOrigin) -> Iterator[tuple[Module, dict[str, Deferre
                 replace(model, name, merged)
         if origin.pipeline and source.modules:
             _attach_library(model, origin.pipeline, source.modules, Path(folder), open_url)
-        yield model.requires_grad_(False), seen
+        return model.requires_grad_(False), seen
 
 
 def replace(model: Module, name: str, tensor: Tensor) -> None:

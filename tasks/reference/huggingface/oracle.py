@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
+import tempfile
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Collection, Iterator, Sequence, Set
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from functools import partial
 from typing import Any
 
 import torch
 from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
-from hloflow.spec.dtypes import Arrays
+from hloflow.spec.dtypes import Arrays, nested, under
 from hloflow.tasks.model import Oracle, Query
 from hloflow.tasks.origin import CheckpointOrigin
 from hloflow.tasks.read.huggingface.inputs import call_forward
 from hloflow.tasks.read.torch.arrays import HALVES, Module, Tensor, to_numpy, to_torch
 from hloflow.tasks.read.torch.layers import tapped
 from hloflow.tasks.reference.huggingface.deferred import Deferred, blocks, checksum, rows, widened
-from hloflow.tasks.reference.huggingface.loader import loaded, replace
+from hloflow.tasks.reference.huggingface.loader import load, replace
+from hloflow.tasks.reference.huggingface.resume import Passage
 
 _PIECE_ROWS = 512
 _PRODUCTS = {
@@ -28,29 +31,68 @@ _PRODUCTS = {
 
 
 class TransformersOracle(Oracle):
-    """The model as `from_pretrained` loads it, with each weight read only while it is in use.
-
-    Each `answer` loads it afresh, since a call may leave it changed, as LongRoPE does its buffers.
-    The checksums share the first load, and are taken before any call.
-    """
+    """The model as `from_pretrained` loads it, with each weight read only while it is in use."""
 
     def __init__(self, origin: CheckpointOrigin, weights: Collection[str]) -> None:
-        self._origin = origin
+        self._origin, self._folder = origin, tempfile.TemporaryDirectory(prefix="hloflow-")
         self._keys = [n for n in weights if n not in origin.buffers and n not in origin.adapted]
-        self._checksums: dict[str, str] = {}
+        self._model, self._stored = load(origin, self._folder.name)
 
     def answer(self, queries: Sequence[Query]) -> list[Arrays]:
-        with loaded(self._origin) as (model, stored):
-            if not self._checksums:
-                tensors = {key: stored[key] for key in self._keys if key in stored}
-                tensors |= {name: model.get_buffer(name) for name in self._origin.buffers}
-                self._checksums = {name: checksum(tensor) for name, tensor in tensors.items()}
-            return _answer(model, self._origin.profile.layers, queries)
+        return self.advance(queries, frozenset(), True, {})[0]
 
-    def checksums(self) -> dict[str, str]:
-        if not self._checksums:
-            self.answer([])
-        return self._checksums
+    def advance(
+        self, queries: Sequence[Query], until: frozenset[str], last: bool, state: Arrays
+    ) -> tuple[list[Arrays], Arrays | None]:
+        """One pass for each precision and shape. A batch's state goes by its queries' numbers."""
+        layers, answers, left = self._origin.profile.layers, dict[int, Arrays](), Arrays()
+        tapped_here = {f"{layer}:{end}" for layer in layers for end in ("in", "out")}
+        batches: dict[tuple[bool, object], list[int]] = defaultdict(list)
+        for index, query in enumerate(queries):
+            shapes = tuple(sorted((name, array.shape) for name, array in query.inputs.items()))
+            batches[query.wide, shapes].append(index)
+
+        def run(indices: list[int]) -> None:
+            passage = Passage(under(str(indices), state))
+            asked, stop = (
+                [queries[index] for index in indices],
+                None if last else until & tapped_here,
+            )
+            with _unchanged(self._model), torch.no_grad():
+                found = _run(self._model, layers, asked, passage, stop)
+            answers.update(zip(indices, found, strict=True))
+            left.update(nested(str(indices), passage.state()))
+
+        for indices in batches.values():
+            try:
+                if len(indices) > 1 and under(str(indices[:1]), state):
+                    raise _NotBatchFirstError
+                run(indices)
+            except _NotBatchFirstError:
+                for index in indices:
+                    run([index])
+        return [answers[index] for index in range(len(queries))], None if last else left
+
+    def checksums(self, names: Collection[str] | None = None, last: bool = True) -> dict[str, str]:
+        tensors = {key: self._stored[key] for key in self._keys if key in self._stored}
+        tensors |= {name: self._model.get_buffer(name) for name in self._origin.buffers}
+        return {n: checksum(tensor) for n, tensor in tensors.items() if names is None or n in names}
+
+    def close(self) -> None:
+        self._folder.cleanup()
+
+
+@contextmanager
+def _unchanged(model: Module) -> Iterator[None]:
+    """A call may leave a model changed, as LongRoPE does its buffers, so they are put back."""
+    held = [(vars(module), module._buffers) for module in model.modules()]
+    saved = [(part, dict(part)) for parts in held for part in parts]
+    try:
+        yield
+    finally:
+        for part, before in saved:
+            part.clear()
+            part.update(before)
 
 
 def _math_type(dtype: Any) -> Any:
@@ -66,9 +108,9 @@ def _math_type(dtype: Any) -> Any:
 class _Streaming(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     """Works through large weights in blocks, so that none is ever whole in memory."""
 
-    def __init__(self) -> None:
+    def __init__(self, passage: Passage) -> None:
         super().__init__()
-        self._buffer = torch.empty(0)
+        self._passage, self._buffer = passage, torch.empty(0)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -76,7 +118,7 @@ class _Streaming(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             if func is functional.linear:
                 return self._linear(*args, **kwargs)
             if func is functional.embedding and kwargs.get("max_norm") is None:
-                return _embedding(*args[:2])
+                return self._passage.lookup(partial(_embedding, *args[:2]))
         if getattr(func, "__name__", "") in _PRODUCTS and args and torch.is_tensor(args[0]):
             dtype, math = args[0].dtype, _math_type(args[0].dtype)
             if math != dtype:
@@ -132,23 +174,18 @@ class _NotBatchFirstError(Exception):
     """A probe or output can't be shared out among the queries of a batch."""
 
 
-def _answer(model: Module, layers: Sequence[str], queries: Sequence[Query]) -> list[Arrays]:
-    batches: dict[tuple[bool, object], list[int]] = defaultdict(list)
-    for index, query in enumerate(queries):
-        shapes = tuple(sorted((name, array.shape) for name, array in query.inputs.items()))
-        batches[query.wide, shapes].append(index)
-    answers: dict[int, Arrays] = {}
-    for indices in batches.values():
-        try:
-            results = _run(model, layers, [queries[index] for index in indices])
-        except _NotBatchFirstError:
-            results = [_run(model, layers, [queries[index]])[0] for index in indices]
-        answers.update(zip(indices, results, strict=True))
-    return [answers[index] for index in range(len(queries))]
+class _FarEnoughError(Exception):
+    """The layers that were asked for have run."""
 
 
-def _run(model: Module, layers: Sequence[str], queries: Sequence[Query]) -> list[Arrays]:
-    """Queries of one precision and shape, as one batch."""
+def _run(
+    model: Module,
+    layers: Sequence[str],
+    queries: Sequence[Query],
+    passage: Passage,
+    until: Set[str] | None,
+) -> list[Arrays]:
+    """Queries of one precision and shape, as one batch: to the end, or `until` these probes."""
     names, wide = queries[0].inputs, queries[0].wide
     inputs = {name: torch.cat([to_torch(q.inputs[name]) for q in queries]) for name in names}
     for name, value in inputs.items():
@@ -168,8 +205,20 @@ def _run(model: Module, layers: Sequence[str], queries: Sequence[Query]) -> list
         for query, found, share in zip(queries, answers, shares(value), strict=True):
             if probe in query.probes:
                 found[probe] = to_numpy(share.clone())
+        waiting.discard(probe)
+        if until is not None and not waiting:
+            raise _FarEnoughError
 
-    with _in_f32(model) if wide else nullcontext(), tapped(model, layers, tap), _Streaming():
+    waiting, to_run = set(until or ()), [layer for layer in layers if layer not in passage.done]
+    waiting -= {f"{layer}:{end}" for layer in passage.done for end in ("in", "out")}
+    outputs: dict[str, Tensor] = {}
+    with (
+        suppress(_FarEnoughError),
+        _in_f32(model) if wide else nullcontext(),
+        passage.through(model, layers),
+        tapped(model, to_run, tap),
+        _Streaming(passage),
+    ):
         outputs = call_forward(model, inputs)
     for name, value in outputs.items():
         for found, share in zip(answers, shares(value), strict=True):

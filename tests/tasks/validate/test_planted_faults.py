@@ -15,7 +15,7 @@ from hloflow.spec.options import Options
 from hloflow.storage.bundle.reader import Bundle
 from hloflow.tasks.read.readers import read
 from hloflow.tasks.transform.pipeline import transform
-from hloflow.tasks.validate.validator import validate_against
+from hloflow.tasks.validate.published import validate_against
 from tests.checkpoints import tiny_checkpoint
 from tests.pipeline import convert_directly, job_for, tree
 

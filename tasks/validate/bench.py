@@ -1,0 +1,137 @@
+"""What a child process keeps between its visits of one proof, so that nothing is read twice."""
+
+import functools
+import json
+import shutil
+import tempfile
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from hloflow.spec.dtypes import Arrays, nested, under
+from hloflow.spec.sizes import MIB
+from hloflow.storage.fs import files
+from hloflow.storage.fs.spool import Spool
+from hloflow.tasks.model import Oracle, Reference
+from hloflow.tasks.plan.wavefront import Part
+from hloflow.tasks.validate.cases import InputCase
+from hloflow.tasks.validate.errand import Brief, Errand, Finished
+from hloflow.tasks.validate.parcels import Parcel
+
+_MOST_PROOFS = 4
+"""The jobs of a batch take turns on a worker."""
+
+_SPOOL_SPANS, _SPOOL_SLACK = 4, 256 * MIB
+"""A source may be several times its bundle: in a wider type, or as text."""
+
+CASES = Part("weights", 0)
+"""The part that chooses the inputs."""
+
+
+class Bench:
+    """One side's: the reference's or the bundle's."""
+
+    def __init__(self, errand: Errand) -> None:
+        self.brief: Brief = errand.brief.open()
+        self.errand, self.given = errand, dict[Part, Finished]()
+        self.kept: dict[type, Any] = {}
+        self._spools: dict[int, Spool] = {}
+        self._opened: dict[int, dict[str, Arrays]] = {}
+
+    @functools.cached_property
+    def oracle(self) -> Oracle:
+        assert isinstance(self.brief.reference, Reference)
+        return self.brief.reference.start()
+
+    @contextmanager
+    def visited(self, errand: Errand) -> Iterator[None]:
+        """A span's remote weights stay on the local disk until its last visit here."""
+        self.errand, self.given, index = errand, dict(errand.given), errand.visit.span
+        if index not in self._spools:
+            on_source = errand.visit.lane >= 0
+            own = (
+                s for n, s in enumerate(self.brief.spans) if (s.leg if on_source else n) == index
+            )
+            room = _SPOOL_SPANS * sum(span.nbytes for span in own) + _SPOOL_SLACK
+            self._spools[index] = Spool(
+                min(room, shutil.disk_usage(tempfile.gettempdir()).free // 4)
+            )
+        try:
+            with files.spooled(self._spools[index]):
+                yield
+        finally:
+            self.keep_only(errand.open_after)
+
+    def keep_only(self, spans: Collection[int]) -> None:
+        for index in self._spools.keys() - spans:
+            self._spools.pop(index).close()
+            self._opened.pop(index, None)
+
+    def close(self) -> None:
+        self.keep_only(())
+        if "oracle" in vars(self):
+            self.oracle.close()
+
+    def pack(self, part: Part, name: str, arrays: Arrays) -> Parcel:
+        parcel = Parcel.of(arrays, self.errand.url(part, name))
+        self._opened.setdefault(self.errand.visit.span, {})[parcel.checksum] = arrays
+        return parcel
+
+    def unpack(self, part: Part, name: str) -> Arrays:
+        """Nothing, if that part isn't one that this visit was given, or made no such parcel."""
+        parcel = self.given[part].parcels.get(name) if part in self.given else None
+        if parcel is None:
+            return {}
+        opened = self._opened.setdefault(self.errand.visit.span, {})
+        if parcel.checksum not in opened:
+            opened[parcel.checksum] = parcel.open()
+        return dict(opened[parcel.checksum])
+
+    def pack_cases(self, cases: list[InputCase]) -> Parcel:
+        listed = json.dumps([(case.name, case.padded) for case in cases]).encode()
+        arrays = {"cases": np.frombuffer(listed, np.uint8)}
+        for case in cases:
+            arrays |= nested(f"inputs/{case.name}", case.inputs)
+            arrays |= nested(f"expected/{case.name}", case.expected)
+        return self.pack(CASES, "cases", arrays)
+
+    @functools.cached_property
+    def cases(self) -> list[InputCase]:
+        held, function = self.unpack(CASES, "cases"), self.brief.main[0]
+        return [
+            InputCase(function, n, under(f"inputs/{n}", held), under(f"expected/{n}", held), padded)
+            for n, padded in json.loads(held["cases"].tobytes())
+        ]
+
+    def values(self, index: int) -> Arrays:
+        """All that the source gave for a span, as `truth/CASE/NAME` and `native/CASE/NAME`."""
+        spans, found = self.brief.spans, Arrays()
+        for leg in (spans[index].leg, spans[-1].leg):
+            found |= self.unpack(Part("truth", leg), str(index))
+            found |= self.unpack(Part("native", leg), str(index))
+        return found
+
+    @property
+    def answered(self) -> set[str]:
+        return {key for finished in self.given.values() for key in finished.answered}
+
+
+_benches: dict[tuple[str, bool], Bench] = {}
+
+
+@contextmanager
+def bench_for(errand: Errand) -> Iterator[Bench]:
+    key = errand.brief.name, errand.visit.lane >= 0
+    bench = _benches.pop(key, None) or Bench(errand)
+    while len(_benches) >= _MOST_PROOFS:
+        _benches.pop(next(iter(_benches))).close()
+    try:
+        with bench.visited(errand):
+            yield bench
+        if errand.open_after:
+            _benches[key] = bench
+    finally:
+        if key not in _benches:
+            bench.close()

@@ -21,6 +21,8 @@ CHUNK_BYTES = 4 * MIB
 
 REMOTE_CHUNK_BYTES = 16 * MIB
 
+_spools: list[Spool] = []
+
 _BACKENDS = {
     "": "local.LocalBackend",
     "s3": "clouds.S3",
@@ -97,7 +99,7 @@ def explained(verb: str, url: str) -> Iterator[None]:
 def stat(url: str) -> FileInfo | None:
     """The file at `url`; None for a folder or for nothing."""
     with explained("read", url):
-        return backend(url).stat(url)
+        return _spools[-1].stat(url, backend(url).stat) if _spools else backend(url).stat(url)
 
 
 def require(url: str) -> FileInfo:
@@ -112,9 +114,6 @@ def list_files(url: str) -> dict[str, FileInfo]:
     """Every file below a folder, by relative path, in order."""
     with explained("list", url):
         return backend(url).list_files(url)
-
-
-_spools: list[Spool] = []
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from hloflow.spec.sizes import MIB
-from hloflow.storage.fs.backend import RemoteReader
+from hloflow.storage.fs.backend import FileInfo, RemoteReader
 
 _FETCH_BYTES = 16 * MIB
 
@@ -37,6 +37,7 @@ class Spool:
     def __init__(self, room: int) -> None:
         self._room = room
         self._copies: dict[str, _Copy] = {}
+        self._infos: dict[str, FileInfo] = {}
 
     def hold(
         self, url: str, opener: Callable[[], io.RawIOBase], start: int, stop: int
@@ -53,6 +54,12 @@ class Spool:
                 copy.held.append((first, last))
                 self._room -= last - first
         return copy.file.fileno()
+
+    def stat(self, url: str, ask: Callable[[str], FileInfo | None]) -> FileInfo | None:
+        """Asked only once for a file that is held."""
+        if (found := self._infos.get(url) or ask(url)) and url in self._copies:
+            self._infos[url] = found
+        return found
 
     def open_read(self, url: str, opener: Callable[[], io.RawIOBase]) -> io.RawIOBase:
         return _Reader(self, url, opener, self._copy(url, opener).size)

@@ -88,6 +88,12 @@ class Finished(Record):
     cpu_seconds: float = 0
     resumed: bool = False
 
+    def lightened(self, but: str = "") -> "Finished":
+        """Without the bytes of the parcels that have a file."""
+        filed = (name for name, parcel in self.parcels.items() if parcel.url and name != but)
+        light = {name: self.parcels[name].replace(data=b"") for name in filed}
+        return self.replace(parcels=self.parcels | light)
+
 
 @dataclass(frozen=True)
 class Errand:

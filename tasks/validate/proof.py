@@ -1,6 +1,6 @@
 """Validate: what was written, read back from the bundle, against the source's own numbers.
 
-This side only hands out visits and collects what they found. It holds no weights or values.
+This side only hands out visits and collects what they found. It holds no weights.
 """
 
 import functools
@@ -37,6 +37,7 @@ from hloflow.tasks.validate.errand import (
     Visited,
     make_private,
 )
+from hloflow.tasks.validate.parcels import TRAVELLING_BYTES
 from hloflow.tasks.validate.visits import visit
 
 
@@ -75,6 +76,7 @@ class Proof:
         self._folders: dict[bool, str] = {}
         self._running: dict[Visit, Pending[Visited]] = {}
         self._finished: dict[Part, Finished] = {}
+        self._travelling: list[Part] = []
         self._judged: Draft | None = None
 
     @classmethod
@@ -140,6 +142,8 @@ class Proof:
         for each in wavefront.start(bundle_is_written=self._candidate is not None):
             needed = {need for part in each.parts for need in wavefront.needs(part)}
             given = {part: self._finished[part] for part in needed.difference(each.parts)}
+            if each.parts[-1].kind == "verdict" and len(each.parts) == 1:
+                given = {part: finished.lightened("samples") for part, finished in given.items()}
             kinds = each.parts[0].kind if len(each.parts) == 1 else ""
             self._send(each, f"{self._name(each)} {kinds}".strip(), given)
 
@@ -183,8 +187,15 @@ class Proof:
                 progress.report("reference", stages)
             elif part.kind in ("alone", "chain") and finished.resumed:
                 progress.report("validate", stages)
+        self._travelling += [part for part in visited.finished if self._held(part)]
+        while sum(map(self._held, self._travelling)) > TRAVELLING_BYTES:
+            oldest = self._travelling.pop(0)
+            self._finished[oldest] = self._finished[oldest].lightened()
         self._wavefront.finish(each)
         self._start()
+
+    def _held(self, part: Part) -> int:
+        return sum(len(each.data) for each in self._finished[part].parcels.values() if each.url)
 
     def _cost(self, part: Part) -> dict[str, float]:
         finished = self._finished[part]

@@ -119,7 +119,16 @@ def verify(bundle: BundlePath) -> Output:
     return Output({"status": "passed", "files": len(records) + 1, "bytes": size}, [line])
 
 
-@command(*WEIGHT_OPTIONS, "inputs", "expected", "seed", "rtol", "atol", "trust_remote_code")
+@command(
+    *WEIGHT_OPTIONS,
+    "inputs",
+    "expected",
+    "whole_length",
+    "seed",
+    "rtol",
+    "atol",
+    "trust_remote_code",
+)
 def validate(
     bundle: BundlePath,
     options: Options,

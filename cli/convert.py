@@ -55,6 +55,7 @@ def _summary_lines(summary: Summary, elapsed: float, peak: int) -> list[str]:
     rows = [
         ("stages", f"{summary.stages}, from {count(summary.programs, 'program')}"),
         ("weights", f"{summary.weights}, {format_size(summary.weight_bytes)} in {summary.store}"),
+        *([("context", f"{summary.context_length} tokens")] if summary.context_length else []),
         *(
             ("" if index else "targets", f"{target}: {status}")
             for index, (target, status) in enumerate(validation.targets.items())

@@ -8,8 +8,17 @@ from typing import TYPE_CHECKING, Any
 
 from hloflow.cli.output import columns, complain, count
 from hloflow.spec import dtypes
+from hloflow.spec.generation import (
+    DECODE,
+    FORWARD,
+    PREFILL,
+    context_length,
+    long_steps,
+    with_length,
+)
 from hloflow.spec.layout import WARNING
 from hloflow.spec.sizes import format_size
+from hloflow.spec.wiring import StagedFunction
 
 if TYPE_CHECKING:
     from hloflow.spec.manifest import Manifest
@@ -35,6 +44,7 @@ def describe_plan(plan: Plan, workers: int) -> Document:
         "kind": "source",
         "source_kind": plan.source_kind,
         "functions": {n: f.model_dump(mode="json") for n, f in plan.programs.functions.items()},
+        "context_length": context_length(plan.programs.functions),
         "weights": weights,
         "store": plan.job.options.store,
         "executables": [],
@@ -70,10 +80,19 @@ def _signature(function: Document, role: str) -> Iterator[tuple[str, str, str]]:
         yield role, f"{first} to {rest[-1]}" if rest else first, typed
 
 
+def _as_called(stored: Document) -> Document:
+    """A bundle with chunks runs its three functions at the length of its context."""
+    functions = {name: StagedFunction.model_validate(each) for name, each in stored.items()}
+    if not (steps := long_steps(functions)):
+        return stored
+    called = {name: with_length(functions[name], steps[-1].slots) for name in (FORWARD, PREFILL)}
+    return {n: f.model_dump() for n, f in {**called, DECODE: functions[steps[-1].name]}.items()}
+
+
 def model_lines(title: str, document: Document) -> list[str]:
     """The functions, their stages with equal neighbours folded, and the weights in sum."""
-    lines = [f"{title}: {document['source_kind']}"]
-    for name, function in document["functions"].items():
+    lines, functions = [f"{title}: {document['source_kind']}"], _as_called(document["functions"])
+    for name, function in functions.items():
         signature = [row for role in ("input", "output") for row in _signature(function, role)]
         stages = []
         for program, run in itertools.groupby(function["stages"], lambda stage: stage["program"]):
@@ -81,6 +100,12 @@ def model_lines(title: str, document: Document) -> list[str]:
             span = f"{first} to {rest[-1]}" if rest else first
             stages.append((count(len(rest) + 1, "stage"), span, f"program {program[:12]}"))
         lines += ["", f"function {name}", *columns(signature), *columns(stages)]
+    if context := document.get("context_length"):
+        longer = ", ".join(name for name in document["functions"] if name not in functions)
+        lines += [
+            "",
+            f"a context of {context} tokens" + (f", in chunks by {longer}" if longer else ""),
+        ]
     weights = document["weights"].values()
     size = format_size(sum(map(_weight_bytes, weights)))
     kinds = ", ".join(sorted({weight["dtype"] for weight in weights}))

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import stablehlo
 
 from hloflow.ir import mlir
 from hloflow.ir.mlir import Module, Op, Type, Value
@@ -171,3 +172,12 @@ def name_in(location: Any) -> str | None:
         else:
             break
     return None
+
+
+def reshape(value: Value, shape: Sequence[int]) -> Value:
+    return stablehlo.reshape(mlir.reshaped_type(value, shape), value)
+
+
+def made_by(value: Value, name: str) -> Op | None:
+    op = producer(value)
+    return op if op is not None and op.name == f"stablehlo.{name}" else None

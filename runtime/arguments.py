@@ -37,7 +37,7 @@ def bind(specs: Sequence[TensorSpec], given: Mapping[str, Any]) -> Arrays:
         if spec.dtype == TOKEN:
             bound[spec.name] = np.zeros(0, bool)
         elif spec.name in given:
-            bound[spec.name] = _conform(spec, given[spec.name])
+            bound[spec.name] = conformed(spec, given[spec.name])
         elif spec.fill is not None and spec.static_shape is not None:
             bound[spec.name] = np.full(spec.static_shape, spec.fill, dtypes.named(spec.dtype).numpy)
         else:
@@ -71,7 +71,7 @@ def shaped(spec: TensorSpec, value: Any) -> Array:
     return array
 
 
-def _conform(spec: TensorSpec, value: Any) -> Array:
+def conformed(spec: TensorSpec, value: Any) -> Array:
     array = shaped(spec, value)
     with warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore")

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from hloflow.runtime import arguments, effects, padding, xla
 from hloflow.runtime.evaluate import Run, Value, evaluate
 from hloflow.runtime.executables import Devices, Executables
-from hloflow.runtime.generate import session
-from hloflow.runtime.generate.tokenizer import Text
+from hloflow.runtime.generate import context, session
+from hloflow.runtime.generate.tokenizer import Messages, Text
 from hloflow.runtime.hosting import find_hosting, weights_fit
 from hloflow.spec import dataflow
 from hloflow.spec.dtypes import Arrays
+from hloflow.spec.generation import DECODE, FORWARD, PREFILL, long_steps
 from hloflow.spec.signature import TOKEN
 from hloflow.spec.wiring import Operand, Stage, StagedFunction, choose_function
 from hloflow.storage.bundle.reader import Bundle
@@ -56,29 +57,49 @@ class LoadedBundle:
     def __call__(self, /, **inputs: Any) -> Arrays:
         return self.run(inputs)
 
-    def run(
-        self,
-        inputs: Mapping[str, Any],
-        function: str | None = None,
-        *,
-        observer: Observer | None = None,
+    def run(self, inputs: Mapping[str, Any], function: str | None = None) -> Arrays:
+        """Run a function, the main one by default. In a bundle with chunks, it may be a loop."""
+        function, functions = self._function(function)[0], self.manifest.functions
+        if function == DECODE and long_steps(functions):
+            function = context.decode_for(functions, inputs)
+        loops = function in (FORWARD, PREFILL) and long_steps(functions)
+        return (loops and context.run_looped(self, function, inputs)) or self.run_stored(
+            inputs, function
+        )
+
+    def run_stored(
+        self, inputs: Mapping[str, Any], function: str, observer: Observer | None = None
     ) -> Arrays:
-        """Run a function, the main one by default. `observer` sees each stage's outputs."""
-        function, staged = self._function(function)
+        """One call of a function as the manifest has it. `observer` sees each stage's outputs."""
+        staged = self._function(function)[1]
         padded, trims = padding.pad(staged, inputs)
         [results] = self.call(function, [arguments.bind(staged.inputs, padded)], {}, observer)
         kept = (spec.name for spec in staged.outputs if spec.dtype != TOKEN)
         return padding.trim({name: xla.to_host(results[name]) for name in kept}, trims)
 
     def generate(
-        self, prompt: str, max_new_tokens: int | None = None, *, chat: bool = False
-    ) -> Iterator[str]:
-        """A language model's greedy continuation, in pieces as they come."""
+        self,
+        prompt: str | Messages | Sequence[str | Messages],
+        max_new_tokens: int | None = None,
+        *,
+        chat: bool = False,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+        stop: str | Sequence[str] = (),
+    ) -> Iterable[str]:
+        """A language model's continuation of a text or a chat, in pieces as they come.
+
+        For a list of prompts, it is a list of their whole continuations.
+        """
         session.require_generation(self.manifest)
-        ids = self._text.encode(prompt, chat=chat)
-        session.room_after(self.manifest, len(ids), max_new_tokens)
-        tokens = session.greedy(self, ids, max_new_tokens, self._text.stop)
-        return self._text.pieces(tokens, after=() if chat else ids)
+        choice = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
+        sampling = session.sampling_of(max_new_tokens=max_new_tokens, stop=stop, **choice)
+        writing = session.Writing(self._text, prompt, chat, sampling)
+        if writing.several:
+            return writing.whole(self)
+        return (piece for _, piece in writing.pieces(self) if piece)
 
     @functools.cached_property
     def _text(self) -> Text:
@@ -213,14 +234,4 @@ def _interleaved(
 
     A run can go ahead of the one before only when that is done with the tensor it overwrites.
     """
-    touched = [
-        {*(a.name for a in stage.arguments), *(s.name for s in stage.outputs)} & {*function.cache}
-        for stage in function.stages
-    ]
-    last = {name: number for number, names in enumerate(touched) for name in names}
-    start = end = stages.start
-    for number in stages:
-        end = max(end, number, *(last[name] for name in touched[number]))
-        if number == end:
-            yield from ((stage, [run]) for run in runs for stage in range(start, end + 1))
-            start = end + 1
+    return ((n, [run]) for group in function.by_cache(stages) for run in runs for n in group)

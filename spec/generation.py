@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
+from typing import NamedTuple
 
-from hloflow.spec.signature import Record
+from hloflow.spec.signature import Record, TensorSpec
 from hloflow.spec.wiring import StagedFunction
 
 FORWARD, PREFILL, DECODE = "forward", "prefill", "decode"
 IDS, MASK, POSITIONS, LOGITS = "input_ids", "attention_mask", "position_ids", "logits"
+
+SEEDS, GAINS = "seed.token", "seed.gain"
+"""In a late case, for each earlier slot: whose key and value it holds, and the value's gain."""
+
+SHORT = 128
+"""The default length, unless a model gets chunks. Then it is that of its whole-text functions."""
 
 TOKENIZER, TEMPLATE, TOKENS = "tokenizer.json", "chat_template.jinja", "tokens.json"
 """Files under `assets/`."""
@@ -36,6 +44,52 @@ def generates(functions: Mapping[str, StagedFunction]) -> bool:
     return named and FORWARD in functions and functions[FORWARD].stages == functions[PREFILL].stages
 
 
+class Step(NamedTuple):
+    """A function that takes some `tokens` into a cache of so many `slots`, in place."""
+
+    name: str
+    tokens: int
+    slots: int
+
+    @classmethod
+    def long(cls, tokens: int, slots: int) -> Step:
+        return cls(f"chunk.{tokens}.{slots}" if tokens > 1 else f"{DECODE}.{slots}", tokens, slots)
+
+
+def is_long_step(name: str) -> bool:
+    return bool(re.fullmatch(rf"(chunk\.\d+|{DECODE})\.\d+", name))
+
+
+def steps(functions: Mapping[str, StagedFunction]) -> list[Step]:
+    """`decode`, and its like for more tokens or slots: fewest slots first, then most tokens."""
+    found = []
+    for name, function in functions.items() if generates(functions) else ():
+        sizes = {spec.name: spec.shape[-1] or 0 for spec in function.inputs}
+        found += [Step(name, sizes[IDS], sizes[MASK])] if POSITIONS in sizes else []
+    return sorted(found, key=lambda step: (step.slots, -step.tokens))
+
+
+def long_steps(functions: Mapping[str, StagedFunction]) -> list[Step]:
+    """Those that reach past the end of `forward`. Only a bundle with chunks has any."""
+    return steps(functions)[1:]
+
+
+def context_length(functions: Mapping[str, StagedFunction]) -> int | None:
+    """The most tokens that a language model's cache holds."""
+    return max((step.slots for step in steps(functions)), default=None)
+
+
+def with_length(function: StagedFunction, length: int) -> StagedFunction:
+    """The signature that `forward` or `prefill` has as a loop over chunks."""
+
+    def longer(spec: TensorSpec) -> TensorSpec:
+        axis = 2 if spec.name in function.cache else 1
+        return spec.replace(shape=(*spec.shape[:axis], length, *spec.shape[axis + 1 :]))
+
+    inputs, outputs = (tuple(map(longer, specs)) for specs in (function.inputs, function.outputs))
+    return function.replace(inputs=inputs, outputs=outputs)
+
+
 def cache_values(functions: Mapping[str, StagedFunction]) -> dict[str, str]:
     """For each tensor of the cache, the value of `prefill`'s stages that it is."""
     prefill = functions[PREFILL]
@@ -43,8 +97,10 @@ def cache_values(functions: Mapping[str, StagedFunction]) -> dict[str, str]:
     return {spec.name: value for spec, value in results if spec.name in prefill.cache}
 
 
-def decode_turns(functions: Mapping[str, StagedFunction]) -> tuple[list[int], dict[str, int]]:
-    """How `decode` keeps pace with `prefill`, by the numbers of `prefill`'s stages.
+def decode_turns(
+    functions: Mapping[str, StagedFunction], step: str = DECODE
+) -> tuple[list[int], dict[str, int]]:
+    """How a step keeps pace with `prefill`, by the numbers of `prefill`'s stages.
 
     First, after which each of its stages can run. Then, after which each tensor of the cache is
     no longer needed by either function.
@@ -55,7 +111,7 @@ def decode_turns(functions: Mapping[str, StagedFunction]) -> tuple[list[int], di
     for number, stage in enumerate(prefill.stages):
         last_use.update({a.name: number for a in stage.arguments if a.name in cache})
     turns, turn = [], 0
-    for number, stage in enumerate(functions[DECODE].stages):
+    for number, stage in enumerate(functions[step].stages):
         names = [*(a.name for a in stage.arguments), *(spec.name for spec in stage.outputs)]
         used = [name for name in names if name in cache]
         turn = max(turn, min(number, len(prefill.stages) - 1), *(made[cache[n]] for n in used))

@@ -15,7 +15,9 @@ from hloflow.spec.layout import Layout
 from hloflow.spec.signature import Record, StagedEffect
 from hloflow.spec.wiring import StagedFunction
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""The newest that is read. Only a model that generates is written in it."""
+
 MANIFEST = "manifest.json"
 
 PASSED = "run and passed"
@@ -167,10 +169,12 @@ class Job(Record):
 
 
 class Manifest(Record):
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
     job: Job
     functions: dict[str, StagedFunction]
     """The main function comes first."""
+    context_length: int | None = Field(default=None, exclude_if=lambda length: not length)
+    """For a language model, the most tokens that `forward`, `prefill` and `decode` take."""
     programs: dict[str, RelativePath]
     store: Literal["safetensors", "zarr"]
     weights: dict[str, Weight]

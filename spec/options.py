@@ -30,7 +30,7 @@ PATH_OPTIONS = ("checkpoint", "mapping", "inputs", "expected")
 """Options that name a file or folder."""
 
 PROGRAM_OPTIONS = (
-    *("dtype", "stages", "batch", "seq_len", "forward_only"),
+    *("dtype", "stages", "batch", "seq_len", "forward_only", "no_chunks"),
     *("entry", "input_shape", "min_lift_bytes"),
 )
 """Options that shape the programs."""
@@ -77,11 +77,21 @@ class Options(BaseModel):
         None, "N|auto", "Spread the stages over N devices in all, or over the fewest that fit."
     )
     batch: int = option(1, "N", "Batch size that a checkpoint is exported for.", ge=1, le=1 << 16)
-    seq_len: int = option(
-        128, "N", "Sequence length that a checkpoint is exported for.", ge=1, le=MOST_TOKENS
+    seq_len: int | None = option(
+        None,
+        "N",
+        "The most tokens that a checkpoint takes. By default, 2048 for a model that generates, or "
+        "its own context if that is less, and 128 for any other.",
+        ge=1,
+        le=MOST_TOKENS,
     )
     forward_only: bool = option(
         False, None, "Leave out a language model's prefill and decode, which `generate` needs."
+    )
+    no_chunks: bool = option(
+        False,
+        None,
+        "Compile a language model only for the whole --seq-len, with every expert computed.",
     )
     checkpoint: str | None = option(
         None,
@@ -116,6 +126,9 @@ class Options(BaseModel):
     expected: str | None = option(None, "FILE", "The outputs that --inputs must give.")
     publish_inputs: bool = option(
         False, None, "Store --inputs, and what the source gave for them, in the bundle."
+    )
+    whole_length: bool = option(
+        False, None, "Also validate one text that fills the context. Its time grows as the square."
     )
     seed: int = option(0, "N", "Seed of the generated validation inputs.", ge=0)
     rtol: float | None = option(
@@ -174,8 +187,8 @@ class Options(BaseModel):
 
     @field_validator("seq_len")
     @classmethod
-    def _few_enough_tokens(cls, count: int, fields: pydantic.ValidationInfo) -> int:
-        if count * fields.data.get("batch", 1) > MOST_TOKENS:
+    def _few_enough_tokens(cls, count: int | None, fields: pydantic.ValidationInfo) -> int | None:
+        if count and count * fields.data.get("batch", 1) > MOST_TOKENS:
             raise ValueError(f"--batch times --seq-len should be at most {MOST_TOKENS}")
         return count
 

@@ -99,6 +99,8 @@ class Summary(Record):
     weights: int
     weight_bytes: int
     store: str
+    context_length: int | None = None
+    """For a language model that generates, the most tokens that its cache holds."""
     validation: Validation
     worst_share: float | None = None
     """The largest validation error, as a share of its bound."""

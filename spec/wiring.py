@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from typing import Literal
 
 from pydantic import Field
@@ -82,6 +82,21 @@ class StagedFunction(Record):
         made = {spec.name: p for p, spec in enumerate(stage.outputs) if spec.name in self.cache}
         taken = enumerate(stage.arguments)
         return {p: made[a.name] for p, a in taken if a.kind == "input" and a.name in made}
+
+    def by_cache(self, stages: range) -> Iterator[range]:
+        """These stages in the smallest groups that share no tensor of the cache."""
+        cache = set(self.cache)
+        touched = [
+            cache & {*(a.name for a in stage.arguments), *(spec.name for spec in stage.outputs)}
+            for stage in self.stages
+        ]
+        last = {name: number for number, names in enumerate(touched) for name in names}
+        start = end = stages.start
+        for number in stages:
+            end = max(end, number, *(last[name] for name in touched[number]))
+            if number == end:
+                yield range(start, end + 1)
+                start = end + 1
 
 
 def operands(inputs: Iterable[TensorSpec], weights: Iterable[str]) -> tuple[Operand, ...]:

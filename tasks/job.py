@@ -10,6 +10,7 @@ from typing import Any
 from hloflow.runtime.targets.target import NO_TARGET, find_targets, target_in
 from hloflow.spec import digests
 from hloflow.spec.errors import InputError
+from hloflow.spec.generation import SHORT, context_length, generates
 from hloflow.spec.manifest import Manifest
 from hloflow.spec.options import PATH_OPTIONS, PROGRAM_OPTIONS, RUN_OPTIONS, Options, flag_of
 from hloflow.storage.bundle.reader import Bundle, is_bundle
@@ -106,8 +107,18 @@ def recorded_options(manifest: Manifest) -> Options:
         recorded["devices"] = manifest.layout.devices
         if manifest.layout.tensor_parallel > 1:
             recorded["tensor_parallel"] = manifest.layout.tensor_parallel
+    recorded |= first_format(manifest)
     targets = [target_in(manifest, name).spelling for name in manifest.targets]
     return Options(**{**recorded, "target": targets or [NO_TARGET]})
+
+
+def first_format(manifest: Manifest) -> dict[str, Any]:
+    """What format 1 takes for granted, for a model that generates, and so doesn't record."""
+    return (
+        {"no_chunks": True}
+        if manifest.format_version == 1 and generates(manifest.functions)
+        else {}
+    )
 
 
 def _inherit(options: Options, source: Bundle) -> Options:
@@ -115,7 +126,9 @@ def _inherit(options: Options, source: Bundle) -> Options:
     made_with = recorded_options(source.manifest)
     asked = options.model_dump(exclude_unset=True)
     for name in PROGRAM_OPTIONS:
-        kept = (getattr(made_with, name), Options.model_fields[name].default)
+        kept: tuple[object, ...] = (getattr(made_with, name), Options.model_fields[name].default)
+        if name == "seq_len":
+            kept = (*kept, context_length(source.manifest.functions) or kept[0] or SHORT)
         if asked.pop(name, kept[0]) not in kept:
             raise InputError(
                 f"{flag_of(name)} can't change in a bundle, whose programs are fixed",

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from hloflow.spec import dtypes
-from hloflow.spec.dtypes import Arrays
+from hloflow.spec.dtypes import Array, Arrays
 from hloflow.spec.options import Options
 from hloflow.spec.signature import StagedEffect, TensorSpec
 from hloflow.spec.wiring import Layer, Length, Operand, StagedFunction
@@ -33,6 +33,18 @@ class ReadRequest:
 
 
 @dataclass(frozen=True)
+class Repeat:
+    """A layer that a module leaves out, as it is the same program as one that the module has."""
+
+    layer: str
+    after: str
+    """The layer whose output it takes."""
+    like: str
+    names: Mapping[str, str]
+    """Its own weights and cache, for those of the layer that it is like."""
+
+
+@dataclass(frozen=True)
 class Function:
     """One StableHLO function whose weights are arguments."""
 
@@ -52,6 +64,8 @@ class Function:
     cache: tuple[str, ...] = ()
     lengths: tuple[Length, ...] = ()
     """Both as in `StagedFunction`."""
+    repeats: tuple[Repeat, ...] = ()
+    """In running order. Cutting puts them back, with a stage for each."""
 
 
 @dataclass(frozen=True)
@@ -71,6 +85,14 @@ class Oracle(ABC):
     def examples(self) -> Arrays | None:
         """Inputs of the main function that came with the source, if it has any."""
         return None
+
+    def windows(self) -> set[int]:
+        """For a language model, how far back its layers may look, where they have a limit."""
+        return set()
+
+    def read_through(self, query: Query, rows: Array) -> Array:
+        """A language model's logits at these `rows` of a text that may fill its context."""
+        raise NotImplementedError
 
     @abstractmethod
     def answer(self, queries: Sequence[Query]) -> list[Arrays]:
@@ -132,8 +154,8 @@ class Programs:
     """Each distinct stage's StableHLO, by digest."""
     precision: str | None
     """The half-precision type that they compute in, if any."""
-    working_bytes: int
-    """The most that one stage's inner values take at once, in f32, if nothing is fused."""
+    working: Mapping[str, int] = field(repr=False)
+    """By program, the most that its inner values take at once, in f32, if nothing is fused."""
     kernels: tuple[str, ...]
     """Custom calls that only an accelerator runs."""
     effects: tuple[StagedEffect, ...]
@@ -141,6 +163,11 @@ class Programs:
     """How many devices run each stage together."""
     splits: Mapping[str, tuple[tuple[int, ...] | None, ...]] = field(repr=False)
     """By program, the parts along each dimension of each argument that is split."""
+
+    def working_bytes(self, *functions: StagedFunction) -> int:
+        """The most for any stage of these functions, or else of all."""
+        stages = (s for function in functions or self.functions.values() for s in function.stages)
+        return max(self.working[stage.program] for stage in stages)
 
 
 @dataclass(frozen=True)

@@ -19,13 +19,13 @@ def survey(functions: Mapping[str, StagedFunction], portable: Mapping[str, bytes
     from hloflow.ir.rewrite import retype
     from hloflow.ir.shard import shardings
 
-    halves, working, partitions, splits = set(), 0, 1, {}
+    halves, working, partitions, splits = set(), {}, 1, {}
     for key, program in portable.items():
         with mlir.parsed(program) as module:
             partitions = max(partitions, shardings.partitions(module))
             splits[key] = shardings.argument_splits(module)
             halves.add(retype.half_type(module))
-            working = max(working, graph.working_bytes(module))
+            working[key] = graph.working_bytes(module)
     # Bytecode keeps its strings as they are, the names of custom calls among them.
     found = (name for p in portable.values() for name in _ACCELERATOR_KERNEL.findall(p))
     kernels = tuple(sorted({name.decode() for name in found}))

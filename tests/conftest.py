@@ -65,6 +65,25 @@ def llama_bundle(llama, tmp_path_factory):
     return dest
 
 
+@pytest.fixture(scope="session")
+def long_source(tmp_path_factory):
+    """Its window of 1,100 tokens changes nothing in a short text. Tests must not change it."""
+    from tests.tokenizer import save_tokenizer
+
+    config = {"max_position_embeddings": 4096, "sliding_window": 1100}
+    folder = tiny_checkpoint(tmp_path_factory.mktemp("long"), "mistral", layers=3, **config)
+    save_tokenizer(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def long_bundle(long_source, tmp_path_factory):
+    """Its bundle, with the default context. Tests must not change it."""
+    dest = tmp_path_factory.mktemp("long-bundle") / "bundle"
+    convert_directly(long_source, dest)
+    return dest
+
+
 @dataclass
 class Outcome:
     code: int

@@ -5,11 +5,13 @@ from __future__ import annotations
 import io
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from hloflow.runtime import arguments
 from hloflow.runtime.check.decode import check_generation
+from hloflow.runtime.check.late import check_late
 from hloflow.runtime.check.reference_values import UNLUCKY, ReferenceValues
-from hloflow.runtime.check.rounding import with_rounding
+from hloflow.runtime.check.rounding import known_rows, rounds, with_rounding
 from hloflow.runtime.check.stretch import Stretch
 from hloflow.runtime.check.tolerance import Rule, bundle_rule
 from hloflow.runtime.check.verdict import Findings, failure, verdict
@@ -18,7 +20,7 @@ from hloflow.runtime.runner import LoadedBundle
 from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Array, Arrays
 from hloflow.spec.errors import InputError, ValidationError
-from hloflow.spec.generation import FORWARD, LOGITS, PREFILL, generates
+from hloflow.spec.generation import FORWARD, LOGITS, PREFILL, SEEDS, generates
 from hloflow.spec.report import Agreement, Check, Measure, Report
 from hloflow.spec.signature import TOKEN
 from hloflow.spec.wiring import Stage
@@ -38,8 +40,8 @@ def check_chain(
     stretch: Stretch | None = None,
 ) -> None:
     """Run every stage, or a `stretch` of them, on our own results. `values` are `reduced`."""
-    if loaded.product_bits and rule.precision is None and not rule.overridden:
-        values = with_rounding(loaded.bundle, loaded.product_bits, function, inputs, values)
+    if rounds(loaded, rule):
+        values = with_rounding(loaded, partial(known_rows, function, inputs, values), values)
         rule = replace(rule, rounds_products=True)
     functions = loaded.manifest.functions
     staged, stretch = functions[function], stretch or Stretch()
@@ -139,7 +141,10 @@ def check_stored(
 ) -> Report:
     """Check a bundle on its device against the values that `source` carries."""
     for function, case, inputs, values in stored_cases(source):
-        check_chain(loaded, function, case, inputs, values, rule, findings)
+        if SEEDS in inputs and generates(source.manifest.functions):
+            check_late(loaded, case, inputs, values, rule, findings)
+        else:
+            check_chain(loaded, function, case, inputs, values, rule, findings)
         advance()
     recorded = source.manifest.validation
     reference = recorded.reference or ""

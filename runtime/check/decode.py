@@ -17,7 +17,7 @@ from hloflow.spec.sizes import GIB
 
 _STEPS, _STEPS_OF_LARGE = 12, 3
 _LARGE_BYTES = GIB
-_RUBBISH = 64
+RUBBISH = 64
 """Far from any real key or value, and small enough that f16 scores stay finite."""
 
 
@@ -34,7 +34,7 @@ def step_inputs(inputs: Arrays, slots: Array) -> Arrays:
 def spoiled(tensor: Array, slots: Array) -> Array:
     """A copy with rubbish in each sequence's `slots`, so that a step must write them to pass."""
     copy = np.array(tensor)
-    copy[np.arange(len(copy)), :, slots] = _RUBBISH
+    copy[np.arange(len(copy)), :, slots] = RUBBISH
     return copy
 
 
@@ -76,7 +76,7 @@ def check_generation(
 
     rows, logits = found
     if not (decoded := measured(DECODE, logits, rows)).passed and count < _STEPS:
-        prefilled = loaded.run(inputs, PREFILL) if stretch.stages else prefilled
+        prefilled = loaded.run_stored(inputs, PREFILL) if stretch.stages else prefilled
         rows, logits = _decode(loaded, inputs, prefilled, held, _STEPS, Stretch()) or found
         decoded = measured(DECODE, logits, rows)
     whole = measured(PREFILL, as_rows(prefilled[LOGITS])[rows], rows)

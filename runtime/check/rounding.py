@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -10,6 +11,7 @@ from hloflow.ir import mlir
 from hloflow.ir.rewrite import precision
 from hloflow.runtime import xla
 from hloflow.runtime.check.reference_values import ReferenceValues
+from hloflow.runtime.check.tolerance import Rule
 from hloflow.runtime.effects import stand_in
 from hloflow.runtime.executables import Devices
 from hloflow.runtime.runner import LoadedBundle
@@ -36,15 +38,19 @@ class OnCpu(LoadedBundle):
         return self.executables.compiled(program, rounded, devices)
 
 
-def with_rounding(
-    bundle: Bundle, bits: int, function: str, inputs: Arrays, values: ReferenceValues
-) -> ReferenceValues:
-    """`values`, whose `native` ones are now the source's with that rounding.
+def rounds(loaded: LoadedBundle, rule: Rule) -> bool:
+    return bool(loaded.product_bits) and rule.precision is None and not rule.overridden
 
-    Only the difference that rounding makes is taken from the bundle, so that a wrong program or
-    weight can't pass as its own noise.
+
+def with_rounding(
+    loaded: LoadedBundle, run: Callable[[LoadedBundle], Arrays], values: ReferenceValues
+) -> ReferenceValues:
+    """`values`, whose `native` ones are now the source's with the rounding of `loaded`'s device.
+
+    `run` gives a bundle's rows for those values. Only the difference that rounding makes is taken
+    from it, so that a wrong program or weight can't pass as its own noise.
     """
-    exact, rounded = (_run(OnCpu(bundle, each), function, inputs, values) for each in (None, bits))
+    exact, rounded = (run(OnCpu(loaded.bundle, bits)) for bits in (None, loaded.product_bits))
     native = {}
     for name, ours in exact.items():
         truth = values.truth[name]
@@ -59,12 +65,14 @@ def with_rounding(
     return replace(values, native=native)
 
 
-def _run(loaded: LoadedBundle, function: str, inputs: Arrays, values: ReferenceValues) -> Arrays:
+def known_rows(
+    function: str, inputs: Arrays, values: ReferenceValues, loaded: LoadedBundle
+) -> Arrays:
     """The rows of each inner value and output that the source's are known for."""
     found: Arrays = {}
 
     def keep(stage: Stage | None, made: Arrays) -> None:
         found.update({n: values.pick(n, a) for n, a in made.items() if n in values.truth})
 
-    keep(None, loaded.run(inputs, function, observer=keep))
+    keep(None, loaded.run_stored(inputs, function, keep))
     return found

@@ -162,6 +162,13 @@ class Rule:
             problem=problem,
         )
 
+    def for_few_tokens(self, measure: Measure, truth: Array, native: Array) -> Measure:
+        """A few tokens' median may be any one's error, so the framework's worst token counts."""
+        if self.overridden or measure.problem:
+            return measure
+        noise = _distance(as_rows(native), as_rows(truth)).worst
+        return measure.replace(bound=max(measure.bound, NOISE_FACTOR * noise))
+
     def expected(
         self, ours: Array, given: Array, truth: Array | None, native: Array | None, stages: int
     ) -> Measure:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from hloflow.spec.errors import ValidationError, some
-from hloflow.spec.generation import DECODE, FORWARD, PREFILL
+from hloflow.spec.generation import DECODE, FORWARD, PREFILL, is_long_step
 from hloflow.spec.report import Agreement, Check, Comparison, Measure, Report
 
 if TYPE_CHECKING:
@@ -114,7 +114,10 @@ def failure(report: Report) -> ValidationError:
     if found := first_failed(report):
         how = f"{_CHECKS[found.check]} on the {found.case} inputs"
         lines.append(f"{found.value}, {how}, {found.fault}.")
-        if all(c.passed or c.function in (PREFILL, DECODE) for c in report.comparisons) and any(
+        failing = {c.function for c in report.comparisons if not c.passed}
+        if all(map(is_long_step, failing)):
+            lines.append(f"That is in {found.function}, far into the context. Short texts passed.")
+        elif all(name in (PREFILL, DECODE) or is_long_step(name) for name in failing) and any(
             c.function == FORWARD for c in report.comparisons
         ):
             lines.append(

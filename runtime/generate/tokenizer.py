@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -15,6 +15,31 @@ _MARKER = "7301946528"
 """A prompt that trimming, quoting and changing case all leave as it is."""
 
 
+Messages = Sequence[Mapping[str, Any]]
+
+
+def is_messages(prompt: object) -> bool:
+    return isinstance(prompt, list | tuple) and any(isinstance(each, Mapping) for each in prompt)
+
+
+def _checked(prompt: Any) -> Messages:
+    if not is_messages(prompt):
+        raise InputError(
+            f"a prompt must be a text or a list of messages, and this is {prompt!r:.60}",
+            'Write a message like {"role": "user", "content": "Hello"}. For token ids, use `run`.',
+        )
+    for number, message in enumerate(prompt, 1):
+        said = isinstance(message, Mapping) and isinstance(message.get("role"), str)
+        if not (
+            said and (isinstance(message.get("content"), str | list) or "tool_calls" in message)
+        ):
+            raise InputError(
+                f"message {number} needs a role and a content, and is {message!r:.80}",
+                'Write it like {"role": "user", "content": "Hello"}.',
+            )
+    return list(prompt)
+
+
 class Text:
     """A bundle's tokenizer."""
 
@@ -24,7 +49,7 @@ class Text:
         except ImportError:
             raise missing_extra("generate", "Generating text") from None
 
-        self._bundle = bundle
+        self.bundle = bundle
         if (described := self._asset(TOKENIZER)) is None:
             raise InputError(
                 f"{bundle.root} has no tokenizer",
@@ -38,15 +63,18 @@ class Text:
 
     def _asset(self, name: str) -> bytes | None:
         path = f"assets/{name}"
-        return self._bundle.read(path) if path in self._bundle.manifest.files else None
+        return self.bundle.read(path) if path in self.bundle.manifest.files else None
 
     @property
     def stop(self) -> tuple[int, ...]:
         return self._tokens.stop
 
-    def encode(self, prompt: str, *, chat: bool = False) -> list[int]:
-        """With `chat`, the prompt is a user's message, and the template adds the special tokens."""
-        text = self._as_chat(prompt) if chat else prompt
+    def encode(self, prompt: str | Messages, *, chat: bool = False) -> list[int]:
+        """With `chat`, a text is a user's message. A chat's special tokens are its template's."""
+        if not isinstance(prompt, str):
+            text, chat = self._as_chat(_checked(prompt)), True
+        else:
+            text = self._as_chat([{"role": "user", "content": prompt}]) if chat else prompt
         try:
             text.encode()
             return list(self._tokenizer.encode(text, add_special_tokens=not chat).ids)
@@ -58,8 +86,8 @@ class Text:
                 "Use words that its vocabulary has.",
             ) from None
 
-    def pieces(self, tokens: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
-        """The tokens' text as it grows. A character that spans tokens waits until it is whole.
+    def decoder(self, after: Sequence[int] = ()) -> Callable[[int], str]:
+        """Gives the text that each token adds. A character of several waits until it is whole.
 
         They are decoded `after` the text that they continue, since many tokenizers drop the space
         in front of a first word.
@@ -67,21 +95,23 @@ class Text:
         from tokenizers.decoders import DecodeStream
 
         stream = DecodeStream([t for t in after if t not in self.stop], skip_special_tokens=True)
-        steps = (stream.step(self._tokenizer, token) for token in tokens if token not in self.stop)
-        return filter(None, steps)
+        return lambda token: "" if token in self.stop else stream.step(self._tokenizer, token) or ""
 
-    def _as_chat(self, prompt: str) -> str:
+    def _as_chat(self, messages: Messages) -> str:
         if (template := self._asset(TEMPLATE)) is None:
             raise InputError(
-                f"{self._bundle.root} has no chat template, since its source had none",
+                f"{self.bundle.root} has no chat template, since its source had none",
                 "Leave --chat out to continue the text as it is.",
             )
         environment = _sandbox()
 
-        def render(content: Any) -> str:
+        def render(form: Callable[[str], Any], messages: Messages) -> str:
             given = {
                 **self._tokens.special,
-                "messages": [{"role": "user", "content": content}],
+                "messages": [
+                    {**m, "content": form(m["content"])} if isinstance(m.get("content"), str) else m
+                    for m in messages
+                ],
                 "add_generation_prompt": True,
                 "tools": None,
                 "documents": None,
@@ -89,16 +119,16 @@ class Text:
             return str(environment.from_string(template.decode()).render(given))
 
         # A template for text and images may take only a list of parts, and skip plain text.
-        failures = []
+        failures, marked = [], [{"role": "user", "content": _MARKER}]
         for form in (str, lambda text: [{"type": "text", "text": text}]):
             try:
-                if _MARKER in render(form(_MARKER)):
-                    return render(form(prompt))
+                if _MARKER in render(form, marked):
+                    return render(form, messages)
             except Exception as error:  # A template is a program, and can fail as any can.
                 failures.append(f"failed: {type(error).__name__}: {error}")
         raise InputError(
             f"the bundle's chat template {(failures or ['leaves the prompt out'])[0]}",
-            "Leave --chat out, and write the prompt in the model's own format.",
+            "Check the messages' roles and order, or write one text in the model's own format.",
         )
 
 

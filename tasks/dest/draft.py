@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Self
 
+from hloflow.spec.generation import context_length
 from hloflow.spec.manifest import NOT_RUN, PASSED
 from hloflow.spec.report import Report, Summary
 from hloflow.storage.bundle.reader import Bundle
@@ -52,6 +53,7 @@ class Draft:
             weights=len(manifest.weights),
             weight_bytes=manifest.weight_bytes,
             store=manifest.store,
+            context_length=context_length(manifest.functions),
             validation=manifest.validation,
             worst_share=self.report.worst_share if self.report else None,
             compiled=self.compiled,

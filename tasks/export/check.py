@@ -43,7 +43,7 @@ def expected_of(subject: ExportedFunction) -> Expected:
     """The stored values; or for a bundle that has none, what it gives itself."""
     validation = subject.bundle.manifest.validation
     declared = {spec.name: spec.shape for spec in subject.outputs}
-    if any(case.function == subject.name for case in validation.cases):
+    if not subject.function.cache and any(c.function == subject.name for c in validation.cases):
         stored = stored_cases(subject.bundle)
         cases = [
             Expectation(name, given, values, declared)
@@ -70,14 +70,14 @@ def expected_of(subject: ExportedFunction) -> Expected:
 
 
 def _drawn(subject: ExportedFunction, function: StagedFunction) -> Iterator[tuple[str, Arrays]]:
-    for case in make_cases({subject.name: function}, Options()):
+    for case in make_cases({subject.name: function.replace(cache=())}, Options()):
         yield case.name, {spec.name: case.inputs[spec.name] for spec in subject.inputs}
 
 
 def _as_it_is(subject: ExportedFunction) -> Iterator[tuple[str, Arrays, Arrays]]:
     loaded = load(subject, Recorder())
     for name, inputs in _drawn(subject, subject.function):
-        yield name, inputs, loaded.run(inputs, subject.name)
+        yield name, inputs, loaded.run_stored(inputs, subject.name)
 
 
 def _at_two_sizes(subject: ExportedFunction) -> Iterator[tuple[str, Arrays, Arrays]]:

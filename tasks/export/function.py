@@ -12,6 +12,7 @@ from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Arrays
 from hloflow.spec.errors import DoesNotFitError, InputError, some
 from hloflow.spec.export import ExportOptions
+from hloflow.spec.generation import is_long_step, long_steps
 from hloflow.spec.signature import TOKEN, TensorSpec
 from hloflow.spec.sizes import format_size
 from hloflow.spec.wiring import StagedFunction, choose_function
@@ -27,7 +28,15 @@ class ExportedFunction:
 
     @classmethod
     def of(cls, bundle: Bundle, options: ExportOptions) -> ExportedFunction:
-        return cls(bundle, choose_function(bundle.manifest.functions, options.function), options)
+        functions, asked = bundle.manifest.functions, bundle.manifest.job.options.get("seq_len")
+        name = choose_function(functions, options.function)
+        if asked and long_steps(functions) and not is_long_step(name):
+            raise InputError(
+                f"at {asked} tokens, {name} is a loop over chunks, and an export is one program",
+                "Convert the source with --no-chunks, or export a step with --function: "
+                f"{', '.join(step.name for step in long_steps(functions))}.",
+            )
+        return cls(bundle, name, options)
 
     @property
     def function(self) -> StagedFunction:

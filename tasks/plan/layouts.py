@@ -108,12 +108,13 @@ class LayoutSearch:
             )
         groups, functions = devices // size, self._model.functions
         stages = max(len(function.stages) for function in self._programs.functions.values())
-        if groups > stages and functions and not self._job.options.stages:
+        whole = functions and not any(function.repeats for function in functions.values())
+        if groups > stages and whole and not self._job.options.stages:
             self._programs = child.call(cut_functions, functions, groups, doing="cutting the model")
             self._variants.clear()
         variant = self._variant(size)
         if groups > variant.most_groups:
-            more = "Raise --stages, or use" if functions and self._job.options.stages else "Use"
+            more = "Raise --stages, or use" if functions else "Use"
             raise InputError(
                 f"--devices {devices} needs at least {groups} stages, and the model has "
                 f"{variant.most_groups}",
@@ -132,7 +133,7 @@ class LayoutSearch:
         )
 
     def _estimated(self, layout: Layout, target: Target) -> Fit:
-        return self._fit(layout, target, self._programs.working_bytes)
+        return self._fit(layout, target, self._programs.working_bytes())
 
     def _measured(self, layout: Layout, target: Target) -> Fit:
         variant = self._variant(layout.tensor_parallel)

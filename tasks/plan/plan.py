@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from hloflow.spec import digests
+from hloflow.spec.generation import generates
 from hloflow.spec.layout import Layout
 from hloflow.storage.bundle.store import Shard
 from hloflow.storage.tensors.lazy import LazyTensor
@@ -43,9 +44,13 @@ class Plan:
     def validates(self) -> bool:
         return not self.job.options.no_validate
 
-    def recipe(self) -> str:
+    @property
+    def format_version(self) -> int:
+        return 2 if generates(self.programs.functions) and not self.job.options.no_chunks else 1
+
+    def recipe(self, settings: Mapping[str, object] | None = None) -> str:
         """A digest of all that the bundle will hold, but for the weights' values."""
         functions = {name: f.model_dump(mode="json") for name, f in self.programs.functions.items()}
         types = {name: (tensor.dtype, tensor.shape) for name, tensor in self.weights.items()}
         assets = {name: digests.digest(content) for name, content in self.assets.items()}
-        return digests.digest_of(self.job.settings(), functions, types, assets)
+        return digests.digest_of(settings or self.job.settings(), functions, types, assets)

@@ -6,28 +6,19 @@ from collections.abc import Mapping
 
 from hloflow.spec import digests
 from hloflow.spec.wiring import StagedFunction
+from hloflow.tasks import repeats
 from hloflow.tasks.model import Function, Programs
 from hloflow.tasks.survey import survey
 
 
 def cut_functions(functions: Mapping[str, Function], count: int | None) -> Programs:
     """Functions that differ only in how many of one module's results they give share its stages."""
-    from hloflow.ir.partition import cut
-
     staged, portable = {}, {}
     done: dict[object, StagedFunction] = {}
     for name, function in sorted(functions.items(), key=lambda item: -len(item[1].outputs)):
         key = function.module, function.arguments
         if key not in done:
-            done[key], programs = cut.cut(
-                function.module,
-                arguments=function.arguments,
-                inputs=function.inputs,
-                outputs=function.outputs,
-                probes=function.probes,
-                layers=function.layers,
-                count=count,
-            )
+            done[key], programs = repeats.staged(function, count)
             portable.update(programs)
         results = done[key].results[: len(function.outputs)]
         own = done[key].replace(

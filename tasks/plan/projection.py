@@ -11,6 +11,7 @@ from collections.abc import Iterable, Mapping
 from hloflow.runtime.targets.target import find_targets
 from hloflow.spec import dtypes
 from hloflow.spec.errors import DoesNotFitError
+from hloflow.spec.generation import long_steps
 from hloflow.spec.options import Options
 from hloflow.spec.signature import TOKEN, Record, TensorSpec
 from hloflow.spec.sizes import MIB, format_size
@@ -105,6 +106,7 @@ def project(
         main = next(iter(programs.functions.values()))
         runs = (3 if options.inputs else 2) * (2 if programs.precision else 1)
         cache = {s for f in programs.functions.values() for s in f.outputs if s.name in f.cache}
+        late, whole = _long_bytes(programs, options)
 
         def made(numbers: Iterable[int], cached: bool = False) -> int:
             outputs = (spec for number in numbers for spec in main.stages[number].outputs)
@@ -116,18 +118,28 @@ def project(
             spans = [list(span.stages) for span in divided]
             by_leg = itertools.groupby(divided, lambda span: span.leg)
             legs = [[n for span in own for n in span.stages] for _, own in by_leg]
-        working = programs.working_bytes + 4 * max(_wide_bytes(stage.outputs) for stage in stages)
+        working = programs.working_bytes() + 4 * max(_wide_bytes(stage.outputs) for stage in stages)
         # The values of two spans are held, one of them twice as it is unpacked.
         kept = max(3 * runs * made(span) // 2 + 2 * made(span, cached=True) for span in spans)
         held = _copies(programs, reference, options) * max(
             Weights(weights).bytes_of(stage.arguments) for stage in stages
         )
-        tasks["validate"] = _CHECKER_BYTES + code + kept + working + held
+        tasks["validate"] = _CHECKER_BYTES + code + kept + working + held + late + whole
         if isinstance(reference, Reference):
-            answers = runs * (max(map(made, legs)) + programs.working_bytes)
-            tasks["reference"] = _FRAMEWORK_BYTES + reference.peak_bytes + answers
+            answers = runs * (max(map(made, legs)) + programs.working_bytes(main))
+            tasks["reference"] = _FRAMEWORK_BYTES + reference.peak_bytes + answers + late + whole
         disk += runs * made(range(len(main.stages)))
     return Projection(task_bytes=tasks, disk_bytes=disk)
+
+
+def _long_bytes(programs: Programs, options: Options) -> tuple[int, int]:
+    """For a late case, one layer's cache, copied for each head. For a long text, all of it."""
+    if not (steps := long_steps(programs.functions)):
+        return 0, 0
+    longest = programs.functions[steps[-1].name]
+    cache = _wide_bytes(spec for spec in longest.outputs if spec.name in longest.cache)
+    whole = 2 * cache + programs.working_bytes() if options.whole_length or options.inputs else 0
+    return programs.working_bytes(longest) + 6 * cache // len(longest.cache), whole
 
 
 def _copies(

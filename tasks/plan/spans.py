@@ -4,7 +4,7 @@ import bisect
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from hloflow.spec.generation import DECODE, FORWARD, LOGITS, decode_turns, generates
+from hloflow.spec.generation import FORWARD, LOGITS, decode_turns, steps
 from hloflow.spec.signature import TOKEN, TensorSpec
 from hloflow.spec.sizes import GIB, MIB
 from hloflow.spec.wiring import Stage, StagedFunction
@@ -26,8 +26,8 @@ _FOR_A_WAVEFRONT = 32
 class Span:
     name: str
     stages: range
-    decode: range
-    """The stages of `decode` that are checked with them, since they take the same weights."""
+    steps: Mapping[str, range]
+    """The stages of each step that are checked with them, since they take the same weights."""
     nbytes: int
     weights: tuple[str, ...]
     """Those whose checksums the reference takes here. Each weight is in one span."""
@@ -53,10 +53,9 @@ def divide(
     most_bytes: float,
 ) -> tuple[Span, ...]:
     """The main function's stages. A language model's other functions are checked along with it."""
-    main, decodes = next(iter(functions.values())), generates(functions)
-    stages, decode = main.stages, functions[DECODE].stages if decodes else ()
-    turns = decode_turns(functions)[0] if decodes else []
-    bound, starts, held = set(_bound_together(functions)) if decodes else set(), [0], 0
+    stages = (main := next(iter(functions.values()))).stages
+    turns = {step.name: decode_turns(functions, step.name)[0] for step in steps(functions)}
+    bound, starts, held = {n for name in turns for n in _bound_together(functions, name)}, [0], 0
     for number, stage in enumerate(stages):
         size = weights.bytes_of(stage.arguments)
         if held and held + size > most_bytes and number not in bound:
@@ -67,19 +66,32 @@ def divide(
         return bisect.bisect_right(starts, number) - 1
 
     made = {s.name: (n, s) for n, stage in enumerate(stages) for s in stage.outputs}
-    decoded = {s.name: (turns[n], s) for n, stage in enumerate(decode) for s in stage.outputs}
+    decoded = {
+        (name, spec.name): (turn, spec)
+        for name in turns
+        for turn, stage in zip(turns[name], functions[name].stages, strict=True)
+        for spec in stage.outputs
+    }
     results = set(main.results)
     owners = _owners(stages, weights, [span_of(number) for number in range(len(stages))])
     stops, spans, leg = _stops(main, reference), [], 0
     for index, (first, end) in enumerate(zip(starts, [*starts[1:], len(stages)], strict=True)):
-        own = range(bisect.bisect_left(turns, first), bisect.bisect_left(turns, end))
+        own = {
+            name: range(bisect.bisect_left(due, first), bisect.bisect_left(due, end))
+            for name, due in turns.items()
+        }
         taken = [made[name] for stage in stages[first:end] for name in _values(stage)]
-        taken_to_decode = [decoded[name] for n in own for name in _values(decode[n])]
+        taken_to_decode = [
+            decoded[name, value]
+            for name in own
+            for n in own[name]
+            for value in _values(functions[name].stages[n])
+        ]
         inner = [(n, s) for n, s in taken if s.name.startswith("%") or s.dtype == TOKEN]
         inner += [
             (n, spec)
             for n, spec in taken_to_decode
-            if spec.name.startswith("%") or not _is_a_token_of(spec.shape, made.get(spec.name))
+            if spec.name.startswith("%") or not _is_part_of(spec.shape, made.get(spec.name))
         ]
         names = {s.name for stage in stages[first:end] for s in stage.outputs}
         leg = index if first in stops else leg
@@ -87,7 +99,7 @@ def divide(
             Span(
                 name=" to ".join(dict.fromkeys((stages[first].name, stages[end - 1].name))),
                 stages=range(first, end),
-                decode=own,
+                steps=own,
                 nbytes=sum(weights.bytes_of(stage.arguments) for stage in stages[first:end]),
                 weights=tuple(name for name, owner in owners.items() if owner == index),
                 leg=leg,
@@ -103,13 +115,13 @@ def _values(stage: Stage) -> list[str]:
     return [a.name for a in stage.arguments if a.kind == "value"]
 
 
-def _is_a_token_of(shape: tuple[int | None, ...], whole: tuple[int, TensorSpec] | None) -> bool:
-    return whole is not None and shape == (*whole[1].shape[:1], 1, *whole[1].shape[2:])
+def _is_part_of(shape: tuple[int | None, ...], whole: tuple[int, TensorSpec] | None) -> bool:
+    return whole is not None and shape == (*whole[1].shape[:1], *shape[1:2], *whole[1].shape[2:])
 
 
-def _bound_together(functions: Mapping[str, StagedFunction]) -> Iterator[int]:
+def _bound_together(functions: Mapping[str, StagedFunction], step: str) -> Iterator[int]:
     """The stages that can't begin a span, since a part of the cache or the logits is still held."""
-    forward, (turns, last_use) = functions[FORWARD], decode_turns(functions)
+    forward, (turns, last_use) = functions[FORWARD], decode_turns(functions, step)
     logits = forward.results[[spec.name for spec in forward.outputs].index(LOGITS)]
     last_use[logits] = len(forward.stages) - 1
     for number, stage in enumerate(forward.stages):

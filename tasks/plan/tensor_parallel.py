@@ -67,7 +67,8 @@ def split_programs(programs: Programs, count: int) -> tuple[Programs, tuple[str,
     }
     surveyed = survey(functions, {keys[use]: program for use, program in split.items()})
     # Gathering a value on every device doesn't copy it.
-    return replace(surveyed, working_bytes=programs.working_bytes), notes
+    working = {key: programs.working[use[0]] for use, key in keys.items()}
+    return replace(surveyed, working=working), notes
 
 
 def _judge(

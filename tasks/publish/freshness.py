@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import json
 from contextlib import suppress
+from dataclasses import replace
 
 from hloflow.runtime.targets.target import CPU, target_in
 from hloflow.spec import digests
 from hloflow.spec.errors import IntegrityError
+from hloflow.spec.generation import SHORT
 from hloflow.spec.manifest import MANIFEST, Executable
 from hloflow.spec.options import flag_of
 from hloflow.spec.report import Summary
@@ -19,8 +21,11 @@ from hloflow.tasks.dest.workspace import existing_bundle, recover
 from hloflow.tasks.job import Job
 from hloflow.tasks.locate import factory
 from hloflow.tasks.plan.plan import Plan
+from hloflow.tasks.plan.planner import make_plan
 from hloflow.tasks.process import child
 from hloflow.tasks.publish.publisher import RUN_RECORD
+from hloflow.tasks.read.readers import read
+from hloflow.tasks.transform.pipeline import transform
 
 
 def _occupied(job: Job, dest: str, what: str) -> None:
@@ -33,7 +38,10 @@ def _candidate(job: Job, dest: str) -> Bundle | None:
     if isinstance(bundle, IntegrityError):
         _occupied(job, dest, "a bundle whose manifest is damaged")
     elif bundle:
-        ours, theirs = job.settings(), bundle.manifest.job.options
+        ours, theirs = job.settings(), dict(bundle.manifest.job.options)
+        for side in (ours, theirs) if bundle.manifest.format_version == 1 else ():
+            side.pop("no_chunks", None)  # Format 1 has none, and is short unless it says otherwise.
+            side.setdefault("seq_len", SHORT)
         differing = sorted(n for n in ours.keys() | theirs.keys() if ours.get(n) != theirs.get(n))
         if not differing:
             return bundle
@@ -114,8 +122,11 @@ def done_by_content(plan: Plan, dest: str, fingerprint: str) -> Summary | None:
     bundle = _candidate(plan.job, dest)
     if bundle is None:
         return None
-    stored = bundle.manifest.weights
-    if plan.recipe() == bundle.manifest.job.recipe and all(
+    stored, made = bundle.manifest.weights, bundle.manifest.job
+    if plan.format_version > bundle.manifest.format_version:
+        job = replace(plan.job, options=plan.job.options.model_copy(update={"no_chunks": True}))
+        plan = make_plan(transform(read(job), job.options), job)
+    if plan.recipe(made.options) == made.recipe and all(
         tensor.checksum() == stored[name].checksum for name, tensor in plan.weights.items()
     ):
         if plan.job.fingerprint(dest) == fingerprint:

@@ -11,6 +11,7 @@ from hloflow.runtime.targets.target import find_targets
 from hloflow.runtime.targets.toolkit import versions
 from hloflow.spec import manifest as format_
 from hloflow.spec.errors import InputError, StorageError
+from hloflow.spec.generation import context_length
 from hloflow.spec.manifest import CompiledOnDevice, Executable, Manifest, Validation
 from hloflow.spec.report import Summary
 from hloflow.storage.bundle.reader import Bundle
@@ -53,6 +54,7 @@ def assemble(
     chosen = find_targets(options.target)
     targets = tuple(target.name for target in chosen)
     manifest = Manifest(
+        format_version=plan.format_version,
         job=format_.Job(
             source_kind=plan.source_kind,
             options=plan.job.settings(),
@@ -60,6 +62,7 @@ def assemble(
             recipe=plan.recipe(),
         ),
         functions=dict(plan.programs.functions),
+        context_length=context_length(plan.programs.functions),
         programs=programs,
         store=options.store,
         weights=weights,

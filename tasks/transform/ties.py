@@ -50,4 +50,8 @@ def _equal(a: LazyTensor, b: LazyTensor, *, compare: bool) -> bool:
 
 def _renamed(function: Function, names: Mapping[str, str]) -> Function:
     renamed = (a.model_copy(update={"name": names.get(a.name, a.name)}) for a in function.arguments)
-    return replace(function, arguments=tuple(renamed))
+    repeats = (
+        replace(each, names={names.get(a, a): names.get(b, b) for a, b in each.names.items()})
+        for each in function.repeats
+    )
+    return replace(function, arguments=tuple(renamed), repeats=tuple(repeats))

@@ -7,12 +7,15 @@ import numpy as np
 from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Arrays, nested, under
 from hloflow.spec.errors import HloflowError, ValidationError
+from hloflow.spec.generation import SEEDS, generates, long_steps
 from hloflow.tasks.model import Query
 from hloflow.tasks.plan.spans import THOROUGH_BYTES
 from hloflow.tasks.plan.wavefront import Part
 from hloflow.tasks.validate.bench import CASES, Bench
 from hloflow.tasks.validate.cases import USER, make_cases
 from hloflow.tasks.validate.errand import Brief, Finished
+from hloflow.tasks.validate.late_cases import END, late_cases
+from hloflow.tasks.validate.long_texts import long_answers
 from hloflow.tasks.validate.short_inputs import padding_fault, refused, short_samples
 
 
@@ -28,10 +31,11 @@ def weigh(bench: Bench, part: Part) -> Finished:
     """The checksums of a leg's weights. Taking them also brings the weights to this worker."""
     brief, parcels = bench.brief, {}
     if part == CASES:
-        main = dict([brief.main])
-        parcels["cases"] = bench.pack_cases(
-            make_cases(main, brief.options, bench.oracle.examples())
-        )
+        functions = brief.functions if generates(brief.functions) else dict([brief.main])
+        cases = make_cases(functions, brief.options, bench.oracle.examples())
+        if long_steps(functions):
+            cases += late_cases(functions, bench.oracle.windows(), brief.options.seed)
+        parcels["cases"] = bench.pack_cases(cases)
     names = {name for index in _covered(brief, part.span) for name in brief.spans[index].weights}
     last = part.span == brief.spans[-1].leg
     checksums = bench.oracle.checksums(None if last and not part.span else names, last)
@@ -44,13 +48,15 @@ def _queries(bench: Bench, part: Part) -> dict[str, Query]:
     probes -= {spec.name for spec in function.outputs}
     precision, queries = brief.rule.precision, {}
     if part.kind == "truth":
-        for case in bench.cases:
+        for case in (*bench.cases, *bench.late):
             queries[f"truth/{case.name}"] = Query(name, case.inputs, bool(precision), probes)
     if precision and (part.kind == "native" or not brief.staggered):
         # Each case as it ships costs four more passes over the weights, on top of two for its
         # logic. In f16 any of them may overflow, which is worth those passes.
         every = _thorough(brief) or precision == "float16"
         for case in (c for c in bench.cases if every or c.name == USER or c is bench.cases[0]):
+            queries[f"native/{case.name}"] = Query(name, case.inputs, False, probes)
+        for case in (c for c in bench.late if c.name.startswith(END)):
             queries[f"native/{case.name}"] = Query(name, case.inputs, False, probes)
     return queries
 
@@ -97,10 +103,11 @@ def run_leg(bench: Bench, part: Part) -> Finished:
     later = set.union(*_names(brief, range(covered[-1] + 1, len(spans)))) | outputs
     carry |= {} if last else nested("found", only(later))
     parcels = {str(index): only(names) for index, names in wanted.items()} | {"carried": carry}
+    regular = [own for key, own in found.items() if own and SEEDS not in queries[key].inputs]
     return Finished(
         parcels={name: bench.pack(part, name, arrays) for name, arrays in parcels.items()},
         answered=tuple(key for key in found if found[key] or key in before.answered),
-        irregular=tuple(n for n in covered if _lacks(brief, n, filter(None, found.values()))),
+        irregular=tuple(n for n in covered if _lacks(brief, n, regular)),
         padding_fault=fault,
     )
 
@@ -155,7 +162,8 @@ def settle_doubts(bench: Bench, part: Part) -> Finished:
         fault = padding_fault(bench.oracle, brief.functions, pairs, whole, half)
     except ValidationError as error:
         return Finished(refusal=(str(error), error.details))
-    return Finished(padding_fault=fault and refused(fault, bench.cases))
+    parcels = {"long": bench.pack(part, "long", texts)} if (texts := long_answers(bench)) else {}
+    return Finished(padding_fault=fault and refused(fault, bench.cases), parcels=parcels)
 
 
 def _refuse_only_nan(bench: Bench, found: Arrays) -> None:

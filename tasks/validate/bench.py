@@ -90,7 +90,7 @@ class Bench:
         return dict(opened[parcel.checksum])
 
     def pack_cases(self, cases: list[InputCase]) -> Parcel:
-        listed = json.dumps([(case.name, case.padded) for case in cases]).encode()
+        listed = json.dumps([(c.function, c.name, c.padded, c.long) for c in cases]).encode()
         arrays = {"cases": np.frombuffer(listed, np.uint8)}
         for case in cases:
             arrays |= nested(f"inputs/{case.name}", case.inputs)
@@ -98,12 +98,21 @@ class Bench:
         return self.pack(CASES, "cases", arrays)
 
     @functools.cached_property
-    def cases(self) -> list[InputCase]:
-        held, function = self.unpack(CASES, "cases"), self.brief.main[0]
+    def every_case(self) -> list[InputCase]:
+        held = self.unpack(CASES, "cases")
         return [
-            InputCase(function, n, under(f"inputs/{n}", held), under(f"expected/{n}", held), padded)
-            for n, padded in json.loads(held["cases"].tobytes())
+            InputCase(function, n, under(f"inputs/{n}", held), under(f"expected/{n}", held), *kind)
+            for function, n, *kind in json.loads(held["cases"].tobytes())
         ]
+
+    @property
+    def cases(self) -> list[InputCase]:
+        """Those that the main function takes in one call."""
+        return [c for c in self.every_case if c.function == self.brief.main[0] and not c.long]
+
+    @property
+    def late(self) -> list[InputCase]:
+        return [case for case in self.every_case if case.function != self.brief.main[0]]
 
     def values(self, index: int) -> Arrays:
         """All that the source gave for a span, as `truth/CASE/NAME` and `native/CASE/NAME`."""

@@ -12,6 +12,7 @@ from hloflow.runtime import arguments, padding
 from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Array, Arrays
 from hloflow.spec.errors import InputError
+from hloflow.spec.generation import IDS, context_length, long_steps, with_length
 from hloflow.spec.options import Options
 from hloflow.spec.signature import TOKEN, TensorSpec
 from hloflow.spec.wiring import StagedFunction
@@ -29,16 +30,18 @@ class InputCase:
     expected: Arrays = field(default_factory=dict)
     padded: bool = False
     """Whether the runtime's padding made these inputs out of shorter ones."""
+    long: bool = False
+    """Whether they are longer than the stored function takes, and so go through in chunks."""
 
 
 def make_cases(
     functions: Mapping[str, StagedFunction], options: Options, examples: Arrays | None = None
 ) -> list[InputCase]:
-    cases = []
+    cases, context = [], context_length(functions) if long_steps(functions) else None
     for position, (name, function) in enumerate(functions.items()):
         if function.cache:  # `forward`'s cases check it.
             continue
-        own = _users_case(name, function, options) if position == 0 else None
+        own = _users_case(name, function, options, context) if position == 0 else None
         if any(spec.dtype != TOKEN for spec in function.inputs):
             masked = any(spec.mask for spec in function.inputs)
             names = ("padded", "unpadded") if masked else ("signed", "positive")
@@ -55,6 +58,10 @@ def make_cases(
         if position == 0 and examples and shapes == {n: a.shape for n, a in examples.items()}:
             cases.append(InputCase(name, "example", arguments.bind(function.inputs, examples)))
         cases += [own] if own else []
+        if context and options.whole_length:
+            whole, rng = with_length(function, context), np.random.default_rng([options.seed, 2])
+            text = {spec.name: _draw(spec, rng, 1) for spec in whole.inputs}
+            cases.append(InputCase(name, "whole length", text, long=True))
     return cases
 
 
@@ -63,12 +70,17 @@ def sample_inputs(specs: tuple[TensorSpec, ...], options: Options, case: int) ->
     return make_cases({"": function}, options)[case].inputs
 
 
-def _users_case(name: str, function: StagedFunction, options: Options) -> InputCase | None:
+def _users_case(
+    name: str, function: StagedFunction, options: Options, context: int | None
+) -> InputCase | None:
     if not options.inputs and not options.expected:
         return None
     if not options.inputs and any(spec.dtype != TOKEN for spec in function.inputs):
         raise InputError("--expected needs --inputs", "Pass the inputs that give those outputs.")
     own = read_arrays(options.inputs) if options.inputs else {}
+    count = own[IDS].shape[-1] if IDS in own and own[IDS].ndim else 0
+    if long := bool(context) and count > (function.inputs[0].shape[-1] or 0):
+        function = with_length(function, min(count, context or 0))
     inputs = arguments.bind(function.inputs, padding.pad(function, own)[0])
     shortened = bool(function.lengths) and any(inputs[n].shape != a.shape for n, a in own.items())
     if shortened and options.expected:
@@ -83,7 +95,7 @@ def _users_case(name: str, function: StagedFunction, options: Options) -> InputC
     expected = {
         s.name: arguments.shaped(s, given[s.name]) for s in function.outputs if s.name in given
     }
-    return InputCase(name, USER, inputs, expected, padded=shortened)
+    return InputCase(name, USER, inputs, expected, padded=shortened, long=long)
 
 
 def _draw(spec: TensorSpec, rng: np.random.Generator, variant: int) -> Array:

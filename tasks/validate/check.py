@@ -2,6 +2,7 @@
 
 from hloflow.runtime import arguments
 from hloflow.runtime.check.chain import check_chain
+from hloflow.runtime.check.late import check_late
 from hloflow.runtime.check.reference_values import UNLUCKY, ReferenceValues
 from hloflow.runtime.check.stretch import Stretch
 from hloflow.runtime.check.verdict import Findings
@@ -9,7 +10,6 @@ from hloflow.runtime.effects import stand_in
 from hloflow.runtime.runner import LoadedBundle
 from hloflow.spec.dtypes import Arrays, nested, under
 from hloflow.spec.errors import ValidationError
-from hloflow.spec.generation import DECODE
 from hloflow.spec.signature import TOKEN
 from hloflow.tasks.plan.wavefront import Part
 from hloflow.tasks.process import progress
@@ -17,6 +17,7 @@ from hloflow.tasks.validate.bench import Bench
 from hloflow.tasks.validate.cases import InputCase
 from hloflow.tasks.validate.errand import Candidate, Finished
 from hloflow.tasks.validate.feed import Feed
+from hloflow.tasks.validate.late_cases import END
 from hloflow.tasks.validate.stagewise import StageChecker
 from hloflow.tasks.validate.widened import WideStages
 
@@ -43,7 +44,8 @@ def on_bench(bench: Bench) -> tuple[Candidate, LoadedBundle]:
 def chained(bench: Bench) -> list[InputCase]:
     """The cases that are run end to end: those that the source ran as the bundle ships."""
     every = not bench.brief.rule.precision
-    return [case for case in bench.cases if every or f"native/{case.name}" in bench.answered]
+    cases = [case for case in bench.cases if every or f"native/{case.name}" in bench.answered]
+    return cases + [case for case in bench.late if case.name.startswith(END)]
 
 
 def _finished(bench: Bench, part: Part, findings: Findings, **parcels: Arrays) -> Finished:
@@ -78,7 +80,8 @@ def run_alone(bench: Bench, index: int, findings: Findings) -> tuple[StageChecke
     for maker in span.makers:
         ours |= bench.unpack(Part("alone", maker), "ours")
     checker = StageChecker(on_bench(bench)[1], bench.kept[WideStages], bench.brief.rule, findings)
-    ours = checker.check(name, span, feeds, ours)
+    late = [(case, under(f"truth/{case.name}", found)) for case in bench.late]
+    ours = checker.check(name, span, feeds, late, ours)
     for key, (_, native) in feeds.items():
         unlucky = {n: array for n, array in native.reference.items() if n.endswith(UNLUCKY)}
         ours |= nested(f"unlucky/{key}", unlucky)
@@ -99,7 +102,7 @@ def check_end_to_end(bench: Bench, part: Part) -> Finished:
     made = {spec.name for number in span.stages for spec in function.stages[number].outputs}
     results = zip(function.outputs, function.results, strict=True)
     outputs = {spec.name for spec, value in results if value in made and spec.dtype != TOKEN}
-    stages = {name: span.stages, DECODE: span.decode} if len(bench.brief.spans) > 1 else {}
+    stages = {name: span.stages, **span.steps} if len(bench.brief.spans) > 1 else {}
     carried, samples = Arrays(), Arrays()
     for case in chained(bench):
         truth, native = (under(f"{group}/{case.name}", found) for group in ("truth", "native"))
@@ -110,16 +113,20 @@ def check_end_to_end(bench: Bench, part: Part) -> Finished:
                 status="failed",
                 first_failure=lacking[0],
             )
-        expected = {output: case.expected[output] for output in outputs & case.expected.keys()}
-        values = ReferenceValues(truth, native | under(f"unlucky/{case.name}", alone), expected)
-        rows, stretch = values.reduced(function.inputs, case.inputs), Stretch(stages)
-        stretch.before = under(case.name, before)
-        check_chain(loaded, name, case.name, case.inputs, rows, bench.brief.rule, findings, stretch)
-        carried |= nested(case.name, stretch.after)
-        if candidate.is_draft:
+        stretch, rule = Stretch(stages, under(case.name, before)), bench.brief.rule
+        if case.function == name:
+            expected = {output: case.expected[output] for output in outputs & case.expected.keys()}
+            values = ReferenceValues(truth, native | under(f"unlucky/{case.name}", alone), expected)
+            rows = values.reduced(function.inputs, case.inputs)
+            check_chain(loaded, name, case.name, case.inputs, rows, rule, findings, stretch)
             sample = values.reduced(
                 function.inputs, case.inputs, {s.name for s in function.outputs}
             )
-            samples |= nested(case.name, sample.to_arrays())
+        else:
+            kept = {spec.name for spec in bench.brief.functions[case.function].outputs}
+            sample = ReferenceValues(*({n: g[n] for n in g if n in kept} for g in (truth, native)))
+            check_late(loaded, case.name, case.inputs, sample, rule, findings, stretch)
+        carried |= nested(case.name, stretch.after)
+        samples |= nested(case.name, sample.to_arrays() if candidate.is_draft else {})
     progress.report("validate", len(span.stages))
     return _finished(bench, part, findings, carried=carried, samples=samples)

@@ -9,7 +9,6 @@ from hloflow.runtime.check.reference_values import ReferenceValues
 from hloflow.runtime.check.verdict import Findings, failure, first_failed, verdict
 from hloflow.spec.dtypes import Arrays, under
 from hloflow.spec.errors import ValidationError
-from hloflow.spec.generation import DECODE
 from hloflow.spec.manifest import Case
 from hloflow.spec.report import Report
 from hloflow.spec.signature import TOKEN
@@ -25,6 +24,7 @@ from hloflow.tasks.process import progress
 from hloflow.tasks.validate.bench import Bench
 from hloflow.tasks.validate.check import chained, on_bench, run_alone
 from hloflow.tasks.validate.html_report import render
+from hloflow.tasks.validate.long_texts import check_long
 from hloflow.tasks.validate.reproducer import write_reproducer
 
 
@@ -43,6 +43,7 @@ def conclude(bench: Bench) -> Draft:
         executables.foreign |= finished.executables[1]
         executables.broken |= finished.executables[2]
     executables.in_use -= executables.broken.keys()
+    check_long(bench, loaded, findings)
     compared = [name for name in manifest.weights if name in checksums]
     findings.weights_compared = len(compared)
     findings.differing_weights = [
@@ -76,14 +77,14 @@ def conclude(bench: Bench) -> Draft:
 def _with_reproducer(bench: Bench, report: Report) -> Report:
     """The span at fault is run again, for what its stages were fed."""
     (candidate, loaded), (name, _), failed = on_bench(bench), bench.brief.main, first_failed(report)
-    decoding = failed is not None and failed.function == DECODE and name != DECODE
-    names = [stage.name for stage in loaded.manifest.functions[DECODE if decoding else name].stages]
+    name = failed.function if failed and failed.function in bench.brief.spans[0].steps else name
+    names = [stage.name for stage in loaded.manifest.functions[name].stages]
     number = names.index(report.layer) if report.layer in names else 0
-    held = (span.decode if decoding else span.stages for span in bench.brief.spans)
+    held = (span.steps.get(name, span.stages) for span in bench.brief.spans)
     index = next(index for index, stages in enumerate(held) if number in stages)
     with progress.listening(lambda _: None):
         checker = run_alone(bench, index, Findings())[0]
-    report = write_reproducer(candidate, loaded, report, checker, bench.cases)
+    report = write_reproducer(candidate, loaded, report, checker, bench.every_case)
     if report.reproducer:
         page = render(loaded.manifest, report, {})
         files.write_bytes(files.join(report.reproducer, "report.html"), page)
@@ -91,19 +92,19 @@ def _with_reproducer(bench: Bench, report: Report) -> Report:
 
 
 def _with_samples(bench: Bench) -> Draft:
-    (candidate, _), (name, function), samples = on_bench(bench), bench.brief.main, Arrays()
+    (candidate, _), (_, function), samples = on_bench(bench), bench.brief.main, Arrays()
     for index in range(len(bench.brief.spans)):
         samples |= bench.unpack(Part("chain", index), "samples")
-    contents, stored = {}, []
+    contents, stored, tokens = {}, [], {s.name for s in function.inputs if s.dtype == TOKEN}
     for index, case in enumerate(chained(bench) if candidate.is_draft else []):
         sample = under(case.name, samples)
         paths = {part: f"reference/case{index}-{part}.npz" for part in ("inputs", "values")}
-        given = {s.name: case.inputs[s.name] for s in function.inputs if s.dtype != TOKEN}
+        given = {name: array for name, array in case.inputs.items() if name not in tokens}
         useless = _only_nan(function, ReferenceValues.from_arrays(sample))
         if candidate.may_store(case.name, given) and not useless:
             contents[paths["inputs"]] = encode_arrays(given, ".npz")
             contents[paths["values"]] = encode_arrays(sample, ".npz")
-            stored.append(Case(name=case.name, function=name, **paths))
+            stored.append(Case(name=case.name, function=case.function, **paths))
     return _with_cases(candidate.bundle, stored, contents)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -15,15 +16,16 @@ from hloflow.runtime.check.verdict import Findings
 from hloflow.runtime.runner import LoadedBundle
 from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Array, Arrays
-from hloflow.spec.generation import DECODE, FORWARD, generates
+from hloflow.spec.generation import FORWARD, LOGITS, generates
 from hloflow.spec.report import Check, Measure
 from hloflow.spec.signature import TOKEN, TensorSpec
 from hloflow.spec.wiring import Operand, Stage, StagedFunction
 from hloflow.tasks.plan.spans import Span
 from hloflow.tasks.process import progress
+from hloflow.tasks.validate.cases import InputCase
 from hloflow.tasks.validate.feed import Feed
 from hloflow.tasks.validate.narrow import FEWEST_ELEMENTS, unluckiest
-from hloflow.tasks.validate.tokenwise import Decoding, Token
+from hloflow.tasks.validate.tokenwise import Decoding, decodings
 from hloflow.tasks.validate.widened import StageCall, WideStages
 
 
@@ -40,7 +42,12 @@ class StageChecker:
         """By function and case, what was fed in f32 and as shipped: a reproducer's inputs."""
 
     def check(
-        self, name: str, span: Span, feeds: Mapping[str, tuple[Feed, Feed]], ours: Arrays
+        self,
+        name: str,
+        span: Span,
+        feeds: Mapping[str, tuple[Feed, Feed]],
+        late: Sequence[tuple[InputCase, Arrays]],
+        ours: Arrays,
     ) -> Arrays:
         """Stage by stage and then case by case, so that each weight is read once.
 
@@ -51,13 +58,18 @@ class StageChecker:
         self.feeds = {(name, case): pair for case, pair in feeds.items()}
         truths = {case: truth for case, (truth, _) in feeds.items() if truth.fed}
         fills_cache = name == FORWARD and generates(functions)
-        decoding = Decoding(functions, truths, is_large(self._loaded)) if fills_cache else None
+        steps = decodings(functions, truths, late, is_large(self._loaded)) if fills_cache else []
         every = {f"truth/{case}": (pair[0], function, span.stages) for case, pair in feeds.items()}
         every |= {
             f"native/{case}": (pair[1], function, span.stages) for case, pair in feeds.items()
         }
-        for number, token in enumerate(decoding.tokens if decoding else ()):
-            every[f"token/{number}"] = token.feed, functions[DECODE], span.decode
+        for each in steps:
+            for number, token in enumerate(each.tokens):
+                every[f"{each.step}/{number}"] = (
+                    token.feed,
+                    functions[each.step],
+                    span.steps[each.step],
+                )
         for key, (feed, its, stages) in every.items():
             specs = _crossing(its.stages[: stages.start], its.stages[stages.start : stages.stop])
             feed.take_up(specs, dtypes.under(key, ours), wide=not key.startswith("native"))
@@ -69,14 +81,15 @@ class StageChecker:
             for case_name, (truth, native) in feeds.items():
                 for check, value, measure in self._measure(function, stage, weights, truth, native):
                     self._findings.add(measure, check, name, case_name, stage.name, value)
-            if decoding:
-                held = {stage.arguments[i]: weight for i, weight in weights.items()}
-                for due in decoding.due_after(number):
-                    self._check_tokens(due, held, decoding.tokens)
-                for feed, _, _ in every.values():
-                    feed.forget(decoding.spent_after(number))
-                del held
-            del weights
+            held = {stage.arguments[i]: weight for i, weight in weights.items()}
+            for each in steps:
+                for due in each.due_after(number):
+                    self._check_tokens(due, held, each)
+                for token in each.tokens:
+                    token.feed.forget(each.spent_after(number))
+            for feed in itertools.chain(*feeds.values()) if steps else ():
+                feed.forget(steps[0].spent_after(number))
+            del weights, held
             progress.report("validate", 1)
         return {
             f"{key}/{spec.name}": feed.values[spec.name]
@@ -90,18 +103,19 @@ class StageChecker:
         return {i: held[a] if a in held else self._loaded.weight(a) for i, a in taken}
 
     def _check_tokens(
-        self, stage: Stage, held: Mapping[Operand, xla.Buffer], tokens: Sequence[Token]
+        self, stage: Stage, held: Mapping[Operand, xla.Buffer], decoding: Decoding
     ) -> None:
-        """A stage of `decode`. A token that fails is kept, for the reproducer."""
+        """A stage of a step. A token that fails is kept, for the reproducer."""
         weights = self._weights(stage, held)
         program = self._exact(stage, weights)
-        for token in tokens:
+        for token in decoding.tokens:
             made = _named(stage, program(token.arguments(stage, weights)))
             for value, measure in token.compare(made, self._rule):
-                self._findings.add(measure, "logic", DECODE, token.case, stage.name, value)
+                self._findings.add(measure, "logic", decoding.step, token.case, stage.name, value)
                 if not measure.passed:
-                    self.feeds.setdefault((DECODE, token.case), (token.snapshot(),) * 2)
+                    self.feeds.setdefault((decoding.step, token.case), (token.snapshot(made),) * 2)
             token.feed.carry_on(made)
+            token.feed.forget([LOGITS])
 
     def _shipped(self, stage: Stage) -> StageCall:
         return self._loaded.executable(stage.program).on_host

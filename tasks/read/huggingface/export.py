@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -31,7 +31,6 @@ from hloflow.tasks.read.huggingface.architecture import (
 from hloflow.tasks.read.huggingface.checkpoint import specs_of
 from hloflow.tasks.read.huggingface.export_cache import Blueprint, CheckpointExport
 from hloflow.tasks.read.huggingface.functions import export_functions
-from hloflow.tasks.read.huggingface.inputs import model_inputs
 from hloflow.tasks.read.huggingface.parameters import (
     CheckpointMatch,
     adapt,
@@ -65,8 +64,6 @@ def export_checkpoint(
     match = CheckpointMatch(model, shipped, source.weights)
     known = _explain_spare(source, blueprint, model, match, shipped)
     computed = _compute_buffers(model)
-    inputs = model_inputs(model, options, dtype)
-    _fix_rope(model, inputs)
     state = model.state_dict()
 
     ties = match.ties()
@@ -82,7 +79,7 @@ def export_checkpoint(
                 _refuse_quantised(bindings[slot], source)
         return bindings | {name: Binding((spec,)) for name, spec in specs_of(computed).items()}
 
-    functions, shortfall = export_functions(model, inputs, bind, forward_only=options.forward_only)
+    functions, shortfall = export_functions(model, options, dtype, bind)
     modules = list(dict.fromkeys(function.module for function in functions.values()))
     taken = (operand for function in functions.values() for operand in function.arguments)
     used = list(dict.fromkeys(operand.name for operand in taken if operand.kind == "weight"))
@@ -224,21 +221,6 @@ def _compute_buffers(model: Module) -> dict[str, InlineTensor]:
         name: InlineTensor.of(to_numpy(buffer))
         for name, buffer in model.named_non_persistent_buffers(remove_duplicate=False)
     }
-
-
-def _fix_rope(model: Module, inputs: Sequence[TensorSpec]) -> None:
-    """Dynamic RoPE branches on the positions, yet changes nothing within the trained length."""
-    length = max((s.shape[-1] or 0 for s in inputs if s.name.endswith("input_ids")), default=0)
-    for module in model.modules():
-        if getattr(module, "rope_type", None) != "dynamic":
-            continue
-        if length > module.original_max_seq_len:
-            raise InputError(
-                f"--seq-len {length} is past the {module.original_max_seq_len} positions where "
-                "this model's dynamic RoPE starts to rescale itself, which can't be exported",
-                f"Use --seq-len {module.original_max_seq_len} or less.",
-            )
-        module.rope_type = "default"
 
 
 def _refuse_quantised(binding: Binding, source: ModelFolders) -> None:

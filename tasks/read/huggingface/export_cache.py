@@ -77,7 +77,7 @@ def cache_key(blueprint: Blueprint, options: Options) -> str:
         blueprint.checkpoint is None,
         types,
         [part and part.model_dump_json() for part in (blueprint.adapter, blueprint.pipeline)],
-        asked,
+        [*asked, options.no_chunks, options.stages is None],
         library_versions(),
         code_digest("hloflow.tasks.read.huggingface.export"),
     )

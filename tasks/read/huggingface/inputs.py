@@ -35,7 +35,7 @@ def call_forward(model: Module, given: Mapping[str, Tensor]) -> dict[str, Tensor
     return named_outputs(model(**given, return_dict=True, **uncached))
 
 
-def model_inputs(model: Module, options: Options, dtype: str) -> list[TensorSpec]:
+def model_inputs(model: Module, options: Options, dtype: str, length: int) -> list[TensorSpec]:
     accepted = inspect.signature(model.forward).parameters
     main = model.main_input_name
     names = [main] if isinstance(main, str) else list(main)
@@ -54,16 +54,14 @@ def model_inputs(model: Module, options: Options, dtype: str) -> list[TensorSpec
                 f"--input-shape names {name}, but the model's inputs are {some(names)}",
                 did_you_mean(name, names),
             )
-    specs = [_input(name, model.config, options, dtype) for name in names]
+    specs = [_input(name, model.config, options, dtype, length) for name in names]
     for spec in specs:
         if spec.name.endswith(IDS):
             _require_positions(model, spec.shape[-1] or 0)
-    if options.inputs:
-        _require_suited(specs, options.inputs)
     return specs
 
 
-def _require_suited(specs: list[TensorSpec], url: str) -> None:
+def require_suited(specs: Sequence[TensorSpec], url: str) -> None:
     """Refuse the user's inputs before tracing, if no padding could make them fit."""
     names = {spec.name for spec in specs}
     groups = ([name for name in group if name in names] for group in _TOKEN_GROUPS)
@@ -72,9 +70,9 @@ def _require_suited(specs: list[TensorSpec], url: str) -> None:
     arguments.bind(specs, padding.pad(hoped, read_arrays(url))[0])
 
 
-def _input(name: str, config: Config, options: Options, dtype: str) -> TensorSpec:
+def _input(name: str, config: Config, options: Options, dtype: str, length: int) -> TensorSpec:
     given = options.shapes.get(name)
-    tokens = given or options.shapes.get("input_ids") or (options.batch, options.seq_len)
+    tokens = given or options.shapes.get("input_ids") or (options.batch, length)
     if name.endswith("input_ids"):
         text = config.get_text_config(decoder=True if name.startswith("decoder") else None)
         return TensorSpec(
@@ -128,6 +126,29 @@ def _require_positions(model: Module, length: int) -> None:
                     f"--seq-len {length} is more than the {limit} positions that {name} holds",
                     f"Use --seq-len {limit} or less.",
                 )
+
+
+def fix_rope(model: Module, inputs: Sequence[TensorSpec]) -> None:
+    """Dynamic RoPE branches on the positions, yet changes nothing within the trained length."""
+    length = max((s.shape[-1] or 0 for s in inputs if s.name.endswith("input_ids")), default=0)
+    for module in model.modules():
+        if getattr(module, "rope_type", None) != "dynamic":
+            continue
+        if length > module.original_max_seq_len:
+            raise InputError(
+                f"--seq-len {length} is past the {module.original_max_seq_len} positions where "
+                "this model's dynamic RoPE starts to rescale itself, which can't be exported",
+                f"Use --seq-len {module.original_max_seq_len} or less.",
+            )
+        module.rope_type = "default"
+
+
+def own_context(model: Module) -> int | None:
+    """The most positions that the model was made for, and that one set of programs can serve."""
+    text = model.config.get_text_config(decoder=True)
+    names = ("max_position_embeddings", "max_target_positions", "max_seq_len")
+    sizes = (rope_switch(model), *(getattr(text, name, None) for name in names))
+    return min((size for size in sizes if isinstance(size, int) and size > 0), default=None)
 
 
 def rope_switch(model: Module) -> int | None:

@@ -33,7 +33,9 @@ PREFIX = "cache."
 
 _WRITE = define_op(
     "write_slots(Tensor cache, Tensor new, Tensor slots) -> Tensor",
-    lambda cache, new, slots: cache.scatter(2, slots[..., None, None].expand_as(new), new),
+    lambda cache, new, slots: cache.scatter(
+        2, (slots + torch.arange(new.shape[2]))[:, None, :, None].expand_as(new), new
+    ),
     lambda cache, new, slots: torch.empty_like(cache),
 )
 _SHARED = define_op(
@@ -45,7 +47,10 @@ _SHARED = define_op(
 
 @rule("write_slots")
 def _write_slots(out: Result, cache: Value, new: Value, slots: Value) -> Value:
-    """An update for each sequence, which every compiler does in place and can split by heads."""
+    """An update for each sequence, which every compiler does in place and can split by heads.
+
+    One that would pass the cache's end is moved back, so `position_ids` has a strict limit.
+    """
     zero, slots = convert(0, INDEX), convert(slots, INDEX)
     for row in range(out.shape[0]):
         slot = lax.reshape(lax.slice_in_dim(slots, row, row + 1), ())
@@ -64,7 +69,7 @@ def _shared_position(out: Result, slots: Value) -> Value:
 
 
 class _Layer(cache_utils.DynamicLayer):  # type: ignore[misc]
-    """With no `slots` it notes what the model computes; with them, it writes one token to each."""
+    """With no `slots` it notes what the model computes; with them, it writes that from there."""
 
     def __init__(self, keys: Tensor, values: Tensor, slots: Tensor | None) -> None:
         super().__init__()
@@ -91,7 +96,7 @@ class _Layer(cache_utils.DynamicLayer):  # type: ignore[misc]
 class _Cache(cache_utils.Cache):  # type: ignore[misc]
     def __init__(self, model: Module, given: Mapping[str, Tensor]) -> None:
         slots = given.get(POSITIONS)
-        pairs = (map(given.get, _names(index)) for index in range(len(layer_kinds(model))))
+        pairs = (map(given.get, names_of(index)) for index in range(len(layer_kinds(model))))
         layers = [_Layer(k, v, None if k is None else slots) for k, v in pairs]
         super().__init__(layers=layers)
 
@@ -103,11 +108,11 @@ class _Cache(cache_utils.Cache):  # type: ignore[misc]
             name: tensor
             for index, layer in enumerate(self.layers)
             if layer.written
-            for name, tensor in zip(_names(index), (layer.keys, layer.values), strict=True)
+            for name, tensor in zip(names_of(index), (layer.keys, layer.values), strict=True)
         }
 
 
-def _names(layer: int) -> tuple[str, str]:
+def names_of(layer: int) -> tuple[str, str]:
     return f"{PREFIX}{layer}.key", f"{PREFIX}{layer}.value"
 
 
@@ -135,19 +140,23 @@ def prefill(model: Module, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
 def decode(
     model: Module, inputs: Mapping[str, Tensor], *, skips_padding: bool
 ) -> dict[str, Tensor]:
-    """One token of each sequence. A model that `skips_padding` numbers only real tokens."""
-    slots, mask = inputs[POSITIONS], inputs[MASK]
-    mask = mask * (torch.arange(mask.shape[1]) <= slots)
+    """Each sequence's tokens, from its slot on. One that `skips_padding` numbers only real ones."""
+    slots, mask, count = inputs[POSITIONS], inputs[MASK], inputs[IDS].shape[1]
+    every = slots + torch.arange(count) if count > 1 else slots
+    mask = mask * (torch.arange(mask.shape[1]) <= (every[:, -1:] if count > 1 else slots))
     given = {IDS: inputs[IDS], MASK: mask}
     if POSITIONS in inspect.signature(model.forward).parameters:
-        given[POSITIONS] = mask.sum(1, keepdim=True) - 1 if skips_padding else slots
+        given[POSITIONS] = every
+        if skips_padding:
+            counted = mask.cumsum(1).gather(1, every) if count > 1 else mask.sum(1, keepdim=True)
+            given[POSITIONS] = counted - 1
     with _queries_at(slots):
         return _call(model, _Cache(model, inputs), given)
 
 
 @contextmanager
 def _queries_at(slots: Tensor) -> Iterator[None]:
-    """Have every mask, windowed or not, take each sequence's query to be at its own slot."""
+    """Have every mask, windowed or not, take each sequence's queries to start at its own slot."""
     eager = ALL_MASK_ATTENTION_FUNCTIONS["eager"]
 
     def build(*args: Any, mask_function: Any = causal_mask_function, **kwargs: Any) -> Tensor:

@@ -7,7 +7,7 @@ import logging
 import traceback
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, redirect_stderr
 from dataclasses import dataclass
 from io import StringIO
@@ -23,7 +23,7 @@ from hloflow.tasks.model import Function
 from hloflow.tasks.process.attributes import swapped
 from hloflow.tasks.process.memory import uncollected
 from hloflow.tasks.read.torch.arrays import HALVES, Module, Tensor, dtype_name, to_numpy
-from hloflow.tasks.read.torch.layers import find_layers, layer_named, tapped
+from hloflow.tasks.read.torch.layers import find_layers, layer_named, skipped, tapped
 from hloflow.tasks.read.torch.lowering import graph
 from hloflow.tasks.read.torch.lowering.decompose import Node, functional, op_name
 from hloflow.tasks.read.torch.lowering.graph import ROOT
@@ -145,10 +145,16 @@ def _explained(module: Module) -> Iterator[None]:
         logging.disable(logging.NOTSET)
 
 
-def trace(module: Module, inputs: Sequence[TensorSpec], call: Call) -> Traced:
-    """The module's meta tensors are replaced, so afterwards it is good only for more tracing."""
+def trace(
+    module: Module, inputs: Sequence[TensorSpec], call: Call, left_out: Collection[str] = ()
+) -> Traced:
+    """The module's meta tensors are replaced, so afterwards it is good only for more tracing.
+
+    Each layer that is `left_out` hands on what the one before it gave.
+    """
     _make_fake(module)
     candidates, names, layers = find_layers(module), list[str](), list[Layer]()
+    candidates = [layer for layer in candidates if layer not in left_out]
 
     def forward(*values: Tensor) -> tuple[Tensor, ...]:
         seen: dict[str, list[Tensor]] = defaultdict(list)
@@ -156,7 +162,11 @@ def trace(module: Module, inputs: Sequence[TensorSpec], call: Call) -> Traced:
         def record(probe: str, value: Tensor) -> None:
             seen[probe].append(value.clone())  # The model may go on to change it in place.
 
-        with tapped(module, candidates, record), _LiteralsInF32():
+        with (
+            tapped(module, candidates, record),
+            skipped(module, candidates, left_out),
+            _LiteralsInF32(),
+        ):
             outputs = call(module, {spec.name: v for spec, v in zip(inputs, values, strict=True)})
         ran = dict.fromkeys(layer_named(probe.rpartition(":")[0]) for probe in seen)
         names[:] = outputs

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -56,6 +56,19 @@ def tapped(model: Module, layers: Iterable[str], tap: Tap) -> Iterator[None]:
             first = module.register_forward_pre_hook(partial(before, layer), with_kwargs=True)
             hooks.enter_context(first)
             hooks.enter_context(module.register_forward_hook(partial(after, layer)))
+        yield
+
+
+@contextmanager
+def skipped(model: Module, running: Iterable[str], left_out: Collection[str]) -> Iterator[None]:
+    """The layers that are `left_out` give what the last of those `running` gave."""
+    last: list[Any] = [None]
+    with ExitStack() as undo:
+        for module in map(model.get_submodule, running if left_out else ()):
+            undo.enter_context(module.register_forward_hook(lambda *call: last.append(call[-1])))
+        for module in map(model.get_submodule, left_out):
+            undo.callback(vars(module).pop, "forward")
+            module.forward = lambda *_, **__: last[-1]
         yield
 
 

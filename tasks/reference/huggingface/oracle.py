@@ -9,21 +9,28 @@ from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn import functional
 from torch.utils._pytree import tree_map_only
+from transformers import DynamicCache
 
-from hloflow.spec.dtypes import Arrays, nested, under
+from hloflow.spec.dtypes import Array, Arrays, nested, under
+from hloflow.spec.generation import IDS, LOGITS, MASK, SEEDS
 from hloflow.tasks.model import Oracle, Query
 from hloflow.tasks.origin import CheckpointOrigin
 from hloflow.tasks.read.huggingface.inputs import call_forward
 from hloflow.tasks.read.torch.arrays import HALVES, Module, Tensor, to_numpy, to_torch
 from hloflow.tasks.read.torch.layers import tapped
+from hloflow.tasks.reference.huggingface import cached
 from hloflow.tasks.reference.huggingface.deferred import Deferred, blocks, checksum, rows, widened
 from hloflow.tasks.reference.huggingface.loader import load, replace
 from hloflow.tasks.reference.huggingface.resume import Passage
 
 _PIECE_ROWS = 512
+_STRIDE = 199
+"""The tokens of a long text that go in at once. No chunk of ours has the same borders."""
+
 _PRODUCTS = {
     *("linear", "matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm"),
     *("conv1d", "conv2d", "conv3d"),
@@ -41,6 +48,20 @@ class TransformersOracle(Oracle):
     def answer(self, queries: Sequence[Query]) -> list[Arrays]:
         return self.advance(queries, frozenset(), True, {})[0]
 
+    def windows(self) -> set[int]:
+        return cached.windows(self._model)
+
+    def read_through(self, query: Query, rows: Array) -> Array:
+        cache, found = DynamicCache(), []
+        for start in range(0, query.inputs[IDS].shape[1], _STRIDE):
+            stop = start + _STRIDE
+            inputs = {IDS: query.inputs[IDS][:, start:stop], MASK: query.inputs[MASK][:, :stop]}
+            with _unchanged(self._model), torch.no_grad():
+                own = [Query(query.function, inputs, query.wide)]
+                [answer] = _run(self._model, (), own, Passage({}), None, cache)
+            found.append(answer[LOGITS][:, rows[(rows >= start) & (rows < stop)] - start])
+        return np.concatenate(found, axis=1)
+
     def advance(
         self, queries: Sequence[Query], until: frozenset[str], last: bool, state: Arrays
     ) -> tuple[list[Arrays], Arrays | None]:
@@ -50,7 +71,7 @@ class TransformersOracle(Oracle):
         batches: dict[tuple[bool, object], list[int]] = defaultdict(list)
         for index, query in enumerate(queries):
             shapes = tuple(sorted((name, array.shape) for name, array in query.inputs.items()))
-            batches[query.wide, shapes].append(index)
+            batches[query.wide, index if SEEDS in query.inputs else shapes].append(index)
 
         def run(indices: list[int]) -> None:
             passage = Passage(under(str(indices), state))
@@ -184,6 +205,7 @@ def _run(
     queries: Sequence[Query],
     passage: Passage,
     until: Set[str] | None,
+    cache: DynamicCache | None = None,
 ) -> list[Arrays]:
     """Queries of one precision and shape, as one batch: to the end, or `until` these probes."""
     names, wide = queries[0].inputs, queries[0].wide
@@ -219,7 +241,12 @@ def _run(
         tapped(model, to_run, tap),
         _Streaming(passage),
     ):
-        outputs = call_forward(model, inputs)
+        if SEEDS in inputs:
+            outputs = cached.call_late(model, inputs, tap)
+        elif cache is not None:
+            outputs = cached.call_cached(model, inputs, cache)
+        else:
+            outputs = call_forward(model, inputs)
     for name, value in outputs.items():
         for found, share in zip(answers, shares(value), strict=True):
             found[name] = to_numpy(share)

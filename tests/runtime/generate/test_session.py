@@ -124,7 +124,7 @@ def test_command_gives_transformers_text(source, bundle, hloflow, chat):
 
 def test_a_character_is_shown_only_when_it_is_whole(bundle):
     text = Text(Bundle.open(bundle))
-    assert list(text.pieces(text.encode("aé b"))) == ["a", "é", " ", "b"]
+    assert list(map(text.decoder(), text.encode("aé b"))) == ["a", "", "é", " ", "b"]
 
 
 def test_generation_ends_at_a_stop_token_of_the_source(source, bundle, tmp_path, hloflow):

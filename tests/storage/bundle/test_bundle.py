@@ -38,7 +38,7 @@ def test_link_that_leads_outside_is_not_followed(llama_bundle, tmp_path):
 
 
 def test_newer_format_asks_for_an_upgrade(llama_bundle, tmp_path):
-    newer = Bundle.open(llama_bundle).manifest.model_copy(update={"format_version": 2})
+    newer = Bundle.open(llama_bundle).manifest.model_copy(update={"format_version": 3})
     (tmp_path / "manifest.json").write_bytes(newer.encode())
     with pytest.raises(InputError, match="Upgrade hloflow"):
         Bundle.open(tmp_path)

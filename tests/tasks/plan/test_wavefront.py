@@ -68,7 +68,7 @@ def test_spans_hold_every_stage_and_every_weight_once(plan, most):
     functions = plan.programs.functions
     found = divide(functions, Weights(plan.weights), plan.reference, most)
     assert [n for each in found for n in each.stages] == list(range(5))
-    assert [n for each in found for n in each.decode] == list(range(5))
+    assert [n for each in found for n in each.steps["decode"]] == list(range(5))
     assert sorted(name for each in found for name in each.weights) == sorted(plan.weights)
     assert all(each.nbytes <= most or len(each.stages) == 1 for each in found)
     assert all(each.inner_makers <= {0} and each.late == (each is found[-1]) for each in found)

@@ -1,0 +1,145 @@
+"""Chunks and tokens far into a long context, over a cache that is seeded and not computed.
+
+A late case has a few tokens, their first slot and a mask. Each earlier slot holds a copy of the key
+and value that the source made for one of those tokens, so they are of the size that the layer
+expects, and no time goes into the text before them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from hloflow.runtime import xla
+from hloflow.runtime.check.decode import RUBBISH
+from hloflow.runtime.check.reference_values import ReferenceValues
+from hloflow.runtime.check.rounding import rounds, with_rounding
+from hloflow.runtime.check.stretch import Stretch
+from hloflow.runtime.check.tolerance import Rule, as_rows
+from hloflow.runtime.check.verdict import Findings
+from hloflow.runtime.runner import LoadedBundle
+from hloflow.spec import dtypes
+from hloflow.spec.dtypes import Array, Arrays
+from hloflow.spec.generation import GAINS, IDS, LOGITS, MASK, POSITIONS, SEEDS, Step, long_steps
+from hloflow.spec.signature import TensorSpec
+from hloflow.spec.wiring import StagedFunction
+
+_NOISY_STEPS = 5
+"""One token says too little where rounding may send it to another expert."""
+
+
+def steps_for(functions: Mapping[str, StagedFunction], inputs: Arrays) -> list[Step]:
+    return [step for step in long_steps(functions) if step.slots == inputs[MASK].shape[1]]
+
+
+class LateCall:
+    """One call of a step. A chunk holds all the case's tokens, and copies of them as filling.
+
+    `decode` takes the last token, or one that lies `back` from it.
+    """
+
+    def __init__(self, step: Step, case: Arrays, back: int = 0) -> None:
+        self._case, self._first = case, int(case[POSITIONS][0, 0])
+        batch, count = case[IDS].shape
+        self._sequences = np.arange(batch)[:, None]
+        if step.tokens == 1:  # Sequences are out of step with each other, as real ones are.
+            self._tokens = count - 1 - back - self._sequences % 3
+            self.starts, self.real = self._first + self._tokens, slice(0, 1)
+        else:
+            lead = max(self._first + step.tokens - step.slots, 0)
+            self._tokens = np.tile((np.arange(step.tokens) - lead) % count, (batch, 1))
+            self.starts, self.real = (
+                np.full((batch, 1), self._first - lead),
+                slice(lead, lead + count),
+            )
+        self.inputs = {IDS: self.spread(case[IDS]), POSITIONS: self.starts, MASK: case[MASK]}
+
+    def spread(self, theirs: Array) -> Array:
+        """A value for each of the case's tokens, as one for each of the call's."""
+        spread: Array = theirs[self._sequences, self._tokens]
+        return spread
+
+    def theirs(self, array: Array) -> Array:
+        """The source's rows for the call's own tokens, of a hidden state, logits or a cache."""
+        return as_rows(
+            self.spread(array.swapaxes(1, 2) if array.ndim == 4 else array)[:, self.real]
+        )
+
+    def place_in(self, array: Array) -> tuple[Array | slice, ...]:
+        """Where those rows are in a value of ours."""
+        if array.ndim == 4:
+            return self._sequences, slice(None), self._first + self._tokens[:, self.real]
+        return slice(None), self.real
+
+    def ours(self, array: Array) -> Array:
+        return as_rows(array[self.place_in(array)])
+
+    def cache(self, spec: TensorSpec, truth: Arrays, dtype: str) -> Array:
+        """From the call's first slot on it holds rubbish, which must be overwritten or hidden."""
+        (batch, heads, _, width), count = spec.static_shape or (), self._case[IDS].shape[1]
+        new = truth.get(spec.name)
+        if new is None or new.shape != (batch, heads, count, width):  # The source is another model.
+            new = np.zeros((batch, heads, count, width), np.float32)
+        cache: Array = new.take(self._case[SEEDS], axis=2)
+        if spec.name.endswith("value"):
+            cache *= self._case[GAINS][:, None]
+        cache[:, :, self._first : self._first + count] = new
+        for sequence, [start] in enumerate(self.starts):
+            cache[sequence, :, start:] = RUBBISH
+        return cache.astype(dtypes.named(dtype).numpy, copy=False)
+
+
+def check_late(
+    loaded: LoadedBundle,
+    case: str,
+    inputs: Arrays,
+    values: ReferenceValues,
+    rule: Rule,
+    findings: Findings,
+    stretch: Stretch | None = None,
+) -> None:
+    """Each step of the case's length end to end: its logits, and the keys and values it writes."""
+    stretch, rounding = stretch or Stretch(), rounds(loaded, rule)
+    rule = replace(rule, rounds_products=rounding)
+    for step in steps_for(loaded.manifest.functions, inputs):
+        noisy = step.tokens == 1 and (rule.precision or rounding)
+        calls = [LateCall(step, inputs, back) for back in range(_NOISY_STEPS if noisy else 1)][::-1]
+
+        def run(on: LoadedBundle, name: str = step.name, calls: list[LateCall] = calls) -> Arrays:
+            return dict(_run(on, name, calls, values.truth, stretch))
+
+        found, stages = run(loaded), loaded.manifest.functions[step.name].stages
+        theirs = ReferenceValues(*(_rows(calls, g, found) for g in (values.truth, values.native)))
+        theirs = with_rounding(loaded, run, theirs) if rounding else theirs
+        makers = {spec.name: n for n, stage in enumerate(stages) for spec in stage.outputs}
+        for name, ours in found.items():
+            truth, native = theirs.truth.get(name, ours[:0]), theirs.native.get(name)
+            measure = rule.shipped(ours, truth, native, makers[name] + 1)
+            if name in values.native:
+                measure = rule.for_few_tokens(measure, values.truth[name], values.native[name])
+            findings.add(measure, "chain", step.name, case, stages[makers[name]].name, name)
+
+
+def _rows(calls: Sequence[LateCall], group: Arrays, names: Arrays) -> Arrays:
+    known = (name for name in names if name in group)
+    return {name: np.concatenate([call.theirs(group[name]) for call in calls]) for name in known}
+
+
+def _run(
+    loaded: LoadedBundle, name: str, calls: Sequence[LateCall], truth: Arrays, stretch: Stretch
+) -> Iterator[tuple[str, Array]]:
+    """A layer at a time, so that only that layer's cache is ever held."""
+    function, carried = loaded.manifest.functions[name], stretch.before
+    specs = {spec.name: spec for spec in function.inputs if spec.name in function.cache}
+    for group in function.by_cache(stretch.stages.get(name, range(len(function.stages)))):
+        made = [spec.name for number in group for spec in function.stages[number].outputs]
+        cache = {n: calls[0].cache(specs[n], truth, specs[n].dtype) for n in made if n in specs}
+        part = Stretch({name: group}, carried)
+        runs = part.run(loaded, name, [call.inputs for call in calls], cache)
+        for value in (value for value in made if value in cache or value == LOGITS):
+            own = (cache.get(value, run.values[value]) for run in runs)
+            yield value, np.concatenate(list(map(LateCall.ours, calls, map(xla.to_host, own))))
+        carried = part.after
+    stretch.after |= {key: array for key, array in carried.items() if key.startswith(f"{name}/")}

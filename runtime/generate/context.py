@@ -1,0 +1,172 @@
+"""A batch's KV cache on its devices, and the loops that take text of any length into it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from hloflow.runtime import arguments, padding, xla
+from hloflow.runtime.evaluate import Run
+from hloflow.spec import dtypes
+from hloflow.spec.dtypes import Array, Arrays
+from hloflow.spec.generation import (
+    DECODE,
+    FORWARD,
+    IDS,
+    LOGITS,
+    MASK,
+    POSITIONS,
+    PREFILL,
+    Step,
+    steps,
+    with_length,
+)
+from hloflow.spec.manifest import Manifest
+from hloflow.spec.wiring import StagedFunction
+
+Buffers = dict[str, xla.Buffer]
+
+_WEIGHTS_IN_TOKENS = 48
+"""Reading the weights once takes about as long as multiplying them by this many tokens."""
+
+
+class Decoder(Protocol):
+    """What is needed of a loaded bundle."""
+
+    manifest: Manifest
+
+    def call(self, function: str, steps: Sequence[Arrays], cache: Buffers) -> list[Buffers]: ...
+
+    def advance(
+        self, function: str, runs: list[Run], cache: Buffers, *, stages: range | None = None
+    ) -> None: ...
+
+
+def schedule(chunks: Sequence[Step], count: int) -> Iterator[tuple[Step, int]]:
+    """The calls that take in `count` tokens, each with its first slot, in the shortest caches.
+
+    A chunk that would pass its cache's end starts earlier, and computes some tokens again.
+    """
+    done = 0
+    while done < count:
+        fitting = [step for step in chunks if step.slots >= min(count, done + step.tokens)]
+        *_, step = min((step.slots, _cost(step.tokens, count - done), step) for step in fitting)
+        start = min(done, step.slots - step.tokens)
+        yield step, start
+        done, chunks = start + step.tokens, [each for each in chunks if each.slots >= step.slots]
+
+
+def _cost(size: int, tokens: int) -> int:
+    return math.ceil(tokens / size) * (size + _WEIGHTS_IN_TOKENS)
+
+
+class Context:
+    """The cache moves to a longer one when the text outgrows it."""
+
+    def __init__(self, loaded: Decoder) -> None:
+        self._loaded, self._functions = loaded, loaded.manifest.functions
+        every = steps(self._functions)
+        self._chunks = [step for step in every if step.tokens > 1]
+        self._decodes = [step for step in every if step.tokens == 1]
+        self.batch, self._window = self._functions[PREFILL].inputs[0].static_shape or ()
+        self._cache, self._slots = Buffers(), 0
+
+    def start(self, prompts: Sequence[Sequence[int]]) -> Array:
+        """Take in a prompt for each sequence, and give the logits of each one's last token."""
+        ends = np.array([len(prompt) - 1 for prompt in prompts])
+        longest = int(ends.max())
+        # Later slots are hidden by causality until they are written, so the mask stays all ones.
+        ids = np.array(
+            [np.pad(prompt, (0, longest + 1 - len(prompt)), "edge") for prompt in prompts]
+        )
+        ids = arguments.conformed(self._functions[PREFILL].inputs[0].replace(shape=ids.shape), ids)
+        calls = schedule(self._chunks, longest)  # And one of `decode`, for the only logits wanted.
+        if longest >= self._window or (
+            self._chunks and sum(_cost(step.tokens, 1) for step, _ in calls) < self._window + 1
+        ):
+            for _ in self.read(ids[:, :-1], logits=False):
+                pass
+            return self.step(ids[np.arange(self.batch), ends], ends)
+        ids = _padded(ids, self._window)
+        [made] = self._loaded.call(PREFILL, [{IDS: ids, MASK: np.ones_like(ids)}], {})
+        logits = xla.to_host(made.pop(LOGITS))
+        self._cache = {name: made[name] for name in self._functions[PREFILL].cache}
+        self._slots = self._window
+        last: Array = logits[np.arange(self.batch), ends]
+        return last
+
+    def read(
+        self, ids: Array, mask: Array | None = None, *, logits: bool = True
+    ) -> Iterator[tuple[int, Array]]:
+        """Fill the cache from its start. With `logits`, give each chunk's first slot and those."""
+        for step, start in schedule(self._chunks, ids.shape[1]):
+            function, own = self._functions[step.name], ids[:, start : start + step.tokens]
+            inputs = self._inputs(step, _padded(own, step.tokens), np.full(self.batch, start))
+            if mask is not None:
+                inputs[MASK] = _padded(mask[:, : step.slots], step.slots)
+            if logits:
+                [made] = self._loaded.call(step.name, [inputs], self._cache)
+                yield start, xla.to_host(made[LOGITS])[:, : own.shape[1]]
+            else:
+                self._loaded.advance(
+                    step.name, [Run(inputs)], self._cache, stages=_filling(function)
+                )
+
+    def step(self, tokens: Array, slots: Array) -> Array:
+        """The logits after one more token of each sequence, which goes into its slot."""
+        needed = max(int(slots.max()) + 1, self._slots)
+        step = next(step for step in self._decodes if step.slots >= needed)
+        inputs = self._inputs(step, tokens[:, None], slots)
+        [made] = self._loaded.call(step.name, [inputs], self._cache)
+        return xla.to_host(made[LOGITS])[:, 0]
+
+    def _inputs(self, step: Step, ids: Array, slots: Array) -> Arrays:
+        if step.slots != self._slots:
+            self._cache, self._slots = dict(self.cache_of(step)), step.slots
+        mask = np.ones((self.batch, step.slots), np.int64)
+        return {IDS: ids.astype(np.int64), POSITIONS: slots[:, None].astype(np.int64), MASK: mask}
+
+    def cache_of(self, step: Step) -> Iterator[tuple[str, Array]]:
+        """Moves the cache to the host, at a step's length."""
+        function = self._functions[step.name]
+        for spec in (spec for spec in function.inputs if spec.name in function.cache):
+            longer = np.zeros(spec.static_shape or (), dtypes.named(spec.dtype).numpy)
+            if self._slots:
+                longer[:, :, : self._slots] = xla.to_host(self._cache.pop(spec.name))
+            yield spec.name, longer
+
+
+def _padded(rows: Array, width: int) -> Array:
+    return np.pad(rows, ((0, 0), (0, width - rows.shape[1])), "edge")
+
+
+def _filling(function: StagedFunction) -> range:
+    """The stages up to the last that writes the cache. Those after it only make the logits."""
+    return range(1 + max(n for n, stage in enumerate(function.stages) if function.updates(stage)))
+
+
+def run_looped(loaded: Decoder, name: str, given: Mapping[str, Any]) -> Arrays | None:
+    """`forward` or `prefill` of a bundle with chunks. None if the stored `forward` will do."""
+    functions, longest = loaded.manifest.functions, steps(loaded.manifest.functions)[-1]
+    whole = with_length(functions[name], longest.slots)
+    padded, trims = padding.pad(whole, given)
+    inputs = arguments.bind(whole.inputs, padded)
+    count = trims.get(LOGITS, {}).get(1, longest.slots)
+    if name == FORWARD and count <= (functions[name].inputs[0].shape[1] or 0):
+        return None
+    context, spec = Context(loaded), whole.outputs[0]
+    logits = np.empty((context.batch, count, spec.shape[2] or 0), dtypes.named(spec.dtype).numpy)
+    for start, own in context.read(inputs[IDS][:, :count], inputs[MASK]):
+        logits[:, start : start + own.shape[1]] = own
+    return {LOGITS: logits, **dict(context.cache_of(longest) if name == PREFILL else ())}
+
+
+def decode_for(functions: Mapping[str, StagedFunction], given: Mapping[str, Any]) -> str:
+    """The `decode` whose cache is as long as the one given, or else the longest."""
+    name = functions[DECODE].cache[0]
+    slots = arguments.as_array(name, given[name]).shape[2:3] if name in given else ()
+    decodes = [step for step in steps(functions) if step.tokens == 1]
+    return next((step for step in decodes if (step.slots,) == slots), decodes[-1]).name

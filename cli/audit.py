@@ -11,8 +11,9 @@ from typing import Annotated, Any
 
 import typer
 
+from hloflow.cli.display import showing_progress
 from hloflow.cli.flags import WEIGHT_OPTIONS, BundlePath, command
-from hloflow.cli.output import Output, columns, count, showing_progress
+from hloflow.cli.output import Output, columns, count
 from hloflow.spec.errors import ValidationError, some
 from hloflow.spec.options import CLUSTER_OPTIONS, Options
 
@@ -64,10 +65,12 @@ def reproduce(
     from hloflow.flows.launch import run_convert
     from hloflow.storage.bundle.reader import Bundle
     from hloflow.tasks.publish.difference import compare, job_to_rebuild
+    from hloflow.tasks.publish.freshness import verify
 
     original = Bundle.open(bundle)
     source, options = job_to_rebuild(original, source, options)
-    original.verify()
+    with showing_progress(quiet=True):
+        verify(original)
     with tempfile.TemporaryDirectory(prefix="hloflow-") as scratch, _cache_at(f"{scratch}/cache"):
         with showing_progress():
             rebuilt = run_convert(source, dest or f"{scratch}/bundle", options).dest

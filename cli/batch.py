@@ -10,8 +10,9 @@ from typing import Annotated, Any
 
 import typer
 
+from hloflow.cli.display import showing_progress
 from hloflow.cli.flags import command
-from hloflow.cli.output import Output, columns, short_path, showing_progress
+from hloflow.cli.output import Output, columns, short_path
 from hloflow.spec.errors import HloflowError
 from hloflow.spec.options import CLUSTER_OPTIONS, Options
 

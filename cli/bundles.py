@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from hloflow.cli import tables
+from hloflow.cli.display import showing, showing_progress
 from hloflow.cli.flags import (
     READING_OPTIONS,
     WEIGHT_OPTIONS,
@@ -16,12 +17,13 @@ from hloflow.cli.flags import (
     FunctionName,
     command,
 )
-from hloflow.cli.output import Output, columns, count, short_path, showing_progress
+from hloflow.cli.output import Output, columns, count, short_path
 from hloflow.spec import dtypes
 from hloflow.spec.errors import InputError, IntegrityError
 from hloflow.spec.options import Options, flag_of
 from hloflow.spec.report import Report
 from hloflow.spec.sizes import format_size
+from hloflow.spec.timeline import News
 
 TargetName = Annotated[
     str | None,
@@ -58,12 +60,11 @@ def inspect(
         from hloflow.tasks.read.readers import read
         from hloflow.tasks.transform.pipeline import transform
 
-        job = Job.prepare(
-            path, options.model_copy(update={"target": ["none"], "no_validate": True})
-        )
-        document = tables.describe_plan(
-            make_plan(transform(read(job, weightless=True), job.options), job), 1
-        )
+        options = options.model_copy(update={"target": ["none"], "no_validate": True})
+        with showing_progress(quiet=True):
+            job = Job.prepare(path, options)
+            model = transform(read(job, weightless=True), job.options)
+            document = tables.describe_plan(make_plan(model, job), 1)
         lines = tables.model_lines(path, document)
     if weights is not None:
         is_glob = any(character in weights for character in "*?")
@@ -97,8 +98,10 @@ def run(
     tensor_files.check_suffix(out)
     given = tensor_files.read_arrays(files.absolute(inputs)) if inputs else {}
     # One call needs each weight once, so none is kept.
-    loaded = LoadedBundle(opened, target=target, executables=not no_executables, resident=False)
-    outputs = loaded.run(given, function)
+    with showing(quiet=True) as hear:
+        hear(News("run"))
+        loaded = LoadedBundle(opened, target=target, executables=not no_executables, resident=False)
+        outputs = loaded.run(given, function)
     tensor_files.write_arrays(files.absolute(out), outputs)
     specs = [{"name": n, "dtype": a.dtype.name, "shape": a.shape} for n, a in outputs.items()]
     rows = ((name, dtypes.describe(a.dtype.name, a.shape)) for name, a in outputs.items())
@@ -112,9 +115,10 @@ def verify(bundle: BundlePath) -> Output:
     from hloflow.storage.bundle.reader import Bundle
 
     opened = Bundle.open(bundle)
-    opened.verify()
-    records = opened.manifest.files.values()
-    size = sum(record.size for record in records)
+    records, size = opened.manifest.files, opened.file_bytes
+    with showing(quiet=True) as hear:
+        hear(News("verify", total=size, unit="bytes", minor=True))
+        opened.verify(lambda read: hear(News("verify", read)))
     line = f"{bundle} is intact: {count(len(records) + 1, 'file')}, {format_size(size)}"
     return Output({"status": "passed", "files": len(records) + 1, "bytes": size}, [line])
 
@@ -154,8 +158,12 @@ def validate(
             with showing_progress():
                 report = validate_against(opened, against, options, target, not no_executables)
         else:
-            opened.verify_for_validation()
-            report = validate_stored(opened, options.rtol, options.atol, target, not no_executables)
+            with showing(quiet=True) as hear:
+                hear(News("validate", doing="checking the files"))
+                opened.verify_for_validation()
+                hear(News("validate", doing="running the stored inputs"))
+                bounds = options.rtol, options.atol
+                report = validate_stored(opened, *bounds, target, not no_executables)
     except IntegrityError as damage:
         damage.details.setdefault("first_failure", damage.details["damaged"][0])
         raise

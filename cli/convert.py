@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import shlex
 import time
+from collections import ChainMap
 from typing import Annotated
 
 import typer
 
+from hloflow.cli.display import showing_progress
 from hloflow.cli.flags import command
-from hloflow.cli.output import Output, columns, count, short_path, showing_progress
-from hloflow.cli.tables import describe_plan, plain_notes, plan_lines, show_warnings
+from hloflow.cli.output import Output, columns, count, short_path
+from hloflow.cli.tables import Document, describe_plan, plain_notes, plan_lines, show_warnings
+from hloflow.spec.errors import DoesNotFitError
 from hloflow.spec.options import Options
 from hloflow.spec.report import Summary
 from hloflow.spec.sizes import format_size
@@ -83,19 +86,26 @@ def plan(
 ) -> Output:
     """Print what `convert` would do and need, reading no weights."""
     from hloflow.tasks.job import Job
-    from hloflow.tasks.plan.planner import make_plan
+    from hloflow.tasks.plan.planner import preview
+    from hloflow.tasks.plan.room import memory_refusal
     from hloflow.tasks.process.memory import local_workers, sized_for
     from hloflow.tasks.read.readers import read
     from hloflow.tasks.transform.pipeline import transform
 
-    job = Job.prepare(source, options)
-    workers, limit = local_workers(sized_for(job.source, job.options))
-    planned = make_plan(
-        transform(read(job, weightless=True), job.options),
-        job,
-        measure or options.devices == "auto",
-    )
-    planned.projection.require_memory(limit)
-    document = describe_plan(planned, workers)
+    with showing_progress(quiet=True):
+        job = Job.prepare(source, options)
+        model, sized = read(job, weightless=True), sized_for(job.source, job.options)
+        measure = measure or options.devices == "auto"
+        planned, misfit = preview(transform(model, job.options), job, measure)
+        document = describe_plan(planned, local_workers(sized)[0])
     show_warnings(planned.notes)
-    return Output(document, plan_lines(source, document))
+    refusals = [each for each in (misfit, memory_refusal(planned.projection, sized)) if each]
+    return Output(document, plan_lines(source, document), _failure(refusals, document))
+
+
+def _failure(refusals: list[DoesNotFitError], document: Document) -> DoesNotFitError | None:
+    """Where two have figures of one name, the first's stand."""
+    if not refusals:
+        return None
+    details = ChainMap(*(each.details for each in refusals), document)
+    return DoesNotFitError("\n  Also, ".join(map(str, refusals)), **details)

@@ -7,8 +7,9 @@ from typing import Annotated
 
 import typer
 
+from hloflow.cli.display import showing_progress
 from hloflow.cli.flags import READING_OPTIONS, AnyPath, BundlePath, FunctionName, command
-from hloflow.cli.output import Output, columns, short_path, showing_progress
+from hloflow.cli.output import Output, columns, short_path
 from hloflow.spec.errors import InputError, some
 from hloflow.spec.export import ExportOptions, ExportSummary, parse_export_options
 from hloflow.spec.ops import OpsReport

@@ -7,7 +7,6 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
@@ -26,17 +25,11 @@ class Output(NamedTuple):
 
     def show(self, as_json: bool) -> None:
         if not as_json:
-            print(printable("\n".join(self.lines)))
+            print(printable("\n".join(self.lines)), flush=True)
         if self.failure:
             raise self.failure
         if as_json:
             print(json.dumps(self.document, indent=1))
-
-
-def showing_progress() -> AbstractContextManager[None]:
-    from hloflow.cli import display  # It is slow to import, and needs the whole of hloflow.
-
-    return display.showing_progress()
 
 
 def complain(message: str) -> None:

@@ -16,6 +16,7 @@ from prefect.settings import get_current_settings
 from hloflow.flows.declaration import short
 from hloflow.spec.errors import IntegrityError, ValidationError
 from hloflow.spec.report import Report
+from hloflow.spec.timeline import Timeline
 from hloflow.tasks import markdown
 from hloflow.tasks.process import progress
 
@@ -66,7 +67,7 @@ def failed_validation(bundle: str, source: str | None) -> Iterator[None]:
 
 
 @contextmanager
-def progress_bars() -> Iterator[progress.Timeline]:
+def progress_bars() -> Iterator[Timeline]:
     """A progress artifact for each step whose size is known.
 
     News comes on Dask's event loop, which mustn't wait for the server, so a thread posts it.
@@ -79,7 +80,7 @@ def progress_bars() -> Iterator[progress.Timeline]:
             share = 100.0 if complete else round(100 * tally.done / (tally.total or 1), 1)
             identity, shown = posted.get(step, (None, None))
             with suppress(httpx.HTTPError):
-                if tally.total and identity is None:
+                if tally.total and not tally.minor and identity is None:
                     identity = artifacts.create_progress_artifact(share, description=step)
                 elif identity and share != shown:
                     artifacts.update_progress_artifact(identity, share, description=step)

@@ -10,6 +10,7 @@ from hloflow.flows.cluster.workers import Workers
 from hloflow.flows.declaration import Location, flow, scrub_stored_parameters
 from hloflow.spec.options import Options
 from hloflow.spec.report import Summary
+from hloflow.spec.timeline import Timeline
 from hloflow.storage.bundle.reader import is_bundle
 from hloflow.storage.fs import files
 from hloflow.tasks import markdown
@@ -18,7 +19,6 @@ from hloflow.tasks.job import Job
 from hloflow.tasks.plan.plan import Plan
 from hloflow.tasks.plan.planner import announce
 from hloflow.tasks.process.pending import Pending, R
-from hloflow.tasks.process.progress import Timeline
 from hloflow.tasks.publish.freshness import done_by_fingerprint
 from hloflow.tasks.publish.provenance import source_groups
 from hloflow.tasks.publish.publisher import assemble, publish

@@ -16,6 +16,7 @@ from hloflow.storage.fs import files
 from hloflow.tasks.batch.jobs import expand, folder_of, read_job_file, settle
 from hloflow.tasks.batch.outcomes import Outcome, require_success
 from hloflow.tasks.job import Job
+from hloflow.tasks.process import progress
 from hloflow.tasks.process.child import VERBOSE_VARIABLE
 from hloflow.tasks.process.memory import sized_for, uncollected
 from hloflow.tasks.publish.freshness import done_by_fingerprint
@@ -64,7 +65,7 @@ def _services(options: Options) -> Iterator[None]:
 
     atexit.register(gc.freeze)  # Or Python's exit would look through all that Prefect imported.
     with ExitStack() as running:
-        with uncollected():
+        with progress.aside("start", "Prefect and Dask"), uncollected():
             server = running.enter_context(prefect_server(local=options.local_cluster))
             from hloflow.flows.cluster.start import scheduler
 
@@ -73,5 +74,6 @@ def _services(options: Options) -> Iterator[None]:
             running.enter_context(scheduler(options, dashboard=server.process is None))
             import hloflow.flows.conversion  # noqa: F401  (slow, so done while the server starts)
 
-        server.wait()
+        with progress.aside("start", "waiting for the Prefect server"):
+            server.wait()
         yield

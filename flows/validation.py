@@ -43,7 +43,7 @@ def validate(
         target=[target], require_device=True, scheduler=scheduler, workers=None if source else 1
     )
     reports, failures = [], []
-    with connect(options) as workers:
+    with artifacts.progress_bars(), connect(options) as workers:
         workers.require_reach([*urls, *filter(None, [source])], None)
         workers.find_devices(options, 1)
         for url in urls:
@@ -55,8 +55,8 @@ def validate(
                 artifacts.artifact("validation", url, markdown.of_report, reports[-1])
             except HloflowError as failure:  # One bad bundle mustn't hide the state of the rest.
                 failures.append(failure)
-    if failures:
-        raise failures[0]
+        if failures:
+            raise failures[0]
     return reports
 
 

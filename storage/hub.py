@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import posixpath
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from urllib.parse import quote
 
@@ -103,11 +104,11 @@ def _make_usable_offline(place: HubPath) -> None:
                     api.resolve_revision(place.repo, revision=revision, cache_dir=cache_folder())
 
 
-def download(url: str) -> None:
-    """Fetch into the Hugging Face cache the files of a model that a conversion reads."""
+def download(url: str, announce: Callable[[str], None] = lambda _: None) -> None:
+    """Fetch into the Hugging Face cache the files that a conversion reads, announcing each."""
     place = HubPath.of(url)
     for folder in dict.fromkeys(["", *_module_folders(url)]):
-        _download_folder(place, posixpath.join(place.path, folder))
+        _download_folder(place, posixpath.join(place.path, folder), announce)
     if not is_offline():
         _make_usable_offline(place)
 
@@ -122,8 +123,9 @@ def _module_folders(url: str) -> list[str]:
     return []
 
 
-def _download_folder(place: HubPath, folder: str) -> None:
+def _download_folder(place: HubPath, folder: str, announce: Callable[[str], None]) -> None:
     def fetch(name: str) -> str | None:
+        announce(name)
         return _fetch(place, posixpath.join(folder, name))
 
     for name in _SMALL_FILES:

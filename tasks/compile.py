@@ -24,7 +24,7 @@ class Compiled:
 
 
 def compile_program(work: CompileJob, job: Job, workspace: Workspace) -> Compiled:
-    progress.report("compile")
+    progress.report("compile", doing=f"{work.stage} for {work.target.name}")
     built, fresh = build(work, job)
     made: Executable | CompiledOnDevice
     name, records = work.target.name, {}

@@ -18,6 +18,7 @@ from hloflow.flows.cluster import preflight, start
 from hloflow.flows.cluster.workers import Workers
 from hloflow.spec.errors import InputError
 from hloflow.spec.options import Options
+from hloflow.spec.timeline import News
 from hloflow.tasks.process import progress
 from hloflow.tasks.process.memory import local_workers
 
@@ -33,7 +34,7 @@ def connect(options: Options) -> Iterator[Workers]:
     more_jobs = _connected.get() is not None or not options.local_cluster
     with _connection(options) as shared:
         topic, listener = f"hloflow-{uuid.uuid4().hex}", progress.current_listener()
-        shared.client.subscribe_topic(topic, lambda event: listener(progress.News(*event[1])))
+        shared.client.subscribe_topic(topic, lambda event: listener(News(*event[1])))
         if artifacts.watched() and (link := dashboard.link(shared.client)):
             artifacts.dashboard(link)
         limit = min(shared.memory_limit, options.memory_limit or shared.memory_limit)
@@ -86,9 +87,10 @@ def _named_server() -> Iterator[str]:
 def _with_a_worker(runner: Any, address: str, options: Options) -> Any:
     try:
         patience = _WAIT_FOR_WORKERS_SECONDS
-        runner.client.wait_for_workers(
-            1, timeout=_WAIT_FOR_QUEUED_WORKERS_SECONDS if options.cluster_class else patience
-        )
+        with progress.aside("start", "waiting for a worker"):
+            runner.client.wait_for_workers(
+                1, timeout=_WAIT_FOR_QUEUED_WORKERS_SECONDS if options.cluster_class else patience
+            )
     except Exception as error:  # Dask raises five kinds for an address or TLS settings at fault.
         raise InputError(
             f"can't use the Dask scheduler at {address}: {error}",

@@ -14,6 +14,7 @@ from prefect.cache_policies import NO_CACHE
 from prefect.context import TaskRunContext
 
 from hloflow.spec.errors import TransientStorageError
+from hloflow.spec.timeline import News
 from hloflow.tasks.process import child, progress
 
 P = ParamSpec("P")
@@ -80,7 +81,7 @@ def perform(work: Work) -> Any:
         about = context.task.name, work.label, worker.address
         prefect.get_run_logger().info("%s %s, on the worker %s", *about)
 
-    def forward(news: progress.News) -> None:
+    def forward(news: News) -> None:
         if work.run in _stopped:
             raise StoppedError
         if news.step:

@@ -5,12 +5,12 @@ from typing import Any
 
 from hloflow.spec.options import Options
 from hloflow.spec.report import Summary
+from hloflow.spec.timeline import Timeline
 from hloflow.storage.fs import files
 from hloflow.tasks.compile import compile_program
 from hloflow.tasks.dest.workspace import claim
 from hloflow.tasks.job import Job
 from hloflow.tasks.plan.planner import make_plan
-from hloflow.tasks.process.progress import Timeline
 from hloflow.tasks.publish.publisher import assemble, publish
 from hloflow.tasks.read.readers import read
 from hloflow.tasks.stream import stream_shard

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 
 import blake3
@@ -15,22 +15,29 @@ from hloflow.storage.bundle.weights import STORES, StoredWeights
 from hloflow.storage.fs import files
 from hloflow.storage.fs.backend import FileInfo
 
+Advance = Callable[[int], None]
+"""Told of bytes as they are read, from any thread."""
+
+
+def _unheard(_: int) -> None: ...
+
 
 def is_bundle(url: str) -> bool:
     return files.stat(files.join(url, MANIFEST)) is not None
 
 
-def record_of(file: FileInfo) -> FileRecord:
+def record_of(file: FileInfo, advance: Advance = _unheard) -> FileRecord:
     hasher = blake3.blake3()
     for chunk in files.read_chunks(file.url, 0, file.size):
         hasher.update(chunk)
+        advance(len(chunk))
     return FileRecord(size=file.size, digest=hasher.hexdigest())
 
 
-def matches(url: str, record: FileRecord) -> bool:
+def matches(url: str, record: FileRecord, advance: Advance = _unheard) -> bool:
     """Whether the file is there, with just the recorded bytes."""
     file = files.stat(url)
-    return file is not None and file.size == record.size and record_of(file) == record
+    return file is not None and file.size == record.size and record_of(file, advance) == record
 
 
 class Bundle(folder.BundleFolder):
@@ -49,13 +56,18 @@ class Bundle(folder.BundleFolder):
     def weights(self) -> StoredWeights:
         return StoredWeights(self)
 
+    @property
+    def file_bytes(self) -> int:
+        """Of every file that the manifest lists."""
+        return sum(record.size for record in self.manifest.files.values())
+
     def program(self, key: str) -> bytes:
         return self.read(self.manifest.programs[key])
 
-    def verify(self) -> None:
+    def verify(self, advance: Advance = _unheard) -> None:
         """Check every file against the manifest, and name all that differ or don't belong."""
         with self.reading(MANIFEST):
-            self._verify(skipped=())
+            self._verify((), advance)
 
     def verify_for_validation(self) -> None:
         """`verify`, but for the bytes that running the main function reads, and so checks."""
@@ -68,13 +80,13 @@ class Bundle(folder.BundleFolder):
             if (name, None) not in read and any((name, index) not in read for index in layers):
                 self.weights[name].checksum()
 
-    def _verify(self, skipped: Collection[str]) -> None:
+    def _verify(self, skipped: Collection[str], advance: Advance = _unheard) -> None:
         def fault(path: str) -> str | None:
             try:
                 url = self.locate(path).url
             except IntegrityError as error:
                 return str(error.details["cause"])
-            intact = path in skipped or matches(url, self.manifest.files[path])
+            intact = path in skipped or matches(url, self.manifest.files[path], advance)
             return None if intact else "doesn't match its digest"
 
         with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:

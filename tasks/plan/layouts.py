@@ -20,7 +20,7 @@ from hloflow.tasks.plan.costs import stage_costs
 from hloflow.tasks.plan.placement import Cost, Fit
 from hloflow.tasks.plan.programs import cut_functions
 from hloflow.tasks.plan.tensor_parallel import split_programs
-from hloflow.tasks.process import child
+from hloflow.tasks.process import child, progress
 
 _SPLITS_TRIED = (1, 2, 4, 8, 16, 32)
 _SMALLER = "lower --batch or --seq-len, or choose a smaller --dtype or a larger --target"
@@ -36,6 +36,8 @@ class Arrangement:
     notes: tuple[str, ...]
     compiled: frozenset[tuple[str, str]]
     """The targets and programs that were compiled on the way, and now wait in the cache."""
+    refusal: DoesNotFitError | None = None
+    """Why it can be shown but not converted, and what would fit."""
 
 
 @dataclass
@@ -46,6 +48,8 @@ class _Variant:
     costs: Mapping[str, Sequence[Cost]]
     notes: tuple[str, ...]
     figures: dict[str, dict[str, Memory]] = field(default_factory=dict)
+    overfull: set[str] = field(default_factory=set)
+    """The targets whose compiler found a stage too large."""
 
     @property
     def stages(self) -> list[Cost]:
@@ -89,11 +93,30 @@ class LayoutSearch:
             variant.programs, layout, tuple(fits), tuple(notes), frozenset(self._compiled)
         )
 
+    def choose_or_show(self, measure: bool) -> Arrangement:
+        """Where `choose` refuses, the layout that its error speaks of, by the figures at hand."""
+        try:
+            return self.choose(measure)
+        except DoesNotFitError as error:
+            refusal, asked = error, self._job.options
+        size = asked.tensor_parallel or self._programs.partitions
+        layout = self._place(asked.devices if isinstance(asked.devices, int) else size, size)
+        variant, estimate = self._variant(size), self._programs.working_bytes()
+        fits = tuple(
+            self._fit(layout, target, variant.figures.get(target.name, estimate)).replace(
+                overfull=target.name in variant.overfull
+            )
+            for target in self._targets
+        )
+        compiled = frozenset(self._compiled)
+        return Arrangement(variant.programs, layout, fits, variant.notes, compiled, refusal)
+
     def _variant(self, size: int) -> _Variant:
         if size not in self._variants:
             programs, notes = self._programs, tuple[str, ...]()
             if size != programs.partitions:
                 doing = f"splitting the model over {size} devices"
+                progress.report("read", doing=doing)
                 programs, notes = child.call(split_programs, programs, size, doing=doing)
             costs = stage_costs(programs, self._model.weights)
             self._variants[size] = _Variant(programs, costs, notes)
@@ -140,11 +163,17 @@ class LayoutSearch:
         if target.name not in variant.figures:
             products = products_for(self._job.options.matmul_precision, self._model.kind)
             jobs = compile_jobs(variant.programs, [target], products)
-            variant.figures[target.name] = {work.key: self._figures(work) for work in jobs}
+            variant.figures[target.name] = {job.key: self._figures(job, variant) for job in jobs}
         return self._fit(layout, target, variant.figures[target.name])
 
-    def _figures(self, work: CompileJob) -> Memory:
-        built, fresh = build(work, self._job)
+    def _figures(self, work: CompileJob, variant: _Variant) -> Memory:
+        progress.report("read", doing=f"measuring {work.stage} on {work.target.name}")
+        try:
+            built, fresh = build(work, self._job)
+        except DoesNotFitError as error:
+            if type(error) is DoesNotFitError:
+                variant.overfull.add(work.target.name)
+            raise
         if fresh:
             self._compiled.add((work.target.name, work.key))
         return built.memory

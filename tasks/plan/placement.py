@@ -8,7 +8,7 @@ import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from pydantic import computed_field
+from pydantic import Field, computed_field
 
 from hloflow.spec.layout import Layout
 from hloflow.spec.manifest import Memory
@@ -58,6 +58,8 @@ class Fit(Record):
     measured: bool
     """Whether the figures are the compiler's; otherwise temporaries are estimated."""
     loads: tuple[DeviceLoad, ...]
+    overfull: bool = Field(default=False, exclude=True)
+    """Whether the compiler refused a stage, whatever the estimates say."""
 
     @property
     def fullest(self) -> DeviceLoad:
@@ -66,7 +68,7 @@ class Fit(Record):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def fits(self) -> bool:
-        return (self.fullest.headroom_bytes or 0) >= 0
+        return not self.overfull and (self.fullest.headroom_bytes or 0) >= 0
 
 
 def _union(parts: Iterable[Sizes]) -> Sizes:

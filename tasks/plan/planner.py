@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from hloflow.runtime.arguments import require_static
 from hloflow.runtime.targets.target import find_targets
-from hloflow.spec.errors import InputError
+from hloflow.spec.errors import DoesNotFitError, InputError
 from hloflow.spec.layout import WARNING
 from hloflow.spec.manifest import products_for
 from hloflow.storage.bundle.weights import STORES
@@ -14,7 +14,7 @@ from hloflow.tasks.executables import compile_jobs
 from hloflow.tasks.job import Job
 from hloflow.tasks.model import Model
 from hloflow.tasks.plan.costs import weight_splits
-from hloflow.tasks.plan.layouts import LayoutSearch
+from hloflow.tasks.plan.layouts import Arrangement, LayoutSearch
 from hloflow.tasks.plan.plan import Plan
 from hloflow.tasks.plan.programs import cut_functions
 from hloflow.tasks.plan.projection import project
@@ -23,8 +23,18 @@ from hloflow.tasks.process import child, progress
 from hloflow.tasks.reference.references import reference_for
 
 
-def make_plan(model: Model, job: Job, measure: bool | None = None) -> Plan:
-    """`measure` takes the compiler's memory figures; by default, when --devices asks for a fit."""
+def make_plan(model: Model, job: Job) -> Plan:
+    """It takes the compiler's memory figures when --devices asks for a fit."""
+    return _plan(model, job, _search(model, job).choose(measure=bool(job.options.devices)))
+
+
+def preview(model: Model, job: Job, measure: bool) -> tuple[Plan, DoesNotFitError | None]:
+    """A plan even where the devices can't hold the model, and then the error that says so."""
+    placed = _search(model, job).choose_or_show(measure)
+    return _plan(model, job, placed), placed.refusal
+
+
+def _search(model: Model, job: Job) -> LayoutSearch:
     options, targets = job.options, find_targets(job.options.target)
     if targets or not options.no_validate:
         for function in model.functions.values():
@@ -37,9 +47,11 @@ def make_plan(model: Model, job: Job, measure: bool | None = None) -> Plan:
             f"the module has kernels that only an accelerator runs: {', '.join(programs.kernels)}",
             "It can't be validated on a CPU. Convert it for that --target with --no-validate.",
         )
-    measure = bool(options.devices) if measure is None else measure
-    placed = LayoutSearch(model, programs, job).choose(measure)
-    programs = placed.programs
+    return LayoutSearch(model, programs, job)
+
+
+def _plan(model: Model, job: Job, placed: Arrangement) -> Plan:
+    options, targets, programs = job.options, find_targets(job.options.target), placed.programs
     used = (name for function in programs.functions.values() for name in function.weights)
     # In order of use, so that running the bundle reads each shard once, front to back.
     weights = {name: model.weights[name] for name in (*used, *model.weights)}

@@ -8,6 +8,7 @@ from hloflow.spec import digests
 from hloflow.spec.wiring import StagedFunction
 from hloflow.tasks import repeats
 from hloflow.tasks.model import Function, Programs
+from hloflow.tasks.process import progress
 from hloflow.tasks.survey import survey
 
 
@@ -18,6 +19,7 @@ def cut_functions(functions: Mapping[str, Function], count: int | None) -> Progr
     for name, function in sorted(functions.items(), key=lambda item: -len(item[1].outputs)):
         key = function.module, function.arguments
         if key not in done:
+            progress.report("read", doing=f"cutting {name} into stages")
             done[key], programs = repeats.staged(function, count)
             portable.update(programs)
         results = done[key].results[: len(function.outputs)]

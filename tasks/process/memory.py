@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import math
 import os
 import threading
 from collections.abc import Iterator
@@ -36,9 +37,18 @@ def cores() -> int:
     return int(CPU_COUNT)
 
 
+def usable_bytes() -> int:
+    """What a local cluster's workers may have between them."""
+    return int(total_bytes() * _USABLE_SHARE)
+
+
+def machine_bytes_for(usable: int) -> int:
+    return math.ceil(usable / _USABLE_SHARE)
+
+
 def local_workers(options: Options) -> tuple[int, int]:
     """How many workers a local cluster has, and the memory of each."""
-    room = int(total_bytes() * _USABLE_SHARE)
+    room = usable_bytes()
     fitting = max(room // (options.memory_limit or _COMFORTABLE_BYTES), 1)
     workers = options.workers or min(cores(), fitting, _MOST_WORKERS)
     limit = min(options.memory_limit or room // workers, room)

@@ -1,38 +1,60 @@
 """How steps say what they have done, without knowing who listens."""
 
-import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
-from typing import NamedTuple
 
+from hloflow.spec.timeline import Listener, News, Timeline
 
-class News(NamedTuple):
-    step: str
-    advance: int
-    total: int | None
-    unit: str
-    finished: bool
-
-
-Listener = Callable[[News], None]
+_REPORT_SECONDS = 0.2
 
 _listener: ContextVar[Listener] = ContextVar("listener", default=lambda _: None)
 current_listener = _listener.get
 
 
 def report(
-    step: str, advance: int = 0, *, total: int | None = None, unit: str = "", finished: bool = False
+    step: str,
+    advance: int = 0,
+    *,
+    total: int | None = None,
+    unit: str = "",
+    finished: bool = False,
+    doing: str = "",
 ) -> None:
-    """Give `total` once a step's size is known. Its `unit` is `bytes`, or a plural."""
-    current_listener()(News(step, advance, total, unit, finished))
+    """Give `total` once a step's size is known. Its `unit` is `bytes`, or a plural.
+
+    What it is `doing` is shown until it says something else.
+    """
+    current_listener()(News(step, advance, total, unit, finished, doing))
 
 
 def pulse() -> None:
     """No news: a long wait calls this now and then, so that the listener can raise to stop it."""
     report("")
+
+
+@contextmanager
+def aside(
+    step: str, doing: str = "", *, total: int | None = None, unit: str = ""
+) -> Iterator[Callable[[int], None]]:
+    """A step that is shown only if it lasts. Any thread may advance it, as often as it likes."""
+    listener, lock, unreported, last = current_listener(), threading.Lock(), 0, time.monotonic()
+
+    def advance(count: int) -> None:
+        nonlocal unreported, last
+        with lock:
+            unreported += count
+            if time.monotonic() - last >= _REPORT_SECONDS:
+                listener(News(step, unreported))
+                unreported, last = 0, time.monotonic()
+
+    listener(News(step, total=total or None, unit=unit, doing=doing, minor=True))
+    try:
+        yield advance
+    finally:
+        listener(News(step, unreported, finished=True))
 
 
 @contextmanager
@@ -44,44 +66,15 @@ def listening(listener: Listener) -> Iterator[None]:
         _listener.reset(token)
 
 
-@dataclass
-class Tally:
-    """How far one step has got, and when it was first and last heard of."""
-
-    done: int = 0
-    total: int | None = None
-    unit: str = ""
-    started: float | None = None
-    heard: float = 0
-    ended: float | None = None
-
-
-class Timeline(dict[str, Tally]):
-    def note(self, news: News) -> None:
-        tally = self.setdefault(news.step, Tally())
-        if news.total is not None:  # It may be known long before the step starts.
-            tally.total, tally.unit = news.total, news.unit
-            return
-        tally.heard = time.monotonic()
-        tally.started = tally.started or tally.heard
-        tally.done = min(tally.done + news.advance, tally.total or sys.maxsize)  # A retry repeats.
-        if news.finished or tally.done == tally.total:
-            tally.ended = tally.ended or tally.heard
-
-    @property
-    def seconds(self) -> dict[str, float]:
-        return {step: round(t.heard - t.started, 2) for step, t in list(self.items()) if t.started}
-
-
 @contextmanager
-def timed(then: Listener | None = None) -> Iterator[Timeline]:
-    """Keep a timeline of the block's news, and pass it on: by default, to the outer listener."""
-    timeline, then = Timeline(), then or current_listener()
+def timed() -> Iterator[Timeline]:
+    """Keep a timeline of the block's news, and pass it on to the outer listener."""
+    timeline, outer = Timeline(), current_listener()
 
     def listen(news: News) -> None:
         if news.step:
             timeline.note(news)
-        then(news)
+        outer(news)
 
     with listening(listen):
         yield timeline

@@ -22,7 +22,7 @@ from hloflow.tasks.job import Job
 from hloflow.tasks.locate import factory
 from hloflow.tasks.plan.plan import Plan
 from hloflow.tasks.plan.planner import make_plan
-from hloflow.tasks.process import child
+from hloflow.tasks.process import child, progress
 from hloflow.tasks.publish.publisher import RUN_RECORD
 from hloflow.tasks.read.readers import read
 from hloflow.tasks.transform.pipeline import transform
@@ -60,10 +60,15 @@ def _untouched(bundle: Bundle) -> bool:
     )
 
 
+def verify(bundle: Bundle) -> None:
+    with progress.aside("verify", total=bundle.file_bytes, unit="bytes") as advance:
+        bundle.verify(advance)
+
+
 def _intact(job: Job, bundle: Bundle, quick: bool = False) -> Summary | None:
     try:
         if not (quick and _untouched(bundle)):
-            bundle.verify()
+            verify(bundle)
     except IntegrityError as damage:
         _occupied(job, bundle.root, f"a damaged bundle ({damage.details['damaged'][0]})")
         return None
@@ -113,6 +118,15 @@ def _match(bundle: Bundle, fingerprint: str) -> str:
     )
 
 
+def _same_weights(plan: Plan, bundle: Bundle) -> bool:
+    with progress.aside("compare", total=plan.weight_bytes, unit="bytes") as advance:
+        for name, tensor in plan.weights.items():
+            if tensor.checksum() != bundle.manifest.weights[name].checksum:
+                return False
+            advance(tensor.nbytes)
+    return True
+
+
 def done_by_content(plan: Plan, dest: str, fingerprint: str) -> Summary | None:
     """The sure answer, for a source that was copied or saved again. It reads the weights.
 
@@ -122,13 +136,11 @@ def done_by_content(plan: Plan, dest: str, fingerprint: str) -> Summary | None:
     bundle = _candidate(plan.job, dest)
     if bundle is None:
         return None
-    stored, made = bundle.manifest.weights, bundle.manifest.job
+    made = bundle.manifest.job
     if plan.format_version > bundle.manifest.format_version:
         job = replace(plan.job, options=plan.job.options.model_copy(update={"no_chunks": True}))
         plan = make_plan(transform(read(job), job.options), job)
-    if plan.recipe(made.options) == made.recipe and all(
-        tensor.checksum() == stored[name].checksum for name, tensor in plan.weights.items()
-    ):
+    if plan.recipe(made.options) == made.recipe and _same_weights(plan, bundle):
         if plan.job.fingerprint(dest) == fingerprint:
             plan.job.cache.put("exports", _match(bundle, fingerprint), b"same")
         return _intact(plan.job, bundle)

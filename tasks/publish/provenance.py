@@ -6,7 +6,7 @@ import hashlib
 import json
 import platform
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
@@ -52,10 +52,12 @@ def source_groups(job: Job, dest: str) -> list[list[SourceFile]]:
 
 def describe_sources(group: Sequence[SourceFile]) -> list[Descriptor]:
     """Take the digests of source files, for the provenance statement."""
-    return [_describe(source) for source in group]
+    size = sum(source.file.size for source in group if source.hashed)
+    with progress.aside(f"digest {group[0].name}", total=size, unit="bytes") as advance:
+        return [_describe(source, advance) for source in group]
 
 
-def _describe(source: SourceFile) -> Descriptor:
+def _describe(source: SourceFile, advance: Callable[[int], None]) -> Descriptor:
     file = source.file
     described = {"name": source.name, "uri": file.url}
     if files.scheme(file.url) == "hf":  # The commit names every file's content.
@@ -66,7 +68,7 @@ def _describe(source: SourceFile) -> Descriptor:
     hasher = hashlib.sha256()
     for chunk in files.read_chunks(file.url, 0, file.size):
         hasher.update(chunk)
-        progress.pulse()
+        advance(len(chunk))
     return {**described, "digest": {"sha256": hasher.hexdigest()}, **notes}
 
 

@@ -14,6 +14,7 @@ from hloflow.spec.errors import InputError, StorageError
 from hloflow.spec.generation import context_length
 from hloflow.spec.manifest import CompiledOnDevice, Executable, Manifest, Validation
 from hloflow.spec.report import Summary
+from hloflow.spec.timeline import Timeline
 from hloflow.storage.bundle.reader import Bundle
 from hloflow.storage.bundle.store import write_recorded
 from hloflow.storage.bundle.weights import STORES
@@ -23,7 +24,6 @@ from hloflow.tasks.dest.draft import Draft
 from hloflow.tasks.dest.workspace import Workspace, commit
 from hloflow.tasks.job import Job
 from hloflow.tasks.plan.plan import Plan
-from hloflow.tasks.process.progress import Timeline
 from hloflow.tasks.publish import provenance
 from hloflow.tasks.stream import Streamed
 from hloflow.tasks.validate.html_report import render

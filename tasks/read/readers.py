@@ -27,7 +27,9 @@ def read(job: Job, *, weightless: bool = False) -> Model:
     progress.report("read")
     for url in job.locations if job.options.local_cluster and not weightless else ():
         if files.scheme(url) == "hf":
-            hub.download(url)  # Once, for all the workers of this machine.
+            # Once, for all the workers of this machine.
+            hub.download(url, lambda name: progress.report("read", doing=f"downloading {name}"))
+    progress.report("read", doing="opening the source")
     request = ReadRequest(job.source, job.reading, job.cache, weightless)
     return child.call(_read, request, doing=f"reading {job.source}")
 

@@ -104,6 +104,7 @@ def check_end_to_end(bench: Bench, part: Part) -> Finished:
     outputs = {spec.name for spec, value in results if value in made and spec.dtype != TOKEN}
     stages = {name: span.stages, **span.steps} if len(bench.brief.spans) > 1 else {}
     carried, samples = Arrays(), Arrays()
+    progress.report("validate", doing=f"end to end at {span.name}")
     for case in chained(bench):
         truth, native = (under(f"{group}/{case.name}", found) for group in ("truth", "native"))
         if lacking := sorted(outputs - truth.keys() - native.keys()):

@@ -16,6 +16,7 @@ from hloflow.spec.generation import IDS, LOGITS, MASK
 from hloflow.spec.sizes import MIB
 from hloflow.tasks.model import Query
 from hloflow.tasks.plan.wavefront import Part
+from hloflow.tasks.process import progress
 from hloflow.tasks.validate.bench import Bench
 from hloflow.tasks.validate.cases import InputCase
 
@@ -75,6 +76,7 @@ def _logits(case: InputCase, rows: Array, loaded: LoadedBundle) -> Arrays:
 
     found: dict[int, Array] = {}  # The last chunk may give a position again.
     for start, own in Context(loaded).read(case.inputs[IDS], case.inputs[MASK]):
+        progress.report("validate", doing=f"at token {start} of a long text")
         found |= {
             row: own[:, row - start].copy() for row in rows if 0 <= row - start < own.shape[1]
         }

@@ -41,6 +41,7 @@ def validate_published(url: str, target: str, given: Options, executables: bool)
 
 def source_of(bundle: Bundle, source: str, given: Options) -> tuple[Job, Reference]:
     """Check a bundle's files, and read its source with the options that made it."""
+    progress.report("read", doing="checking the bundle's files")
     bundle.verify_for_validation()
     options = recorded_options(bundle.manifest)
     job = Job.prepare(source, options.model_copy(update=given.model_dump(exclude_unset=True)))

@@ -76,6 +76,7 @@ class StageChecker:
 
         for number in span.stages:
             stage = function.stages[number]
+            progress.report("validate", doing=f"at {stage.name}")
             weights = self._weights(stage, {})
             self._loaded.read_ahead(name, number + 1)
             for case_name, (truth, native) in feeds.items():

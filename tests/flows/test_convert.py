@@ -61,6 +61,7 @@ def test_command_with_nothing_configured_stays_on_loopback_is_quiet_and_ends_all
     steps = [
         re.fullmatch(r"(read|stream|compile|reference|validate): .*", line)
         for line in running.err.splitlines()
+        if not line.startswith(("start: ", "working: "))  # Only a slow machine shows these.
     ]
     assert all(steps) and len({step[1] for step in steps}) == 5, running.err
     assert "cpu: run and passed" in running.out and "Next: hloflow inspect" in running.out

@@ -1,3 +1,4 @@
+import re
 import shutil
 import subprocess
 import sys
@@ -92,5 +93,5 @@ def test_validating_a_bundle_needs_no_prefect_dask_or_torch(llama_bundle):
     done = subprocess.run(
         [sys.executable, "-c", script, llama_bundle], capture_output=True, text=True
     )
-    assert (done.returncode, done.stderr) == (0, "")
+    assert (done.returncode, re.sub("(?m)^validate: .*\n", "", done.stderr)) == (0, "")
     assert "6 stored ones ran" in done.stdout

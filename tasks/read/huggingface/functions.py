@@ -28,6 +28,7 @@ from hloflow.spec.options import Options
 from hloflow.spec.signature import TensorSpec
 from hloflow.tasks import repeats
 from hloflow.tasks.model import Function, Repeat
+from hloflow.tasks.process import progress
 from hloflow.tasks.read.huggingface import chunks, kv_cache
 from hloflow.tasks.read.huggingface.inputs import (
     call_forward,
@@ -73,6 +74,7 @@ def export_functions(
         functions, reason = _attempted(model, inputs, attempt)
         if functions:
             return functions, notes
+    progress.report("read", doing=f"tracing {FORWARD}")
     forward = lower(trace(model, inputs, call_forward), bind)
     forward = replace(forward, lengths=paddable_lengths(model, inputs, forward.outputs))
     note = f"The bundle has only forward, with no prefill, decode or chunks: {reason}."
@@ -130,6 +132,7 @@ def _with_cache(
     batch, context = inputs[0].static_shape or ()
     length = SHORT if chunked and context > chunks.LONGEST_WHOLE else context
     inputs = [spec.replace(shape=(batch, length)) for spec in inputs]
+    progress.report("read", doing=f"tracing {PREFILL}")
     whole = trace(model, inputs, kv_cache.prefill)
     prefill = lower(whole, bind)
     cache = [spec for spec in prefill.outputs if spec.name.startswith(kv_cache.PREFIX)]
@@ -176,6 +179,7 @@ def _step(
     cache = [spec.replace(shape=(*spec.shape[:2], step.slots, *spec.shape[3:])) for spec in cache]
     untraced = {name for repeat in alike for name in repeat.names.values()}
     kept = [spec for spec in cache if spec.name not in untraced]
+    progress.report("read", doing=f"tracing {step.name}")
     made = lower(trace(model, [*taken, *kept], call, {each.layer for each in alike}), bind)
     if list(made.outputs[-len(kept) :]) != kept:
         raise InputError("its cache for one token isn't laid out as it is for many")

@@ -17,6 +17,7 @@ from hloflow.storage.tensors.lazy import LazyTensor, RawTensor
 from hloflow.tasks.locate.model_folder import CONFIG, locate
 from hloflow.tasks.model import Function, Model, Pending, ReadRequest
 from hloflow.tasks.origin import CheckpointOrigin, ModelProfile
+from hloflow.tasks.process import progress
 from hloflow.tasks.process.memory import uncollected
 from hloflow.tasks.read.huggingface import checkpoint, export_cache, sentence_modules
 from hloflow.tasks.read.huggingface.adapter import Adapter
@@ -177,6 +178,7 @@ class _Reader:
         reusable = not self.folders.trust_remote_code
         if reusable and (cached := cache.get("exports", key)):
             return CheckpointExport.model_validate_json(cached)
+        progress.report("read", doing="importing PyTorch and building the model")
         with uncollected():
             from hloflow.tasks.read.huggingface.export import export_checkpoint
 

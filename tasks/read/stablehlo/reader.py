@@ -19,6 +19,7 @@ from hloflow.spec.signature import TOKEN, TensorSpec
 from hloflow.spec.wiring import Operand
 from hloflow.tasks.model import Function, Model, Pending, ReadRequest, shipped_type
 from hloflow.tasks.origin import Container, Invocation, ModuleOrigin
+from hloflow.tasks.process import progress
 from hloflow.tasks.read.leftovers import account_for
 from hloflow.tasks.read.stablehlo.binding import BoundWeights, bind
 from hloflow.tasks.read.stablehlo.containers import opened
@@ -51,7 +52,9 @@ def read(request: ReadRequest) -> Model:
 
 def _read_module(source: Container, request: ReadRequest) -> Model:
     options, notes = request.options, list[str]()
+    progress.report("read", doing="scanning the export")
     loaded = load(source.span, source.name)
+    progress.report("read", doing="finding its weights and layers")
     module = loaded.module
     # A SavedModel's --entry names one of its signatures.
     chosen = entry.choose_entry(module, None if source.outputs else options.entry, source.name)

@@ -19,6 +19,7 @@ from hloflow.spec.dtypes import Array, Arrays, nested, under
 from hloflow.spec.generation import IDS, LOGITS, MASK, SEEDS
 from hloflow.tasks.model import Oracle, Query
 from hloflow.tasks.origin import CheckpointOrigin
+from hloflow.tasks.process import progress
 from hloflow.tasks.read.huggingface.inputs import call_forward
 from hloflow.tasks.read.torch.arrays import HALVES, Module, Tensor, to_numpy, to_torch
 from hloflow.tasks.read.torch.layers import tapped
@@ -52,14 +53,16 @@ class TransformersOracle(Oracle):
         return cached.windows(self._model)
 
     def read_through(self, query: Query, rows: Array) -> Array:
-        cache, found = DynamicCache(), []
-        for start in range(0, query.inputs[IDS].shape[1], _STRIDE):
-            stop = start + _STRIDE
-            inputs = {IDS: query.inputs[IDS][:, start:stop], MASK: query.inputs[MASK][:, :stop]}
-            with _unchanged(self._model), torch.no_grad():
-                own = [Query(query.function, inputs, query.wide)]
-                [answer] = _run(self._model, (), own, Passage({}), None, cache)
-            found.append(answer[LOGITS][:, rows[(rows >= start) & (rows < stop)] - start])
+        cache, found, count = DynamicCache(), [], query.inputs[IDS].shape[1]
+        with progress.aside("long text", "by the source", total=count, unit="tokens") as advance:
+            for start in range(0, count, _STRIDE):
+                stop = start + _STRIDE
+                inputs = {IDS: query.inputs[IDS][:, start:stop], MASK: query.inputs[MASK][:, :stop]}
+                with _unchanged(self._model), torch.no_grad():
+                    own = [Query(query.function, inputs, query.wide)]
+                    [answer] = _run(self._model, (), own, Passage({}), None, cache)
+                found.append(answer[LOGITS][:, rows[(rows >= start) & (rows < stop)] - start])
+                advance(_STRIDE)
         return np.concatenate(found, axis=1)
 
     def advance(
@@ -227,6 +230,8 @@ def _run(
         for query, found, share in zip(queries, answers, shares(value), strict=True):
             if probe in query.probes:
                 found[probe] = to_numpy(share.clone())
+        if probe.endswith(":in"):
+            progress.report("reference", doing=f"at {probe.removesuffix(':in')}")
         waiting.discard(probe)
         if until is not None and not waiting:
             raise _FarEnoughError

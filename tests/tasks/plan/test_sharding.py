@@ -129,7 +129,10 @@ def test_fresh_process_makes_its_own_devices_and_compiles_nothing(combined):
     done = subprocess.run(
         [sys.executable, "-c", script, combined], capture_output=True, text=True, env=environment
     )
-    assert (done.returncode, done.stderr) == (0, "") and "6 stored ones ran" in done.stdout
+    assert (done.returncode, re.sub("(?m)^validate: .*\n", "", done.stderr)) == (
+        0,
+        "",
+    ) and "6 stored ones ran" in done.stdout
 
 
 def test_bundle_as_a_source_keeps_its_layout(combined, tmp_path):

@@ -1,0 +1,63 @@
+"""What steps say of their progress, and how far each has got."""
+
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class News(NamedTuple):
+    step: str
+    advance: int = 0
+    total: int | None = None
+    unit: str = ""
+    finished: bool = False
+    doing: str = ""
+    minor: bool = False
+    """It starts a step that is worth showing only if it lasts."""
+
+
+Listener = Callable[[News], None]
+
+
+@dataclass
+class Tally:
+    """How far one step has got, and when it was first and last heard of."""
+
+    done: int = 0
+    total: int | None = None
+    unit: str = ""
+    doing: str = ""
+    minor: bool = False
+    started: float | None = None
+    heard: float = 0
+    ended: float | None = None
+
+
+class Timeline(dict[str, Tally]):
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        super().__init__()
+        self._clock = clock
+
+    def note(self, news: News) -> None:
+        tally = self.setdefault(news.step, Tally())
+        if news.minor or (tally.ended and news.total is not None):  # It is done once more.
+            tally = self[news.step] = Tally(minor=news.minor)
+        if news.total is not None:
+            tally.total, tally.unit = news.total, news.unit
+            if not news.minor:  # Its size may be known long before it starts.
+                return
+        tally.heard, tally.doing = self._clock(), news.doing or tally.doing
+        tally.started = tally.started or tally.heard
+        tally.done = min(tally.done + news.advance, tally.total or sys.maxsize)  # A retry repeats.
+        if news.finished or tally.done == tally.total:
+            tally.ended = tally.ended or tally.heard
+
+    @property
+    def seconds(self) -> dict[str, float]:
+        return {
+            step: round(tally.heard - tally.started, 2)
+            for step, tally in list(self.items())
+            if tally.started and not tally.minor
+        }

@@ -38,16 +38,14 @@ def _describe(step: Tally, now: float) -> str:
     if step.started is None:
         return "waiting"
     elapsed = (step.ended or now) - step.started
-    parts = []
-    if step.total is not None and step.unit == "bytes":
-        parts.append(f"{format_size(step.done)} of {format_size(step.total)}")
-        parts += [f"{format_size(step.done / elapsed)}/s"] if step.done and elapsed > 0.05 else []
-    elif step.total is not None:
-        parts.append(f"{step.done} of {step.total} {step.unit}")
+    parts = [step.count] if step.count else []
+    if step.unit == "bytes" and step.done and elapsed > 0.05:
+        parts.append(f"{format_size(step.done / elapsed)}/s")
     if step.ended:
         return ", ".join([*parts, f"done in {elapsed:.1f} s"])
     parts += [step.doing] if step.doing else []
-    if step.total and step.done and elapsed >= 1:
+    # A step's first moments go on starting up, and say little of its pace.
+    if step.total and step.done and elapsed >= (1 if step.done > step.total / 5 else 30):
         parts.append(f"{elapsed * (step.total / step.done - 1):.0f} s left")
     else:
         parts.append(f"{elapsed:.0f} s so far" if elapsed >= 1 else "started")

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import copy_context
+from dataclasses import replace
 from typing import Any
 
 import httpx
@@ -16,7 +17,7 @@ from prefect.settings import get_current_settings
 from hloflow.flows.declaration import short
 from hloflow.spec.errors import IntegrityError, ValidationError
 from hloflow.spec.report import Report
-from hloflow.spec.timeline import Timeline
+from hloflow.spec.timeline import Tally, Timeline
 from hloflow.tasks import markdown
 from hloflow.tasks.process import progress
 
@@ -66,25 +67,34 @@ def failed_validation(bundle: str, source: str | None) -> Iterator[None]:
         raise
 
 
+def _caption(step: str, tally: Tally) -> str:
+    """A run's page lists its artifacts with their descriptions, and draws no bars there."""
+    doing = f", {tally.doing}" if tally.doing and tally.done != tally.total else ""
+    return markdown.text(f"{step}: {tally.count}{doing}")
+
+
 @contextmanager
 def progress_bars() -> Iterator[Timeline]:
     """A progress artifact for each step whose size is known.
 
     News comes on Dask's event loop, which mustn't wait for the server, so a thread posts it.
     """
-    posted: dict[str, tuple[Any, float]] = {}
+    posted: dict[str, tuple[Any, str]] = {}
     leaving = threading.Event()
 
     def post(complete: bool = False) -> None:
         for step, tally in list(timeline.items()) if watched() else ():
-            share = 100.0 if complete else round(100 * tally.done / (tally.total or 1), 1)
+            if not tally.total or tally.minor:
+                continue
+            now = replace(tally, done=tally.total) if complete else tally
+            share, words = round(100 * now.done / tally.total, 1), _caption(step, now)
             identity, shown = posted.get(step, (None, None))
             with suppress(httpx.HTTPError):
-                if tally.total and not tally.minor and identity is None:
-                    identity = artifacts.create_progress_artifact(share, description=step)
-                elif identity and share != shown:
-                    artifacts.update_progress_artifact(identity, share, description=step)
-                posted[step] = identity, share
+                if identity is None:
+                    identity = artifacts.create_progress_artifact(share, description=words)
+                elif words != shown:
+                    artifacts.update_progress_artifact(identity, share, description=words)
+                posted[step] = identity, words
 
     def keep_posting() -> None:
         while not leaving.wait(_UPDATE_SECONDS):

@@ -13,7 +13,25 @@ from hloflow.tasks.read import readers
 from hloflow.tasks.stream import stream_shard
 from hloflow.tasks.transform.pipeline import transform
 from hloflow.tasks.validate import devices, published, visits
+from hloflow.tasks.validate.errand import Errand
 from hloflow.tasks.validate.proof import Crew
+
+_PARTS = {
+    "weights": "checksums",
+    "truth": "true values",
+    "native": "in its own precision",
+    "doubts": "whole outputs",
+    "fetch": "read back",
+    "alone": "stage by stage",
+    "chain": "end to end",
+    "verdict": "verdict",
+}
+"""What the UI calls the parts of a proof."""
+
+
+def _visit_label(errand: Errand) -> str:
+    stages, _, last = errand.label.rpartition(" ")
+    return f"{stages}: {_PARTS[last]}" if stages and last in _PARTS else errand.label
 
 
 def _read(job: Job, weightless: bool = False) -> Model:
@@ -31,7 +49,7 @@ reference, validate = (
     Step(
         name,
         visits.visit,
-        lambda errand: errand.label,
+        _visit_label,
         priority=2,  # The proof's chains are the longest way through a job.
         lane=lambda errand: errand.visit.lane,
         keeps_child=lambda errand: bool(errand.open_after),

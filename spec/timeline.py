@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from hloflow.spec.sizes import format_size
+
 
 class News(NamedTuple):
     step: str
@@ -33,6 +35,15 @@ class Tally:
     started: float | None = None
     heard: float = 0
     ended: float | None = None
+
+    @property
+    def count(self) -> str:
+        """In words, or "" while its size is unknown."""
+        if self.total is None:
+            return ""
+        if self.unit == "bytes":
+            return f"{format_size(self.done)} of {format_size(self.total)}"
+        return f"{self.done} of {self.total} {self.unit}"
 
 
 class Timeline(dict[str, Tally]):

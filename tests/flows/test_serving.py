@@ -1,6 +1,7 @@
 import os
 import re
 import signal
+import threading
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -8,9 +9,11 @@ import psutil
 import pytest
 from markdown_it import MarkdownIt
 
+from hloflow.flows import artifacts
 from hloflow.flows.deployments import deployments
 from hloflow.spec.options import Options
 from hloflow.tasks import markdown
+from hloflow.tasks.process import progress
 from tests.stack import PATIENCE, Api, Stack, tool, turns_away_strangers
 
 pytestmark = pytest.mark.xdist_group("flows")
@@ -59,6 +62,30 @@ def test_schedule_passes_no_executables_to_its_validations(example, tmp_path):
     (tmp_path / "j.toml").write_text(f"{text}no_executables = true")
     (weekly,) = deployments(str(tmp_path / "j.toml"), None, Options())[2].schedules
     assert weekly.parameters["no_executables"] is True
+
+
+def test_progress_artifact_says_in_words_how_far_its_step_is(monkeypatch):
+    posted, seen = [], threading.Event()
+
+    def post(*given, description):
+        posted.append((given[-1], description.replace("\\", "")))
+        if "layers" in description:
+            seen.set()
+        return "its id"
+
+    monkeypatch.setattr(artifacts, "watched", lambda: True)
+    monkeypatch.setattr(artifacts, "_UPDATE_SECONDS", 0.01)
+    for name in ("create_progress_artifact", "update_progress_artifact"):
+        monkeypatch.setattr(artifacts.artifacts, name, post)
+    with artifacts.progress_bars(), progress.aside("compare", total=9):
+        progress.report("validate", total=8, unit="stage checks")
+        progress.report("validate", 2)
+        progress.report("validate", doing="at layers.1")
+        assert seen.wait(PATIENCE)
+    assert posted[-2:] == [
+        (25, "validate: 2 of 8 stage checks, at layers.1"),
+        (100, "validate: 8 of 8 stage checks"),
+    ]
 
 
 def test_names_in_an_artifact_stay_text():

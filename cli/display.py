@@ -58,11 +58,15 @@ class _Display:
     def __init__(self, quiet: bool, clock: Callable[[], float] = time.monotonic) -> None:
         self._quiet, self._clock, self._timeline = quiet, clock, Timeline(clock)
         self._began, self._lock = clock(), threading.RLock()
+        self._between = Tally(started=self._began)
+        """Stands in while no step runs, and says what one does after its count is full."""
 
     def hear(self, news: News) -> None:
         if news.step:
             with self._lock:
                 self._timeline.note(news._replace(doing=printable(news.doing)))
+                if (step := self._timeline[news.step]).ended:
+                    self._between.doing = step.doing if news.doing else ""
                 self._heard(news)
 
     def _heard(self, news: News) -> None: ...
@@ -102,7 +106,7 @@ class Lines(_Display):
                 if self._printed.get((name, step.started), step.started or 0) <= since:
                     self._print(name, step)
             if self._last_line <= since:
-                self._print(*(running or [(_BETWEEN_STEPS, Tally(started=self._began))])[-1])
+                self._print(*(running or [(_BETWEEN_STEPS, self._between)])[-1])
 
     def _print(self, name: str, step: Tally) -> None:
         self._last_line = self._printed[name, step.started] = now = self._clock()
@@ -124,7 +128,7 @@ class Bars(_Display):
         rows = [(n, s) for n, s in steps if n in lasting or not self._is_minor(s)]
         last_end = max((s.ended for _, s in rows if s.ended), default=self._began)
         if not self._closed and last_end <= since and all(row not in rows for row in running):
-            rows.append((_BETWEEN_STEPS, Tally(started=self._began)))
+            rows.append((_BETWEEN_STEPS, self._between))
         return rows
 
     def tick(self) -> None:

@@ -26,7 +26,7 @@ def memory_refusal(projection: Projection, options: Options) -> DoesNotFitError 
         return DoesNotFitError(
             str(error),
             _offer(wanted, f"--memory-limit {spelling}", options),
-            f"With --no-validate it fits as it is, in {format_size(unproved)}."
+            f"With --no-validate a worker needs only {format_size(unproved)}."
             * (unproved <= limit),
             **error.details,
             memory_limit_that_fits=wanted,

@@ -37,13 +37,15 @@ def test_silent_step_and_the_time_after_it_get_a_line_every_eight_seconds(capsys
         12: [News("read", doing="tracing\x1b decode")],
         20: [News("read", finished=True)],
         21: [News("read", finished=True)],
+        30: [News("read", doing="cutting it again")],
     }
-    assert played(script, 30, capsys) == [
+    assert played(script, 40, capsys) == [
         (0, "read: started"),
         (8, "read: tracing prefill, 8 s so far"),
         (16, "read: tracing\\x1b decode, 16 s so far"),
         (20, "read: done in 20.0 s"),
         (28, "working: 28 s so far"),
+        (36, "working: cutting it again, 36 s so far"),
     ]
 
 

@@ -2,7 +2,9 @@
 
 import re
 
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from hloflow.runtime.targets import gpus
 from hloflow.runtime.targets.target import TARGETS
@@ -19,9 +21,6 @@ MATRIX, ROW = "tensor<512x512xf32>", "tensor<1x512xf32>"
 @pytest.fixture
 def words(tmp_path):
     """For planning four products by matrices of 1 MiB, on a GPU with so much memory."""
-    import numpy as np
-    from safetensors.numpy import save_file
-
     weights = ", ".join(f'%w{n}: {MATRIX} loc("w{n}")' for n in range(4))
     products = (
         f"%x{n + 1} = stablehlo.dot %x{n}, %w{n} : ({ROW}, {MATRIX}) -> {ROW}" for n in range(4)
@@ -56,7 +55,7 @@ def test_job_too_large_for_a_worker_is_shown_with_a_limit_that_fits(example, hlo
     ("gib", "options", "offer"),
     [
         (12, {"workers": 8}, "--memory-limit 12GiB --workers 2."),
-        (12, {"workers": 8}, "With --no-validate it fits as it is, in 280.0 MiB."),
+        (12, {"workers": 8}, "With --no-validate a worker needs only 280.0 MiB."),
         (34, {}, "--memory-limit 34GiB on a machine with 40.0 GiB"),
         (34, {"scheduler": "s:1", "memory_limit": GIB}, "34GiB, on workers that have as much"),
     ],

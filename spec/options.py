@@ -91,7 +91,7 @@ class Options(BaseModel):
     no_chunks: bool = option(
         False,
         None,
-        "Compile a language model only for the whole --seq-len, with every expert computed.",
+        "Compile a language model only for the whole --seq-len.",
     )
     checkpoint: str | None = option(
         None,

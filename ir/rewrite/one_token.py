@@ -20,14 +20,16 @@ _WORTHWHILE_ELEMENTS = 1 << 16
 
 def speed_up(module: Module, *, cpu: bool) -> None:
     main = mlir.functions(module).get(mlir.ENTRY)
-    for op in mlir.operations(mlir.body(main)) if main else ():
-        if op.name != "stablehlo.dot_general" or "algorithm" in op.attributes:
-            continue
-        if not all(mlir.static_type(value.type) for value in (*op.operands, op.result)):
-            continue
+    for op in mlir.operations(mlir.body(main)) if main and cpu else ():
+        if op.name == "stablehlo.dot_general" and "algorithm" not in op.attributes:
+            spare_copy(op)
+
+
+def spare_copy(op: Op) -> None:
+    """Rewrite one product for a CPU, if that saves a copy of its weight."""
+    if all(mlir.static_type(value.type) for value in (*op.operands, op.result)):
         with ir.InsertionPoint(op), op.location:
-            made = _by_rows(op) if cpu else None
-            if made is not None:
+            if (made := _by_rows(op)) is not None:
                 edits.replace(op, [edits.reshape(made, shape_of(op.result))])
 
 
@@ -48,14 +50,20 @@ def _by_rows(op: Op) -> Value | None:
         return None
     if math.prod(shape_of(token)) != shape[1] or element_of(token) not in ("f32", "bf16"):
         return None
-    rows, width = shape
+    return summed(token, weight, 1)
+
+
+def summed(token: Value, weight: Value, axis: int) -> Value:
+    """A token times a matrix, along the matrix's `axis`, as a sum of terms in f32."""
+    shape = shape_of(weight)
+    rows, width = shape[1 - axis], shape[axis]
     zero = stablehlo.constant(ir.Attribute.parse("dense<0.0> : tensor<f32>"))
     vector = stablehlo.convert(reshaped_type(zero, [width]), edits.reshape(token, [width]))
     wide = reshaped_type(zero, shape)
     terms = stablehlo.multiply(
-        stablehlo.broadcast_in_dim(wide, vector, [1]), stablehlo.convert(wide, weight)
+        stablehlo.broadcast_in_dim(wide, vector, [axis]), stablehlo.convert(wide, weight)
     )
-    total = stablehlo.ReduceOp([reshaped_type(zero, [rows])], [terms], [zero], [1])
+    total = stablehlo.ReduceOp([reshaped_type(zero, [rows])], [terms], [zero], [axis])
     block = total.regions[0].blocks.append(zero.type, zero.type)
     with ir.InsertionPoint(block):
         stablehlo.return_([stablehlo.add(*block.arguments)])

@@ -12,7 +12,7 @@ import numpy as np
 from jax.errors import JaxRuntimeError
 
 from hloflow.ir import effects, jax_internals, mlir
-from hloflow.ir.rewrite import attention, edges, one_token, precision
+from hloflow.ir.rewrite import attention, edges, experts, one_token, precision
 from hloflow.ir.shard import shardings
 from hloflow.runtime.compile_cache import Built
 from hloflow.runtime.targets.target import CPU, Target
@@ -80,6 +80,7 @@ def _compile(
             options.executable_build_options.use_shardy_partitioner = shardings.uses_shardy(module)
         elif not stock:
             attention.speed_up(module)
+            experts.speed_up(module, cpu=target.platform == "cpu")
             one_token.speed_up(module, cpu=target.platform == "cpu")
         relay = None
         if target.platform == "cpu":

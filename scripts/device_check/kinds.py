@@ -11,6 +11,7 @@ from tests.checkpoints import tiny_checkpoint
 
 _MLP = Path(__file__).resolve().parents[2] / "examples" / "mlp.mlir"
 _DECODER = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64}
+_EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 2}
 
 
 @dataclass(frozen=True)
@@ -54,5 +55,8 @@ KINDS = {
     ),
     "decoder-f32": Kind(_checkpoint("llama", "float32", layers=2, **_DECODER), {"seq_len": 32}),
     "convolution": Kind(_checkpoint("vit", "float32", layers=2)),
-    "experts": Kind(_checkpoint("mixtral", "bfloat16", layers=2), {"seq_len": 32}),
+    "experts": Kind(_checkpoint("mixtral", "bfloat16", layers=2, **_EXPERTS), {"seq_len": 32}),
+    "experts-stacked": Kind(
+        _checkpoint("GptOssForCausalLM", "bfloat16", layers=2, **_EXPERTS), {"seq_len": 32}
+    ),
 }

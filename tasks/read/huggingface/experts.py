@@ -1,7 +1,8 @@
 """A mixture of experts with static shapes: every expert is computed for every token.
 
 transformers' own loop over the chosen experts can't be traced, and its batched form copies an
-expert's weights for each token.
+expert's weights for each token. As a program for a few tokens is compiled, `ir/rewrite/routing.py`
+recognises this form, and the experts that no token chose are left out.
 """
 
 from __future__ import annotations

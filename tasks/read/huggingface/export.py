@@ -43,8 +43,8 @@ from hloflow.tasks.read.torch.arrays import Module, Tensor, to_numpy
 from hloflow.tasks.read.torch.exporter import Binding
 
 _DENSE_EXPERTS = (
-    "Every expert is computed for every token, so a mixture-of-experts layer costs as much as "
-    "all of its experts."
+    "Every expert is computed for a prompt. A decoded token pays only for those that it chose, "
+    "unless its batch makes more choices than half the experts, or the bundle is tensor-parallel."
 )
 
 

@@ -1,0 +1,95 @@
+"""Decode time of a mixture of experts, computing the chosen experts and computing them all.
+
+    python benchmarks/sparse_experts.py [--dtype f32|bf16] [--stacked] [--batch N]
+
+The model is a seeded random Mixtral with 2 of 32 experts. Both sides compile the same bundle's
+programs, one of them without `ir/rewrite/experts.py`, and take turns.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import statistics
+import tempfile
+import time
+from contextlib import nullcontext
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+from measuring import hloflow
+
+from hloflow.ir.rewrite import experts
+from hloflow.runtime import load
+from hloflow.runtime.generate.context import Context
+
+DTYPES = {"f32": "float32", "bf16": "bfloat16"}
+CONFIG = {
+    "hidden_size": 512,
+    "intermediate_size": 1792,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "num_hidden_layers": 2,
+    "num_local_experts": 32,
+    "num_experts_per_tok": 2,
+    "vocab_size": 2048,
+}
+LENGTH, STEPS = 32, 12
+
+
+def save_model(folder: Path, dtype: str, stacked: bool) -> None:
+    import torch
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    torch.manual_seed(0)
+    model = transformers.MixtralForCausalLM(transformers.MixtralConfig(**CONFIG))
+    model.to(getattr(torch, dtype)).save_pretrained(folder, save_original_format=not stacked)
+
+
+def decode(context: Context, tokens: np.ndarray) -> tuple[float, np.ndarray]:
+    """Seconds a step, and the logits of them all."""
+    start = time.perf_counter()
+    logits = [context.step(ids, np.full_like(ids, slot)) for slot, ids in enumerate(tokens, 1)]
+    return (time.perf_counter() - start) / len(tokens), np.array(logits, "float32")
+
+
+def compare(scratch: Path, dtype: str, options: argparse.Namespace) -> None:
+    source, bundle = scratch / "source", scratch / "bundle"
+    save_model(source, DTYPES[dtype], options.stacked)
+    os.environ["HLOFLOW_CACHE_DIR"] = str(scratch / "cache")
+    hloflow(
+        "convert", source, bundle, "--seq-len", LENGTH, "--batch", options.batch, "--no-validate"
+    )
+    tokens = np.random.default_rng(0).integers(CONFIG["vocab_size"], size=(STEPS, options.batch))
+    sides, logits = {}, {}
+    for name in ("sparse", "dense"):
+        dense = name == "dense"
+        if dense:  # The cache has the sparse executables under the same keys.
+            os.environ["HLOFLOW_CACHE_DIR"] = str(scratch / "dense-cache")
+        with mock.patch.object(experts, "speed_up") if dense else nullcontext():
+            sides[name] = Context(load(str(bundle), executables=not dense))
+            sides[name].start([[1]] * options.batch)
+            logits[name] = decode(sides[name], tokens)[1]
+    rounds = [[decode(side, tokens)[0] for side in sides.values()] for _ in range(options.rounds)]
+    sparse, dense = map(statistics.median, zip(*rounds, strict=True))
+    gap = np.linalg.norm(logits["sparse"] - logits["dense"]) / np.linalg.norm(logits["dense"])
+    print(f"{dtype:5} {1000 * dense:8.1f} {1000 * sparse:9.1f} {sparse / dense:6.2f} {gap:14.1e}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--dtype", choices=DTYPES, help="By default, both.")
+    parser.add_argument("--stacked", action="store_true", help="Store all experts as one tensor.")
+    parser.add_argument("--batch", type=int, default=1)
+    parser.add_argument("--rounds", type=int, default=5)
+    options = parser.parse_args()
+    print("type  dense ms sparse ms  ratio logits differ by")
+    for dtype in [options.dtype] if options.dtype else DTYPES:
+        with tempfile.TemporaryDirectory(prefix="hloflow-") as scratch:
+            compare(Path(scratch), dtype, options)
+
+
+if __name__ == "__main__":
+    main()

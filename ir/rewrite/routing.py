@@ -1,0 +1,191 @@
+"""Finds a mixture of experts in a program that computes every expert for every token.
+
+Such a program holds tensors of experts x tokens x features, and in the end selects the rows whose
+token chose their expert. No other row of a product can affect its results.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from hloflow.ir import edits, mlir
+from hloflow.ir.graph import op_names
+from hloflow.ir.mlir import Op, Value, shape_of
+from hloflow.ir.shard.dimensions import Product
+
+_BY_ROW = op_names(
+    "abs add clamp compare convert divide exponential exponential_minus_one log log_plus_one "
+    "logistic maximum minimum multiply negate power reshape rsqrt select slice sqrt subtract tanh"
+)
+_ERRORS = {f"{dialect}.{name}" for dialect in ("chlo", "mhlo") for name in ("erf", "erfc")}
+
+
+@dataclass(frozen=True)
+class Routing:
+    select: Op
+    """Keeps the chosen rows."""
+    choices: Value
+    """The numbers of the experts, for one token after another."""
+    experts: int
+    tokens: int
+    each: int
+    """How many experts a token chooses."""
+
+
+@dataclass(frozen=True)
+class Projection:
+    """A product for all experts, of which only the chosen rows matter."""
+
+    op: Op
+    """A batched product with stacked weights, or what stacks the `rows`."""
+    taken: Value
+    """Tokens x features if the experts share it, and otherwise experts x tokens x features."""
+    rows: tuple[Value, ...] = ()
+    """Each expert's own result, where each has its own weights."""
+
+
+def routings(block: Any) -> Iterator[Routing]:
+    """Each `where(any(choices == iota), outputs, ...)`."""
+    for op in mlir.operations(block):
+        if op.name != "stablehlo.select" or len(shape := shape_of(op.result)) != 3:
+            continue
+        mask, axes = _spread(op.operands[0])
+        if not (some := edits.made_by(mask, "reduce")) or shape_of(mask) != shape[:2]:
+            continue
+        if axes != _long_axes(mask) or not _is_any(some):
+            continue
+        equal = edits.made_by(some.operands[0], "compare")
+        if not equal or "EQ" not in str(equal.attributes["comparison_direction"]):
+            continue
+        (choices, choice_axes), (ids, id_axes) = map(_spread, equal.operands)
+        counted = edits.made_by(ids, "iota") and len(shape_of(ids)) == 1 and id_axes == [0]
+        whole = choice_axes == _long_axes(equal.result)[1:]
+        if counted and whole and mlir.element_of(ids) in ("i32", "i64"):
+            yield Routing(op, choices, *shape_of(equal.result))
+
+
+def _is_any(reduce: Op) -> bool:
+    start = edits.made_by(reduce.operands[1], "constant")
+    names = [op.name for op in mlir.walk(reduce)]
+    return (
+        names == ["stablehlo.or", "stablehlo.return"]
+        and list(reduce.attributes["dimensions"]) == [2]
+        and start is not None
+        and "false" in str(start.attributes["value"])
+    )
+
+
+def _long_axes(value: Value) -> list[int]:
+    return [axis for axis, size in enumerate(shape_of(value)) if size != 1]
+
+
+def _spread(value: Value) -> tuple[Value, list[int]]:
+    """What `value` is a broadcast of, and the axes of `value` along which that lies."""
+    axes = _long_axes(value)
+    while op := edits.made_by(value, "broadcast_in_dim") or edits.made_by(value, "reshape"):
+        inner = op.operands[0]
+        if op.name == "stablehlo.broadcast_in_dim":
+            outer = dict(zip(_long_axes(value), axes, strict=True))
+            places = list(op.attributes["broadcast_dimensions"])
+            axes = [outer[places[axis]] for axis in _long_axes(inner)]
+        elif [n for n in shape_of(inner) if n != 1] != [n for n in shape_of(value) if n != 1]:
+            break
+        value = inner
+    return value, axes
+
+
+def projections(routing: Routing) -> list[Projection]:
+    """Last first. One that anything else reads in full isn't among them."""
+    lead, found = [routing.experts, routing.tokens], []
+    partial = {(routing.select, 1)}  # The uses that need only the chosen rows.
+    for op in reversed(mlir.operations(routing.select.block)):
+        if len(op.results) != 1 or shape_of(op.result)[:2] != lead:
+            continue
+        if not edits.is_used(op.result) or not partial.issuperset(edits.users(op.result)):
+            continue
+        if _keeps_rows(op):
+            partial |= {(op, n) for n, each in enumerate(op.operands) if shape_of(each)[:2] == lead}
+        elif _is_stacked(op):
+            found.append(Projection(op, op.operands[0]))
+            partial.add((op, 0))
+        elif apart := _apart(op):
+            found.append(apart[0])
+            partial |= {(cut, 0) for cut in apart[1]}
+    return found
+
+
+def _keeps_rows(op: Op) -> bool:
+    composed = mlir.attribute(op, "name") if op.name == "stablehlo.composite" else None
+    return op.name in _BY_ROW or (composed or mlir.call_target(op) or op.name) in _ERRORS
+
+
+def stored(weight: Value) -> Value | None:
+    """The argument that a weight is, perhaps in another type."""
+    if cast := edits.made_by(weight, "convert"):
+        weight = cast.operands[0]
+    return None if edits.producer(weight) else weight
+
+
+def _is_linear(op: Op, rank: int) -> bool:
+    """Tokens times a stored weight. With a `rank` of 3, there is one of each for every expert."""
+    if op.name != "stablehlo.dot_general" or "algorithm" in op.attributes:
+        return False
+    if any(len(shape_of(operand)) != rank for operand in op.operands):
+        return False
+    product, batch = Product.of(op), [0] * (rank - 2)
+    plain = product.batch == (batch, batch) and product.contracted[0] == [rank - 1]
+    return plain and stored(op.operands[1]) is not None
+
+
+def _is_stacked(op: Op) -> bool:
+    return _is_linear(op, 3) and mlir.element_of(op.result) == "f32"
+
+
+def _apart(op: Op) -> tuple[Projection, set[Op]] | None:
+    """A stack of one product for each expert, and the slices that give each its own tokens."""
+    if op.name != "stablehlo.concatenate" or len(shape := shape_of(op.result)) != 3:
+        return None
+    rows, taken, cuts = [], set(), set()
+    for expert, part in enumerate(_joined(op.result)):
+        lift = edits.made_by(part, "broadcast_in_dim") or edits.made_by(part, "reshape")
+        if not lift or _spread(part)[1] != _long_axes(part) or shape_of(part)[0] != 1:
+            return None
+        if shape_of(row := lift.operands[0]) != shape[1:] or not (products := _products(row)):
+            return None
+        for tokens in (product.operands[0] for product in products):
+            cut = _cut_of(tokens, expert, shape[0])
+            if cut and {user for user, _ in edits.users(tokens)} <= set(products):
+                cuts.add(cut)
+            taken.add(cut.operands[0] if cut else tokens)
+        rows.append(row)
+    return (Projection(op, *taken, tuple(rows)), cuts) if len(taken) == 1 else None
+
+
+def _joined(value: Value) -> list[Value]:
+    op = edits.made_by(value, "concatenate")
+    if op is None or mlir.attribute(op, "dimension") != 0:
+        return [value]
+    return [part for operand in op.operands for part in _joined(operand)]
+
+
+def _products(row: Value) -> list[Op]:
+    """The products that `row` is, converted or side by side, if that is all it is."""
+    if (op := edits.producer(row)) is None or len(edits.users(row)) > 1:
+        return []
+    beside = op.name == "stablehlo.concatenate" and mlir.attribute(op, "dimension") == 1
+    if beside or op.name == "stablehlo.convert":
+        parts = [_products(operand) for operand in op.operands]
+        return [product for part in parts for product in part] if all(parts) else []
+    return [op] if _is_linear(op, 2) else []
+
+
+def _cut_of(tokens: Value, expert: int, experts: int) -> Op | None:
+    """The slice, if `tokens` is `x[expert]`."""
+    flat = edits.made_by(tokens, "reshape")
+    cut = flat and edits.made_by(flat.operands[0], "slice")
+    if not cut or shape_of(cut.operands[0]) != [experts, *shape_of(tokens)]:
+        return None
+    whole = shape_of(cut.result) == [1, *shape_of(tokens)]
+    return cut if whole and list(cut.attributes["start_indices"]) == [expert, 0, 0] else None

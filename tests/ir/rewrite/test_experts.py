@@ -1,0 +1,194 @@
+"""`decode` computes the experts that its tokens chose, and no others."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from hloflow.ir import mlir
+from hloflow.ir.rewrite import experts
+from hloflow.runtime import load, xla
+from hloflow.runtime.compile_cache import CacheEntry
+from hloflow.runtime.generate import session
+from hloflow.runtime.generate.sampling import Sampling
+from hloflow.runtime.targets.target import CPU, TARGETS
+from hloflow.spec.errors import ValidationError
+from hloflow.spec.generation import steps
+from hloflow.storage.bundle.reader import Bundle
+from hloflow.storage.cache import Cache
+from tests.checkpoints import tiny_checkpoint, tiny_model
+from tests.ir.rewrite.test_one_token import normal, program_of
+from tests.pipeline import convert_directly, plan_for
+from tests.tasks.read.huggingface.running import plain_model
+from tests.tasks.read.huggingface.test_architectures import OTHERS
+
+PROMPTS = [[5, 17, 80, 33, 9], [61, 44, 7]]
+H100 = TARGETS["cuda:h100"]
+slow = pytest.mark.slow
+
+MODELS = {
+    "mixtral": {"num_local_experts": 8},
+    "qwen3-moe": {"num_experts": 17, "num_experts_per_tok": 3, "hidden_act": "gelu"},
+    "GptOssForCausalLM": {"num_local_experts": 8},
+    "Qwen2MoeForCausalLM": {"num_experts": 8},
+    "DeepseekV3ForCausalLM": {"n_routed_experts": 8, "first_k_dense_replace": 0},
+}
+
+
+def checkpoint(folder, name, **config):
+    return tiny_checkpoint(folder, name, layers=1, **OTHERS.get(name, {}) | MODELS[name] | config)
+
+
+def layer_of(bundle, function):
+    stages = Bundle.open(bundle).manifest.functions[function].stages
+    return next(stage for stage in stages if stage.name == "model.layers.0")
+
+
+def program_in(bundle, function):
+    return Bundle.open(bundle).program(layer_of(bundle, function).program)
+
+
+def read_on_demand(bundle, function):
+    """The weights that the stored executable hands to a loop, and doesn't otherwise touch."""
+    stage = layer_of(bundle, function)
+    hlo = load(bundle).executable(stage.program).executable.hlo_modules()[0].to_string()
+    entry = hlo[hlo.index("\nENTRY") :]
+    lines = [line for line in entry.splitlines() if not re.search(r" (tuple|parameter)\(", line)]
+    touched = set(re.findall(r"%[\w.-]+", "\n".join(lines)))
+    parameters = re.findall(r"(%\S+) = \S+ parameter\((\d+)\)", entry)
+    return {stage.arguments[int(n)].name for name, n in parameters if name not in touched}
+
+
+def assert_sparse(bundle, function="decode"):
+    weights = Bundle.open(bundle).manifest.weights
+    routed = {name for name in weights if ".experts." in name and "bias" not in name}
+    assert routed and read_on_demand(bundle, function) == routed
+
+
+def assert_tokens_are_transformers_own(source, bundle):
+    loaded, sampling = load(bundle), Sampling(max_new_tokens=8)
+    texts = session.continuations(loaded.manifest, PROMPTS, sampling)
+    list(session.extend(loaded, texts, sampling))
+    for text in texts:
+        ids = torch.tensor([text.prompt])
+        theirs = plain_model(source).generate(
+            ids, attention_mask=torch.ones_like(ids), max_new_tokens=8, eos_token_id=None
+        )
+        assert text.tokens == theirs[0, len(text.prompt) :].tolist()
+
+
+@pytest.mark.parametrize(
+    ("name", "batch"),
+    [
+        ("mixtral", 2),
+        ("GptOssForCausalLM", 2),
+        *(pytest.param(name, 1, marks=slow) for name in MODELS),
+    ],
+)
+def test_decode_reads_only_chosen_experts_for_transformers_tokens(name, batch, tmp_path):
+    source = checkpoint(tmp_path / "m", name)
+    convert_directly(source, tmp_path / "b", seq_len=16, batch=batch, no_validate=batch > 1)
+    assert_sparse(tmp_path / "b")
+    assert_tokens_are_transformers_own(source, tmp_path / "b")
+    assert not read_on_demand(tmp_path / "b", "prefill")
+
+
+@slow
+def test_every_cache_length_has_a_sparse_decode(tmp_path):
+    source = checkpoint(tmp_path / "m", "mixtral", max_position_embeddings=1024, dtype="bfloat16")
+    convert_directly(source, tmp_path / "b")
+    every = steps(Bundle.open(tmp_path / "b").manifest.functions)
+    names = [step.name for step in every if step.tokens == 1]
+    assert len(names) == 3
+    for name in names:
+        assert_sparse(tmp_path / "b", name)
+
+
+@slow
+def test_tensor_parallel_bundle_gives_the_same_tokens(tmp_path):
+    source = checkpoint(tmp_path / "m", "mixtral")
+    convert_directly(source, tmp_path / "b", seq_len=16, tensor_parallel=2)
+    assert_tokens_are_transformers_own(source, tmp_path / "b")
+
+
+@slow
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    ("name", "product"), [("mixtral", "_by_case"), ("GptOssForCausalLM", "_from_stack")]
+)
+def test_wrong_expert_fails_validation(name, product, dtype, tmp_path, monkeypatch, empty_cache):
+    right = getattr(experts, product)
+
+    def wrong(weights, expert, *rest):
+        return right(weights, mlir.stablehlo.xor(expert, experts._number(1)), *rest)
+
+    source = checkpoint(tmp_path / "m", name, dtype=dtype)
+    convert_directly(source, tmp_path / "good", seq_len=16)
+    monkeypatch.setattr(experts, product, wrong)
+    program = program_in(tmp_path / "good", "decode")
+    # A conversion compiles in another process, which takes the faulty executable from the cache.
+    CacheEntry.of(Cache(str(empty_cache)), program, CPU, "full").put(xla.build_ahead(program, CPU))
+    with pytest.raises(ValidationError, match="decode"):
+        convert_directly(source, tmp_path / "b", seq_len=16)
+
+
+@slow
+def test_mixtral_stored_stacked_is_sparse_too(tmp_path):
+    model = tiny_model("mixtral", layers=1, num_local_experts=8)
+    model.save_pretrained(tmp_path / "m", save_original_format=False)
+    convert_directly(tmp_path / "m", tmp_path / "b", seq_len=16)
+    assert "model.layers.0.mlp.experts.down_proj" in Bundle.open(tmp_path / "b").manifest.weights
+    assert_sparse(tmp_path / "b")
+    assert_tokens_are_transformers_own(tmp_path / "m", tmp_path / "b")
+
+
+@slow
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("name", ["MixtralForCausalLM", "GptOssForCausalLM"])
+def test_no_expert_of_a_real_size_is_copied(name, dtype, tmp_path):
+    config = getattr(transformers, name).config_class(
+        num_hidden_layers=1, architectures=[name], dtype=dtype
+    )
+    config.save_pretrained(tmp_path)
+    made = plan_for(tmp_path, seq_len=8).programs
+    [stage] = (s for s in made.functions["decode"].stages if s.name == "model.layers.0")
+    smallest_matrix = 2 * config.hidden_size * config.intermediate_size
+    for target in (CPU, H100) if H100.installed else (CPU,):
+        memory = xla.build_ahead(made.portable[stage.program], target).memory
+        assert memory.temporary_bytes < smallest_matrix, target.name
+
+
+def mixture(x, weights, choices, between):
+    rows = jnp.broadcast_to(x, (len(weights), *x.shape))
+    made = jax.lax.dot_general(rows, weights, (([2], [2]), ([0], [0])))
+    chosen = choices[None] == jax.lax.iota("int32", len(weights))[:, None, None]
+    shape, kept = made.shape, jnp.any(chosen, -1, keepdims=True)
+    return jax.lax.select(jnp.broadcast_to(kept, shape), between(made), jnp.zeros(shape)).sum(0)
+
+
+@pytest.mark.parametrize(
+    ("between", "sparse"),
+    [
+        pytest.param(jnp.tanh, True, id="by row"),
+        pytest.param(lambda made: made - made.mean(0), False, id="across experts"),
+        pytest.param(lambda made: made + made[:, ::-1], False, id="across tokens"),
+    ],
+)
+def test_any_program_keeps_its_values_even_with_repeated_and_absent_choices(between, sparse):
+    given = normal(2, 16), normal(12, 8, 16), np.array([[3, 3, 0], [0, -1, 12]], "int32")
+    program = program_of(lambda *arrays: mixture(*arrays, between), *given)
+    [ours] = xla.load_on_cpu(program, stock=False).on_host(given)
+    np.testing.assert_allclose(ours, mixture(*given, between), atol=1e-5)
+    assert bool(re.search(r"\bwhile\(", xla.optimised_hlo(program, CPU))) == sparse
+
+
+def test_stacked_weights_wider_than_a_block_give_every_column():
+    given = normal(1, 1024), normal(4, 700, 1024) / 32, np.array([[2, 1]], "int32")
+    program = program_of(lambda *arrays: mixture(*arrays, jnp.tanh), *given)
+    [ours] = xla.load_on_cpu(program, stock=False).on_host(given)
+    np.testing.assert_allclose(ours, np.tanh(given[1][1:3] @ given[0][0]).sum(0)[None], atol=1e-5)
+    assert xla.build_ahead(program, CPU).memory.temporary_bytes < given[1][0].nbytes / 2

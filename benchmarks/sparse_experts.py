@@ -1,6 +1,6 @@
 """Decode time of a mixture of experts, computing the chosen experts and computing them all.
 
-    python benchmarks/sparse_experts.py [--dtype f32|bf16] [--stacked] [--batch N]
+    python -m benchmarks.sparse_experts [--dtype f32|bf16] [--stacked] [--batch N]
 
 The model is a seeded random Mixtral with 2 of 32 experts. Both sides compile the same bundle's
 programs, one of them without `ir/rewrite/experts.py`, and take turns.
@@ -18,8 +18,8 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
-from measuring import hloflow
 
+from benchmarks.measuring import hloflow
 from hloflow.ir.rewrite import experts
 from hloflow.runtime import load
 from hloflow.runtime.generate.context import Context

@@ -25,7 +25,7 @@ _BLOCK_ELEMENTS, _NARROWEST_BLOCK = 1 << 18, 256
 """A CPU copies what it slices from stacked weights, so it takes no more than stays in its cache."""
 
 
-def speed_up(module: Module, *, cpu: bool) -> None:
+def speed_up(module: Module, platform: str) -> None:
     main = mlir.functions(module).get(mlir.ENTRY)
     for routing in list(routings(mlir.body(main))) if main else ():
         if routing.tokens * routing.each > _LARGEST_SHARE * routing.experts:
@@ -33,9 +33,11 @@ def speed_up(module: Module, *, cpu: bool) -> None:
         router = edits.producer(routing.choices)
         for projection in projections(routing):
             op = projection.op
-            if mlir.static_type(op.result.type) and (not router or router.is_before_in_block(op)):
+            # A dynamic size is negative.
+            sized = min(routing.each, *shape_of(op.result), *shape_of(projection.taken)) > 0
+            if sized and (not router or router.is_before_in_block(op)):
                 with ir.InsertionPoint(op), op.location:
-                    op.result.replace_all_uses_with(_chosen_rows(routing, projection, cpu))
+                    op.result.replace_all_uses_with(_chosen_rows(routing, projection, platform))
 
 
 def _number(value: int) -> Value:
@@ -54,9 +56,10 @@ def _tied(value: Value, other: Value) -> Value:
     return stablehlo.OptimizationBarrierOp([value, other]).results[0]
 
 
-def _chosen_rows(routing: Routing, projection: Projection, cpu: bool) -> Value:
+def _chosen_rows(routing: Routing, projection: Projection, platform: str) -> Value:
     """A loop over the choices, which fills in one row for each. The others stay zero."""
     count, result = routing.tokens * routing.each, projection.op.result
+    cpu = platform == "cpu"
     step = width = shape_of(result)[2]
     if cpu and not projection.rows:
         step = min(width, max(_BLOCK_ELEMENTS // shape_of(projection.taken)[2], _NARROWEST_BLOCK))
@@ -80,7 +83,7 @@ def _chosen_rows(routing: Routing, projection: Projection, cpu: bool) -> Value:
         token = _at(projection.taken, place if len(shape_of(projection.taken)) == 3 else place[1:])
         token = edits.reshape(token, [1, *shape_of(token)])
         if projection.rows:
-            row = _by_case(projection.rows, expert, token, cpu)
+            row = _by_case(projection.rows, expert, token, platform)
         else:
             row = _from_stack(projection.op, expert, token, (start, step), cpu)
         row = edits.reshape(row, [1, 1, step])
@@ -89,16 +92,17 @@ def _chosen_rows(routing: Routing, projection: Projection, cpu: bool) -> Value:
     return loop.results[1]
 
 
-def _by_case(rows: Sequence[Value], expert: Value, token: Value, cpu: bool) -> Value:
+def _by_case(rows: Sequence[Value], expert: Value, token: Value, platform: str) -> Value:
     case = stablehlo.CaseOp([reshaped_type(rows[0], [1, shape_of(rows[0])[1]])], expert, len(rows))
     for region, row in zip(case.regions, rows, strict=True):
         with ir.InsertionPoint(region.blocks.append()):
             stablehlo.return_([_for_one(row, token)])
-    for product in mlir.find(case.operation, "stablehlo.dot_general") if cpu else ():
-        with ir.InsertionPoint(product):
-            # Two products would otherwise share a copy of the token for each row of their weights.
-            product.operands[0] = _tied(*product.operands)
-        one_token.spare_copy(product)
+    for product in mlir.find(case.operation, "stablehlo.dot_general"):
+        if platform == "cpu":  # Or two products would share a copy of the token for every row.
+            with ir.InsertionPoint(product):
+                product.operands[0] = _tied(*product.operands)
+        if platform in ("cpu", "cuda"):
+            one_token.spare_copy(product)
     return case.result
 
 

@@ -26,7 +26,7 @@ def speed_up(module: Module, *, cpu: bool) -> None:
 
 
 def spare_copy(op: Op) -> None:
-    """Rewrite one product for a CPU, if that saves a copy of its weight."""
+    """Rewrite one product, if that saves a copy of its weight."""
     if all(mlir.static_type(value.type) for value in (*op.operands, op.result)):
         with ir.InsertionPoint(op), op.location:
             if (made := _by_rows(op)) is not None:
@@ -34,7 +34,7 @@ def spare_copy(op: Op) -> None:
 
 
 def _by_rows(op: Op) -> Value | None:
-    """A token times a bf16 weight, which XLA's CPU matmul would first copy into f32.
+    """A token times a bf16 weight, which XLA's matmul on a CPU or a GPU would first copy into f32.
 
     An f16 weight is copied in this form too, so it is left alone.
     """

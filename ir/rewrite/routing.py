@@ -19,7 +19,7 @@ _BY_ROW = op_names(
     "abs add clamp compare convert divide exponential exponential_minus_one log log_plus_one "
     "logistic maximum minimum multiply negate power reshape rsqrt select slice sqrt subtract tanh"
 )
-_ERRORS = {f"{dialect}.{name}" for dialect in ("chlo", "mhlo") for name in ("erf", "erfc")}
+_ERF = {f"{dialect}.{name}" for dialect in ("chlo", "mhlo") for name in ("erf", "erfc")}
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ def projections(routing: Routing) -> list[Projection]:
 
 def _keeps_rows(op: Op) -> bool:
     composed = mlir.attribute(op, "name") if op.name == "stablehlo.composite" else None
-    return op.name in _BY_ROW or (composed or mlir.call_target(op) or op.name) in _ERRORS
+    return op.name in _BY_ROW or (composed or mlir.call_target(op) or op.name) in _ERF
 
 
 def stored(weight: Value) -> Value | None:
@@ -160,7 +160,7 @@ def _apart(op: Op) -> tuple[Projection, set[Op]] | None:
                 cuts.add(cut)
             taken.add(cut.operands[0] if cut else tokens)
         rows.append(row)
-    return (Projection(op, *taken, tuple(rows)), cuts) if len(taken) == 1 else None
+    return (Projection(op, taken.pop(), tuple(rows)), cuts) if len(taken) == 1 else None
 
 
 def _joined(value: Value) -> list[Value]:

@@ -80,7 +80,7 @@ def _compile(
             options.executable_build_options.use_shardy_partitioner = shardings.uses_shardy(module)
         elif not stock:
             attention.speed_up(module)
-            experts.speed_up(module, cpu=target.platform == "cpu")
+            experts.speed_up(module, target.platform)
             one_token.speed_up(module, cpu=target.platform == "cpu")
         relay = None
         if target.platform == "cpu":

@@ -85,7 +85,7 @@ def assert_tokens_are_transformers_own(source, bundle):
     ("name", "batch"),
     [
         ("mixtral", 2),
-        ("GptOssForCausalLM", 2),
+        pytest.param("GptOssForCausalLM", 2, marks=slow),
         *(pytest.param(name, 1, marks=slow) for name in MODELS),
     ],
 )
@@ -151,7 +151,7 @@ def test_mixtral_stored_stacked_is_sparse_too(tmp_path):
 @pytest.mark.parametrize("name", ["MixtralForCausalLM", "GptOssForCausalLM"])
 def test_no_expert_of_a_real_size_is_copied(name, dtype, tmp_path):
     config = getattr(transformers, name).config_class(
-        num_hidden_layers=1, architectures=[name], dtype=dtype
+        num_hidden_layers=1, head_dim=8, architectures=[name], dtype=dtype
     )
     config.save_pretrained(tmp_path)
     made = plan_for(tmp_path, seq_len=8).programs

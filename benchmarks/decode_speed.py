@@ -1,56 +1,54 @@
-"""Decode speed of a bundle beside transformers' `generate`, on the same cores.
+"""A bundle's first token and its decode speed, beside transformers' `generate` on the same cores.
 
-    python benchmarks/decode_speed.py [--model NAME] [--dtype f32|bf16] [--bundle PATH]
+    python -m benchmarks.decode_speed [--model NAME] [--dtype f32|bf16] [--folder PATH]
 
-Each side has a process of its own and its default settings. They take turns, so that whatever else
-the machine does slows both. Decode is timed from the first new token to the last.
+The sides are a bundle of 2048 tokens, one of 128, and transformers. Each has a process of its own
+and its default settings. They take turns, so that whatever else the machine does slows them all.
 """
 
 from __future__ import annotations
 
 import argparse
+import functools
 import multiprocessing
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 
-PROMPT = "Once upon a time, in a village by the sea,"
+from benchmarks.measuring import hloflow
+
+STORY = "Once upon a time, in a village by the sea, there lived {} fishermen and a cat. "
 DTYPES = {"f32": "float32", "bf16": "bfloat16"}
+LONG, SHORT, THEIRS = "hloflow, 2048", "hloflow, 128", "transformers"
 
-Generate = Callable[[Callable[[int], None]], None]
-"""Generates once, and reports each new token as it comes."""
+Generate = Callable[[list[int], int, Callable[[int], None]], None]
+"""Writes so many tokens after a prompt, and reports each as it comes."""
 
 
-def ours(options: argparse.Namespace) -> Generate:
+def ours(bundle: str) -> Generate:
     from hloflow.runtime import load
     from hloflow.runtime.generate import session
-    from hloflow.runtime.generate.tokenizer import Text
-    from hloflow.storage.bundle.reader import Bundle
 
-    loaded, ids = load(options.bundle), Text(Bundle.open(options.bundle)).encode(PROMPT)
+    loaded = load(bundle)
 
-    def generate(report: Callable[[int], None]) -> None:
-        for token in session.greedy(loaded, ids, options.tokens):
+    def generate(ids: list[int], count: int, report: Callable[[int], None]) -> None:
+        for token in session.greedy(loaded, ids, count):
             report(token)
 
     return generate
 
 
-def theirs(options: argparse.Namespace) -> Generate:
+def theirs(name: str, dtype: str) -> Generate:
+    import torch
     import transformers
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    given = transformers.AutoTokenizer.from_pretrained(options.model)(PROMPT, return_tensors="pt")
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        options.model, dtype=DTYPES[options.dtype]
-    )
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=DTYPES[dtype])
 
-    def generate(report: Callable[[int], None]) -> None:
+    def generate(ids: list[int], count: int, report: Callable[[int], None]) -> None:
         class Streamer:
             def put(self, ids):
                 if ids.ndim == 1:  # The prompt comes first, as a matrix.
@@ -59,64 +57,65 @@ def theirs(options: argparse.Namespace) -> Generate:
             def end(self):
                 pass
 
-        settings = {"max_new_tokens": options.tokens, "do_sample": False, "eos_token_id": None}
-        model.generate(**given, **settings, streamer=Streamer())
+        settings = {"max_new_tokens": count, "do_sample": False, "eos_token_id": None}
+        given = torch.tensor([ids])
+        model.generate(given, attention_mask=given >= 0, **settings, streamer=Streamer())
 
     return generate
 
 
-def serve(side: Callable[..., Generate], options: argparse.Namespace, pipe: Connection) -> None:
-    generate = side(options)
-    while pipe.recv():
+def serve(side: Callable[[], Generate], pipe: Connection) -> None:
+    generate = side()
+    while asked := pipe.recv():
         start, seen = time.perf_counter(), []
-        generate(lambda token, s=seen: s.append((token, time.perf_counter(), time.process_time())))
-        tokens, wall, cpu = zip(*seen, strict=True)
-        steps = len(tokens) - 1
-        first = wall[0] - start
-        pipe.send((tokens, steps / (wall[-1] - wall[0]), (cpu[-1] - cpu[0]) / steps, first))
+        generate(*asked, lambda token, seen=seen: seen.append((token, time.perf_counter())))
+        tokens, times = zip(*seen, strict=True)
+        pipe.send((tokens, times[0] - start, (len(tokens) - 1) / (times[-1] - times[0])))
 
 
-def compare(options: argparse.Namespace) -> None:
-    context, pipes = multiprocessing.get_context("spawn"), {}
-    for name, side in (("hloflow", ours), ("transformers", theirs)):
-        pipes[name], far = context.Pipe()
-        context.Process(target=serve, args=(side, options, far), daemon=True).start()
-        far.close()
-    rounds: dict[str, list] = {name: [] for name in pipes}
-    for _ in range(options.rounds + 1):  # The first only warms up.
+def compare(pipes: dict[str, Connection], ids: list[int], count: int, rounds: int) -> None:
+    found: dict[str, list] = {name: [] for name in pipes}
+    for _ in range(rounds + 1):  # The first only warms up.
         for name, pipe in pipes.items():
-            pipe.send(True)
-            rounds[name].append(pipe.recv())
-    print(f"{options.model}, {options.dtype}, {options.tokens} tokens, {options.rounds} rounds")
-    print(f"{'':12}  tokens/s (median, best)  CPU ms a token  first token")
-    speeds = {}
-    for name, pipe in pipes.items():
-        pipe.send(False)
-        _, rates, cpu, first = zip(*rounds[name][1:], strict=True)
-        speeds[name] = statistics.median(rates)
-        print(
-            f"{name:12}  {speeds[name]:15.1f} {max(rates):7.1f}  "
-            f"{1000 * statistics.median(cpu):14.1f}  {statistics.median(first):9.2f} s"
-        )
-    same = rounds["hloflow"][0][0] == rounds["transformers"][0][0]
-    ratio = speeds["hloflow"] / speeds["transformers"]
-    print(f"hloflow decodes at {ratio:.2f}x; the tokens {'are the same' if same else 'differ'}")
+            time.sleep(0.3)  # The other side's threads go on spinning for a moment.
+            pipe.send((ids, count))
+            found[name].append(pipe.recv())
+    first, rate = (
+        {n: statistics.median(r[i] for r in found[n][1:]) for n in found} for i in (1, 2)
+    )
+    same = len({own[0][0] for own in found.values()}) == 1
+    print(f"a prompt of {len(ids)}, and {count} new tokens, which {'agree' if same else 'DIFFER'}")
+    for name in found:
+        print(f"  {name:14} first token {first[name]:6.3f} s, then {rate[name]:5.1f} tokens/s")
+    print(f"  first token / transformers': {first[LONG] / first[THEIRS]:.2f}")
+    for other in found.keys() - {LONG}:
+        print(f"  tokens/s / that of {other}: {rate[LONG] / rate[other]:.2f}", flush=True)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    from transformers import AutoTokenizer
+
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--dtype", choices=DTYPES, default="f32")
-    parser.add_argument("--bundle", help="The model's bundle in that type. By default it is made.")
-    parser.add_argument("--tokens", type=int, default=64)
+    parser.add_argument("--folder", help="Keep the bundles here, for the next run.")
     parser.add_argument("--rounds", type=int, default=5)
-    options = parser.parse_args()
+    given = parser.parse_args()
+    story = AutoTokenizer.from_pretrained(given.model)("".join(map(STORY.format, range(99))))
     with tempfile.TemporaryDirectory(prefix="hloflow-") as scratch:
-        if not options.bundle:
-            options.bundle = f"{scratch}/bundle"
-            words = ["convert", options.model, options.bundle, "--dtype", options.dtype]
-            subprocess.run([sys.executable, "-m", "hloflow.cli", *words], check=True)
-        compare(options)
+        sides = {THEIRS: functools.partial(theirs, given.model, given.dtype)}
+        for name, length in ((LONG, 2048), (SHORT, 128)):
+            bundle = f"{given.folder or scratch}/{given.dtype}-{length}"
+            hloflow("convert", given.model, bundle, "--dtype", given.dtype, "--seq-len", length)
+            sides[name] = functools.partial(ours, bundle)
+        context, pipes = multiprocessing.get_context("spawn"), {}
+        for name, side in sides.items():
+            pipes[name], far = context.Pipe()
+            context.Process(target=serve, args=(side, far), daemon=True).start()
+            far.close()
+        compare(pipes, story["input_ids"][:10], 64, given.rounds)
+        pipes.pop(SHORT).send(None)
+        compare(pipes, story["input_ids"][:1500], 16, given.rounds)
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.checkpoint_files import write_checkpoint
-from benchmarks.measuring import hloflow
+from benchmarks.measuring import SHORT, hloflow
 from hloflow.runtime import load, xla
 from hloflow.runtime.targets.target import TARGETS, Target
 from hloflow.spec.options import Options
@@ -53,27 +53,27 @@ def _fullest(plan: dict[str, Any]) -> str:
 def targets(folder: Path) -> None:
     print("Llama-2-7B, `plan --compile` from start to exit, with its export cached")
     source = _config(folder, "llama-2-7b")
-    hloflow("plan", source)
+    hloflow("plan", source, SHORT)
     for name, target in TARGETS.items():
         if not target.installed:
             print(f"  {name:10} skipped: its compiler isn't installed")
             continue
-        planned = hloflow("plan", source, "--target", name, "--compile")
+        planned = hloflow("plan", source, SHORT, "--target", name, "--compile")
         print(f"  {name:10} {planned.seconds:5.1f} s  {_fullest(planned.json)}", flush=True)
 
 
 def fit(folder: Path) -> None:
     print("Llama-2-70B, from its config")
     source = _config(folder, "llama-2-70b")
-    hloflow("plan", source)
+    hloflow("plan", source, SHORT)
     for name in ("tpu:v5e", "cuda:h100"):
-        planned = hloflow("plan", source, "--target", name, "--devices", "auto")
+        planned = hloflow("plan", source, SHORT, "--target", name, "--devices", "auto")
         layout, hosts = planned.json["layout"], planned.json["fits"][0]["hosts"]
         print(
             f"  {name:10} {planned.seconds:5.1f} s  {layout['devices']} devices in groups of "
             f"{layout['tensor_parallel']} on {hosts} host(s); fullest: {_fullest(planned.json)}"
         )
-        words = ["plan", str(source), "--target", name, "--devices", "1", "--json"]
+        words = ["plan", str(source), SHORT, "--target", name, "--devices", "1", "--json"]
         refused = subprocess.run(
             [sys.executable, "-m", "hloflow.cli", *words], capture_output=True, text=True
         )
@@ -82,7 +82,7 @@ def fit(folder: Path) -> None:
 
 
 def _programs(folder: Path, target: Target, layers: int, stages: int | None) -> list[bytes]:
-    options = Options(target=[target.name], stages=stages)
+    options = Options(target=[target.name], stages=stages, seq_len=128)
     job = Job.prepare(str(_config(folder, "llama-2-7b", layers)), options)
     return [
         work.program
@@ -127,7 +127,7 @@ def staging(folder: Path) -> None:
     ids = np.random.default_rng(0).integers(0, 49152, (1, 128))
     bundles = {}
     for title, flags in (("staged", ()), ("one stage", ("--stages", 1))):
-        hloflow("convert", SMALL_MODEL, folder / title, "--no-validate", *flags)
+        hloflow("convert", SMALL_MODEL, folder / title, SHORT, "--no-validate", *flags)
         bundles[title] = load(folder / title)
         bundles[title](input_ids=ids)
     seconds: dict[str, list[float]] = {title: [] for title in bundles}

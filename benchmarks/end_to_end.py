@@ -18,7 +18,16 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.checkpoint_files import checkpoint_bytes, write_checkpoint
-from benchmarks.measuring import TARGETS, Measured, cp_and_sync, discard, hloflow, measure, warm
+from benchmarks.measuring import (
+    SHORT,
+    TARGETS,
+    Measured,
+    cp_and_sync,
+    discard,
+    hloflow,
+    measure,
+    warm,
+)
 from hloflow.spec.sizes import GIB, format_size
 from hloflow.tasks.process.memory import total_bytes
 
@@ -37,7 +46,7 @@ def convert(source: Path, *flags: str) -> Measured:
     warm(source)
     dest, targets = source.with_name("made"), [f"--target={target}" for target in TARGETS]
     with tempfile.TemporaryDirectory(dir=source.parent) as os.environ["HLOFLOW_CACHE_DIR"]:
-        run = hloflow("convert", source, dest, *targets, *flags)
+        run = hloflow("convert", source, dest, SHORT, *targets, *flags)
     discard(dest)
     return run
 

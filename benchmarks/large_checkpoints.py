@@ -14,10 +14,10 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.checkpoint_files import checkpoint_bytes, write_checkpoint
-from benchmarks.measuring import TARGETS, discard, hloflow
+from benchmarks.measuring import SHORT, TARGETS, discard, hloflow
 from hloflow.spec.sizes import GIB, format_size
 
-FLAGS = [f"--target={target}" for target in TARGETS]
+FLAGS = [SHORT, *(f"--target={target}" for target in TARGETS)]
 
 
 def run(folder: Path, model: str, layers: int | None) -> None:

@@ -22,6 +22,8 @@ from hloflow.spec.sizes import format_size
 from hloflow.tasks.process.memory import PeakMemory
 
 TARGETS = tuple(name for name in ("cpu", "tpu:v5e") if find_target(name).installed)
+SHORT = "--seq-len=128"
+"""For all but the benchmarks of long contexts."""
 
 
 @dataclass(frozen=True)

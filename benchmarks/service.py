@@ -20,7 +20,7 @@ import psutil
 from safetensors.numpy import save_file
 
 from benchmarks.checkpoint_files import write_checkpoint
-from benchmarks.measuring import hloflow
+from benchmarks.measuring import SHORT, hloflow
 from hloflow.spec.sizes import format_size
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "mlp.mlir"
@@ -43,7 +43,7 @@ def batch(folder: Path, jobs: int) -> None:
 def plan(folder: Path) -> None:
     source = write_checkpoint(folder / "405b", "llama-3.1-405b", config_only=True)
     before = resource.getrusage(resource.RUSAGE_CHILDREN)
-    measured = hloflow("plan", source, "--memory-limit", "1TB", "--no-validate")
+    measured = hloflow("plan", source, SHORT, "--memory-limit", "1TB", "--no-validate")
     spent = resource.getrusage(resource.RUSAGE_CHILDREN).ru_utime - before.ru_utime
     planned = measured.json
     print(

@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.checkpoint_files import write_checkpoint
-from benchmarks.measuring import hloflow, measure, warm
+from benchmarks.measuring import SHORT, hloflow, measure, warm
 from hloflow.spec.options import Options
 from hloflow.storage.bundle.reader import Bundle
 from hloflow.tasks.validate.cases import make_cases
@@ -25,7 +25,7 @@ from hloflow.tasks.validate.cases import make_cases
 
 def run(folder: Path, model: str) -> None:
     source, dest = write_checkpoint(folder / model, model), folder / "bundle"
-    hloflow("convert", source, dest, "--no-validate")
+    hloflow("convert", source, dest, SHORT, "--no-validate")
     warm(source)
     ours = hloflow("validate", dest, "--against", source)
     print(f"{model}: validation {ours}  {ours.json['status']}", flush=True)

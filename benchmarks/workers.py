@@ -22,7 +22,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.checkpoint_files import write_checkpoint
-from benchmarks.measuring import discard, warm
+from benchmarks.measuring import SHORT, discard, warm
 from hloflow.tasks.plan.estimate import estimate, simulate, spans_of, writing_seconds
 from hloflow.tasks.plan.wavefront import Part, Wavefront
 from tests.pipeline import plan_for
@@ -31,7 +31,7 @@ from tests.s3 import S3Server
 
 def convert(source, dest, workers, *, pinned=False):
     """The summary, the CPU seconds of each worker with its children, and when DEST was begun."""
-    words = ["-m", "hloflow.cli", "convert", source, dest, "--workers", workers, "--json"]
+    words = ["-m", "hloflow.cli", "convert", source, dest, "--workers", workers, SHORT, "--json"]
     with tempfile.TemporaryFile() as out:
         driver = psutil.Popen(
             [sys.executable, *map(str, words)], stdout=out, stderr=subprocess.DEVNULL
@@ -84,7 +84,7 @@ def buckets(folder):
 def check(folder):
     """From the end of planning to the published bundle."""
     source, dest = write_checkpoint(folder / "source", "tinyllama-1.1b"), folder / "bundle"
-    plan = plan_for(source)
+    plan = plan_for(source, seq_len=128)
     for workers in (1, 2):
         warm(source)
         summary, _, begun = convert(source, dest, workers, pinned=True)
@@ -102,23 +102,25 @@ def check(folder):
 
 def project(folder):
     source, dest = write_checkpoint(folder / "source", "llama-3.1-70b", layers=2), folder / "bundle"
-    measured = spans_of(plan_for(source), 3)
+    measured = spans_of(plan_for(source, seq_len=128), 3)
+    print("measured on", [span.name for span in measured])
     convert(source, dest, 3)
     costs = costs_in(dest)
     discard(dest)
     discard(source)
     for model in ("llama-3.1-70b", "llama-3.1-405b"):
-        plan = plan_for(write_checkpoint(folder / model, model, config_only=True))
+        plan = plan_for(write_checkpoint(folder / model, model, config_only=True), seq_len=128)
         replay(model, plan, measured, costs)
 
 
 def replay(model, plan, measured, costs):
     """Each span costs what its like did, by the byte. The second layer had nothing to compile."""
     spans = spans_of(plan, 8)
-    assert len(measured) == 4 and spans == spans_of(plan, 1)
+    assert spans == spans_of(plan, 1) and measured[2].name == "model.layers.1"
+    outside = {span.name: n for n, span in enumerate(measured) if n not in (1, 2)}
 
     def seconds(part, merged=False):
-        like = {0: 0, len(spans) - 1: 3}.get(part.span, 2)
+        like = outside.get(spans[part.span].name, 2)
         kinds = ("truth", "native") if merged and part.kind == "truth" else (part.kind,)
         scale = spans[part.span].nbytes / measured[like].nbytes
         return scale * sum(costs.get(Part(kind, like), 0) for kind in kinds)

@@ -60,3 +60,23 @@ def test_smollm2_gives_transformers_greedy_tokens_exactly(tmp_path):
     )
     assert text.encode(question, chat=True) == chat["input_ids"]
     assert "Paris" in "".join(loaded.generate(question, 16, chat=True))
+
+    def their_tokens(ids, count, **settings):
+        given = torch.tensor([ids])
+        made = model.generate(
+            given, attention_mask=given >= 0, max_new_tokens=count, do_sample=False, **settings
+        )
+        return made[0, len(ids) :].tolist()
+
+    ids = text.encode("".join(f"{n}. {PROMPTS[n % 5]} {n * n}.\n" for n in range(120)))[:1500]
+    assert len(ids) == 1500
+    assert list(session.greedy(loaded, ids, 32)) == their_tokens(ids, 32, eos_token_id=None)
+
+    messages = []
+    for turn in ("My cat is called Biscuit.", question, "What is my cat called?"):
+        messages.append({"role": "user", "content": turn})
+        ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+        answer = "".join(loaded.generate(messages, 48))
+        assert answer == tokenizer.decode(their_tokens(ids, 48), skip_special_tokens=True)
+        messages.append({"role": "assistant", "content": answer})
+    assert "Biscuit" in answer

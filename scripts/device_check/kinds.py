@@ -54,6 +54,11 @@ KINDS = {
         _checkpoint("llama", "bfloat16", layers=8, **_DECODER), {"seq_len": 64}, times_decode=True
     ),
     "decoder-f32": Kind(_checkpoint("llama", "float32", layers=2, **_DECODER), {"seq_len": 32}),
+    "chunks-bf16": Kind(_checkpoint("llama", "bfloat16", max_position_embeddings=2048, **_DECODER)),
+    "chunks-fast": Kind(
+        _checkpoint("mistral", "float32", layers=2, **_DECODER),
+        {"seq_len": 300, "matmul_precision": "fast"},
+    ),
     "convolution": Kind(_checkpoint("vit", "float32", layers=2)),
     "experts": Kind(_checkpoint("mixtral", "bfloat16", layers=2, **_EXPERTS), {"seq_len": 32}),
     "experts-stacked": Kind(

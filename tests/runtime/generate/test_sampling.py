@@ -78,7 +78,7 @@ def test_several_prompts_give_what_each_gives_alone(long_source, model, tmp_path
     alone = ["".join(model.generate(prompt, 8)) for prompt in prompts]
     assert load(tmp_path / "b").generate(prompts, 8) == alone
     both = hloflow(
-        "generate", tmp_path / "b", "--prompt", "a" * 290, "--prompt", "b" * 299, "--json"
+        "generate", tmp_path / "b", "--prompt", "b" * 296, "--prompt", "b" * 299, "--json"
     )
     found = [(len(r["tokens"]) + r["prompt_tokens"], r["ended_by"]) for r in both.json["results"]]
     assert found == [(301, "seq_len")] * 2

@@ -79,7 +79,7 @@ def _compile(
         if count > 1:
             options.executable_build_options.use_shardy_partitioner = shardings.uses_shardy(module)
         elif not stock:
-            attention.speed_up(module)
+            attention.speed_up(module, cpu=target.platform == "cpu")
             experts.speed_up(module, target.platform)
             one_token.speed_up(module, cpu=target.platform == "cpu")
         relay = None

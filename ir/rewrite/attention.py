@@ -8,6 +8,7 @@ is compiled, so the portable one keeps the plain products that other compilers l
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from jaxlib.mlir import ir
@@ -89,6 +90,10 @@ def speed_up(module: Module, *, cpu: bool) -> None:
     main = mlir.functions(module).get(mlir.ENTRY)
     # Last first, so that the product with the values still finds that with the keys.
     for op in list(mlir.operations(mlir.body(main)))[::-1] if main else ():
+        if cpu and op.name == "stablehlo.dynamic_update_slice" and _writes_a_token(op):
+            with ir.InsertionPoint(op), op.location:
+                edits.replace(op, [_unfused(op)])
+            continue
         if (product := _ByHeads.of(op)) is None:
             continue
         with ir.InsertionPoint(op), op.location:
@@ -101,6 +106,37 @@ def speed_up(module: Module, *, cpu: bool) -> None:
 
 def _number(value: int) -> Value:
     return stablehlo.constant(ir.Attribute.parse(f"dense<{value}> : tensor<i32>"))
+
+
+def _loop(first: Value, end: Value, value: Value, step: Callable[[Value, Value], Value]) -> Value:
+    """`value` after a `step` for each number from `first` up to `end`."""
+    types = [first.type, value.type]
+    loop = stablehlo.WhileOp(types, [first, value])
+    with ir.InsertionPoint(test := loop.cond.blocks.append(*types)):
+        below = stablehlo.ComparisonDirectionAttr.get("LT")
+        stablehlo.return_([stablehlo.compare(test.arguments[0], end, below)])
+    with ir.InsertionPoint(body := loop.body.blocks.append(*types)):
+        stablehlo.return_([stablehlo.add(body.arguments[0], _number(1)), step(*body.arguments)])
+    return loop.results[1]
+
+
+def _writes_a_token(op: Op) -> bool:
+    cache, new, *starts = op.operands
+    one = len(starts) == 4 and mlir.static_type(cache.type) and shape_of(new)[2] == 1
+    return bool(one) and mlir.element_of(starts[2]) == "i32"
+
+
+def _unfused(op: Op) -> Value:
+    """A loop of one turn, which XLA can't see through.
+
+    It would fuse so small an update into each of its readers, and copy the cache for them.
+    """
+    cache, new, *starts = op.operands
+    slot = stablehlo.minimum(starts[2], _number(0))
+    end = stablehlo.add(slot, _number(1))
+    return _loop(
+        slot, end, cache, lambda _, held: stablehlo.dynamic_update_slice(held, new, starts)
+    )
 
 
 def _in_tiles(product: _ByHeads) -> Value:
@@ -116,19 +152,14 @@ def _in_tiles(product: _ByHeads) -> Value:
     blank = stablehlo.broadcast_in_dim(
         result.type, stablehlo.convert(reshaped_type(result, []), _number(0)), []
     )
-    start = [_number(0), blank]
-    loop = stablehlo.WhileOp([value.type for value in start], start)
-    with ir.InsertionPoint(test := loop.cond.blocks.append(*(value.type for value in start))):
-        below, count = stablehlo.ComparisonDirectionAttr.get("LT"), heads // height * blocks
-        stablehlo.return_([stablehlo.compare(test.arguments[0], _number(count), below)])
-    with ir.InsertionPoint(body := loop.body.blocks.append(*(value.type for value in start))):
-        turn, made = body.arguments
+
+    def step(turn: Value, made: Value) -> Value:
         head = stablehlo.multiply(stablehlo.divide(turn, _number(blocks)), _number(height))
         query = stablehlo.multiply(stablehlo.remainder(turn, _number(blocks)), _number(rows))
         part = _Tile((head, query), (height, rows)).product(product, tiled=True)
-        made = stablehlo.dynamic_update_slice(made, part, [_number(0), head, query, _number(0)])
-        stablehlo.return_([stablehlo.add(turn, _number(1)), made])
-    return loop.results[1]
+        return stablehlo.dynamic_update_slice(made, part, [_number(0), head, query, _number(0)])
+
+    return _loop(_number(0), _number(heads // height * blocks), blank, step)
 
 
 class _Tile:

@@ -116,6 +116,8 @@ def main() -> None:
         compare(pipes, story["input_ids"][:10], 64, given.rounds)
         pipes.pop(SHORT).send(None)
         compare(pipes, story["input_ids"][:1500], 16, given.rounds)
+        for pipe in pipes.values():
+            pipe.send(None)
 
 
 if __name__ == "__main__":

@@ -83,13 +83,10 @@ class Context:
             [np.pad(prompt, (0, longest + 1 - len(prompt)), "edge") for prompt in prompts]
         )
         ids = arguments.conformed(self._functions[PREFILL].inputs[0].replace(shape=ids.shape), ids)
-        calls = schedule(self._chunks, longest)  # And one of `decode`, for the only logits wanted.
-        if longest >= self._window or (
-            self._chunks and sum(_cost(step.tokens, 1) for step, _ in calls) < self._window + 1
-        ):
-            for _ in self.read(ids[:, :-1], logits=False):
-                pass
-            return self.step(ids[np.arange(self.batch), ends], ends)
+        calls = schedule(self._chunks, longest + 1)
+        cost = sum(_cost(step.tokens, 1) for step, _ in calls) if self._chunks else math.inf
+        if longest >= self._window or cost < _cost(self._window, 1):
+            return self._start_in_chunks(ids, ends)
         ids = _padded(ids, self._window)
         [made] = self._loaded.call(PREFILL, [{IDS: ids, MASK: np.ones_like(ids)}], {})
         logits = xla.to_host(made.pop(LOGITS))
@@ -98,22 +95,39 @@ class Context:
         last: Array = logits[np.arange(self.batch), ends]
         return last
 
-    def read(
-        self, ids: Array, mask: Array | None = None, *, logits: bool = True
-    ) -> Iterator[tuple[int, Array]]:
-        """Fill the cache from its start. With `logits`, give each chunk's first slot and those."""
+    def _start_in_chunks(self, ids: Array, ends: Array) -> Array:
+        """Only the last tokens' hidden states become logits, through `decode`'s last stages."""
+        rows: dict[int, Array] = {}
+        for step, start, inputs in self._calls(ids, None):
+            decode = next(each for each in self._decodes if each.slots == step.slots)
+            function, run = self._functions[step.name], Run(inputs)
+            hidden, head = _head(self._functions[decode.name])
+            shared = hidden is not None and hidden == _head(function)[0]
+            layers = range(_head(function)[1].start if shared else len(function.stages))
+            self._loaded.advance(step.name, [run], self._cache, stages=layers)
+            for row in np.flatnonzero((start <= ends) & (ends < start + step.tokens)):
+                made = xla.to_host(run.values[hidden if shared else LOGITS])
+                rows[int(row)] = made[row, ends[row] - start].copy()
+        last = np.stack([rows[row] for row in range(self.batch)])
+        if not shared:
+            return last
+        run = Run({}, values={hidden: last[:, None]})
+        self._loaded.advance(decode.name, [run], {}, stages=head)
+        return xla.to_host(run.values[LOGITS])[:, 0]
+
+    def read(self, ids: Array, mask: Array) -> Iterator[tuple[int, Array]]:
+        """Fill the cache from its start, and give each chunk's first slot and its logits."""
+        for step, start, inputs in self._calls(ids, mask):
+            [made] = self._loaded.call(step.name, [inputs], self._cache)
+            yield start, xla.to_host(made[LOGITS])[:, : ids.shape[1] - start]
+
+    def _calls(self, ids: Array, mask: Array | None) -> Iterator[tuple[Step, int, Arrays]]:
         for step, start in schedule(self._chunks, ids.shape[1]):
-            function, own = self._functions[step.name], ids[:, start : start + step.tokens]
-            inputs = self._inputs(step, _padded(own, step.tokens), np.full(self.batch, start))
+            own = _padded(ids[:, start : start + step.tokens], step.tokens)
+            inputs = self._inputs(step, own, np.full(self.batch, start))
             if mask is not None:
                 inputs[MASK] = _padded(mask[:, : step.slots], step.slots)
-            if logits:
-                [made] = self._loaded.call(step.name, [inputs], self._cache)
-                yield start, xla.to_host(made[LOGITS])[:, : own.shape[1]]
-            else:
-                self._loaded.advance(
-                    step.name, [Run(inputs)], self._cache, stages=_filling(function)
-                )
+            yield step, start, inputs
 
     def step(self, tokens: Array, slots: Array) -> Array:
         """The logits after one more token of each sequence, which goes into its slot."""
@@ -143,9 +157,15 @@ def _padded(rows: Array, width: int) -> Array:
     return np.pad(rows, ((0, 0), (0, width - rows.shape[1])), "edge")
 
 
-def _filling(function: StagedFunction) -> range:
-    """The stages up to the last that writes the cache. Those after it only make the logits."""
-    return range(1 + max(n for n, stage in enumerate(function.stages) if function.updates(stage)))
+def _head(function: StagedFunction) -> tuple[str | None, range]:
+    """The last layer's output, if the stages after that layer take nothing else; and those."""
+    stages = function.stages
+    first = 1 + next(n for n in reversed(range(len(stages))) if function.updates(stages[n]))
+    taken = {a.name for stage in stages[first:] for a in stage.arguments if a.kind != "weight"}
+    hidden, *others = taken.difference(
+        s.name for stage in stages[first:] for s in stage.outputs
+    ) or [""]
+    return hidden if hidden.endswith(":out") and not others else None, range(first, len(stages))
 
 
 def run_looped(loaded: Decoder, name: str, given: Mapping[str, Any]) -> Arrays | None:

@@ -23,7 +23,7 @@ from hloflow.tasks.model import Function
 from hloflow.tasks.process.attributes import swapped
 from hloflow.tasks.process.memory import uncollected
 from hloflow.tasks.read.torch.arrays import HALVES, Module, Tensor, dtype_name, to_numpy
-from hloflow.tasks.read.torch.layers import find_layers, layer_named, skipped, tapped
+from hloflow.tasks.read.torch.layers import find_layers, layer_named, skipped, tapped, unchanged
 from hloflow.tasks.read.torch.lowering import graph
 from hloflow.tasks.read.torch.lowering.decompose import Node, functional, op_name
 from hloflow.tasks.read.torch.lowering.graph import ROOT
@@ -179,7 +179,7 @@ def trace(
     root.add_module(ROOT, module)
     root.forward = forward
     examples = tuple(torch.zeros(spec.shape, dtype=getattr(torch, spec.dtype)) for spec in inputs)
-    with _quickly(), _explained(module), torch.no_grad():
+    with _quickly(), _explained(module), unchanged(module), torch.no_grad():
         program = functional(torch.export.export(root, examples, strict=False))
     return Traced(program, inputs, names, layers)
 

@@ -72,6 +72,19 @@ def skipped(model: Module, running: Iterable[str], left_out: Collection[str]) ->
         yield
 
 
+@contextmanager
+def unchanged(model: Module) -> Iterator[None]:
+    """A call may leave a model changed, as LongRoPE does its buffers, so they are put back."""
+    held = [(vars(module), module._buffers) for module in model.modules()]
+    saved = [(part, dict(part)) for parts in held for part in parts]
+    try:
+        yield
+    finally:
+        for part, before in saved:
+            part.clear()
+            part.update(before)
+
+
 def named_outputs(output: Any) -> dict[str, Tensor]:
     """A model's tensor results: under their keys where it has them, and `out0…` otherwise."""
     if hasattr(output, "items"):

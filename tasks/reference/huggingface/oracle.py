@@ -22,7 +22,7 @@ from hloflow.tasks.origin import CheckpointOrigin
 from hloflow.tasks.process import progress
 from hloflow.tasks.read.huggingface.inputs import call_forward
 from hloflow.tasks.read.torch.arrays import HALVES, Module, Tensor, to_numpy, to_torch
-from hloflow.tasks.read.torch.layers import tapped
+from hloflow.tasks.read.torch.layers import tapped, unchanged
 from hloflow.tasks.reference.huggingface import cached
 from hloflow.tasks.reference.huggingface.deferred import Deferred, blocks, checksum, rows, widened
 from hloflow.tasks.reference.huggingface.loader import load, replace
@@ -58,7 +58,7 @@ class TransformersOracle(Oracle):
             for start in range(0, count, _STRIDE):
                 stop = start + _STRIDE
                 inputs = {IDS: query.inputs[IDS][:, start:stop], MASK: query.inputs[MASK][:, :stop]}
-                with _unchanged(self._model), torch.no_grad():
+                with unchanged(self._model), torch.no_grad():
                     own = [Query(query.function, inputs, query.wide)]
                     [answer] = _run(self._model, (), own, Passage({}), None, cache)
                 found.append(answer[LOGITS][:, rows[(rows >= start) & (rows < stop)] - start])
@@ -82,7 +82,7 @@ class TransformersOracle(Oracle):
                 [queries[index] for index in indices],
                 None if last else until & tapped_here,
             )
-            with _unchanged(self._model), torch.no_grad():
+            with unchanged(self._model), torch.no_grad():
                 found = _run(self._model, layers, asked, passage, stop)
             answers.update(zip(indices, found, strict=True))
             left.update(nested(str(indices), passage.state()))
@@ -104,19 +104,6 @@ class TransformersOracle(Oracle):
 
     def close(self) -> None:
         self._folder.cleanup()
-
-
-@contextmanager
-def _unchanged(model: Module) -> Iterator[None]:
-    """A call may leave a model changed, as LongRoPE does its buffers, so they are put back."""
-    held = [(vars(module), module._buffers) for module in model.modules()]
-    saved = [(part, dict(part)) for parts in held for part in parts]
-    try:
-        yield
-    finally:
-        for part, before in saved:
-            part.clear()
-            part.update(before)
 
 
 def _math_type(dtype: Any) -> Any:

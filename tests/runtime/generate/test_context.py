@@ -66,7 +66,9 @@ def test_short_prompt_runs_only_the_short_programs(long_bundle):
     functions = loaded.manifest.functions
     layers = {name for name in functions if functions[name].stages[1].program in ran}
     assert layers == {"chunk.16.512", "decode.512"}
-    assert functions["chunk.16.512"].stages[-1].program not in ran  # No logits were wanted.
+    assert (
+        functions["chunk.16.512"].stages[-1].program not in ran
+    )  # One token's logits were wanted.
 
 
 @pytest.mark.parametrize("count", [100, 300, 2048])

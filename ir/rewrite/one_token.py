@@ -18,9 +18,9 @@ from hloflow.ir.shard.dimensions import Product
 _WORTHWHILE_ELEMENTS = 1 << 16
 
 
-def speed_up(module: Module, *, cpu: bool) -> None:
+def speed_up(module: Module, platform: str) -> None:
     main = mlir.functions(module).get(mlir.ENTRY)
-    for op in mlir.operations(mlir.body(main)) if main and cpu else ():
+    for op in mlir.operations(mlir.body(main)) if main and platform in ("cpu", "cuda") else ():
         if op.name == "stablehlo.dot_general" and "algorithm" not in op.attributes:
             spare_copy(op)
 

@@ -81,7 +81,7 @@ def _compile(
         elif not stock:
             attention.speed_up(module, cpu=target.platform == "cpu")
             experts.speed_up(module, target.platform)
-            one_token.speed_up(module, cpu=target.platform == "cpu")
+            one_token.speed_up(module, target.platform)
         relay = None
         if target.platform == "cpu":
             relay = relay_for(module) if hosted and effects.may_have_effects(program) else None

@@ -11,6 +11,7 @@ import pytest
 import torch
 import transformers
 
+from benchmarks.checkpoint_files import write_checkpoint
 from hloflow.ir import mlir
 from hloflow.runtime import load, xla
 from hloflow.runtime.check.chain import validate_stored
@@ -259,6 +260,19 @@ def test_accelerators_update_the_cache_in_place_too(bundle, target):
     assert (
         xla.build_ahead(program, find_target(target)).memory.alias_bytes >= 2 * 2 * LENGTH * 8 * 4
     )
+
+
+@pytest.mark.slow
+def test_a_gpu_makes_no_f32_copy_of_a_weight_for_one_token(tmp_path):
+    from hloflow.runtime.targets.target import find_target
+
+    if not (target := find_target("cuda:h100")).installed:
+        pytest.skip("no compiler for cuda:h100")
+    write_checkpoint(tmp_path / "m", "llama-3.1-8b", layers=1, config_only=True)
+    programs = plan_for(tmp_path / "m", seq_len=16).programs
+    for stage in programs.functions["decode"].stages[1:]:
+        built = xla.build_ahead(programs.portable[stage.program], target)
+        assert built.memory.temporary_bytes < 4096 * 1024 * 4
 
 
 CAUSAL = [n for n in (*ARCHITECTURES, *OTHERS) if n not in ("bert", "vit", "t5")]

@@ -8,6 +8,7 @@ converts two layers of Llama-3.1-8B at 8192. `fit` asks the compiler about all o
 
 import argparse
 import os
+import statistics
 import tempfile
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from benchmarks.measuring import discard, hloflow
 from hloflow.spec.sizes import format_size
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ROUNDS = 3
 
 
 def convert(source, folder, *flags):
@@ -32,10 +34,12 @@ def convert(source, folder, *flags):
 def job(folder):
     source = snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors"])
     for dtype in ("f32", "bf16"):
-        short, long = (
-            convert(source, folder, f"--dtype={dtype}", f"--seq-len={n}") for n in (128, 2048)
-        )
-        print(f"SmolLM2 in {dtype}, 2048 / 128: {long.seconds / short.seconds:.2f}")
+        ratios = []
+        for _ in range(ROUNDS):
+            flags = ((f"--dtype={dtype}", f"--seq-len={length}") for length in (128, 2048))
+            short, long = (convert(source, folder, *each) for each in flags)
+            ratios.append(round(long.seconds / short.seconds, 2))
+        print(f"SmolLM2 in {dtype}, 2048 / 128: {statistics.median(ratios)} of {ratios}")
 
 
 def wide(folder):

@@ -1,5 +1,6 @@
-"""Bundles that a release wrote. Never make these again: a later format gets folders of its own."""
+"""A bundle of each format. Never make these again: a later format gets folders of its own."""
 
+import os
 import runpy
 from pathlib import Path
 
@@ -9,12 +10,13 @@ import torch
 
 from hloflow.runtime import load
 from hloflow.runtime.generate import session
-from tests.checkpoints import tiny_model
+from tests.checkpoints import tiny_checkpoint, tiny_model
+from tests.pipeline import convert_directly
 
 BUNDLES = Path(__file__).with_name("bundles")
 
 
-@pytest.mark.parametrize("name", ["v1-safetensors", "v1-zarr"])
+@pytest.mark.parametrize("name", ["v1-safetensors", "v1-zarr", "v2-chunks"])
 def test_it_verifies_and_matches_the_reference_values_that_it_carries(name, hloflow):
     assert hloflow("verify", BUNDLES / name).code == 0
     for trust in ([], ["--no-executables"]):
@@ -37,3 +39,21 @@ def test_checkpoint_in_safetensors_gives_transformers_logits_and_decodes():
     assert np.linalg.norm(ours - theirs) < 0.03 * np.linalg.norm(theirs)
     tokens = list(session.greedy(loaded, ids, 3))
     assert len(tokens) == 3 and tokens[0] == ours[0, -1].argmax()
+
+
+def test_bundle_with_chunks_gives_transformers_logits_at_its_whole_length():
+    ids, loaded = np.arange(260)[None] % 90, load(BUNDLES / "v2-chunks")
+    model = tiny_model(layers=1, max_position_embeddings=260)
+    model.load_state_dict({n: torch.tensor(loaded.weights[n].read()) for n in model.state_dict()})
+    theirs = model(torch.tensor(ids)).logits.detach().numpy()
+    np.testing.assert_allclose(loaded(input_ids=ids)["logits"], theirs, atol=1e-4)
+
+
+def test_format_1_with_no_recorded_length_is_still_that_jobs_bundle(tmp_path, hloflow):
+    source = tiny_checkpoint(tmp_path / "m", layers=1, max_position_embeddings=200)
+    made = convert_directly(source, tmp_path / "b", no_chunks=True, target="none", no_validate=True)
+    assert (made.context_length, load(made.dest).manifest.format_version) == (128, 1)
+    for length in ({}, {"seq_len": 128}):
+        os.utime(source / "model.safetensors")  # So that its content has to be compared.
+        again = convert_directly(source, made.dest, target="none", no_validate=True, **length)
+        assert again.up_to_date

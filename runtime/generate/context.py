@@ -162,10 +162,11 @@ def _head(function: StagedFunction) -> tuple[str | None, range]:
     stages = function.stages
     first = 1 + next(n for n in reversed(range(len(stages))) if function.updates(stages[n]))
     taken = {a.name for stage in stages[first:] for a in stage.arguments if a.kind != "weight"}
-    hidden, *others = taken.difference(
-        s.name for stage in stages[first:] for s in stage.outputs
-    ) or [""]
-    return hidden if hidden.endswith(":out") and not others else None, range(first, len(stages))
+    earlier = [spec for stage in stages[:first] for spec in stage.outputs if spec.name in taken]
+    later = {spec.name for stage in stages[first:] for spec in stage.outputs}
+    rows = [spec.name for spec in earlier if spec.shape[:-1] == function.inputs[0].shape]
+    alone = len(rows) == 1 and rows[0].endswith(":out") and taken - later == {*rows}
+    return rows[0] if alone else None, range(first, len(stages))
 
 
 def run_looped(loaded: Decoder, name: str, given: Mapping[str, Any]) -> Arrays | None:

@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from hloflow.spec import dtypes
-from hloflow.spec.generation import generates
+from hloflow.spec.generation import generates, long_steps
 from hloflow.spec.signature import Record
 from hloflow.spec.sizes import GIB
 from hloflow.storage.tensors.weights import Weights
@@ -70,6 +70,11 @@ def _costs(plan: Plan, spans: Sequence[Span], staggered: bool) -> dict[Part, flo
     shipped = cases if thorough or plan.programs.precision != "bfloat16" else cases - 1
     tokens = generates(functions) * (12 if thorough else 3) * shipped
     cache = {name for function in functions.values() for name in function.cache}
+    steps, short = long_steps(functions), next(iter(main.inputs), None)
+    # Each chunk's rows, as passes of the main function. Attention to a long cache isn't counted.
+    late = sum(step.tokens / (short.shape[-1] or 1) for step in steps if short)
+    late_cases = (2 + half) * len({step.slots for step in steps})
+    tokens += (2 + (5 if half else 1)) * sum(step.tokens == 1 for step in steps)
     for index, span in enumerate(spans):
         flops, gib = 0.0, span.nbytes / GIB
         for stage in (main.stages[number] for number in span.stages):
@@ -81,13 +86,22 @@ def _costs(plan: Plan, spans: Sequence[Span], staggered: bool) -> dict[Part, flo
                 )
         theirs, wide = flops / _FLOPS["framework"], flops / _FLOPS["f32"]
         ours = flops / _FLOPS["half"] if half else wide
-        native = half * shipped * theirs + bool(main.lengths) * gib * _SECONDS_A_GIB["short"]
+        native = (
+            half * shipped * theirs
+            + (bool(main.lengths) + late_cases) * gib * _SECONDS_A_GIB["short"]
+        )
         for part, seconds in (
             (Part("weights", span.leg), gib * _SECONDS_A_GIB["hash"]),
             (Part("truth", span.leg), cases * theirs),
             (Part("native" if staggered else "truth", span.leg), native),
-            (Part("alone", index), cases * wide + half * shipped * (ours + wide)),
-            (Part("chain", index), shipped * ours + tokens * gib * _SECONDS_A_GIB["token"]),
+            (
+                Part("alone", index),
+                (cases + late * (1 + thorough)) * wide + half * shipped * (ours + wide),
+            ),
+            (
+                Part("chain", index),
+                (shipped + late) * ours + tokens * gib * _SECONDS_A_GIB["token"],
+            ),
         ):
             costs[part] = costs.get(part, 0) + seconds
     return costs

@@ -116,7 +116,8 @@ def _values(stage: Stage) -> list[str]:
 
 
 def _is_part_of(shape: tuple[int | None, ...], whole: tuple[int, TensorSpec] | None) -> bool:
-    return whole is not None and shape == (*whole[1].shape[:1], *shape[1:2], *whole[1].shape[2:])
+    """Whether it is a row for each of some tokens, of a value that has one for each of all."""
+    return whole is not None and len(shape) == 3 and shape[::2] == whole[1].shape[::2]
 
 
 def _bound_together(functions: Mapping[str, StagedFunction], step: str) -> Iterator[int]:

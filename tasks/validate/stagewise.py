@@ -35,7 +35,7 @@ class StageChecker:
     def __init__(
         self, loaded: LoadedBundle, wide: WideStages, rule: Rule, findings: Findings
     ) -> None:
-        self._loaded, self._widen, self._rule, self._findings = loaded, wide.of, rule, findings
+        self._loaded, self._wide, self._rule, self._findings = loaded, wide, rule, findings
         self._exact_as_shipped = rule.precision is None and not loaded.product_bits
         """Otherwise a stage's logic is checked in f32 on the CPU, apart from its rounding."""
         self.feeds: dict[tuple[str, str], tuple[Feed, Feed]] = {}
@@ -73,6 +73,8 @@ class StageChecker:
         for key, (feed, its, stages) in every.items():
             specs = _crossing(its.stages[: stages.start], its.stages[stages.start : stages.stop])
             feed.take_up(specs, dtypes.under(key, ours), wide=not key.startswith("native"))
+        if truths and not self._exact_as_shipped:
+            self._wide.prepare(its.stages[n] for _, its, stages in every.values() for n in stages)
 
         for number in span.stages:
             stage = function.stages[number]
@@ -122,7 +124,7 @@ class StageChecker:
         return self._loaded.executable(stage.program).on_host
 
     def _exact(self, stage: Stage, weights: dict[int, xla.Buffer]) -> StageCall:
-        return self._shipped(stage) if self._exact_as_shipped else self._widen(stage, weights)
+        return self._shipped(stage) if self._exact_as_shipped else self._wide.of(stage, weights)
 
     def _measure(
         self,
@@ -150,7 +152,7 @@ class StageChecker:
         if native.fed:
             made = run(shipped, native, wide=False)
             # The logic check vouches for our f32 program, so that gives the truth for this input.
-            exact = run(self._widen(stage, weights), native, wide=True) if truth.fed else None
+            exact = run(self._wide.of(stage, weights), native, wide=True) if truth.fed else None
             for name in (name for name in names if name in native.reference):
                 yardstick = rows(exact[name]) if exact else None
                 theirs, unlucky = rows(native.reference[name]), None
@@ -165,7 +167,7 @@ class StageChecker:
         self, stage: Stage, weights: dict[int, xla.Buffer], name: str, truth: Feed, native: Feed
     ) -> Array | None:
         """For the stage alone, whose inputs err by a rounding. The chain's joins the reference."""
-        wide = self._widen(stage, weights)
+        wide = self._wide.of(stage, weights)
 
         def run(feed: Feed) -> Array:
             return _named(stage, wide(feed.arguments(stage, weights, True)))[name]

@@ -15,7 +15,7 @@ from hloflow.runtime.check.decode import spoiled, step_inputs
 from hloflow.runtime.check.late import LateCall, steps_for
 from hloflow.runtime.check.tolerance import Rule, as_rows
 from hloflow.spec.dtypes import Array, Arrays
-from hloflow.spec.generation import DECODE, LOGITS, MASK, Step, cache_values, decode_turns
+from hloflow.spec.generation import DECODE, IDS, LOGITS, MASK, Step, cache_values, decode_turns
 from hloflow.spec.report import Measure
 from hloflow.spec.wiring import Stage, StagedFunction
 from hloflow.tasks.validate.cases import InputCase
@@ -67,12 +67,16 @@ class LateTokens:
     def __init__(
         self, function: StagedFunction, step: Step, case: InputCase, truth: Arrays
     ) -> None:
-        self.case, self._call, self._truth = case.name, LateCall(step, case.inputs), truth
+        self.case, self._call = case.name, LateCall(step, case.inputs)
         self._cache = {spec.name: spec for spec in function.inputs if spec.name in function.cache}
         self._tokens = step.tokens
-        hidden = (name for name in truth if name != LOGITS and name not in self._cache)
+        shape = case.inputs[IDS].shape  # For a state of another layout, ours stands in.
+        hidden = [n for n, a in truth.items() if a.shape[:-1] == shape]
+        self._truth = {name: truth[name] for name in truth.keys() & {*hidden, *self._cache}}
         self.feed = Feed(
-            dict(self._call.inputs), {name: self._call.spread(truth[name]) for name in hidden}, {}
+            dict(self._call.inputs),
+            {name: self._call.spread(truth[name]) for name in hidden if name != LOGITS},
+            {},
         )
 
     def arguments(self, stage: Stage, weights: dict[int, xla.Buffer]) -> list[Array]:

@@ -164,6 +164,25 @@ def test_every_causal_architecture_takes_a_long_prompt(tmp_path, name):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("crew", [1, 6])
+def test_layers_that_share_a_cache_and_pass_on_several_states(tmp_path, monkeypatch, crew):
+    monkeypatch.setattr("hloflow.tasks.plan.spans.SMALLEST_BYTES", 1)
+    config = {
+        "max_position_embeddings": 300,
+        "vocab_size_per_layer_input": VOCABULARY,
+        **dict.fromkeys(("hidden_size_per_layer_input", "laurel_rank"), 8),
+        "num_kv_shared_layers": 2,
+        "sliding_window": 40,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "activation_sparsity_pattern": [0.0] * 4,
+    }
+    source = tiny_checkpoint(tmp_path / "m", "Gemma3nForCausalLM", layers=4, **config)
+    assert convert_directly(source, tmp_path / "b", crew=crew).context_length == 300
+    ours = list(session.greedy(load(tmp_path / "b"), text(290), 4))
+    assert ours == their_tokens(source, text(290), 4, eos_token_id=None)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [{"stages": 1}, {"stages": 9}, {"tensor_parallel": 2, "devices": 4}, {"store": "zarr"}],

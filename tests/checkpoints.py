@@ -13,7 +13,7 @@ _DECODER = {
     "vocab_size": VOCABULARY,
     "num_key_value_heads": 2,
     "head_dim": 8,
-    "max_position_embeddings": 256,
+    "max_position_embeddings": 128,
     "pad_token_id": None,
     "bos_token_id": 1,
     "eos_token_id": 2,

@@ -25,6 +25,14 @@ settings.load_profile("seeded")
 ROOT = Path(__file__).parent.parent
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The long bundle is slow to make, so only one worker makes it."""
+    for item in items:
+        if "long_bundle" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group("long"))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["HLOFLOW_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))

@@ -60,7 +60,8 @@ def read_on_demand(bundle, function):
     lines = [line for line in entry.splitlines() if not re.search(r" (tuple|parameter)\(", line)]
     touched = set(re.findall(r"%[\w.-]+", "\n".join(lines)))
     parameters = re.findall(r"(%\S+) = \S+ parameter\((\d+)\)", entry)
-    return {stage.arguments[int(n)].name for name, n in parameters if name not in touched}
+    untouched = {stage.arguments[int(n)].name for name, n in parameters if name not in touched}
+    return untouched & set(Bundle.open(bundle).manifest.weights)
 
 
 def assert_sparse(bundle, function="decode"):

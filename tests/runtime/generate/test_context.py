@@ -102,6 +102,7 @@ def test_what_would_pass_the_end_is_refused(long_bundle):
         loaded.run(chunk, "chunk.256.2048")
 
 
+@pytest.mark.slow
 def test_layers_that_were_not_traced_are_wired_as_those_that_were(tmp_path):
     config = {"max_position_embeddings": 300, "sliding_window": 40}
     source = tiny_checkpoint(tmp_path / "m", "gemma2", layers=7, **config)

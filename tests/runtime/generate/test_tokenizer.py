@@ -6,9 +6,10 @@ import pytest
 import transformers
 
 from hloflow.runtime import load
-from hloflow.runtime.generate import session
+from hloflow.runtime.generate.sampling import Sampling
 from hloflow.runtime.generate.tokenizer import Text
 from hloflow.spec.errors import InputError
+from hloflow.storage.bundle.reader import Bundle
 
 WORDS = ["<unk>", "<s>", "</s>", "<0xC3>", "<0xA9>", "▁", *"gothesa", "▁s", "▁se", "▁sea"]
 PARTS = (
@@ -31,21 +32,28 @@ def text_of(tokenizer, template=""):
     return Text(SimpleNamespace(manifest=SimpleNamespace(files=assets), read=assets.get))
 
 
+def have_the_model_write(monkeypatch, words):
+    tokens = map(WORDS.index, words)
+    monkeypatch.setattr(Sampling, "choose", lambda *_: next(tokens))
+
+
 @pytest.mark.parametrize(
     ("prompt", "rest"), [("go to the", " sea"), ("go to the s", "e sea"), ("go é", "é sea")]
 )
 def test_text_reads_on_from_the_prompt(tokenizer, llama_bundle, monkeypatch, prompt, rest):
     loaded = load(llama_bundle)
     loaded._text = text_of(tokenizer)
+    loaded._text.bundle = loaded.bundle
     pieces = {" sea": ["▁sea"], "e sea": ["e", "▁sea"], "é sea": ["<0xC3>", "<0xA9>", "▁sea"]}
-    monkeypatch.setattr(session, "greedy", lambda *_: map(WORDS.index, pieces[rest]))
-    assert "".join(loaded.generate(prompt, 3)) == rest
+    have_the_model_write(monkeypatch, pieces[rest])
+    assert "".join(loaded.generate(prompt, len(pieces[rest]))) == rest
 
 
 def test_command_reads_on_from_the_prompt(tokenizer, llama_bundle, hloflow, monkeypatch):
     text = text_of(tokenizer)
+    text.bundle = Bundle.open(llama_bundle)
     monkeypatch.setattr("hloflow.runtime.generate.tokenizer.Text", lambda _: text)
-    monkeypatch.setattr(session, "greedy", lambda *_: iter([WORDS.index("▁sea")]))
+    have_the_model_write(monkeypatch, ["▁sea", "▁sea"])
     words = ["generate", llama_bundle, "--prompt", "go to the", "--max-new-tokens", 1]
     assert (hloflow(*words).out, hloflow(*words, "--json").json["text"]) == (" sea\n", " sea")
 

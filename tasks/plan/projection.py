@@ -1,4 +1,4 @@
-"""The most anonymous memory that each kind of task takes. Pure arithmetic.
+"""The most anonymous memory that each kind of task takes.
 
 The fixed figures are measured peaks, rounded up; a test holds real use under the result.
 """
@@ -11,10 +11,11 @@ from collections.abc import Iterable, Mapping
 from hloflow.runtime.targets.target import find_targets
 from hloflow.spec import dtypes
 from hloflow.spec.errors import DoesNotFitError
-from hloflow.spec.generation import long_steps
+from hloflow.spec.generation import IDS, context_length, long_steps
 from hloflow.spec.options import Options
 from hloflow.spec.signature import TOKEN, Record, TensorSpec
 from hloflow.spec.sizes import MIB, format_size
+from hloflow.storage.formats.tensor_files import read_arrays
 from hloflow.storage.tensors.lazy import LazyTensor
 from hloflow.storage.tensors.weights import Weights
 from hloflow.tasks.model import Programs, Reference, StoredValues
@@ -138,8 +139,18 @@ def _long_bytes(programs: Programs, options: Options) -> tuple[int, int]:
         return 0, 0
     longest = programs.functions[steps[-1].name]
     cache = _wide_bytes(spec for spec in longest.outputs if spec.name in longest.cache)
-    whole = 2 * cache + programs.working_bytes() if options.whole_length or options.inputs else 0
+    context = context_length(programs.functions) or 1
+    tokens = context if options.whole_length else min(_given_tokens(options), context)
+    stored = next(iter(programs.functions.values())).inputs[0].shape[-1] or 0
+    # The runtime takes the shortest cache that holds the text.
+    slots = min(step.slots for step in steps if step.slots >= tokens)
+    whole = 2 * cache * slots // context + programs.working_bytes() if tokens > stored else 0
     return programs.working_bytes(longest) + 6 * cache // len(longest.cache), whole
+
+
+def _given_tokens(options: Options) -> int:
+    ids = read_arrays(options.inputs).get(IDS) if options.inputs else None
+    return int(ids.shape[-1]) if ids is not None and ids.ndim else 0
 
 
 def _copies(

@@ -15,7 +15,7 @@ from hloflow.storage.bundle.reader import Bundle
 from hloflow.tasks.read.readers import read
 from hloflow.tasks.validate.published import validate_against
 from tests.checkpoints import tiny_checkpoint
-from tests.pipeline import convert_directly, job_for, reseal
+from tests.pipeline import convert_directly, job_for, plan_for, reseal
 from tests.runtime.generate.test_context import text, their_logits
 from tests.tasks.read.huggingface.running import edit_json
 
@@ -157,3 +157,24 @@ def test_whole_length_and_long_inputs_go_through_the_runtimes_loop(
     np.savez(inputs, input_ids=[text(2049)])
     with pytest.raises(InputError, match="compiled for 2048"):
         validate_against(Bundle.open(long_bundle), str(long_source), Options(inputs=str(inputs)))
+
+
+@slow
+def test_projected_memory_follows_the_length_of_the_inputs(long_source, tmp_path):
+    def projected(tokens=0, **options):
+        if tokens:
+            options["inputs"] = str(tmp_path / f"{tokens}.npz")
+            np.savez(options["inputs"], input_ids=[text(tokens)])
+        return plan_for(long_source, **options).projection.task_bytes["validate"]
+
+    assert projected(128) < projected(200) < projected(2048)
+    assert projected(128) < projected(whole_length=True) <= projected(2048)
+
+
+@slow
+@pytest.mark.parametrize("dtype", ["f32", "f16"])
+def test_honest_model_passes_at_the_last_of_131072_positions(tmp_path, dtype):
+    source = tiny_checkpoint(tmp_path / "m", layers=1, max_position_embeddings=1 << 17)
+    convert_directly(source, tmp_path / "b", seq_len=1 << 17, dtype=dtype)
+    found = json.loads((tmp_path / "b/reports/validation.json").read_text())["comparisons"]
+    assert {"chunk.256.131072", "decode.131072"} <= {each["function"] for each in found}

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import errno
 import io
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from typing import Protocol
+
+REQUESTS_AT_ONCE = 32
+"""For many small files."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +59,21 @@ class Backend(ABC):
     @abstractmethod
     def list_files(self, url: str) -> dict[str, FileInfo]:
         """Every file below a folder, by its relative path."""
+
+    def list_folders(self, url: str) -> list[str]:
+        """The names of the folders directly in a folder, links aside."""
+        return sorted({path.partition("/")[0] for path in self.list_files(url) if "/" in path})
+
+    def fetch(self, url: str) -> bytes | None:
+        """A whole small file, or None where there is none."""
+        absent = FileNotFoundError, NotADirectoryError, IsADirectoryError
+        with suppress(*absent), self.open_read(url) as reader:
+            return reader.readall()
+        return None
+
+    def write_if_absent(self, url: str, data: bytes) -> None:
+        """Of writers that race for a URL, one makes the whole file, and the others nothing."""
+        raise PermissionError(errno.EROFS, os.strerror(errno.EROFS))
 
     @abstractmethod
     def open_read(self, url: str) -> io.RawIOBase:

@@ -13,6 +13,7 @@ from contextlib import suppress
 from typing import Any
 
 from hloflow.spec.errors import InputError, TransientStorageError
+from hloflow.storage.fs.backend import REQUESTS_AT_ONCE
 from hloflow.storage.fs.objects import ObjectBackend
 
 _PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
@@ -43,7 +44,10 @@ class S3(ObjectBackend):
         made = s3fs.S3FileSystem(
             use_listings_cache=False,
             fixed_upload_size=True,  # Cloudflare R2 takes only parts of one size.
-            config_kwargs={"retries": {"mode": "standard", "total_max_attempts": _s3_attempts()}},
+            config_kwargs={
+                "retries": {"mode": "standard", "total_max_attempts": _s3_attempts()},
+                "max_pool_connections": REQUESTS_AT_ONCE,
+            },
             **({"endpoint_url": endpoint} if endpoint else {}),
         )
         made.retries = 2  # s3fs retries a body that breaks off, but also all that botocore did.

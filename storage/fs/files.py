@@ -116,6 +116,12 @@ def list_files(url: str) -> dict[str, FileInfo]:
         return backend(url).list_files(url)
 
 
+def list_folders(url: str) -> list[str]:
+    """The names of the folders directly in a folder. Nothing below them is listed."""
+    with explained("list", url):
+        return backend(url).list_folders(url)
+
+
 @contextmanager
 def spooled(spool: Spool) -> Iterator[None]:
     """In the block, all of this process's reads of remote files go through `spool`."""
@@ -151,6 +157,12 @@ def read_bytes(url: str, offset: int = 0, length: int = -1) -> bytes:
     with explained("read", url), open_read(url) as reader:
         reader.seek(offset)
         return reader.read(length)
+
+
+def fetch(url: str) -> bytes | None:
+    """A small file in one request, or None where there is none."""
+    with explained("read", url):
+        return backend(url).fetch(url)
 
 
 def read_into(url: str, offset: int, buffer: memoryview) -> None:
@@ -214,6 +226,12 @@ def release(url: str) -> None:
 def write_bytes(url: str, data: bytes) -> None:
     with create(url) as writer:
         writer.write(data)
+
+
+def write_if_absent(url: str, data: bytes) -> None:
+    """A file that is there stays as it is, even if it came a moment ago."""
+    with explained("write", url):
+        backend(url).write_if_absent(url, data)
 
 
 def move(source: str, dest: str) -> None:

@@ -12,7 +12,8 @@ from hloflow.spec.errors import InputError
 from hloflow.storage.fs import files
 
 _WILDCARD = re.compile(r"[*?]|\[.+\]")
-_FAILURE_REPORT = re.compile(r"\.failed-[0-9a-f]{8}$")
+FAILURE_REPORT = re.compile(r"\.failed-[0-9a-f]{8}$")
+"""Ends the names of the folders that the first release left beside a DEST that failed."""
 
 
 def resolve(path: str, folder: str) -> str:
@@ -63,7 +64,7 @@ def matches(pattern: str, folder: str) -> list[str]:
         found = ["/".join(head) for head in heads if _fits(head, parts)]
     else:
         found = glob.glob("/".join(parts), root_dir=root)
-    return [files.join(root, path) for path in sorted(found) if not _FAILURE_REPORT.search(path)]
+    return [files.join(root, path) for path in sorted(found) if not FAILURE_REPORT.search(path)]
 
 
 def _fits(names: tuple[str, ...], patterns: list[str]) -> bool:

@@ -30,7 +30,9 @@ def exclusive(url: str, folder: str) -> AbstractContextManager[Callable[[], None
 
 def _busy(folder: str) -> StorageError:
     return StorageError(
-        f"another job is writing to {folder}", "Wait until it ends, or choose another DEST."
+        f"another job is writing to {folder}",
+        "Wait until it ends, or choose another DEST.",
+        busy=True,
     )
 
 
@@ -58,10 +60,10 @@ def _flock(path: str, folder: str) -> Iterator[Callable[[], None]]:
 
 
 def _read(url: str) -> dict[str, Any] | None:
-    if files.stat(url) is None:
+    if (data := files.fetch(url)) is None:
         return None
     try:
-        return dict(json.loads(files.read_bytes(url)))
+        return dict(json.loads(data))
     except (ValueError, TypeError):
         return {}
 

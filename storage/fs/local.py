@@ -132,6 +132,22 @@ class LocalBackend(Backend):
                     found[os.path.relpath(info.url, url)] = info
         return dict(sorted(found.items()))
 
+    def list_folders(self, url: str) -> list[str]:
+        with suppress(FileNotFoundError, NotADirectoryError), os.scandir(url) as entries:
+            return sorted(each.name for each in entries if each.is_dir(follow_symlinks=False))
+        return []
+
+    def write_if_absent(self, url: str, data: bytes) -> None:
+        folder = os.path.dirname(url)
+        with self.create(partial := os.path.join(folder, f".{uuid.uuid4().hex}.partial")) as writer:
+            writer.write(data)
+        try:
+            with suppress(FileExistsError):
+                os.link(partial, url)
+        finally:
+            self.remove(partial)
+        _sync_folder(folder)
+
     def open_read(self, url: str) -> io.RawIOBase:
         return io.FileIO(url)
 

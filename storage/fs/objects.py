@@ -142,6 +142,29 @@ class ObjectBackend(Backend):
             if path and not path.endswith("/")
         }
 
+    def list_folders(self, url: str) -> list[str]:
+        own = url.partition("://")[2].rstrip("/")
+        with self.using(url) as filesystem, suppress(FileNotFoundError):
+            entries = filesystem.ls(url.rstrip("/") + "/", detail=True)
+            paths = {each["name"].rstrip("/") for each in entries if each["type"] == "directory"}
+            return sorted(path.rpartition("/")[2] for path in paths - {own})
+        return []
+
+    def fetch(self, url: str) -> bytes | None:
+        with self.using(url) as filesystem, suppress(FileNotFoundError):
+            # s3fs would otherwise ask for the size first.
+            data: bytes = filesystem.cat_file(url, max_concurrency=1)
+            return data
+        return None
+
+    def write_if_absent(self, url: str, data: bytes) -> None:
+        try:
+            with self.using(url) as filesystem:
+                filesystem.pipe_file(url, data, mode="create")
+        except StorageError:  # Each store has errors of its own for a race that was lost.
+            if not self.stat(url):
+                raise
+
     def open_read(self, url: str) -> io.RawIOBase:
         file = self.stat(url)
         if file is None:

@@ -11,7 +11,7 @@ from hloflow.spec.errors import InputError, some
 from hloflow.storage.fs import files, local
 from hloflow.storage.fs.backend import FileInfo
 
-_PRIVATE = re.compile(r"/\.hloflow(-[0-9a-f]{16})?(/|$)")
+_PRIVATE = re.compile(r"/\.hloflow(-[0-9a-f]{16}|-series)?(/|$)")
 _LITTER = re.compile(
     r"\.DS_Store|\._.+|Thumbs\.db|[Dd]esktop\.ini|\.directory|\.gitkeep"
     r"|\.nfs[0-9a-f]+|\.fuse_hidden[0-9a-f]+"
@@ -44,7 +44,7 @@ class Owned:
 
     @classmethod
     def private(cls, root: str) -> Owned:
-        """All that is in a working folder of ours: `.hloflow`, or `.hloflow-` and a digest."""
+        """All that is in a working folder of ours: `.hloflow`, or one named after that."""
         if not _PRIVATE.search(root):
             raise ValueError(f"{root} isn't a working folder of ours")
         return cls(root, bool)

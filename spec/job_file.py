@@ -14,15 +14,24 @@ from typing import Any
 from hloflow.spec import credentials
 from hloflow.spec.errors import InputError, did_you_mean
 from hloflow.spec.export import ExportOptions, parse_export_options
-from hloflow.spec.options import CLUSTER_OPTIONS, PATH_OPTIONS, Options, parse_options
+from hloflow.spec.options import (
+    CLUSTER_OPTIONS,
+    DRIVER_PATH_OPTIONS,
+    PATH_OPTIONS,
+    Options,
+    parse_options,
+)
 
 PLACEHOLDERS = ("name", "stem", "parent")
+FILE_KEYS = (*PATH_OPTIONS, *DRIVER_PATH_OPTIONS)
 PLACEHOLDER = re.compile(r"\{([^{}]*)\}")
 
 _TABLES = ("defaults", "job", "schedule")
 _PLACES = ("source", "dest")
 _EXPORT = "export"
+_LABELS = ("label", "labels")
 _SCHEDULE_KEYS = ("cron", "timezone", "validate", "no_executables")
+_FLAG = re.compile(r"(?:^|(?<=needs )|(?<=with ))--([\w-]+)")
 _ESCAPE_IN_PATH = re.compile(r"[\x00-\x1f]")
 _FORWARD_SLASHES = "Write / between a path's parts, and not \\."
 _MISTAKES = (
@@ -96,15 +105,37 @@ def parse_job_file(data: bytes, name: str, overrides: Mapping[str, Any] | None =
     defaults = document.get("defaults", {})
     if not isinstance(defaults, dict):
         raise InputError(f"{name}: defaults must be one table", "Start it with [defaults].")
-    _options(defaults, f"{name}, [defaults]")
+    _options(defaults := _labelled(defaults, f"{name}, [defaults]"), f"{name}, [defaults]")
     jobs = tuple(
-        _job({**defaults, **table, **(overrides or {})}, where)
+        _job(_merged(defaults, _labelled(table, where), overrides or {}), where)
         for where, table in _tables(document, "job", name)
     )
     if not jobs:
         raise InputError(f"{name} has no jobs", "Add a [[job]] table with a source and a dest.")
     schedules = tuple(_schedule(t, where) for where, t in _tables(document, "schedule", name))
     return JobFile(jobs, schedules, _shared_cluster(jobs))
+
+
+def _labelled(table: Mapping[str, Any], where: str) -> dict[str, Any]:
+    """Labels may be a table, `labels = { team = "search" }`, or a list as `--label` takes them."""
+    labels: list[object] = []
+    for given in (table[key] for key in _LABELS if key in table):
+        if not isinstance(given, dict):
+            labels += given if isinstance(given, list) else [given]
+            continue
+        for key, value in given.items():
+            if not isinstance(value, str | int):  # 1.10 would read as 1.1.
+                raise InputError(f"{where}: the label {key} isn't text", "Put it in quotes.")
+            labels.append(f"{key}={str(value).lower() if isinstance(value, bool) else value}")
+    rest = {key: value for key, value in table.items() if key not in _LABELS}
+    return rest | ({"label": labels} if labels else {})
+
+
+def _merged(*tables: Mapping[str, Any]) -> dict[str, Any]:
+    """Later keys win, but labels add up."""
+    labels = [label for table in tables for label in table.get("label", ())]
+    merged = {key: value for table in tables for key, value in table.items()}
+    return merged | ({"label": labels} if labels else {})
 
 
 def _read_toml(data: bytes, name: str) -> dict[str, Any]:
@@ -157,7 +188,8 @@ def _text(table: Mapping[str, Any], key: str, where: str) -> str:
 
 def _options(table: Mapping[str, Any], where: str) -> Options:
     _refuse_unknown(table, (*_PLACES, _EXPORT, *Options.model_fields), where)
-    table = {**table, **{k: _path(table, k, where) for k in ("dest", *PATH_OPTIONS) if k in table}}
+    paths = ("dest", "baseline", *FILE_KEYS)
+    table = {**table, **{key: _path(table, key, where) for key in paths if key in table}}
     values = {key: value for key, value in table.items() if key not in (*_PLACES, _EXPORT)}
     for key, value in values.items():
         # pydantic would take `true` for the number 1.
@@ -170,7 +202,7 @@ def _options(table: Mapping[str, Any], where: str) -> Options:
 
 
 def _about_a_key(error: InputError, where: str) -> InputError:
-    as_key = re.sub(r"^--([\w-]+)", lambda flag: flag[1].replace("-", "_"), str(error))
+    as_key = _FLAG.sub(lambda flag: flag[1].replace("-", "_"), str(error))
     return InputError(f"{where}: {as_key}")
 
 
@@ -222,6 +254,10 @@ def _export(table: Mapping[str, Any], where: str, job: Options) -> ExportTable:
 
 def _job(table: Mapping[str, Any], where: str) -> JobTable:
     options = _options(table, where)
+    try:
+        options.require_consistent()
+    except InputError as error:
+        raise _about_a_key(error, where) from None
     exports = tuple(_export(t, place, options) for place, t in _tables(table, _EXPORT, where))
     source, dest = _location(table, "source", where), _path(table, "dest", where)
     return JobTable(where, source, dest, options, exports)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from datetime import datetime
 from typing import Annotated, Any, Literal
 
 import pydantic
@@ -34,6 +35,13 @@ _FIELDS = (b'"format_version"', b'"source_kind"', b'"recipe"', b'"weights_digest
 def reads_as_ours(data: bytes) -> bool:
     """Whether it has most of the marks of our manifests, as one that was edited still does."""
     return bool(_SEAL.match(data)) + sum(field in data for field in _FIELDS) >= 3
+
+
+def seal_of(data: bytes) -> str | None:
+    """A manifest's own digest, if the rest of it matches that."""
+    seal = _SEAL.match(data)
+    intact = seal and digests.digest(data[seal.end() :]).encode() == seal[1]
+    return seal[1].decode() if seal and intact else None
 
 
 def products_for(matmul_precision: str, source_kind: str) -> Products:
@@ -168,6 +176,34 @@ class Job(Record):
         return products_for(self.options.get("matmul_precision", "full"), self.source_kind)
 
 
+class Run(Record):
+    """What differs from one run of a job to the next. Nothing that is reproducible holds it."""
+
+    source: str
+    step: int | None = None
+    """The training step, where it is known."""
+    finished: datetime
+    seconds: float | None = None
+    """From the start of reading the source."""
+    labels: dict[str, str] = Field(default_factory=dict)
+    worst_share: float | None = None
+    """The largest validation error, as a share of its bound."""
+
+
+class Quality(Record):
+    """How well a language model predicts the user's text, which isn't stored."""
+
+    perplexity: float
+    loss: float
+    """Its logarithm: the mean cross-entropy of a token, in nats."""
+    tokens: int
+    """Those that were predicted."""
+    window: int
+    """The most tokens that the model was given at once."""
+    text: str
+    """A digest of the text."""
+
+
 class Manifest(Record):
     format_version: int = 1
     job: Job
@@ -187,6 +223,9 @@ class Manifest(Record):
         default=(), exclude_if=lambda programs: not programs
     )
     validation: Validation
+    quality: Quality | None = Field(default=None, exclude_if=lambda quality: not quality)
+    run: Run | None = Field(default=None, exclude_if=lambda run: not run)
+    """The first release kept this under `reports/` alone."""
     effects: tuple[StagedEffect, ...] = ()
     """Each function's side effects, in the order that they are written."""
     notes: tuple[str, ...] = ()
@@ -227,8 +266,7 @@ class Manifest(Record):
 
     @classmethod
     def decode(cls, data: bytes, url: str) -> Manifest:
-        seal = _SEAL.match(data)
-        if not seal or digests.digest(data[seal.end() :]).encode() != seal[1]:
+        if not seal_of(data):
             raise IntegrityError(
                 f"{url} was changed or damaged: it doesn't match its own digest",
                 "Copy the bundle again, or convert again with --overwrite.",

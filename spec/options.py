@@ -11,15 +11,19 @@ from typing import Annotated, Any, Literal
 import pydantic
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
 
-from hloflow.spec import dtypes
+from hloflow.spec import credentials, dtypes
 from hloflow.spec.errors import InputError, did_you_mean
 from hloflow.spec.layout import MOST_DEVICES
+from hloflow.spec.series import NAME, NAME_RULE
 from hloflow.spec.sizes import GIB, parse_size
 
 Size = Annotated[int, BeforeValidator(lambda v: parse_size(v) if isinstance(v, str) else v)]
 Many = Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
 
 _INPUT_SHAPE = re.compile(r"(.+)=(\d+(?:x\d+)*)")
+_LABEL = re.compile(r"[\w./-]+=[^\x00-\x1f\x7f\ud800-\udfff]*")
+_LONGEST_LABEL = 1024
+_NEEDS = (("baseline", "eval_text"), ("baseline", "promote"), ("max_regression", "baseline"))
 
 MOST_TOKENS = 1 << 24
 """In one batch."""
@@ -38,8 +42,14 @@ PROGRAM_OPTIONS = (
 CLUSTER_OPTIONS = ("workers", "scheduler", "cluster_class", "cluster_arg")
 """Options that choose the cluster."""
 
-RUN_OPTIONS = ("overwrite", "memory_limit", "compile_timeout", *CLUSTER_OPTIONS)
-"""Options that say how a job runs, and don't change what it makes."""
+DRIVER_PATH_OPTIONS = ("eval_text", "sign")
+"""Options that name a file which no worker reads."""
+
+RUN_OPTIONS = (
+    *("overwrite", "memory_limit", "compile_timeout", *CLUSTER_OPTIONS, *DRIVER_PATH_OPTIONS),
+    *("label", "step", "promote", "baseline", "max_regression", "keep", "settle"),
+)
+"""Options that say how a job runs, and don't change the model that it makes."""
 
 
 def option(default: Any, metavar: str | None, description: str, **limits: Any) -> Any:
@@ -144,6 +154,44 @@ class Options(BaseModel):
     hash_sources: bool = option(
         False, None, "Record the SHA-256 of large source files too, which reads them twice."
     )
+    label: Many = option(
+        [], "KEY=VALUE", "A label for the bundle, which `hloflow list` shows. Repeatable."
+    )
+    step: int | None = option(
+        None,
+        "N",
+        "The training step. By default, that of trainer_state.json or of a name like "
+        "checkpoint-900.",
+        ge=0,
+        lt=10**15,
+    )
+    eval_text: str | None = option(
+        None,
+        "FILE",
+        "Measure perplexity on this: plain text, or JSON lines that have text or messages.",
+    )
+    promote: Many = option(
+        [], "NAME", "Point this name, beside DEST, at the bundle once it has passed. Repeatable."
+    )
+    baseline: str | None = option(
+        None, "NAME|BUNDLE", "Promote only if the perplexity is not much worse than this bundle's."
+    )
+    max_regression: float = option(
+        0.05,
+        "SHARE",
+        "By how much the perplexity may exceed the baseline's: 0.05 is 5%.",
+        ge=0,
+        allow_inf_nan=False,
+    )
+    keep: int | None = option(
+        None, "N", "Then prune DEST's series to its last N bundles, and those with names.", ge=1
+    )
+    sign: str | None = option(
+        None, "KEY", "Sign the bundle with this private key's file (elliptic curve, PEM)."
+    )
+    settle: float = option(
+        0, "SECONDS", "Wait until no file of the source has changed for this long.", ge=0, le=86400
+    )
     overwrite: bool = option(False, None, "Replace the bundle at DEST once the new one is good.")
     workers: int | None = option(
         None, "N", "Workers of the local cluster. By default, sized to the machine.", ge=1, le=1024
@@ -166,6 +214,29 @@ class Options(BaseModel):
     @classmethod
     def _distinct_targets(cls, targets: list[str]) -> list[str]:
         return list(dict.fromkeys(target.strip() for target in targets))
+
+    @field_validator("label")
+    @classmethod
+    def _well_formed_labels(cls, labels: list[str]) -> list[str]:
+        for label in labels:
+            if not _LABEL.fullmatch(label):
+                raise ValueError("write KEY=VALUE, with letters, digits and ._-/ in KEY")
+            if len(label) > _LONGEST_LABEL:
+                raise ValueError(f"a label may have at most {_LONGEST_LABEL} characters")
+        return labels
+
+    @field_validator("promote")
+    @classmethod
+    def _well_formed_names(cls, names: list[str]) -> list[str]:
+        if not all(map(NAME.fullmatch, names)):
+            raise ValueError(NAME_RULE)
+        return list(dict.fromkeys(names))
+
+    @field_validator("max_regression", mode="before")
+    @classmethod
+    def _percent(cls, share: object) -> object:
+        given = re.fullmatch(r"(\d+\.?\d*) ?%", share) if isinstance(share, str) else None
+        return float(given[1]) / 100 if given else share
 
     @field_validator("devices", mode="before")
     @classmethod
@@ -202,6 +273,30 @@ class Options(BaseModel):
         """`input_shape`, parsed."""
         pairs = (shape.rsplit("=", 1) for shape in self.input_shape)
         return {name: tuple(map(int, sizes.split("x"))) for name, sizes in pairs}
+
+    @property
+    def labels(self) -> dict[str, str]:
+        """`label`, parsed. Of two with one key, the later stands."""
+        return dict(label.split("=", 1) for label in self.label)
+
+    def require_consistent(self) -> None:
+        """Refuse options that make sense only with another, or without it."""
+        for name, needed in _NEEDS:
+            if getattr(self, name) != Options.model_fields[name].default and (
+                not getattr(self, needed)
+            ):
+                raise InputError(
+                    f"{flag_of(name)} needs {flag_of(needed)}", "Give both, or neither."
+                )
+        if self.promote and self.no_validate:
+            raise InputError(
+                "--promote can't go with --no-validate: a name points only to a bundle that passed"
+            )
+        if secret := next(filter(credentials.in_argument, self.label), None):
+            raise InputError(
+                f"--label {secret.partition('=')[0]} looks like a secret, and labels are published",
+                "Take it out, or give it another key.",
+            )
 
     @property
     def weight_dtype(self) -> str | None:

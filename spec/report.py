@@ -6,7 +6,8 @@ from typing import Literal
 
 from pydantic import Field
 
-from hloflow.spec.manifest import Validation
+from hloflow.spec.manifest import Quality, Validation
+from hloflow.spec.series import Promotion
 from hloflow.spec.signature import Record
 
 Check = Literal["logic", "shipped", "chain", "expected"]
@@ -32,6 +33,10 @@ class Measure(Record):
     def share(self) -> float:
         """The error as a share of its bound; 0 for an exact comparison."""
         return self.error / self.bound if self.bound else 0.0
+
+    @property
+    def severity(self) -> tuple[bool, float]:
+        return not self.passed, self.share
 
     @property
     def fault(self) -> str:
@@ -87,6 +92,11 @@ class Report(Record):
         """The largest error, as a share of its bound."""
         return max((c.share for c in self.comparisons), default=0.0)
 
+    @property
+    def worst(self) -> Comparison | None:
+        """The comparison that failed by most, or came nearest to failing."""
+        return max(self.comparisons, key=lambda c: c.severity, default=None)
+
 
 class Summary(Record):
     """What `convert` returns."""
@@ -109,3 +119,9 @@ class Summary(Record):
     seconds: dict[str, float] = Field(default_factory=dict)
     """The time that each step took. Steps overlap."""
     notes: tuple[str, ...] = ()
+    step: int | None = None
+    labels: dict[str, str] = Field(default_factory=dict)
+    quality: Quality | None = None
+    promotions: tuple[Promotion, ...] = ()
+    pruned: tuple[str, ...] = ()
+    """The bundles that `keep` deleted."""

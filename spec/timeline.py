@@ -66,6 +66,14 @@ class Timeline(dict[str, Tally]):
             tally.ended = tally.ended or tally.heard
 
     @property
+    def elapsed(self) -> float:
+        """Since the first step began."""
+        starts = [
+            tally.started for tally in list(self.values()) if tally.started and not tally.minor
+        ]
+        return round(self._clock() - min(starts), 2) if starts else 0
+
+    @property
     def seconds(self) -> dict[str, float]:
         return {
             step: round(tally.heard - tally.started, 2)

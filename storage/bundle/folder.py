@@ -69,7 +69,7 @@ def read_manifest(root: str) -> Manifest:
     url = inside(root, MANIFEST)
     data = files.read_bytes(url)
     # One that is cut short or zeroed says nothing of itself, so the files beside it must.
-    if not reads_as_ours(data) and (_is_json(data) or not _has_programs(root)):
+    if not reads_as_ours(data) and (_is_json(data) or not has_programs(root)):
         raise InputError(
             f"{root} isn't a bundle: its {MANIFEST} isn't an hloflow manifest",
             "To read a bundle, pass its folder. To write one, choose a new or empty folder.",
@@ -86,7 +86,7 @@ def _is_json(data: bytes) -> bool:
     return True
 
 
-def _has_programs(root: str) -> bool:
+def has_programs(root: str) -> bool:
     return any(map(_PROGRAM.fullmatch, Owned.named(root, _PROGRAM, ("programs",)).present()))
 
 
@@ -141,6 +141,8 @@ class BundleFolder:
                 fix = "Open it again. If the job that replaces it was killed, run that job again."
             elif self._holds_another():
                 cause, fix = "was replaced by another bundle after it was opened", "Open it again."
+            elif self._was_published_and_is_gone():
+                cause, fix = "was deleted after it was opened", "Open its name again, or another."
             else:
                 raise
             raise IntegrityError(
@@ -150,6 +152,11 @@ class BundleFolder:
     def _holds_another(self) -> bool:
         with suppress(HloflowError):
             return read_manifest(self.root).files != self.manifest.files
+        return False
+
+    def _was_published_and_is_gone(self) -> bool:
+        with suppress(HloflowError):  # A draft has no record of its run, and no manifest yet.
+            return bool(self.manifest.run) and not files.stat(files.join(self.root, MANIFEST))
         return False
 
     def damaged(self, path: str, cause: str) -> IntegrityError:

@@ -137,3 +137,28 @@ def s3(s3_server, monkeypatch):
         monkeypatch.setenv(name, value)
     s3_server.new_bucket()
     return s3_server
+
+
+@pytest.fixture(scope="session")
+def mlp_bundle(example, tmp_path_factory):
+    """Tests must not change it."""
+    dest = tmp_path_factory.mktemp("mlp-bundle") / "bundle"
+    convert_directly(example, dest)
+    return dest
+
+
+@pytest.fixture
+def shelf(request, mlp_bundle, tmp_path):
+    """An empty folder for bundles. It is in a bucket for a test that is given the param "s3"."""
+    from tests.series import Shelf
+
+    remote = getattr(request, "param", "") == "s3"
+    return Shelf(f"{request.getfixturevalue('s3').url if remote else tmp_path}/run", mlp_bundle)
+
+
+@pytest.fixture(scope="session")
+def keys(tmp_path_factory):
+    from tests.series import make_keys
+
+    folder = tmp_path_factory.mktemp("keys")
+    return {name: make_keys(folder / name) for name in ("ours", "theirs")}

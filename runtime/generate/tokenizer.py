@@ -22,7 +22,7 @@ def is_messages(prompt: object) -> bool:
     return isinstance(prompt, list | tuple) and any(isinstance(each, Mapping) for each in prompt)
 
 
-def _checked(prompt: Any) -> Messages:
+def checked_messages(prompt: Any) -> Messages:
     if not is_messages(prompt):
         raise InputError(
             f"a prompt must be a text or a list of messages, and this is {prompt!r:.60}",
@@ -50,7 +50,7 @@ class Text:
             raise missing_extra("generate", "Generating text") from None
 
         self.bundle = bundle
-        if (described := self._asset(TOKENIZER)) is None:
+        if (described := bundle.asset(TOKENIZER)) is None:
             raise InputError(
                 f"{bundle.root} has no tokenizer",
                 "Save one beside the checkpoint (tokenizer.save_pretrained), and convert it again.",
@@ -59,20 +59,21 @@ class Text:
         # A tokenizer that was saved after training may still cut or pad what it is given.
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
-        self._tokens = Tokens.model_validate_json(self._asset(TOKENS) or b"{}")
-
-    def _asset(self, name: str) -> bytes | None:
-        path = f"assets/{name}"
-        return self.bundle.read(path) if path in self.bundle.manifest.files else None
+        self._tokens = Tokens.model_validate_json(bundle.asset(TOKENS) or b"{}")
 
     @property
     def stop(self) -> tuple[int, ...]:
         return self._tokens.stop
 
-    def encode(self, prompt: str | Messages, *, chat: bool = False) -> list[int]:
-        """With `chat`, a text is a user's message. A chat's special tokens are its template's."""
+    def encode(
+        self, prompt: str | Messages, *, chat: bool = False, answered: bool = False
+    ) -> list[int]:
+        """With `chat`, a text is a user's message. A chat's special tokens are its template's.
+
+        One that is `answered` doesn't end with the start of the model's next turn.
+        """
         if not isinstance(prompt, str):
-            text, chat = self._as_chat(_checked(prompt)), True
+            text, chat = self._as_chat(checked_messages(prompt), answered), True
         else:
             text = self._as_chat([{"role": "user", "content": prompt}]) if chat else prompt
         try:
@@ -97,11 +98,11 @@ class Text:
         stream = DecodeStream([t for t in after if t not in self.stop], skip_special_tokens=True)
         return lambda token: "" if token in self.stop else stream.step(self._tokenizer, token) or ""
 
-    def _as_chat(self, messages: Messages) -> str:
-        if (template := self._asset(TEMPLATE)) is None:
+    def _as_chat(self, messages: Messages, answered: bool = False) -> str:
+        if (template := self.bundle.asset(TEMPLATE)) is None:
             raise InputError(
                 f"{self.bundle.root} has no chat template, since its source had none",
-                "Leave --chat out to continue the text as it is.",
+                "Give plain text, and no messages or --chat.",
             )
         environment = _sandbox()
 
@@ -112,7 +113,7 @@ class Text:
                     {**m, "content": form(m["content"])} if isinstance(m.get("content"), str) else m
                     for m in messages
                 ],
-                "add_generation_prompt": True,
+                "add_generation_prompt": not answered,
                 "tools": None,
                 "documents": None,
             }

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 
 import blake3
 
-from hloflow.spec.errors import InputError, IntegrityError, some
+from hloflow.spec.errors import InputError, IntegrityError, did_you_mean, some
 from hloflow.spec.manifest import MANIFEST, FileRecord
-from hloflow.storage.bundle import folder
+from hloflow.storage.bundle import folder, ledger, signature
 from hloflow.storage.bundle.weights import STORES, StoredWeights
 from hloflow.storage.fs import files
 from hloflow.storage.fs.backend import FileInfo
 
 Advance = Callable[[int], None]
 """Told of bytes as they are read, from any thread."""
+
+_SWAP_SECONDS = 30
 
 
 def _unheard(_: int) -> None: ...
@@ -45,11 +48,16 @@ class Bundle(folder.BundleFolder):
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> Bundle:
+        """`path` may end in a name, such as `prod`. The bundle stays the one that it named."""
         root = files.absolute(os.fspath(path))
-        if not is_bundle(root):
+        if not is_bundle(root) and not is_bundle(root := ledger.resolve(root)):
+            if ledger.split(root)[1] in (known := ledger.beside(root)).pruned:
+                raise InputError(f"{root} was pruned", "Convert its source again.")
             there = files.is_remote(root) or os.path.exists(root)
             cause = f"isn't a bundle: it has no {MANIFEST}" if there else "doesn't exist"
-            raise InputError(f"{root} {cause}", "Pass the DEST of a finished `hloflow convert`.")
+            near = did_you_mean(ledger.split(root)[1], known.names)
+            fix = near or "Pass the DEST of a finished `hloflow convert`."
+            raise InputError(f"{root} {cause}", fix)
         return cls(root, folder.read_manifest(root))
 
     @property
@@ -64,10 +72,29 @@ class Bundle(folder.BundleFolder):
     def program(self, key: str) -> bytes:
         return self.read(self.manifest.programs[key])
 
+    def asset(self, name: str) -> bytes | None:
+        return self.read(path) if (path := f"assets/{name}") in self.manifest.files else None
+
     def verify(self, advance: Advance = _unheard) -> None:
         """Check every file against the manifest, and name all that differ or don't belong."""
         with self.reading(MANIFEST):
             self._verify((), advance)
+
+    @classmethod
+    def open_signed(
+        cls, path: str | os.PathLike[str], key: str | os.PathLike[str], advance: Advance = _unheard
+    ) -> Bundle:
+        """Only if it holds just what this public key signed. A swap under way is waited for."""
+        deadline = time.monotonic() + _SWAP_SECONDS
+        while True:
+            bundle = cls.open(path)
+            try:
+                signature.require_signed(bundle, os.fspath(key), advance)
+                return bundle
+            except IntegrityError as error:
+                if not error.details.get("replaced") or time.monotonic() > deadline:
+                    raise
+                time.sleep(0.2)
 
     def verify_for_validation(self) -> None:
         """`verify`, but for the bytes that running the main function reads, and so checks."""

@@ -154,7 +154,9 @@ def test_bad_prompt_gets_one_error(bundle, hloflow, words, message):
 
 def test_template_gets_no_way_out_of_its_sandbox(bundle, monkeypatch):
     text = Text(Bundle.open(bundle))
-    monkeypatch.setattr(text, "_asset", lambda _: b"{{ raise_exception.__globals__.keys() }}")
+    monkeypatch.setattr(
+        type(text.bundle), "asset", lambda *_: b"{{ raise_exception.__globals__.keys() }}"
+    )
     with pytest.raises(InputError, match="SecurityError"):
         text.encode("hi", chat=True)
 

@@ -26,10 +26,10 @@ def tokenizer():
 
 def text_of(tokenizer, template=""):
     assets = {
-        "assets/tokenizer.json": tokenizer.backend_tokenizer.to_str().encode(),
-        "assets/chat_template.jinja": template.encode(),
+        "tokenizer.json": tokenizer.backend_tokenizer.to_str().encode(),
+        "chat_template.jinja": template.encode(),
     }
-    return Text(SimpleNamespace(manifest=SimpleNamespace(files=assets), read=assets.get))
+    return Text(SimpleNamespace(asset=assets.get))
 
 
 def have_the_model_write(monkeypatch, words):

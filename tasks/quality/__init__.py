@@ -1,0 +1,1 @@
+"""Quality: how well a bundle predicts the user's own text."""

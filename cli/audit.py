@@ -24,15 +24,44 @@ _DIGEST = re.compile(r"\b([0-9a-f]{12})[0-9a-f]{20,}")
 def diff(
     a: Annotated[str, typer.Argument(metavar="A", help="A bundle's folder or URL.")],
     b: Annotated[str, typer.Argument(metavar="B", help="Another.")],
+    checksums: Annotated[
+        bool, typer.Option("--checksums", help="Compare only the manifests: read and run nothing.")
+    ] = False,
 ) -> Output:
-    """Say which weights, programs and options differ between two bundles."""
+    """Say what differs between two bundles, and how far apart each layer is."""
     from hloflow.storage.bundle.reader import Bundle
     from hloflow.tasks.publish.difference import compare
+    from hloflow.tasks.publish.distance import measure
 
-    found = compare(Bundle.open(a), Bundle.open(b)).model_dump(mode="json")
+    bundles = Bundle.open(a), Bundle.open(b)
+    found = compare(*bundles).model_dump(mode="json")
     identical = not any(found[part] for part in ("weights", "programs", "options"))
     same = [f"{a} and {b} have the same weights, programs and options"] if identical else []
-    return Output({"identical": identical, **found}, [*same, *_lines(found)])
+    if checksums or not (found["weights"] or found["programs"]):
+        return Output({"identical": identical, **found}, [*same, *_lines(found)])
+    with showing_progress(quiet=True):
+        far = measure(*bundles).model_dump(mode="json")
+    gaps = far.pop("weights")
+    found["weights"] = [change | gaps.get(change["name"], {}) for change in found["weights"]]
+    return Output({"identical": identical, **found, **far}, [*_lines(found), *_far_lines(far)])
+
+
+def _figure(distance: float | None) -> str:
+    return "-" if distance is None else f"{distance:.2e}" if distance else "0"
+
+
+def _far_lines(far: dict[str, Any]) -> Iterator[str]:
+    yield "distance by layer, as the norm of the difference over that of the larger side"
+    rows = ((e["name"], _figure(e["weights"]), _figure(e["outputs"])) for e in far["layers"])
+    yield from columns([("layer", "weights", "outputs"), *rows])
+    yield from (f"output {name}: {_gap(gap)}" for name, gap in far["outputs"].items())
+    yield from (f"note: {note}" for note in far["notes"])
+
+
+def _gap(gap: dict[str, Any]) -> str:
+    if gap["distance"] is None:
+        return "NaN or infinite on one side"
+    return f"{_figure(gap['distance'])} apart, and by at most {gap['max_abs']:.3g} in one element"
 
 
 def _lines(found: dict[str, Any]) -> Iterator[str]:
@@ -45,6 +74,9 @@ def _lines(found: dict[str, Any]) -> Iterator[str]:
 def _how(change: dict[str, str]) -> str:
     if change["change"] != "changed":
         return change["change"]
+    if "distance" in change:
+        types = dict.fromkeys(change[side].rpartition(" ")[0] for side in "ab")
+        return f"{' -> '.join(types)}: {_gap(change)}"
     sides = [_DIGEST.sub(r"\1", change[side]).partition("(")[0] for side in "ab"]
     return "other arguments" if sides[0] == sides[1] else " -> ".join(sides)
 

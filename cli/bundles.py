@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import fnmatch
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -25,6 +25,9 @@ from hloflow.spec.report import Report
 from hloflow.spec.sizes import format_size
 from hloflow.spec.timeline import News
 
+if TYPE_CHECKING:
+    from hloflow.storage.bundle.reader import Bundle
+
 TargetName = Annotated[
     str | None,
     typer.Option(metavar="T", help="The device to run on. By default, the best one present."),
@@ -36,6 +39,22 @@ NoExecutables = Annotated[
         help="Compile the portable programs and load no machine code: for an untrusted bundle.",
     ),
 ]
+Key = Annotated[
+    str | None,
+    typer.Option(
+        "--key", metavar="FILE", help="Refuse the bundle unless this public key signed all of it."
+    ),
+]
+
+
+def open_bundle(path: str, key: str | None) -> Bundle:
+    from hloflow.storage.bundle.reader import Bundle
+
+    if key is None:
+        return Bundle.open(path)
+    with showing(quiet=True) as hear:
+        hear(News("verify", total=Bundle.open(path).file_bytes, unit="bytes", minor=True))
+        return Bundle.open_signed(path, key, lambda read: hear(News("verify", read)))
 
 
 @command(*READING_OPTIONS, "min_lift_bytes")
@@ -48,11 +67,12 @@ def inspect(
     ] = None,
 ) -> Output:
     """Describe a bundle or a source."""
+    from hloflow.storage.bundle.ledger import resolve
     from hloflow.storage.bundle.reader import Bundle, is_bundle
     from hloflow.storage.fs import files
 
-    if is_bundle(files.absolute(path)):
-        document = tables.describe_bundle(Bundle.open(path).manifest)
+    if is_bundle(url := files.absolute(path)) or is_bundle(url := resolve(url)):
+        document = tables.describe_bundle(Bundle.open(url).manifest)
         lines = tables.bundle_lines(path, document)
     else:
         from hloflow.tasks.job import Job
@@ -87,14 +107,14 @@ def run(
     function: FunctionName = None,
     target: TargetName = None,
     no_executables: NoExecutables = False,
+    key: Key = None,
 ) -> Output:
     """Run a bundle on inputs from a file."""
     from hloflow.runtime.runner import LoadedBundle
-    from hloflow.storage.bundle.reader import Bundle
     from hloflow.storage.formats import tensor_files
     from hloflow.storage.fs import files
 
-    opened = Bundle.open(bundle)
+    opened = open_bundle(bundle, key)
     tensor_files.check_suffix(out)
     given = tensor_files.read_arrays(files.absolute(inputs)) if inputs else {}
     # One call needs each weight once, so none is kept.
@@ -110,17 +130,17 @@ def run(
 
 
 @command()
-def verify(bundle: BundlePath) -> Output:
-    """Check every file against the manifest's digests, and that none was added."""
-    from hloflow.storage.bundle.reader import Bundle
-
-    opened = Bundle.open(bundle)
-    records, size = opened.manifest.files, opened.file_bytes
-    with showing(quiet=True) as hear:
-        hear(News("verify", total=size, unit="bytes", minor=True))
-        opened.verify(lambda read: hear(News("verify", read)))
-    line = f"{bundle} is intact: {count(len(records) + 1, 'file')}, {format_size(size)}"
-    return Output({"status": "passed", "files": len(records) + 1, "bytes": size}, [line])
+def verify(bundle: BundlePath, key: Key = None) -> Output:
+    """Check every file against the manifest's digests or a signature, and that none was added."""
+    opened = open_bundle(bundle, key)
+    files, size = len(opened.manifest.files) + 1, opened.file_bytes
+    if key is None:
+        with showing(quiet=True) as hear:
+            hear(News("verify", total=size, unit="bytes", minor=True))
+            opened.verify(lambda read: hear(News("verify", read)))
+    state = "is intact" if key is None else f"is intact, and signed by {key}"
+    line = f"{bundle} {state}: {count(files, 'file')}, {format_size(size)}"
+    return Output({"status": "passed", "files": files, "bytes": size, "key": key}, [line])
 
 
 @command(
@@ -142,16 +162,16 @@ def validate(
     ] = None,
     target: TargetName = None,
     no_executables: NoExecutables = False,
+    key: Key = None,
 ) -> Output:
     """Check a bundle's files, and its numbers against its stored values or a source's."""
     from hloflow.runtime.check.chain import validate_stored
-    from hloflow.storage.bundle.reader import Bundle
 
     fresh_only = sorted(options.model_fields_set - {"rtol", "atol"})
     if fresh_only and not against:
         raise InputError(f"{flag_of(fresh_only[0])} needs --against SOURCE, for fresh values")
     try:
-        opened = Bundle.open(bundle)
+        opened = open_bundle(bundle, key)
         if against:
             from hloflow.tasks.validate.published import validate_against
 

@@ -13,7 +13,7 @@ from typing import Annotated, Any
 
 import typer
 
-from hloflow.cli import audit, batch, bundles, cache, convert, export, generate, targets
+from hloflow.cli import audit, batch, bundles, cache, convert, export, generate, series, targets
 from hloflow.cli.output import columns, complain
 from hloflow.cli.signals import Signals
 from hloflow.spec.errors import HloflowError, InputError
@@ -37,12 +37,16 @@ for _command in (
     export.ops,
     batch.batch,
     batch.serve,
+    series.list_,
+    series.promote,
+    series.prune,
     targets.targets,
     audit.diff,
     audit.reproduce,
     cache.cache,
 ):
-    app.command(short_help=(_command.__doc__ or "").partition("\n")[0])(_command)
+    _summary = (_command.__doc__ or "").partition("\n")[0]
+    app.command(_command.__name__.rstrip("_"), short_help=_summary)(_command)
 
 
 def _print_versions(asked: bool) -> None:

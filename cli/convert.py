@@ -11,9 +11,16 @@ import typer
 
 from hloflow.cli.display import showing_progress
 from hloflow.cli.flags import command
-from hloflow.cli.output import Output, columns, count, short_path
-from hloflow.cli.tables import Document, describe_plan, plain_notes, plan_lines, show_warnings
-from hloflow.spec.errors import DoesNotFitError
+from hloflow.cli.output import Output, columns, complain, count, short_path
+from hloflow.cli.tables import (
+    Document,
+    describe_plan,
+    plain_notes,
+    plan_lines,
+    quality_words,
+    show_warnings,
+)
+from hloflow.spec.errors import DoesNotFitError, some
 from hloflow.spec.options import Options
 from hloflow.spec.report import Summary
 from hloflow.spec.sizes import format_size
@@ -47,6 +54,8 @@ def convert(
         "peak_memory_bytes": memory.peak_bytes,
     }
     show_warnings(summary.notes)
+    if options.labels.items() - summary.labels.items() or options.step not in (None, summary.step):
+        complain("warning: a published bundle keeps the labels and the step that it was made with.")
     return Output(document, _summary_lines(summary, elapsed, memory.peak_bytes))
 
 
@@ -65,11 +74,16 @@ def _summary_lines(summary: Summary, elapsed: float, peak: int) -> list[str]:
         ),
         ("validation", verdict),
         *([("reference", validation.reference)] if validation.reference else []),
+        *([("perplexity", quality_words(summary.quality.model_dump()))] if summary.quality else []),
+        *(("name", each) for each in summary.promotions),
+        *([("pruned", some(map(short_path, summary.pruned)))] if summary.pruned else []),
         *(("note", note) for note in plain_notes(summary.notes)),
         ("time", f"{elapsed:.1f} s"),
         ("peak memory", f"{format_size(peak)}, all processes on this machine together"),
     ]
-    title = f"{dest} is up to date; nothing was done" if summary.up_to_date else f"Published {dest}"
+    idle = not summary.pruned and all(each.status != "promoted" for each in summary.promotions)
+    kept = f"{dest} is up to date{'; nothing was done' * idle}"
+    title = kept if summary.up_to_date else f"Published {dest}"
     return [title, *columns(rows), f"Next: hloflow inspect {shlex.quote(dest)}"]
 
 

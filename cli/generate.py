@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from hloflow.cli.bundles import NoExecutables, TargetName
+from hloflow.cli.bundles import Key, NoExecutables, TargetName, open_bundle
 from hloflow.cli.flags import BundlePath, command
 from hloflow.cli.output import Output, complain, printable
 from hloflow.spec.errors import InputError
@@ -40,19 +40,19 @@ def generate(
     stop: Annotated[list[str] | None, _flag("TEXT", "End before this text. Repeatable.")] = None,
     target: TargetName = None,
     no_executables: NoExecutables = False,
+    key: Key = None,
     json: bool = False,
 ) -> None:
     """Continue a text or a chat with a language model's bundle, greedily by default."""
     from hloflow.runtime.generate import session
     from hloflow.runtime.generate.tokenizer import Text
     from hloflow.runtime.runner import LoadedBundle
-    from hloflow.storage.bundle.reader import Bundle
 
     if bool(prompt) == bool(messages):
         raise InputError("generate needs either --prompt or --messages", "Pass one of them.")
     choice = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
     sampling = session.sampling_of(max_new_tokens=max_new_tokens, stop=stop, **choice)
-    opened = Bundle.open(bundle)
+    opened = open_bundle(bundle, key)
     session.require_generation(opened.manifest)
     writing = session.Writing(Text(opened), _read(messages) if messages else prompt, chat, sampling)
     loaded = LoadedBundle(opened, target=target, executables=not no_executables)

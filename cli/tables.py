@@ -190,7 +190,19 @@ def bundle_lines(title: str, document: Document) -> list[str]:
         "",
         f"validation {validation['status']}{against}",
         *columns(rows),
+        *([f"perplexity {quality_words(document['quality'])}"] if "quality" in document else []),
+        *(_run_lines(document["run"]) if "run" in document else ()),
     ]
+
+
+def quality_words(quality: Document) -> str:
+    return f"{quality['perplexity']:.4g}, over {count(quality['tokens'], 'token')} of --eval-text"
+
+
+def _run_lines(run: Document) -> list[str]:
+    step = "" if run["step"] is None else f", at step {run['step']}"
+    made = f"made on {run['finished'][:10]} from {run['source']}{step}"
+    return ["", made, *columns(run["labels"].items())]
 
 
 def _time_words(time: Document) -> str:

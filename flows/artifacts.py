@@ -1,29 +1,38 @@
-"""What a run shows in the Prefect UI: progress, artifacts, and the event of a failed validation."""
+"""What a run shows in the Prefect UI: progress, artifacts, and events for automations."""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from contextvars import copy_context
+from contextvars import ContextVar, copy_context
 from dataclasses import replace
 from typing import Any
+from uuid import UUID
 
 import httpx
-from prefect import artifacts
+from prefect import artifacts, get_client
+from prefect.client.schemas.actions import ArtifactUpdate
+from prefect.context import FlowRunContext
 from prefect.events import emit_event
 from prefect.settings import get_current_settings
 
 from hloflow.flows.declaration import short
-from hloflow.spec.errors import IntegrityError, ValidationError
-from hloflow.spec.report import Report
+from hloflow.spec.errors import HloflowError, IntegrityError, ValidationError
+from hloflow.spec.report import Report, Summary
+from hloflow.spec.series import Promotion
 from hloflow.spec.timeline import Tally, Timeline
+from hloflow.storage.fs import files
 from hloflow.tasks import markdown
 from hloflow.tasks.process import progress
+from hloflow.tasks.publish.publisher import REPORT
 
 VALIDATION_FAILED = "hloflow.validation.failed"
+PROMOTED, PROMOTION_REFUSED = "hloflow.promotion.succeeded", "hloflow.promotion.refused"
 
 _UPDATE_SECONDS = 2.0
+
+_posted: ContextVar[dict[str, UUID] | None] = ContextVar("artifacts", default=None)
 
 
 def watched() -> bool:
@@ -31,19 +40,88 @@ def watched() -> bool:
     return get_current_settings().logging.to_api.enabled
 
 
+def _create(make: Callable[..., Any], *given: Any, first: bool = False, **named: Any) -> UUID:
+    """A run's page sorts its artifacts by their random ids, highest first.
+
+    So in a run that has a result, each is made again until its id lies in the right half.
+    """
+    while True:
+        made: UUID = make(*given, **named)
+        if _posted.get() is None or bool(made.int >> 127) == first:
+            return made
+        with get_client(sync_client=True) as client:
+            client.delete_artifact(made)
+
+
 def artifact(key: str, about: str, render: Callable[..., str], *subject: Any) -> None:
     if watched():
         description = f"{key.capitalize()} of {markdown.text(short(about))}"
         with suppress(httpx.HTTPError):  # A server's bad minute mustn't cost a conversion.
-            artifacts.create_markdown_artifact(render(*subject), key=key, description=description)
+            given = render(*subject), key, description
+            made = _create(artifacts.create_markdown_artifact, *given, first=key == "result")
+            if (posted := _posted.get()) is not None:
+                posted[key] = made
+
+
+def run_id() -> str | None:
+    context = FlowRunContext.get()
+    return str(context.flow_run.id) if context and context.flow_run and watched() else None
+
+
+@contextmanager
+def result(dest: str) -> Iterator[Callable[[Summary], None]]:
+    """The run's first artifact, which says in the end what became of DEST."""
+    posted: dict[str, UUID] = {}
+
+    def show(line: str, report: str | None = None) -> None:
+        checks = posted.get("validation")
+        page = f"../../artifacts/artifact/{checks}" if checks else None
+        words = markdown.of_result(line, report, page)
+        if "result" in posted:
+            update = ArtifactUpdate(data=words, description=markdown.text(line))
+            with suppress(httpx.HTTPError), get_client(sync_client=True) as client:
+                client.update_artifact(posted["result"], update)
+
+    def tell(summary: Summary) -> None:
+        show(markdown.verdict(summary), files.join(dest, REPORT))
+
+    token = _posted.set(posted)
+    try:
+        artifact("result", dest, markdown.text, f"{dest} is being converted")
+        yield tell
+    except BaseException as error:
+        cause = str(error).partition("\n")[0] or "the run was stopped"
+        details = error.details if isinstance(error, HloflowError) else {}
+        if "promotions" in details:
+            show(cause, files.join(dest, REPORT))
+        else:
+            kept = details.get("reproducer")
+            show(f"Nothing was published at {dest}: {cause}", kept and f"{kept}/report.html")
+        raise
+    finally:
+        _posted.reset(token)
+
+
+def _emit(event: str, bundle: str, payload: dict[str, Any]) -> None:
+    if watched():
+        resource = {"id": f"hloflow.bundle.{bundle}", "name": bundle}
+        labels = {f"prefect.resource.{key}": value for key, value in resource.items()}
+        emit_event(event, labels, payload={**payload, "bundle": bundle})
+
+
+def promotions(decided: Iterable[Promotion], *, fresh: bool) -> None:
+    """That a name has passed a bundle is news only when that is `fresh`, and not every night."""
+    for each in decided:
+        if each.status in ("promoted", "refused") or (each.status == "older" and fresh):
+            event = PROMOTED if each.status == "promoted" else PROMOTION_REFUSED
+            _emit(event, each.bundle, {**each.model_dump(mode="json"), "message": str(each)})
 
 
 def dashboard(link: str) -> None:
     if watched():
         with suppress(httpx.HTTPError):
-            artifacts.create_link_artifact(
-                link, "Dask dashboard", key="dask-dashboard", description="The run's cluster"
-            )
+            named = {"key": "dask-dashboard", "description": "The run's cluster"}
+            _create(artifacts.create_link_artifact, link, "Dask dashboard", first=False, **named)
 
 
 @contextmanager
@@ -54,16 +132,8 @@ def failed_validation(bundle: str, source: str | None) -> Iterator[None]:
     except (ValidationError, IntegrityError) as error:
         if "comparisons" in error.details:
             artifact("validation", bundle, markdown.of_report, Report(**error.details))
-        if watched():
-            found = {key: error.details.get(key) for key in ("first_failure", "target")}
-            emit_event(
-                VALIDATION_FAILED,
-                {
-                    "prefect.resource.id": f"hloflow.bundle.{bundle}",
-                    "prefect.resource.name": bundle,
-                },
-                payload={"bundle": bundle, "source": source, "error": str(error), **found},
-            )
+        found = {key: error.details.get(key) for key in ("first_failure", "target")}
+        _emit(VALIDATION_FAILED, bundle, {"source": source, "error": str(error), **found})
         raise
 
 
@@ -91,7 +161,7 @@ def progress_bars() -> Iterator[Timeline]:
             identity, shown = posted.get(step, (None, None))
             with suppress(httpx.HTTPError):
                 if identity is None:
-                    identity = artifacts.create_progress_artifact(share, description=words)
+                    identity = _create(artifacts.create_progress_artifact, share, description=words)
                 elif words != shown:
                     artifacts.update_progress_artifact(identity, share, description=words)
                 posted[step] = identity, words

@@ -10,18 +10,22 @@ from typing import TypeVar
 import httpx
 from prefect import Flow
 
-from hloflow.flows import artifacts
+from hloflow.flows import artifacts, release
 from hloflow.flows.cluster.connection import connect
+from hloflow.flows.cluster.workers import Workers
 from hloflow.flows.conversion import convert
-from hloflow.flows.declaration import Location, flow, scrub_stored_parameters
+from hloflow.flows.declaration import Location, ended, flow, scrub_stored_parameters
 from hloflow.flows.exporting import export
 from hloflow.flows.schedules import require_valid_schedules
-from hloflow.spec.errors import InputError
+from hloflow.spec.errors import HloflowError, InputError
 from hloflow.spec.options import Options
 from hloflow.tasks import markdown
-from hloflow.tasks.batch.jobs import BatchJob, expand, folder_of, read_job_file, settle
-from hloflow.tasks.batch.outcomes import Outcome, require_success
+from hloflow.tasks.batch.agenda import is_due, queues, releases, settle
+from hloflow.tasks.batch.jobs import BatchJob, expand, folder_of, read_job_file
+from hloflow.tasks.batch.outcomes import Outcome, require_success, tally
+from hloflow.tasks.dest.attempts import forget_failure
 from hloflow.tasks.process import progress
+from hloflow.tasks.series.promotion import promote_jobs
 
 T = TypeVar("T")
 
@@ -41,23 +45,49 @@ def batch(jobs: Location, overrides: Options = Options()) -> list[Outcome]:  # n
     require_valid_schedules(job_file)
     entries = expand(job_file, folder_of(jobs))
     settled = list(map(settle, entries))
-    pending = [entry for entry, outcome in zip(entries, settled, strict=True) if not outcome]
-    with artifacts.progress_bars():
-        converted = iter(_side_by_side(pending, job_file.cluster) if pending else ())
-    outcomes = [outcome or next(converted) for outcome in settled]
+    outcomes = list(filter(None, settled))
+    if len(outcomes) < len(entries) or is_due(entries, outcomes):
+        with artifacts.progress_bars(), connect(job_file.cluster) as workers:
+            outcomes = _batch_on(workers, entries, settled)
     artifacts.artifact("jobs", jobs, markdown.of_batch, outcomes)
     require_success(outcomes)
+    return ended(batch, outcomes, tally(outcomes))
+
+
+def _batch_on(
+    workers: Workers, entries: list[BatchJob], settled: list[Outcome | None]
+) -> list[Outcome]:
+    """Names move after all the conversions, so each bundle meets the baseline before it."""
+    pending = [entry for entry, outcome in zip(entries, settled, strict=True) if not outcome]
+    converted = _side_by_side(workers, pending) if pending else {}
+    outcomes = [old or converted[entry.dest] for entry, old in zip(entries, settled, strict=True)]
+    places = {entry.dest: index for index, entry in enumerate(entries) if not entry.unmatched}
+    jobs = releases(entries, outcomes)
+    good = {dest: entries[places[dest]].options for job in jobs for dest in job.dests}
+    for dest, decided in promote_jobs(good, release.measurer(workers)).items():
+        entry, outcome = entries[places[dest]], outcomes[places[dest]]
+        if isinstance(decided, HloflowError):
+            outcomes[places[dest]] = entry.failure(decided, outcome.seconds)
+        else:
+            artifacts.promotions(decided, fresh=outcome.status == "converted")
+            outcomes[places[dest]] = outcome.after_promoting(decided)
+    for job in jobs:
+        index = places[job.dests[-1]]
+        try:
+            outcomes[index] = outcomes[index].after_pruning(release.prune(job))
+        except HloflowError as error:
+            outcomes[index] = entries[index].failure(error)
     return outcomes
 
 
-def _side_by_side(entries: list[BatchJob], cluster: Options) -> list[Outcome]:
+def _side_by_side(workers: Workers, entries: list[BatchJob]) -> dict[str, Outcome]:
     """Threads only wait here. Dask starts a task once a worker has the memory for it."""
     progress.report("jobs", total=len(entries), unit="jobs")
     progress.report("jobs")
-    with connect(cluster) as workers, ThreadPoolExecutor(workers.jobs_at_once()) as pool:
+    with ThreadPoolExecutor(workers.jobs_at_once()) as pool:
         try:
-            started = [pool.submit(copy_context().run, _run, entry) for entry in entries]
-            return [job.result() for job in started]
+            started = [pool.submit(copy_context().run, _in_turn, each) for each in queues(entries)]
+            return {outcome.dest: outcome for queue in started for outcome in queue.result()}
         except BaseException:
             pool.shutdown(wait=False, cancel_futures=True)
             workers.halt()
@@ -82,17 +112,23 @@ def _child_run(child: Flow[..., T], *arguments: object) -> T:
     )
 
 
+def _in_turn(entries: list[BatchJob]) -> list[Outcome]:
+    return list(map(_run, entries))
+
+
 def _run(entry: BatchJob) -> Outcome:
     start = time.monotonic()
     try:
         with progress.listening(lambda _: None):  # Many jobs' steps would be one jumble.
-            summary = _child_run(convert, entry.source, entry.dest, entry.options)
+            summary = _child_run(convert, entry.source, entry.dest, entry.converting)
             exported = [_child_run(export, entry.dest, e.dest, e.options) for e in entry.exports]
     except Exception as error:
-        return entry.failure(error, round(time.monotonic() - start, 2))
+        return entry.failed_attempt(error, round(time.monotonic() - start, 2))
     finally:
         progress.report("jobs", 1)
     seconds = round(time.monotonic() - start, 2)
+    if entry.exports:  # It may have been one of them that failed last time.
+        forget_failure(entry.dest)
     news = [f"exported to {each.format}" for each in exported if not each.up_to_date]
     if summary.up_to_date and not news:
         return entry.outcome("skipped", "up to date", seconds=seconds)

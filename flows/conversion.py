@@ -2,26 +2,33 @@
 
 from __future__ import annotations
 
+from collections import ChainMap
 from collections.abc import Sequence
+from dataclasses import replace
 
 from hloflow.flows import artifacts, steps
 from hloflow.flows.cluster.connection import connect
 from hloflow.flows.cluster.workers import Workers
-from hloflow.flows.declaration import Location, flow, scrub_stored_parameters
+from hloflow.flows.declaration import Location, ended, flow, scrub_stored_parameters
+from hloflow.flows.release import release
 from hloflow.spec.options import Options
 from hloflow.spec.report import Summary
 from hloflow.spec.timeline import Timeline
 from hloflow.storage.bundle.reader import is_bundle
-from hloflow.storage.fs import files
 from hloflow.tasks import markdown
+from hloflow.tasks.batch.admission import admit
+from hloflow.tasks.dest.draft import Draft
 from hloflow.tasks.dest.workspace import claim
 from hloflow.tasks.job import Job
 from hloflow.tasks.plan.plan import Plan
 from hloflow.tasks.plan.planner import announce
 from hloflow.tasks.process.pending import Pending, R
-from hloflow.tasks.publish.freshness import done_by_fingerprint
 from hloflow.tasks.publish.provenance import source_groups
-from hloflow.tasks.publish.publisher import assemble, publish
+from hloflow.tasks.publish.publisher import REPORT, assemble, publish
+from hloflow.tasks.publish.signing import file_groups
+from hloflow.tasks.quality.perplexity import require_measurable
+from hloflow.tasks.quality.text import read_eval_text
+from hloflow.tasks.series.release import is_finished, standing
 from hloflow.tasks.validate.devices import with_devices
 from hloflow.tasks.validate.proof import Proof
 
@@ -36,27 +43,31 @@ def convert(source: Location, dest: Location, options: Options = Options()) -> S
         options: How to convert.
     """
     scrub_stored_parameters()
-    job, dest = Job.prepare(source, options), files.destination(dest)
-    if done := done_by_fingerprint(job, dest):
-        return done
-    with (
-        artifacts.failed_validation(dest, job.source),
-        artifacts.progress_bars() as timeline,
-        connect(job.options) as workers,
-    ):
-        workers.require_reach(job.locations, dest)
-        return convert_on(workers, job, dest, timeline)
+    job, dest, done = admit(source, dest, options)
+    with artifacts.result(dest) as tell:
+        if done and is_finished(job, done):
+            summary = standing(done, job.options)
+        else:
+            with artifacts.progress_bars() as timeline, connect(job.options) as workers:
+                with artifacts.failed_validation(dest, job.source):
+                    workers.require_reach(job.locations, dest)
+                    summary = done or convert_on(workers, job, dest, timeline)
+                summary = release(workers, summary, job)
+        tell(summary)
+    return ended(convert, summary, f"{markdown.verdict(summary)}. Report: {dest}/{REPORT}")
 
 
 def convert_on(workers: Workers, job: Job, dest: str, timeline: Timeline) -> Summary:
     fingerprint = job.fingerprint(dest)
     model = workers.run(steps.read, job)
     plan = workers.run(steps.plan, model, job)
-    if is_bundle(dest) and (done := workers.run(steps.compare, plan, dest, fingerprint)):
+    if (outdated := is_bundle(dest)) and (
+        done := workers.run(steps.compare, plan, dest, fingerprint)
+    ):
         return done
-    devices = _admit(plan, dest, workers)
+    devices = _accept(plan, dest, workers)
 
-    with claim(dest, plan) as workspace, workers.stopping_on_failure():
+    with claim(dest, plan, outdated) as workspace, workers.stopping_on_failure():
         proof = Proof.of(plan, workspace, steps.crew(workers)) if plan.validates else None
         streaming = [workers.submit(steps.stream, s, job.options, workspace) for s in plan.shards]
         compiling = [workers.submit(steps.compile, c, job, workspace) for c in plan.compile_jobs]
@@ -68,17 +79,32 @@ def convert_on(workers: Workers, job: Job, dest: str, timeline: Timeline) -> Sum
             running = [workers.submit(steps.validate_on_device, name, draft) for name in devices]
             draft = with_devices(draft, _results(running), job.options)
             artifacts.artifact("validation", dest, markdown.of_report, draft.report)
+        draft = _ready_to_sign(workers, _with_quality(workers, draft, job), job)
+        sources, run = _results(digesting), artifacts.run_id()
+        return publish(job, workspace, draft, fingerprint, timeline, sources, run)
 
-        return publish(job, workspace, draft, fingerprint, timeline, _results(digesting))
 
-
-def _admit(plan: Plan, dest: str, workers: Workers) -> list[str]:
+def _accept(plan: Plan, dest: str, workers: Workers) -> list[str]:
     """Show the plan, and refuse it if no worker has room. Some accelerators may be at hand."""
     artifacts.artifact("plan", dest, markdown.of_plan, plan)
+    if plan.job.options.eval_text:
+        require_measurable(plan.job.source, plan.programs.functions, plan.assets.get)
     plan.projection.require_memory(workers.memory_limit)
     workers.task_bytes = plan.projection.task_bytes
     announce(plan)
     return workers.find_devices(plan.job.options, plan.layout.tensor_parallel)
+
+
+def _with_quality(workers: Workers, draft: Draft, job: Job) -> Draft:
+    if not (path := job.options.eval_text):
+        return draft
+    return draft.changed(quality=workers.run(steps.evaluate, draft.bundle, read_eval_text(path)))
+
+
+def _ready_to_sign(workers: Workers, draft: Draft, job: Job) -> Draft:
+    groups = file_groups(draft) if job.options.sign else []
+    taken = _results([workers.submit(steps.sign, draft.bundle.root, each) for each in groups])
+    return replace(draft, sha256=ChainMap(*taken))
 
 
 def _results(started: Sequence[Pending[R]]) -> list[R]:

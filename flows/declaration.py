@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Annotated, Any, ParamSpec, TypeVar
+from typing import Annotated, Any, ParamSpec, TypeVar, cast
 
 from prefect import Flow, get_client
 from prefect.context import FlowRunContext
+from prefect.states import Completed
 from pydantic import WithJsonSchema
 
 from hloflow.flows.server import configured_server, lasting_server
@@ -49,6 +50,14 @@ def flow(name: str, *subjects: str) -> Callable[[Callable[P, R]], Flow[P, R]]:
     return lambda function: _DiscreetFlow(
         function, name=name, flow_run_name=run_name, persist_result=False
     )
+
+
+def ended(own: Flow[..., R], result: R, words: str) -> R:
+    """What a flow returns to have these words in its final state, and so in its last log line."""
+    context = FlowRunContext.get()
+    if context and context.flow and context.flow.fn is own.fn:  # Prefect unwraps the state.
+        return cast(R, Completed(message=credentials.redact(words), data=result))
+    return result
 
 
 def short(location: str) -> str:

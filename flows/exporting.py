@@ -7,6 +7,7 @@ from hloflow.flows.cluster.connection import connect
 from hloflow.flows.declaration import Location, flow
 from hloflow.spec.export import ExportOptions, ExportSummary, parse_export_options
 from hloflow.spec.options import Options
+from hloflow.storage.bundle.reader import Bundle
 from hloflow.storage.fs import files
 from hloflow.tasks.export.exporter import memory_needed
 
@@ -23,7 +24,7 @@ def export(
         options: The format, and how to write it.
         scheduler: Run on this Dask scheduler and not on a local cluster.
     """
-    bundle, dest = files.absolute(bundle), files.destination(dest)
+    bundle, dest = Bundle.open(bundle).root, files.destination(dest)
     options = parse_export_options(options.model_dump())
     with connect(Options(scheduler=scheduler, workers=1)) as workers:
         workers.require_reach([bundle], f"{dest}.hloflow-probe")

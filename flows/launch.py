@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import gc
+import itertools
 import logging
 import os
 from collections.abc import Iterator
@@ -12,21 +13,23 @@ from contextlib import ExitStack, contextmanager
 from hloflow.flows.schedules import require_valid_schedules
 from hloflow.spec.options import Options
 from hloflow.spec.report import Summary
+from hloflow.spec.series import Promotion
 from hloflow.storage.fs import files
-from hloflow.tasks.batch.jobs import expand, folder_of, read_job_file, settle
+from hloflow.tasks.batch.admission import admit
+from hloflow.tasks.batch.agenda import is_due, settle
+from hloflow.tasks.batch.jobs import expand, folder_of, read_job_file
 from hloflow.tasks.batch.outcomes import Outcome, require_success
-from hloflow.tasks.job import Job
 from hloflow.tasks.process import progress
 from hloflow.tasks.process.child import VERBOSE_VARIABLE
 from hloflow.tasks.process.memory import sized_for, uncollected
-from hloflow.tasks.publish.freshness import done_by_fingerprint
+from hloflow.tasks.series.release import is_finished, standing
 
 
 def run_convert(source: str, dest: str, options: Options) -> Summary:
     # What the flow would refuse or skip at once isn't worth starting a server for.
-    job, dest = Job.prepare(source, options), files.destination(dest)
-    if done := done_by_fingerprint(job, dest):
-        return done
+    job, dest, done = admit(source, dest, options)
+    if done and is_finished(job, done):
+        return standing(done, job.options)
     options = sized_for(job.source, job.options)
     with _services(options):
         from hloflow.flows.conversion import convert
@@ -38,17 +41,26 @@ def run_batch(jobs: str, overrides: Options) -> list[Outcome]:
     job_file = read_job_file(jobs, overrides.model_dump(exclude_defaults=True))
     _quieten_prefect()
     require_valid_schedules(job_file)
-    outcomes = []
-    for entry in expand(job_file, folder_of(jobs)):
-        if outcome := settle(entry):
-            outcomes.append(outcome)
-            continue
+    entries = expand(job_file, folder_of(jobs))
+    outcomes = list(filter(None, itertools.takewhile(bool, map(settle, entries))))
+    if len(outcomes) < len(entries) or is_due(entries, outcomes):
         with _services(job_file.cluster):
             from hloflow.flows.batching import batch
 
             return batch(files.absolute(jobs), overrides)
     require_success(outcomes)
     return outcomes
+
+
+def announce(promotion: Promotion) -> None:
+    """Tell the Prefect server of a promotion by hand, if one is configured."""
+    _quieten_prefect()
+    from hloflow.flows.server import configured_server
+
+    if configured_server():
+        from hloflow.flows import artifacts
+
+        artifacts.promotions([promotion], fresh=True)
 
 
 def _quieten_prefect() -> None:

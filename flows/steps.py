@@ -9,6 +9,8 @@ from hloflow.tasks.model import Model
 from hloflow.tasks.plan.planner import make_plan
 from hloflow.tasks.publish.freshness import done_by_content
 from hloflow.tasks.publish.provenance import describe_sources
+from hloflow.tasks.publish.signing import digest_files
+from hloflow.tasks.quality.perplexity import measure
 from hloflow.tasks.read import readers
 from hloflow.tasks.stream import stream_shard
 from hloflow.tasks.transform.pipeline import transform
@@ -45,6 +47,7 @@ compare = Step("compare", done_by_content, lambda plan, dest, _: dest)
 stream = Step("stream", stream_shard, lambda shard, *_: shard.name, in_child=False, priority=1)
 compile = Step("compile", compile_program, lambda work, *_: f"{work.stage} for {work.target.name}")
 digest = Step("digest", describe_sources, lambda group: group[0].name, in_child=False)
+sign = Step("sign", digest_files, lambda _, records: next(iter(records)), in_child=False)
 reference, validate = (
     Step(
         name,
@@ -57,6 +60,7 @@ reference, validate = (
     )
     for name in ("reference", "validate")
 )
+evaluate = Step("validate perplexity", measure, lambda bundle, *_: bundle.root, lane=lambda *_: -1)
 read_source = Step("read", published.source_of, lambda bundle, source, _: source, lane=lambda *_: 0)
 validate_on_device = Step(
     "validate on device",

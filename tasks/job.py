@@ -12,7 +12,15 @@ from hloflow.spec import digests
 from hloflow.spec.errors import InputError
 from hloflow.spec.generation import SHORT, context_length, generates
 from hloflow.spec.manifest import Manifest
-from hloflow.spec.options import PATH_OPTIONS, PROGRAM_OPTIONS, RUN_OPTIONS, Options, flag_of
+from hloflow.spec.options import (
+    DRIVER_PATH_OPTIONS,
+    PATH_OPTIONS,
+    PROGRAM_OPTIONS,
+    RUN_OPTIONS,
+    Options,
+    flag_of,
+)
+from hloflow.storage.bundle import ledger
 from hloflow.storage.bundle.reader import Bundle, is_bundle
 from hloflow.storage.cache import Cache, default_root
 from hloflow.storage.formats.tensor_files import read_arrays
@@ -36,6 +44,7 @@ class Job:
     @classmethod
     def prepare(cls, source: str, options: Options) -> Job:
         """Refuse what is plainly wrong before anything is started."""
+        options.require_consistent()
         targets = find_targets(options.target)
         if any(target.spelling != target.name for target in targets):
             # A GPU's description travels as text, so that workers needn't see its file.
@@ -54,6 +63,7 @@ class Job:
                 raise InputError(f"--checkpoint {path} doesn't exist", "Check the path.")
         for name in paths.keys() & {"inputs", "expected"}:
             read_arrays(paths[name])  # Reading a large model first would take minutes.
+        paths |= {n: files.absolute(p) for n in DRIVER_PATH_OPTIONS if (p := getattr(options, n))}
         if factory.is_python(source):
             source, paths["entry"] = factory.locate(source, options.entry)
         source, options = _locate(source), options.model_copy(update=paths)
@@ -87,9 +97,14 @@ class Job:
 
     def files_read(self, dest: str) -> dict[str, FileInfo]:
         """By their names in the provenance. DEST may lie inside a source, and is no part of it."""
-        ours = () if self.source == dest else (f"{dest}/", f"{dest}.failed-")
+        beside = files.join(ledger.split(dest)[0], ledger.SERIES, "")
+        ours = () if self.source == dest else (f"{dest}/", f"{dest}.failed-", beside)
         listed = inventory.files_read(self.source, self.reading, "base" if self.base else None)
         return {name: file for name, file in listed.items() if not file.url.startswith(ours)}
+
+    def modified(self, dest: str) -> float:
+        """When the last of the files that the job reads was written."""
+        return max((file.modified for file in self.files_read(dest).values()), default=0)
 
     def fingerprint(self, dest: str) -> str:
         """A digest of the sizes and versions of the files that the job reads."""
@@ -157,7 +172,7 @@ def _locate(source: str) -> str:
 
         return hub.resolve(source)
     url = files.absolute(source)
-    if not source or not _exists(url):
+    if not source or not (_exists(url) or _exists(url := ledger.resolve(url))):
         raise InputError(
             f"{source or 'an empty SOURCE'} doesn't exist",
             "Pass a StableHLO file, a checkpoint's folder, a bundle, or a hub name like org/model.",

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from hloflow.spec.credentials import redact
-from hloflow.spec.report import Comparison, Report
+from hloflow.spec.report import Comparison, Report, Summary
 from hloflow.spec.sizes import format_size
 from hloflow.tasks.batch.outcomes import Outcome
 from hloflow.tasks.plan.plan import Plan
@@ -47,7 +47,7 @@ def of_plan(plan: Plan) -> str:
 def of_report(report: Report) -> str:
     """For each stage and check, the comparison that came nearest to failing."""
     worst: dict[tuple[str, str, str], Comparison] = {}
-    for each in sorted(report.comparisons, key=_severity):
+    for each in sorted(report.comparisons, key=lambda each: each.severity):
         worst[each.function, each.stage, each.check] = each
     in_order = dict.fromkeys((c.function, c.stage, c.check) for c in report.comparisons)
     rows = (
@@ -60,15 +60,29 @@ def of_report(report: Report) -> str:
     return f"{title}\n\nReference: {text(report.reference)}\n\n{table(heads, rows)}"
 
 
-def _severity(each: Comparison) -> tuple[bool, float]:
-    return not each.passed, each.share
-
-
 def _result(each: Comparison) -> str:
     return "passed" if each.passed else f"FAILED {each.problem or ''}"
 
 
+def verdict(summary: Summary) -> str:
+    """One line, of plain text."""
+    state = "is up to date" if summary.up_to_date else "is published"
+    said = [f"{summary.dest} {state}", f"validation {summary.validation.status}"]
+    said += [f"perplexity {summary.quality.perplexity:.4g}"] if summary.quality else []
+    return "; ".join([*said, *map(str, summary.promotions)])
+
+
+def of_result(line: str, report: str | None, checks: str | None) -> str:
+    """`report` is where report.html lies, and `checks` the UI's own page of its comparisons."""
+    parts = [f"**{text(line)}**"]
+    if checks:
+        parts.append(f"[See the validation report]({checks})")
+    if report:  # A web page may link neither to a file nor to s3://.
+        parts.append(f"The report with its plots is {text(report)}")
+    return "\n\n".join(parts)
+
+
 def of_batch(outcomes: Sequence[Outcome]) -> str:
-    first = sorted(outcomes, key=lambda each: (each.status != "failed", each.status == "skipped"))
+    first = sorted(outcomes, key=lambda each: (not each.exit_code, each.status == "skipped"))
     rows = ((o.status, o.source, o.dest, f"{o.seconds:.1f}", o.detail) for o in first)
     return f"## Jobs\n\n{table(['status', 'source', 'dest', 'seconds', 'detail'], rows)}"

@@ -1,23 +1,31 @@
-"""Batch: the jobs that a file asks for, and which of them need any work."""
+"""The jobs that a file asks for: one for each match of each source."""
 
 from __future__ import annotations
 
+import itertools
 import posixpath
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from hloflow.runtime.targets.target import description_file, find_targets
 from hloflow.spec import credentials
-from hloflow.spec.errors import HloflowError, InputError
-from hloflow.spec.job_file import PLACEHOLDER, ExportTable, JobFile, JobTable, parse_job_file
-from hloflow.spec.options import PATH_OPTIONS, Options
+from hloflow.spec.errors import HloflowError, InputError, TransientStorageError
+from hloflow.spec.job_file import (
+    FILE_KEYS,
+    PLACEHOLDER,
+    ExportTable,
+    JobFile,
+    JobTable,
+    parse_job_file,
+)
+from hloflow.spec.options import Options
+from hloflow.spec.series import NAME, step_in
 from hloflow.storage.fs import files, globs
 from hloflow.tasks.batch.outcomes import Outcome
-from hloflow.tasks.batch.readiness import unfinished
-from hloflow.tasks.export.exporter import is_exported, require_suffix
-from hloflow.tasks.job import Job, is_hub_name
-from hloflow.tasks.publish.freshness import done_by_fingerprint
+from hloflow.tasks.dest.attempts import record_failure
+from hloflow.tasks.export.exporter import require_suffix
+from hloflow.tasks.job import is_hub_name
 
 
 @dataclass(frozen=True)
@@ -32,10 +40,18 @@ class BatchJob:
     unmatched: tuple[str, str] | None = None
     """A glob that nothing matches yet, as it was written, and the folder that it starts from."""
     exports: tuple[ExportTable, ...] = ()
+    before: str | None = None
+    """The glob's match before this one, which shows what a whole checkpoint has."""
 
     @property
     def dests(self) -> list[str]:
         return [self.dest, *(each.dest for each in self.exports)]
+
+    @property
+    def converting(self) -> Options:
+        """Its options, less what the batch itself does before and after converting."""
+        later = ("promote", "baseline", "max_regression", "keep", "settle")
+        return self.options.model_copy(update={n: Options.model_fields[n].default for n in later})
 
     def outcome(self, status: Any, detail: str = "", **more: Any) -> Outcome:
         return Outcome(source=self.source, dest=self.dest, status=status, detail=detail, **more)
@@ -46,6 +62,14 @@ class BatchJob:
             error = HloflowError("this is a bug in hloflow; please report it", cause)
         known = {"exit_code": error.exit_code, "occupied": bool(error.details.get("occupied"))}
         return self.outcome("failed", str(error), seconds=seconds, **known)
+
+    def failed_attempt(self, error: Exception, seconds: float = 0.0) -> Outcome:
+        """Nobody may be watching, so it is also recorded where `hloflow list` finds it."""
+        outcome = self.failure(error, seconds)
+        busy = isinstance(error, HloflowError) and error.details.get("busy")
+        if not (outcome.occupied or busy or isinstance(error, TransientStorageError)):
+            record_failure(self.source, self.options, self.dest, outcome.detail)
+        return outcome
 
 
 def read_job_file(path: str, overrides: Mapping[str, Any] | None = None) -> JobFile:
@@ -97,10 +121,17 @@ def _entries(table: JobTable, folder: str) -> Iterator[BatchJob]:
     elif not globs.is_glob(table.source, folder):
         yield _entry(table, globs.resolve(table.source, folder), folder, from_glob=False)
     elif found := globs.matches(table.source, folder):
-        yield from (_entry(table, source, folder, from_glob=True) for source in found)
+        in_order = sorted(found, key=lambda url: (posixpath.dirname(url), _step(url), url))
+        before = {later: earlier for earlier, later in itertools.pairwise(in_order)}
+        for source in in_order:
+            yield replace(_entry(table, source, folder, from_glob=True), before=before.get(source))
     else:
         source, dest = (globs.resolve(path, folder) for path in (table.source, table.dest))
         yield BatchJob(table.where, source, dest, table.options, unmatched=(table.source, folder))
+
+
+def _step(url: str) -> int:
+    return step_in(posixpath.basename(url)) or 0
 
 
 def _entry(table: JobTable, source: str, folder: str, *, from_glob: bool) -> BatchJob:
@@ -112,28 +143,14 @@ def _entry(table: JobTable, source: str, folder: str, *, from_glob: bool) -> Bat
         start = "" if files.is_remote(path) or path.startswith(("/", "~")) else "./"
         return globs.resolve(start + PLACEHOLDER.sub(lambda word: words[word[1]], path), folder)
 
-    paths = {key: place(path) for key in PATH_OPTIONS if (path := getattr(table.options, key))}
-    options = table.options.model_copy(update=paths)
+    paths = {key: place(path) for key in FILE_KEYS if (path := getattr(table.options, key))}
+    if (baseline := table.options.baseline) and not NAME.fullmatch(baseline):
+        paths["baseline"] = place(baseline)
+    labels = [
+        PLACEHOLDER.sub(lambda w: words.get(w[1], w[0]), each) for each in table.options.label
+    ]
+    options = table.options.model_copy(update=paths | ({"label": labels} if labels else {}))
     if any(map(description_file, options.target)):
         options = options.model_copy(update={"target": _targets(options, folder)})
     exports = tuple(ExportTable(place(each.dest), each.options) for each in table.exports)
     return BatchJob(table.where, source, place(table.dest), options, from_glob, exports=exports)
-
-
-def settle(entry: BatchJob) -> Outcome | None:
-    """The outcome of a job that needs no cluster: it is up to date, must wait, or is refused."""
-    try:
-        if entry.unmatched:
-            return entry.outcome("waiting", globs.why_unmatched(*entry.unmatched))
-        weights = entry.options.checkpoint
-        # A folder that is named outright and holds no model is a mistake, and isn't waited for.
-        cause = unfinished(entry.source, needs_weights=not weights, needs_config=entry.from_glob)
-        if cause := cause or (weights and unfinished(weights, needs_config=False)):
-            return entry.outcome("waiting", cause)
-        job, dest = Job.prepare(entry.source, entry.options), files.destination(entry.dest)
-        done = done_by_fingerprint(job, dest, quick=True)
-        if done and all(is_exported(entry.dest, e.dest, e.options) for e in entry.exports):
-            return entry.outcome("skipped", "up to date")
-    except HloflowError as error:
-        return entry.failure(error)
-    return None

@@ -1,20 +1,25 @@
 """Whether a checkpoint is still being written, judged by its index and its files' lengths.
 
-Age says nothing: a copy keeps old times, and a stalled upload is old and unfinished.
+Age never shows that one is whole: a copy keeps old times, and a stalled upload is old too.
 """
 
 from __future__ import annotations
 
 import json
+import posixpath
 import re
 import zipfile
 
+from hloflow.spec.generation import SOURCE_FILES
 from hloflow.spec.manifest import MANIFEST
 from hloflow.storage.bundle.folder import STATE
 from hloflow.storage.formats.safetensors_format import MAX_HEADER_BYTES
 from hloflow.storage.fs import files
 from hloflow.storage.fs.backend import FileInfo
 from hloflow.tasks.locate.model_folder import ADAPTER_CONFIG, CONFIG, MODULES, listed_modules
+
+LATE_SECONDS = 600
+"""How long a new checkpoint is given to get the tokenizer that the one before it has."""
 
 _CONFIGS = (CONFIG, ADAPTER_CONFIG)
 _WEIGHTS = re.compile(r".*\.safetensors|(pytorch|adapter)_model.*\.bin")
@@ -64,6 +69,15 @@ def unfinished(url: str, *, needs_weights: bool = True, needs_config: bool = Tru
         return _unfinished_module(url, configured, needs_weights)
     if needs_config and not configured and (weights or indexed or not present):
         return "it has no config.json yet"
+    return None
+
+
+def lagging(url: str, before: str) -> str | None:
+    """What a checkpoint still lacks, of the files for text that its run's previous one has."""
+    if posixpath.dirname(url) != posixpath.dirname(before) or files.stat(url) or files.stat(before):
+        return None
+    if absent := sorted(files.top_level(before).intersection(SOURCE_FILES) - files.top_level(url)):
+        return f"it has no {absent[0]} yet, and {posixpath.basename(before)} has one"
     return None
 
 

@@ -19,6 +19,8 @@ class Draft:
     report: Report | None = None
     proof: Mapping[str, object] = field(default_factory=dict)
     """What each part of its validation cost."""
+    sha256: Mapping[str, bytes] = field(default_factory=dict)
+    """By path, for a signature."""
 
     def changed(self, **fields: object) -> Self:
         """With these fields of its manifest replaced."""
@@ -59,4 +61,7 @@ class Draft:
             compiled=self.compiled,
             bytes_streamed=self.bytes_streamed,
             notes=manifest.notes,
+            step=manifest.run.step if manifest.run else None,
+            labels=manifest.run.labels if manifest.run else {},
+            quality=manifest.quality,
         )

@@ -28,17 +28,21 @@ from hloflow.spec.errors import (
     ValidationError,
     some,
 )
-from hloflow.spec.manifest import MANIFEST, Manifest
-from hloflow.storage.bundle import folder
+from hloflow.spec.manifest import MANIFEST, Manifest, seal_of
+from hloflow.storage.bundle import folder, ledger
 from hloflow.storage.bundle.folder import FOLDERS, NEXT, STATE
 from hloflow.storage.bundle.reader import Bundle, is_bundle, matches
+from hloflow.storage.bundle.signature import SIGNATURE, is_ours
 from hloflow.storage.bundle.store import Shard, WrittenShard
 from hloflow.storage.fs import files, lease
 from hloflow.storage.fs.ownership import Owned, is_litter
+from hloflow.tasks.dest.attempts import forget_failure, record_failure
 from hloflow.tasks.dest.guards import no_empty_folders, require_disk, require_writable
 from hloflow.tasks.plan.plan import Plan
 
-_STATE_NAMES = re.compile(r"(?s)lock|owner|manifest\.json|reach-.+|(receipts|scratch|next)/.+")
+_STATE_NAMES = re.compile(
+    r"(?s)lock|owner|manifest\.json|model\.sig|reach-.+|(receipts|scratch|next)/.+"
+)
 
 
 @dataclass(frozen=True)
@@ -95,12 +99,18 @@ def existing_bundle(dest: str) -> Bundle | IntegrityError | None:
             return Bundle.open(dest)
         except IntegrityError as damage:
             return damage
-    begun = FOLDERS if files.stat(files.join(dest, STATE, "owner")) else ()
-    others = files.top_level(dest) - {STATE, "lost+found", *begun}
+    begun = (*FOLDERS, SIGNATURE) if files.stat(files.join(dest, STATE, "owner")) else ()
+    others = files.top_level(dest) - {STATE, ledger.SERIES, "lost+found", *begun}
     if foreign := sorted(name for name in others if not is_litter(name)):
         raise InputError(
             f"{dest} isn't empty, and isn't a bundle: it holds {some(foreign)}",
             "Choose a new or empty folder. --overwrite replaces only a bundle.",
+            occupied=True,
+        )
+    if ledger.resolve(dest) != dest:
+        raise InputError(
+            f"{dest} is a name, which points to {ledger.resolve(dest)}",
+            "Convert to a DEST beside it, and move the name with --promote.",
             occupied=True,
         )
     if begun:
@@ -117,8 +127,11 @@ def _manifest(dest: str) -> Manifest | None:
 
 
 @contextmanager
-def claim(dest: str, plan: Plan) -> Iterator[Workspace]:
-    """Lock DEST, and clear from it whatever an earlier job left that this one can't use."""
+def claim(dest: str, plan: Plan, outdated: bool = False) -> Iterator[Workspace]:
+    """Lock DEST, and clear from it whatever an earlier job left that this one can't use.
+
+    A bundle that was found to be `outdated` is replaced without --overwrite.
+    """
     existing_bundle(dest)
     with no_empty_folders(dest), ExitStack() as afterwards, _locked(dest) as confirm_lock:
         _finish_swap(dest)
@@ -127,14 +140,19 @@ def claim(dest: str, plan: Plan) -> Iterator[Workspace]:
         root = files.join(dest, NEXT) if replacing else dest
         workspace = Workspace(dest, root, uuid.uuid4().hex, plan.weight_bytes)
         try:
-            if replacing and not plan.job.options.overwrite:
-                raise InputError(f"another job has just published {dest}", "Run this again.")
+            if replacing and not (plan.job.options.overwrite or outdated):
+                raise InputError(
+                    f"another job has just published {dest}", "Run this again.", busy=True
+                )
             files.write_bytes(workspace.state("owner"), workspace.token.encode())
+            forget_failure(dest)
             needed = plan.projection.disk_bytes - _clear_abandoned(workspace, plan.shards)
             require_disk(dest, "the bundle", needed, ", or store smaller weights with --dtype")
             yield workspace
             confirm_lock()
         except (InputError, ValidationError, DoesNotFitError) as error:
+            if isinstance(error, ValidationError):
+                record_failure(plan.job.source, plan.job.options, dest, str(error))
             finished = resumed or files.list_files(workspace.state("receipts"))
             kept = finished if isinstance(error, DoesNotFitError) else resumed
             # Running it again would end the same way, so nothing half-made is left.
@@ -143,6 +161,7 @@ def claim(dest: str, plan: Plan) -> Iterator[Workspace]:
                     with suppress(DoesNotFitError):  # This stops the workers.
                         files.write_bytes(workspace.state("owner"), b"")
                     folder.owned(root, None).clear()
+                    _remove_signature(root)
                 _leave(dest, afterwards)
             raise
         _leave(dest, afterwards)
@@ -177,9 +196,13 @@ def _clear_abandoned(workspace: Workspace, shards: Sequence[Shard]) -> int:
     return folder.owned(workspace.root, None).clear(keep)
 
 
-def commit(workspace: Workspace, manifest: bytes) -> None:
+def commit(workspace: Workspace, manifest: bytes, signed: bytes | None = None) -> None:
     """Make it a bundle."""
     workspace.confirm()
+    _remove_signature(workspace.root)  # A job that was killed may have left one.
+    if signed:
+        files.write_bytes(workspace.state(SIGNATURE), signed)
+        files.move(workspace.state(SIGNATURE), files.join(workspace.root, SIGNATURE))
     # A worker that died during this run left its unfinished file.
     folder.owned(workspace.root, None).tidy()
     # Written aside first: a writer killed in DEST itself would leave a stray file there.
@@ -228,4 +251,28 @@ def _finish_swap(dest: str) -> None:
     folder.owned(dest, _manifest(dest)).clear(keep=new)
     for path in sorted(new.keys() & files.list_files(staged).keys()):
         files.move(files.join(staged, path), files.join(dest, path))
+    if signed := files.fetch(files.join(staged, SIGNATURE)):  # Copied, so a rerun finds it too.
+        files.write_bytes(files.join(dest, STATE, SIGNATURE), signed)
+        files.move(files.join(dest, STATE, SIGNATURE), files.join(dest, SIGNATURE))
+    else:
+        _remove_signature(dest)
     _move_manifest(staged, dest)
+
+
+def _remove_signature(root: str) -> None:
+    if is_ours(root):
+        Owned.listed(root, [SIGNATURE]).remove(SIGNATURE)
+
+
+def delete_bundle(dest: str, digest: str) -> None:
+    """If its manifest still has this digest. That goes last, as it shows which files are ours."""
+    with ExitStack() as afterwards, _locked(dest):
+        if seal_of(files.fetch(files.join(dest, MANIFEST)) or b"") == digest:
+            folder.owned(dest, folder.read_manifest(dest)).clear()
+            _remove_signature(dest)
+            _state(dest).clear(keep={"lock"})
+            Owned.listed(dest, [MANIFEST]).remove(MANIFEST)
+        afterwards.callback(_unlock, dest)
+    if not files.is_remote(dest):
+        with suppress(OSError):  # The user's own files stay, and so does their folder.
+            os.rmdir(dest)

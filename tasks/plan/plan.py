@@ -48,9 +48,15 @@ class Plan:
     def format_version(self) -> int:
         return 2 if generates(self.programs.functions) and not self.job.options.no_chunks else 1
 
-    def recipe(self, settings: Mapping[str, object] | None = None) -> str:
-        """A digest of all that the bundle will hold, but for the weights' values."""
+    def recipe(
+        self, settings: Mapping[str, object] | None = None, assets: Mapping[str, str] | None = None
+    ) -> str:
+        """A digest of all that the bundle will hold, but for the weights' values.
+
+        With another bundle's `settings` or digests of `assets`, it is what it would be with those.
+        """
         functions = {name: f.model_dump(mode="json") for name, f in self.programs.functions.items()}
         types = {name: (tensor.dtype, tensor.shape) for name, tensor in self.weights.items()}
-        assets = {name: digests.digest(content) for name, content in self.assets.items()}
+        if assets is None:
+            assets = {name: digests.digest(content) for name, content in self.assets.items()}
         return digests.digest_of(settings or self.job.settings(), functions, types, assets)

@@ -15,9 +15,10 @@ from hloflow.spec.options import PATH_OPTIONS, Options
 from hloflow.spec.signature import Record
 from hloflow.spec.wiring import Stage
 from hloflow.storage.bundle.reader import Bundle
+from hloflow.storage.fs.backend import FileInfo
 from hloflow.tasks.job import recorded_options
 from hloflow.tasks.locate import factory
-from hloflow.tasks.publish.provenance import PROVENANCE
+from hloflow.tasks.publish.provenance import PROVENANCE, Descriptor, SourceFile, describe
 
 T = TypeVar("T")
 
@@ -47,6 +48,19 @@ class Provenance:
     sources: dict[str, str]
     """Each source file's digest, or else its size."""
 
+    def still_holds(self, name: str, file: FileInfo) -> bool:
+        hashed = not self.sources[name].endswith(" bytes")
+        return (
+            _identity(describe(SourceFile(name, file, hashed), lambda _: None))
+            == self.sources[name]
+        )
+
+
+def _identity(described: Descriptor) -> str:
+    if "digest" in described:
+        return str(next(iter(described["digest"].values())))
+    return f"{described['annotations']['size']} bytes"
+
 
 def read_origin(bundle: Bundle) -> Provenance | None:
     if PROVENANCE not in bundle.manifest.files:
@@ -55,13 +69,8 @@ def read_origin(bundle: Bundle) -> Provenance | None:
         build = json.loads(bundle.read(PROVENANCE))["predicate"]["buildDefinition"]
         asked = build["externalParameters"]
         paths = {name: str(url) for name, url in asked["options"].items() if name in PATH_OPTIONS}
-        sources = {
-            each["name"]: next(iter(each["digest"].values()))
-            if "digest" in each
-            else f"{each['annotations']['size']} bytes"
-            for each in build["resolvedDependencies"]
-            if "uri" in each
-        }
+        listed = build["resolvedDependencies"]
+        sources = {each["name"]: _identity(each) for each in listed if "uri" in each}
         return Provenance(str(asked["source"]), paths, sources)
     except (ValueError, LookupError, TypeError, AttributeError):
         raise bundle.damaged(PROVENANCE, "isn't a provenance statement of hloflow's") from None

@@ -14,6 +14,7 @@ from hloflow.spec.manifest import MANIFEST, Executable
 from hloflow.spec.options import flag_of
 from hloflow.spec.report import Summary
 from hloflow.storage.bundle.reader import Bundle, is_bundle
+from hloflow.storage.bundle.signature import SIGNATURE, is_signed_with
 from hloflow.storage.fs import files
 from hloflow.tasks.dest.draft import Draft
 from hloflow.tasks.dest.guards import require_overwrite, require_writable
@@ -23,7 +24,9 @@ from hloflow.tasks.locate import factory
 from hloflow.tasks.plan.plan import Plan
 from hloflow.tasks.plan.planner import make_plan
 from hloflow.tasks.process import child, progress
+from hloflow.tasks.publish.difference import read_origin
 from hloflow.tasks.publish.publisher import RUN_RECORD
+from hloflow.tasks.quality.text import lacks_quality
 from hloflow.tasks.read.readers import read
 from hloflow.tasks.transform.pipeline import transform
 
@@ -43,10 +46,14 @@ def _candidate(job: Job, dest: str) -> Bundle | None:
             side.pop("no_chunks", None)  # Format 1 has none, and is short unless it says otherwise.
             side.setdefault("seq_len", SHORT)
         differing = sorted(n for n in ours.keys() | theirs.keys() if ours.get(n) != theirs.get(n))
-        if not differing:
+        if differing:
+            flags = ", ".join(map(flag_of, differing))
+            _occupied(job, dest, f"a bundle made with other options ({flags})")
+        elif job.options.sign and not is_signed_with(bundle, job.options.sign):
+            # Signing it as it lies would vouch for whatever anyone had put there.
+            _occupied(job, dest, "a bundle that the key of --sign didn't sign")
+        elif not (job.options.overwrite and lacks_quality(bundle.manifest.quality, job.options)):
             return bundle
-        flags = ", ".join(map(flag_of, differing))
-        _occupied(job, dest, f"a bundle made with other options ({flags})")
     return None
 
 
@@ -65,10 +72,14 @@ def verify(bundle: Bundle) -> None:
         bundle.verify(advance)
 
 
+def require_intact(bundle: Bundle, quick: bool = False) -> None:
+    if not (quick and _untouched(bundle)):
+        verify(bundle)
+
+
 def _intact(job: Job, bundle: Bundle, quick: bool = False) -> Summary | None:
     try:
-        if not (quick and _untouched(bundle)):
-            verify(bundle)
+        require_intact(bundle, quick)
     except IntegrityError as damage:
         _occupied(job, bundle.root, f"a damaged bundle ({damage.details['damaged'][0]})")
         return None
@@ -144,5 +155,26 @@ def done_by_content(plan: Plan, dest: str, fingerprint: str) -> Summary | None:
         if plan.job.fingerprint(dest) == fingerprint:
             plan.job.cache.put("exports", _match(bundle, fingerprint), b"same")
         return _intact(plan.job, bundle)
-    _occupied(plan.job, dest, "a bundle of another source, or of this one before it changed")
+    if not _was_completed(plan, bundle):
+        _occupied(plan.job, dest, "a bundle of another source, or of this one before it changed")
     return None
+
+
+def _was_completed(plan: Plan, bundle: Bundle) -> bool:
+    """Whether the source has only gained files, such as its tokenizer, and is the same model."""
+    made, origin = bundle.manifest, read_origin(bundle)
+    assets = {
+        path.removeprefix("assets/"): record.digest
+        for path, record in made.files.items()
+        if path.startswith("assets/")
+    }
+    loses_signature = not plan.job.options.sign and files.stat(files.join(bundle.root, SIGNATURE))
+    if not origin or loses_signature or not assets.keys() <= plan.assets.keys():
+        return False
+    now = plan.job.files_read(bundle.root)
+    return (
+        plan.recipe(made.job.options, assets) == made.job.recipe != plan.recipe(made.job.options)
+        and bool(now.keys() - origin.sources.keys())
+        and all(origin.still_holds(name, now[name]) for name in now.keys() & origin.sources.keys())
+        and _same_weights(plan, bundle)
+    )

@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import hashlib
 import json
+import os
 import platform
+import pwd
+import socket
 import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
+from urllib.parse import quote
 
+from hloflow.spec.credentials import redact
 from hloflow.spec.manifest import Manifest
 from hloflow.spec.options import PATH_OPTIONS
 from hloflow.spec.sizes import MIB
@@ -20,6 +25,7 @@ from hloflow.tasks.job import Job
 from hloflow.tasks.process import progress
 
 PROVENANCE = "reports/provenance.json"
+BUILDER_VARIABLE = "HLOFLOW_BUILDER_ID"
 BUILD_TYPE = "urn:hloflow:convert:v1"
 
 HASHED_BYTES = 64 * MIB
@@ -54,10 +60,10 @@ def describe_sources(group: Sequence[SourceFile]) -> list[Descriptor]:
     """Take the digests of source files, for the provenance statement."""
     size = sum(source.file.size for source in group if source.hashed)
     with progress.aside(f"digest {group[0].name}", total=size, unit="bytes") as advance:
-        return [_describe(source, advance) for source in group]
+        return [describe(source, advance) for source in group]
 
 
-def _describe(source: SourceFile, advance: Callable[[int], None]) -> Descriptor:
+def describe(source: SourceFile, advance: Callable[[int], None]) -> Descriptor:
     file = source.file
     described = {"name": source.name, "uri": file.url}
     if files.scheme(file.url) == "hf":  # The commit names every file's content.
@@ -72,7 +78,19 @@ def _describe(source: SourceFile, advance: Callable[[int], None]) -> Descriptor:
     return {**described, "digest": {"sha256": hasher.hexdigest()}, **notes}
 
 
-def statement(job: Job, manifest: Manifest, groups: Sequence[Sequence[Descriptor]]) -> bytes:
+def builder() -> str:
+    """Who is building: what the user says, or else this account on this machine."""
+    try:
+        account = pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:  # A container's user may have only a number.
+        account = str(os.getuid())
+    own = f"urn:hloflow:builder:{quote(account)}@{quote(socket.gethostname())}"
+    return redact(os.environ.get(BUILDER_VARIABLE) or own)
+
+
+def statement(
+    job: Job, manifest: Manifest, groups: Sequence[Sequence[Descriptor]], run_id: str | None = None
+) -> bytes:
     """Its subjects are the bundle's files but for the reports, which differ from run to run."""
     paths = {name: url for name in PATH_OPTIONS if (url := getattr(job.options, name))}
     sources = sorted((each for group in groups for each in group), key=lambda each: each["name"])
@@ -96,11 +114,11 @@ def statement(job: Job, manifest: Manifest, groups: Sequence[Sequence[Descriptor
             },
             "runDetails": {
                 "builder": {
-                    "id": "urn:hloflow",
+                    "id": builder(),
                     "version": {**manifest.job.versions, "python": platform.python_version()},
                 },
                 "metadata": {
-                    "invocationId": str(uuid.uuid4()),
+                    "invocationId": run_id or str(uuid.uuid4()),
                     "finishedOn": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
                 },
             },

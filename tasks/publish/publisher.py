@@ -15,6 +15,7 @@ from hloflow.spec.generation import context_length
 from hloflow.spec.manifest import CompiledOnDevice, Executable, Manifest, Validation
 from hloflow.spec.report import Summary
 from hloflow.spec.timeline import Timeline
+from hloflow.storage.bundle import ledger, signature
 from hloflow.storage.bundle.reader import Bundle
 from hloflow.storage.bundle.store import write_recorded
 from hloflow.storage.bundle.weights import STORES
@@ -23,12 +24,14 @@ from hloflow.tasks.compile import Compiled
 from hloflow.tasks.dest.draft import Draft
 from hloflow.tasks.dest.workspace import Workspace, commit
 from hloflow.tasks.job import Job
+from hloflow.tasks.locate.training import step_of
 from hloflow.tasks.plan.plan import Plan
 from hloflow.tasks.publish import provenance
 from hloflow.tasks.stream import Streamed
 from hloflow.tasks.validate.html_report import render
 
-RUN_RECORD = "reports/run.json"
+RUN_RECORD, VALIDATION_RECORD = "reports/run.json", "reports/validation.json"
+REPORT = "reports/report.html"
 
 
 def assemble(
@@ -93,29 +96,41 @@ def publish(
     fingerprint: str,
     timeline: Timeline,
     sources: Sequence[Sequence[provenance.Descriptor]],
+    run_id: str | None = None,
 ) -> Summary:
-    """`fingerprint` is the source's from before it was read."""
+    """`fingerprint` is the source's from before it was read, and `run_id` is Prefect's."""
     if job.fingerprint(workspace.dest) != fingerprint:
         raise InputError(
             f"{job.source} changed while it was being converted",
             "Run the command again once it is fully written.",
         )
+    now, options = datetime.now(UTC), job.options
+    draft = draft.changed(
+        run=format_.Run(
+            source=job.source,
+            step=step_of(job.source, options, workspace.dest),
+            finished=now,
+            seconds=timeline.elapsed,
+            labels=options.labels,
+            worst_share=draft.report.worst_share if draft.report else None,
+        )
+    )
     manifest, seconds = draft.bundle.manifest, timeline.seconds
     run = {
         "source": job.source,
         "source_fingerprint": fingerprint,
-        "finished": datetime.now(UTC).isoformat(timespec="seconds"),
+        "finished": now.isoformat(timespec="seconds"),
         "host": socket.gethostname(),
         "seconds": seconds,
         "proof": draft.proof,
     }
     reports = {
         RUN_RECORD: json.dumps(run, indent=1).encode(),
-        provenance.PROVENANCE: provenance.statement(job, manifest, sources),
-        "reports/report.html": render(manifest, draft.report, seconds),
+        provenance.PROVENANCE: provenance.statement(job, manifest, sources, run_id),
+        REPORT: render(manifest, draft.report, seconds),
     }
     if draft.report:
-        reports["reports/validation.json"] = draft.report.model_dump_json(indent=1).encode()
+        reports[VALIDATION_RECORD] = draft.report.model_dump_json(indent=1).encode()
     records = {**manifest.files, **write_recorded(workspace.root, reports)}
     present = files.list_files(workspace.root)
     for path, record in records.items():
@@ -124,5 +139,23 @@ def publish(
                 f"{files.join(workspace.root, path)} isn't as its worker wrote it",
                 "DEST must be a place that every worker shares, and that nothing else changes.",
             )
-    commit(workspace, manifest.replace(files=dict(sorted(records.items()))).encode())
+    manifest = manifest.replace(files=dict(sorted(records.items())))
+    key = options.sign
+    signed = signature.sign(workspace.root, manifest, key, draft.sha256) if key else None
+    _require_no_name_is_misled(workspace.dest, manifest)
+    commit(workspace, manifest.encode(), signed)
     return draft.summary().replace(dest=workspace.dest, seconds=seconds)
+
+
+def _require_no_name_is_misled(dest: str, manifest: Manifest) -> None:
+    """Replacing the bundle behind a name would put another model in use, past every gate."""
+    known = ledger.beside(dest)
+    for name in known.names_of(ledger.split(dest)[1]):
+        same = known.names[name].now.weights == manifest.weights_digest
+        if not same or manifest.validation.status != "passed":
+            what = "that wasn't validated" if same else "with other weights"
+            raise InputError(
+                f"the name {name} points to {dest}, so a bundle {what} can't replace it",
+                "Convert to another DEST and promote that, or move the name first.",
+                occupied=True,
+            )

@@ -13,6 +13,7 @@ from hloflow.runtime.check.tolerance import Rule
 from hloflow.spec import digests
 from hloflow.spec.errors import InputError, ValidationError
 from hloflow.spec.wiring import StagedFunction
+from hloflow.storage.bundle.ledger import failure_folder
 from hloflow.storage.code_digest import code_digest
 from hloflow.storage.fs import files
 from hloflow.storage.fs.ownership import Owned
@@ -113,8 +114,7 @@ class Proof:
 
     def check(self, draft: Draft, dest: str) -> Draft:
         """Check a bundle that has no manifest yet, and raise the diagnosis if it is wrong."""
-        failures = f"{dest}.failed-{draft.bundle.manifest.job.recipe[:8]}"
-        judged = self.judge(Candidate(draft.bundle, failures, is_draft=True))
+        judged = self.judge(Candidate(draft.bundle, failure_folder(dest), is_draft=True))
         costs = {f"{part.kind} {part.span}": self._cost(part) for part in self._finished}
         return replace(draft, bundle=judged.bundle, report=judged.report, proof=costs)
 

@@ -125,7 +125,7 @@ def test_conversion_started_from_the_form_shows_its_validation_table(command, ex
         page.get_by_role("button", name="Login").click()
         page.get_by_role("link", name="Deployments").first.wait_for()
         page.goto(f"{ui}/v2/deployments/deployment/{api.deployment('convert/hloflow')['id']}/run")
-        page.get_by_text("Sequence length that a checkpoint is exported for").wait_for()
+        page.get_by_text("The most tokens that a checkpoint takes").wait_for()
         page.get_by_label("source").first.fill("mlp.mlir")
         page.get_by_label("dest").first.fill("out/mlp")
         page.get_by_role("button", name="Submit").click()
@@ -134,7 +134,12 @@ def test_conversion_started_from_the_form_shows_its_validation_table(command, ex
         assert (tmp_path / "out/mlp/manifest.json").exists()
 
         page.goto(f"{ui}/v2/runs/flow-run/{run['id']}?tab=Artifacts")
-        page.get_by_text("Validation of").click()
+        verdict = f"{tmp_path}/out/mlp is published; validation passed"
+        stack.until(lambda: verdict in api.logs(run["id"]).splitlines()[-1])
+        first = page.get_by_role("tabpanel").locator("a[href*='/artifact']").first
+        assert verdict in first.inner_text()
+        first.click()
+        page.get_by_role("link", name="See the validation report").click()
         page.get_by_role("heading", name="Validation passed").wait_for()
         page.get_by_role("cell", name="passed").nth(5).wait_for()
         if picture := os.environ.get("HLOFLOW_SCREENSHOT"):

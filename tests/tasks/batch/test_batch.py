@@ -9,7 +9,8 @@ from safetensors.numpy import save_file
 
 from hloflow.spec.errors import InputError
 from hloflow.storage.bundle.reader import Bundle
-from hloflow.tasks.batch.jobs import expand, folder_of, read_job_file, settle
+from hloflow.tasks.batch.agenda import settle
+from hloflow.tasks.batch.jobs import expand, folder_of, read_job_file
 from hloflow.tasks.batch.readiness import unfinished
 from tests.pipeline import convert_directly
 

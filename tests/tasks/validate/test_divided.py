@@ -57,7 +57,7 @@ def assert_same_proof(source, tmp_path, **options):
     return legs(tmp_path / "divided")
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", [pytest.param("float32", marks=pytest.mark.slow), "bfloat16"])
 def test_every_comparison_of_a_decoder_is_the_same(dtype, tmp_path, a_span_a_stage, hloflow):
     source = tiny_checkpoint(tmp_path / "source", dtype=dtype)
     assert assert_same_proof(source, tmp_path, seq_len=16) == 5
@@ -72,7 +72,9 @@ def test_so_is_every_architectures(architecture, tmp_path, a_span_a_stage):
     assert_same_proof(source, tmp_path, seq_len=16)
 
 
-@pytest.mark.parametrize("scanned", [False, True], ids=["unrolled", "scanned"])
+@pytest.mark.parametrize(
+    "scanned", [pytest.param(False, marks=pytest.mark.slow), True], ids=["unrolled", "scanned"]
+)
 def test_so_is_a_large_exports(scanned, tmp_path, a_span_a_stage, monkeypatch):
     monkeypatch.setattr(child, "call", lambda function, *given, **_: function(*given))
     monkeypatch.setattr(memory, "WHOLE_BYTES", 0)
@@ -82,7 +84,11 @@ def test_so_is_a_large_exports(scanned, tmp_path, a_span_a_stage, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("fault", "layer"), [(CONFIG_FAULTS["activation"], "model.layers.0"), (scaled, L2[:-1])]
+    ("fault", "layer"),
+    [
+        pytest.param(CONFIG_FAULTS["activation"], "model.layers.0", marks=pytest.mark.slow),
+        (scaled, L2[:-1]),
+    ],
 )
 def test_failure_names_the_same_first_layer(fault, layer, llama, tmp_path, a_span_a_stage):
     tamper = as_read_from(altered(llama, fault, tmp_path / "wrong"))
@@ -102,7 +108,7 @@ def test_values_travel_with_the_tasks_where_no_folder_is_shared(
     assert findings(report.model_dump()) == findings(read(llama_bundle, "validation"))
 
 
-@pytest.mark.parametrize("kind", ["truth", "chain"])
+@pytest.mark.parametrize("kind", [pytest.param("truth", marks=pytest.mark.slow), "chain"])
 def test_interrupted_proof_repeats_no_finished_part(
     kind, llama, llama_bundle, tmp_path, a_span_a_stage
 ):
@@ -141,7 +147,8 @@ def interrupt(*_):
     raise KeyboardInterrupt
 
 
-@pytest.mark.parametrize("store", ["safetensors", pytest.param("zarr", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("store", ["safetensors", "zarr"])
 def test_weights_leave_the_buckets_three_times(store, s3, tmp_path):
     sizes = {"hidden_size": 512, "intermediate_size": 4096, "head_dim": 128}
     folder = tiny_checkpoint(tmp_path / "source", dtype="bfloat16", **sizes)

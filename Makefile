@@ -68,3 +68,6 @@ $(VENV)/has-compilers: pyproject.toml $(CONSTRAINTS) | $(BIN)/python
 
 docs/manifest.schema.json: $(wildcard spec/*.py) | $(VENV)/has-test
 	$(BIN)/python -c 'import json, hloflow.spec.manifest as m; print(json.dumps(m.Manifest.model_json_schema(), indent=1))' > $@
+
+docs/reference.md: scripts/reference.py $(wildcard cli/*.py spec/*.py) | $(VENV)/has-test
+	$(BIN)/python $< > $@

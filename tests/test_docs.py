@@ -19,10 +19,13 @@ from hloflow.spec.manifest import Manifest
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+TUTORIAL = ROOT / "docs" / "tutorial.md"
 SCHEMA = ROOT / "docs" / "manifest.schema.json"
 
 # The reader's own files, hosts and devices, and a server, which the tests of flows start.
-NOT_HERE = re.compile(r"s3://|/shared/|\./[\w-]+|llama-2-70b|hloflow serve|(?<!/)smollm2\b")
+NOT_HERE = re.compile(
+    r"s3://|/shared/|bundles/run-7|\./[\w-]+|llama-2-70b|hloflow serve|(?<!/)smollm2\b"
+)
 
 
 def blocks(page, language):
@@ -38,7 +41,7 @@ def commands(page, starts="hloflow "):
 def test_commands_parse_and_links_lead_somewhere(page):
     known = typer.main.get_command(app).commands
     for line in commands(page):
-        name, *words = _prepared(shlex.split(line, comments=True)[1:])
+        name, *words = _prepared(shlex.split(line.partition(" || ")[0], comments=True)[1:])
         known[name].make_context(name, words)
     prose = re.sub(r"(?ms)^```.*?^```|`[^`\n]*`", "", page.read_text())
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
@@ -62,13 +65,22 @@ def test_json_schema_is_the_manifests(llama_bundle):
     jsonschema.validate(json.loads((llama_bundle / "manifest.json").read_text()), schema)
 
 
+def test_reference_is_the_codes():
+    """To renew it: `make docs/reference.md`."""
+    made = subprocess.check_output([sys.executable, ROOT / "scripts/reference.py"], text=True)
+    assert (ROOT / "docs/reference.md").read_text() == made
+    layers = ("cli", "flows", "tasks", "runtime", "ir", "storage", "spec")
+    code = "".join(path.read_text() for layer in layers for path in (ROOT / layer).rglob("*.py"))
+    assert set(re.findall(r"HLOFLOW_\w+", code)) == set(re.findall(r"HLOFLOW_\w+", made))
+
+
 @pytest.mark.slow
 @pytest.mark.xdist_group("flows")
 def test_commands_and_python_run_as_they_are_shown(tmp_path):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     shown = {}
-    for page in PAGES:
+    for page in (page for page in PAGES if page != TUTORIAL):
         lines = commands(page, ("hloflow ", "python examples/"))
         shown |= {line: shlex.split(line, comments=True) for line in lines}
         shown |= {code: [sys.executable, "-c", code] for code in blocks(page, "python")}

@@ -1,0 +1,100 @@
+"""docs/tutorial.md as it stands, and then its schedule, its webhook and its pages."""
+
+import json
+import re
+import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
+
+import pytest
+
+from tests.stack import Api, Stack, tool
+from tests.test_docs import ROOT, TUTORIAL
+
+OFFLINE = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--disable-quic"]
+
+
+@pytest.fixture
+def webhook():
+    heard = []
+
+    class Hook(BaseHTTPRequestHandler):
+        def do_POST(self):
+            heard.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            self.send_response(204)
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Hook) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}/", heard
+        server.shutdown()
+
+
+def follow(stack):
+    """Do as each block says, and give all that was printed."""
+    printed = ""
+    for language, text in re.findall(r"(?ms)^```(\w+)\n(.*?)^```", TUTORIAL.read_text()):
+        if language == "toml":
+            (stack.folder / "jobs.toml").write_text(text)
+        elif text.startswith("hloflow serve"):
+            stack.start("serve", *text.split(), "--port", 0)
+        else:
+            printed += stack.run(
+                *{"sh": ("bash", "-ec"), "python": ("python", "-c")}[language], text
+            ).stdout
+    return printed
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("flows")
+def test_tutorial_ends_in_a_scheduled_gated_signed_prod(tmp_path, webhook):
+    folder, (url, heard) = shutil.copytree(ROOT / "examples/nightly", tmp_path / "n"), webhook
+    with Stack(folder) as stack:
+        printed = follow(stack)
+        assert re.search(r"(?m)^40 .", printed) and "exit 5" in printed
+        assert "prod now points to checkpoint-20, after checkpoint-40" in printed
+
+        ui = stack.until(lambda: re.search(r"Serving at (\S+)", stack.log("serve")))[1]
+        kept = stack.until(lambda: re.search(r"password in (.+)", stack.log("serve")))[1]
+        password = Path(kept).read_text().strip()
+        server = {"PREFECT_API_URL": f"{ui}/api", "PREFECT_API_AUTH_STRING": password}
+        stack.run("python", "notify.py", url, **server)
+        shutil.rmtree(folder / "runs/run-7/checkpoint-60")
+        shutil.copytree(folder / "runs/run-7/checkpoint-40", folder / "runs/run-7/checkpoint-80")
+        stack.run("python", "train.py", "runs/run-7", "--learning-rate", 3)
+        api = Api(f"{ui}/api", tuple(password.split(":")))
+        deployment = api.deployment("batch/jobs")
+        assert deployment["schedules"][0]["schedule"]["cron"] == "0 2 * * *"
+        night = api.post(f"/deployments/{deployment['id']}/create_flow_run")
+        assert stack.until(lambda: api.ended(night["id"]))["type"] == "FAILED"
+        stack.until(lambda: len(heard) == 2)
+        stack.run("hloflow", "promote", "--undo", "bundles/run-7/prod", **server)
+        stack.until(lambda: len(heard) == 3)
+        bundles = f"{folder}/bundles/run-7/checkpoint-"
+        assert {(each["event"], each["bundle"]) for each in heard} == {
+            ("hloflow.promotion.succeeded", f"{bundles}80"),
+            ("hloflow.promotion.refused", f"{bundles}100"),
+            ("hloflow.promotion.succeeded", f"{bundles}20"),
+        }
+        assert any("perplexity" in each["text"] for each in heard)
+    require_pages_fit_a_phone(folder / "bundles.html", f"{bundles}80/reports/report.html")
+
+
+def require_pages_fit_a_phone(*pages):
+    playwright, chromium = pytest.importorskip("playwright.sync_api"), tool("chromium")
+    with playwright.sync_playwright() as driver:
+        browser = driver.chromium.launch(executable_path=chromium, args=OFFLINE)
+        page = browser.new_page(viewport={"width": 390, "height": 800})
+        for path in pages:
+            page.goto(Path(path).as_uri())
+            labels = [each.bounding_box() for each in page.locator("svg text").all()]
+            assert labels and all(box["height"] >= 12 and box["x"] >= 0 for box in labels)
+            assert all(
+                box["height"] < 40
+                for th in page.locator("th:visible").all()
+                if (box := th.bounding_box())
+            )
+            assert page.evaluate("document.documentElement.scrollWidth") == 390
+        assert re.search(r"The worst stage is \S+ of ", page.inner_text("body"))
+        browser.close()

@@ -46,6 +46,7 @@ def describe_plan(plan: Plan, workers: int) -> Document:
         "functions": {n: f.model_dump(mode="json") for n, f in plan.programs.functions.items()},
         "context_length": context_length(plan.programs.functions),
         "weights": weights,
+        "packed": {name: packing.model_dump(mode="json") for name, packing in plan.packed.items()},
         "store": plan.job.options.store,
         "executables": [],
         "shards": [{"name": shard.name, "bytes": shard.nbytes} for shard in plan.shards],

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from jaxlib.mlir import ir
@@ -176,6 +176,45 @@ def name_in(location: Any) -> str | None:
 
 def reshape(value: Value, shape: Sequence[int]) -> Value:
     return stablehlo.reshape(mlir.reshaped_type(value, shape), value)
+
+
+def convert(value: Value, dtype: str) -> Value:
+    wanted = mlir.tensor_type(dtype, mlir.shape_of(value))
+    return value if value.type == wanted else stablehlo.convert(wanted, value)
+
+
+def number(value: int) -> Value:
+    return stablehlo.constant(ir.Attribute.parse(f"dense<{value}> : tensor<i32>"))
+
+
+def full(like: Value, value: int) -> Value:
+    one = stablehlo.convert(mlir.reshaped_type(like, []), number(value))
+    return stablehlo.broadcast_in_dim(like.type, one, [])
+
+
+def at(value: Value, index: Sequence[Value]) -> Value:
+    """`value[index]`"""
+    rest = mlir.shape_of(value)[len(index) :]
+    starts = [*index, *(number(0) for _ in rest)]
+    return reshape(stablehlo.dynamic_slice(value, starts, [1] * len(index) + rest), rest)
+
+
+def loop(first: Value, end: Value, value: Value, step: Callable[[Value, Value], Value]) -> Value:
+    """`value` after a `step` for each number from `first` up to `end`."""
+    types = [first.type, value.type]
+    op = stablehlo.WhileOp(types, [first, value])
+    with ir.InsertionPoint(test := op.cond.blocks.append(*types)):
+        below = stablehlo.ComparisonDirectionAttr.get("LT")
+        stablehlo.return_([stablehlo.compare(test.arguments[0], end, below)])
+    with ir.InsertionPoint(body := op.body.blocks.append(*types)):
+        stablehlo.return_([stablehlo.add(body.arguments[0], number(1)), step(*body.arguments)])
+    return op.results[1]
+
+
+def fill(count: int, result: Type, step: Callable[[Value, Value], Value]) -> Value:
+    """Zeros of that type, after so many steps."""
+    zero = stablehlo.convert(ir.RankedTensorType.get([], result.element_type), number(0))
+    return loop(number(0), number(count), stablehlo.broadcast_in_dim(result, zero, []), step)
 
 
 def made_by(value: Value, name: str) -> Op | None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from jaxlib.mlir import ir
 
 from hloflow.ir import edits, mlir
+from hloflow.ir.codes import is_decoding
 from hloflow.ir.mlir import Module, Op, Type, Value
 from hloflow.spec import dtypes
 
@@ -139,13 +140,15 @@ def _functions_with_effects(module: Module) -> set[str]:
 def working_bytes(module: Module) -> int:
     """The peak of live inner values if `main`'s ops ran in order, unfused and at least in f32.
 
-    Views of the arguments aren't counted: what copies of weights take is projected apart.
+    Views and decodings of arguments aren't counted: what copies of weights take is projected apart.
     """
     graph = Graph.of(module)
     last_use = {value: index for index, node in enumerate(graph.nodes) for value in node.reads}
     live: dict[int, float] = {}
     total = peak = 0.0
     for index, node in enumerate(graph.nodes):
+        if is_decoding(node.op):
+            continue
         if node.name not in VIEWS or any(value in live for value in node.reads):
             for value in (value for value in node.writes if graph.sizes[value] < math.inf):
                 is_half = "f16>" in str(graph.values[value].type)

@@ -18,6 +18,7 @@ from hloflow.spec.generation import DECODE, FORWARD, PREFILL, long_steps
 from hloflow.spec.signature import TOKEN
 from hloflow.spec.wiring import Operand, Stage, StagedFunction, choose_function
 from hloflow.storage.bundle.reader import Bundle
+from hloflow.storage.bundle.weights import ModelWeights
 
 Observer = Callable[[Stage, Arrays], None]
 
@@ -37,8 +38,9 @@ class LoadedBundle:
         self._host = host or effects.Bound(None)
         hosting = find_hosting(bundle.manifest, target)
         self.bundle, self.manifest, self.target = bundle, bundle.manifest, hosting.target.name
-        self.weights = bundle.weights
+        self.weights = ModelWeights(bundle)
         """Lazy tensors by name: `weights[name][2:4]` reads only those rows."""
+        self._stored = bundle.weights
         self.resident = weights_fit(bundle.manifest, hosting) if resident is None else resident
         """Whether weights stay on their devices between calls; if not, each stage reads its own."""
         self.executables = Executables(bundle, hosting, use_stored=executables)
@@ -162,7 +164,7 @@ class LoadedBundle:
 
         stages = range(len(staged.stages)) if stages is None else stages
         order = _interleaved(staged, runs, stages) if runs[1:] else ((n, runs) for n in stages)
-        evaluate(*self._dataflows[function], runs, self.weights, call_stage, order)
+        evaluate(*self._dataflows[function], runs, self._stored, call_stage, order)
 
     def _stage_weights(
         self, function: str, number: int, loaded: xla.Loaded
@@ -179,7 +181,7 @@ class LoadedBundle:
     def read_ahead(self, function: str, number: int) -> None:
         """Have the disk fetch a stage's weights while the stage before it runs."""
         for stage in self.manifest.functions[function].stages[number : number + 1]:
-            self.weights.read_ahead(a.name for a in stage.weights.values() if a.index is None)
+            self._stored.read_ahead(a.name for a in stage.weights.values() if a.index is None)
 
     def weight(self, operand: Operand) -> xla.Buffer:
         """A weight argument, checked, and placed as the first stage that takes it has it."""
@@ -200,12 +202,12 @@ class LoadedBundle:
         key = (operand.name, operand.index, loaded.devices)
         if key in self._held:
             return loaded.place(position, self._held[key])
-        tensor = self.weights[operand.name]
+        tensor = self._stored[operand.name]
         if tensor.record.split and tensor.record.chunks and operand.index is None:
             # Each chunk has its own digest, and lies within one device's part.
             buffer = loaded.place_parts(position, tensor.shape, tensor.__getitem__)
         else:  # From a local safetensors file this is a mapping, so a device copies only its part.
-            buffer = loaded.place(position, self.weights.read(operand))
+            buffer = loaded.place(position, self._stored.read(operand))
         if self.resident:
             self._held[key] = buffer
         return buffer

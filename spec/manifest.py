@@ -13,11 +13,12 @@ from pydantic import AfterValidator, Field, model_validator
 from hloflow.spec import digests, dtypes
 from hloflow.spec.errors import InputError, IntegrityError
 from hloflow.spec.layout import Layout
+from hloflow.spec.packing import Packing, part_name
 from hloflow.spec.signature import Record, StagedEffect
 from hloflow.spec.wiring import StagedFunction
 
-FORMAT_VERSION = 2
-"""The newest that is read. Only a model that generates is written in it."""
+FORMAT_VERSION = 3
+"""The newest that is read. A bundle is written in the oldest that can hold it."""
 
 MANIFEST = "manifest.json"
 
@@ -214,6 +215,8 @@ class Manifest(Record):
     programs: dict[str, RelativePath]
     store: Literal["safetensors", "zarr"]
     weights: dict[str, Weight]
+    packed: dict[str, Packing] = Field(default_factory=dict, exclude_if=lambda packed: not packed)
+    """The weights that are stored as parts, which are among `weights`."""
     targets: tuple[str, ...]
     gpus: dict[str, str] = Field(default_factory=dict, exclude_if=lambda gpus: not gpus)
     """XLA's description of each target that isn't built in."""
@@ -238,6 +241,9 @@ class Manifest(Record):
                 weights = {a.name for a in stage.arguments if a.kind == "weight"}
                 if stage.program not in self.programs or not weights <= self.weights.keys():
                     raise ValueError(f"stage {stage.name} needs what the manifest doesn't list")
+        for name, packing in self.packed.items():
+            if any(part_name(name, path) not in self.weights for path in packing.paths):
+                raise ValueError(f"it doesn't list every part of {name}")
         for name, groups in self.layout.placement.items():
             if name not in self.functions or len(groups) != len(self.functions[name].stages):
                 raise ValueError(f"the layout doesn't place the stages of {name}")

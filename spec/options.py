@@ -35,7 +35,7 @@ PATH_OPTIONS = ("checkpoint", "mapping", "inputs", "expected")
 
 PROGRAM_OPTIONS = (
     *("dtype", "stages", "batch", "seq_len", "forward_only", "no_chunks"),
-    *("entry", "input_shape", "min_lift_bytes"),
+    *("entry", "input_shape", "min_lift_bytes", "dequantize"),
 )
 """Options that shape the programs."""
 
@@ -71,6 +71,9 @@ class Options(BaseModel):
     store: Literal["safetensors", "zarr"] = option("safetensors", None, "The weights' format.")
     dtype: Literal["bf16", "f16", "f32"] | None = option(
         None, None, "Cast the weights to this type. By default they keep the source's."
+    )
+    dequantize: bool = option(
+        False, None, "Store a quantised checkpoint's weights as plain ones, of --dtype."
     )
     matmul_precision: Literal["full", "fast"] = option(
         "full",

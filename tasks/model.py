@@ -115,8 +115,9 @@ class Oracle(ABC):
     def checksums(self, names: Collection[str] | None = None, last: bool = True) -> dict[str, str]:
         """`digests.checksum` of each weight as the framework reads it, in the shipped type.
 
-        Keys are those of `Model.weights`. A weight with no independent reading is left out. Only an
-        oracle that `resumes` is asked for some `names` at a time.
+        Keys are those of `Model.weights`. One that ships packed goes by the name of its `values`,
+        and is decoded to f32. A weight with no independent reading is left out. Only an oracle that
+        `resumes` is asked for some `names` at a time.
         """
 
     def close(self) -> None:  # noqa: B027
@@ -178,6 +179,12 @@ class LowRankUpdate:
     b: LazyTensor
     scale: float
     transposed: bool
+    magnitude: LazyTensor | None = None
+    """For DoRA, the length that each output's weights are then given."""
+    experts: int = 1
+    """Expert `e` has the `e`th run of the rows of `a`, and every `experts`th column of `b`."""
+    place: tuple[int, int] | None = None
+    """For a weight that is only a part of one expert's: that expert, and its first row there."""
 
 
 @dataclass(frozen=True)

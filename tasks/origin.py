@@ -52,6 +52,8 @@ class ModelProfile(Record):
     """In elements."""
     largest_whole: int
     """The most elements of one weight that the reference holds at once, blocks of rows aside."""
+    transposed: tuple[str, ...] = ()
+    """The packed keys whose module holds the transpose of what is stored."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,10 @@ class CheckpointOrigin:
     folders: ModelFolders
     profile: ModelProfile = field(repr=False)
     pipeline: SentencePipeline | None
+    scheme: Mapping[str, Any] | None
+    """Its `quantization_config`."""
+    packed: Mapping[str, tuple[int, ...]] = field(repr=False)
+    """The shape of each weight that is stored in that scheme."""
     cast_to: str | None
     """The type that every weight is rounded to, if they don't ship as they are stored."""
     files: frozenset[FileInfo]
@@ -96,6 +102,8 @@ class Container:
     """For a SavedModel: what its checkpoint calls each variable."""
     captured: Mapping[str, Span] = field(default_factory=dict)
     """For a SavedModel: the `TensorProto` of each weight that is a constant of its graph."""
+    arrays: Mapping[str, str] = field(default_factory=dict)
+    """For torch_xla's folder: the URL of each variable's NumPy file."""
     assigned: Mapping[int, int] = field(default_factory=dict)
     """The results that are stored in a variable after the call, and that variable's argument."""
     unused: Mapping[str, str | None] = field(default_factory=dict)

@@ -8,13 +8,13 @@ is compiled, so the portable one keeps the plain products that other compilers l
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
 from hloflow.ir import edits, mlir
+from hloflow.ir.edits import loop, number
 from hloflow.ir.graph import op_names
 from hloflow.ir.mlir import Module, Op, Value, reshaped_type, shape_of
 from hloflow.ir.shard.dimensions import Product
@@ -104,22 +104,6 @@ def speed_up(module: Module, *, cpu: bool) -> None:
                 edits.replace(op, [product.applied(op.operands[0], product.whole())])
 
 
-def _number(value: int) -> Value:
-    return stablehlo.constant(ir.Attribute.parse(f"dense<{value}> : tensor<i32>"))
-
-
-def _loop(first: Value, end: Value, value: Value, step: Callable[[Value, Value], Value]) -> Value:
-    """`value` after a `step` for each number from `first` up to `end`."""
-    types = [first.type, value.type]
-    loop = stablehlo.WhileOp(types, [first, value])
-    with ir.InsertionPoint(test := loop.cond.blocks.append(*types)):
-        below = stablehlo.ComparisonDirectionAttr.get("LT")
-        stablehlo.return_([stablehlo.compare(test.arguments[0], end, below)])
-    with ir.InsertionPoint(body := loop.body.blocks.append(*types)):
-        stablehlo.return_([stablehlo.add(body.arguments[0], _number(1)), step(*body.arguments)])
-    return loop.results[1]
-
-
 def _writes_a_token(op: Op) -> bool:
     cache, new, *starts = op.operands
     one = len(starts) == 4 and mlir.static_type(cache.type) and shape_of(new)[2] == 1
@@ -132,11 +116,9 @@ def _unfused(op: Op) -> Value:
     It would fuse so small an update into each of its readers, and copy the cache for them.
     """
     cache, new, *starts = op.operands
-    slot = stablehlo.minimum(starts[2], _number(0))
-    end = stablehlo.add(slot, _number(1))
-    return _loop(
-        slot, end, cache, lambda _, held: stablehlo.dynamic_update_slice(held, new, starts)
-    )
+    slot = stablehlo.minimum(starts[2], number(0))
+    end = stablehlo.add(slot, number(1))
+    return loop(slot, end, cache, lambda _, held: stablehlo.dynamic_update_slice(held, new, starts))
 
 
 def _in_tiles(product: _ByHeads) -> Value:
@@ -149,17 +131,14 @@ def _in_tiles(product: _ByHeads) -> Value:
     room = max(TILE_SCORES // (batch * copies * rows * keys), 1)
     height = copies * max(n for n in range(1, min(room, groups) + 1) if not groups % n)
     blocks, result = queries // rows, product.op.result
-    blank = stablehlo.broadcast_in_dim(
-        result.type, stablehlo.convert(reshaped_type(result, []), _number(0)), []
-    )
 
     def step(turn: Value, made: Value) -> Value:
-        head = stablehlo.multiply(stablehlo.divide(turn, _number(blocks)), _number(height))
-        query = stablehlo.multiply(stablehlo.remainder(turn, _number(blocks)), _number(rows))
+        head = stablehlo.multiply(stablehlo.divide(turn, number(blocks)), number(height))
+        query = stablehlo.multiply(stablehlo.remainder(turn, number(blocks)), number(rows))
         part = _Tile((head, query), (height, rows)).product(product, tiled=True)
-        return stablehlo.dynamic_update_slice(made, part, [_number(0), head, query, _number(0)])
+        return stablehlo.dynamic_update_slice(made, part, [number(0), head, query, number(0)])
 
-    return _loop(_number(0), _number(heads // height * blocks), blank, step)
+    return edits.fill(heads // height * blocks, result.type, step)
 
 
 class _Tile:
@@ -172,7 +151,7 @@ class _Tile:
     def product(self, product: _ByHeads, *, tiled: bool) -> Value:
         """Only scores are `tiled` in turn. Queries are small, and what makes them runs once."""
         rows = (self.of if tiled else self._cut)(product.op.operands[0], (1, 2))
-        group = stablehlo.divide(self._starts[0], _number(product.copies))
+        group = stablehlo.divide(self._starts[0], number(product.copies))
         groups = _Tile((group, group), (self._sizes[0] // product.copies, 0))
         return product.applied(rows, groups._cut(product.whole(), (1, None)))
 
@@ -189,7 +168,7 @@ class _Tile:
 
     def _cut(self, value: Value, axes: Axes) -> Value:
         starts, shape = dict(zip(axes, self._starts, strict=True)), self._shape(value, axes)
-        at = [starts.get(axis) or _number(0) for axis in range(len(shape))]
+        at = [starts.get(axis) or number(0) for axis in range(len(shape))]
         return stablehlo.dynamic_slice(value, at, shape)
 
     def _remade(self, value: Value, axes: Axes) -> Value | None:

@@ -13,8 +13,10 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
 from hloflow.ir import edits, mlir
+from hloflow.ir.codes import Decoded
+from hloflow.ir.edits import at, number
 from hloflow.ir.mlir import Module, Op, Value, reshaped_type, shape_of
-from hloflow.ir.rewrite import one_token
+from hloflow.ir.rewrite import one_token, packed_products
 from hloflow.ir.rewrite.routing import Projection, Routing, projections, routings, stored
 from hloflow.ir.shard.dimensions import Product
 
@@ -40,17 +42,6 @@ def speed_up(module: Module, platform: str) -> None:
                     op.result.replace_all_uses_with(_chosen_rows(routing, projection, platform))
 
 
-def _number(value: int) -> Value:
-    return stablehlo.constant(ir.Attribute.parse(f"dense<{value}> : tensor<i32>"))
-
-
-def _at(value: Value, index: Sequence[Value]) -> Value:
-    """`value[index]`"""
-    rest = shape_of(value)[len(index) :]
-    starts = [*index, *(_number(0) for _ in rest)]
-    return edits.reshape(stablehlo.dynamic_slice(value, starts, [1] * len(index) + rest), rest)
-
-
 def _tied(value: Value, other: Value) -> Value:
     """`value`, which XLA now takes to depend on `other`."""
     return stablehlo.OptimizationBarrierOp([value, other]).results[0]
@@ -61,43 +52,40 @@ def _chosen_rows(routing: Routing, projection: Projection, platform: str) -> Val
     count, result = routing.tokens * routing.each, projection.op.result
     cpu = platform == "cpu"
     step = width = shape_of(result)[2]
-    if cpu and not projection.rows:
+    packed = None if projection.rows else Decoded.behind(projection.op.operands[1])
+    if cpu and not projection.rows and not packed:
         step = min(width, max(_BLOCK_ELEMENTS // shape_of(projection.taken)[2], _NARROWEST_BLOCK))
     blocks = math.ceil(width / step)  # One that would overhang is moved back by both slices alike.
     flat = edits.reshape(routing.choices, [count])
     choices = stablehlo.convert(mlir.tensor_type("int32", [count]), flat)
-    zero = stablehlo.convert(reshaped_type(result, []), _number(0))
-    state = [_number(0), stablehlo.broadcast_in_dim(result.type, zero, [])]
-    types = [value.type for value in state]
-    loop = stablehlo.WhileOp(types, state)
-    test, body = (region.blocks.append(*types) for region in loop.regions)
-    with ir.InsertionPoint(test):
-        less = stablehlo.ComparisonDirectionAttr.get("LT")
-        stablehlo.return_([stablehlo.compare(test.arguments[0], _number(count * blocks), less)])
-    with ir.InsertionPoint(body):
-        turn, rows = body.arguments
-        choice = stablehlo.divide(turn, _number(blocks))
-        start = stablehlo.multiply(stablehlo.remainder(turn, _number(blocks)), _number(step))
-        expert = stablehlo.clamp(_number(0), _at(choices, [choice]), _number(routing.experts - 1))
-        place = [expert, stablehlo.divide(choice, _number(routing.each))]
-        token = _at(projection.taken, place if len(shape_of(projection.taken)) == 3 else place[1:])
+
+    def fill(turn: Value, rows: Value) -> Value:
+        choice = stablehlo.divide(turn, number(blocks))
+        start = stablehlo.multiply(stablehlo.remainder(turn, number(blocks)), number(step))
+        expert = stablehlo.clamp(number(0), at(choices, [choice]), number(routing.experts - 1))
+        place = [expert, stablehlo.divide(choice, number(routing.each))]
+        token = at(projection.taken, place if len(shape_of(projection.taken)) == 3 else place[1:])
         token = edits.reshape(token, [1, *shape_of(token)])
         if projection.rows:
             row = _by_case(projection.rows, expert, token, platform)
+        elif packed:
+            row = packed_products.product(token, packed.codes.at(expert), platform)
         else:
             row = _from_stack(projection.op, expert, token, (start, step), cpu)
         row = edits.reshape(row, [1, 1, step])
-        rows = stablehlo.dynamic_update_slice(rows, row, [*place, start])
-        stablehlo.return_([stablehlo.add(turn, _number(1)), rows])
-    return loop.results[1]
+        return stablehlo.dynamic_update_slice(rows, row, [*place, start])
+
+    return edits.fill(count * blocks, result.type, fill)
 
 
 def _by_case(rows: Sequence[Value], expert: Value, token: Value, platform: str) -> Value:
     case = stablehlo.CaseOp([reshaped_type(rows[0], [1, shape_of(rows[0])[1]])], expert, len(rows))
     for region, row in zip(case.regions, rows, strict=True):
         with ir.InsertionPoint(region.blocks.append()):
-            stablehlo.return_([_for_one(row, token)])
+            stablehlo.return_([_for_one(row, token, platform)])
     for product in mlir.find(case.operation, "stablehlo.dot_general"):
+        if stored(product.operands[1]) is None:  # It was packed, and is already in its best form.
+            continue
         if platform == "cpu":  # Or two products would share a copy of the token for every row.
             with ir.InsertionPoint(product):
                 product.operands[0] = _tied(*product.operands)
@@ -106,17 +94,17 @@ def _by_case(rows: Sequence[Value], expert: Value, token: Value, platform: str) 
     return case.result
 
 
-def _for_one(row: Value, token: Value) -> Value:
+def _for_one(row: Value, token: Value, platform: str) -> Value:
     """The ops that make `row`, again for a single token."""
-    op = row.owner.operation
+    op, made = row.owner.operation, reshaped_type(row, [1, shape_of(row)[1]])
     if op.name == "stablehlo.dot_general":
-        weight = op.operands[1]
+        if packed := Decoded.behind(weight := op.operands[1]):
+            return stablehlo.convert(made, packed_products.product(token, packed.codes, platform))
         cast = stablehlo.convert(weight.type, stored(weight)) if edits.producer(weight) else weight
         operands = [token, cast]
     else:
-        operands = [_for_one(operand, token) for operand in op.operands]
+        operands = [_for_one(operand, token, platform) for operand in op.operands]
     attributes = {name: op.attributes[name] for name in op.attributes}
-    made = reshaped_type(row, [1, shape_of(row)[1]])
     return ir.Operation.create(op.name, [made], operands, attributes).result
 
 
@@ -124,7 +112,7 @@ def _from_stack(op: Op, expert: Value, token: Value, block: tuple[Value, int], c
     """A `block` of one row: where it starts, and its width."""
     product, weights = Product.of(op), stored(op.operands[1])
     [axis], [free] = product.contracted[1], product.free[1]
-    starts, sizes = [expert, _number(0), _number(0)], [1, *shape_of(weights)[1:]]
+    starts, sizes = [expert, number(0), number(0)], [1, *shape_of(weights)[1:]]
     starts[free], sizes[free] = block
     if cpu:  # Or all the experts would be upcast ahead of the loop.
         weights = _tied(weights, expert)

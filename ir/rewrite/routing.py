@@ -10,7 +10,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from jaxlib.mlir import ir
+
 from hloflow.ir import edits, mlir
+from hloflow.ir.codes import Decoded
 from hloflow.ir.graph import op_names
 from hloflow.ir.mlir import Op, Value, shape_of
 from hloflow.ir.shard.dimensions import Product
@@ -136,6 +139,11 @@ def _is_linear(op: Op, rank: int) -> bool:
         return False
     product, batch = Product.of(op), [0] * (rank - 2)
     plain = product.batch == (batch, batch) and product.contracted[0] == [rank - 1]
+    with ir.InsertionPoint(op):
+        packed = Decoded.behind(op.operands[1])
+    if plain and packed:
+        summed = packed.order[product.contracted[1][0]]
+        return summed == rank - 1 and packed.order[: rank - 2] == batch
     return plain and stored(op.operands[1]) is not None
 
 

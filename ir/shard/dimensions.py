@@ -62,6 +62,9 @@ class Product:
 
 def follow(op: Op, position: int, dimension: int, parts: int) -> int | Stop:
     """The dimension of `op`'s results that is split, if this one of an operand is."""
+    if op.name == "stablehlo.gather" and position == 1 and len(shape_of(op.operands[0])) == 1:
+        # Each index becomes one number of a code book.
+        return dimension if shape_of(op.operands[1]) == shape_of(op.result) else Stop.MIXED
     if position >= len(op.operands) or not len(op.results) or op.name in _MIX_ELEMENTS:
         return Stop.MIXED
     before, after = shape_of(op.operands[position]), shape_of(op.results[0])

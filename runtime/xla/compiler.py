@@ -12,7 +12,7 @@ import numpy as np
 from jax.errors import JaxRuntimeError
 
 from hloflow.ir import effects, jax_internals, mlir
-from hloflow.ir.rewrite import attention, edges, experts, one_token, precision
+from hloflow.ir.rewrite import attention, edges, experts, one_token, packed_products, precision
 from hloflow.ir.shard import shardings
 from hloflow.runtime.compile_cache import Built
 from hloflow.runtime.targets.target import CPU, Target
@@ -81,6 +81,7 @@ def _compile(
         elif not stock:
             attention.speed_up(module, cpu=target.platform == "cpu")
             experts.speed_up(module, target.platform)
+            packed_products.speed_up(module, target.platform)
             one_token.speed_up(module, target.platform)
         relay = None
         if target.platform == "cpu":

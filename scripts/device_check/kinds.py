@@ -10,6 +10,7 @@ from typing import Any
 from tests.checkpoints import tiny_checkpoint
 
 _MLP = Path(__file__).resolve().parents[2] / "examples" / "mlp.mlir"
+_QUANTISED = Path(__file__).resolve().parents[2] / "tests" / "fixtures" / "quantised"
 _DECODER = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64}
 _EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 2}
 
@@ -61,6 +62,10 @@ KINDS = {
     ),
     "convolution": Kind(_checkpoint("vit", "float32", layers=2)),
     "experts": Kind(_checkpoint("mixtral", "bfloat16", layers=2, **_EXPERTS), {"seq_len": 32}),
+    **{
+        f"packed-{name}": Kind(lambda path, name=name: _QUANTISED / name, {"seq_len": 16})
+        for name in ("gptq-desc-act", "fp8-experts", "nf4-double", "mxfp4")
+    },
     "experts-stacked": Kind(
         _checkpoint("GptOssForCausalLM", "bfloat16", layers=2, **_EXPERTS), {"seq_len": 32}
     ),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,12 +15,14 @@ from hloflow.spec import digests
 from hloflow.spec.dtypes import Array
 from hloflow.spec.errors import InputError, IntegrityError, did_you_mean
 from hloflow.spec.manifest import Weight
+from hloflow.spec.packing import VALUES, part_name
 from hloflow.storage.bundle.folder import BundleFolder, inside
 from hloflow.storage.bundle.safetensors_store import SafetensorsStore
 from hloflow.storage.bundle.store import Store
 from hloflow.storage.bundle.zarr_store import ZarrStore
 from hloflow.storage.fs import files, local
 from hloflow.storage.tensors.lazy import LazyTensor, as_bytes
+from hloflow.storage.tensors.packed import PackedTensor, decode
 from hloflow.storage.tensors.weights import Weights
 
 STORES: dict[str, Store] = {"safetensors": SafetensorsStore(), "zarr": ZarrStore()}
@@ -95,12 +97,34 @@ class StoredTensor(LazyTensor):
             raise
 
 
+@dataclass(frozen=True)
+class StoredPacked(PackedTensor):
+    """A packed weight in a bundle. Index it like an array to decode only those rows."""
+
+    parts: Mapping[str, StoredTensor]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.array(self.read(), dtype, copy=copy)
+
+    def __getitem__(self, key: Any) -> Array:
+        first, *rest = key if isinstance(key, tuple) and key else (key,)
+        if not self.by_rows or not isinstance(first, int | np.integer | slice):
+            return np.asarray(self.read()[key])
+        rows = np.asarray(range(self.shape[0])[first], int)
+        start, stop = (int(rows.min()), int(rows.max()) + 1) if rows.size else (0, 1)
+        decoded = decode(self.packing, self.parts[VALUES][start:stop], start, self.small_parts())
+        picked = rows - start if rows.ndim else int(rows) - start
+        return np.asarray(self.arranged(decoded)[picked][(*[slice(None)] * rows.ndim, *rest)])
+
+
 class UnknownWeightError(InputError, KeyError):
     __str__ = InputError.__str__
 
 
 @dataclass(frozen=True)
 class StoredWeights(Weights[StoredTensor]):
+    """The tensors that the store holds and the programs take."""
+
     bundle: BundleFolder
 
     def __getitem__(self, name: str) -> StoredTensor:
@@ -123,3 +147,24 @@ class StoredWeights(Weights[StoredTensor]):
 
     def __len__(self) -> int:
         return len(self.bundle.manifest.weights)
+
+
+class ModelWeights(Weights[StoredTensor | StoredPacked]):
+    """A bundle's weights by the model's own names. One that is packed stands for its parts."""
+
+    def __init__(self, bundle: BundleFolder) -> None:
+        self._stored, self._packed = StoredWeights(bundle), bundle.manifest.packed
+        owners = {part_name(n, path): n for n, each in self._packed.items() for path in each.paths}
+        self._names = dict.fromkeys(owners.get(name, name) for name in self._stored)
+
+    def __getitem__(self, name: str) -> StoredTensor | StoredPacked:
+        if not (packing := self._packed.get(name)):
+            return self._stored[name]
+        parts = {path: self._stored[part_name(name, path)] for path in packing.paths}
+        return StoredPacked(packing.dtype, packing.shape, packing, parts)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)

@@ -18,9 +18,10 @@ from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Array
 from hloflow.spec.errors import InputError
 from hloflow.spec.sizes import MIB
+from hloflow.storage.checkpoints.torch import StridedTensor
 from hloflow.storage.fs import files
 from hloflow.storage.fs.backend import FileInfo
-from hloflow.storage.tensors.lazy import LazyTensor, as_bytes
+from hloflow.storage.tensors.lazy import LazyTensor, RawTensor, as_bytes
 
 TRANSPOSE_BYTES = 128 * MIB
 """How much of a Fortran-ordered array is gathered in one pass over it."""
@@ -153,6 +154,24 @@ def _member(file: FileInfo, archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> 
     return NpzTensor(
         dtype, shape, file, info.filename, header_bytes, big_endian, transposed, raw_offset
     )
+
+
+def read_npy(file: FileInfo) -> LazyTensor:
+    """One array in a file of its own, as `numpy.save` writes it."""
+    try:
+        with files.explained("read", file.url), files.open_read(file.url) as stream:
+            (shape, fortran, element), start = _header(stream), stream.tell()
+        dtype = dtypes.named("bfloat16" if element == np.dtype("V2") else element.name).name
+        if file.size != start + dtypes.byte_size(dtype, shape) or element.byteorder == ">":
+            raise ValueError("its length or byte order isn't what its header needs")
+    except (ValueError, RuntimeError, TokenError, EOFError) as error:
+        raise InputError(
+            f"{file.url} is truncated, damaged or not a NumPy array: {error}", "Save it again."
+        ) from None
+    if not fortran or 0 in shape:
+        return RawTensor(dtype, shape, file, start)
+    strides = tuple(math.prod(shape[:axis]) for axis in range(len(shape)))
+    return StridedTensor(dtype, shape, RawTensor(dtype, (math.prod(shape),), file, start), strides)
 
 
 def _header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[np.generic]]:

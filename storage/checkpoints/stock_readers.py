@@ -5,28 +5,30 @@ A reference compares our reading with this one, so nothing here asks a tensor fo
 
 from __future__ import annotations
 
-import re
+import io
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
+from typing import IO
 
 import numpy as np
-import safetensors
 
 from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Array
 from hloflow.spec.sizes import MIB
 from hloflow.storage.checkpoints.npz import NpzTensor
 from hloflow.storage.checkpoints.orbax import OrbaxTensor, key_value_store
+from hloflow.storage.checkpoints.stock_safetensors import read_rows
+from hloflow.storage.checkpoints.stock_tiles import tiled_rows
 from hloflow.storage.fs import files
-from hloflow.storage.fs.spans import Span
 from hloflow.storage.tensors.lazy import Elementwise, LazyTensor, RawTensor, as_bytes
+from hloflow.storage.tensors.tiles import TiledTensor
 
 BLOCK_BYTES = 64 * MIB
 """The most that is read at once, unless one row or one stored chunk is larger."""
-
-_EIGHT_BIT_FLOAT = re.compile(rb'("dtype"\s*:\s*)("F8_\w+")')
 
 Rows = slice | None
 """None is all of a tensor."""
@@ -34,7 +36,7 @@ Rows = slice | None
 
 def as_stored(tensor: LazyTensor) -> LazyTensor:
     """The tensor before any change of its element type."""
-    return as_stored(tensor.parts[0]) if isinstance(tensor, Elementwise) else tensor
+    return as_stored(tensor.source) if isinstance(tensor, Elementwise) else tensor
 
 
 def blocks(tensor: LazyTensor, name: str) -> Iterator[Array]:
@@ -43,9 +45,11 @@ def blocks(tensor: LazyTensor, name: str) -> Iterator[Array]:
     if isinstance(tensor, OrbaxTensor):
         return _orbax(tensor)
     if isinstance(tensor, NpzTensor):
-        return _npz(tensor)
+        return _numpy(tensor, tensor.file.url, tensor.open)
+    if isinstance(tensor, TiledTensor):
+        return (tiled_rows(tensor, rows) for rows in _row_ranges(tensor))
     assert isinstance(tensor, RawTensor)
-    return (_safetensors(tensor, name, rows) for rows in _row_ranges(tensor))
+    return (read_rows(tensor, name, rows) for rows in _row_ranges(tensor))
 
 
 @dataclass(frozen=True)
@@ -89,44 +93,24 @@ def _orbax(tensor: OrbaxTensor) -> Iterator[Array]:
             yield np.asarray(store[... if rows is None else rows].read().result())
 
 
-def _npz(tensor: NpzTensor) -> Iterator[Array]:
+def npy_blocks(tensor: LazyTensor, url: str) -> Iterator[Array]:
+    return _numpy(tensor, url, partial(files.open_read, url))
+
+
+def _numpy(
+    tensor: LazyTensor, url: str, opened: Callable[[], AbstractContextManager[IO[bytes]]]
+) -> Iterator[Array]:
     def typed(array: Array) -> Array:
         return array.view(dtypes.named(tensor.dtype).numpy) if array.dtype.kind == "V" else array
 
     if _row_ranges(tensor) == [None]:
-        with tensor.open() as member:
-            yield typed(np.lib.format.read_array(member, allow_pickle=False))
+        with opened() as member:
+            yield typed(np.lib.format.read_array(io.BytesIO(member.read()), allow_pickle=False))
         return
     # NumPy reads a part of an array only from a file of its own.
-    with files.explained("unpack", tensor.file.url), tempfile.NamedTemporaryFile() as copy:
-        with tensor.open() as member, files.explained("unpack", tensor.file.url):
+    with files.explained("unpack", url), tempfile.NamedTemporaryFile() as copy:
+        with opened() as member, files.explained("unpack", url):
             shutil.copyfileobj(member, copy)
         copy.flush()
         for rows in _row_ranges(tensor):
             yield typed(np.array(np.load(copy.name, mmap_mode="r")[rows], order="C"))
-
-
-def _safetensors(tensor: RawTensor, name: str, rows: Rows) -> Array:
-    element = dtypes.named(tensor.dtype).numpy  # This also teaches NumPy the name bfloat16.
-    eight_bit_float = tensor.dtype.startswith("float8")
-    if not eight_bit_float and not files.is_remote(tensor.file.url):
-        return _from_file(tensor.file.url, name, rows)
-    # The library opens only local files, and its NumPy reader lacks the 8-bit floats. It gets a
-    # sparse copy that calls those bytes. If we are wrong about where the rows are, it finds zeros.
-    whole = Span.whole(tensor.file)
-    header = whole.part(0, 8 + int.from_bytes(whole.part(0, 8).read(), "little")).read()
-    wanted = tensor if rows is None else tensor.rows(rows.start, rows.stop)
-    with files.explained("copy", tensor.file.url), tempfile.NamedTemporaryFile() as copy:
-        copy.write(_EIGHT_BIT_FLOAT.sub(lambda m: m[1] + b'"U8"'.ljust(len(m[2])), header))
-        copy.seek(wanted.offset)
-        copy.write(whole.part(wanted.offset, wanted.nbytes).read())
-        copy.truncate(whole.size)
-        copy.flush()
-        array = _from_file(copy.name, name, rows)
-    return array.view(element) if eight_bit_float else array
-
-
-def _from_file(path: str, name: str, rows: Rows) -> Array:
-    with safetensors.safe_open(path, "numpy") as opened:
-        array: Array = opened.get_tensor(name) if rows is None else opened.get_slice(name)[rows]
-    return array

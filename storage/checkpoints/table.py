@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from hloflow.spec.errors import InputError, some
-from hloflow.storage.checkpoints import npz, orbax, torch
+from hloflow.storage.checkpoints import distributed, npz, orbax, torch
 from hloflow.storage.formats.safetensors_format import read_header, refuse_lfs_pointer
 from hloflow.storage.fs import files
 from hloflow.storage.fs.backend import FileInfo
@@ -46,18 +46,23 @@ PYTORCH = Format(_is_pickle, torch.read_torch_file)
 
 
 def open_checkpoint(url: str, other: Format = NPZ) -> Tensors:
-    """The tensors, by name, of safetensors, an Orbax folder, or a file that `other` claims."""
+    """The tensors, by name, of safetensors, Orbax, a distributed one, or what `other` claims."""
     if file := files.stat(url):
+        if distributed.is_entry(file):
+            return dict(distributed.read_distributed(file))
         read = other.read if other.claims(file) else read_header
         return _read_indexed(file, read) if url.endswith(".json") else dict(read(file))
     listed = files.list_files(url)
     if folder := orbax.find_tree(url, listed):
         return orbax.read_orbax(folder)
+    if not listed.keys() & {SINGLE, INDEX} and (entry := distributed.find_entry(url)):
+        return dict(distributed.read_distributed(entry))
+    distributed.refuse_unfinished(url, listed)
     if any(name.endswith((".safetensors", _INDEXES)) for name in listed):
         return _read_folder(url, {name: file for name, file in listed.items() if "/" not in name})
     cause = "holds no checkpoint" if listed or os.path.isdir(url) else "doesn't exist"
     raise InputError(
-        f"{url} {cause}", "--checkpoint takes safetensors (a file or a folder), npz or Orbax."
+        f"{url} {cause}", "--checkpoint takes safetensors, npz, Orbax or a distributed checkpoint."
     )
 
 

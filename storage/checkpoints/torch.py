@@ -23,6 +23,7 @@ from hloflow.spec.errors import InputError
 from hloflow.storage.formats.safetensors_format import refuse_lfs_pointer
 from hloflow.storage.fs import files
 from hloflow.storage.fs.backend import FileInfo
+from hloflow.storage.fs.spans import Span, Window
 from hloflow.storage.tensors.lazy import LazyTensor, RawTensor, as_bytes
 
 _ZIP_MAGIC = b"PK\x03\x04"
@@ -43,7 +44,7 @@ _STORAGE_TYPES = {
     "ComplexFloatStorage": "complex64",
     "ComplexDoubleStorage": "complex128",
 }
-_DAMAGE = (
+DAMAGE = (
     *(pickle.UnpicklingError, zipfile.BadZipFile, struct.error, EOFError, OverflowError),
     *(ValueError, LookupError, TypeError, AttributeError, RecursionError, NotImplementedError),
 )
@@ -123,11 +124,14 @@ def read_torch_file(file: FileInfo) -> dict[str, LazyTensor]:
     """The tensors of a `pytorch_model.bin`, in either of PyTorch's formats."""
     refuse_lfs_pointer(file.url, files.read_bytes(file.url, 0, 32))
     try:
-        with files.explained("read", file.url), files.open_read(file.url) as reader:
-            state, extents = (_read_zip if is_zip(file) else _read_legacy)(reader, file)
+        if is_zip(file):
+            state, extents = _read_zip(Span.whole(file))
+        else:
+            with files.explained("read", file.url), files.open_read(file.url) as reader:
+                state, extents = _read_legacy(reader, file)
         views = {str(k): view for k, view in state.items() if isinstance(view, _View)}
         tensors = {name: _tensor(file, view, extents) for name, view in views.items()}
-    except _DAMAGE as error:
+    except DAMAGE as error:
         raise InputError(
             f"{file.url} is truncated, damaged or not a PyTorch checkpoint: {error}",
             "Finish the download, or save it again.",
@@ -140,7 +144,14 @@ def read_torch_file(file: FileInfo) -> dict[str, LazyTensor]:
     return tensors
 
 
-def _read_zip(reader: io.BufferedReader, file: FileInfo) -> tuple[Any, Extents]:
+def read_saved_tensor(span: Span) -> LazyTensor:
+    """One tensor that `torch.save` wrote into a part of a file. Raises any of `DAMAGE`."""
+    view, extents = _read_zip(span)
+    return _tensor(span.file, view, extents)
+
+
+def _read_zip(span: Span) -> tuple[Any, Extents]:
+    reader, file = Window(span), span.file
     with zipfile.ZipFile(reader) as archive:
         members = {each.filename.partition("/")[2]: each for each in archive.infolist()}
         if any(each.compress_type != zipfile.ZIP_STORED for each in members.values()):
@@ -152,8 +163,11 @@ def _read_zip(reader: io.BufferedReader, file: FileInfo) -> tuple[Any, Extents]:
     header = memoryview(bytearray(_ZIP_HEADER.size))
     for key in unpickler.storages:
         member = members[f"data/{key}"]
-        files.read_into(file.url, member.header_offset, header)
-        start = member.header_offset + _ZIP_HEADER.size + sum(_ZIP_HEADER.unpack(header))
+        reader.seek(member.header_offset)
+        reader.readinto(header)
+        start = (
+            span.offset + member.header_offset + _ZIP_HEADER.size + sum(_ZIP_HEADER.unpack(header))
+        )
         extents[key] = start, member.file_size
     return state, extents
 

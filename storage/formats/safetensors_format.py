@@ -8,6 +8,7 @@ from __future__ import annotations
 import json
 import struct
 from collections.abc import Mapping
+from typing import Any
 
 from hloflow.spec import dtypes
 from hloflow.spec.errors import InputError
@@ -30,16 +31,21 @@ def refuse_lfs_pointer(url: str, head: bytes) -> None:
 
 def read_header(file: FileInfo) -> dict[str, RawTensor]:
     """The tensors of a safetensors file, after checking that they are all there."""
-    head = files.read_bytes(file.url, 0, 32)
+    return read_annotated(file)[0]
+
+
+def read_annotated(file: FileInfo, base: int = 0) -> tuple[dict[str, RawTensor], Any]:
+    """With its metadata. It may start at a `base` inside a larger file, and runs to the end."""
+    head = files.read_bytes(file.url, base, 32)
     refuse_lfs_pointer(file.url, head)
     if len(head) < 9 or head[8:9] != b"{":
         cause = "is empty" if not head else "isn't a safetensors file"
         raise InputError(f"{file.url} {cause}", "Download or save it again.")
-    start = 8 + struct.unpack("<Q", head[:8])[0]
-    if start > min(file.size, MAX_HEADER_BYTES):
+    start = base + 8 + struct.unpack("<Q", head[:8])[0]
+    if start > min(file.size, base + MAX_HEADER_BYTES):
         raise _truncated(file, start)
     try:
-        entries = json.loads(files.read_bytes(file.url, 8, start - 8))
+        entries = json.loads(files.read_bytes(file.url, base + 8, start - base - 8))
         tensors = {
             name: _tensor(file, start, name, entry)
             for name, entry in entries.items()
@@ -56,7 +62,7 @@ def read_header(file: FileInfo) -> dict[str, RawTensor]:
         raise _truncated(file, end)
     if end < file.size:
         raise _damaged(file, f"{file.size - end} bytes follow the last tensor")
-    return tensors
+    return tensors, entries.get(_METADATA)
 
 
 def _tensor(file: FileInfo, start: int, name: str, entry: dict[str, list[int]]) -> RawTensor:
@@ -64,7 +70,7 @@ def _tensor(file: FileInfo, start: int, name: str, entry: dict[str, list[int]]) 
     if dtype is None:
         raise InputError(
             f"{name} in {file.url} has the element type {entry['dtype']}, which isn't supported",
-            "Convert from a checkpoint that isn't packed or quantised.",
+            "Convert another release of the model.",
         )
     first, last = entry["data_offsets"]
     if not all(isinstance(n, int) and n >= 0 for n in (first, last, *entry["shape"])):

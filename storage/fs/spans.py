@@ -7,6 +7,7 @@ import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 from hloflow.storage.fs import files
 from hloflow.storage.fs.backend import FileInfo
@@ -43,6 +44,40 @@ class Span:
     def open(self) -> Iterator[SpanReader]:
         with files.explained("read", self.file.url), files.open_read(self.file.url) as stream:
             yield SpanReader(self, stream)
+
+
+class Window(io.RawIOBase):
+    """A span as a file, for a library that reads an archive. Its two ends are fetched only once."""
+
+    _END_BYTES = 1 << 12
+
+    def __init__(self, span: Span) -> None:
+        self._span, self._position = span, 0
+        starts = {0, max(span.size - self._END_BYTES, 0)}
+        self._ends = {at: self._fetch(at, min(self._END_BYTES, span.size)) for at in starts}
+
+    def _fetch(self, start: int, count: int) -> memoryview:
+        buffer = memoryview(bytearray(count))
+        files.read_into(self._span.file.url, self._span.offset + start, buffer)
+        return buffer
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = max(offset + (0, self._position, self._span.size)[whence], 0)
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        start, count = self._position, max(min(len(buffer), self._span.size - self._position), 0)
+        held = (end[start - at :][:count] for at, end in self._ends.items() if at <= start)
+        known = next((part for part in held if len(part) == count), None)
+        buffer[:count] = self._fetch(start, count) if known is None else known
+        self._position += count
+        return count
 
 
 class SpanReader:

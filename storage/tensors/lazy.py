@@ -51,11 +51,6 @@ class LazyTensor(ABC):
     def nbytes(self) -> int:
         return dtypes.byte_size(self.dtype, self.shape)
 
-    @property
-    def parts(self) -> list[LazyTensor]:
-        """The tensors that its values are made from."""
-        return [part for part in vars(self).values() if isinstance(part, LazyTensor)]
-
     @abstractmethod
     def chunks(self) -> Iterator[memoryview]:
         """Its C-ordered, little-endian bytes, a few MiB of whole elements at a time.
@@ -81,6 +76,24 @@ class LazyTensor(ABC):
         if len(rest):
             raise ValueError(f"{self!r} gave {len(rest)} bytes too few")
         return array
+
+    def bands(self, height: int) -> Iterator[tuple[int, Array]]:
+        """Its rows in one pass, so many at a time, each time with the number of the first.
+
+        A band is valid only until the next one is asked for.
+        """
+        band = aligned_empty((min(height, self.shape[0]), *self.shape[1:]), self.dtype)
+        room, filled, first = as_bytes(band), 0, 0
+        for chunk in self.chunks():
+            while len(chunk):
+                taken = min(len(chunk), len(room) - filled)
+                room[filled : filled + taken] = chunk[:taken]
+                filled, chunk = filled + taken, chunk[taken:]
+                if filled == len(room):
+                    yield first, band
+                    filled, first = 0, first + height
+        if filled:
+            yield first, band[: self.shape[0] - first]
 
     def checksum(self) -> str:
         return digests.checksum(self.chunks())

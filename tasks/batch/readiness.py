@@ -9,13 +9,18 @@ import json
 import posixpath
 import re
 import zipfile
+from collections.abc import Iterable, Mapping
 
+from hloflow.spec.errors import InputError
 from hloflow.spec.generation import SOURCE_FILES
 from hloflow.spec.manifest import MANIFEST
 from hloflow.storage.bundle.folder import STATE
+from hloflow.storage.checkpoints import distributed
 from hloflow.storage.formats.safetensors_format import MAX_HEADER_BYTES
 from hloflow.storage.fs import files
 from hloflow.storage.fs.backend import FileInfo
+from hloflow.storage.hub import WEIGHT_FILES
+from hloflow.tasks.locate.inventory import is_torch_xla
 from hloflow.tasks.locate.model_folder import ADAPTER_CONFIG, CONFIG, MODULES, listed_modules
 
 LATE_SECONDS = 600
@@ -42,8 +47,14 @@ def unfinished(url: str, *, needs_weights: bool = True, needs_config: bool = Tru
         return None
     if any(path.startswith(f"{STATE}/") for path in listed):
         return "its bundle has no manifest yet"
+    if is_torch_xla(listed):
+        modules = (f"{p.removesuffix('.meta')}.bytecode" for p in listed if p.endswith(".meta"))
+        return next((f"it has no {path} yet" for path in modules if path not in listed), None)
     present = {name: file for name, file in listed.items() if "/" not in name}
     weights = [name for name in present if _WEIGHTS.fullmatch(name)]
+    tiled = not any(name in present for name in WEIGHT_FILES) and _has_tiles(listed)
+    if tiled and (cause := _unfinished_tiles(url, listed)):
+        return cause
     documents = {}
     for name in present:
         if name in (*_CONFIGS, MODULES) or name.endswith(".index.json"):
@@ -60,6 +71,8 @@ def unfinished(url: str, *, needs_weights: bool = True, needs_config: bool = Tru
         if cause := _too_short(listed[name]):
             return cause
     configured = any(name in present for name in _CONFIGS)
+    if tiled:
+        return "it has no config.json yet" if needs_config and not configured else None
     if not whole and not indexed and configured and any(map(_NUMBERED.fullmatch, weights)):
         return "its shards have no index yet"
     other_format = any(map(_OTHER_WEIGHTS.fullmatch, present))
@@ -69,6 +82,25 @@ def unfinished(url: str, *, needs_weights: bool = True, needs_config: bool = Tru
         return _unfinished_module(url, configured, needs_weights)
     if needs_config and not configured and (weights or indexed or not present):
         return "it has no config.json yet"
+    return None
+
+
+def _has_tiles(listed: Iterable[str]) -> bool:
+    names = (name for folder, name in map(posixpath.split, listed) if folder in distributed.FOLDERS)
+    return any(name.endswith(distributed.DATA) or distributed.SHARD.match(name) for name in names)
+
+
+def _unfinished_tiles(url: str, listed: Mapping[str, FileInfo]) -> str | None:
+    """A trainer writes the metadata last, but a copy may bring the files in any order."""
+    shards = (f for path, f in listed.items() if distributed.SHARD.match(posixpath.basename(path)))
+    if cause := next(filter(None, map(_too_short, shards)), None):
+        return cause
+    try:
+        if not (entry := distributed.find_entry(url)):
+            return f"its tiles have no {distributed.METADATA} yet"
+        distributed.read_distributed(entry)
+    except InputError as error:
+        return str(error).splitlines()[0] if error.details.get("incomplete") else None
     return None
 
 

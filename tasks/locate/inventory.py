@@ -4,11 +4,12 @@ written beside a model looks like a change to it."""
 from __future__ import annotations
 
 import posixpath
+from collections.abc import Iterable
 
 from hloflow.spec.manifest import MANIFEST
 from hloflow.spec.options import PATH_OPTIONS, Options
 from hloflow.storage.bundle.reader import Bundle, is_bundle
-from hloflow.storage.checkpoints import orbax
+from hloflow.storage.checkpoints import distributed, orbax
 from hloflow.storage.checkpoints.table import weight_map
 from hloflow.storage.fs import files
 from hloflow.storage.fs.backend import FileInfo
@@ -62,20 +63,29 @@ def _name(url: str, folders: dict[str, str]) -> str:
 
 
 def _in_folder(url: str) -> list[FileInfo]:
-    """What is read of a SavedModel, an Orbax checkpoint or a folder of safetensors files."""
+    """What is read of a SavedModel, torch_xla's folder, or a checkpoint of several files."""
     if file := files.stat(url):
         folder = posixpath.dirname(url)
+        if distributed.is_entry(file):
+            return list(distributed.files_of(file).values())
         if url.endswith(_SAFETENSORS[1]):
-            shards = (files.stat(files.join(folder, s)) for s in set(weight_map(file).values()))
-            return list(filter(None, shards))
+            named = (files.stat(files.join(folder, s)) for s in set(weight_map(file).values()))
+            return list(filter(None, named))
         return _in_folder(folder) if url.endswith("/saved_model.pb") else []
     listed = files.list_files(url)
     if "saved_model.pb" in listed:
         return [f for p, f in listed.items() if p == "saved_model.pb" or p.startswith("variables/")]
+    if is_torch_xla(listed):
+        return [f for p, f in listed.items() if p.startswith(("functions/", "data/", "constants/"))]
     if tree := orbax.find_tree(url, listed):
         inside = {f.url.removeprefix(f"{tree}/"): f for f in files.list_files(tree).values()}
         own = ("_METADATA", "manifest.ocdbt")
         return [file for path, file in inside.items() if "/" in path or path in own]
-    return [
-        file for path, file in listed.items() if "/" not in path and path.endswith(_SAFETENSORS)
-    ]
+    shards = [f for path, f in listed.items() if "/" not in path and path.endswith(_SAFETENSORS)]
+    entry = distributed.find_entry(url)
+    return [*shards, *(distributed.files_of(entry).values() if entry else ())]
+
+
+def is_torch_xla(paths: Iterable[str]) -> bool:
+    """Whether a folder's files are what `save_as_stablehlo` writes."""
+    return any(path.startswith("functions/") and path.endswith(".meta") for path in paths)

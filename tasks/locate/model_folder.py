@@ -16,6 +16,7 @@ from hloflow.spec.errors import InputError
 from hloflow.spec.generation import SOURCE_FILES
 from hloflow.spec.options import Options, is_named
 from hloflow.storage import hub
+from hloflow.storage.checkpoints import distributed
 from hloflow.storage.checkpoints.table import weight_map
 from hloflow.storage.formats.safetensors_format import refuse_lfs_pointer
 from hloflow.storage.fs import files
@@ -191,9 +192,10 @@ def _named_weights(url: str) -> str:
 
 
 def weights_entry(url: str, names: tuple[str, ...] = hub.WEIGHT_FILES) -> FileInfo | None:
-    """The file or index that transformers would open."""
+    """The file or index that transformers would open, or else a distributed checkpoint's."""
     candidates = (files.stat(each) for each in (url, *(files.join(url, n) for n in names)))
-    return next(filter(None, candidates), None)
+    found = next(filter(None, candidates), None)
+    return found or (distributed.find_entry(url) if names == hub.WEIGHT_FILES else None)
 
 
 def loose_weights(source: ModelFolders) -> Iterator[FileInfo]:
@@ -218,9 +220,11 @@ def files_read(source: ModelFolders) -> list[FileInfo]:
         for _, folder in listed_modules(source.modules)[1:]:
             urls.append(files.join(folder, CONFIG))
             stores.append((folder, hub.WEIGHT_FILES))
+    tiles: list[FileInfo] = []
     for place, names in stores:
         if place and files.scheme(place) != "hf" and (entry := weights_entry(place, names)):
             shards = weight_map(entry).values() if entry.url.endswith(".json") else ()
             urls += [entry.url, *(files.join(entry.url.rpartition("/")[0], s) for s in shards)]
+            tiles += distributed.files_of(entry).values() if distributed.is_entry(entry) else ()
     loose = loose_weights(source) if folders else ()
-    return [*filter(None, map(files.stat, sorted(set(urls)))), *loose]
+    return [*filter(None, map(files.stat, sorted(set(urls)))), *loose, *tiles]

@@ -9,6 +9,7 @@ from hloflow.spec.ops import Ops
 from hloflow.spec.signature import TensorSpec
 from hloflow.spec.wiring import Operand, choose_function, operands
 from hloflow.storage.tensors.lazy import LazyTensor
+from hloflow.storage.tensors.packed import as_parts
 from hloflow.tasks.model import Model
 from hloflow.tasks.origin import ModuleOrigin
 
@@ -27,15 +28,16 @@ class IsolatedFunction:
         from hloflow.ir.partition import isolate, join
 
         name = choose_function((model.programs or model).functions, name)
+        weights = as_parts(model.weights) if model.programs else model.weights
         with mlir.context():
             if model.programs:
                 staged = model.programs.functions[name]
                 inputs, arguments = staged.inputs, operands(staged.inputs, staged.weights)
                 edge = join.Edge(arguments, [spec.name for spec in staged.outputs])
-                module = join.join(staged, model.programs.portable, model.weights, edge)
+                module = join.join(staged, model.programs.portable, weights, edge)
             else:
                 # An export's origin has it as it was written, with its loops still rolled.
                 function, inputs = model.functions[name], model.functions[name].inputs
                 written = model.origin if isinstance(model.origin, ModuleOrigin) else function
                 arguments, module = written.arguments, mlir.parse(written.module)
-            return cls(isolate.isolate(module), arguments, inputs, model.weights)
+            return cls(isolate.isolate(module), arguments, inputs, weights)

@@ -12,6 +12,7 @@ from hloflow.spec.errors import DoesNotFitError, InputError
 from hloflow.spec.layout import MOST_DEVICES, WARNING, Layout
 from hloflow.spec.manifest import Memory, products_for
 from hloflow.spec.sizes import format_size
+from hloflow.storage.tensors.packed import as_parts, packed_among
 from hloflow.tasks.executables import CompileJob, build, compile_jobs
 from hloflow.tasks.job import Job
 from hloflow.tasks.model import Model, Programs
@@ -118,7 +119,7 @@ class LayoutSearch:
                 doing = f"splitting the model over {size} devices"
                 progress.report("read", doing=doing)
                 programs, notes = child.call(split_programs, programs, size, doing=doing)
-            costs = stage_costs(programs, self._model.weights)
+            costs = stage_costs(programs, as_parts(self._model.weights))
             self._variants[size] = _Variant(programs, costs, notes)
         return self._variants[size]
 
@@ -133,7 +134,8 @@ class LayoutSearch:
         stages = max(len(function.stages) for function in self._programs.functions.values())
         whole = functions and not any(function.repeats for function in functions.values())
         if groups > stages and whole and not self._job.options.stages:
-            self._programs = child.call(cut_functions, functions, groups, doing="cutting the model")
+            asked = functions, groups, packed_among(self._model.weights)
+            self._programs = child.call(cut_functions, *asked, doing="cutting the model")
             self._variants.clear()
         variant = self._variant(size)
         if groups > variant.most_groups:

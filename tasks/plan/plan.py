@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from hloflow.spec import digests
 from hloflow.spec.generation import generates
 from hloflow.spec.layout import Layout
+from hloflow.spec.packing import Packing
 from hloflow.storage.bundle.store import Shard
 from hloflow.storage.tensors.lazy import LazyTensor
 from hloflow.tasks.executables import CompileJob
@@ -23,6 +24,8 @@ class Plan:
     source_kind: str
     programs: Programs
     weights: Mapping[str, LazyTensor] = field(repr=False)
+    """As they are stored, so with the parts of those that are `packed`."""
+    packed: Mapping[str, Packing] = field(repr=False)
     buffers: frozenset[str]
     shards: tuple[Shard, ...] = field(repr=False)
     compile_jobs: tuple[CompileJob, ...]
@@ -46,6 +49,8 @@ class Plan:
 
     @property
     def format_version(self) -> int:
+        if self.packed:
+            return 3
         return 2 if generates(self.programs.functions) and not self.job.options.no_chunks else 1
 
     def recipe(

@@ -10,6 +10,7 @@ from hloflow.spec.errors import DoesNotFitError, InputError
 from hloflow.spec.layout import WARNING
 from hloflow.spec.manifest import products_for
 from hloflow.storage.bundle.weights import STORES
+from hloflow.storage.tensors.packed import as_parts, packed_among
 from hloflow.tasks.executables import compile_jobs
 from hloflow.tasks.job import Job
 from hloflow.tasks.model import Model
@@ -39,8 +40,9 @@ def _search(model: Model, job: Job) -> LayoutSearch:
     if targets or not options.no_validate:
         for function in model.functions.values():
             require_static(function.inputs)
+    asked = model.functions, options.stages, packed_among(model.weights)
     programs = model.programs or child.call(
-        cut_functions, model.functions, options.stages, doing="cutting the model into stages"
+        cut_functions, *asked, doing="cutting the model into stages"
     )
     if programs.kernels and not options.no_validate:
         raise InputError(
@@ -54,7 +56,9 @@ def _plan(model: Model, job: Job, placed: Arrangement) -> Plan:
     options, targets, programs = job.options, find_targets(job.options.target), placed.programs
     used = (name for function in programs.functions.values() for name in function.weights)
     # In order of use, so that running the bundle reads each shard once, front to back.
-    weights = {name: model.weights[name] for name in (*used, *model.weights)}
+    stored = as_parts(model.weights)
+    packed = {name: tensor.packing for name, tensor in packed_among(model.weights).items()}
+    weights = {name: stored[name] for name in (*used, *stored)}
     splits = weight_splits(programs, weights)
     shards = STORES[options.store].lay_out(pack(weights, options.shard_size))
     products = products_for(options.matmul_precision, model.kind)
@@ -66,6 +70,7 @@ def _plan(model: Model, job: Job, placed: Arrangement) -> Plan:
         source_kind=model.kind,
         programs=programs,
         weights=weights,
+        packed=packed,
         buffers=model.buffers,
         shards=tuple(
             replace(s, splits={n: splits[n] for n in s.tensors if n in splits}) for s in shards
@@ -77,7 +82,7 @@ def _plan(model: Model, job: Job, placed: Arrangement) -> Plan:
         layout=placed.layout,
         splits=splits,
         fits=placed.fits,
-        projection=project(programs, weights, reference, options),
+        projection=project(programs, weights, reference, options, bool(packed)),
     )
 
 

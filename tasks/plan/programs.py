@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from hloflow.spec import digests
-from hloflow.spec.wiring import StagedFunction
+from hloflow.spec.packing import part_name
+from hloflow.spec.wiring import Operand, StagedFunction
+from hloflow.storage.tensors.lazy import AbsentTensor
+from hloflow.storage.tensors.packed import PackedTensor
 from hloflow.tasks import repeats
 from hloflow.tasks.model import Function, Programs
 from hloflow.tasks.process import progress
 from hloflow.tasks.survey import survey
 
 
-def cut_functions(functions: Mapping[str, Function], count: int | None) -> Programs:
+def cut_functions(
+    functions: Mapping[str, Function], count: int | None, packed: Mapping[str, PackedTensor]
+) -> Programs:
     """Functions that differ only in how many of one module's results they give share its stages."""
-    staged, portable = {}, {}
+    staged, portable, plain = {}, {}, {}
     done: dict[object, StagedFunction] = {}
     for name, function in sorted(functions.items(), key=lambda item: -len(item[1].outputs)):
         key = function.module, function.arguments
@@ -22,6 +28,8 @@ def cut_functions(functions: Mapping[str, Function], count: int | None) -> Progr
             progress.report("read", doing=f"cutting {name} into stages")
             done[key], programs = repeats.staged(function, count)
             portable.update(programs)
+            plain.update(programs)
+            done[key] = _with_parts(done[key], packed, portable)
         results = done[key].results[: len(function.outputs)]
         own = done[key].replace(
             outputs=function.outputs,
@@ -32,7 +40,45 @@ def cut_functions(functions: Mapping[str, Function], count: int | None) -> Progr
         staged[name] = _in_place(own, portable)
     staged = {name: staged[name] for name in functions}
     used = (stage.program for function in staged.values() for stage in function.stages)
-    return survey(staged, {key: portable[key] for key in used})
+    surveyed = survey(staged, {key: portable[key] for key in used})
+    # The type of a scale says nothing of what the model computes in.
+    return replace(surveyed, precision=survey({}, plain).precision) if packed else surveyed
+
+
+def _with_parts(
+    function: StagedFunction, packed: Mapping[str, PackedTensor], portable: dict[str, bytes]
+) -> StagedFunction:
+    """With each stage taking the parts of its packed weights. Layers that are alike stay so."""
+    from hloflow.ir import mlir
+    from hloflow.ir.rewrite import packed_arguments
+
+    keys: dict[object, str] = {}
+    stages = []
+    for stage in function.stages:
+        taken = {at: a for at, a in stage.weights.items() if a.name in packed}
+        own = {at: _as_taken(packed[a.name], a) for at, a in taken.items()}
+        types = [(at, t.packing, *(p.dtype for p in t.parts.values())) for at, t in own.items()]
+        if (use := (stage.program, *types)) not in keys and own:
+            with mlir.parsed(portable[stage.program]) as module:
+                packed_arguments.take_parts(module, own)
+                program = mlir.to_portable(module)
+            keys[use] = digests.digest(program)[:32]
+            portable[keys[use]] = program
+        kept = [a for at, a in enumerate(stage.arguments) if at not in taken]
+        kept += (
+            a.replace(name=part_name(a.name, p)) for n, a in taken.items() for p in own[n].parts
+        )
+        stages.append(stage.replace(program=keys.get(use, stage.program), arguments=tuple(kept)))
+    return function.replace(stages=tuple(stages))
+
+
+def _as_taken(tensor: PackedTensor, operand: Operand) -> PackedTensor:
+    """The types of one layer, where a stage takes only that of a stack."""
+    if operand.index is None:
+        return tensor
+    parts = {path: AbsentTensor(p.dtype, (1, *p.shape[1:])) for path, p in tensor.parts.items()}
+    shape, grid = (1, *tensor.shape[1:]), (1, *tensor.packing.grid[1:])
+    return replace(tensor, parts=parts).changed(tensor.packing.replace(shape=shape, grid=grid))
 
 
 def _in_place(function: StagedFunction, portable: dict[str, bytes]) -> StagedFunction:

@@ -93,6 +93,7 @@ def project(
     weights: Mapping[str, LazyTensor],
     reference: Reference | StoredValues | None,
     options: Options,
+    packed: bool,
 ) -> Projection:
     stages = [stage for function in programs.functions.values() for stage in function.stages]
     targets = find_targets(options.target)
@@ -122,7 +123,9 @@ def project(
         working = programs.working_bytes() + 4 * max(_wide_bytes(stage.outputs) for stage in stages)
         # The values of two spans are held, one of them twice as it is unpacked.
         kept = max(3 * runs * made(span) // 2 + 2 * made(span, cached=True) for span in spans)
-        held = _copies(programs, reference, options) * max(
+        # A split program decodes its weights whole, and a byte may become two f32 values.
+        decoded = 8 if packed and programs.partitions > 1 else 0
+        held = (_copies(programs, reference, options) + decoded) * max(
             Weights(weights).bytes_of(stage.arguments) for stage in stages
         )
         tasks["validate"] = _CHECKER_BYTES + code + kept + working + held + late + whole

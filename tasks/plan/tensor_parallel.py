@@ -29,7 +29,7 @@ def _use(stage: Stage) -> Use:
 def split_programs(programs: Programs, count: int) -> tuple[Programs, tuple[str, ...]]:
     """The programs for groups of `count` devices, and notes on what couldn't be split."""
     from hloflow.ir import mlir
-    from hloflow.ir.rewrite import edges
+    from hloflow.ir.rewrite import edges, packed_arguments
     from hloflow.ir.shard import shardings
     from hloflow.ir.shard.tensor_parallel import SplitPlanner
 
@@ -52,6 +52,7 @@ def split_programs(programs: Programs, count: int) -> tuple[Programs, tuple[str,
         for use in stages:
             module = mlir.parse(programs.portable[use[0]])
             shardings.forget(module)
+            packed_arguments.spell_out(module)
             flows[use] = SplitPlanner(module, use[1])
         notes = _judge(flows, stages, count)
         split = {}
@@ -68,7 +69,7 @@ def split_programs(programs: Programs, count: int) -> tuple[Programs, tuple[str,
     surveyed = survey(functions, {keys[use]: program for use, program in split.items()})
     # Gathering a value on every device doesn't copy it.
     working = {key: programs.working[use[0]] for use, key in keys.items()}
-    return replace(surveyed, working=working), notes
+    return replace(surveyed, working=working, precision=programs.precision), notes
 
 
 def _judge(

@@ -13,9 +13,11 @@ from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Array, Arrays
 from hloflow.spec.errors import InputError
 from hloflow.spec.options import Options
+from hloflow.spec.packing import part_name
 from hloflow.spec.signature import TOKEN, Record
 from hloflow.spec.wiring import Stage
 from hloflow.storage.bundle.reader import Bundle
+from hloflow.storage.bundle.weights import ModelWeights, StoredPacked, StoredTensor
 from hloflow.storage.tensors.lazy import LazyTensor
 from hloflow.tasks.process import child, progress
 from hloflow.tasks.validate.cases import sample_inputs
@@ -95,18 +97,25 @@ def _between(a: LazyTensor, b: LazyTensor) -> _Sums:
     return sums
 
 
+def _identity(tensor: StoredTensor | StoredPacked) -> list[str]:
+    parts = tensor.parts.values() if isinstance(tensor, StoredPacked) else [tensor]
+    return [part.record.checksum for part in parts]
+
+
 def measure(a: Bundle, b: Bundle) -> Distances:
-    one, other = a.manifest.weights, b.manifest.weights
+    one, other = ModelWeights(a), ModelWeights(b)
     alike = [name for name in one if name in other and one[name].shape == other[name].shape]
-    changed = {name for name in alike if one[name].checksum != other[name].checksum}
+    changed = {name for name in alike if _identity(one[name]) != _identity(other[name])}
     stages = next(iter(a.manifest.functions.values())).stages
-    taken = {s.name: {w.name for w in s.weights.values()}.intersection(alike) for s in stages}
+    whole = {part_name(n, path): n for n, each in a.manifest.packed.items() for path in each.paths}
+    every = {s.name: {whole.get(w.name, w.name) for w in s.weights.values()} for s in stages}
+    taken = {stage: names.intersection(alike) for stage, names in every.items()}
     # A layer's distance is relative to all its weights, so those that are the same count too.
     needed = changed.union(*(names for names in taken.values() if names & changed))
     sums, total = {}, sum(one[name].nbytes for name in needed)
     with progress.aside("compare", total=total, unit="bytes") as advance:
         for name in filter(needed.__contains__, alike):
-            sums[name] = _between(a.weights[name], b.weights[name])
+            sums[name] = _between(one[name], other[name])
             advance(one[name].nbytes)
     try:
         by_stage, outputs = child.call(_run_both, a, b, doing="running both bundles")
@@ -122,8 +131,8 @@ def measure(a: Bundle, b: Bundle) -> Distances:
         together = _Sums()
         for name in taken[stage.name] & sums.keys():
             together.merge(sums[name])
-        whole = taken[stage.name] and taken[stage.name] == {w.name for w in stage.weights.values()}
-        weights = together.gap.distance if whole else None
+        complete = taken[stage.name] and taken[stage.name] == every[stage.name]
+        weights = together.gap.distance if complete else None
         return Layer(name=stage.name, weights=weights, outputs=by_stage.get(stage.name))
 
     gaps = {name: sums[name].gap for name in alike if name in changed}

@@ -148,7 +148,7 @@ def done_by_content(plan: Plan, dest: str, fingerprint: str) -> Summary | None:
     if bundle is None:
         return None
     made = bundle.manifest.job
-    if plan.format_version > bundle.manifest.format_version:
+    if (bundle.manifest.format_version, plan.format_version) == (1, 2):
         job = replace(plan.job, options=plan.job.options.model_copy(update={"no_chunks": True}))
         plan = make_plan(transform(read(job), job.options), job)
     if plan.recipe(made.options) == made.recipe and _same_weights(plan, bundle):

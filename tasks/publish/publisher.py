@@ -69,6 +69,7 @@ def assemble(
         programs=programs,
         store=options.store,
         weights=weights,
+        packed=dict(plan.packed),
         targets=targets,
         gpus={t.name: t.gpu.target_config for t in chosen if t.gpu and t.spelling != t.name},
         layout=plan.layout,

@@ -10,8 +10,10 @@ from hloflow.spec import digests, dtypes
 from hloflow.spec.errors import InputError, IntegrityError, did_you_mean, some
 from hloflow.spec.options import Options
 from hloflow.storage.bundle.reader import Bundle
+from hloflow.storage.bundle.weights import ModelWeights
 from hloflow.storage.checkpoints.table import open_checkpoint
 from hloflow.storage.tensors.lazy import LazyTensor
+from hloflow.storage.tensors.packed import PackedTensor
 from hloflow.tasks.locate.model_folder import CONFIG
 from hloflow.tasks.model import Model, Pending, ReadRequest, shipped_type
 from hloflow.tasks.origin import BundleOrigin
@@ -28,11 +30,14 @@ def read(request: ReadRequest) -> Model:
     assets = {
         p.removeprefix("assets/"): bundle.read(p) for p in manifest.files if p.startswith("assets/")
     }
+    programs = survey(manifest.functions, _programs(bundle))
+    if manifest.packed:  # The type of a scale says nothing of what the model computes in.
+        programs = replace(programs, precision=manifest.validation.precision)
     model = Model(
         kind=manifest.job.source_kind,
         functions={},
-        programs=survey(manifest.functions, _programs(bundle)),
-        weights=dict(bundle.weights),
+        programs=programs,
+        weights=dict(ModelWeights(bundle)),
         buffers=frozenset(name for name, weight in manifest.weights.items() if weight.buffer),
         origin=BundleOrigin(bundle),
         assets=assets,
@@ -111,5 +116,15 @@ def _refuse_misfits(
             theirs, ours = dtypes.describe(dtype, shape), dtypes.describe(old.dtype, old.shape)
             raise InputError(f"{name} is {theirs} in {url}, and {ours} in the bundle", fix)
     patterns = {_NUMBER.sub("#", name) for name in wanted}
+    for name, old in wanted.items():
+        plain = options.dequantize or name in {*pending.updates, *pending.replacements}
+        if _encoding(old) != (None if plain else _encoding(new[name])):
+            raise InputError(f"{name} isn't quantised in {url} as it is in the bundle", fix)
     if deeper := [name for name in unused if _NUMBER.sub("#", name) in patterns]:
         raise InputError(f"{url} has more layers than the bundle: {some(deeper)}", fix)
+
+
+def _encoding(tensor: LazyTensor) -> object:
+    if not isinstance(tensor, PackedTensor):
+        return None
+    return tensor.packing, [(part.dtype, part.shape) for part in tensor.parts.values()]

@@ -32,7 +32,8 @@ def of_checkpoint(model: Model, origin: CheckpointOrigin) -> int:
 
     Then the blocks in flight: as fetched, as cast, in f32, and what the allocator keeps.
     """
-    block = min(origin.profile.largest_parameter, BLOCK_ELEMENTS) * (64 if origin.adapted else 32)
+    made = origin.adapted or origin.packed
+    block = min(origin.profile.largest_parameter, BLOCK_ELEMENTS) * (64 if made else 32)
     buffers = 3 * sum(model.weights[name].nbytes for name in model.buffers)
     # PyTorch can't map its format of before 1.6, so it loads such a file whole.
     pickles = (file for file in origin.files if not file.url.endswith(".safetensors"))

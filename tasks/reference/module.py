@@ -194,6 +194,8 @@ def _as_saved(origin: ModuleOrigin, name: str, fits_whole: bool) -> Iterable[Arr
     source, tensor = origin.container, stock_readers.as_stored(origin.weights[name])
     if name in origin.lifted:
         return stock_constants.blocks(origin.payloads[origin.lifted[name]])
+    if name in source.arrays:
+        return stock_readers.npy_blocks(tensor, source.arrays[name])
     if name in origin.bound and origin.checkpoint:
         return stock_readers.blocks(tensor, name)
     if name in source.captured:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from functools import partial
 
 from hloflow.spec.sizes import format_size
+from hloflow.storage.tensors.packed import packed_among
 from hloflow.storage.tensors.weights import Weights
 from hloflow.tasks.locate import factory
 from hloflow.tasks.model import Model, Oracle, Reference, StoredValues
@@ -46,6 +47,10 @@ def reference_for(model: Model) -> Reference | StoredValues | None:
             peak = memory.of_checkpoint(model, origin)
             merged = ", and the LoRA adapter merged by PyTorch" if origin.folders.adapter else ""
             pooled = ", and then sentence-transformers' own modules" if origin.pipeline else ""
+            if origin.scheme and origin.packed:
+                merged += (
+                    f", on the weights that {origin.scheme['quant_method']}'s arithmetic gives"
+                )
             description = (
                 f"transformers {versions['transformers']} on PyTorch {versions['torch']}, "
                 f"loaded by from_pretrained, with eager attention{merged}{pooled}"
@@ -75,14 +80,17 @@ def reference_for(model: Model) -> Reference | StoredValues | None:
             description = _PROGRAMS
     layers = origin.profile.layers if isinstance(origin, CheckpointOrigin) else ()
     resumes = bool(layers) or (isinstance(origin, ModuleOrigin) and not whole)
-    return Reference(description, peak, partial(_start, origin, shipped, whole), resumes, layers)
+    start = partial(_start, origin, shipped, whole, frozenset(packed_among(model.weights)))
+    return Reference(description, peak, start, resumes, layers)
 
 
-def _start(origin: Origin, shipped: Mapping[str, str], fits_whole: bool) -> Oracle:
+def _start(
+    origin: Origin, shipped: Mapping[str, str], fits_whole: bool, packed: frozenset[str]
+) -> Oracle:
     if isinstance(origin, CheckpointOrigin):
         with uncollected():
             from hloflow.tasks.reference.huggingface.oracle import TransformersOracle
-        return TransformersOracle(origin, shipped)
+        return TransformersOracle(origin, shipped, packed)
     if isinstance(origin, TorchOrigin):
         from hloflow.tasks.reference.torch import TorchOracle
 

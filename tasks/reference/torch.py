@@ -16,6 +16,7 @@ from hloflow.spec import digests, dtypes
 from hloflow.spec.dtypes import Array, Arrays
 from hloflow.storage.checkpoints import stock_readers
 from hloflow.storage.checkpoints.table import open_checkpoint
+from hloflow.storage.checkpoints.wrappers import plain_names
 from hloflow.storage.fs import files
 from hloflow.storage.tensors.lazy import as_bytes
 from hloflow.tasks.locate import factory
@@ -67,11 +68,14 @@ class TorchOracle(Oracle):
         found = dict(model.state)
         if checkpoint and checkpoint.endswith(PICKLES):
             with files.open_read(checkpoint) as stream:
-                found |= torch.load(stream, map_location="cpu", weights_only=True)
+                state = torch.load(stream, map_location="cpu", weights_only=True)
+            state = {str(key): value for key, value in state.items() if torch.is_tensor(value)}
+            found |= {name: state[key] for key, name in _names(model, state).items()}
         elif checkpoint:
-            for key, tensor in open_checkpoint(checkpoint).items():
-                if key in self.shipped:
-                    found[key] = to_torch(stock_readers.read(tensor, key))
+            stored = open_checkpoint(checkpoint)
+            for key, name in _names(model, stored).items():
+                if name in self.shipped:
+                    found[name] = to_torch(stock_readers.read(stored[key], key))
         return {key: found[key].detach().to(getattr(torch, t)) for key, t in self.shipped.items()}
 
     def _run(self, model: TorchModel, weights: Mapping[str, Tensor], query: Query) -> Arrays:
@@ -96,6 +100,10 @@ class TorchOracle(Oracle):
         with torch.no_grad(), tapped(model.module, self.origin.layers, tap), widening:
             outputs = model.call(module, given)
         return {name: to_numpy(value).copy() for name, value in (seen | outputs).items()}
+
+
+def _names(model: TorchModel, keys: Collection[str]) -> dict[str, str]:
+    return plain_names(keys) if model.sees_through(keys) else {key: key for key in keys}
 
 
 def _repeats(first: Array, second: Array) -> bool:

@@ -11,7 +11,8 @@ import numpy as np
 from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Array
 from hloflow.spec.errors import InputError
-from hloflow.storage.tensors.lazy import Elementwise, LazyTensor, as_bytes
+from hloflow.storage.tensors.lazy import AbsentTensor, Elementwise, LazyTensor, as_bytes
+from hloflow.storage.tensors.packed import PackedTensor
 from hloflow.tasks.model import shipped_type
 
 
@@ -50,6 +51,14 @@ class CastTensor(Elementwise):
             )
 
 
+def dequantised(tensor: PackedTensor, name: str) -> LazyTensor:
+    if tensor.absent:
+        return AbsentTensor(tensor.dtype, tensor.shape)
+    return CastTensor(tensor.dtype, tensor.shape, tensor.as_type("float32"), name)
+
+
 def cast(tensor: LazyTensor, dtype: str | None, name: str) -> LazyTensor:
     shipped = shipped_type(tensor.dtype, dtype)
+    if isinstance(tensor, PackedTensor):
+        return tensor.as_type(shipped)
     return tensor if shipped == tensor.dtype else CastTensor(shipped, tensor.shape, tensor, name)

@@ -5,18 +5,26 @@ from __future__ import annotations
 from dataclasses import replace
 
 from hloflow.spec.options import Options
+from hloflow.storage.tensors.packed import packed_among
 from hloflow.tasks.model import Model, Pending
-from hloflow.tasks.transform.cast import cast
+from hloflow.tasks.transform.cast import cast, dequantised
 from hloflow.tasks.transform.lora import merged
-from hloflow.tasks.transform.screen import screened
+from hloflow.tasks.transform.screen import screened, screened_parts
 from hloflow.tasks.transform.ties import settle_ties
 
 
 def transform(model: Model, options: Options) -> Model:
-    """Cast for --dtype, merge an adapter, settle ties, and screen for NaN."""
+    """Cast for --dtype, dequantise, merge an adapter, settle ties, and screen for NaN."""
     pending, weights = model.pending, dict(model.weights)
     for name in pending.castable:
         weights[name] = cast(weights[name], options.weight_dtype, name)
+    packed = packed_among({name: weights[name] for name in pending.castable})
+    for name in packed:
+        checked = screened_parts(packed[name], name)
+        weights[name] = dequantised(checked, name) if options.dequantize else checked
+    if not options.dequantize and (grown := packed.keys() & pending.updates):
+        note = f"The adapter changes {len(grown)} packed weights, which are stored as plain ones."
+        model = replace(model, notes=(*model.notes, note))
     # Whole tensors come first: an embedding may be both saved and adapted.
     for name, tensor in pending.replacements.items():
         weights[name] = cast(tensor, weights[name].dtype, name)

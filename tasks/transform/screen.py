@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from hloflow.spec import dtypes
 from hloflow.spec.errors import InputError
 from hloflow.storage.tensors.lazy import AbsentTensor, Elementwise, LazyTensor
+from hloflow.storage.tensors.packed import PackedTensor
 
+_FINITE_CODES = {
+    "float8_e4m3fn": (("i1", 0x7E), ("u1", 0xFE)),
+    "float8_e5m2": (("i1", 0x7B), ("u1", 0xFB)),
+}
 _MAY_BE_INFINITE = re.compile(r"bias|mask|(?<![a-z])(min|max)(?![a-z])", re.IGNORECASE)
 """An infinite bias or mask rules a choice out, and an infinite bound is no bound."""
 
@@ -42,7 +47,43 @@ class Screened(Elementwise):
             yield chunk
 
 
+@dataclass(frozen=True)
+class Bounded(Elementwise):
+    """A packed weight's part, unchanged, unless it holds a number that has no meaning there."""
+
+    name: str
+    most: tuple[tuple[str, int], ...]
+    """Integer types to read its elements as, and the largest of each that is allowed."""
+
+    def chunks(self) -> Iterator[memoryview]:
+        for chunk in self.source.chunks():
+            if any(np.frombuffer(chunk, kind).max(initial=0) > most for kind, most in self.most):
+                what = "a group that it lacks" if self.dtype == "int32" else "NaN or infinity"
+                raise InputError(
+                    f"the weight {self.name} holds {what}",
+                    "It is damaged, or was quantised from a run that diverged.",
+                    weight=self.name,
+                )
+            yield chunk
+
+
+def screened_parts(tensor: PackedTensor, name: str) -> PackedTensor:
+    parts = {path: screened(part, name) for path, part in tensor.parts.items()}
+    exponents = "scales" in parts and parts["scales"].dtype == "uint8"
+    bounds = {
+        "values": _FINITE_CODES.get(tensor.packing.code),
+        "scales": (("u1", 254),) if exponents else None,
+        "groups": (("u4", tensor.packing.scale_shape[-1] - 1),),
+    }
+    for path, part in parts.items():
+        if (most := bounds.get(path)) and not isinstance(part, Bounded | AbsentTensor):
+            parts[path] = Bounded(part.dtype, part.shape, part, name, most)
+    return replace(tensor, parts=parts)
+
+
 def screened(tensor: LazyTensor, name: str, *, only_nan: bool = False) -> LazyTensor:
+    if isinstance(tensor, PackedTensor):
+        return screened_parts(tensor, name)
     if tensor.dtype not in dtypes.CASTABLE or isinstance(tensor, AbsentTensor | Screened):
         return tensor
     return Screened(

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from hloflow.spec.errors import InputError, some
 from hloflow.spec.options import Options
+from hloflow.spec.packing import part_name
 from hloflow.storage.tensors.lazy import LazyTensor
 from hloflow.tasks.model import Function, Model
 
@@ -26,6 +27,7 @@ def settle_ties(model: Model, options: Options) -> Model:
     operands = [a for function in functions.values() for a in function.arguments]
     operands += (a for function in staged for stage in function.stages for a in stage.arguments)
     taken = {operand.name for operand in operands if operand.kind == "weight"}
+    taken |= {name for name in weights if part_name(name) in taken}
     spare, notes = {*ties, *ties.values()} - taken, list(model.notes)
     if untied := sorted(ties.keys() - same.keys()):
         if model.programs and (unused := [key for key in untied if key in spare]):

@@ -10,7 +10,9 @@ from hloflow.runtime.effects import stand_in
 from hloflow.runtime.runner import LoadedBundle
 from hloflow.spec.dtypes import Arrays, nested, under
 from hloflow.spec.errors import ValidationError
+from hloflow.spec.packing import part_name
 from hloflow.spec.signature import TOKEN
+from hloflow.storage.tensors.packed import packed_among
 from hloflow.tasks.plan.wavefront import Part
 from hloflow.tasks.process import progress
 from hloflow.tasks.validate.bench import Bench
@@ -64,7 +66,7 @@ def fetch(bench: Bench, part: Part) -> Finished:
     for number in bench.brief.spans[part.span].stages if len(bench.errand.visit.parts) == 1 else ():
         loaded.executable(stages[number].program)
         for operand in stages[number].weights.values():
-            loaded.weights.read(operand)
+            loaded.bundle.weights.read(operand)
     return Finished()
 
 
@@ -90,7 +92,12 @@ def run_alone(bench: Bench, index: int, findings: Findings) -> tuple[StageChecke
 
 def check_alone(bench: Bench, part: Part) -> Finished:
     ours = run_alone(bench, part.span, findings := Findings())[1]
-    return _finished(bench, part, findings, ours=ours)
+    loaded, own = on_bench(bench)[1], set(bench.brief.spans[part.span].weights)
+    packed = packed_among(
+        {n: loaded.weights[n] for n in loaded.manifest.packed if part_name(n) in own}
+    )
+    decoded = {part_name(n): tensor.as_type("float32").checksum() for n, tensor in packed.items()}
+    return _finished(bench, part, findings, ours=ours).replace(decoded=decoded)
 
 
 def check_end_to_end(bench: Bench, part: Part) -> Finished:

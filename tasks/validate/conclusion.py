@@ -35,10 +35,12 @@ def conclude(bench: Bench) -> Draft:
         return _carried_over(bench, brief.reference.bundle)
     manifest, executables = loaded.manifest, loaded.executables
     findings, checksums = Findings(), dict[str, str]()
+    ours = {name: weight.checksum for name, weight in manifest.weights.items()}
     for _, finished in sorted(bench.given.items()):  # Each stage alone comes before the chain.
         findings.comparisons += finished.comparisons
         findings.agreement += finished.agreement
         checksums |= finished.checksums
+        ours |= finished.decoded
         executables.in_use |= finished.executables[0]
         executables.foreign |= finished.executables[1]
         executables.broken |= finished.executables[2]
@@ -46,9 +48,7 @@ def conclude(bench: Bench) -> Draft:
     check_long(bench, loaded, findings)
     compared = [name for name in manifest.weights if name in checksums]
     findings.weights_compared = len(compared)
-    findings.differing_weights = [
-        n for n in compared if manifest.weights[n].checksum != checksums[n]
-    ]
+    findings.differing_weights = [name for name in compared if ours[name] != checksums[name]]
 
     # A tolerance of the user's own says that a source may differ a little; a conversion never may.
     exact_weights = candidate.is_draft or not brief.rule.overridden

@@ -74,6 +74,8 @@ class Finished(Record):
 
     parcels: dict[str, Parcel] = {}  # noqa: RUF012  (pydantic copies these)
     checksums: dict[str, str] = {}  # noqa: RUF012
+    decoded: dict[str, str] = {}  # noqa: RUF012
+    """For the `values` of each packed weight, the checksum of what our parts decode to in f32."""
     answered: tuple[str, ...] = ()
     """Each pass that the source has answers for, as `truth/CASE` or `native/CASE`."""
     irregular: tuple[int, ...] = ()

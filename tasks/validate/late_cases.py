@@ -14,7 +14,12 @@ BORDER, END = "border", "end"
 
 _SCATTERED, _MARGIN, _LOUD = 48, 3, 8
 _GAINS = (1, 0.5, -0.5)
-"""Exact in half precision."""
+_STEPS = 64
+"""Of the gains' sizes, each exact in half precision.
+
+A long sum of a few numbers, repeated, rounds the same way again and again. In f32, at 131,072 keys,
+that alone put the source and the bundle 2e-4 from the truth.
+"""
 
 
 def late_cases(
@@ -32,6 +37,7 @@ def late_cases(
         batch, last_start = spec.shape[0] or 0, step.slots - step.tokens
         for name, first in ((BORDER, max(last_start - _MARGIN, 1)), (END, step.slots - TOKENS)):
             mask, gains = np.ones(step.slots, np.int64), rng.choice(_GAINS, step.slots)
+            gains *= 1 - rng.integers(0, _STEPS, step.slots) / (2 * _STEPS)
             if name == BORDER:
                 edges = _edges(first, windows)
                 mask[:first], gains[edges] = 0, gains[edges] * _LOUD

@@ -8,7 +8,6 @@ from hloflow.runtime import xla
 from hloflow.spec.dtypes import Array
 from hloflow.spec.wiring import Stage
 from hloflow.storage.bundle.reader import Bundle
-from hloflow.tasks.process.memory import cores
 
 StageCall = Callable[[Sequence[Array | xla.Buffer]], list[Array]]
 
@@ -23,7 +22,7 @@ class WideStages:
 
     def prepare(self, stages: Iterable[Stage]) -> None:
         """Compile these side by side, as one compile keeps only one core busy."""
-        with ThreadPoolExecutor(min(cores(), _MOST_COMPILES)) as pool:
+        with ThreadPoolExecutor(_MOST_COMPILES) as pool:
             for key in ((stage.program, self._halves(stage)) for stage in stages):
                 if key not in self._compiled:
                     self._compiled[key] = pool.submit(self._compile, *key)

@@ -85,6 +85,6 @@ def test_plain_script_with_nothing_configured_gets_our_server_and_not_prefects(e
     # With no time to start, Prefect's own server fails as it does on a busy machine.
     busy = {"PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS": "0", "TMPDIR": f"{tmp_path}/tmp"}
     done = Stack(tmp_path, **busy).run(sys.executable, "script.py", example, "b")
-    assert done.stdout.split() == ["3", "passed"] and "Traceback" not in done.stderr
+    assert done.stdout.split() == ["3", "passed"] and "Traceback" not in done.stderr, done.stderr
     Bundle.open(tmp_path / "b").verify()
     assert not list(tmp_path.glob("prefect/*.db")) and not list(tmp_path.glob("tmp/hloflow*"))

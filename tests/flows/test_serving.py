@@ -137,7 +137,7 @@ def test_conversion_started_from_the_form_shows_its_validation_table(command, ex
         verdict = f"{tmp_path}/out/mlp is published; validation passed"
         stack.until(lambda: verdict in api.logs(run["id"]).splitlines()[-1])
         first = page.get_by_role("tabpanel").locator("a[href*='/artifact']").first
-        assert verdict in first.inner_text()
+        first.get_by_text(verdict).wait_for()
         first.click()
         page.get_by_role("link", name="See the validation report").click()
         page.get_by_role("heading", name="Validation passed").wait_for()

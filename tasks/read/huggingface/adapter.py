@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from pydantic import Field
@@ -13,16 +14,18 @@ from hloflow.spec.errors import InputError
 from hloflow.spec.options import is_named
 from hloflow.spec.signature import Record
 from hloflow.storage import hub
+from hloflow.storage.checkpoints.wrappers import unwrapped
 from hloflow.storage.tensors.lazy import LazyTensor
 from hloflow.tasks.locate.model_folder import ADAPTER_CONFIG, read_json, weights_entry
 from hloflow.tasks.model import LowRankUpdate, Pending
 from hloflow.tasks.read.huggingface.checkpoint import read_weights
 
 _FACTOR = re.compile(r"(?P<path>.+)\.lora_(?:(?P<side>[AB])\.weight|embedding_(?P<table>[AB]))")
+_MAGNITUDE = re.compile(r"(?P<path>.+)\.lora_magnitude_vector(\.weight)?")
 _TWIN = re.compile(r"\.(modules_to_save|original_module)\.")
 _NOT_A_PLAIN_SUM = re.compile(
-    r"use_(?!rslora$).*|(?!(eva|corda|loftq|astra|lora_ga|megatron|runtime)_).*_config|lora_bias"
-    r"|layer_replication|target_parameters|trainable_token_indices|alora_invocation_tokens"
+    r"use_(?!rslora$|dora$).*|(?!(eva|corda|loftq|astra|lora_ga|megatron|runtime)_).*_config|lora_bias"
+    r"|layer_replication|trainable_token_indices|alora_invocation_tokens"
 )
 """PEFT turns each variant on with a `use_…` or a `…_config`, so later ones are refused too."""
 _LEAVES_THE_BASE = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
@@ -49,6 +52,18 @@ class AdapterOutline(Record):
     """Those of them that PEFT trained as copies, apart from any weight that they were tied to."""
     factored: tuple[str, ...]
     """The weights that it has factors for."""
+    parameters: tuple[str, ...]
+    """PEFT's `target_parameters`."""
+
+
+class FusedTarget(Record):
+    """A parameter that holds all of a layer's experts, or another with no layer of its own."""
+
+    parameter: str
+    shape: tuple[int, ...]
+    transposed: bool
+    places: dict[str, tuple[int, int] | None]
+    """For each key that makes it: its expert and its first row, or None if it is the whole."""
 
 
 def unmergeable(folder: str, cause: str) -> InputError:
@@ -73,16 +88,25 @@ class Adapter:
         self._factors: dict[str, dict[str, LazyTensor]] = {}
         self._tables: set[str] = set()
         self.left_out: list[str] = []
-        for key, tensor in (read_weights(entry.url, optional=False) or {}).items():
+        held = read_weights(entry.url, optional=False) or {}
+        self.keys, self._magnitudes = list(held), dict[str, LazyTensor]()
+        for key, tensor in unwrapped(held, entry.url).items():
             name = key.removeprefix("base_model.model.")
             if is_named(key, leave_out) or is_named(name, leave_out):
                 self.left_out.append(key)
+            elif magnitude := _MAGNITUDE.fullmatch(name):
+                self._magnitudes[f"{magnitude['path']}.weight"] = tensor
             elif factor := _FACTOR.fullmatch(name):
                 weight = f"{factor['path']}.weight"
                 self._factors.setdefault(weight, {})[factor["side"] or factor["table"]] = tensor
                 self._tables.update([weight] if factor["table"] else [])
             else:
                 self._whole[name.replace(".base_layer.", ".")] = tensor
+        directed = self._factors.keys() if self._config.get("use_dora") else set()
+        if odd := sorted(directed ^ self._magnitudes.keys()):
+            raise unmergeable(
+                folder, f"use_dora and its tensors disagree on a magnitude for {odd[0]}"
+            )
         # Beside a module to save, PEFT may write it again, and the one that it replaced.
         for name in list(self._whole):
             if (own := _TWIN.sub(".", name)) != name and own in self._whole:
@@ -100,10 +124,14 @@ class Adapter:
             whole={name: tensor.shape for name, tensor in self._whole.items()},
             copied=tuple(name for name in apart if any(f"{module}." in name for module in saved)),
             factored=tuple(self._factors),
+            parameters=tuple(map(str, self._config.get("target_parameters") or ())),
         )
 
     def changes(
-        self, weights: Mapping[str, LazyTensor], targets: Mapping[str, Sequence[str]]
+        self,
+        weights: Mapping[str, LazyTensor],
+        targets: Mapping[str, Sequence[str]],
+        fused: Mapping[str, FusedTarget],
     ) -> Pending:
         """`targets` gives the keys of `weights` for each name of the outline."""
         replacements = {
@@ -115,17 +143,37 @@ class Adapter:
         updates = {
             key: self._update(name, replacements.get(key, weights[key]), key)
             for name in self._factors
-            if (key := targets[name][0]) in weights
+            if name not in fused and (key := targets[name][0]) in weights
         }
+        for name, target in fused.items():
+            update = self._fused_update(name, target)
+            updates |= {
+                k: replace(update, place=at) for k, at in target.places.items() if k in weights
+            }
         if not replacements and not updates:
             raise unmergeable(self._folder, "it changes no weight that the model uses")
         return Pending(replacements=replacements, updates=updates)
 
-    def _update(self, name: str, base: LazyTensor, key: str) -> LowRankUpdate:
-        path, factors = name.removesuffix(".weight"), self._factors[name]
-        if len(factors) != 2:
+    def _pair(self, name: str) -> tuple[LazyTensor, LazyTensor]:
+        if len(factors := self._factors[name]) != 2:
+            path = name.removesuffix(".weight")
             raise unmergeable(self._folder, f"it has only one of the two factors of {path}")
-        a, b = factors["A"], factors["B"]
+        return factors["A"], factors["B"]
+
+    def _fused_update(self, name: str, target: FusedTarget) -> LowRankUpdate:
+        (a, b), (*outer, height, width) = self._pair(name), target.shape
+        height, width = (width, height) if target.transposed else (height, width)
+        experts, ranks = math.prod(outer), a.shape[0]
+        if (a.shape, b.shape) != ((ranks, width), (height, ranks)) or ranks % experts:
+            cause = (
+                f"{b.shape} times {a.shape} doesn't fit {target.parameter}, which is {target.shape}"
+            )
+            raise unmergeable(self._folder, cause)
+        scale = self._scale(target.parameter, ranks // experts)
+        return LowRankUpdate(a, b, scale, target.transposed, experts=experts)
+
+    def _update(self, name: str, base: LazyTensor, key: str) -> LowRankUpdate:
+        path, (a, b) = name.removesuffix(".weight"), self._pair(name)
         transposed = name in self._tables or bool(self._config.get("fan_in_fan_out"))
         product = (*b.shape[:1], *a.shape[1:])
         # PEFT corrects fan_in_fan_out layer by layer, and records only its last choice.
@@ -135,7 +183,10 @@ class Adapter:
         if not fits or len(a.shape) < 2 or math.prod(b.shape[1:]) != a.shape[0]:
             cause = f"{b.shape} times {a.shape} doesn't fit {key}, which is {base.shape}"
             raise unmergeable(self._folder, cause)
-        return LowRankUpdate(a, b, self._scale(path, a.shape[0]), transposed)
+        magnitude = self._magnitudes.get(name)
+        if magnitude and math.prod(magnitude.shape) != b.shape[0]:
+            raise unmergeable(self._folder, f"the magnitude of {path} is {magnitude.shape}")
+        return LowRankUpdate(a, b, self._scale(path, a.shape[0]), transposed, magnitude)
 
     def _scale(self, path: str, rank: int) -> float:
         try:
@@ -159,7 +210,7 @@ def _plain_config(folder: str) -> dict[str, Any]:
         variant = f"peft_type={config['peft_type']}"
     if variant:
         raise InputError(
-            f"can't merge the adapter {folder}: it uses {variant}, and only plain LoRA is read",
+            f"can't merge the adapter {folder}: it uses {variant}, and only LoRA and DoRA are read",
             "Merge it with PEFT's merge_and_unload, and convert the result.",
         )
     return config

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 from hloflow.spec.errors import InputError, some
 from hloflow.spec.options import is_named
 from hloflow.spec.signature import TensorSpec
+from hloflow.storage.checkpoints.distributed import refuse_unfinished
 from hloflow.storage.checkpoints.table import PYTORCH, open_checkpoint, weight_map
 from hloflow.storage.fs import files
 from hloflow.storage.hub import WEIGHT_FILES
@@ -21,6 +23,8 @@ from hloflow.tasks.locate.model_folder import (
     read_text,
     weights_entry,
 )
+from hloflow.tasks.read.huggingface.quantised.format import Format
+from hloflow.tasks.read.huggingface.quantised.table import split_config
 
 _MOST = (
     (re.compile(r"(num_(hidden_|decoder_)?|n_|encoder_|decoder_)layers?|depth"), 1024, "layers"),
@@ -29,8 +33,8 @@ _MOST = (
 """A model is built module by module, so a mistyped count would take hours to fail."""
 
 
-def read_config(folder: str) -> tuple[bytes, dict[str, Any]]:
-    """The config's bytes and its fields."""
+def read_config(folder: str) -> tuple[bytes, dict[str, Any], Format | None]:
+    """The config's bytes and fields, less any quantization_config, and the format that names."""
     url = files.join(folder, CONFIG)
     if not files.stat(url):
         raise InputError(
@@ -38,16 +42,10 @@ def read_config(folder: str) -> tuple[bytes, dict[str, Any]]:
             "Name a folder that save_pretrained wrote, or a hub model for transformers.",
         )
     text = read_text(url)
-    config = parse_json(text, url)
+    config, scheme = split_config(parse_json(text, url), folder)
     for part in (config, *(value for value in config.values() if isinstance(value, dict))):
-        if scheme := part.get("quantization_config"):
-            method = scheme.get("quant_method") if isinstance(scheme, dict) else None
-            raise InputError(
-                f"{folder} is quantised{f' with {method}' if method else ''}, which isn't read",
-                "Convert the original bf16, f16 or f32 checkpoint.",
-            )
         _require_counts(part, url)
-    return text.encode(), config
+    return (json.dumps(config, indent=2) if scheme else text).encode(), config, scheme
 
 
 def _require_counts(fields: Mapping[str, Any], url: str) -> None:
@@ -94,6 +92,7 @@ def _no_weights(url: str) -> InputError:
     listed = files.list_files(url)
     if not listed:
         return InputError(f"{url} doesn't exist, or is empty", "Check the path.")
+    refuse_unfinished(url, listed)
     others = [name for name in listed if name.endswith((".safetensors", ".bin", ".pt", ".pth"))]
     return InputError(
         f"{url} has no weights: none of {', '.join(WEIGHT_FILES)} is there",

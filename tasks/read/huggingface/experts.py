@@ -50,5 +50,9 @@ def _dense(experts: Module, tokens: Tensor, top_k_index: Tensor, top_k_weights: 
 ALL_EXPERTS_FUNCTIONS.register(DENSE, _dense)
 
 
+def are_experts(module: Module) -> bool:
+    return hasattr(module, "has_gate") and hasattr(module, "is_transposed")
+
+
 def has_experts(model: Module) -> bool:
-    return any(hasattr(m, "has_gate") and hasattr(m, "is_transposed") for m in model.modules())
+    return any(map(are_experts, model.modules()))

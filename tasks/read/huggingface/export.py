@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from transformers.core_model_loading import build_glob_alternation
+from transformers.pytorch_utils import Conv1D
 
 from hloflow.spec import dtypes
 from hloflow.spec.errors import InputError
@@ -22,6 +23,7 @@ from hloflow.tasks.locate.model_folder import CONFIG, ModelFolders
 from hloflow.tasks.model import shipped_type
 from hloflow.tasks.origin import ModelProfile
 from hloflow.tasks.read.huggingface import experts, sentence_head
+from hloflow.tasks.read.huggingface.adapted import adapt, resized
 from hloflow.tasks.read.huggingface.architecture import (
     Fields,
     load_architecture,
@@ -31,12 +33,7 @@ from hloflow.tasks.read.huggingface.architecture import (
 from hloflow.tasks.read.huggingface.checkpoint import specs_of
 from hloflow.tasks.read.huggingface.export_cache import Blueprint, CheckpointExport
 from hloflow.tasks.read.huggingface.functions import export_functions
-from hloflow.tasks.read.huggingface.parameters import (
-    CheckpointMatch,
-    adapt,
-    expected_checkpoint,
-    resized,
-)
+from hloflow.tasks.read.huggingface.parameters import CheckpointMatch, expected_checkpoint, held_by
 from hloflow.tasks.read.huggingface.sentence_modules import ENCODER
 from hloflow.tasks.read.huggingface.spare import explain
 from hloflow.tasks.read.torch.arrays import Module, Tensor, to_numpy
@@ -53,10 +50,13 @@ def export_checkpoint(
 ) -> CheckpointExport:
     dtype, notes = _choose_dtype(blueprint, options)
     model, fields = _assemble(source, blueprint, dtype)
-    checkpoint = blueprint.checkpoint or expected_checkpoint(model)
-    copies, targets = dict[str, str](), dict[str, tuple[str, ...]]()
-    if blueprint.adapter:
-        checkpoint, copies, targets = adapt(model, checkpoint, blueprint.adapter, source.weights)
+    checkpoint = dict(blueprint.checkpoint or expected_checkpoint(model))
+    transposed = held_by(model, blueprint.linear, lambda owner: isinstance(owner, Conv1D))
+    for name in blueprint.packed:
+        shape = checkpoint[name].shape[:: -1 if name in transposed else 1]
+        checkpoint[name] = TensorSpec(name=name, dtype=dtype, shape=shape)
+    adapted = adapt(model, checkpoint, blueprint.adapter, source.weights)
+    checkpoint = adapted.checkpoint
     shipped = {
         name: spec.model_copy(update={"dtype": shipped_type(spec.dtype, options.weight_dtype)})
         for name, spec in checkpoint.items()
@@ -96,6 +96,7 @@ def export_checkpoint(
             layers=tuple(layer.name for layer in functions[FORWARD].layers),
             largest_parameter=max(tensor.numel() for tensor in state.values()),
             largest_whole=max(whole, default=0),
+            transposed=tuple(sorted(transposed)),
         ),
         architecture=type(model).__name__,
         modules=tuple(modules),
@@ -110,11 +111,25 @@ def export_checkpoint(
         },
         buffers={name: computed[name] for name in used if name in computed},
         spare=spare,
-        copies=copies,
-        targets=targets,
+        copies=adapted.copies,
+        targets=adapted.targets,
+        fused=adapted.fused,
         ties=ties,
+        projections=() if blueprint.checkpoint else _projections(model, shipped),
         notes=(*notes, *shortfall),
     )
+
+
+def _projections(model: Module, checkpoint: Mapping[str, TensorSpec]) -> tuple[str, ...]:
+    head = model.get_output_embeddings()
+
+    def projects(owner: Module) -> bool:
+        return owner is not head and (
+            isinstance(owner, torch.nn.Linear | Conv1D) or experts.are_experts(owner)
+        )
+
+    matrices = (n for n, spec in checkpoint.items() if spec.shape[1:] and not n.endswith("bias"))
+    return tuple(held_by(model, matrices, projects))
 
 
 def _elements(spec: TensorSpec) -> int:
@@ -136,7 +151,7 @@ def _choose_dtype(blueprint: Blueprint, options: Options) -> tuple[str, list[str
     declared = str(said).removeprefix("torch.") if said else None
     stored: Counter[str] = Counter()
     for spec in (blueprint.checkpoint or {}).values():
-        if spec.dtype in dtypes.CASTABLE:
+        if spec.dtype in dtypes.CASTABLE and spec.name not in blueprint.packed:
             stored[spec.dtype] += _elements(spec)
     found = max(sorted(stored), key=stored.__getitem__) if stored else declared or "float32"
     dtype, notes = options.weight_dtype or found, []
@@ -228,6 +243,6 @@ def _refuse_quantised(binding: Binding, source: ModelFolders) -> None:
         if spec.dtype not in dtypes.CASTABLE:
             raise InputError(
                 f"{spec.name} in {source.weights} is {spec.dtype}: the checkpoint is quantised, "
-                "which isn't read",
-                "Convert the original bf16, f16 or f32 checkpoint.",
+                "and no scheme in its config accounts for that tensor",
+                "Check that its quantization_config and its scales are all there.",
             )

@@ -17,7 +17,7 @@ from hloflow.storage.code_digest import code_digest
 from hloflow.storage.tensors.lazy import AbsentTensor, InlineTensor
 from hloflow.tasks.model import Function
 from hloflow.tasks.origin import ModelProfile, SentencePipeline
-from hloflow.tasks.read.huggingface.adapter import AdapterOutline
+from hloflow.tasks.read.huggingface.adapter import AdapterOutline, FusedTarget
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,10 @@ class Blueprint:
     """None for the one that the config describes."""
     adapter: AdapterOutline | None
     pipeline: SentencePipeline | None
+    packed: frozenset[str]
+    """The keys that are decoded into whatever type the model computes in."""
+    linear: frozenset[str]
+    """Those of them that are stored as a linear layer's weight is, whatever their module."""
 
 
 class CheckpointExport(Record):
@@ -53,8 +57,12 @@ class CheckpointExport(Record):
     """New keys for tied weights that an adapter may part, and the key that each starts from."""
     targets: dict[str, tuple[str, ...]]
     """For each name in an adapter's outline, the keys that it changes: first its own."""
+    fused: dict[str, FusedTarget]
+    """Those of the names that are parameters of PEFT's `target_parameters`."""
     ties: dict[str, str]
     """Keys that the config ties to another key of the checkpoint, and that other key."""
+    projections: tuple[str, ...]
+    """Where there is only a config, the keys that a quantiser would take."""
     notes: tuple[str, ...]
 
     @property
@@ -75,7 +83,7 @@ def cache_key(blueprint: Blueprint, options: Options) -> str:
     return digests.digest_of(
         blueprint.config,
         blueprint.checkpoint is None,
-        types,
+        [types, sorted(blueprint.packed), sorted(blueprint.linear)],
         [part and part.model_dump_json() for part in (blueprint.adapter, blueprint.pipeline)],
         [*asked, options.no_chunks, options.stages is None],
         library_versions(),

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import copy
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -19,7 +19,6 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 
 from hloflow.spec.errors import InputError, some
 from hloflow.spec.signature import TensorSpec
-from hloflow.tasks.read.huggingface.adapter import AdapterOutline, unmergeable
 from hloflow.tasks.read.torch.arrays import Module, Tensor, names_of_each
 from hloflow.tasks.read.torch.exporter import Binding, spec_of
 from hloflow.tasks.read.torch.lowering import graph
@@ -41,7 +40,7 @@ def expected_checkpoint(model: Module) -> dict[str, TensorSpec]:
     return {name: spec_of(name, tensor) for name, tensor in saved.items()}
 
 
-def _destinations(model: Module, keys: Iterable[str]) -> Iterator[tuple[str, str | None, Any]]:
+def destinations(model: Module, keys: Iterable[str]) -> Iterator[tuple[str, str | None, Any]]:
     """Each key, its name in the model's state, and the pattern of any converter that takes it."""
     rules, state = get_model_conversion_mapping(model), model.state_dict()
     renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
@@ -52,6 +51,12 @@ def _destinations(model: Module, keys: Iterable[str]) -> Iterator[tuple[str, str
         if slot not in state and key in state:
             slot, pattern = loading.rename_source_key(key, [], [], *scope)
         yield key, slot if slot in state else None, pattern
+
+
+def held_by(model: Module, keys: Iterable[str], wanted: Callable[[Module], bool]) -> list[str]:
+    """The keys that go into a module of that kind."""
+    owners = ((key, slot.rpartition(".")[0]) for key, slot, _ in destinations(model, keys) if slot)
+    return [key for key, path in owners if wanted(model.get_submodule(path))]
 
 
 class CheckpointMatch:
@@ -71,7 +76,7 @@ class CheckpointMatch:
         converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
         fused: dict[str, list[tuple[str, str]]] = defaultdict(list)
         keys = sorted(self._checkpoint, key=loading.dot_natural_key)
-        for key, slot, pattern in _destinations(self._model, keys):
+        for key, slot, pattern in destinations(self._model, keys):
             if slot is None:
                 self.unexpected.append(key)
             elif pattern is not None:
@@ -166,61 +171,6 @@ class CheckpointMatch:
         keys = self.keys()
         pairs = ((keys[slot], keys.get(self._groups[slot][0])) for slot in keys)
         return {key: owner for key, owner in pairs if owner and owner != key}
-
-
-def resized(model: Module, fields: Mapping[str, Any], outline: AdapterOutline) -> dict[str, Any]:
-    """The config with the adapter's numbers of labels and tokens, which PEFT doesn't record."""
-    fields, state = dict(fields), model.state_dict(keep_vars=True)
-    text = model.config.get_text_config()
-    for name, slot, _ in _destinations(model, outline.whole):
-        held, shape = state.get(slot), outline.whole[name]
-        if held is None or not shape or len(held) == shape[0] or held.shape[1:] != shape[1:]:
-            continue
-        if len(held) != getattr(text, "vocab_size", None):
-            fields = {k: v for k, v in fields.items() if k not in ("id2label", "label2id")}
-            fields["num_labels"] = shape[0]
-        elif "text_config" in fields:
-            fields["text_config"] = fields["text_config"] | {"vocab_size": shape[0]}
-        else:
-            fields["vocab_size"] = shape[0]
-    return fields
-
-
-def adapt(
-    model: Module, base: Mapping[str, TensorSpec], outline: AdapterOutline, url: str
-) -> tuple[dict[str, TensorSpec], dict[str, str], dict[str, tuple[str, ...]]]:
-    """The checkpoint with the adapter in it, and `CheckpointExport`'s `copies` and `targets`.
-
-    An adapter may change one of two tied weights, so each of them gets a key of its own.
-    """
-    match, groups, state = CheckpointMatch(model, base, url), tied_groups(model), model.state_dict()
-    keys, checkpoint, copies = match.keys(), dict(base), {}
-    slots = {n: slot for n, slot, _ in _destinations(model, (*outline.whole, *outline.factored))}
-    taken_whole = {slots[name] for name in outline.whole}
-    targets = {}
-    for name, slot in slots.items():
-        if slot is None:
-            raise unmergeable(outline.folder, f"it changes {name}, which the base model lacks")
-        if slot not in keys and (match.holds(slot) or slot not in taken_whole):
-            cause = f"it changes {name}, which the base model doesn't store as one tensor"
-            raise unmergeable(outline.folder, cause)
-        for member in (m for m in groups[slot] if not match.holds(m) and m not in checkpoint):
-            if member in keys:
-                copies[member], spec = keys[member], base[keys[member]]
-            else:
-                dtype = str(model.dtype).removeprefix("torch.")
-                spec = TensorSpec(name=member, dtype=dtype, shape=tuple(state[member].shape))
-            checkpoint[member], keys[member] = spec.model_copy(update={"name": member}), member
-        # PEFT loads a saved embedding into the tied parameter itself, and so changes them all.
-        shared = name in outline.whole and name not in outline.copied
-        members = [m for m in groups[slot] if m == slot or (shared and m not in taken_whole)]
-        targets[name] = tuple(keys[member] for member in members)
-        for key in targets[name] if name in outline.whole else ():
-            if outline.whole[name] != (needed := tuple(state[slot].shape)):
-                cause = f"its {name} is {outline.whole[name]}, not {needed}"
-                raise unmergeable(outline.folder, cause)
-            checkpoint[key] = checkpoint[key].model_copy(update={"shape": needed})
-    return checkpoint, copies, targets
 
 
 def _assemble(traced: Graph, result: Node, *weights: Value) -> Value:

@@ -12,8 +12,10 @@ from hloflow.spec.errors import InputError, some
 from hloflow.spec.generation import FORWARD, IDS, PREFILL, SOURCE_FILES, TOKENS
 from hloflow.spec.wiring import StagedFunction
 from hloflow.storage.bundle.reader import Bundle
+from hloflow.storage.checkpoints.wrappers import unwrapped, wrapper_notes
 from hloflow.storage.fs import files
 from hloflow.storage.tensors.lazy import LazyTensor, RawTensor
+from hloflow.storage.tensors.packed import packed_among
 from hloflow.tasks.locate.model_folder import CONFIG, locate
 from hloflow.tasks.model import Function, Model, Pending, ReadRequest
 from hloflow.tasks.origin import CheckpointOrigin, ModelProfile
@@ -22,6 +24,7 @@ from hloflow.tasks.process.memory import uncollected
 from hloflow.tasks.read.huggingface import checkpoint, export_cache, sentence_modules
 from hloflow.tasks.read.huggingface.adapter import Adapter
 from hloflow.tasks.read.huggingface.export_cache import Blueprint, CheckpointExport
+from hloflow.tasks.read.huggingface.quantised.table import gathered, scheme_notes
 from hloflow.tasks.read.huggingface.tokenizer_files import text_assets
 from hloflow.tasks.read.leftovers import account_for
 
@@ -42,7 +45,9 @@ def read_swapped(bundle: Bundle, own: Model, request: ReadRequest) -> Model:
     if request.options.no_validate:
         _require_same_config(reader.config, json.loads(own.assets[CONFIG]), folders.folder)
     functions = bundle.manifest.functions
-    familiar = stored and stored.keys() <= own.weights.keys() - own.buffers
+    familiar = (
+        stored and not packed_among(stored) and stored.keys() <= own.weights.keys() - own.buffers
+    )
     if folders.adapter or folders.modules or not familiar:
         model = reader.exported()  # Only the model itself can say what other tensors are for.
         ours, theirs = ([s.name for s in f[FORWARD].outputs] for f in (functions, model.functions))
@@ -83,7 +88,7 @@ class _Reader:
     def __init__(self, request: ReadRequest) -> None:
         self._request, options = request, request.options
         self.folders = folders = locate(request.source, options)
-        self._text, self.config = checkpoint.read_config(folders.folder)
+        self._text, self.config, self._scheme = checkpoint.read_config(folders.folder)
         checkpoint.refuse_loose_weights(folders, options.leave_out)
         self._adapter = Adapter(folders.adapter, options.leave_out) if folders.adapter else None
         self._outline = self._adapter.outline() if self._adapter else None
@@ -93,7 +98,11 @@ class _Reader:
         self._pipeline = sentence_modules.read_pipeline(modules) if modules else None
         # A plan can do without the weights, unless --checkpoint names other ones than the model's.
         own = not options.checkpoint or request.source == folders.adapter
-        self.stored = checkpoint.read_weights(folders.weights, optional=request.weightless and own)
+        held = checkpoint.read_weights(folders.weights, optional=request.weightless and own)
+        self._held = held or {}
+        self.stored = held and gathered(
+            self._scheme, unwrapped(held, folders.weights), folders.weights
+        )
         if self.stored and modules and self._pipeline:
             self.stored |= sentence_modules.step_weights(modules, self._pipeline)
 
@@ -114,9 +123,15 @@ class _Reader:
         for name in (*weights, *export.ties, *export.ties.values()):
             if (key := export.copies.get(name, name)) in stored:
                 weights[name] = stored[key]
+        for name, tensor in packed_among(weights).items():
+            if export.copies.get(name, name) in export.profile.transposed:
+                weights[name] = tensor.changed(tensor.packing.transposed())
+        if self._scheme and self.stored is None:
+            for name in weights.keys() & export.projections:
+                weights[name] = self._scheme.planned(name, weights[name].shape) or weights[name]
         pending = Pending()
         if self._adapter:
-            pending = self._adapter.changes(weights, export.targets)
+            pending = self._adapter.changes(weights, export.targets, export.fused)
             count = len({*pending.replacements, *pending.updates})
             notes.append(f"A LoRA adapter is merged into {count} weights of {folders.weights}.")
             if self._adapter.left_out:
@@ -146,11 +161,19 @@ class _Reader:
         ):
             carried, notes = text_assets(folders, self.config, request, needed=PREFILL in functions)
             assets |= carried
-        stored, names = (self.stored or {}).values(), frozenset(weights)
+        stored, names = self._held.values(), frozenset(weights)
+        notes += wrapper_notes([*self._held]) or wrapper_notes(
+            self._adapter.keys if self._adapter else ()
+        )
+        if self._scheme:
+            notes += scheme_notes(self._scheme, self._held, profile.dtype)
+        packed = {n: tensor.as_type(profile.dtype) for n, tensor in packed_among(weights).items()}
         origin = CheckpointOrigin(
             folders=folders,
             profile=profile,
             pipeline=self._pipeline,
+            scheme=dict(self._scheme.settings) if self._scheme else None,
+            packed={name: t.shape for name, t in packed_among(self.stored or {}).items()},
             cast_to=request.options.weight_dtype,
             files=frozenset(tensor.file for tensor in stored if isinstance(tensor, RawTensor)),
             buffers=frozenset(buffers),
@@ -161,7 +184,7 @@ class _Reader:
         return Model(
             kind=f"Hugging Face {self.config.get('model_type', 'model')}",
             functions={},
-            weights={**weights, **buffers},
+            weights={**weights, **packed, **buffers},
             origin=origin,
             pending=replace(pending, castable=names, trained=names, names_tell_infinities=True),
             buffers=origin.buffers,
@@ -172,7 +195,9 @@ class _Reader:
     def _export(self) -> CheckpointExport:
         cache, options = self._request.cache, self._request.options
         specs = None if self.stored is None else checkpoint.specs_of(self.stored)
-        blueprint = Blueprint(self.config, specs, self._outline, self._pipeline)
+        packed = frozenset(packed_among(self.stored or {}))
+        linear = packed if self._scheme and self._scheme.ALWAYS_LINEAR else frozenset()
+        blueprint = Blueprint(self.config, specs, self._outline, self._pipeline, packed, linear)
         key = export_cache.cache_key(blueprint, options)
         # A model's own code can change while its config doesn't, so its export is never reused.
         reusable = not self.folders.trust_remote_code

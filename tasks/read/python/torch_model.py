@@ -15,6 +15,7 @@ from torch.utils import _pytree as pytree
 from hloflow.spec.dtypes import Arrays
 from hloflow.spec.errors import InputError
 from hloflow.spec.signature import TensorSpec
+from hloflow.storage.checkpoints.wrappers import plain_names
 from hloflow.tasks.read.python.state import Snapshot, changes_state
 from hloflow.tasks.read.python.user_model import UserModel, named_results, path_name
 from hloflow.tasks.read.torch.arrays import Module, Tensor, to_numpy
@@ -57,6 +58,10 @@ class TorchModel:
         edited = {name: value for name, value in copies.items() if value._version != versions[name]}
         outputs = named_results(found)
         return outputs | {f"{name}.updated": value for name, value in edited.items()}
+
+    def sees_through(self, keys: Collection[str]) -> bool:
+        """Whether a checkpoint's keys fit better without their wrappers' prefixes."""
+        return len(self.state.keys() & plain_names(keys).values()) > len(self.state.keys() & keys)
 
     def example_arrays(self) -> Arrays:
         return {name: to_numpy(e.cpu()) for name, e in self.examples.items() if not e.is_meta}

@@ -14,6 +14,7 @@ from hloflow.spec.errors import InputError, did_you_mean
 from hloflow.spec.generation import FORWARD
 from hloflow.spec.signature import TensorSpec
 from hloflow.storage.checkpoints.table import NPZ, PYTORCH, open_checkpoint
+from hloflow.storage.checkpoints.wrappers import unwrapped, wrapper_notes
 from hloflow.storage.tensors.lazy import AbsentTensor, LazyTensor
 from hloflow.tasks.locate import factory
 from hloflow.tasks.model import Function, Model, Pending, ReadRequest, shipped_type
@@ -42,6 +43,9 @@ def read_module(made: UserModel, request: ReadRequest) -> Model:
     stored = (
         open_checkpoint(made.checkpoint, PYTORCH if pickled else NPZ) if made.checkpoint else {}
     )
+    notes = []
+    if made.checkpoint and model.sees_through(stored):
+        notes, stored = wrapper_notes(stored), unwrapped(stored, made.checkpoint)
     keys = _keys(model, stored)
     persistent = set(model.module.state_dict())
     saved = persistent if made.checkpoint else set()
@@ -77,7 +81,7 @@ def read_module(made: UserModel, request: ReadRequest) -> Model:
     enforced = torch_indices.limits(traced)
     torch_indices.guard(traced, enforced)
     function = lower(traced, bind)
-    notes = account_for(
+    notes += account_for(
         [*(stored.keys() - keys.keys()), *(() if request.weightless else _untied(keys, stored))],
         options.leave_out,
         made.checkpoint or made.name,

@@ -12,6 +12,7 @@ from hloflow.spec import dtypes
 from hloflow.spec.errors import InputError, did_you_mean, some
 from hloflow.spec.signature import TensorSpec
 from hloflow.storage.checkpoints.table import open_checkpoint
+from hloflow.storage.checkpoints.wrappers import WRAPPERS, wrapper_notes
 from hloflow.storage.tensors.encodings import ExactTensor
 from hloflow.storage.tensors.lazy import LazyTensor
 from hloflow.tasks.model import ReadRequest
@@ -80,6 +81,7 @@ def bind(arguments: Sequence[TensorSpec], url: str, request: ReadRequest) -> Bou
     weights = {}
     for name in (name for name in specs if name in keys):
         weights[keys[name]] = _fitted(specs[name], keys[name], tensors[keys[name]], url, request)
+    notes += wrapper_notes([key for name, key in keys.items() if key != name])
     if retyped := [key for key, tensor in weights.items() if tensor is not tensors[key]]:
         notes.append(f"These weights are stored in their arguments' types: {some(retyped)}.")
     return BoundWeights(keys, weights, tuple(notes))
@@ -87,7 +89,7 @@ def bind(arguments: Sequence[TensorSpec], url: str, request: ReadRequest) -> Bou
 
 def _plain(name: str) -> KeyPath:
     """Flax NNX ends a variable's path with `.value`, in some places and not in others."""
-    path = path_of(name)
+    path = tuple(part for part in path_of(name) if part not in WRAPPERS)
     return path[:-1] if len(path) > 1 and path[-1] in ("value", "raw_value") else path
 
 

@@ -14,14 +14,16 @@ from contextlib import closing, contextmanager
 from hloflow.ir.scan.bytecode_format import MAGIC
 from hloflow.spec import digests
 from hloflow.spec.errors import InputError, some
+from hloflow.storage.checkpoints import distributed
 from hloflow.storage.formats.safetensors_format import refuse_lfs_pointer
 from hloflow.storage.fs import files
 from hloflow.storage.fs.backend import FileInfo
 from hloflow.storage.fs.ownership import Owned
 from hloflow.storage.fs.spans import Span
+from hloflow.tasks.locate.inventory import is_torch_xla
 from hloflow.tasks.model import ReadRequest
 from hloflow.tasks.origin import Container
-from hloflow.tasks.read.stablehlo import jax_export, saved_model
+from hloflow.tasks.read.stablehlo import jax_export, saved_model, torch_xla
 
 _GZIP = b"\x1f\x8b"
 _UTF16 = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
@@ -32,8 +34,8 @@ _WEIGHTS_ONLY = (
     "Weights alone aren't a program. Pass a StableHLO module, and these as --checkpoint."
 )
 _KINDS_WE_READ = (
-    "A source is StableHLO text or bytecode, a jax.export artifact, a SavedModel, "
-    "a Hugging Face model or a bundle."
+    "A source is StableHLO text or bytecode, a jax.export artifact, a SavedModel, torch_xla's "
+    "folder, a Hugging Face model or a bundle."
 )
 _FOREIGN = (
     (re.compile(rb"\s*HloModule"), "XLA's HLO text", "Export StableHLO: lowered.as_text() in JAX."),
@@ -63,9 +65,11 @@ def _open(request: ReadRequest, written: list[str]) -> Container:
     """The path of each file that is put in the cache is added to `written`."""
     url = request.source
     if (file := files.stat(url)) is None:
-        if not files.stat(files.join(url, saved_model.GRAPH)):
-            raise _not_a_file(url)
-        return saved_model.open_saved_model(url, request.options.entry)
+        if files.stat(files.join(url, saved_model.GRAPH)):
+            return saved_model.open_saved_model(url, request.options.entry)
+        if "functions" in files.list_folders(url) and is_torch_xla(listed := files.list_files(url)):
+            return torch_xla.open_folder(url, listed, request.options)
+        raise _not_a_file(url)
     if url.endswith(f"/{saved_model.GRAPH}") and _head(file).startswith(saved_model.MAGIC):
         return saved_model.open_saved_model(url.rpartition("/")[0], request.options.entry)
     for magic, unpack in ((_GZIP, _gunzip), (_UTF16, _as_utf8)):
@@ -107,6 +111,11 @@ def _head(file: FileInfo) -> bytes:
 
 def _not_a_file(url: str) -> InputError:
     names = sorted(files.top_level(url))
+    if distributed.find_entry(url):
+        return InputError(
+            f"{url} is a distributed checkpoint with no config.json beside it",
+            "Save the model's config there, or name the model as SOURCE and this as --checkpoint.",
+        )
     if not names and not os.path.isdir(url):
         cause = "isn't a regular file" if os.path.exists(url) else "doesn't exist"
         return InputError(f"{url} {cause}", "Check the path.")

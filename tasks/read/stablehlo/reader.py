@@ -154,7 +154,7 @@ def _signature(module: Module, source: Container) -> _Declaration:
         raise InputError(
             f"{source.name} passes {len(source.inputs) + len(source.bound)} values to a module "
             f"that takes {count}",
-            "Save the model again with a recent jax2tf.",
+            "Save the model again with a recent jax2tf or torch_xla.",
         )
     places = source.positions if len(source.positions or ()) == count else None
     own = names.argument_names(module)[tokens:]
@@ -183,7 +183,7 @@ def _container_shapes(signature: _Declaration, source: Container) -> dict[str, t
 
 def _bind(signature: _Declaration, source: Container, request: ReadRequest) -> BoundWeights:
     options = request.options
-    if source.bound and options.checkpoint:
+    if source.bound and options.checkpoint and not source.arrays:
         raise InputError(
             f"{source.name} has its own variables, so --checkpoint has nothing to bind",
             "Convert it without --checkpoint, then give the bundle the new weights.",
@@ -191,8 +191,10 @@ def _bind(signature: _Declaration, source: Container, request: ReadRequest) -> B
     if options.mapping and not options.checkpoint:
         raise InputError("--mapping needs the weights that it names", "Add --checkpoint.")
     specs = signature.arguments[signature.tokens :]
+    given = BoundWeights({}, {}, ())
     if options.checkpoint:
-        return bind(specs, options.checkpoint, request)
+        free = [spec for index, spec in enumerate(specs) if index not in source.bound]
+        given = bind(free, options.checkpoint, request)
     for index, key in source.bound.items():
         spec, tensor = specs[index], source.variables[key]
         if (spec.dtype, spec.shape) != (tensor.dtype, tensor.shape):
@@ -211,7 +213,8 @@ def _bind(signature: _Declaration, source: Container, request: ReadRequest) -> B
         advice="Check that the signature calls the whole model.",
         known={name: kind for name, kind in source.unused.items() if kind},
     )
-    return BoundWeights(keys, dict(source.variables), tuple(notes))
+    weights = {**given.weights, **source.variables}
+    return BoundWeights(given.keys | keys, weights, (*given.notes, *notes))
 
 
 def _unchanged_state(main: Op, source: Container, tokens: int) -> frozenset[int]:

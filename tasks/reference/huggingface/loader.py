@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,8 @@ import torch
 from transformers import modeling_utils, utils
 
 from hloflow.spec.errors import InputError, missing_extra
+from hloflow.storage.checkpoints import distributed
+from hloflow.storage.checkpoints.wrappers import unwrapped
 from hloflow.storage.fs import files
 from hloflow.tasks.locate.model_folder import CONFIG, listed_modules, read_text, weights_entry
 from hloflow.tasks.origin import CheckpointOrigin, SentencePipeline
@@ -20,9 +22,10 @@ from hloflow.tasks.read.huggingface.architecture import load_architecture
 from hloflow.tasks.read.huggingface.sentence_head import add_embedding
 from hloflow.tasks.read.huggingface.sentence_modules import EMBEDDING
 from hloflow.tasks.read.torch.arrays import Module, Tensor
-from hloflow.tasks.reference.huggingface.adapter import merge_adapter
+from hloflow.tasks.reference.huggingface.adapter import Adapter
 from hloflow.tasks.reference.huggingface.deferred import Deferred, rows, stored
-from hloflow.tasks.reference.huggingface.stock_files import open_file
+from hloflow.tasks.reference.huggingface.dequantise import dequantised
+from hloflow.tasks.reference.huggingface.stock_files import open_distributed, open_file
 
 _SAFETENSORS = (utils.SAFE_WEIGHTS_NAME, utils.SAFE_WEIGHTS_INDEX_NAME)
 _PICKLES = (utils.WEIGHTS_NAME, utils.WEIGHTS_INDEX_NAME)
@@ -38,23 +41,18 @@ class _OpenFile:
         """The files stay open for as long as their tensors are in use."""
 
 
-def _lay_out(weights: str, folder: Path) -> dict[Path, str]:
-    """Stand-ins for a checkpoint's files, for transformers to choose among, and their URLs."""
-    if files.stat(weights):
-        names = _SAFETENSORS if ".safetensors" in weights.rpartition("/")[2] else _PICKLES
-        entries = {names[weights.endswith(".json")]: weights}
-    else:
-        entries = {name: files.join(weights, name) for name in (*_SAFETENSORS, *_PICKLES)}
-    name = next((name for name, url in entries.items() if files.stat(url)), None)
-    if name is None:
-        return {}
-    if not name.endswith(".json"):
-        (folder / name).touch()
-        return {folder / name: entries[name]}
-    index = {"metadata": {}} | json.loads(files.read_bytes(entries[name]))
-    (folder / name).write_text(json.dumps(index))
-    beside = entries[name].rpartition("/")[0]
-    return {folder / shard: files.join(beside, shard) for shard in index["weight_map"].values()}
+def _open_checkpoint(weights: str, scratch: Path) -> dict[str, Deferred]:
+    """The tensors of the files that transformers would choose, or of a distributed checkpoint."""
+    named = (weights, *(files.join(weights, name) for name in (*_SAFETENSORS, *_PICKLES)))
+    entry = next(filter(None, map(files.stat, named)), None) or distributed.find_entry(weights)
+    if entry is None or distributed.is_entry(entry):
+        return open_distributed(entry) if entry else {}
+    urls = [entry.url]
+    if entry.url.endswith(".json"):
+        shards = set(json.loads(files.read_bytes(entry.url))["weight_map"].values())
+        urls = [files.join(entry.url.rpartition("/")[0], shard) for shard in sorted(shards)]
+    opened = (open_file(url, scratch / f"mirror-{number}") for number, url in enumerate(urls))
+    return {key: tensor for tensors in opened for key, tensor in tensors.items()}
 
 
 def _rounded(tensor: Deferred, dtype: Any) -> Deferred:
@@ -70,35 +68,44 @@ def _refuse(name: str, url: str, start: int, stop: int) -> Tensor:
     )
 
 
-def load(origin: CheckpointOrigin, folder: str) -> tuple[Module, dict[str, Deferred]]:
-    """The model, and the tensors of the files that transformers chose. Both need `folder`."""
-    source, dtype, cast_to = origin.folders, origin.profile.dtype, origin.cast_to
+def load(
+    origin: CheckpointOrigin, folder: str, packed: Collection[str] = ()
+) -> tuple[Module, dict[str, Deferred]]:
+    """The model, and the checkpoint's tensors. Both need `folder`.
+
+    The weights that ship `packed` are rounded only as the model takes them, as in the bundle.
+    """
+    source, dtype = origin.folders, getattr(torch, origin.profile.dtype)
     config, model_class = load_architecture(source, origin.profile.config)
-    seen: dict[str, Deferred] = {}
+    cast_to = origin.cast_to and getattr(torch, origin.cast_to)
     with torch.no_grad():
-        urls = _lay_out(source.weights, Path(folder))
+        opened = unwrapped(_open_checkpoint(source.weights, Path(folder)), source.weights)
+        seen = {
+            key: _rounded(t, None if key in packed else dtype if key in origin.packed else cast_to)
+            for key, t in dequantised(opened, origin).items()
+        }
+        adapter = source.adapter and Adapter(
+            source.adapter, origin.left_out, Path(folder, "adapter")
+        )
+        given = seen | adapter.merged_experts(seen) if adapter else seen
         config.to_json_file(Path(folder, utils.CONFIG_NAME))
+        Path(folder, utils.SAFE_WEIGHTS_NAME).touch()
 
-        def open_url(url: str, prefix: str = "") -> dict[str, Deferred]:
-            tensors = open_file(url, Path(folder, f"mirror-{len(seen)}"))
-            shipped = cast_to and getattr(torch, cast_to)
-            opened = {prefix + key: _rounded(each, shipped) for key, each in tensors.items()}
-            seen.update(opened)
-            return opened
+        def open_url(url: str, prefix: str) -> dict[str, Deferred]:
+            tensors = open_file(url, Path(folder, f"module-{len(seen)}"))
+            own = {prefix + key: _rounded(each, cast_to) for key, each in tensors.items()}
+            seen.update(own)
+            return own
 
-        def open_deferred(path: str, *_: Any, **__: Any) -> dict[str, Deferred]:
-            return open_url(urls[Path(path)])
-
-        # Given a state dict instead, transformers wouldn't be the one to choose among the files.
         with swapped(
             modeling_utils,
-            safe_open=lambda path, **_: _OpenFile(open_deferred(path)),
-            load_state_dict=open_deferred,
+            safe_open=lambda *_, **__: _OpenFile(given),
+            load_state_dict=lambda *_, **__: given,
         ):
             model, report = model_class.from_pretrained(
                 folder,
                 config=config,
-                dtype=getattr(torch, dtype),
+                dtype=dtype,
                 attn_implementation="eager",
                 experts_implementation="eager",
                 output_loading_info=True,
@@ -110,10 +117,8 @@ def load(origin: CheckpointOrigin, folder: str) -> tuple[Module, dict[str, Defer
             like = model.get_parameter_or_buffer(name)
             refusal = partial(_refuse, name, source.weights)
             replace(model, name, stored(like.shape, like.dtype, refusal))
-        if source.adapter:
-            scratch = Path(folder, "adapter")
-            for name, merged in merge_adapter(model, source.adapter, origin.left_out, scratch):
-                replace(model, name, merged)
+        for name, merged in adapter.merged_into(model) if adapter else ():
+            replace(model, name, merged)
         if origin.pipeline and source.modules:
             _attach_library(model, origin.pipeline, source.modules, Path(folder), open_url)
         return model.requires_grad_(False), seen

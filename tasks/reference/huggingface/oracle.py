@@ -17,6 +17,7 @@ from transformers import DynamicCache
 
 from hloflow.spec.dtypes import Array, Arrays, nested, under
 from hloflow.spec.generation import IDS, LOGITS, MASK, SEEDS
+from hloflow.spec.packing import part_name
 from hloflow.tasks.model import Oracle, Query
 from hloflow.tasks.origin import CheckpointOrigin
 from hloflow.tasks.process import progress
@@ -41,10 +42,13 @@ _PRODUCTS = {
 class TransformersOracle(Oracle):
     """The model as `from_pretrained` loads it, with each weight read only while it is in use."""
 
-    def __init__(self, origin: CheckpointOrigin, weights: Collection[str]) -> None:
+    def __init__(
+        self, origin: CheckpointOrigin, weights: Collection[str], packed: Collection[str] = ()
+    ) -> None:
         self._origin, self._folder = origin, tempfile.TemporaryDirectory(prefix="hloflow-")
-        self._keys = [n for n in weights if n not in origin.buffers and n not in origin.adapted]
-        self._model, self._stored = load(origin, self._folder.name)
+        own = (n for n in weights if n not in origin.buffers and n not in origin.adapted)
+        self._keys = {part_name(key) if key in packed else key: key for key in own}
+        self._model, self._stored = load(origin, self._folder.name, packed)
 
     def answer(self, queries: Sequence[Query]) -> list[Arrays]:
         return self.advance(queries, frozenset(), True, {})[0]
@@ -98,7 +102,9 @@ class TransformersOracle(Oracle):
         return [answers[index] for index in range(len(queries))], None if last else left
 
     def checksums(self, names: Collection[str] | None = None, last: bool = True) -> dict[str, str]:
-        tensors = {key: self._stored[key] for key in self._keys if key in self._stored}
+        tensors = {
+            name: self._stored[key] for name, key in self._keys.items() if key in self._stored
+        }
         tensors |= {name: self._model.get_buffer(name) for name in self._origin.buffers}
         return {n: checksum(tensor) for n, tensor in tensors.items() if names is None or n in names}
 

@@ -25,6 +25,8 @@ class Passage:
     def __init__(self, state: Arrays) -> None:
         self._forms, self._last = under("form", state), under("last", state)
         """For each layer that is done, the kind, length and shape of its result."""
+        self._beside = under("beside", state)
+        """The other tensors in the last one's result, such as T5's position bias, by position."""
         self._lookups, self._looked_up = under("lookup", state), 0
         self.done, self._sound, self._begun = frozenset(self._forms), True, False
 
@@ -45,7 +47,7 @@ class Passage:
                 undo.enter_context(layer.register_forward_pre_hook(self._begin))
                 if name in self.done:
                     undo.callback(vars(layer).pop, "forward")
-                    layer.forward = partial(self._stand_in, name, dict(self._last))
+                    layer.forward = partial(self._stand_in, name, self._last, self._beside)
                 else:
                     undo.enter_context(layer.register_forward_hook(partial(self._note, name)))
             yield
@@ -53,11 +55,12 @@ class Passage:
     def _begin(self, *_: Any) -> None:
         self._begun = True
 
-    def _stand_in(self, name: str, last: Arrays, *_: Any, **__: Any) -> Any:
+    def _stand_in(self, name: str, last: Arrays, beside: Arrays, *_: Any, **__: Any) -> Any:
         (kind, length, *shape), [(which, given)] = self._forms[name].tolist(), last.items()
         hidden = to_torch(given.copy())
         hidden = hidden if name == which else hidden.new_full((), torch.nan).expand(shape)
-        return _KINDS[kind]([hidden, *[None] * (length - 1)]) if kind else hidden
+        others = {int(at): to_torch(array) for at, array in beside.items() if name == which}
+        return _KINDS[kind]([hidden, *map(others.get, range(1, length))]) if kind else hidden
 
     def _note(self, name: str, _: Module, args: Any, output: Any) -> None:
         kind = _KINDS.index(type(output)) if type(output) in _KINDS else 0
@@ -67,8 +70,13 @@ class Passage:
             return
         self._forms[name] = np.array([kind, len(output) if kind else 1, *hidden.shape])
         self._last = {name: to_numpy(hidden.clone())}
+        rest = enumerate(output[1:] if kind else (), 1)
+        self._beside = {
+            str(at): to_numpy(each.clone()) for at, each in rest if torch.is_tensor(each)
+        }
 
     def state(self) -> Arrays:
         """After a layer that runs twice, or gives what can't be kept, the next starts again."""
-        kept = nested("form", self._forms) | nested("last", self._last) if self._sound else {}
-        return kept | nested("lookup", self._lookups)
+        kept = nested("form", self._forms) | nested("last", self._last)
+        kept |= nested("beside", self._beside)
+        return (kept if self._sound else {}) | nested("lookup", self._lookups)

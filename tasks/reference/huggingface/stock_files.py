@@ -13,7 +13,11 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
+from hloflow.storage.checkpoints.distributed import read_distributed
+from hloflow.storage.checkpoints.stock_tiles import tiled_rows
 from hloflow.storage.fs import files, hub_backend
+from hloflow.storage.fs.backend import FileInfo
+from hloflow.storage.tensors.tiles import TiledTensor
 from hloflow.tasks.read.torch.arrays import Tensor
 from hloflow.tasks.reference.huggingface.deferred import Deferred, rows, stored
 
@@ -37,6 +41,18 @@ def open_file(url: str, scratch: Path) -> dict[str, Deferred]:
         for key, like in state.items()
         if torch.is_tensor(like)
     }
+
+
+def open_distributed(entry: FileInfo) -> dict[str, Deferred]:
+    """Its tiles are where our reading of the metadata says. PyTorch finds the bytes in each."""
+    tensors = read_distributed(entry).items()
+    return {k: stored(t.shape, getattr(torch, t.dtype), partial(_tiled, t)) for k, t in tensors}
+
+
+def _tiled(tensor: TiledTensor, start: int, stop: int) -> Tensor:
+    found = tiled_rows(tensor, slice(start, stop))
+    # PyTorch takes none of ml_dtypes' types from NumPy.
+    return torch.from_numpy(found.view(f"i{found.itemsize}")).view(getattr(torch, tensor.dtype))
 
 
 def _load_safetensors(path: str | Path) -> dict[str, Tensor]:

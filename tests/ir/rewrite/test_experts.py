@@ -125,7 +125,7 @@ def test_wrong_expert_fails_validation(name, product, dtype, tmp_path, monkeypat
     right = getattr(experts, product)
 
     def wrong(weights, expert, *rest):
-        return right(weights, mlir.stablehlo.xor(expert, experts._number(1)), *rest)
+        return right(weights, mlir.stablehlo.xor(expert, experts.number(1)), *rest)
 
     source = checkpoint(tmp_path / "m", name, dtype=dtype)
     convert_directly(source, tmp_path / "good", seq_len=16)

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from pathlib import Path
+
 import peft
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
+from hloflow.runtime import load
 from hloflow.spec.errors import InputError
 from tests.checkpoints import VOCABULARY, tiny_checkpoint
 from tests.pipeline import convert_directly
@@ -76,10 +80,75 @@ def test_a_base_that_moved_is_named_with_checkpoint(tmp_path, clean_llama, expor
     assert_computes(read_model(tmp_path, export_cache, checkpoint=str(clean_llama)), merged)
 
 
-def test_an_adapter_that_is_not_a_plain_sum_is_refused(tmp_path, clean_llama, export_cache):
-    save_adapter(clean_llama, tmp_path, use_dora=True)
-    with pytest.raises(InputError, match="use_dora"):
-        read_model(tmp_path, export_cache)
+@pytest.mark.parametrize(
+    ("architecture", "targets", "config"),
+    [
+        ("llama", ["q_proj", "down_proj", "embed_tokens"], {"tie_word_embeddings": True}),
+        pytest.param("gpt2", ["c_attn", "c_proj"], {}, marks=pytest.mark.slow),
+        pytest.param("phi3", ["qkv_proj", "gate_up_proj", "lm_head"], {}, marks=pytest.mark.slow),
+        pytest.param("vit", ["projection"], {}, marks=pytest.mark.slow),
+    ],
+)
+def test_dora_gives_what_peft_computes(tmp_path, export_cache, architecture, targets, config):
+    base = tiny_checkpoint(tmp_path / "base", architecture, layers=1, **config)
+    theirs = train_adapter(plain_model(base), tmp_path / "a", target_modules=targets, use_dora=True)
+    assert_computes(read_model(tmp_path / "a", export_cache), theirs)
+    edit_json(tmp_path / "a" / "adapter_config.json", use_dora=False)
+    with pytest.raises(InputError, match="use_dora and its tensors disagree"):
+        read_model(tmp_path / "a", export_cache)
+
+
+BOTH = ["experts.down_proj", "experts.gate_up_proj"]
+OSS = {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 32}
+
+
+@pytest.mark.parametrize(
+    ("architecture", "sizes", "config"),
+    [
+        ("mixtral", {}, {"target_parameters": BOTH, "alpha_pattern": {"down_proj": 2}}),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [
+                ("qwen3-moe", {}, {"target_parameters": [BOTH[1], "gate.weight"]}),
+                ("qwen3-moe", {}, {"target_modules": "all-linear"}),
+                ("GptOssForCausalLM", OSS, {"target_parameters": BOTH, "use_rslora": True}),
+            ]
+        ),
+    ],
+)
+def test_adapter_of_fused_experts_gives_what_peft_computes(
+    tmp_path, export_cache, architecture, sizes, config
+):
+    base = tiny_checkpoint(tmp_path / "base", architecture, layers=1, **sizes)
+    config = {"target_modules": ["q_proj"], **config}
+    theirs = train_adapter(plain_model(base), tmp_path / "adapter", **config)
+    assert_computes(read_model(tmp_path / "adapter", export_cache), theirs)
+
+
+@pytest.mark.slow
+def test_adapter_from_before_experts_were_fused_gives_what_peft_loads(tmp_path, export_cache):
+    base = tiny_checkpoint(tmp_path / "base", "mixtral", layers=1)
+    names, factors = ["w1", "w2", "w3"], {}
+    config = peft.LoraConfig(r=2, target_modules=names, base_model_name_or_path=str(base))
+    config.save_pretrained(tmp_path / "a")
+    for key, weight in load_file(base / "model.safetensors").items():
+        if ".experts." in key:
+            path = f"base_model.model.{key.removesuffix('.weight')}"
+            factors[f"{path}.lora_A.weight"] = 0.1 * torch.randn(2, weight.shape[1])
+            factors[f"{path}.lora_B.weight"] = 0.1 * torch.randn(weight.shape[0], 2)
+    save_file(factors, tmp_path / "a" / "adapter_model.safetensors")
+    theirs = peft.PeftModel.from_pretrained(plain_model(base), tmp_path / "a")
+    assert_computes(read_model(tmp_path / "a", export_cache), theirs)
+
+
+@pytest.mark.slow
+def test_adapter_of_a_quantised_model_unpacks_only_what_it_changes(tmp_path):
+    base = Path(__file__).parents[2] / "fixtures" / "quantised" / "nf4"
+    like = tiny_checkpoint(tmp_path / "like", layers=2, hidden_size=64, head_dim=16)
+    save_adapter(like, tmp_path / "a", target_modules=["q_proj"])
+    convert_directly(tmp_path / "a", tmp_path / "b", checkpoint=base, forward_only=True, seq_len=8)
+    packed = {name.split(".")[-2] for name in load(tmp_path / "b").manifest.packed}
+    assert "k_proj" in packed and "q_proj" not in packed
 
 
 def test_an_adapter_of_another_model_is_refused(tmp_path, clean_llama, export_cache):

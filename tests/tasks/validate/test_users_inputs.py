@@ -70,7 +70,7 @@ def test_a_bucket_gets_no_reproducer_that_holds_them(example, inputs, tmp_path, 
     np.savez(tmp_path / "out.npz", out0=np.zeros((2, 16), "float32"))
     with pytest.raises(ValidationError, match="--expected"):
         convert_directly(example, f"{s3.url}/b", inputs=inputs, expected=tmp_path / "out.npz")
-    assert not files.list_files(s3.url)
+    assert list(files.list_files(s3.url)) == [".hloflow-series/failed/b.json"]
 
 
 def test_a_file_that_cannot_be_read_is_refused_before_the_source_is(llama, tmp_path):

@@ -190,7 +190,7 @@ def test_a_missing_expert_is_refused(tmp_path, export_cache):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"quantization_config": {"quant_method": "gptq"}}, "quantised with gptq"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantised with hqq"),
         ({"model_type": "lama"}, "Did you mean llama"),
         ({"model_type": None}, "no model_type"),
         ({"hidden_size": "wide"}, "can't build a model"),

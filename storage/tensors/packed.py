@@ -1,0 +1,159 @@
+"""A packed weight as a lazy tensor: its parts, and its values decoded from them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from hloflow.spec import dtypes
+from hloflow.spec.dtypes import Array, Arrays
+from hloflow.spec.errors import InputError
+from hloflow.spec.packing import VALUES, Code, Packing, part_name
+from hloflow.storage.tensors.lazy import AbsentTensor, LazyTensor, as_bytes
+
+_BAND_ELEMENTS = 1 << 17
+"""So many stay in the CPU's cache while they are decoded."""
+
+
+@dataclass(frozen=True)
+class PackedTensor(LazyTensor):
+    """Reading it gives the decoded values."""
+
+    packing: Packing
+    parts: Mapping[str, LazyTensor]
+    """By `Packing.paths`."""
+
+    @classmethod
+    def of(
+        cls,
+        shape: Sequence[int],
+        code: Code,
+        block: Sequence[int],
+        parts: Mapping[str, LazyTensor | None],
+        **more: Any,
+    ) -> PackedTensor:
+        """In f32. `parts` are by role, and the scales may be a `PackedTensor` themselves."""
+        given = {role: part for role, part in parts.items() if part is not None}
+        fields = {"grid": shape, "order": range(len(shape)), "parts": tuple(given), **more}
+        if isinstance(inner := given["scales"], PackedTensor):
+            fields["scales"] = inner.packing
+            given |= {f"scales.{path}": part for path, part in inner.parts.items()}
+        packing = Packing(
+            dtype="float32", shape=tuple(shape), code=code, block=tuple(block), **fields
+        )
+        return cls("float32", packing.shape, packing, {path: given[path] for path in packing.paths})
+
+    def changed(self, packing: Packing) -> Self:
+        return replace(self, dtype=packing.dtype, shape=packing.shape, packing=packing)
+
+    def as_type(self, dtype: str) -> Self:
+        return self.changed(self.packing.replace(dtype=dtype))
+
+    @property
+    def absent(self) -> bool:
+        return isinstance(self.parts[VALUES], AbsentTensor)
+
+    @property
+    def by_rows(self) -> bool:
+        """Whether a row of the weight is made from the same row of `values`."""
+        grid = self.packing.grid
+        return len(grid) > 1 and self.packing.order[0] == 0 and grid[0] == self.shape[0]
+
+    def chunks(self) -> Iterator[memoryview]:
+        packing, values, small = self.packing, self.parts[VALUES], self.small_parts()
+        if not self.by_rows and list(packing.order) != sorted(packing.order):
+            yield as_bytes(self.arranged(decode(packing, values.read(), 0, small)))
+            return
+        for first, band in values.bands(max(_BAND_ELEMENTS // math.prod(values.shape[1:]), 1)):
+            decoded = decode(packing, band, first, small)
+            yield as_bytes(self.arranged(decoded) if self.by_rows else self._rounded(decoded))
+
+    def small_parts(self) -> Arrays:
+        """All but the codes, by role, with the scales in f32."""
+        roles = (role for role in self.packing.parts if role not in (VALUES, "scales"))
+        small: Arrays = {role: self.parts[role].read() for role in roles}
+        if inner := self.packing.scales:
+            own = {path: self.parts[f"scales.{path}"] for path in inner.paths}
+            return small | {"scales": PackedTensor(inner.dtype, inner.shape, inner, own).read()}
+        scales = self.parts["scales"].read()
+        if scales.dtype == np.uint8:
+            scales = scales.view(dtypes.named("float8_e8m0fnu").numpy)
+        return small | {"scales": scales.astype(np.float32)}
+
+    def arranged(self, decoded: Array) -> Array:
+        """Rows of the grid as rows of the weight, in its type."""
+        ordered = decoded.reshape(-1, *self.packing.ordered_shape[1:])
+        return self._rounded(ordered.transpose(self.packing.back))
+
+    def _rounded(self, decoded: Array) -> Array:
+        return decoded.astype(dtypes.named(self.dtype).numpy, copy=False)
+
+
+def decode(packing: Packing, values: Array, first: int, small: Arrays) -> Array:
+    """In f32, the rows of the grid that `values[first:]` holds."""
+    codes = values
+    if packing.code == "uint4":
+        codes, first = from_nibbles(values), first * (2 if values.ndim == 1 else 1)
+    codes = codes[..., : packing.grid[-1] - (first if codes.ndim == 1 else 0)]
+    if "book" in small:
+        made = small["book"].take(codes)
+    elif packing.code.startswith("float8"):
+        every = np.arange(256, dtype=np.uint8).view(dtypes.named(packing.code).numpy)
+        made = every.astype(np.float32).take(codes)
+    else:
+        made = codes.astype(np.float32)
+
+    def for_each_code(by_block: Array) -> Array:
+        for axis, (size, step) in enumerate(zip(made.shape, packing.block, strict=True)):
+            start = 0 if axis else first
+            if axis == made.ndim - 1 and "groups" in small:
+                by_block = by_block.take(small["groups"], axis)
+            elif by_block.shape[axis] > 1:
+                own = by_block[start // step : -(-(start + size) // step)] if not axis else by_block
+                wanted = slice(start % step, start % step + size)
+                by_block = own.repeat(step, axis)[(slice(None),) * axis + (wanted,)]
+        return by_block
+
+    if "zeros" in small or packing.zero:
+        made -= for_each_code(small["zeros"]) if "zeros" in small else packing.zero
+    with np.errstate(all="ignore"):
+        made *= for_each_code(small["scales"])
+    if "offset" in small:
+        made += small["offset"]
+    return made
+
+
+def from_nibbles(values: Array) -> Array:
+    """Each byte as two, along the last axis: its low half, and then its high one."""
+    pairs = np.ascontiguousarray(values).view(np.uint8).astype("<u2")
+    codes: Array = ((pairs | pairs << 4) & 0x0F0F).view(np.uint8)
+    return codes
+
+
+def to_nibbles(codes: Array) -> Array:
+    """The reverse of `from_nibbles`. An odd row ends in a zero."""
+    values = codes[..., ::2].astype(np.uint8)
+    values[..., : codes.shape[-1] // 2] |= codes[..., 1::2] << 4
+    return values
+
+
+def packed_among(weights: Mapping[str, LazyTensor]) -> dict[str, PackedTensor]:
+    return {name: tensor for name, tensor in weights.items() if isinstance(tensor, PackedTensor)}
+
+
+def as_parts(weights: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
+    """The tensors that a store holds for these weights."""
+    stored: dict[str, LazyTensor] = {}
+    for name, tensor in weights.items():
+        if not isinstance(tensor, PackedTensor):
+            stored[name] = tensor
+            continue
+        for path, part in tensor.parts.items():
+            if (key := part_name(name, path)) in weights:
+                raise InputError(f"{key} is a weight's name, and that of a part of {name}")
+            stored[key] = part
+    return stored

@@ -1,0 +1,1 @@
+"""Quantised checkpoints. Each format is one file, and one line of `table`."""

@@ -1,0 +1,148 @@
+"""compressed-tensors, as LLM Compressor writes it: integers packed into words, int8 and fp8."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from hloflow.spec.dtypes import Array, Shape
+from hloflow.spec.packing import Code, blocks_of
+from hloflow.storage.tensors.lazy import LazyTensor
+from hloflow.storage.tensors.packed import PackedTensor, from_nibbles
+from hloflow.storage.tensors.repacking import Rewritten, viewed
+from hloflow.tasks.read.huggingface.quantised import fp8
+from hloflow.tasks.read.huggingface.quantised.format import (
+    FLOATS,
+    Format,
+    Parts,
+    StockParts,
+    Tensor,
+    absent,
+    maker_block,
+    over_blocks,
+)
+
+_LAYOUTS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
+_UNPACKED: dict[str, Code] = {"int8": "int8", **fp8.CODES}
+
+
+@dataclass(frozen=True)
+class _Zeros(Rewritten):
+    """A word holds the zero points of several rows."""
+
+    bits: int
+
+    def rewrite(self, band: Array) -> Array:
+        each = from_nibbles(band[..., None]) if self.bits == 4 else band[..., None].view(np.uint8)
+        return each.swapaxes(1, 2).reshape(-1, band.shape[1])
+
+
+class CompressedTensors(Format):
+    ENDINGS = ("", "_packed", "_scale", "_shape", "_zero_point", "_g_idx")
+
+    def __init__(self, settings: Mapping[str, Any], url: str) -> None:
+        super().__init__(settings, url)
+        self.choice("quantization_status", "compressed", "frozen")
+        self.choice("format", *_LAYOUTS, "mixed-precision")
+        self.choice("format", "dense", within=settings.get("sparsity_config") or {})
+        for name in ("transform_config", "moe_sparsity_config"):
+            if settings.get(name):
+                raise self.unread(f"a {name}")
+        groups = list(settings["config_groups"].values())
+        self._schemes = [group["weights"] for group in groups if group.get("weights")]
+        for group in groups:
+            self.choice("format", *_LAYOUTS, within=group)
+        self._blocks = [self._block(scheme) for scheme in self._schemes]
+        moving = any(g.get("input_activations") or g.get("output_activations") for g in groups)
+        others = {"activations": moving, "the KV cache": settings.get("kv_cache_scheme")}
+        self.also = tuple(name for name, quantised in others.items() if quantised)
+
+    def _block(self, scheme: Mapping[str, Any]) -> Shape:
+        whole = self.choice("type", "int", "float", within=scheme) == "int"
+        self.choice("num_bits", *((8, 4) if whole else (8,)), within=scheme)
+        strategy = self.choice("strategy", "tensor", "channel", "group", "block", within=scheme)
+        if strategy == "block":
+            rows, columns = (self.count("block_structure", n) for n in scheme["block_structure"])
+            return rows, columns
+        if strategy == "group":
+            return 1, self.count("group_size", scheme.get("group_size"))
+        return 1 if strategy == "channel" else -1, -1
+
+    def claims(self, key: str, dtype: str) -> tuple[str, str] | None:
+        name = key.removesuffix("_packed")
+        return (
+            (name, name)
+            if name.endswith(".weight") and (name != key or dtype in _UNPACKED)
+            else None
+        )
+
+    def _bits(self, width: int, words: int) -> int | None:
+        told = (scheme["num_bits"] for scheme in self._schemes if scheme.get("type") != "float")
+        return next((bits for bits in told if -(-width * bits // 32) == words), None)
+
+    def packed(self, parts: Parts) -> PackedTensor:
+        if "_packed" in parts:
+            shape = tuple(map(int, parts.get("_shape", ["int64", "int32"], 2).read()))
+            codes = parts.get("_packed", ["int32"], shape[0], None)
+            if not (bits := self._bits(shape[1], codes.shape[1])):
+                raise parts.misfit("_packed", f"the words for {list(shape)} codes")
+            code: Code = "uint4" if bits == 4 else "uint8"
+            values, zero = viewed(codes, (shape[0], 4 * codes.shape[1]), "uint8"), 2 ** (bits - 1)
+        else:
+            codes = parts.get("", list(_UNPACKED), None, None)
+            shape, code, bits, zero = codes.shape, _UNPACKED[codes.dtype], 8, 0
+            values = codes if code == "int8" else viewed(codes, shape, "uint8")
+        scales = parts.get("_scale", FLOATS)
+        block = parts.block("_scale", shape, self._blocks)
+        zeros = self._zeros(parts, blocks_of(shape, block), bits, bool(zero))
+        own = {
+            "values": values,
+            "scales": viewed(scales, blocks_of(shape, block)),
+            "zeros": zeros,
+            "groups": parts.get("_g_idx", ["int32"], shape[1]) if "_g_idx" in parts else None,
+        }
+        return PackedTensor.of(shape, code, block, own, zero=0 if zeros else zero)
+
+    def _zeros(self, parts: Parts, shape: Shape, bits: int, in_words: bool) -> LazyTensor | None:
+        if "_zero_point" not in parts and any(s.get("symmetric", True) for s in self._schemes):
+            return None
+        if in_words:
+            words = parts.get("_zero_point", ["int32"], -(-shape[0] * bits // 32), shape[1])
+            return _Zeros("uint8", shape, words, bits)
+        scales = parts.tensors["_scale"]
+        return viewed(parts.get("_zero_point", ["int8", *FLOATS], *scales.shape), shape)
+
+    def by_maker(self, parts: StockParts, shape: Shape, start: int, stop: int) -> Tensor:
+        import torch
+
+        scales, zeros = parts("_scale"), parts("_zero_point") if "_zero_point" in parts else None
+        if "_packed" in parts:
+            words = parts("_packed", start, stop)
+            bits = self._bits(shape[1], words.shape[1]) or 0
+
+            def signed(words: Tensor, count: int) -> Tensor:
+                each = [words >> shift & 2**bits - 1 for shift in range(0, 32, bits)]
+                return torch.stack(each, -1).flatten(1)[:, :count] - 2 ** (bits - 1)
+
+            codes = signed(words, shape[1]).float()
+            zeros = None if zeros is None else signed(zeros.T, len(scales)).T
+        else:
+            codes = parts("", start, stop).float()
+
+        def spread(small: Tensor) -> Tensor:
+            if "_g_idx" in parts:
+                return small[start:stop].float()[:, parts("_g_idx").long()]
+            return over_blocks(small, shape, maker_block(shape, scales, self._blocks), start, stop)
+
+        return (codes if zeros is None else codes.sub_(spread(zeros))).mul_(spread(scales))
+
+    def planned(self, name: str, shape: Shape) -> PackedTensor | None:
+        if not self._schemes or self.skips(name, "ignore"):
+            return None
+        scheme, block = self._schemes[0], (*[1] * (len(shape) - 2), *self._blocks[0])
+        whole: Code = "uint4" if scheme["num_bits"] == 4 else "int8"
+        code: Code = "float8_e4m3fn" if scheme.get("type") == "float" else whole
+        return absent(shape, code, block, "bfloat16", zeros=not scheme.get("symmetric", True))

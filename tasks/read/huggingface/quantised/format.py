@@ -1,0 +1,185 @@
+"""What a format of quantised checkpoints has to say, and the checks that they all share."""
+
+from __future__ import annotations
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Protocol
+
+from hloflow.spec import dtypes
+from hloflow.spec.dtypes import Shape
+from hloflow.spec.errors import InputError, some
+from hloflow.spec.packing import Code, blocks_of
+from hloflow.storage.tensors.lazy import AbsentTensor, LazyTensor
+from hloflow.storage.tensors.packed import PackedTensor
+
+Tensor = Any
+"""PyTorch's. Only the reference imports it."""
+
+FLOATS = ("float32", "bfloat16", "float16")
+
+
+@dataclass(frozen=True)
+class Parts:
+    """The tensors that make one weight, by how their keys end."""
+
+    weight: str
+    stem: str
+    tensors: Mapping[str, LazyTensor]
+    url: str
+
+    def __contains__(self, ending: str) -> bool:
+        return ending in self.tensors
+
+    def get(self, ending: str, types: Sequence[str], *shape: int | None) -> LazyTensor:
+        """A part, which must have one of these types. None in its `shape` is any size."""
+        if ending not in self.tensors:
+            raise InputError(
+                f"{self.stem}{ending} is missing from {self.url}, and {self.weight} can't be "
+                "decoded without it",
+                "Download or save the checkpoint again.",
+            )
+        tensor = self.tensors[ending]
+        sizes = zip(tensor.shape, shape or tensor.shape, strict=False)
+        fits = len(shape) in (0, len(tensor.shape)) and all(n in (has, None) for has, n in sizes)
+        if tensor.dtype not in types or not fits or 0 in tensor.shape:
+            raise self.misfit(ending, dtypes.describe(" or ".join(types), shape).removesuffix("[]"))
+        return tensor
+
+    def misfit(self, ending: str, needed: str) -> InputError:
+        tensor = self.tensors[ending]
+        return InputError(
+            f"{self.stem}{ending} in {self.url} is {dtypes.describe(tensor.dtype, tensor.shape)}, "
+            f"and its quantization_config needs {needed}",
+            "The config and the weights come from different saves, or one of them is damaged.",
+        )
+
+    def block(self, ending: str, shape: Shape, offered: Iterable[Sequence[int]] = ()) -> Shape:
+        """How many codes share each of these scales: all, a row, or a block that the config offers.
+
+        A size of -1 is a whole axis. Each matrix of a stack has scales of its own.
+        """
+        *outer, height, width = shape
+        found, lead = self.tensors[ending].shape, (1,) * len(outer)
+        for rows, columns in (*offered, (-1, -1), (1, -1)):
+            sizes = ((rows, height), (columns, width))
+            block = (*lead, *(size if step < 0 else min(step, size) for step, size in sizes))
+            needed = blocks_of(shape, block)
+            flat = needed[-1] == 1 and [n for n in found if n != 1] == [n for n in needed if n != 1]
+            if found == needed or flat:
+                return block
+        raise self.misfit(ending, f"scales for {list(shape)} codes")
+
+
+class StockParts(Protocol):
+    """The same tensors, as safetensors or PyTorch itself reads them."""
+
+    def __contains__(self, ending: str) -> bool: ...
+
+    def __call__(self, ending: str, start: int = 0, stop: int | None = None) -> Tensor:
+        """Some of a part's rows, or all."""
+
+
+class Format(ABC):
+    """Made from a `quantization_config`. It refuses any setting that it would misread."""
+
+    ENDINGS: ClassVar[tuple[str, ...]]
+    ALWAYS_LINEAR: ClassVar[bool] = False
+    """Whether GPT-2's transposed weights are stored as a linear layer's are."""
+
+    also: tuple[str, ...] = ()
+    """What the scheme quantises besides weights, and a bundle doesn't."""
+
+    def __init__(self, settings: Mapping[str, Any], url: str) -> None:
+        self.settings, self.url = settings, url
+
+    @abstractmethod
+    def claims(self, key: str, dtype: str) -> tuple[str, str] | None:
+        """For a tensor that shows a weight to be packed: its name, and the stem of its keys."""
+
+    @abstractmethod
+    def packed(self, parts: Parts) -> PackedTensor:
+        """The weight in our own encoding, with no value changed."""
+
+    @abstractmethod
+    def by_maker(self, parts: StockParts, shape: Shape, start: int, stop: int) -> Tensor:
+        """For the reference: these rows in f32, by the maker's arithmetic and none of our own."""
+
+    @abstractmethod
+    def planned(self, name: str, shape: Shape) -> PackedTensor | None:
+        """What a projection would be, for a plan that has only the config."""
+
+    def choice(self, name: str, *read: object, within: Mapping[str, Any] | None = None) -> Any:
+        """A setting, which must be one of those that are `read`. The first is its default."""
+        value = (self.settings if within is None else within).get(name)
+        value = read[0] if value is None else value.lower() if isinstance(value, str) else value
+        if value not in read:
+            listed = some(str(each).lower() for each in read if each is not None)
+            raise self.unread(f"{name}={value}", f"{name} may be {listed}." if listed else "")
+        return value
+
+    def count(self, name: str, value: object) -> int:
+        """A size from the config, where -1 is a whole axis."""
+        if type(value) is not int or not (value > 0 or value == -1):
+            raise self.unread(f"{name}={value}", "It should be a positive whole number.")
+        return value
+
+    def unread(self, what: str, hint: str = "") -> InputError:
+        return InputError(
+            f"{self.url} is quantised with {self.settings.get('quant_method')} and {what[:200]}, "
+            "which isn't read",
+            hint,
+            "Convert another release of the model, or have its maker's tools dequantise it.",
+        )
+
+    def skips(self, name: str, setting: str) -> bool:
+        """Whether a list in the config keeps this weight's module as it was."""
+        module = name.removesuffix(".weight")
+        for entry in map(str, self.settings.get(setting) or ()):
+            form = entry[3:] if entry.startswith("re:") else rf"(.*\.)?{entry}(\.|$)"
+            try:
+                if re.match(form, module):
+                    return True
+            except re.error:
+                raise self.unread(f"{setting}={entry}", "It isn't a valid pattern.") from None
+        return False
+
+
+def absent(shape: Shape, code: Code, block: Shape, scale: str, **more: Any) -> PackedTensor:
+    """A packed weight that is known only by its types. `zeros` is one of those."""
+    grid = more.get("grid", shape)
+    block = tuple(
+        size if step < 0 else min(step, size) for step, size in zip(block, grid, strict=True)
+    )
+    width = -(-grid[-1] // (2 if code == "uint4" else 1))
+    parts: dict[str, LazyTensor] = {
+        "values": AbsentTensor("int8" if code == "int8" else "uint8", (*grid[:-1], width)),
+        "scales": AbsentTensor(scale, blocks_of(grid, block)),
+    }
+    if more.pop("zeros", False):
+        parts["zeros"] = AbsentTensor("uint8", blocks_of(grid, block))
+    return PackedTensor.of(shape, code, block, parts | more.pop("others", {}), **more)
+
+
+def over_blocks(small: Tensor, shape: Shape, block: Sequence[int], start: int, stop: int) -> Tensor:
+    """For the reference: a scale for each code of these rows, or what broadcasts to that."""
+    import torch
+
+    small = small.float().reshape(blocks_of(shape, block))[torch.arange(start, stop) // block[0]]
+    for axis in range(1, len(shape)):
+        if small.shape[axis] > 1:
+            small = small.repeat_interleave(block[axis], axis).narrow(axis, 0, shape[axis])
+    return small
+
+
+def maker_block(shape: Shape, scales: Tensor, offered: Iterable[Sequence[int]]) -> list[int]:
+    """For the reference: the config's block where the scales have its count, and else theirs."""
+    *outer, height, width = shape
+    each = scales.numel() // (outer[0] if outer else 1)
+    for rows, columns in offered:
+        block = [rows if rows > 0 else height, columns if columns > 0 else width]
+        if list(scales.shape[-2:]) == [-(-height // block[0]), -(-width // block[1])]:
+            return [1] * len(outer) + block
+    return [1] * len(outer) + [height if each == 1 else 1, width]

@@ -1,0 +1,107 @@
+"""Programs that decode, in every form that they are compiled in, against NumPy's decoding."""
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from hloflow.ir import mlir
+from hloflow.ir.rewrite import packed_arguments, packed_products
+from hloflow.runtime import xla
+from hloflow.spec import dtypes
+from hloflow.spec.packing import blocks_of
+from hloflow.storage.tensors import packed
+from hloflow.storage.tensors.lazy import HeldTensor
+from hloflow.storage.tensors.packed import PackedTensor
+
+CODES = ["uint4", "uint8", "int8", "float8_e4m3fn", "float8_e5m2"]
+
+
+def random_weight(shape, code, block, extras=(), seed=0):
+    """With its values, worked out one by one."""
+    rng, few = np.random.default_rng(seed), blocks_of(shape, block)
+    codes = rng.integers(0, 16 if code == "uint4" else 120, shape).astype("u1")
+    codes |= rng.integers(0, 2, shape).astype("u1") << 7 if code != "uint4" else 0
+    parts = {"values": packed.to_nibbles(codes) if code == "uint4" else codes}
+    parts["values"] = parts["values"].view("i1" if code == "int8" else "u1")
+    parts["scales"] = rng.normal(size=few).astype("f2")
+    numbers = codes.view(dtypes.named(code).numpy).astype("f4")
+    at = [index // step for index, step in zip(np.indices(shape), block, strict=True)]
+    if "groups" in extras:
+        parts["groups"] = rng.integers(0, few[-1], shape[-1]).astype("i4")
+        at[-1] = np.broadcast_to(parts["groups"], shape)
+    if "book" in extras and code.startswith("uint"):
+        parts["book"] = rng.normal(size=16 if code == "uint4" else 256).astype("f4")
+        numbers = parts["book"][codes]
+    if "zeros" in extras:
+        parts["zeros"] = rng.integers(0, 16, few).astype("u1")
+        numbers = numbers - parts["zeros"][tuple(at)]
+    held = {role: HeldTensor.of(part) for role, part in parts.items()}
+    return PackedTensor.of(shape, code, block, held), numbers * parts["scales"][tuple(at)]
+
+
+def compiled(function, x, weight, stock):
+    types = x, jax.ShapeDtypeStruct(weight.shape, dtypes.named(weight.dtype).numpy)
+    with mlir.parsed(jax.jit(function).lower(*types).as_text().encode()) as module:
+        packed_arguments.take_parts(module, {1: weight})
+        program = mlir.to_portable(module)
+    given = [x, *(part.read() for part in weight.parts.values())]
+    return program, xla.load_on_cpu(program, stock=stock).on_host(given)[0]
+
+
+@st.composite
+def weights(draw):
+    shape = tuple(draw(st.lists(st.integers(1, 9), min_size=1, max_size=3)))
+    block = tuple(draw(st.integers(1, size)) for size in shape)
+    extras = draw(st.sets(st.sampled_from(["zeros", "book", "groups"][: 2 + (len(shape) > 1)])))
+    return random_weight(shape, draw(st.sampled_from(CODES)), block, extras)
+
+
+@given(weights(), st.integers(1, 40))
+def test_numpy_decodes_any_blocks_a_band_at_a_time(made, band):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(packed, "_BAND_ELEMENTS", band)
+        np.testing.assert_array_equal(made[0].read(), made[1], strict=True)
+        if len(made[0].shape) > 1:
+            turned = made[0].changed(made[0].packing.transposed())
+            np.testing.assert_array_equal(turned.read(), made[1].swapaxes(-1, -2))
+
+
+@settings(max_examples=25)
+@given(weights())
+def test_the_portable_program_decodes_the_same(made):
+    one = np.ones((), "f4")
+    np.testing.assert_array_equal(compiled(lambda x, w: x * w, one, made[0], True)[1], made[1])
+
+
+@pytest.mark.parametrize("tokens", [1, 20])
+@pytest.mark.parametrize(
+    ("code", "block", "extras"),
+    [
+        ("uint4", (1, 32), ["zeros"]),
+        ("uint4", (1, 50), ["book", "groups"]),
+        ("int8", (1, 96), []),
+        ("int8", (1, 32), []),
+        ("float8_e4m3fn", (128, 40), []),
+    ],
+)
+def test_products_by_blocks_and_lookups_give_the_same(code, block, extras, tokens, monkeypatch):
+    monkeypatch.setattr(packed_products, "_BLOCK_ELEMENTS", 1)
+    monkeypatch.setattr(packed_products, "_TOKEN_BLOCK_ELEMENTS", 1 << 14)
+    weight, values = random_weight((701, 96), code, block, extras)
+    x = np.random.default_rng(1).normal(size=(tokens, 96)).astype("f4")
+    program, made = compiled(lambda x, w: x @ w.T, x, weight, False)
+    assert np.abs(made - x @ values.T).max() < 1e-5 * np.abs(made).max()
+    with mlir.parsed(program) as module:
+        packed_products.speed_up(module, "cpu")
+        assert mlir.find(module.operation, "stablehlo.while")
+    ids = np.arange(tokens, dtype="i4") * 35
+    np.testing.assert_array_equal(compiled(lambda i, w: w[i], ids, weight, False)[1], values[ids])
+
+
+def test_a_stack_of_experts_is_decoded_one_at_a_time():
+    weight, values = random_weight((3, 700, 96), "uint4", (1, 1, 32), ["book"])
+    x = np.random.default_rng(1).normal(size=(3, 5, 96)).astype("f4")
+    made = compiled(lambda x, w: x @ w, x, weight.changed(weight.packing.transposed()), False)[1]
+    assert np.abs(made - x @ values.mT).max() < 1e-5 * np.abs(made).max()

@@ -1,9 +1,13 @@
 """Published checkpoints, from the hub to a validated bundle."""
 
+from pathlib import Path
+
+import huggingface_hub
 import pytest
 import torch
 import transformers
 
+from benchmarks.shipped_formats import as_fp8
 from hloflow.runtime import load
 from hloflow.runtime.generate import session
 from hloflow.runtime.generate.tokenizer import Text
@@ -80,3 +84,14 @@ def test_smollm2_gives_transformers_greedy_tokens_exactly(tmp_path):
         assert answer == tokenizer.decode(their_tokens(ids, 48), skip_special_tokens=True)
         messages.append({"role": "assistant", "content": answer})
     assert "Biscuit" in answer
+
+
+def test_smollm2_in_fp8_answers_from_its_bundle(tmp_path):
+    plain = Path(
+        huggingface_hub.snapshot_download(SMOLLM2, allow_patterns=["*.json", "model.safetensors"])
+    )
+    source = as_fp8(plain, tmp_path / "fp8", block=64)
+    summary = convert_directly(source, tmp_path / "b", seq_len=64)
+    assert summary.weight_bytes < 1.05 * (source / "model.safetensors").stat().st_size
+    answer = load(tmp_path / "b").generate("What is the capital of France?", 16, chat=True)
+    assert "Paris" in "".join(answer)

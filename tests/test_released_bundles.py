@@ -1,5 +1,6 @@
 """A bundle of each format. Never make these again: a later format gets folders of its own."""
 
+import json
 import os
 import runpy
 from pathlib import Path
@@ -16,7 +17,7 @@ from tests.pipeline import convert_directly
 BUNDLES = Path(__file__).with_name("bundles")
 
 
-@pytest.mark.parametrize("name", ["v1-safetensors", "v1-zarr", "v2-chunks"])
+@pytest.mark.parametrize("name", ["v1-safetensors", "v1-zarr", "v2-chunks", "v3-packed"])
 def test_it_verifies_and_matches_the_reference_values_that_it_carries(name, hloflow):
     assert hloflow("verify", BUNDLES / name).code == 0
     for trust in ([], ["--no-executables"]):
@@ -47,6 +48,15 @@ def test_bundle_with_chunks_gives_transformers_logits_at_its_whole_length():
     model.load_state_dict({n: torch.tensor(loaded.weights[n].read()) for n in model.state_dict()})
     theirs = model(torch.tensor(ids)).logits.detach().numpy()
     np.testing.assert_allclose(loaded(input_ids=ids)["logits"], theirs, atol=1e-4)
+
+
+def test_packed_bundle_decodes_and_generates_what_its_checkpoints_maker_did():
+    loaded = load(BUNDLES / "v3-packed")
+    told = json.loads(
+        BUNDLES.with_name("fixtures").joinpath("quantised/nf4-double/expected.json").read_text()
+    )
+    assert loaded.manifest.packed.keys() == told["weights"].keys()
+    assert list(session.greedy(loaded, told["prompt"], 6)) == told["generated"]
 
 
 def test_format_1_with_no_recorded_length_is_still_that_jobs_bundle(tmp_path, hloflow):

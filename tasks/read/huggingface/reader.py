@@ -197,7 +197,14 @@ class _Reader:
         specs = None if self.stored is None else checkpoint.specs_of(self.stored)
         packed = frozenset(packed_among(self.stored or {}))
         linear = packed if self._scheme and self._scheme.ALWAYS_LINEAR else frozenset()
-        blueprint = Blueprint(self.config, specs, self._outline, self._pipeline, packed, linear)
+        config = self.config
+        if (
+            self._scheme
+            and specs is None
+            and not (config.get("dtype") or config.get("torch_dtype"))
+        ):
+            config = config | {"dtype": "bfloat16"}  # gpt-oss names no type, and none ships in f32.
+        blueprint = Blueprint(config, specs, self._outline, self._pipeline, packed, linear)
         key = export_cache.cache_key(blueprint, options)
         # A model's own code can change while its config doesn't, so its export is never reused.
         reusable = not self.folders.trust_remote_code

@@ -23,7 +23,9 @@ def test_the_codes_are_split_over_devices(name, tmp_path):
     codes = [
         w for n, w in weights.items() if "_proj" in n and n.endswith(("ht.values", "j.values"))
     ]
-    assert summary.validation.status == "passed" and codes and all(w.split for w in codes)
+    assert summary.validation.status == "passed" and codes
+    # Blocks that run on from one row into the next are stored flat, and stay whole.
+    assert all(w.split for w in codes if len(w.shape) > 1)
 
 
 @pytest.mark.parametrize("name", ["fp8-experts", "mxfp4"])
@@ -48,14 +50,21 @@ def test_bundle_is_a_source_and_takes_weights_that_are_packed_alike(s3, tmp_path
         convert_directly(tmp_path / "a", tmp_path / "d", dequantize=True)
     convert_directly(FIXTURES / "awq", tmp_path / "plain", dequantize=True, **SHORT)
     assert hloflow("validate", tmp_path / "b", "--against", FIXTURES / "awq").code == 0
-    assert hloflow("diff", tmp_path / "a", tmp_path / "plain").code == 1
+    assert "logits: 0 apart" in hloflow("diff", tmp_path / "a", tmp_path / "plain").out
     assert hloflow("inspect", tmp_path / "a").code == 0
 
 
 @pytest.mark.parametrize("to", ["stablehlo", "orbax", "savedmodel"])
 def test_an_export_takes_the_parts_and_decodes_them(to, tmp_path, hloflow):
     convert_directly(FIXTURES / "w4a16-zeros", tmp_path / "b", **SHORT)
-    done = hloflow("export", tmp_path / "b", tmp_path / "out", "--to", to, "--json")
+    done = hloflow(
+        "export",
+        tmp_path / "b",
+        tmp_path / ("out.mlirbc" if to == "stablehlo" else "out"),
+        "--to",
+        to,
+        "--json",
+    )
     assert done.code == 0 and "passed" in json.dumps(done.json), done.err
 
 

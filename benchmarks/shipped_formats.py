@@ -1,6 +1,6 @@
 """One model as bf16, as fp8 and as a distributed checkpoint, each converted and validated.
 
-    python -m benchmarks.shipped_formats [llama-2-7b] [--layers N] [--folder PATH]
+    python -m benchmarks.shipped_formats [llama-2-7b] [--layers N] [--only fp8|distributed]
 
 The fp8 one has blocks of 128 by 128, as DeepSeek's has. Two ranks write the distributed one.
 """
@@ -72,12 +72,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model", nargs="?", choices=MODELS, default="llama-2-7b")
     parser.add_argument("--layers", type=int)
+    writers = {"fp8": as_fp8, "distributed": as_distributed}
+    parser.add_argument("--only", choices=writers)
     parser.add_argument("--folder", help="on the disk to use")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=given.folder) as scratch:
         folder, seconds = Path(scratch), {}
         plain = write_checkpoint(folder / "bf16", given.model, layers=given.layers)
-        for name, write in {"bf16": None, "fp8": as_fp8, "distributed": as_distributed}.items():
+        for name in ("bf16", *([given.only] if given.only else writers)):
+            write = writers.get(name)
             source = write(plain, folder / name) if write else plain
             os.environ["HLOFLOW_CACHE_DIR"] = f"{scratch}/cache-{name}"
             warm(source)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -101,30 +102,39 @@ def decode(packing: Packing, values: Array, first: int, small: Arrays) -> Array:
     codes = codes[..., : packing.grid[-1] - (first if codes.ndim == 1 else 0)]
     if "book" in small:
         made = small["book"].take(codes)
-    elif packing.code.startswith("float8"):
-        every = np.arange(256, dtype=np.uint8).view(dtypes.named(packing.code).numpy)
-        made = every.astype(np.float32).take(codes)
-    else:
+    elif not packing.code.startswith("float8"):
         made = codes.astype(np.float32)
+    elif codes.shape[-1] % 2:
+        made = codes.view(dtypes.named(packing.code).numpy).astype(np.float32)
+    else:  # Four times as fast.
+        made = _pairs(packing.code).take(codes.view("<u2"), mode="wrap").view(np.float32)
+    # Where a row is whole blocks, each is scaled as it lies, with no copy of its scale for a code.
+    even = made.ndim > 1 and "groups" not in small and not made.shape[-1] % packing.block[-1]
+    blocks = made.reshape(*made.shape[:-1], -1, packing.block[-1]) if even else made
 
-    def for_each_code(by_block: Array) -> Array:
-        for axis, (size, step) in enumerate(zip(made.shape, packing.block, strict=True)):
-            start = 0 if axis else first
-            if axis == made.ndim - 1 and "groups" in small:
-                by_block = by_block.take(small["groups"], axis)
-            elif by_block.shape[axis] > 1:
-                own = by_block[start // step : -(-(start + size) // step)] if not axis else by_block
-                wanted = slice(start % step, start % step + size)
-                by_block = own.repeat(step, axis)[(slice(None),) * axis + (wanted,)]
-        return by_block
+    def spread(by_block: Array) -> Array:
+        for axis in range(made.ndim - even):
+            start, size, step = 0 if axis else first, made.shape[axis], packing.block[axis]
+            own = np.arange(start, start + size) // step
+            by_block = by_block.take(
+                small.get("groups", own) if axis == made.ndim - 1 else own, axis
+            )
+        return by_block[..., None] if even else by_block
 
     if "zeros" in small or packing.zero:
-        made -= for_each_code(small["zeros"]) if "zeros" in small else packing.zero
+        blocks -= spread(small["zeros"]).astype(np.float32) if "zeros" in small else packing.zero
     with np.errstate(all="ignore"):
-        made *= for_each_code(small["scales"])
+        blocks *= spread(small["scales"])
     if "offset" in small:
-        made += small["offset"]
-    return made
+        blocks += small["offset"]
+    return blocks.reshape(made.shape)
+
+
+@functools.cache
+def _pairs(code: Code) -> Array:
+    """For each two bytes, their two values in f32, as one element."""
+    every = np.arange(1 << 16, dtype="<u2").view(dtypes.named(code).numpy)
+    return every.astype(np.float32).view(np.uint64)
 
 
 def from_nibbles(values: Array) -> Array:

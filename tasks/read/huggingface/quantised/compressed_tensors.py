@@ -21,8 +21,9 @@ from hloflow.tasks.read.huggingface.quantised.format import (
     StockParts,
     Tensor,
     absent,
+    by_blocks,
     maker_block,
-    over_blocks,
+    maker_floats,
 )
 
 _LAYOUTS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
@@ -130,14 +131,17 @@ class CompressedTensors(Format):
             codes = signed(words, shape[1]).float()
             zeros = None if zeros is None else signed(zeros.T, len(scales)).T
         else:
-            codes = parts("", start, stop).float()
+            codes = maker_floats(parts("", start, stop))
 
-        def spread(small: Tensor) -> Tensor:
+        def paired(small: Tensor) -> tuple[Tensor, Tensor]:
             if "_g_idx" in parts:
-                return small[start:stop].float()[:, parts("_g_idx").long()]
-            return over_blocks(small, shape, maker_block(shape, scales, self._blocks), start, stop)
+                return codes, small[start:stop].float()[:, parts("_g_idx").long()]
+            return by_blocks(codes, small, shape, maker_block(shape, scales, self._blocks), start)
 
-        return (codes if zeros is None else codes.sub_(spread(zeros))).mul_(spread(scales))
+        if zeros is not None:
+            torch.Tensor.sub_(*paired(zeros))
+        torch.Tensor.mul_(*paired(scales))
+        return codes
 
     def planned(self, name: str, shape: Shape) -> PackedTensor | None:
         if not self._schemes or self.skips(name, "ignore"):

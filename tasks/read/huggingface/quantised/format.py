@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
@@ -163,15 +164,35 @@ def absent(shape: Shape, code: Code, block: Shape, scale: str, **more: Any) -> P
     return PackedTensor.of(shape, code, block, parts | more.pop("others", {}), **more)
 
 
-def over_blocks(small: Tensor, shape: Shape, block: Sequence[int], start: int, stop: int) -> Tensor:
-    """For the reference: a scale for each code of these rows, or what broadcasts to that."""
+def maker_floats(codes: Tensor) -> Tensor:
+    """For the reference: `codes.float()`. PyTorch is slow at fp8, so it converts each pair once."""
     import torch
 
-    small = small.float().reshape(blocks_of(shape, block))[torch.arange(start, stop) // block[0]]
-    for axis in range(1, len(shape)):
-        if small.shape[axis] > 1:
-            small = small.repeat_interleave(block[axis], axis).narrow(axis, 0, shape[axis])
-    return small
+    if not codes.is_floating_point() or codes.shape[-1] % 2 or codes.storage_offset() % 2:
+        return codes.float()
+    pairs = codes.contiguous().view(torch.uint16).flatten().int()
+    return _pairs(codes.dtype).index_select(0, pairs).view(torch.float32).view(codes.shape)
+
+
+@functools.cache
+def _pairs(dtype: Any) -> Tensor:
+    import torch
+
+    return torch.arange(1 << 16).to(torch.uint16).view(dtype).float().view(torch.int64)
+
+
+def by_blocks(
+    codes: Tensor, small: Tensor, shape: Shape, block: Sequence[int], start: int
+) -> tuple[Tensor, Tensor]:
+    """For the reference: a view of the rows from `start` on, and their scales to broadcast."""
+    import torch
+
+    rows = torch.arange(start, start + len(codes)) // block[0]
+    small = small.reshape(blocks_of(shape, block)).float()[rows]
+    ragged = shape[-1] % block[-1]
+    for axis in range(1, len(shape) if ragged else len(shape) - 1):
+        small = small.repeat_interleave(block[axis], axis).narrow(axis, 0, shape[axis])
+    return (codes, small) if ragged else (codes.unflatten(-1, (-1, block[-1])), small[..., None])
 
 
 def maker_block(shape: Shape, scales: Tensor, offered: Iterable[Sequence[int]]) -> list[int]:

@@ -16,8 +16,9 @@ from hloflow.tasks.read.huggingface.quantised.format import (
     StockParts,
     Tensor,
     absent,
+    by_blocks,
     maker_block,
-    over_blocks,
+    maker_floats,
 )
 
 CODES: dict[str, Code] = {
@@ -63,7 +64,10 @@ class Fp8(Format):
         scales = parts("_scale" if "_scale" in parts else "_scale_inv")
         scales = scales if scales.is_floating_point() else (scales.float() - 127).exp2()
         block = maker_block(shape, scales, self._blocks)
-        return parts("", start, stop).float().mul_(over_blocks(scales, shape, block, start, stop))
+        made = maker_floats(parts("", start, stop))
+        blocks, scales = by_blocks(made, scales, shape, block, start)
+        blocks *= scales
+        return made
 
     def planned(self, name: str, shape: Shape) -> PackedTensor | None:
         if self.skips(name, "modules_to_not_convert") or self.skips(name, "ignored_layers"):

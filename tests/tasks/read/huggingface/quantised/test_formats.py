@@ -66,7 +66,7 @@ def test_we_and_the_reference_decode_what_the_makers_reader_does(name, export_ca
 
 
 @pytest.mark.parametrize("name", slow_but("gptq-desc-act"))
-def test_bundle_is_small_validates_and_gives_the_makers_weights(name, tmp_path):
+def test_bundle_is_small_validates_and_generates_as_the_maker_does(name, tmp_path):
     store, told = ("safetensors", "zarr")[NAMES.index(name) % 2], expected(name)
     summary = convert_directly(
         FIXTURES / name, tmp_path / "b", seq_len=16, store=store, **typed(name)
@@ -74,6 +74,7 @@ def test_bundle_is_small_validates_and_gives_the_makers_weights(name, tmp_path):
     loaded = load(tmp_path / "b")
     assert (summary.validation.status, loaded.manifest.format_version) == ("passed", 3)
     assert summary.weight_bytes <= 1.05 * (FIXTURES / name / "model.safetensors").stat().st_size
+    assert list(session.greedy(loaded, told["prompt"], 6)) == told["generated"]
     assert {n: digest(loaded.weights[n].read()) for n in told["weights"]} == told["weights"]
     assert not any(n.endswith(".values") for n in loaded.weights)
     weight = loaded.weights[next(iter(told["weights"]))]
@@ -85,15 +86,6 @@ def test_bundle_is_small_validates_and_gives_the_makers_weights(name, tmp_path):
         name in ("w8a8", "fp8-tensor", "fp8-blocks", "fp8-experts")
     )
     assert ("the KV cache" in said) == (name == "fp8-tensor")
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", NAMES)
-def test_bundle_generates_what_the_makers_reader_gives(name, tmp_path):
-    """In f32, as that was run: bf16's rounding decides some of these random models' near ties."""
-    convert_directly(FIXTURES / name, tmp_path / "b", seq_len=16, dtype="f32")
-    told = expected(name)
-    assert list(session.greedy(load(tmp_path / "b"), told["prompt"], 6)) == told["generated"]
 
 
 @pytest.mark.parametrize("name", slow_but())

@@ -27,6 +27,8 @@ from hloflow.tasks.read.huggingface.quantised.format import (
 )
 
 _LAYOUTS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
+_BY_GROUP = (True, "group", "dynamic")
+"""The values of `actorder` that leave each column's group in `weight_g_idx`."""
 _UNPACKED: dict[str, Code] = {"int8": "int8", **fp8.CODES}
 
 
@@ -98,18 +100,20 @@ class CompressedTensors(Format):
             values = codes if code == "int8" else viewed(codes, shape, "uint8")
         scales = parts.get("_scale", FLOATS)
         block = parts.block("_scale", shape, self._blocks)
-        zeros = self._zeros(parts, blocks_of(shape, block), bits, bool(zero))
+        # A part may be absent only if a scheme of this many bits does without it.
+        schemes = [each for each in self._schemes if each.get("num_bits", 8) == bits]
+        shifted = "_zero_point" in parts or not any(s.get("symmetric", True) for s in schemes)
+        ordered = "_g_idx" in parts or all(s.get("actorder") in _BY_GROUP for s in schemes)
+        zeros = self._zeros(parts, blocks_of(shape, block), bits, bool(zero)) if shifted else None
         own = {
             "values": values,
             "scales": viewed(scales, blocks_of(shape, block)),
             "zeros": zeros,
-            "groups": parts.get("_g_idx", ["int32"], shape[1]) if "_g_idx" in parts else None,
+            "groups": parts.get("_g_idx", ["int32"], shape[1]) if ordered else None,
         }
         return PackedTensor.of(shape, code, block, own, zero=0 if zeros else zero)
 
-    def _zeros(self, parts: Parts, shape: Shape, bits: int, in_words: bool) -> LazyTensor | None:
-        if "_zero_point" not in parts and any(s.get("symmetric", True) for s in self._schemes):
-            return None
+    def _zeros(self, parts: Parts, shape: Shape, bits: int, in_words: bool) -> LazyTensor:
         if in_words:
             words = parts.get("_zero_point", ["int32"], -(-shape[0] * bits // 32), shape[1])
             return _Zeros("uint8", shape, words, bits)

@@ -210,6 +210,28 @@ def test_a_scheme_that_is_not_known_is_refused_by_name(
         read_model(folder, export_cache)
 
 
+def test_columns_that_the_config_reorders_need_their_groups(copied, export_cache):
+    config = (folder := copied("w4a16")) / "config.json"
+    groups = json.loads(config.read_text())["quantization_config"]["config_groups"]
+    groups["group_0"]["weights"]["actorder"] = "group"
+    edit_scheme(folder, config_groups=groups)
+    with pytest.raises(InputError, match="weight_g_idx is missing"):
+        read_model(folder, export_cache)
+
+    def reorder(tensors):
+        shapes = {k: t for k, t in tensors.items() if k.endswith("weight_shape")}
+        every = {
+            k: torch.arange(int(t[1]), dtype=torch.int32).flip(0) // 32 for k, t in shapes.items()
+        }
+        return tensors | {key.replace("_shape", "_g_idx"): groups for key, groups in every.items()}
+
+    edit_weights(folder, reorder)
+    model, name = read_model(folder, export_cache), f"{DOWN}.weight"
+    ours = model.weights[name].as_type("float32").checksum()
+    assert ours == oracle_of(model).checksums()[f"{name}.values"]
+    assert digest(model.weights[name].read()) != expected("w4a16")["weights"][name]
+
+
 @pytest.mark.parametrize("name", ["gptq", "w8a8", "fp8-blocks"])
 def test_codes_are_never_read_as_plain_numbers(name, copied, export_cache):
     edit_json((folder := copied(name)) / "config.json", quantization_config=None)

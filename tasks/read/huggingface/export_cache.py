@@ -29,9 +29,9 @@ class Blueprint:
     """None for the one that the config describes."""
     adapter: AdapterOutline | None
     pipeline: SentencePipeline | None
-    packed: frozenset[str]
+    packed: frozenset[str] = frozenset()
     """The keys that are decoded into whatever type the model computes in."""
-    linear: frozenset[str]
+    linear: frozenset[str] = frozenset()
     """Those of them that are stored as a linear layer's weight is, whatever their module."""
 
 

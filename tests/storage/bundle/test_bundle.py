@@ -3,6 +3,7 @@ import shutil
 import pytest
 
 from hloflow.spec.errors import InputError, IntegrityError
+from hloflow.spec.manifest import FORMAT_VERSION
 from hloflow.storage.bundle.reader import Bundle
 from hloflow.storage.fs import files
 from tests.pipeline import convert_directly, tree
@@ -38,7 +39,7 @@ def test_link_that_leads_outside_is_not_followed(llama_bundle, tmp_path):
 
 
 def test_newer_format_asks_for_an_upgrade(llama_bundle, tmp_path):
-    newer = Bundle.open(llama_bundle).manifest.model_copy(update={"format_version": 3})
+    newer = Bundle.open(llama_bundle).manifest.replace(format_version=FORMAT_VERSION + 1)
     (tmp_path / "manifest.json").write_bytes(newer.encode())
     with pytest.raises(InputError, match="Upgrade hloflow"):
         Bundle.open(tmp_path)

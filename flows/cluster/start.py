@@ -44,6 +44,9 @@ _running: ContextVar[Any] = ContextVar("cluster", default=None)
 _warming: list[asyncio.Future[None]] = []
 """In a local worker: the imports that it began as it started."""
 
+_MOST_STARTS = 5
+"""On a busy machine a new worker's connection may close at once, and Dask doesn't replace it."""
+
 _STEPS = "hloflow.flows.steps"
 _ALONE = "hloflow.only-worker"
 """In Dask's configuration, which local workers inherit."""
@@ -151,20 +154,24 @@ def _local(options: Options, dashboard: bool) -> Iterator[Any]:
         tempfile.TemporaryDirectory(prefix="hloflow-dask-") as folder,
         ExitStack() as running,
     ):
-        with signals_held():
-            cluster = distributed.LocalCluster(
-                n_workers=workers,
-                threads_per_worker=2,  # One can stream while the other waits for a child.
-                memory_limit=0,  # Dask would count mapped files; the plan does the accounting.
-                host="127.0.0.1",
-                dashboard_address="127.0.0.1:0",
-                security=temporary_keys(),
-                scheduler_kwargs={"dashboard": dashboard, "preload": [pages.__name__]},
-                local_directory=folder,
-                preload=[pages.__name__, __name__],
-                silence_logs=logging.INFO if verbose else logging.CRITICAL,
-            )
-            running.enter_context(cluster)
+        for _ in range(_MOST_STARTS):
+            running.close()
+            with signals_held():
+                cluster = distributed.LocalCluster(
+                    n_workers=workers,
+                    threads_per_worker=2,  # One can stream while the other waits for a child.
+                    memory_limit=0,  # Dask would count mapped files; the plan does the accounting.
+                    host="127.0.0.1",
+                    dashboard_address="127.0.0.1:0",
+                    security=temporary_keys(),
+                    scheduler_kwargs={"dashboard": dashboard, "preload": [pages.__name__]},
+                    local_directory=folder,
+                    preload=[pages.__name__, __name__],
+                    silence_logs=logging.INFO if verbose else logging.CRITICAL,
+                )
+                running.enter_context(cluster)
+            if len(cluster.scheduler.workers) == workers:
+                break
         if quieted:  # Dask leaves it set, and dask-jobqueue waits for a line of its workers' logs.
             os.environ.pop(_LOG_LEVEL, None)
         yield cluster

@@ -256,6 +256,11 @@ class Manifest(Record):
         return sum(weight.nbytes for weight in self.weights.values())
 
     @property
+    def part_owners(self) -> dict[str, str]:
+        """For each stored part, the packed weight that it belongs to."""
+        return {part_name(n, path): n for n, each in self.packed.items() for path in each.paths}
+
+    @property
     def weights_digest(self) -> str:
         return digests.digest_of({name: w.checksum for name, w in self.weights.items()})
 

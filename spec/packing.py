@@ -26,7 +26,10 @@ class Packing(Record):
     dtype: str
     shape: tuple[int, ...]
     code: Code
-    """`values` holds their bytes. Two 4-bit codes share one, and the first is in its low half."""
+    """`values` holds their bytes. Two 4-bit codes share one, and the first is in its low half.
+
+    A stored row may have spare bytes at its end.
+    """
     grid: tuple[int, ...]
     """How the codes lie: `weight.transpose(order).reshape(grid)`."""
     order: tuple[int, ...]
@@ -58,11 +61,6 @@ class Packing(Record):
     @property
     def scale_shape(self) -> tuple[int, ...]:
         return blocks_of(self.grid, self.block)
-
-    @property
-    def value_shape(self) -> tuple[int, ...]:
-        """The least that holds the codes. A stored row may have spare bytes at its end."""
-        return (*self.grid[:-1], -(-self.grid[-1] // (2 if self.code == "uint4" else 1)))
 
     @property
     def ordered_shape(self) -> tuple[int, ...]:

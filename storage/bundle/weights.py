@@ -154,7 +154,7 @@ class ModelWeights(Weights[StoredTensor | StoredPacked]):
 
     def __init__(self, bundle: BundleFolder) -> None:
         self._stored, self._packed = StoredWeights(bundle), bundle.manifest.packed
-        owners = {part_name(n, path): n for n, each in self._packed.items() for path in each.paths}
+        owners = bundle.manifest.part_owners
         self._names = dict.fromkeys(owners.get(name, name) for name in self._stored)
 
     def __getitem__(self, name: str) -> StoredTensor | StoredPacked:

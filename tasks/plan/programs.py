@@ -7,8 +7,7 @@ from dataclasses import replace
 
 from hloflow.spec import digests
 from hloflow.spec.packing import part_name
-from hloflow.spec.wiring import Operand, StagedFunction
-from hloflow.storage.tensors.lazy import AbsentTensor
+from hloflow.spec.wiring import StagedFunction
 from hloflow.storage.tensors.packed import PackedTensor
 from hloflow.tasks import repeats
 from hloflow.tasks.model import Function, Programs
@@ -56,7 +55,7 @@ def _with_parts(
     stages = []
     for stage in function.stages:
         taken = {at: a for at, a in stage.weights.items() if a.name in packed}
-        own = {at: _as_taken(packed[a.name], a) for at, a in taken.items()}
+        own = {at: packed[a.name] for at, a in taken.items()}
         types = [(at, t.packing, *(p.dtype for p in t.parts.values())) for at, t in own.items()]
         if (use := (stage.program, *types)) not in keys and own:
             with mlir.parsed(portable[stage.program]) as module:
@@ -70,15 +69,6 @@ def _with_parts(
         )
         stages.append(stage.replace(program=keys.get(use, stage.program), arguments=tuple(kept)))
     return function.replace(stages=tuple(stages))
-
-
-def _as_taken(tensor: PackedTensor, operand: Operand) -> PackedTensor:
-    """The types of one layer, where a stage takes only that of a stack."""
-    if operand.index is None:
-        return tensor
-    parts = {path: AbsentTensor(p.dtype, (1, *p.shape[1:])) for path, p in tensor.parts.items()}
-    shape, grid = (1, *tensor.shape[1:]), (1, *tensor.packing.grid[1:])
-    return replace(tensor, parts=parts).changed(tensor.packing.replace(shape=shape, grid=grid))
 
 
 def _in_place(function: StagedFunction, portable: dict[str, bytes]) -> StagedFunction:

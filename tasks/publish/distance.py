@@ -13,7 +13,6 @@ from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Array, Arrays
 from hloflow.spec.errors import InputError
 from hloflow.spec.options import Options
-from hloflow.spec.packing import part_name
 from hloflow.spec.signature import TOKEN, Record
 from hloflow.spec.wiring import Stage
 from hloflow.storage.bundle.reader import Bundle
@@ -107,7 +106,7 @@ def measure(a: Bundle, b: Bundle) -> Distances:
     alike = [name for name in one if name in other and one[name].shape == other[name].shape]
     changed = {name for name in alike if _identity(one[name]) != _identity(other[name])}
     stages = next(iter(a.manifest.functions.values())).stages
-    whole = {part_name(n, path): n for n, each in a.manifest.packed.items() for path in each.paths}
+    whole = a.manifest.part_owners
     every = {s.name: {whole.get(w.name, w.name) for w in s.weights.values()} for s in stages}
     taken = {stage: names.intersection(alike) for stage, names in every.items()}
     # A layer's distance is relative to all its weights, so those that are the same count too.

@@ -81,7 +81,7 @@ def _how(change: dict[str, str]) -> str:
     return "other arguments" if sides[0] == sides[1] else " -> ".join(sides)
 
 
-@command(*WEIGHT_OPTIONS, "trust_remote_code", "memory_limit", *CLUSTER_OPTIONS)
+@command(*WEIGHT_OPTIONS, "calibration_text", "trust_remote_code", "memory_limit", *CLUSTER_OPTIONS)
 def reproduce(
     bundle: BundlePath,
     options: Options,
@@ -96,7 +96,7 @@ def reproduce(
     """Rebuild a bundle from its provenance, and report any program or weight that differs."""
     from hloflow.flows.launch import run_convert
     from hloflow.storage.bundle.reader import Bundle
-    from hloflow.tasks.publish.difference import compare, job_to_rebuild
+    from hloflow.tasks.publish.difference import CALIBRATED_ON, compare, job_to_rebuild
     from hloflow.tasks.publish.freshness import verify
 
     original = Bundle.open(bundle)
@@ -114,6 +114,9 @@ def reproduce(
         failure = ValidationError(
             f"{bundle} isn't reproduced: {some(differing)} came out otherwise",
             f"Changed since it was made: {some(causes)}." if causes else "",
+            "Calibration gives the same codes only on the same kind of CPU."
+            if CALIBRATED_ON in causes
+            else "",
             **found,
         )
         return Output({}, _lines(found), failure)

@@ -148,6 +148,8 @@ def verify(bundle: BundlePath, key: Key = None) -> Output:
     "inputs",
     "expected",
     "whole_length",
+    "eval_text",
+    "max_kl",
     "seed",
     "rtol",
     "atol",
@@ -173,7 +175,7 @@ def validate(
     try:
         opened = open_bundle(bundle, key)
         if against:
-            from hloflow.tasks.validate.published import validate_against
+            from hloflow.tasks.quality.against import validate_against
 
             with showing_progress():
                 report = validate_against(opened, against, options, target, not no_executables)
@@ -210,5 +212,6 @@ def _report_lines(bundle: str, report: Report) -> list[str]:
             )
             for a in report.agreement
         ),
+        *(report.quality.rows() if report.quality else ()),
     ]
     return [f"{bundle} passed validation on {report.target}", *columns(rows)]

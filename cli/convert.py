@@ -17,7 +17,6 @@ from hloflow.cli.tables import (
     describe_plan,
     plain_notes,
     plan_lines,
-    quality_words,
     show_warnings,
 )
 from hloflow.spec.errors import DoesNotFitError, some
@@ -74,7 +73,7 @@ def _summary_lines(summary: Summary, elapsed: float, peak: int) -> list[str]:
         ),
         ("validation", verdict),
         *([("reference", validation.reference)] if validation.reference else []),
-        *([("perplexity", quality_words(summary.quality.model_dump()))] if summary.quality else []),
+        *(summary.quality.rows() if summary.quality else []),
         *(("name", each) for each in summary.promotions),
         *([("pruned", some(map(short_path, summary.pruned)))] if summary.pruned else []),
         *(("note", note) for note in plain_notes(summary.notes)),

@@ -54,7 +54,9 @@ def generate(
     sampling = session.sampling_of(max_new_tokens=max_new_tokens, stop=stop, **choice)
     opened = open_bundle(bundle, key)
     session.require_generation(opened.manifest)
-    writing = session.Writing(Text(opened), _read(messages) if messages else prompt, chat, sampling)
+    writing = session.Writing(
+        Text(opened), opened.manifest, _read(messages) if messages else prompt, chat, sampling
+    )
     loaded = LoadedBundle(opened, target=target, executables=not no_executables)
     if not loaded.resident:
         complain("warning: the weights don't fit in memory, so every token reads them again.")

@@ -17,11 +17,11 @@ from hloflow.spec.generation import (
     with_length,
 )
 from hloflow.spec.layout import WARNING
+from hloflow.spec.manifest import Manifest, Quality
 from hloflow.spec.sizes import format_size
 from hloflow.spec.wiring import StagedFunction
 
 if TYPE_CHECKING:
-    from hloflow.spec.manifest import Manifest
     from hloflow.tasks.plan.plan import Plan
 
 Document = dict[str, Any]
@@ -191,13 +191,9 @@ def bundle_lines(title: str, document: Document) -> list[str]:
         "",
         f"validation {validation['status']}{against}",
         *columns(rows),
-        *([f"perplexity {quality_words(document['quality'])}"] if "quality" in document else []),
+        *(map(" ".join, Quality(**document["quality"]).rows()) if "quality" in document else ()),
         *(_run_lines(document["run"]) if "run" in document else ()),
     ]
-
-
-def quality_words(quality: Document) -> str:
-    return f"{quality['perplexity']:.4g}, over {count(quality['tokens'], 'token')} of --eval-text"
 
 
 def _run_lines(run: Document) -> list[str]:

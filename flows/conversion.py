@@ -1,4 +1,4 @@
-"""The main job: read, plan, stream, compile, validate and publish."""
+"""The main job: read, plan, quantise, stream, compile, validate and publish."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from hloflow.flows.cluster.connection import connect
 from hloflow.flows.cluster.workers import Workers
 from hloflow.flows.declaration import Location, ended, flow, scrub_stored_parameters
 from hloflow.flows.release import release
+from hloflow.spec.manifest import Quality
 from hloflow.spec.options import Options
 from hloflow.spec.report import Summary
 from hloflow.spec.timeline import Timeline
@@ -18,7 +19,7 @@ from hloflow.storage.bundle.reader import is_bundle
 from hloflow.tasks import markdown
 from hloflow.tasks.batch.admission import admit
 from hloflow.tasks.dest.draft import Draft
-from hloflow.tasks.dest.workspace import claim
+from hloflow.tasks.dest.workspace import Workspace, claim, codes_folder
 from hloflow.tasks.job import Job
 from hloflow.tasks.plan.plan import Plan
 from hloflow.tasks.plan.planner import announce
@@ -26,8 +27,9 @@ from hloflow.tasks.process.pending import Pending, R
 from hloflow.tasks.publish.provenance import source_groups
 from hloflow.tasks.publish.publisher import REPORT, assemble, publish
 from hloflow.tasks.publish.signing import file_groups
-from hloflow.tasks.quality.perplexity import require_measurable
+from hloflow.tasks.quality import gate
 from hloflow.tasks.quality.text import read_eval_text
+from hloflow.tasks.quantise.step import shares, with_record
 from hloflow.tasks.series.release import is_finished, standing
 from hloflow.tasks.validate.devices import with_devices
 from hloflow.tasks.validate.proof import Proof
@@ -65,9 +67,16 @@ def convert_on(workers: Workers, job: Job, dest: str, timeline: Timeline) -> Sum
         done := workers.run(steps.compare, plan, dest, fingerprint)
     ):
         return done
+    plan = plan.with_codes_in(codes_folder(dest))
+    text = read_eval_text(job.options.eval_text)
+    trial = (
+        workers.run(steps.read_texts, plan, text) if gate.needs_text(job.options) else gate.Trial()
+    )
+    plan = replace(plan, notes=(*plan.notes, *trial.notes))
     devices = _accept(plan, dest, workers)
 
     with claim(dest, plan, outdated) as workspace, workers.stopping_on_failure():
+        plan = _quantised(workers, plan, trial, workspace)
         proof = Proof.of(plan, workspace, steps.crew(workers)) if plan.validates else None
         streaming = [workers.submit(steps.stream, s, job.options, workspace) for s in plan.shards]
         compiling = [workers.submit(steps.compile, c, job, workspace) for c in plan.compile_jobs]
@@ -79,7 +88,10 @@ def convert_on(workers: Workers, job: Job, dest: str, timeline: Timeline) -> Sum
             running = [workers.submit(steps.validate_on_device, name, draft) for name in devices]
             draft = with_devices(draft, _results(running), job.options)
             artifacts.artifact("validation", dest, markdown.of_report, draft.report)
-        draft = _ready_to_sign(workers, _with_quality(workers, draft, job), job)
+        if trial.original or job.options.eval_text:
+            quality = workers.run(steps.evaluate, draft.bundle, text, None, trial.original)
+            draft = draft.changed(quality=_judged(quality, draft, job, dest))
+        draft = _ready_to_sign(workers, draft, job)
         sources, run = _results(digesting), artifacts.run_id()
         return publish(job, workspace, draft, fingerprint, timeline, sources, run)
 
@@ -87,18 +99,25 @@ def convert_on(workers: Workers, job: Job, dest: str, timeline: Timeline) -> Sum
 def _accept(plan: Plan, dest: str, workers: Workers) -> list[str]:
     """Show the plan, and refuse it if no worker has room. Some accelerators may be at hand."""
     artifacts.artifact("plan", dest, markdown.of_plan, plan)
-    if plan.job.options.eval_text:
-        require_measurable(plan.job.source, plan.programs.functions, plan.assets.get)
     plan.projection.require_memory(workers.memory_limit)
     workers.task_bytes = plan.projection.task_bytes
     announce(plan)
     return workers.find_devices(plan.job.options, plan.layout.tensor_parallel)
 
 
-def _with_quality(workers: Workers, draft: Draft, job: Job) -> Draft:
-    if not (path := job.options.eval_text):
-        return draft
-    return draft.changed(quality=workers.run(steps.evaluate, draft.bundle, read_eval_text(path)))
+def _quantised(workers: Workers, plan: Plan, trial: gate.Trial, workspace: Workspace) -> Plan:
+    if not plan.quantising:
+        return plan
+    step = steps.calibrate if trial.calibration else steps.quantise
+    own = shares(plan.quantising, trial.calibration)
+    return with_record(plan, _results([workers.submit(step, each, workspace) for each in own]))
+
+
+def _judged(quality: Quality, draft: Draft, job: Job, dest: str) -> Quality:
+    limit = job.options.kl_limit
+    if quality.mean_kl is not None:
+        artifacts.artifact("quality", dest, markdown.of_quality, quality.replace(max_kl=limit))
+    return gate.judged(quality, limit, draft.bundle.manifest)
 
 
 def _ready_to_sign(workers: Workers, draft: Draft, job: Job) -> Draft:

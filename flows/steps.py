@@ -10,7 +10,9 @@ from hloflow.tasks.plan.planner import make_plan
 from hloflow.tasks.publish.freshness import done_by_content
 from hloflow.tasks.publish.provenance import describe_sources
 from hloflow.tasks.publish.signing import digest_files
+from hloflow.tasks.quality import gate
 from hloflow.tasks.quality.perplexity import measure
+from hloflow.tasks.quantise.step import quantise_share
 from hloflow.tasks.read import readers
 from hloflow.tasks.stream import stream_shard
 from hloflow.tasks.transform.pipeline import transform
@@ -60,7 +62,14 @@ reference, validate = (
     )
     for name in ("reference", "validate")
 )
-evaluate = Step("validate perplexity", measure, lambda bundle, *_: bundle.root, lane=lambda *_: -1)
+read_texts = Step("read texts", gate.prepare, lambda plan, _: plan.job.source, lane=lambda *_: 0)
+quantise = Step(
+    "quantise", quantise_share, lambda share, _: share.names[0], in_child=False, priority=3
+)
+calibrate = Step(
+    "quantise with text", quantise_share, lambda *_: "all", priority=3, lane=lambda *_: -1
+)
+evaluate = Step("validate quality", measure, lambda bundle, *_: bundle.root, lane=lambda *_: -1)
 read_source = Step("read", published.source_of, lambda bundle, source, _: source, lane=lambda *_: 0)
 validate_on_device = Step(
     "validate on device",

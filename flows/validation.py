@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from hloflow.flows import artifacts, steps
 from hloflow.flows.cluster.connection import connect
 from hloflow.flows.cluster.workers import Workers
 from hloflow.flows.declaration import Location, flow
 from hloflow.runtime.targets.target import CPU, find_target
-from hloflow.spec.errors import HloflowError
+from hloflow.spec.errors import HloflowError, InputError
+from hloflow.spec.manifest import Quality
 from hloflow.spec.options import Options
 from hloflow.spec.report import Report
 from hloflow.storage.bundle.reader import Bundle
 from hloflow.storage.fs import files
 from hloflow.tasks import markdown
+from hloflow.tasks.quality.against import text_for, with_quality
 from hloflow.tasks.validate.published import find_bundles, prove
 
 
@@ -25,6 +29,8 @@ def validate(
     atol: float | None = None,
     scheduler: str | None = None,
     no_executables: bool = False,
+    eval_text: Location = "",
+    max_kl: float | None = None,
 ) -> list[Report]:
     """Check published bundles' files and numbers. It never changes them.
 
@@ -36,9 +42,14 @@ def validate(
         atol: Replace the tolerance rule with this absolute one.
         scheduler: Run on this Dask scheduler and not on a local cluster.
         no_executables: Compile from the portable programs, and run none of the stored machine code.
+        eval_text: Also compare the bundle's predictions of this text with those of `against`.
+        max_kl: Fail if their mean KL divergence is above this. By default, the bundle's own limit.
     """
+    if (eval_text or max_kl is not None) and not against:
+        raise InputError("eval_text and max_kl need against", "Give the bundle's source there.")
     urls, source = find_bundles(bundle), files.absolute(against) if against else None
-    target, given = find_target(target).name, Options(rtol=rtol, atol=atol)
+    target = find_target(target).name
+    given = Options(rtol=rtol, atol=atol, eval_text=eval_text or None, max_kl=max_kl)
     options = Options(
         target=[target], require_device=True, scheduler=scheduler, workers=None if source else 1
     )
@@ -67,6 +78,15 @@ def _validate(
         return workers.run(steps.validate_published, url, target, given, executables)
     # To name a target is to insist that its stored executables suit the worker.
     named, bundle = None if target == CPU.name else target, Bundle.open(url)
+    text = text_for(bundle, given)
     read = workers.run(steps.read_source, bundle, source, given)
     with workers.stopping_on_failure():
-        return prove(bundle, *read, given, named, executables, steps.crew(workers), workers.local)
+        report = prove(bundle, *read, given, named, executables, steps.crew(workers), workers.local)
+
+    def measure(*asked: Any) -> Quality:
+        return workers.run(steps.evaluate, *asked)
+
+    report = with_quality(report, bundle, read[1], text, given.max_kl, measure)
+    if report.quality:
+        artifacts.artifact("quality", url, markdown.of_quality, report.quality)
+    return report

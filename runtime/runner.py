@@ -98,7 +98,7 @@ class LoadedBundle:
         session.require_generation(self.manifest)
         choice = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
         sampling = session.sampling_of(max_new_tokens=max_new_tokens, stop=stop, **choice)
-        writing = session.Writing(self._text, prompt, chat, sampling)
+        writing = session.Writing(self._text, self.manifest, prompt, chat, sampling)
         if writing.several:
             return writing.whole(self)
         return (piece for _, piece in writing.pieces(self) if piece)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import re
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 from hloflow.spec.signature import Record, TensorSpec
 from hloflow.spec.wiring import StagedFunction
@@ -36,6 +37,16 @@ class Tokens(Record):
     """The ids that end a text."""
     special: dict[str, str] = {}  # noqa: RUF012  (pydantic copies it)
     """What a chat template may refer to, such as `bos_token`."""
+
+
+def predicts_text(functions: Mapping[str, Any], asset: Callable[[str], bytes | None]) -> bool:
+    """Whether `forward` gives a causal language model's logits. It may not be cut yet."""
+    config = json.loads(asset("config.json") or b"{}")
+    names = map(str, config.get("architectures") or ())
+    causal = any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in names)
+    cached = PREFILL in functions and functions[PREFILL].cache
+    outputs = functions[FORWARD].outputs if FORWARD in functions else ()
+    return bool(cached or causal) and any(spec.name == LOGITS for spec in outputs)
 
 
 def generates(functions: Mapping[str, StagedFunction]) -> bool:

@@ -191,8 +191,12 @@ class Run(Record):
     """The largest validation error, as a share of its bound."""
 
 
+def _if_compared() -> Any:
+    return Field(default=None, exclude_if=lambda figure: figure is None)
+
+
 class Quality(Record):
-    """How well a language model predicts the user's text, which isn't stored."""
+    """How well a language model predicts a text, which isn't stored."""
 
     perplexity: float
     loss: float
@@ -203,6 +207,40 @@ class Quality(Record):
     """The most tokens that the model was given at once."""
     text: str
     """A digest of the text."""
+    built_in_text: bool = Field(default=False, exclude_if=lambda built_in: not built_in)
+    mean_kl: float | None = _if_compared()
+    """From the original model's prediction of a token to the bundle's, in nats."""
+    p99_kl: float | None = _if_compared()
+    top1: float | None = _if_compared()
+    """The share of tokens for which both have the same likeliest one."""
+    source_perplexity: float | None = _if_compared()
+    max_kl: float | None = _if_compared()
+    """The limit that `mean_kl` was held to."""
+    layers: dict[str, float] | None = _if_compared()
+    """By stage, the relative error that it adds when it is given the original's input."""
+
+    def rows(self) -> list[tuple[str, str]]:
+        """In words."""
+        text = "the built-in text" if self.built_in_text else "--eval-text"
+        over = f"over {self.tokens} token{'s' * (self.tokens != 1)} of {text}"
+        if self.mean_kl is None:
+            return [("perplexity", f"{self.perplexity:.4g}, {over}")]
+        limit = "" if self.max_kl is None else f" (at most {self.max_kl:g})"
+        return [
+            ("KL divergence", f"mean {self.mean_kl:.3g}{limit}, 99th percentile {self.p99_kl:.3g}"),
+            ("top-1", f"the original's for {self.top1:.1%} of tokens"),
+            ("perplexity", f"{self.perplexity:.4g}, against {self.source_perplexity:.4g}, {over}"),
+        ]
+
+
+class Quantised(Record):
+    """What `--quantize` made its codes from."""
+
+    originals: dict[str, str]
+    """For each weight, the checksum that it would have had."""
+    calibration_tokens: int = 0
+    cpu: str | None = None
+    """Where calibration ran. Another kind of CPU may round some codes the other way."""
 
 
 class Manifest(Record):
@@ -217,6 +255,7 @@ class Manifest(Record):
     weights: dict[str, Weight]
     packed: dict[str, Packing] = Field(default_factory=dict, exclude_if=lambda packed: not packed)
     """The weights that are stored as parts, which are among `weights`."""
+    quantised: Quantised | None = Field(default=None, exclude_if=lambda made: not made)
     targets: tuple[str, ...]
     gpus: dict[str, str] = Field(default_factory=dict, exclude_if=lambda gpus: not gpus)
     """XLA's description of each target that isn't built in."""

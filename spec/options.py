@@ -23,19 +23,26 @@ Many = Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) 
 _INPUT_SHAPE = re.compile(r"(.+)=(\d+(?:x\d+)*)")
 _LABEL = re.compile(r"[\w./-]+=[^\x00-\x1f\x7f\ud800-\udfff]*")
 _LONGEST_LABEL = 1024
-_NEEDS = (("baseline", "eval_text"), ("baseline", "promote"), ("max_regression", "baseline"))
+_NEEDS = (
+    *(("baseline", "eval_text"), ("baseline", "promote"), ("max_regression", "baseline")),
+    *((name, "quantize") for name in ("group_size", "unquantized", "calibration_text")),
+)
+
+USUAL_MAX_KL = {"int8": 0.02, "fp8": 0.1, "int4": 0.3}
+"""For each scheme, a few times what it costs the smallest models, which it costs most."""
 
 MOST_TOKENS = 1 << 24
 """In one batch."""
 _MOST_ELEMENTS = 1 << 30
 """In one input. Tracing and validating both hold a whole one in memory."""
 
-PATH_OPTIONS = ("checkpoint", "mapping", "inputs", "expected")
+PATH_OPTIONS = ("checkpoint", "mapping", "inputs", "expected", "calibration_text")
 """Options that name a file or folder."""
 
 PROGRAM_OPTIONS = (
     *("dtype", "stages", "batch", "seq_len", "forward_only", "no_chunks"),
     *("entry", "input_shape", "min_lift_bytes", "dequantize"),
+    *("quantize", "group_size", "unquantized", "calibration_text"),
 )
 """Options that shape the programs."""
 
@@ -74,6 +81,22 @@ class Options(BaseModel):
     )
     dequantize: bool = option(
         False, None, "Store a quantised checkpoint's weights as plain ones, of --dtype."
+    )
+    quantize: Literal["int8", "fp8", "int4"] | None = option(
+        None, None, "Store the matmul weights in this type. Activations keep theirs."
+    )
+    group_size: int | None = option(
+        None,
+        "N",
+        "How many weights of a row share a scale. By default 32, or 128 for fp8.",
+        ge=2,
+        le=_MOST_ELEMENTS,
+    )
+    unquantized: Many = option(
+        [], "PATTERN", "Weights that --quantize leaves as they are, like 'lm_head'. Repeatable."
+    )
+    calibration_text: str | None = option(
+        None, "FILE", "Text that shows --quantize which errors matter. By default, a built-in one."
     )
     matmul_precision: Literal["full", "fast"] = option(
         "full",
@@ -171,7 +194,16 @@ class Options(BaseModel):
     eval_text: str | None = option(
         None,
         "FILE",
-        "Measure perplexity on this: plain text, or JSON lines that have text or messages.",
+        "Measure quality on this: plain text, or JSON lines that have text or messages.",
+    )
+    max_kl: float | None = option(
+        None,
+        "X",
+        "Publish only if the mean KL divergence from the original is at most this. By default "
+        + ", ".join(f"{limit} for {scheme}" for scheme, limit in USUAL_MAX_KL.items())
+        + ".",
+        ge=0,
+        allow_inf_nan=False,
     )
     promote: Many = option(
         [], "NAME", "Point this name, beside DEST, at the bundle once it has passed. Repeatable."
@@ -302,6 +334,16 @@ class Options(BaseModel):
             )
 
     @property
+    def compares(self) -> bool:
+        """Whether the bundle's predictions are to be compared with the original model's."""
+        changed = self.eval_text and (self.dtype or self.quantize)
+        return bool(self.max_kl is not None or changed or (self.quantize and not self.no_validate))
+
+    @property
+    def kl_limit(self) -> float | None:
+        return USUAL_MAX_KL.get(self.quantize or "") if self.max_kl is None else self.max_kl
+
+    @property
     def weight_dtype(self) -> str | None:
         """`dtype` as NumPy spells it."""
         return dtypes.BY_MLIR[self.dtype].name if self.dtype else None
@@ -328,7 +370,7 @@ def option_error(
 
 
 def is_named(name: str, patterns: Iterable[str]) -> bool:
-    """Whether `--leave-out` names a tensor or file: by a glob, or by a module that holds it."""
+    """Whether a pattern names a tensor or file: as a glob, or as a module that holds it."""
     return any(
         name == pattern
         or name.startswith((f"{pattern}.", f"{pattern}/"))

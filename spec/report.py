@@ -86,6 +86,8 @@ class Report(Record):
     passing_atol: float | None = None
     """The smallest `--atol` with which this failure would pass, where one would."""
     reproducer: str | None = None
+    quality: Quality | None = Field(default=None, exclude_if=lambda quality: not quality)
+    """From `validate --against`."""
 
     @property
     def worst_share(self) -> float:

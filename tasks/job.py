@@ -31,6 +31,7 @@ from hloflow.tasks.locate import factory, inventory, model_folder
 _HUB_NAME = re.compile(r"(\w[\w.-]*)/(\w[\w.-]*)(@[\w./-]+)?")
 _PINNED = re.compile(r"@[0-9a-f]{40}")
 _FILE_SUFFIX = re.compile(r"\.(mlir|mlirbc|bc|gz|txt|bin|pb|json|safetensors|npz|pt2?|stablehlo)$")
+_BY_CONTENT = ("inputs", "expected", "calibration_text")
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,7 @@ class Job:
         unrecorded = {*RUN_OPTIONS, *PATH_OPTIONS, "target"}
         chosen = self.options.model_dump(mode="json", exclude=unrecorded, exclude_defaults=True)
         chosen["target"] = sorted(target.name for target in find_targets(self.options.target))
-        for name in ("inputs", "expected"):
+        for name in _BY_CONTENT:
             if path := getattr(self.options, name):
                 chosen[name] = digests.checksum(
                     files.read_chunks(path, 0, files.require(path).size)
@@ -108,7 +109,7 @@ class Job:
 
     def fingerprint(self, dest: str) -> str:
         """A digest of the sizes and versions of the files that the job reads."""
-        by_content = (self.options.inputs, self.options.expected)  # As `settings` has them.
+        by_content = [getattr(self.options, name) for name in _BY_CONTENT]
         listed = (item for item in self.files_read(dest).items() if item[1].url not in by_content)
         return digests.digest_of([(name, file.size, file.version) for name, file in listed])
 

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from hloflow.spec.credentials import redact
+from hloflow.spec.manifest import Quality
 from hloflow.spec.report import Comparison, Report, Summary
 from hloflow.spec.sizes import format_size
 from hloflow.tasks.batch.outcomes import Outcome
@@ -60,6 +61,12 @@ def of_report(report: Report) -> str:
     return f"{title}\n\nReference: {text(report.reference)}\n\n{table(heads, rows)}"
 
 
+def of_quality(quality: Quality) -> str:
+    layers = ((name, f"{error:.2%}") for name, error in (quality.layers or {}).items())
+    figures = table(["figure", "value"], quality.rows())
+    return f"## Quality\n\n{figures}\n\n{table(['layer', 'error that it adds'], layers)}"
+
+
 def _result(each: Comparison) -> str:
     return "passed" if each.passed else f"FAILED {each.problem or ''}"
 
@@ -69,6 +76,8 @@ def verdict(summary: Summary) -> str:
     state = "is up to date" if summary.up_to_date else "is published"
     said = [f"{summary.dest} {state}", f"validation {summary.validation.status}"]
     said += [f"perplexity {summary.quality.perplexity:.4g}"] if summary.quality else []
+    if summary.quality and summary.quality.mean_kl is not None:
+        said.append(f"mean KL {summary.quality.mean_kl:.3g}")
     return "; ".join([*said, *map(str, summary.promotions)])
 
 

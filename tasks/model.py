@@ -7,7 +7,8 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Array, Arrays
@@ -132,11 +133,24 @@ class Reference:
     """For the report: what computes the values, and anything it shares with our reader."""
     peak_bytes: int
     """The most anonymous memory that weights take during `answer`, imports aside."""
-    start: Callable[[], Oracle] = field(repr=False)
+    start: Callable[..., Oracle] = field(repr=False)
     resumes: bool = False
     """Whether its oracle can stop part of the way, for another to go on."""
     layers: tuple[str, ...] = ()
     """If it can stop only between layers, their names."""
+    original: Callable[[], Oracle] | None = field(default=None, repr=False)
+    """For a checkpoint, the model as it was saved, in f32: what quality is measured against."""
+    quantised: Mapping[str, tuple[LazyTensor, LazyTensor]] = field(default_factory=dict, repr=False)
+    """The f32 values that take the place of some weights, each with our reading of that weight."""
+
+    def on(self, values: Mapping[str, LazyTensor], weights: Mapping[str, LazyTensor]) -> Reference:
+        """Running on quantised `values`. Its checksums are still those of the `weights`."""
+        return replace(
+            self,
+            description=f"{self.description}, on the quantised values",
+            start=partial(self.start, quantised=values),
+            quantised={name: (values[name], weights[name]) for name in values},
+        )
 
 
 @dataclass(frozen=True)
@@ -231,3 +245,7 @@ class Model:
     """What the user should know, a sentence each."""
     programs: Programs | None = None
     """Set, in place of `functions`, by a source that is already cut."""
+    tied: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """The source's tensors that ship as another, which has the same values."""
+    kept: Mapping[str, object] = field(default_factory=dict, repr=False)
+    """Fields of a source bundle's manifest that hold for as long as its weights stay."""

@@ -129,13 +129,15 @@ def greedy(loaded: Decoder, prompt: Sequence[int], most: int | None) -> Iterator
 class Writing:
     """Prompts as people give them, checked before any weight is read, and their new text."""
 
-    def __init__(self, text: Text, prompt: object, chat: bool, sampling: Sampling) -> None:
+    def __init__(
+        self, text: Text, manifest: Manifest, prompt: object, chat: bool, sampling: Sampling
+    ) -> None:
         self.several = isinstance(prompt, list | tuple) and bool(prompt) and not is_messages(prompt)
         prompts: Any = prompt if self.several else [prompt]
         self._text, self._sampling = text, sampling
         self._plain = [isinstance(each, str) and not chat for each in prompts]
         encoded = [text.encode(each, chat=chat) for each in prompts]
-        self.texts = continuations(text.bundle.manifest, encoded, sampling)
+        self.texts = continuations(manifest, encoded, sampling)
 
     def pieces(self, loaded: Decoder) -> Iterator[tuple[int, str]]:
         """For each new token, its prompt's number and the text that is now sure, perhaps none."""

@@ -5,11 +5,10 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 from hloflow.spec.errors import InputError, missing_extra
 from hloflow.spec.generation import TEMPLATE, TOKENIZER, TOKENS, Tokens
-from hloflow.storage.bundle.reader import Bundle
 
 _MARKER = "7301946528"
 """A prompt that trimming, quoting and changing case all leave as it is."""
@@ -40,10 +39,19 @@ def checked_messages(prompt: Any) -> Messages:
     return list(prompt)
 
 
+class Assets(Protocol):
+    """A bundle, or what will be one."""
+
+    @property
+    def root(self) -> str: ...
+
+    def asset(self, name: str) -> bytes | None: ...
+
+
 class Text:
     """A bundle's tokenizer."""
 
-    def __init__(self, bundle: Bundle) -> None:
+    def __init__(self, bundle: Assets) -> None:
         try:
             from tokenizers import Tokenizer
         except ImportError:

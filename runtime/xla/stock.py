@@ -68,13 +68,18 @@ class StockXla:
         self._held, self._step = {a: self._held[a] for a in kept if a in self._held}, step
         for position, (value, spec) in enumerate(zip(taken, specs, strict=True)):
             if isinstance(value, Operand):
-                held = self._held.pop(value) if value in self._held else self.weights.read(value)
+                held = self._held.pop(value, None)
+                if held is None or held.dtype.name not in (spec.dtype, self._type_of(value)):
+                    held = self.weights.read(value)
                 taken[position] = self._held[value] = as_type(held, spec.dtype)
             elif value is None and spec.dtype != TOKEN:  # An argument that it ignores.
                 taken[position] = np.zeros(spec.static_shape or (), dtypes.named(spec.dtype).numpy)
             else:
                 taken[position] = as_type(value, spec.dtype)
         return loaded.on_host(taken)
+
+    def _type_of(self, weight: Operand) -> str:
+        return str(self.weights[weight.name].dtype)
 
     def _load(self, program: bytes, wide: bool) -> tuple[Loaded, list[TensorSpec]]:
         if (program, wide) not in self._compiled:

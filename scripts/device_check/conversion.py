@@ -8,10 +8,11 @@ from hloflow.spec.report import Summary
 from hloflow.spec.timeline import Timeline
 from hloflow.storage.fs import files
 from hloflow.tasks.compile import compile_program
-from hloflow.tasks.dest.workspace import claim
+from hloflow.tasks.dest.workspace import claim, codes_folder
 from hloflow.tasks.job import Job
 from hloflow.tasks.plan.planner import make_plan
 from hloflow.tasks.publish.publisher import assemble, publish
+from hloflow.tasks.quantise.step import quantise_share, shares, with_record
 from hloflow.tasks.read.readers import read
 from hloflow.tasks.stream import stream_shard
 from hloflow.tasks.transform.pipeline import transform
@@ -20,8 +21,11 @@ from hloflow.tasks.validate.proof import Crew, Proof
 
 def convert(source: Path, dest: str, **options: Any) -> Summary:
     job, dest = Job.prepare(str(source), Options(**options)), files.destination(dest)
-    plan = make_plan(transform(read(job), job.options), job)
+    plan = make_plan(transform(read(job), job.options), job).with_codes_in(codes_folder(dest))
     with claim(dest, plan) as workspace:
+        if plan.quantising:
+            own = shares(plan.quantising, ())
+            plan = with_record(plan, [quantise_share(share, workspace) for share in own])
         shards = [stream_shard(shard, job.options, workspace) for shard in plan.shards]
         built = [compile_program(work, job, workspace) for work in plan.compile_jobs]
         draft = assemble(plan, workspace, shards, built)

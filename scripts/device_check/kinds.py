@@ -66,6 +66,13 @@ KINDS = {
         f"packed-{name}": Kind(lambda path, name=name: _QUANTISED / name, {"seq_len": 16})
         for name in ("gptq-desc-act", "fp8-experts", "nf4-double", "mxfp4")
     },
+    **{
+        f"quantize-{scheme}": Kind(
+            _checkpoint("llama", "bfloat16", layers=2, **_DECODER),
+            {"seq_len": 32, "quantize": scheme},
+        )
+        for scheme in ("int8", "fp8", "int4")
+    },
     "experts-stacked": Kind(
         _checkpoint("GptOssForCausalLM", "bfloat16", layers=2, **_EXPERTS), {"seq_len": 32}
     ),

@@ -16,6 +16,7 @@ from hloflow.spec.dtypes import Array
 from hloflow.spec.errors import InputError, IntegrityError, did_you_mean
 from hloflow.spec.manifest import Weight
 from hloflow.spec.packing import VALUES, part_name
+from hloflow.spec.sizes import MIB
 from hloflow.storage.bundle.folder import BundleFolder, inside
 from hloflow.storage.bundle.safetensors_store import SafetensorsStore
 from hloflow.storage.bundle.store import Store
@@ -26,6 +27,8 @@ from hloflow.storage.tensors.packed import PackedTensor, decode
 from hloflow.storage.tensors.weights import Weights
 
 STORES: dict[str, Store] = {"safetensors": SafetensorsStore(), "zarr": ZarrStore()}
+
+_BAND_BYTES = 16 * MIB
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,9 @@ class StoredTensor(LazyTensor):
 
     def read_row(self, index: int) -> Array:
         return self[index : index + 1]
+
+    def rows(self, start: int, stop: int) -> LazyTensor:
+        return _StoredRows(self.dtype, (stop - start, *self.shape[1:]), self, start)
 
     def read(self) -> Array:
         """The whole tensor, checked against its checksum. It may be a read-only view of a file."""
@@ -95,6 +101,17 @@ class StoredTensor(LazyTensor):
         except IntegrityError as error:
             error.details["first_failure"] = self.name
             raise
+
+
+@dataclass(frozen=True)
+class _StoredRows(LazyTensor):
+    whole: StoredTensor
+    start: int
+
+    def chunks(self) -> Iterator[memoryview]:
+        step = max(_BAND_BYTES * self.shape[0] // max(self.nbytes, 1), 1)
+        for first in range(self.start, stop := self.start + self.shape[0], step):
+            yield as_bytes(self.whole[first : min(first + step, stop)])
 
 
 @dataclass(frozen=True)

@@ -73,6 +73,15 @@ class PackedTensor(LazyTensor):
             decoded = decode(packing, band, first, small)
             yield as_bytes(self.arranged(decoded) if self.by_rows else self._rounded(decoded))
 
+    def rows(self, start: int, stop: int) -> LazyTensor:
+        packing, shape = self.packing, (stop - start, *self.shape[1:])
+        own = set(packing.parts) <= {VALUES, "scales", "zeros"} and not packing.scales
+        if not (own and self.by_rows and packing.block[0] == 1):
+            return super().rows(start, stop)
+        fewer = packing.replace(shape=shape, grid=(shape[0], *packing.grid[1:]))
+        parts = {path: part.rows(start, stop) for path, part in self.parts.items()}
+        return PackedTensor(self.dtype, shape, fewer, parts)
+
     def small_parts(self) -> Arrays:
         """All but the codes, by role, with the scales in f32."""
         roles = (role for role in self.packing.parts if role not in (VALUES, "scales"))

@@ -13,6 +13,7 @@ from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Array
 from hloflow.spec.sizes import MIB
 from hloflow.storage.tensors.lazy import AbsentTensor, LazyTensor, RawTensor, as_bytes
+from hloflow.storage.tensors.packed import to_nibbles
 
 _BAND_BYTES, _PASS_BYTES = MIB, 48 * MIB
 
@@ -55,6 +56,14 @@ class Rewritten(LazyTensor):
     def _bands(self) -> Iterator[Array]:
         row = dtypes.byte_size(self.source.dtype, self.source.shape[1:])
         return (band for _, band in self.source.bands(max(_BAND_BYTES // row, 1)))
+
+
+@dataclass(frozen=True)
+class Nibbles(Rewritten):
+    """Two codes to a byte, from one to a byte."""
+
+    def rewrite(self, band: Array) -> Array:
+        return to_nibbles(band)
 
 
 @dataclass(frozen=True)

@@ -11,15 +11,16 @@ from hloflow.storage.fs import files
 from hloflow.tasks.job import Job
 from hloflow.tasks.process import progress
 from hloflow.tasks.publish.freshness import done_by_fingerprint
-from hloflow.tasks.quality.text import read_eval_text
+from hloflow.tasks.quality.text import CALIBRATION, read_eval_text, require_separate
 from hloflow.tasks.series.promotion import require_promotable
 from hloflow.tasks.series.pruning import finish_pruning
 
 
 def require_usable(job: Job, dest: str) -> None:
     """Refuse now what the job would otherwise meet only at its end."""
-    if job.options.eval_text:
-        read_eval_text(job.options.eval_text)
+    evaluation = read_eval_text(job.options.eval_text)
+    if job.options.quantize:
+        require_separate(read_eval_text(job.options.calibration_text, CALIBRATION), evaluation)
     if job.options.sign:
         signer(job.options.sign)
     require_promotable(dest, job.options)

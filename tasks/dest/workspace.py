@@ -4,6 +4,7 @@
     DEST/.hloflow/owner        its token, which workers check: a killed job's may outlive it
     DEST/.hloflow/receipts/    one for each shard that is durable, named by what it was made from
     DEST/.hloflow/scratch/     values on their way between checks, and the finished checks
+    DEST/.hloflow/codes/       what --quantize has chosen, until it is packed and checked
     DEST/.hloflow/next/        the new bundle, while DEST still holds the one that it replaces
 
 A new bundle is written in place, and is a bundle once its manifest is. Until then `owner` is what
@@ -41,7 +42,7 @@ from hloflow.tasks.dest.guards import no_empty_folders, require_disk, require_wr
 from hloflow.tasks.plan.plan import Plan
 
 _STATE_NAMES = re.compile(
-    r"(?s)lock|owner|manifest\.json|model\.sig|reach-.+|(receipts|scratch|next)/.+"
+    r"(?s)lock|owner|manifest\.json|model\.sig|reach-.+|(receipts|scratch|codes|next)/.+"
 )
 
 
@@ -147,6 +148,7 @@ def claim(dest: str, plan: Plan, outdated: bool = False) -> Iterator[Workspace]:
             files.write_bytes(workspace.state("owner"), workspace.token.encode())
             forget_failure(dest)
             needed = plan.projection.disk_bytes - _clear_abandoned(workspace, plan.shards)
+            needed -= Owned.private(codes_folder(dest)).clear(keep=_code_files(plan))
             require_disk(dest, "the bundle", needed, ", or store smaller weights with --dtype")
             yield workspace
             confirm_lock()
@@ -165,6 +167,15 @@ def claim(dest: str, plan: Plan, outdated: bool = False) -> Iterator[Workspace]:
                 _leave(dest, afterwards)
             raise
         _leave(dest, afterwards)
+
+
+def codes_folder(dest: str) -> str:
+    return files.join(dest, STATE, "codes")
+
+
+def _code_files(plan: Plan) -> set[str]:
+    own = plan.quantising
+    return {own.file(name).version for name in own.packings} if own else set()
 
 
 def _locked(dest: str) -> AbstractContextManager[Callable[[], None]]:

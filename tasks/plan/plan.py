@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from hloflow.spec import digests
 from hloflow.spec.generation import generates
@@ -11,11 +11,13 @@ from hloflow.spec.layout import Layout
 from hloflow.spec.packing import Packing
 from hloflow.storage.bundle.store import Shard
 from hloflow.storage.tensors.lazy import LazyTensor
+from hloflow.storage.tensors.packed import as_parts
 from hloflow.tasks.executables import CompileJob
 from hloflow.tasks.job import Job
 from hloflow.tasks.model import Programs, Reference, StoredValues
 from hloflow.tasks.plan.placement import Fit
 from hloflow.tasks.plan.projection import Projection
+from hloflow.tasks.plan.quantising import Quantising
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,27 @@ class Plan:
     """For each weight that is split over devices, the parts along each dimension."""
     fits: tuple[Fit, ...] = field(repr=False)
     """What each device would hold, for each target."""
+    quantising: Quantising | None = field(repr=False)
+    kept: Mapping[str, object] = field(repr=False)
+    """Fields of the manifest that say where quantised weights came from, and what they cost."""
+
+    def with_codes_in(self, folder: str) -> Plan:
+        """The plan once it is known where the quantiser will leave its codes."""
+        if not self.quantising:
+            return self
+        quantising, reference = replace(self.quantising, folder=folder), self.reference
+        assert isinstance(reference, Reference)
+        weights = {**self.weights, **as_parts(quantising.packed())}
+        values = {name: quantising.unpacked(name) for name in quantising.packings}
+        return replace(
+            self,
+            quantising=quantising,
+            weights=weights,
+            shards=tuple(
+                replace(s, tensors={n: weights[n] for n in s.tensors}) for s in self.shards
+            ),
+            reference=reference.on(values, quantising.weights),
+        )
 
     @property
     def weight_bytes(self) -> int:

@@ -19,6 +19,7 @@ from hloflow.tasks.plan.layouts import Arrangement, LayoutSearch
 from hloflow.tasks.plan.plan import Plan
 from hloflow.tasks.plan.programs import cut_functions
 from hloflow.tasks.plan.projection import project
+from hloflow.tasks.plan.quantising import Quantising, plan_quantising
 from hloflow.tasks.plan.shards import pack
 from hloflow.tasks.process import child, progress
 from hloflow.tasks.reference.references import reference_for
@@ -26,20 +27,27 @@ from hloflow.tasks.reference.references import reference_for
 
 def make_plan(model: Model, job: Job) -> Plan:
     """It takes the compiler's memory figures when --devices asks for a fit."""
-    return _plan(model, job, _search(model, job).choose(measure=bool(job.options.devices)))
+    packed, quantising = plan_quantising(_checked(model, job), job)
+    placed = _search(packed, job).choose(measure=bool(job.options.devices))
+    return _plan(packed, job, placed, quantising)
 
 
 def preview(model: Model, job: Job, measure: bool) -> tuple[Plan, DoesNotFitError | None]:
     """A plan even where the devices can't hold the model, and then the error that says so."""
-    placed = _search(model, job).choose_or_show(measure)
-    return _plan(model, job, placed), placed.refusal
+    packed, quantising = plan_quantising(_checked(model, job), job)
+    placed = _search(packed, job).choose_or_show(measure)
+    return _plan(packed, job, placed, quantising), placed.refusal
+
+
+def _checked(model: Model, job: Job) -> Model:
+    if find_targets(job.options.target) or not job.options.no_validate:
+        for function in model.functions.values():
+            require_static(function.inputs)
+    return model
 
 
 def _search(model: Model, job: Job) -> LayoutSearch:
-    options, targets = job.options, find_targets(job.options.target)
-    if targets or not options.no_validate:
-        for function in model.functions.values():
-            require_static(function.inputs)
+    options = job.options
     asked = model.functions, options.stages, packed_among(model.weights)
     programs = model.programs or child.call(
         cut_functions, *asked, doing="cutting the model into stages"
@@ -52,7 +60,7 @@ def _search(model: Model, job: Job) -> LayoutSearch:
     return LayoutSearch(model, programs, job)
 
 
-def _plan(model: Model, job: Job, placed: Arrangement) -> Plan:
+def _plan(model: Model, job: Job, placed: Arrangement, quantising: Quantising | None) -> Plan:
     options, targets, programs = job.options, find_targets(job.options.target), placed.programs
     used = (name for function in programs.functions.values() for name in function.weights)
     # In order of use, so that running the bundle reads each shard once, front to back.
@@ -63,7 +71,7 @@ def _plan(model: Model, job: Job, placed: Arrangement) -> Plan:
     shards = STORES[options.store].lay_out(pack(weights, options.shard_size))
     products = products_for(options.matmul_precision, model.kind)
     kept_notes = (note for note in model.notes if not note.startswith(WARNING))
-    reference = reference_for(model)
+    reference = reference_for(replace(model, weights=quantising.weights) if quantising else model)
     progress.report("read", finished=True)
     return Plan(
         job=job,
@@ -82,7 +90,9 @@ def _plan(model: Model, job: Job, placed: Arrangement) -> Plan:
         layout=placed.layout,
         splits=splits,
         fits=placed.fits,
-        projection=project(programs, weights, reference, options, bool(packed)),
+        projection=project(programs, weights, reference, options, bool(packed), quantising),
+        quantising=quantising,
+        kept=model.kept,
     )
 
 

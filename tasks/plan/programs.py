@@ -55,7 +55,7 @@ def _with_parts(
     stages = []
     for stage in function.stages:
         taken = {at: a for at, a in stage.weights.items() if a.name in packed}
-        own = {at: packed[a.name] for at, a in taken.items()}
+        own = {at: _as_taken(packed[a.name], a.index) for at, a in taken.items()}
         types = [(at, t.packing, *(p.dtype for p in t.parts.values())) for at, t in own.items()]
         if (use := (stage.program, *types)) not in keys and own:
             with mlir.parsed(portable[stage.program]) as module:
@@ -69,6 +69,12 @@ def _with_parts(
         )
         stages.append(stage.replace(program=keys.get(use, stage.program), arguments=tuple(kept)))
     return function.replace(stages=tuple(stages))
+
+
+def _as_taken(tensor: PackedTensor, index: int | None) -> PackedTensor:
+    layer = tensor if index is None else tensor.rows(index, index + 1)
+    assert isinstance(layer, PackedTensor), "a stack is packed a layer at a time"
+    return layer
 
 
 def _in_place(function: StagedFunction, portable: dict[str, bytes]) -> StagedFunction:

@@ -19,6 +19,7 @@ from hloflow.storage.formats.tensor_files import read_arrays
 from hloflow.storage.tensors.lazy import LazyTensor
 from hloflow.storage.tensors.weights import Weights
 from hloflow.tasks.model import Programs, Reference, StoredValues
+from hloflow.tasks.plan.quantising import Quantising
 from hloflow.tasks.plan.spans import LARGEST_BYTES, divide
 from hloflow.tasks.plan.wavefront import lanes
 
@@ -30,6 +31,12 @@ WORKER_BYTES = 180 * MIB
 
 STREAM_BYTES = 128 * MIB
 """Buffers, an object store's parts among them. It doesn't depend on any tensor's size."""
+
+LOGITS_BYTES = 128 * MIB
+"""How many of the original's logits are held while a bundle is compared with it."""
+
+STATISTICS_BYTES = 256 * MIB
+"""What calibration may keep of one stage's inputs."""
 
 _COMPILER_BYTES = {"cpu": 300 * MIB, "tpu": 900 * MIB, "cuda": 700 * MIB}
 _FRAMEWORK_BYTES, _CHECKER_BYTES = 600 * MIB, 500 * MIB
@@ -94,6 +101,7 @@ def project(
     reference: Reference | StoredValues | None,
     options: Options,
     packed: bool,
+    quantising: Quantising | None,
 ) -> Projection:
     stages = [stage for function in programs.functions.values() for stage in function.stages]
     targets = find_targets(options.target)
@@ -103,6 +111,10 @@ def project(
         tasks["compile"] = code + max(_COMPILER_BYTES[target.platform] for target in targets)
     disk = sum(tensor.nbytes for tensor in weights.values())
     disk += len(programs.portable) * len(targets) * MIB
+
+    if quantising:
+        disk += quantising.scratch_bytes
+        tasks["quantise"] = _quantising_bytes(programs, quantising)
 
     if not options.no_validate:
         main = next(iter(programs.functions.values()))
@@ -132,8 +144,24 @@ def project(
         if isinstance(reference, Reference):
             answers = runs * (max(map(made, legs)) + programs.working_bytes(main))
             tasks["reference"] = _FRAMEWORK_BYTES + reference.peak_bytes + answers + late + whole
+            if options.compares and reference.original:  # Both run in one process.
+                both = _CHECKER_BYTES + _FRAMEWORK_BYTES + reference.peak_bytes + 2 * LOGITS_BYTES
+                tasks["validate"] = max(tasks["validate"], both)
         disk += runs * made(range(len(main.stages)))
     return Projection(task_bytes=tasks, disk_bytes=disk)
+
+
+def _quantising_bytes(programs: Programs, quantising: Quantising) -> int:
+    weights, walk = Weights(quantising.weights), quantising.walk
+    # A weight whose rows don't lie together is turned in memory.
+    turned = (
+        weights[n] for n, p in quantising.packings.items() if list(p.order) != sorted(p.order)
+    )
+    needed = STREAM_BYTES + 4 * max((tensor.nbytes for tensor in turned), default=0)
+    if not walk:
+        return needed
+    stage = max(weights.bytes_of(stage.arguments) for stage in walk.function.stages)
+    return needed + _CHECKER_BYTES + 3 * stage + min(16 * stage, 2 * STATISTICS_BYTES)
 
 
 def _long_bytes(programs: Programs, options: Options) -> tuple[int, int]:

@@ -22,6 +22,8 @@ from hloflow.tasks.publish.provenance import PROVENANCE, Descriptor, SourceFile,
 
 T = TypeVar("T")
 
+CALIBRATED_ON = "the CPU that calibrated it"
+
 
 class Change(Record):
     name: str
@@ -88,9 +90,9 @@ def job_to_rebuild(bundle: Bundle, source: str | None, given: Options) -> tuple[
         _require_trust(given)
     # Neither executables nor validation change what is compared, unless they chose the layout.
     targets = recorded["target"] if recorded.get("devices") == "auto" else [NO_TARGET]
-    paths = {name: url for name, url in origin.paths.items() if name in ("checkpoint", "mapping")}
+    paths = {name: url for name, url in origin.paths.items() if name not in ("inputs", "expected")}
     chosen = {**recorded, **paths, "target": targets, "no_validate": True}
-    chosen["require_device"] = False
+    chosen |= {"require_device": False, "max_kl": None}
     return source or origin.source, Options(**{**chosen, **given.model_dump(exclude_unset=True)})
 
 
@@ -111,7 +113,7 @@ def compare(a: Bundle, b: Bundle) -> Difference:
         weights=_changes(one.weights, other.weights, _weight),
         programs=_changes(dict(_stages(one)), dict(_stages(other)), _stage),
         options=_changes(*_options(one, other), json.dumps),
-        versions=_changes(one.job.versions, other.job.versions, str),
+        versions=_changes(_versions(one), _versions(other), str),
         sources=_changes(sources[0], sources[1], str),
     )
 
@@ -126,6 +128,11 @@ def _changes(
             kind: Any = "only in B" if left is None else "only in A" if right is None else "changed"
             changes.append(Change(name=name, change=kind, a=left, b=right))
     return tuple(changes)
+
+
+def _versions(manifest: Manifest) -> dict[str, str]:
+    cpu = manifest.quantised and manifest.quantised.cpu
+    return manifest.job.versions | ({CALIBRATED_ON: cpu} if cpu else {})
 
 
 def _weight(weight: Weight) -> str:

@@ -16,6 +16,7 @@ from hloflow.spec.report import Summary
 from hloflow.storage.bundle.reader import Bundle, is_bundle
 from hloflow.storage.bundle.signature import SIGNATURE, is_signed_with
 from hloflow.storage.fs import files
+from hloflow.storage.tensors.weights import Weights
 from hloflow.tasks.dest.draft import Draft
 from hloflow.tasks.dest.guards import require_overwrite, require_writable
 from hloflow.tasks.dest.workspace import existing_bundle, recover
@@ -52,7 +53,11 @@ def _candidate(job: Job, dest: str) -> Bundle | None:
         elif job.options.sign and not is_signed_with(bundle, job.options.sign):
             # Signing it as it lies would vouch for whatever anyone had put there.
             _occupied(job, dest, "a bundle that the key of --sign didn't sign")
-        elif not (job.options.overwrite and lacks_quality(bundle.manifest.quality, job.options)):
+        elif not lacks_quality(bundle.manifest.quality, job.options):
+            return bundle
+        elif job.options.kl_limit is not None and not is_bundle(job.source):
+            _occupied(job, dest, "a bundle that wasn't judged on this --eval-text")
+        elif not job.options.overwrite:
             return bundle
     return None
 
@@ -130,9 +135,16 @@ def _match(bundle: Bundle, fingerprint: str) -> str:
 
 
 def _same_weights(plan: Plan, bundle: Bundle) -> bool:
-    with progress.aside("compare", total=plan.weight_bytes, unit="bytes") as advance:
-        for name, tensor in plan.weights.items():
-            if tensor.checksum() != bundle.manifest.weights[name].checksum:
+    """Those that are to be quantised are compared as they are before that."""
+    weights, manifest = (
+        plan.quantising.weights if plan.quantising else plan.weights,
+        bundle.manifest,
+    )
+    known = {name: weight.checksum for name, weight in manifest.weights.items()}
+    known |= manifest.quantised.originals if manifest.quantised else {}
+    with progress.aside("compare", total=Weights(weights).nbytes, unit="bytes") as advance:
+        for name, tensor in weights.items():
+            if tensor.checksum() != known.get(name):
                 return False
             advance(tensor.nbytes)
     return True

@@ -85,7 +85,7 @@ def assemble(
         effects=plan.programs.effects,
         notes=plan.notes,
         files=records,
-    )
+    ).replace(**plan.kept)
     fresh = sum(each.fresh for each in built), sum(shard.fresh_bytes for shard in shards)
     return Draft(Bundle(workspace.root, manifest), *fresh)
 

@@ -1,10 +1,12 @@
-"""The file of `--eval-text`, as documents. Nothing here needs a tokenizer."""
+"""The files of `--eval-text` and `--calibration-text`, as documents. No tokenizer is needed."""
 
 from __future__ import annotations
 
 import json
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from hloflow.runtime.generate.tokenizer import Messages, checked_messages
 from hloflow.spec import digests
@@ -17,28 +19,73 @@ from hloflow.storage.fs import files
 MOST_BYTES = 4 * MIB
 """About a million tokens, which is days of work for a large model on a CPU."""
 
+EVALUATION, CALIBRATION = "--eval-text", "--calibration-text"
+
+_BUILT_IN = {EVALUATION: "evaluation.txt", CALIBRATION: "calibration.txt"}
+_PASSAGE_WORDS, _SHORTEST_DOCUMENT = 48, 8
+"""Unrelated texts may share a phrase, or a short line. They don't share so many words in a row."""
+
 _FORM = 'Write one object a line, like {"text": "..."} or {"messages": [...]}.'
+_WORD = re.compile(r"[\u3040-\u9fff]|[^\s\u3040-\u9fff]+")
+"""Chinese and Japanese have no spaces, so there each character counts."""
 _STARTS_AS_JSON = re.compile(r'\s*\{\s*"')
 
 
 @dataclass(frozen=True)
 class EvalText:
     documents: tuple[str | Messages, ...] = field(repr=False)
+    built_in: bool = False
 
     @property
     def digest(self) -> str:
         return digests.digest_of(self.documents)
 
 
-def read_eval_text(path: str) -> EvalText:
+def read_eval_text(path: str | None, flag: str = EVALUATION) -> EvalText:
+    """With no path, our own text for that flag."""
+    if not path:
+        own = Path(__file__).with_name("texts") / _BUILT_IN[flag]
+        return EvalText((own.read_text("utf-8").strip(),), built_in=True)
     file = files.require(files.absolute(path))
     if file.size > MOST_BYTES:
         raise InputError(
-            f"--eval-text {path} has {format_size(file.size)}, and the limit is "
+            f"{flag} {path} has {format_size(file.size)}, and the limit is "
             f"{format_size(MOST_BYTES)}",
-            "Pass a sample of it: a few thousand tokens show a run that has diverged.",
+            "Pass a sample of it: some thousands of tokens are enough.",
         )
-    return parse_eval_text(files.read_bytes(file.url), path)
+    return parse_eval_text(files.read_bytes(file.url), path, flag)
+
+
+def require_separate(calibration: EvalText, evaluation: EvalText) -> None:
+    """A model would do better on text that it was calibrated with than on any other."""
+    ours, theirs = _words(calibration), _words(evaluation)
+    passages = {hash(passage) for words in ours for passage in _passages(words)}
+    if any(hash(passage) in passages for words in theirs for passage in _passages(words)) or (
+        ours == theirs
+    ):
+        raise InputError(
+            f"{CALIBRATION} and {EVALUATION} share text, which would flatter the result",
+            "Split your text in two, and give one part to each.",
+        )
+
+
+def _words(text: EvalText) -> list[list[str]]:
+    """Of each document. Many chats may have one system prompt."""
+    said = (
+        each
+        if isinstance(each, str)
+        else " ".join(
+            str(message.get("content")) for message in each if message["role"] != "system"
+        )
+        for each in text.documents
+    )
+    return [_WORD.findall(each.casefold()) for each in said]
+
+
+def _passages(words: list[str]) -> Iterator[tuple[str, ...]]:
+    if len(words) >= _SHORTEST_DOCUMENT:
+        starts = range(max(len(words) - _PASSAGE_WORDS, 0) + 1)
+        yield from (tuple(words[start : start + _PASSAGE_WORDS]) for start in starts)
 
 
 def lacks_quality(known: Quality | None, options: Options) -> bool:
@@ -47,7 +94,7 @@ def lacks_quality(known: Quality | None, options: Options) -> bool:
     return bool(path and not (known and known.text == read_eval_text(path).digest))
 
 
-def parse_eval_text(data: bytes, name: str) -> EvalText:
+def parse_eval_text(data: bytes, name: str, flag: str = EVALUATION) -> EvalText:
     try:
         text = re.sub(r"\r\n?", "\n", data.decode(json.detect_encoding(data)))
     except UnicodeDecodeError as error:
@@ -59,7 +106,7 @@ def parse_eval_text(data: bytes, name: str) -> EvalText:
         lines = enumerate(text.split("\n"), 1)
         found = [_document(line, f"{name}, line {n}") for n, line in lines if line.strip()]
     if not (documents := tuple(filter(None, found))):
-        raise InputError(f"--eval-text {name} has no text", "Put some of your own text in it.")
+        raise InputError(f"{flag} {name} has no text", "Put some of your own text in it.")
     return EvalText(documents)
 
 

@@ -53,6 +53,8 @@ class JaxOracle(Oracle):
         for name, key in self.origin.keys.items():
             array = stock_readers.read(stored[key], key) if stored else np.asarray(own[name])
             rounded = array.astype(dtypes.named(self.lowered.weights[key].dtype).numpy, copy=False)
+            if key in self.lowered.quantised:
+                rounded = self.lowered.quantised[key].read()
             restored[name] = rounded.astype(array.dtype, copy=False)
         return restored
 

@@ -38,8 +38,14 @@ from hloflow.tasks.transform.cast import cast
 
 
 class ModuleOracle(Oracle):
-    def __init__(self, origin: ModuleOrigin, shipped: Mapping[str, str], fits_whole: bool) -> None:
-        self._origin, self.fits_whole = origin, fits_whole
+    def __init__(
+        self,
+        origin: ModuleOrigin,
+        shipped: Mapping[str, str],
+        fits_whole: bool,
+        quantised: Mapping[str, LazyTensor],
+    ) -> None:
+        self._origin, self.fits_whole, self.quantised = origin, fits_whole, quantised
         self.weights = {name: cast(t, shipped[name], name) for name, t in origin.weights.items()}
         self._splits: dict[frozenset[str], dataflow.Dataflow[bytes]] = {}
         self._xla = StockXla(Weights(self.weights), exact_rounding=True)
@@ -67,10 +73,11 @@ class ModuleOracle(Oracle):
         }
         with xla.compile_errors(CPU, origin.container.name):
             untouched, known = self._stock_reading() if self.fits_whole and runs else (None, {})
-            weights = Weights({**self.weights, **{n: HeldTensor.of(a) for n, a in known.items()}})
+            held = {name: HeldTensor.of(array) for name, array in known.items()}
+            weights = Weights({**self.weights, **held, **self.quantised})
             # Once --dtype has changed a weight, the untouched module computes something else.
             rounded = any(t.dtype != origin.weights[n].dtype for n, t in self.weights.items())
-            whole = None if rounded else untouched
+            whole = None if rounded or self.quantised else untouched
             inner = {n: run for n, run in runs.items() if not whole or run.probes}
             wanted = None if last else until - origin.conversions.keys()
             left = self._piecewise(list(inner.values()), weights, wanted, state) if inner else None

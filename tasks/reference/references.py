@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
+from types import MappingProxyType
 
 from hloflow.spec.sizes import format_size
+from hloflow.storage.tensors.lazy import LazyTensor
 from hloflow.storage.tensors.packed import packed_among
 from hloflow.storage.tensors.weights import Weights
 from hloflow.tasks.locate import factory
@@ -80,21 +83,31 @@ def reference_for(model: Model) -> Reference | StoredValues | None:
             description = _PROGRAMS
     layers = origin.profile.layers if isinstance(origin, CheckpointOrigin) else ()
     resumes = bool(layers) or (isinstance(origin, ModuleOrigin) and not whole)
-    start = partial(_start, origin, shipped, whole, frozenset(packed_among(model.weights)))
-    return Reference(description, peak, start, resumes, layers)
+    packed, original = frozenset(packed_among(model.weights)), None
+    if isinstance(origin, CheckpointOrigin):
+        saved = replace(origin, cast_to=None, profile=origin.profile.replace(dtype="float32"))
+        original = partial(_start, saved, shipped, whole, packed, {})
+    start = partial(_start, origin, shipped, whole, packed, model.tied)
+    return Reference(description, peak, start, resumes, layers, original)
 
 
 def _start(
-    origin: Origin, shipped: Mapping[str, str], fits_whole: bool, packed: frozenset[str]
+    origin: Origin,
+    shipped: Mapping[str, str],
+    fits_whole: bool,
+    packed: frozenset[str],
+    tied: Mapping[str, str],
+    quantised: Mapping[str, LazyTensor] = MappingProxyType({}),
 ) -> Oracle:
     if isinstance(origin, CheckpointOrigin):
         with uncollected():
             from hloflow.tasks.reference.huggingface.oracle import TransformersOracle
-        return TransformersOracle(origin, shipped, packed)
+        copies = {key: quantised[owner] for key, owner in tied.items() if owner in quantised}
+        return TransformersOracle(origin, shipped, packed, {**quantised, **copies})
     if isinstance(origin, TorchOrigin):
         from hloflow.tasks.reference.torch import TorchOracle
 
-        return TorchOracle(origin, shipped)
+        return TorchOracle(origin, shipped, quantised)
     if isinstance(origin, BundleOrigin):
         from hloflow.tasks.reference.programs import ProgramsOracle
 
@@ -102,7 +115,7 @@ def _start(
     from hloflow.tasks.reference.module import ModuleOracle
 
     if isinstance(origin, ModuleOrigin):
-        return ModuleOracle(origin, shipped, fits_whole)
+        return ModuleOracle(origin, shipped, fits_whole, quantised)
     from hloflow.tasks.reference.jax import JaxOracle
 
-    return JaxOracle(origin, ModuleOracle(origin.lowered, shipped, fits_whole))
+    return JaxOracle(origin, ModuleOracle(origin.lowered, shipped, fits_whole, quantised))

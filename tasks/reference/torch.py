@@ -18,7 +18,7 @@ from hloflow.storage.checkpoints import stock_readers
 from hloflow.storage.checkpoints.table import open_checkpoint
 from hloflow.storage.checkpoints.wrappers import plain_names
 from hloflow.storage.fs import files
-from hloflow.storage.tensors.lazy import as_bytes
+from hloflow.storage.tensors.lazy import LazyTensor, as_bytes
 from hloflow.tasks.locate import factory
 from hloflow.tasks.model import Oracle, Query
 from hloflow.tasks.origin import TorchOrigin
@@ -35,6 +35,7 @@ _ORDER_NOISE = 1e-5
 class TorchOracle(Oracle):
     origin: TorchOrigin
     shipped: Mapping[str, str]
+    quantised: Mapping[str, LazyTensor]
 
     def examples(self) -> Arrays | None:
         with user_model(self.origin.source, self.origin.options) as made:
@@ -50,6 +51,7 @@ class TorchOracle(Oracle):
         with user_model(self.origin.source, self.origin.options) as made:
             model = TorchModel(made)
             weights = self._weights(model, made.checkpoint)
+            weights |= {key: to_torch(values.read()) for key, values in self.quantised.items()}
             with factory.explained(f"running {made.name} on the validation inputs"):
                 before = snapshot(model.module)
                 found = [self._run(model, weights, query) for query in queries]

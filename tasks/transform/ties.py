@@ -41,7 +41,8 @@ def settle_ties(model: Model, options: Options) -> Model:
             "differ, so both are kept, as transformers keeps them."
         )
     kept = {name: tensor for name, tensor in weights.items() if name not in spare}
-    return replace(model, functions=functions, weights=kept, notes=tuple(dict.fromkeys(notes)))
+    notes = list(dict.fromkeys(notes))
+    return replace(model, functions=functions, weights=kept, notes=tuple(notes), tied=same)
 
 
 def _equal(a: LazyTensor, b: LazyTensor, *, compare: bool) -> bool:

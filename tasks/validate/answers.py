@@ -8,7 +8,8 @@ from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Arrays, nested, under
 from hloflow.spec.errors import HloflowError, ValidationError
 from hloflow.spec.generation import SEEDS, generates, long_steps
-from hloflow.tasks.model import Query
+from hloflow.spec.packing import part_name
+from hloflow.tasks.model import Query, Reference
 from hloflow.tasks.plan.spans import THOROUGH_BYTES
 from hloflow.tasks.plan.wavefront import Part
 from hloflow.tasks.validate.bench import CASES, Bench
@@ -38,7 +39,15 @@ def weigh(bench: Bench, part: Part) -> Finished:
         parcels["cases"] = bench.pack_cases(cases)
     names = {name for index in _covered(brief, part.span) for name in brief.spans[index].weights}
     last = part.span == brief.spans[-1].leg
-    checksums = bench.oracle.checksums(None if last and not part.span else names, last)
+    assert isinstance(brief.reference, Reference)
+    quantised = {n: pair for n, pair in brief.reference.quantised.items() if part_name(n) in names}
+    checksums = bench.oracle.checksums(
+        None if last and not part.span else {*names, *quantised}, last
+    )
+    for name, (values, original) in quantised.items():
+        checksums[part_name(name)] = values.checksum()
+        if name not in checksums:  # No file holds one that an adapter has changed.
+            checksums[name] = original.checksum()
     return Finished(parcels=parcels, checksums=checksums)
 
 

@@ -10,6 +10,7 @@ from hloflow.runtime.check.verdict import Findings, failure, first_failed, verdi
 from hloflow.spec.dtypes import Arrays, under
 from hloflow.spec.errors import ValidationError
 from hloflow.spec.manifest import Case
+from hloflow.spec.packing import part_name
 from hloflow.spec.report import Report
 from hloflow.spec.signature import TOKEN
 from hloflow.spec.wiring import StagedFunction
@@ -36,6 +37,7 @@ def conclude(bench: Bench) -> Draft:
     manifest, executables = loaded.manifest, loaded.executables
     findings, checksums = Findings(), dict[str, str]()
     ours = {name: weight.checksum for name, weight in manifest.weights.items()}
+    ours |= manifest.quantised.originals if manifest.quantised else {}
     for _, finished in sorted(bench.given.items()):  # Each stage alone comes before the chain.
         findings.comparisons += finished.comparisons
         findings.agreement += finished.agreement
@@ -46,9 +48,11 @@ def conclude(bench: Bench) -> Draft:
         executables.broken |= finished.executables[2]
     executables.in_use -= executables.broken.keys()
     check_long(bench, loaded, findings)
-    compared = [name for name in manifest.weights if name in checksums]
+    compared = [name for name in ours if name in checksums]
     findings.weights_compared = len(compared)
-    findings.differing_weights = [name for name in compared if ours[name] != checksums[name]]
+    differing = (name for name in compared if ours[name] != checksums[name])
+    stored = (name if name in manifest.weights else part_name(name) for name in differing)
+    findings.differing_weights = list(dict.fromkeys(stored))
 
     # A tolerance of the user's own says that a source may differ a little; a conversion never may.
     exact_weights = candidate.is_draft or not brief.rule.overridden

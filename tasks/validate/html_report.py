@@ -26,7 +26,7 @@ def render(manifest: Manifest, report: Report | None, seconds: Mapping[str, floa
         tag("p", f"{manifest.job.source_kind}: {len(manifest.weights)} weights, {size}."),
         *(tag("p", note) for note in manifest.notes),
         *(_validation(manifest, report) if report else []),
-        *([_quality(manifest.quality)] if manifest.quality else []),
+        *(_quality(manifest.quality) if manifest.quality else []),
         *_stages(manifest),
     ]
     if seconds:
@@ -110,11 +110,9 @@ def _plot(stages: Sequence[str], comparisons: Sequence[Comparison]) -> Html:
         for index, stage in enumerate(stages)
         if (check, stage) in worst
     )
-    names = [name if len(name) <= 20 else f"…{name[-19:]}" for name in (stages[0], stages[-1])]
-    across = {0.0: names[0], 1.0: names[1]} if stages[1:] else {0.5: names[0]}
     up = {y(10.0**p): f"{'≤' * (p == low)}{10.0**p:g}" for p in range(low, high + 1)}
     legend = {_SERIES[check][1]: _SERIES[check][0] for check in shown}
-    return plot(legend, dots, across, up | {y(1): "bound"}, limit=y(1))
+    return plot(legend, dots, _ends(stages), up | {y(1): "bound"}, limit=y(1))
 
 
 def _worst(lead: str, c: Comparison) -> Html:
@@ -123,9 +121,26 @@ def _worst(lead: str, c: Comparison) -> Html:
     return tag("p", f"{lead} is ", tag("b", c.stage), f"{where}: {how}.")
 
 
-def _quality(quality: Quality) -> Html:
-    how = f"over {quality.tokens} tokens, taken {quality.window} at a time"
-    return tag("p", f"Perplexity on --eval-text: {quality.perplexity:.4g}, {how}.")
+def _quality(quality: Quality) -> list[Html]:
+    parts = [
+        tag("h2", "Quality" if quality.mean_kl is None else "Quality, against the original model"),
+        table(("Figure", f"With {quality.window} tokens taken at a time"), quality.rows()),
+    ]
+    if not (layers := quality.layers):
+        return parts
+    top = max(layers.values()) or 1
+    dots = (
+        Dot((index + 0.5) / len(layers), error / top, f"{name}: {error:.2%}")
+        for index, (name, error) in enumerate(layers.items())
+    )
+    up = {step / 4: f"{100 * top * step / 4:.2g}%" for step in range(5)}
+    legend = {"relative error that a layer adds, given the original's input": BLUE}
+    return [*parts, plot(legend, dots, _ends(list(layers)), up)]
+
+
+def _ends(stages: Sequence[str]) -> dict[float, str]:
+    names = [name if len(name) <= 20 else f"…{name[-19:]}" for name in (stages[0], stages[-1])]
+    return {0.0: names[0], 1.0: names[1]} if stages[1:] else {0.5: names[0]}
 
 
 def _stages(manifest: Manifest) -> list[Html]:

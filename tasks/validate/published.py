@@ -12,7 +12,9 @@ from hloflow.spec.errors import InputError
 from hloflow.spec.options import Options
 from hloflow.spec.report import Report
 from hloflow.storage.bundle.reader import Bundle, is_bundle
+from hloflow.storage.bundle.weights import ModelWeights
 from hloflow.storage.fs import globs
+from hloflow.storage.tensors.packed import packed_among
 from hloflow.tasks.job import Job, recorded_options
 from hloflow.tasks.model import Reference
 from hloflow.tasks.process import progress
@@ -59,19 +61,17 @@ def source_of(bundle: Bundle, source: str, given: Options) -> tuple[Job, Referen
                 f"{source} has no function {name} with the bundle's inputs",
                 "Pass the source that the bundle was made from, and its --checkpoint if any.",
             )
+    if made := bundle.manifest.quantised:
+        own = packed_among(ModelWeights(bundle))
+        for name, tensor in own.items():
+            if name not in model.weights or model.weights[name].shape != tensor.shape:
+                raise InputError(
+                    f"{source} has no weight {name} of the bundle's shape",
+                    "Pass the source that the bundle was made from, and its --checkpoint if any.",
+                )
+        values = {name: own[name].as_type("float32") for name in made.originals}
+        reference = reference.on(values, model.weights)
     return job, reference
-
-
-def validate_against(
-    bundle: Bundle,
-    source: str,
-    given: Options,
-    target: str | None = None,
-    executables: bool = True,
-) -> Report:
-    return prove(
-        bundle, *source_of(bundle, source, given), given, target, executables, Crew(), True
-    )
 
 
 def prove(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,10 +15,12 @@ from hloflow.spec.errors import InputError, missing_extra
 from hloflow.storage.checkpoints import distributed
 from hloflow.storage.checkpoints.wrappers import unwrapped
 from hloflow.storage.fs import files
+from hloflow.storage.tensors.lazy import LazyTensor
 from hloflow.tasks.locate.model_folder import CONFIG, listed_modules, read_text, weights_entry
 from hloflow.tasks.origin import CheckpointOrigin, SentencePipeline
 from hloflow.tasks.process.attributes import swapped
 from hloflow.tasks.read.huggingface.architecture import load_architecture
+from hloflow.tasks.read.huggingface.parameters import destinations
 from hloflow.tasks.read.huggingface.sentence_head import add_embedding
 from hloflow.tasks.read.huggingface.sentence_modules import EMBEDDING
 from hloflow.tasks.read.torch.arrays import Module, Tensor
@@ -62,6 +64,10 @@ def _rounded(tensor: Deferred, dtype: Any) -> Deferred:
     return stored(tensor.shape, dtype, partial(rows, tensor.to(dtype)))
 
 
+def _rows_of(tensor: LazyTensor, start: int, stop: int) -> Tensor:
+    return torch.from_numpy(tensor.rows(start, stop).read())
+
+
 def _refuse(name: str, url: str, start: int, stop: int) -> Tensor:
     raise InputError(
         f"transformers finds no {name} in {url}", "Check that the config and the weights match."
@@ -69,11 +75,15 @@ def _refuse(name: str, url: str, start: int, stop: int) -> Tensor:
 
 
 def load(
-    origin: CheckpointOrigin, folder: str, packed: Collection[str] = ()
+    origin: CheckpointOrigin,
+    folder: str,
+    packed: Collection[str],
+    quantised: Mapping[str, LazyTensor],
 ) -> tuple[Module, dict[str, Deferred]]:
     """The model, and the checkpoint's tensors. Both need `folder`.
 
     The weights that ship `packed` are rounded only as the model takes them, as in the bundle.
+    So are the `quantised` values, which it takes in place of the checkpoint's and the adapter's.
     """
     source, dtype = origin.folders, getattr(torch, origin.profile.dtype)
     config, model_class = load_architecture(source, origin.profile.config)
@@ -88,6 +98,11 @@ def load(
             source.adapter, origin.left_out, Path(folder, "adapter")
         )
         given = seen | adapter.merged_experts(seen) if adapter else seen
+        values = {
+            key: stored(tensor.shape, torch.float32, partial(_rows_of, tensor))
+            for key, tensor in quantised.items()
+        }
+        given = given | values
         config.to_json_file(Path(folder, utils.CONFIG_NAME))
         Path(folder, utils.SAFE_WEIGHTS_NAME).touch()
 
@@ -95,7 +110,7 @@ def load(
             tensors = open_file(url, Path(folder, f"module-{len(seen)}"))
             own = {prefix + key: _rounded(each, cast_to) for key, each in tensors.items()}
             seen.update(own)
-            return own
+            return own | {key: values[key] for key in own.keys() & values.keys()}
 
         with swapped(
             modeling_utils,
@@ -117,8 +132,12 @@ def load(
             like = model.get_parameter_or_buffer(name)
             refusal = partial(_refuse, name, source.weights)
             replace(model, name, stored(like.shape, like.dtype, refusal))
-        for name, merged in adapter.merged_into(model) if adapter else ():
-            replace(model, name, merged)
+        if adapter:
+            state = model.state_dict(keep_vars=True)
+            settled = {id(state[slot]) for _, slot, _ in destinations(model, values) if slot}
+            for name, merged in adapter.merged_into(model):
+                if id(state[name]) not in settled:
+                    replace(model, name, merged)
         if origin.pipeline and source.modules:
             _attach_library(model, origin.pipeline, source.modules, Path(folder), open_url)
         return model.requires_grad_(False), seen

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import tempfile
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence, Set
+from collections.abc import Collection, Iterator, Mapping, Sequence, Set
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
@@ -18,6 +18,7 @@ from transformers import DynamicCache
 from hloflow.spec.dtypes import Array, Arrays, nested, under
 from hloflow.spec.generation import IDS, LOGITS, MASK, SEEDS
 from hloflow.spec.packing import part_name
+from hloflow.storage.tensors.lazy import LazyTensor
 from hloflow.tasks.model import Oracle, Query
 from hloflow.tasks.origin import CheckpointOrigin
 from hloflow.tasks.process import progress
@@ -43,12 +44,16 @@ class TransformersOracle(Oracle):
     """The model as `from_pretrained` loads it, with each weight read only while it is in use."""
 
     def __init__(
-        self, origin: CheckpointOrigin, weights: Collection[str], packed: Collection[str] = ()
+        self,
+        origin: CheckpointOrigin,
+        weights: Collection[str],
+        packed: Collection[str],
+        quantised: Mapping[str, LazyTensor],
     ) -> None:
         self._origin, self._folder = origin, tempfile.TemporaryDirectory(prefix="hloflow-")
         own = (n for n in weights if n not in origin.buffers and n not in origin.adapted)
         self._keys = {part_name(key) if key in packed else key: key for key in own}
-        self._model, self._stored = load(origin, self._folder.name, packed)
+        self._model, self._stored = load(origin, self._folder.name, packed, quantised)
 
     def answer(self, queries: Sequence[Query]) -> list[Arrays]:
         return self.advance(queries, frozenset(), True, {})[0]

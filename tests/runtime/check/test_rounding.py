@@ -14,8 +14,8 @@ from hloflow.spec.options import Options
 from hloflow.storage.bundle.reader import Bundle
 from hloflow.storage.tensors.weights import Weights
 from hloflow.tasks.process import child
+from hloflow.tasks.quality.against import validate_against
 from hloflow.tasks.validate import check
-from hloflow.tasks.validate.published import validate_against
 from tests.checkpoints import tiny_checkpoint
 from tests.pipeline import convert_directly
 

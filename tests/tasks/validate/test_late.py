@@ -12,8 +12,8 @@ from hloflow.runtime.check.chain import validate_stored
 from hloflow.spec.errors import InputError, ValidationError
 from hloflow.spec.options import Options
 from hloflow.storage.bundle.reader import Bundle
+from hloflow.tasks.quality.against import validate_against
 from hloflow.tasks.read.readers import read
-from hloflow.tasks.validate.published import validate_against
 from tests.checkpoints import tiny_checkpoint
 from tests.pipeline import convert_directly, job_for, plan_for, reseal
 from tests.runtime.generate.test_context import text, their_logits

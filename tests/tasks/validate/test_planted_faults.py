@@ -13,9 +13,9 @@ from hloflow.ir import mlir
 from hloflow.spec.errors import ValidationError
 from hloflow.spec.options import Options
 from hloflow.storage.bundle.reader import Bundle
+from hloflow.tasks.quality.against import validate_against
 from hloflow.tasks.read.readers import read
 from hloflow.tasks.transform.pipeline import transform
-from hloflow.tasks.validate.published import validate_against
 from tests.checkpoints import tiny_checkpoint
 from tests.pipeline import convert_directly, job_for, tree
 

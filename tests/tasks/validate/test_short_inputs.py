@@ -12,7 +12,7 @@ from hloflow.spec.errors import InputError, ValidationError
 from hloflow.spec.options import Options
 from hloflow.spec.wiring import Length
 from hloflow.storage.bundle.reader import Bundle
-from hloflow.tasks.validate.published import validate_against
+from hloflow.tasks.quality.against import validate_against
 from tests.checkpoints import tiny_checkpoint
 from tests.pipeline import convert_directly
 from tests.tasks.read.huggingface.running import plain_model

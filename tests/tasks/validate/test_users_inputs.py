@@ -14,7 +14,7 @@ from hloflow.spec.options import Options, parse_options
 from hloflow.storage.bundle.reader import Bundle
 from hloflow.storage.fs import files
 from hloflow.storage.tensors.lazy import InlineTensor
-from hloflow.tasks.validate.published import validate_against
+from hloflow.tasks.quality.against import validate_against
 from tests.pipeline import convert_directly, job_for, tree
 from tests.tasks.read.huggingface.running import read_model
 

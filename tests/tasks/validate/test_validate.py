@@ -10,8 +10,8 @@ from hloflow.spec.errors import InputError, ValidationError
 from hloflow.spec.options import Options
 from hloflow.storage.bundle.reader import Bundle
 from hloflow.storage.tensors.lazy import InlineTensor
+from hloflow.tasks.quality.against import validate_against
 from hloflow.tasks.validate.cases import make_cases
-from hloflow.tasks.validate.published import validate_against
 from tests.checkpoints import ARCHITECTURES, VOCABULARY, tiny_checkpoint
 from tests.pipeline import convert_directly
 

@@ -1,0 +1,1 @@
+"""Quantise: choosing the codes and scales that take the place of weights."""

@@ -1,0 +1,109 @@
+"""The step itself: which weights one task takes, and the record of what they were made from."""
+
+from __future__ import annotations
+
+import os
+import platform
+import re
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from hloflow.spec.manifest import Quantised
+from hloflow.spec.sizes import GIB
+from hloflow.tasks.dest.workspace import Workspace
+from hloflow.tasks.plan.plan import Plan
+from hloflow.tasks.plan.quantising import Quantising
+from hloflow.tasks.plan.shards import pack
+from hloflow.tasks.process import child, progress
+from hloflow.tasks.quantise.codes import is_written, original_checksum, write_codes
+from hloflow.tasks.quantise.rounding import Guide
+
+_MOST_THREADS = 4
+"""Each holds a band of a weight, and more would only wait for Python's lock."""
+
+
+@dataclass(frozen=True)
+class Share:
+    """One task's weights. Calibration walks through the whole model, so it has them all."""
+
+    quantising: Quantising
+    names: Sequence[str]
+    tokens: Sequence[int] = field(repr=False)
+
+
+def shares(quantising: Quantising, tokens: Sequence[int]) -> list[Share]:
+    own = {name: quantising.weights[name] for name in quantising.packings}
+    progress.report("quantise", total=sum(each.nbytes for each in own.values()), unit="bytes")
+    return [Share(quantising, list(g), tokens) for g in ([own] if tokens else pack(own, GIB))]
+
+
+def quantise_share(share: Share, workspace: Workspace) -> Quantised:
+    """Choose the codes of some weights, and leave them for streaming and for the reference."""
+    workspace.confirm()
+    if share.tokens:
+        return child.call(_calibrated, share, doing="calibrating")
+    _plainly(share, share.names)
+    return _record(share)
+
+
+def with_record(plan: Plan, records: Sequence[Quantised]) -> Plan:
+    """Once every share is done."""
+    progress.report("quantise", finished=True)
+    originals = {name: checksum for each in records for name, checksum in each.originals.items()}
+    return replace(plan, kept={"quantised": records[0].replace(originals=originals)})
+
+
+def _calibrated(share: Share) -> Quantised:
+    from threadpoolctl import threadpool_limits
+
+    from hloflow.tasks.quantise.calibration import Moments, calibrate
+
+    done: set[str] = set()
+
+    def finish(groups: list[tuple[list[str], Moments]]) -> None:
+        def one(names: list[str], moments: Moments) -> None:
+            waiting = [name for name in names if not is_written(share.quantising, name)]
+            guide = Guide.of(moments) if waiting else None
+            for name in waiting:
+                write_codes(share.quantising, name, guide)
+
+        own = []
+        for names, moments in groups:  # A weight that is used twice goes by its first input.
+            own.append(
+                (fresh := [name for name in dict.fromkeys(names) if name not in done], moments)
+            )
+            done.update(fresh)
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
+            for (names, _), _ in zip(own, pool.map(lambda pair: one(*pair), own), strict=True):
+                _report(share, names)
+
+    if not all(is_written(share.quantising, name) for name in share.names):
+        with threadpool_limits(1, "blas"):  # With more, its sums would depend on their number.
+            calibrate(share.quantising, share.tokens, finish)
+    _plainly(share, [name for name in share.names if name not in done])
+    return _record(share).replace(calibration_tokens=len(share.tokens), cpu=_cpu())
+
+
+def _plainly(share: Share, names: Iterable[str]) -> None:
+    for name in names:
+        if not is_written(share.quantising, name):
+            write_codes(share.quantising, name, None)
+        _report(share, [name])
+
+
+def _report(share: Share, names: Iterable[str]) -> None:
+    progress.report("quantise", sum(share.quantising.weights[name].nbytes for name in names))
+
+
+def _record(share: Share) -> Quantised:
+    return Quantised(originals={n: original_checksum(share.quantising, n) for n in share.names})
+
+
+def _cpu() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    described = cpuinfo.read_text().partition("\n\n")[0] if cpuinfo.exists() else ""
+    facts = dict(re.findall(r"^(model name|cpu family|model)\s*: (.*)", described, re.MULTILINE))
+    name = facts.pop("model name", platform.machine())
+    return ", ".join([name, *(f"{key} {value}" for key, value in facts.items())])

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -59,10 +58,7 @@ def read_eval_text(path: str | None, flag: str = EVALUATION) -> EvalText:
 def require_separate(calibration: EvalText, evaluation: EvalText) -> None:
     """A model would do better on text that it was calibrated with than on any other."""
     ours, theirs = _words(calibration), _words(evaluation)
-    passages = {hash(passage) for words in ours for passage in _passages(words)}
-    if any(hash(passage) in passages for words in theirs for passage in _passages(words)) or (
-        ours == theirs
-    ):
+    if ours == theirs or _has_passage_of(ours, theirs) or _has_passage_of(theirs, ours):
         raise InputError(
             f"{CALIBRATION} and {EVALUATION} share text, which would flatter the result",
             "Split your text in two, and give one part to each.",
@@ -82,10 +78,19 @@ def _words(text: EvalText) -> list[list[str]]:
     return [_WORD.findall(each.casefold()) for each in said]
 
 
-def _passages(words: list[str]) -> Iterator[tuple[str, ...]]:
-    if len(words) >= _SHORTEST_DOCUMENT:
-        starts = range(max(len(words) - _PASSAGE_WORDS, 0) + 1)
-        yield from (tuple(words[start : start + _PASSAGE_WORDS]) for start in starts)
+def _has_passage_of(documents: list[list[str]], others: list[list[str]]) -> bool:
+    """A document that is shorter than a passage counts as one."""
+    passages: dict[tuple[str, ...], list[str]] = {}
+    for words in others:
+        for start in range(0, max(len(words) - _PASSAGE_WORDS, 0) + 1, _SHORTEST_DOCUMENT):
+            passage = words[start : start + _PASSAGE_WORDS]
+            passages.setdefault(tuple(passage[-_SHORTEST_DOCUMENT:]), passage)
+    return any(
+        (passage := passages.get(tuple(words[end - _SHORTEST_DOCUMENT : end])))
+        and words[max(end - len(passage), 0) : end] == passage
+        for words in documents
+        for end in range(_SHORTEST_DOCUMENT, len(words) + 1)
+    )
 
 
 def lacks_quality(known: Quality | None, options: Options) -> bool:

@@ -74,7 +74,7 @@ def quantise(rows: Array, packing: Packing, guide: Guide | None) -> Arrays:
             levels = levels.reshape(len(rows), -1)[:, :width]
     if code == "uint4":
         levels = levels + np.repeat(zeros, group, axis=1)[:, :width]
-    codes = levels.astype(dtypes.named("uint8" if code == "uint4" else code).numpy)
+    codes = levels.astype(dtypes.named("uint8" if code == "uint4" else code).numpy, order="C")
     parts = {VALUES: codes, "scales": scales.astype(ml_dtypes.bfloat16)}
     return parts | ({"zeros": zeros.astype(np.uint8)} if code == "uint4" else {})
 

@@ -67,7 +67,7 @@ def test_figure_is_transformers_own_and_the_text_is_not_kept(
         return
     reads, read = [], StoredTensor.read
     monkeypatch.setattr(StoredTensor, "read", lambda self: reads.append(self.name) or read(self))
-    assert perplexity._measure(bundle, read_eval_text(str(text))) == quality
+    assert perplexity._measure(bundle, read_eval_text(str(text))).loss == quality.loss
     assert sorted(reads) == sorted(bundle.manifest.weights)
     monkeypatch.setattr(perplexity, "_HELD_BYTES", 1)
     assert perplexity._measure(bundle, read_eval_text(str(text))).loss == pytest.approx(

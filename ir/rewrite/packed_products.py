@@ -24,6 +24,9 @@ _BLOCK_ELEMENTS, _FEWEST_ROWS = 1 << 20, 256
 
 _TOKEN_BLOCK_ELEMENTS, _FEW_TOKENS = 1 << 18, 8
 
+_FUSED_TOKENS = 4
+"""On a GPU, reading 8-bit codes so many times moves less than decoding them into memory does."""
+
 
 def speed_up(module: Module, platform: str) -> None:
     main = mlir.functions(module).get(mlir.ENTRY)
@@ -61,7 +64,8 @@ def _multiplied(op: Op, platform: str) -> Value | None:
     if summed != ([len(shape) - 1], [len(outer) + 1]) or height * width < WORTHWHILE_ELEMENTS:
         return None
     count = math.prod(shape[len(outer) : -1])
-    if not outer and not batch[0] and (platform == "cpu" or (count == 1 and platform == "cuda")):
+    fused = platform == "cuda" and count <= _FUSED_TOKENS
+    if not outer and not batch[0] and (platform == "cpu" or fused):
         made = product(edits.reshape(tokens, [count, width]), found.codes, platform)
     elif len(outer) == 1 and batch == [[0], [0]] and not found.order[0] and platform == "cpu":
         made = _for_each(edits.reshape(tokens, [*outer, count, width]), found.codes)
@@ -82,10 +86,12 @@ def _for_each(tokens: Value, codes: Codes) -> Value:
 
 
 def product(tokens: Value, codes: Codes, platform: str) -> Value:
-    """`tokens @ codes.T`, in f32. On a GPU it is one token's, and XLA fuses the decoding in."""
+    """`tokens @ codes.T`, in f32. On a GPU each token's is a sum, which XLA decodes inside."""
     count, (height, width) = shape_of(tokens)[0], codes.shape
     if platform != "cpu":
-        return edits.reshape(one_token.summed(tokens, codes.decoded(), 1), [1, height])
+        rows_of = (stablehlo.slice(tokens, [n, 0], [n + 1, width], [1, 1]) for n in range(count))
+        sums = (one_token.summed(token, codes.decoded(), 1) for token in rows_of)
+        return stablehlo.concatenate([edits.reshape(each, [1, height]) for each in sums], 0)
     if count <= _FEW_TOKENS:
         rows = max(_TOKEN_BLOCK_ELEMENTS // width, 1)
     else:

@@ -69,9 +69,9 @@ KINDS = {
     **{
         f"quantize-{scheme}": Kind(
             _checkpoint("llama", "bfloat16", layers=2, **_DECODER),
-            {"seq_len": 32, "quantize": scheme},
+            {"seq_len": 32, "quantize": scheme, "batch": batch},
         )
-        for scheme in ("int8", "fp8", "int4")
+        for scheme, batch in (("int8", 1), ("fp8", 1), ("int4", 3))
     },
     "experts-stacked": Kind(
         _checkpoint("GptOssForCausalLM", "bfloat16", layers=2, **_EXPERTS), {"seq_len": 32}

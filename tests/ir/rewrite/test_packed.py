@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from hloflow.ir import mlir
 from hloflow.ir.rewrite import packed_arguments, packed_products
 from hloflow.runtime import xla
+from hloflow.runtime.targets.target import find_target
 from hloflow.spec import dtypes
 from hloflow.spec.packing import blocks_of
 from hloflow.storage.tensors import packed
@@ -105,3 +106,18 @@ def test_a_stack_of_experts_is_decoded_one_at_a_time():
     x = np.random.default_rng(1).normal(size=(3, 5, 96)).astype("f4")
     made = compiled(lambda x, w: x @ w, x, weight.changed(weight.packing.transposed()), False)[1]
     assert np.abs(made - x @ values.mT).max() < 1e-5 * np.abs(made).max()
+
+
+@pytest.mark.parametrize("tokens", [1, 4])
+def test_a_gpu_decodes_inside_the_product_of_a_few_tokens(tokens):
+    weight, values = random_weight((1024, 512), "uint4", (1, 32), ["zeros"])
+    x = np.random.default_rng(1).normal(size=(tokens, 512)).astype("f4")
+    program, _ = compiled(lambda x, w: x @ w.T, x, weight, True)
+    with mlir.parsed(program) as module:
+        packed_products.speed_up(module, "cuda")
+        rewritten = xla.load_on_cpu(mlir.to_bytecode(module))
+    [made] = rewritten.on_host([x, *(part.read() for part in weight.parts.values())])
+    assert np.abs(made - x @ values.T).max() < 1e-5 * np.abs(made).max()
+    if not (target := find_target("cuda:h100")).installed:
+        pytest.skip("the values agree, but there is no CUDA compiler")
+    assert xla.build_ahead(program, target).memory.temporary_bytes < values.size // 4

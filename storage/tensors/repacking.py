@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,7 +13,7 @@ from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Array
 from hloflow.spec.sizes import MIB
 from hloflow.storage.tensors.lazy import AbsentTensor, LazyTensor, RawTensor, as_bytes
-from hloflow.storage.tensors.packed import to_nibbles
+from hloflow.storage.tensors.packed import from_nibbles, to_nibbles
 
 _BAND_BYTES, _PASS_BYTES = MIB, 48 * MIB
 
@@ -34,6 +34,12 @@ def viewed(tensor: LazyTensor, shape: tuple[int, ...], dtype: str | None = None)
     if isinstance(tensor, RawTensor | AbsentTensor):
         return replace(tensor, dtype=dtype, shape=shape)
     return Viewed(dtype, shape, tensor)
+
+
+def rows_in(words: Array, bits: int, order: Sequence[int] | slice = slice(None)) -> Array:
+    """A byte for each code, where a word holds those of several rows: by default, lowest first."""
+    each = from_nibbles(words[..., None]) if bits == 4 else words[..., None].view(np.uint8)
+    return each.swapaxes(1, 2)[:, order].reshape(-1, words.shape[1])
 
 
 @dataclass(frozen=True)

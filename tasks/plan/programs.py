@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import Any, TypeVar
 
 from hloflow.spec import digests
 from hloflow.spec.packing import part_name
@@ -13,6 +14,8 @@ from hloflow.tasks import repeats
 from hloflow.tasks.model import Function, Programs
 from hloflow.tasks.process import progress
 from hloflow.tasks.survey import survey
+
+T = TypeVar("T")
 
 
 def cut_functions(
@@ -48,7 +51,6 @@ def _with_parts(
     function: StagedFunction, packed: Mapping[str, PackedTensor], portable: dict[str, bytes]
 ) -> StagedFunction:
     """With each stage taking the parts of its packed weights. Layers that are alike stay so."""
-    from hloflow.ir import mlir
     from hloflow.ir.rewrite import packed_arguments
 
     keys: dict[object, str] = {}
@@ -58,17 +60,24 @@ def _with_parts(
         own = {at: _as_taken(packed[a.name], a.index) for at, a in taken.items()}
         types = [(at, t.packing, *(p.dtype for p in t.parts.values())) for at, t in own.items()]
         if (use := (stage.program, *types)) not in keys and own:
-            with mlir.parsed(portable[stage.program]) as module:
-                packed_arguments.take_parts(module, own)
-                program = mlir.to_portable(module)
-            keys[use] = digests.digest(program)[:32]
-            portable[keys[use]] = program
+            keys[use] = _edited(portable, stage.program, packed_arguments.take_parts, own)
         kept = [a for at, a in enumerate(stage.arguments) if at not in taken]
         kept += (
             a.replace(name=part_name(a.name, p)) for n, a in taken.items() for p in own[n].parts
         )
         stages.append(stage.replace(program=keys.get(use, stage.program), arguments=tuple(kept)))
     return function.replace(stages=tuple(stages))
+
+
+def _edited(portable: dict[str, bytes], key: str, edit: Callable[[Any, T], None], how: T) -> str:
+    """Add a changed copy of a program, and give its key."""
+    from hloflow.ir import mlir
+
+    with mlir.parsed(portable[key]) as module:
+        edit(module, how)
+        program = mlir.to_portable(module)
+    portable[new := digests.digest(program)[:32]] = program
+    return new
 
 
 def _as_taken(tensor: PackedTensor, index: int | None) -> PackedTensor:
@@ -79,7 +88,6 @@ def _as_taken(tensor: PackedTensor, index: int | None) -> PackedTensor:
 
 def _in_place(function: StagedFunction, portable: dict[str, bytes]) -> StagedFunction:
     """With the programs that update a cache replaced by ones that reuse its memory."""
-    from hloflow.ir import mlir
     from hloflow.ir.rewrite import edges
 
     keys: dict[object, str] = {}
@@ -88,10 +96,6 @@ def _in_place(function: StagedFunction, portable: dict[str, bytes]) -> StagedFun
         updates = function.updates(stage)
         use = stage.program, tuple(updates.items())
         if updates and use not in keys:
-            with mlir.parsed(portable[stage.program]) as module:
-                edges.donate(module, updates)
-                program = mlir.to_portable(module)
-            keys[use] = digests.digest(program)[:32]
-            portable[keys[use]] = program
+            keys[use] = _edited(portable, stage.program, edges.donate, updates)
         stages.append(stage.replace(program=keys.get(use, stage.program)))
     return function.replace(stages=tuple(stages))

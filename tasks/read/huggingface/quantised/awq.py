@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from hloflow.spec.dtypes import Array, Shape
-from hloflow.storage.tensors.packed import PackedTensor, from_nibbles, to_nibbles
-from hloflow.storage.tensors.repacking import Turned
+from hloflow.storage.tensors.packed import PackedTensor, to_nibbles
+from hloflow.storage.tensors.repacking import Turned, rows_in
 from hloflow.tasks.read.huggingface.quantised.format import (
     FLOATS,
     Format,
@@ -26,8 +26,7 @@ class _Rows(Turned):
     two_to_a_byte: bool
 
     def rewrite(self, band: Array) -> Array:
-        rows = from_nibbles(band[..., None]).swapaxes(1, 2)[:, _NIBBLE_OF_ROW]
-        rows = rows.reshape(-1, band.shape[1])
+        rows = rows_in(band, 4, _NIBBLE_OF_ROW)
         return to_nibbles(rows) if self.two_to_a_byte else rows
 
 

@@ -6,13 +6,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from hloflow.spec.dtypes import Array, Shape
 from hloflow.spec.packing import Code, blocks_of
 from hloflow.storage.tensors.lazy import LazyTensor
-from hloflow.storage.tensors.packed import PackedTensor, from_nibbles
-from hloflow.storage.tensors.repacking import Rewritten, viewed
+from hloflow.storage.tensors.packed import PackedTensor
+from hloflow.storage.tensors.repacking import Rewritten, rows_in, viewed
 from hloflow.tasks.read.huggingface.quantised import fp8
 from hloflow.tasks.read.huggingface.quantised.format import (
     FLOATS,
@@ -39,8 +37,7 @@ class _Zeros(Rewritten):
     bits: int
 
     def rewrite(self, band: Array) -> Array:
-        each = from_nibbles(band[..., None]) if self.bits == 4 else band[..., None].view(np.uint8)
-        return each.swapaxes(1, 2).reshape(-1, band.shape[1])
+        return rows_in(band, self.bits)
 
 
 class CompressedTensors(Format):

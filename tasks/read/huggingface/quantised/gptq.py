@@ -10,8 +10,8 @@ import numpy as np
 
 from hloflow.spec.dtypes import Array, Shape
 from hloflow.spec.packing import Code
-from hloflow.storage.tensors.packed import PackedTensor, from_nibbles
-from hloflow.storage.tensors.repacking import Turned
+from hloflow.storage.tensors.packed import PackedTensor
+from hloflow.storage.tensors.repacking import Turned, rows_in
 from hloflow.tasks.read.huggingface.quantised.format import (
     FLOATS,
     Format,
@@ -33,9 +33,7 @@ class _Zeros(Turned):
     more: int
 
     def rewrite(self, band: Array) -> Array:
-        words = (band.view(np.uint32) + np.uint32(self.more))[..., None]
-        each = from_nibbles(words) if self.bits == 4 else words.view(np.uint8)
-        return each.swapaxes(1, 2).reshape(-1, band.shape[1])
+        return rows_in(band.view(np.uint32) + np.uint32(self.more), self.bits)
 
 
 class Gptq(Format):

@@ -86,8 +86,8 @@ def _has_passage_of(documents: list[list[str]], others: list[list[str]]) -> bool
             passage = words[start : start + _PASSAGE_WORDS]
             passages.setdefault(tuple(passage[-_SHORTEST_DOCUMENT:]), passage)
     return any(
-        (passage := passages.get(tuple(words[end - _SHORTEST_DOCUMENT : end])))
-        and words[max(end - len(passage), 0) : end] == passage
+        (alike := passages.get(tuple(words[end - _SHORTEST_DOCUMENT : end])))
+        and words[max(end - len(alike), 0) : end] == alike
         for words in documents
         for end in range(_SHORTEST_DOCUMENT, len(words) + 1)
     )

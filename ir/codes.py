@@ -63,6 +63,19 @@ class Codes:
     def at(self, index: Value) -> Codes:
         return self.taking(lambda part: edits.at(part, [index]))
 
+    @property
+    def paired(self) -> bool:
+        """Whether the two codes of each byte share their scale."""
+        even = not self.width % 2 and not self.group % 2
+        return self.code == "uint4" and even and "groups" not in self.parts
+
+    def half(self, odd: int) -> Codes:
+        """The even columns or the odd ones, of codes that are `paired`."""
+        values = self.parts["values"]
+        take, by = (stablehlo.shift_right_logical, 4) if odd else (stablehlo.and_, 15)
+        parts = {**self.parts, "values": take(values, edits.full(values, by))}
+        return Codes(parts, "uint8", self.width // 2, self.group // 2, self.zero)
+
     def decoded(self, *, cpu: bool = False) -> Value:
         """In f32. For the `cpu`, in other ops of the same values, which XLA vectorises there."""
         made = self._numbers(cpu)

@@ -22,7 +22,8 @@ WORTHWHILE_ELEMENTS = 1 << 16
 _BLOCK_ELEMENTS, _FEWEST_ROWS = 1 << 20, 256
 """On a CPU, a block is still in the cache when it is multiplied."""
 
-_TOKEN_BLOCK_ELEMENTS, _FEW_TOKENS = 1 << 18, 8
+_TOKEN_BLOCK_ELEMENTS, _FEW_TOKENS = 1 << 19, 8
+"""A large weight's blocks are twice that, which XLA shares among the cores with less waste."""
 
 _FUSED_TOKENS = 4
 """On a GPU, reading 8-bit codes so many times moves less than decoding them into memory does."""
@@ -93,17 +94,21 @@ def product(tokens: Value, codes: Codes, platform: str) -> Value:
         sums = (one_token.summed(token, codes.decoded(), 1) for token in rows_of)
         return stablehlo.concatenate([edits.reshape(each, [1, height]) for each in sums], 0)
     if count <= _FEW_TOKENS:
-        rows = max(_TOKEN_BLOCK_ELEMENTS // width, 1)
+        large = height * width >= 16 * _TOKEN_BLOCK_ELEMENTS
+        rows = max((1 + large) * _TOKEN_BLOCK_ELEMENTS // width, 1)
     else:
         rows = max(_BLOCK_ELEMENTS // width, _FEWEST_ROWS)
     if count <= _FEW_TOKENS or element_of(tokens) != "bf16":
         tokens = as_f32(tokens)
 
+    # Parting the tokens' even and odd columns is far less work than interleaving the codes'.
+    starts = (0, 1) if codes.paired else ()
+    halves = [stablehlo.slice(tokens, [0, odd], [count, width], [1, 2]) for odd in starts]
+
     def times(some: Codes) -> Value:
-        weight = stablehlo.convert(reshaped_type(tokens, some.shape), some.decoded(cpu=True))
-        numbers = stablehlo.DotDimensionNumbers.get([], [], [1], [1])
-        made = mlir.tensor_type("float32", [count, some.shape[0]])
-        return stablehlo.dot_general(made, tokens, weight, numbers)
+        if not halves:
+            return _dot(tokens, some)
+        return stablehlo.add(*(_dot(half, some.half(odd)) for odd, half in enumerate(halves)))
 
     if (blocks := round(height / rows)) < 2:
         return times(codes)
@@ -117,3 +122,10 @@ def product(tokens: Value, codes: Codes, platform: str) -> Value:
         return stablehlo.dynamic_update_slice(made, times(some), [zero, start])
 
     return edits.fill(blocks, mlir.tensor_type("float32", [count, height]), fill)
+
+
+def _dot(tokens: Value, codes: Codes) -> Value:
+    weight = stablehlo.convert(reshaped_type(tokens, codes.shape), codes.decoded(cpu=True))
+    made = mlir.tensor_type("float32", [shape_of(tokens)[0], codes.shape[0]])
+    numbers = stablehlo.DotDimensionNumbers.get([], [], [1], [1])
+    return stablehlo.dot_general(made, tokens, weight, numbers)

@@ -82,6 +82,8 @@ def test_the_portable_program_decodes_the_same(made):
     [
         ("uint4", (1, 32), ["zeros"]),
         ("uint4", (1, 50), ["book", "groups"]),
+        ("uint4", (1, 50), ["book"]),
+        ("uint4", (1, 7), ["zeros"]),
         ("int8", (1, 96), []),
         ("int8", (1, 32), []),
         ("float8_e4m3fn", (128, 40), []),

@@ -34,7 +34,7 @@ def make_plan(model: Model, job: Job) -> Plan:
 
 def preview(model: Model, job: Job, measure: bool) -> tuple[Plan, DoesNotFitError | None]:
     """A plan even where the devices can't hold the model, and then the error that says so."""
-    packed, quantising = plan_quantising(_checked(model, job), job)
+    packed, quantising = plan_quantising(_checked(model, job), job, preview=True)
     placed = _search(packed, job).choose_or_show(measure)
     return _plan(packed, job, placed, quantising), placed.refusal
 

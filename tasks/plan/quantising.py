@@ -107,8 +107,13 @@ def _unpacked_parts(packing: Packing) -> dict[str, LazyTensor]:
     return {role: typed[role] for role in packing.parts}
 
 
-def plan_quantising(model: Model, job: Job) -> tuple[Model, Quantising | None]:
-    """The model with its packed weights. One that comes from a bundle has them already."""
+def plan_quantising(
+    model: Model, job: Job, *, preview: bool = False
+) -> tuple[Model, Quantising | None]:
+    """The model with its packed weights. One that comes from a bundle has them already.
+
+    A `preview` has read no tokenizer, and takes it that there is one.
+    """
     options = job.options
     if not options.quantize or model.programs:
         return model, None
@@ -126,7 +131,9 @@ def plan_quantising(model: Model, job: Job) -> tuple[Model, Quantising | None]:
     walk, packings = child.call(
         _choose, *asked, CONFIG in model.assets, doing="choosing the weights to quantise"
     )
-    can = predicts_text(model.functions, model.assets.get) and TOKENIZER in model.assets
+    can = predicts_text(model.functions, model.assets.get) and (
+        preview or TOKENIZER in model.assets
+    )
     # At 8 bits, calibrating a large model would take many times as long as all the rest.
     wants = options.calibration_text or options.quantize == "int4" or schemes.is_small(own)
     text = job.settings().get("calibration_text"), digests.digest_of(model.assets)

@@ -37,7 +37,8 @@ def calibrate(
 ) -> None:
     """After each stage, `finish` gets the weights that share an input, and its statistics."""
     assert quantising.walk
-    function, programs = quantising.walk.function, quantising.walk.programs
+    # With no results, no window's logits are kept.
+    function, programs = quantising.walk.function.replace(results=()), quantising.walk.programs
     weights, runs = Weights(quantising.weights), _runs(function, tokens)
     compiled: dict[object, tuple[xla.Loaded, list[list[int]]]] = {}
     held: dict[int, Array] = {}

@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 
+import jax
 import numpy as np
 import pytest
 import torch
@@ -14,10 +15,14 @@ from hloflow.spec.errors import InputError, ValidationError
 from hloflow.spec.options import Options
 from hloflow.storage.bundle.reader import Bundle
 from hloflow.storage.tensors import repacking
+from hloflow.tasks.plan.planner import make_plan
 from hloflow.tasks.quality.against import validate_against
 from hloflow.tasks.quantise import step
+from hloflow.tasks.quantise.calibration import calibrate
+from hloflow.tasks.read.readers import read
+from hloflow.tasks.transform.pipeline import transform
 from tests.checkpoints import tiny_checkpoint
-from tests.pipeline import convert_directly, plan_for, tree
+from tests.pipeline import convert_directly, job_for, plan_for, tree
 from tests.tasks.quantise.conftest import SMALL
 from tests.tasks.read.huggingface.running import plain_model
 from tests.tasks.transform.test_lora import save_adapter
@@ -316,3 +321,16 @@ def test_a_plan_knows_the_size_from_the_config_alone(source, int4, tmp_path):
     shutil.copy(source / "config.json", tmp_path)
     plan = plan_for(tmp_path, quantize="int4", unquantized=["*.1.mlp.*"], **SMALL)
     assert plan.weight_bytes == Bundle.open(int4).manifest.weight_bytes
+
+
+@slow
+def test_calibration_keeps_no_logits(tmp_path):
+    source = tiny_checkpoint(tmp_path / "m", layers=1, vocab_size=4096)
+    save_tokenizer(source)
+    job = job_for(source, quantize="int8", **SMALL)
+    quantising = make_plan(transform(read(job), job.options), job).quantising
+    held = []
+    calibrate(
+        quantising, [5] * 3200, lambda _: held.append(sum(a.nbytes for a in jax.live_arrays()))
+    )
+    assert len(held) == 3 and held[-1] - held[0] < 3200 * 4096

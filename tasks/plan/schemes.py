@@ -26,6 +26,9 @@ _GROUP_OF_THE_SENSITIVE = 64
 _NARROWEST = 4
 """A scale takes as much room as a few weights."""
 
+_HEAD = "lm_head.weight"
+"""What users call the output head, even where it is stored as the embedding that it is tied to."""
+
 _ROUTER = re.compile(r"[._](gate|router)(\.layer)?\.weight$")
 """It is tiny, and a small error in it sends a token to another expert."""
 _VALUES = re.compile(r"\.(v_proj|v_lin|value|v)\.weight$")
@@ -47,7 +50,7 @@ def choose(
 ) -> dict[str, Packing]:
     """If `named`, the model is one of transformers', whose names tell what a weight is for."""
     assert options.quantize
-    _require_matches(options.unquantized, weights)
+    _require_matches(options.unquantized, [*weights, *[_HEAD] * named])
     stages = {a.name: n for n, stage in enumerate(function.stages) for a in stage.weights.values()}
     stacked = {a.name for s in function.stages for a in s.weights.values() if a.index is not None}
     vocabulary = _vocabulary(function, weights, uses) if named else None
@@ -60,7 +63,8 @@ def choose(
         of_tokens = height == vocabulary and (use.lookup or stages[name] == last)
         unfit = not free or width < _NARROWEST or 0 in tensor.shape or {*lead} & {*use.summed}
         spared = (use.lookup and not of_tokens) or (named and _ROUTER.search(name))
-        if unfit or spared or is_named(name, options.unquantized):
+        names = (name, _HEAD) if of_tokens and not use.lookup else (name,)
+        if unfit or spared or any(is_named(each, options.unquantized) for each in names):
             continue
         at_an_end = not 1 / 8 < stages[name] / max(last, 1) < 7 / 8
         sensitive = named and (
@@ -104,7 +108,7 @@ def _vocabulary(
     return next((size for size in sizes if size in limits), max(sizes, default=None))
 
 
-def _require_matches(patterns: list[str], weights: Mapping[str, LazyTensor]) -> None:
+def _require_matches(patterns: list[str], weights: list[str]) -> None:
     for pattern in patterns:
         if not any(is_named(name, [pattern]) for name in weights):
             inside = any(is_named(name, [f"*{pattern}*"]) for name in weights)
@@ -113,5 +117,5 @@ def _require_matches(patterns: list[str], weights: Mapping[str, LazyTensor]) -> 
                 f"To match a part of a name, write '*{pattern}*'."
                 if inside
                 else did_you_mean(pattern, weights),
-                "`hloflow inspect SOURCE --json` lists them. A tied head has its embedding's name.",
+                "`hloflow inspect SOURCE --json` lists them.",
             )

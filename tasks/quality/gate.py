@@ -141,7 +141,7 @@ def _remedies(manifest: Manifest, worst: list[str]) -> list[str]:
     if options.get("group_size", 0) > 32:
         remedies.append("a smaller --group-size")
     if manifest.quantised and "calibration_text" not in options:
-        remedies.append(f"{CALIBRATION} with text like that which it will see")
+        remedies.append(f"{CALIBRATION} with a sample of your own traffic")
     if manifest.validation.precision and options.get("quantize") not in ("int4", "fp8"):
         remedies.append("--dtype f32")
     return [*remedies, "a higher --max-kl"]

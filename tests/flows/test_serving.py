@@ -125,7 +125,12 @@ def test_conversion_started_from_the_form_shows_its_validation_table(command, ex
         page.get_by_role("button", name="Login").click()
         page.get_by_role("link", name="Deployments").first.wait_for()
         page.goto(f"{ui}/v2/deployments/deployment/{api.deployment('convert/hloflow')['id']}/run")
-        page.get_by_text("The most tokens that a checkpoint takes").wait_for()
+        for words in (
+            "The most tokens that a",
+            "Store the matmul weights",
+            "the mean KL divergence",
+        ):
+            page.get_by_text(words).wait_for()
         page.get_by_label("source").first.fill("mlp.mlir")
         page.get_by_label("dest").first.fill("out/mlp")
         page.get_by_role("button", name="Submit").click()

@@ -334,3 +334,10 @@ def test_calibration_keeps_no_logits(tmp_path):
         quantising, [5] * 3200, lambda _: held.append(sum(a.nbytes for a in jax.live_arrays()))
     )
     assert len(held) == 3 and held[-1] - held[0] < 3200 * 4096
+
+
+@slow
+def test_a_tied_head_is_spared_by_its_usual_name(tmp_path):
+    source = tiny_checkpoint(tmp_path / "m", layers=1, tie_word_embeddings=True)
+    packed = plan_for(source, quantize="int8", unquantized="lm_head", **SMALL).packed
+    assert len(packed) == 7 and all("_proj" in name for name in packed)

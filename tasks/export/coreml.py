@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from hloflow.ir import mlir
+from hloflow.ir.codes import is_decoding
 from hloflow.ir.mlir import Module
 from hloflow.ir.partition import join
 from hloflow.ir.rewrite import portable, retype
@@ -71,6 +72,7 @@ def write(subject: ExportedFunction, path: str) -> Translation:
 
 def _refuse_unsupported(module: Module) -> None:
     native = StableHloConverter._composite_ops_registry
+    packed = any(map(is_decoding, mlir.walk(module.operation)))
     portable.expand_composites(module, keep=native)
     portable.drop_hints(module)
     portable.modernise(module)
@@ -83,7 +85,9 @@ def _refuse_unsupported(module: Module) -> None:
     if lacking:
         raise InputError(
             f"Core ML has no translation of these ops: {', '.join(sorted(lacking))}",
-            "Rewrite the source without them, or export --to stablehlo.",
+            "It can't unpack 4-bit or fp8 weights: convert with --quantize int8 or --dequantize."
+            if packed
+            else "Rewrite the source without them, or export --to stablehlo.",
             unsupported=sorted(lacking),
         )
 

@@ -235,3 +235,12 @@ def test_stock_tensorflow_gives_smollm2_its_own_logits(hloflow, tmp_path):
         wanted = model(**{key: torch.tensor(value) for key, value in inputs.items()}).logits.numpy()
     print(f"largest difference: {np.abs(ours - wanted).max():.2g}")
     np.testing.assert_allclose(ours, wanted, atol=1e-3)
+
+
+@needs("coremltools")
+def test_core_ml_takes_int8_weights_and_refuses_int4_by_name(hloflow, example, tmp_path):
+    for scheme in ("int8", "int4"):
+        convert_directly(example, tmp_path / scheme, quantize=scheme)
+    assert exported(hloflow, tmp_path / "int8", tmp_path / "a.mlpackage", "coreml")["checked"]
+    refused = hloflow("export", tmp_path / "int4", tmp_path / "b.mlpackage", "--to", "coreml")
+    assert refused.code == 2 and "--quantize int8" in refused.err

@@ -300,6 +300,12 @@ class Manifest(Record):
         return {part_name(n, path): n for n, each in self.packed.items() for path in each.paths}
 
     @property
+    def checksums(self) -> dict[str, str]:
+        """Of each stored tensor, and of each weight as it was before `--quantize`."""
+        stored = {name: weight.checksum for name, weight in self.weights.items()}
+        return stored | (self.quantised.originals if self.quantised else {})
+
+    @property
     def weights_digest(self) -> str:
         return digests.digest_of({name: w.checksum for name, w in self.weights.items()})
 

@@ -18,9 +18,11 @@ from hloflow.tasks.series.pruning import finish_pruning
 
 def require_usable(job: Job, dest: str) -> None:
     """Refuse now what the job would otherwise meet only at its end."""
-    evaluation = read_eval_text(job.options.eval_text)
     if job.options.quantize:
+        evaluation = read_eval_text(job.options.eval_text)
         require_separate(read_eval_text(job.options.calibration_text, CALIBRATION), evaluation)
+    elif job.options.eval_text:
+        read_eval_text(job.options.eval_text)
     if job.options.sign:
         signer(job.options.sign)
     require_promotable(dest, job.options)

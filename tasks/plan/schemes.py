@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from hloflow.spec.errors import InputError, did_you_mean
-from hloflow.spec.generation import LOGITS
+from hloflow.spec.generation import IDS, LOGITS
 from hloflow.spec.options import Options, is_named
 from hloflow.spec.packing import VALUES, Code, Packing, Role
 from hloflow.spec.wiring import StagedFunction
@@ -104,7 +104,7 @@ def _vocabulary(
     """Tables of positions and the like are shorter, and stay as they are."""
     sizes = [weights[name].shape[0] for name, use in uses.items() if use.lookup]
     sizes += (spec.shape[-1] or 0 for spec in function.outputs if spec.name == LOGITS)
-    limits = {spec.limit for spec in function.inputs if spec.name.endswith("input_ids")}
+    limits = {spec.limit for spec in function.inputs if spec.name.endswith(IDS)}
     return next((size for size in sizes if size in limits), max(sizes, default=None))
 
 

@@ -136,12 +136,8 @@ def _match(bundle: Bundle, fingerprint: str) -> str:
 
 def _same_weights(plan: Plan, bundle: Bundle) -> bool:
     """Those that are to be quantised are compared as they are before that."""
-    weights, manifest = (
-        plan.quantising.weights if plan.quantising else plan.weights,
-        bundle.manifest,
-    )
-    known = {name: weight.checksum for name, weight in manifest.weights.items()}
-    known |= manifest.quantised.originals if manifest.quantised else {}
+    weights = plan.quantising.weights if plan.quantising else plan.weights
+    known = bundle.manifest.checksums
     with progress.aside("compare", total=Weights(weights).nbytes, unit="bytes") as advance:
         for name, tensor in weights.items():
             if tensor.checksum() != known.get(name):

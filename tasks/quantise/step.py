@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from hloflow.spec.dtypes import Array
 from hloflow.spec.manifest import Quantised
 from hloflow.spec.sizes import GIB
 from hloflow.tasks.dest.workspace import Workspace
@@ -63,20 +64,14 @@ def _calibrated(share: Share) -> Quantised:
     done: set[str] = set()
 
     def finish(groups: list[tuple[list[str], Moments]]) -> None:
-        def one(names: list[str], moments: Moments) -> None:
-            waiting = [name for name in names if not is_written(share.quantising, name)]
-            guide = Guide.of(moments) if waiting else None
-            for name in waiting:
-                write_codes(share.quantising, name, guide)
-
-        own = []
-        for names, moments in groups:  # A weight that is used twice goes by its first input.
-            own.append(
-                (fresh := [name for name in dict.fromkeys(names) if name not in done], moments)
-            )
-            done.update(fresh)
         with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
-            for (names, _), _ in zip(own, pool.map(lambda pair: one(*pair), own), strict=True):
+            started = []
+            for names, moments in groups:  # A weight that is used twice goes by its first input.
+                fresh = [name for name in dict.fromkeys(names) if name not in done]
+                done.update(fresh)
+                started.append((fresh, pool.submit(_write_missing, share, fresh, moments)))
+            for names, writing in started:
+                writing.result()
                 _report(share, names)
 
     if not all(is_written(share.quantising, name) for name in share.names):
@@ -88,9 +83,15 @@ def _calibrated(share: Share) -> Quantised:
 
 def _plainly(share: Share, names: Iterable[str]) -> None:
     for name in names:
-        if not is_written(share.quantising, name):
-            write_codes(share.quantising, name, None)
+        _write_missing(share, [name], ())
         _report(share, [name])
+
+
+def _write_missing(share: Share, names: Iterable[str], moments: Sequence[Array]) -> None:
+    waiting = [name for name in names if not is_written(share.quantising, name)]
+    guide = Guide.of(moments) if waiting and moments else None
+    for name in waiting:
+        write_codes(share.quantising, name, guide)
 
 
 def _report(share: Share, names: Iterable[str]) -> None:

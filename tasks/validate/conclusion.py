@@ -36,8 +36,7 @@ def conclude(bench: Bench) -> Draft:
         return _carried_over(bench, brief.reference.bundle)
     manifest, executables = loaded.manifest, loaded.executables
     findings, checksums = Findings(), dict[str, str]()
-    ours = {name: weight.checksum for name, weight in manifest.weights.items()}
-    ours |= manifest.quantised.originals if manifest.quantised else {}
+    ours = manifest.checksums
     for _, finished in sorted(bench.given.items()):  # Each stage alone comes before the chain.
         findings.comparisons += finished.comparisons
         findings.agreement += finished.agreement

@@ -12,7 +12,7 @@ from typing import Annotated, Any
 import typer
 
 from hloflow.cli.display import showing_progress
-from hloflow.cli.flags import WEIGHT_OPTIONS, BundlePath, command
+from hloflow.cli.flags import WEIGHT_OPTIONS, BundlePath, argument, command, flag
 from hloflow.cli.output import Output, columns, count
 from hloflow.spec.errors import ValidationError, some
 from hloflow.spec.options import CLUSTER_OPTIONS, Options
@@ -22,8 +22,8 @@ _DIGEST = re.compile(r"\b([0-9a-f]{12})[0-9a-f]{20,}")
 
 @command()
 def diff(
-    a: Annotated[str, typer.Argument(metavar="A", help="A bundle's folder or URL.")],
-    b: Annotated[str, typer.Argument(metavar="B", help="Another.")],
+    a: Annotated[str, argument("A", "A bundle's folder or URL.")],
+    b: Annotated[str, argument("B", "Another.")],
     checksums: Annotated[
         bool, typer.Option("--checksums", help="Compare only the manifests: read and run nothing.")
     ] = False,
@@ -85,24 +85,21 @@ def _how(change: dict[str, str]) -> str:
 def reproduce(
     bundle: BundlePath,
     options: Options,
-    source: Annotated[
-        str | None, typer.Option(metavar="PATH", help="Where the source is now, if it has moved.")
-    ] = None,
+    source: Annotated[str | None, flag("PATH", "Where the source is now, if it has moved.")] = None,
     dest: Annotated[
-        str | None,
-        typer.Option(metavar="PATH", help="Rebuild here, and keep it. By default, in TMPDIR."),
+        str | None, flag("PATH", "Rebuild here, and keep it. By default, in TMPDIR.")
     ] = None,
 ) -> Output:
     """Rebuild a bundle from its provenance, and report any program or weight that differs."""
     from hloflow.flows.launch import run_convert
     from hloflow.storage.bundle.reader import Bundle
     from hloflow.tasks.publish.difference import CALIBRATED_ON, compare, job_to_rebuild
-    from hloflow.tasks.publish.freshness import verify
+    from hloflow.tasks.publish.freshness import require_intact
 
     original = Bundle.open(bundle)
     source, options = job_to_rebuild(original, source, options)
     with showing_progress(quiet=True):
-        verify(original)
+        require_intact(original)
     with tempfile.TemporaryDirectory(prefix="hloflow-") as scratch, _cache_at(f"{scratch}/cache"):
         with showing_progress():
             rebuilt = run_convert(source, dest or f"{scratch}/bundle", options).dest

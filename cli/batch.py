@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from hloflow.cli.display import showing_progress
-from hloflow.cli.flags import command
+from hloflow.cli.flags import argument, command
 from hloflow.cli.output import Output, columns, short_path
 from hloflow.spec.errors import HloflowError
 from hloflow.spec.options import CLUSTER_OPTIONS, Options
@@ -19,7 +19,7 @@ from hloflow.spec.options import CLUSTER_OPTIONS, Options
 
 @command("overwrite", "memory_limit", *CLUSTER_OPTIONS)
 def batch(
-    jobs: Annotated[str, typer.Argument(metavar="JOBS.toml", help="A job file's path or URL.")],
+    jobs: Annotated[str, argument("JOBS.toml", "A job file's path or URL.")],
     options: Options,
 ) -> Output:
     """Run the jobs of a file on one cluster. Flags win over the file's options."""
@@ -58,9 +58,7 @@ def _table(outcomes: list[dict[str, Any]]) -> list[str]:
 @command("memory_limit", *CLUSTER_OPTIONS)
 def serve(
     options: Options,
-    jobs: Annotated[
-        str | None, typer.Argument(metavar="[JOBS.toml]", help="Jobs, and their schedules.")
-    ] = None,
+    jobs: Annotated[str | None, argument("[JOBS.toml]", "Jobs, and their schedules.")] = None,
     port: Annotated[
         int,
         typer.Option(

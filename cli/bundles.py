@@ -16,6 +16,7 @@ from hloflow.cli.flags import (
     BundlePath,
     FunctionName,
     command,
+    flag,
 )
 from hloflow.cli.output import Output, columns, count, short_path
 from hloflow.spec import dtypes
@@ -29,8 +30,7 @@ if TYPE_CHECKING:
     from hloflow.storage.bundle.reader import Bundle
 
 TargetName = Annotated[
-    str | None,
-    typer.Option(metavar="T", help="The device to run on. By default, the best one present."),
+    str | None, flag("T", "The device to run on. By default, the best one present.")
 ]
 NoExecutables = Annotated[
     bool,
@@ -62,8 +62,7 @@ def inspect(
     path: AnyPath,
     options: Options,
     weights: Annotated[
-        str | None,
-        typer.Option(metavar="[PATTERN]", help="List the weights, or those that match a glob."),
+        str | None, flag("[PATTERN]", "List the weights, or those that match a glob.")
     ] = None,
 ) -> Output:
     """Describe a bundle or a source."""
@@ -80,7 +79,7 @@ def inspect(
         from hloflow.tasks.read.readers import read
         from hloflow.tasks.transform.pipeline import transform
 
-        options = options.model_copy(update={"target": ["none"], "no_validate": True})
+        options = options.replace(target=["none"], no_validate=True)
         with showing_progress(quiet=True):
             job = Job.prepare(path, options)
             model = transform(read(job, weightless=True), job.options)
@@ -100,10 +99,8 @@ def inspect(
 @command()
 def run(
     bundle: BundlePath,
-    out: Annotated[str, typer.Option(metavar="FILE", help="Where to save the outputs.")],
-    inputs: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Inputs by name: .safetensors or .npz.")
-    ] = None,
+    out: Annotated[str, flag("FILE", "Where to save the outputs.")],
+    inputs: Annotated[str | None, flag("FILE", "Inputs by name: .safetensors or .npz.")] = None,
     function: FunctionName = None,
     target: TargetName = None,
     no_executables: NoExecutables = False,
@@ -159,8 +156,7 @@ def validate(
     bundle: BundlePath,
     options: Options,
     against: Annotated[
-        str | None,
-        typer.Option(metavar="SOURCE", help="Take fresh reference values from this source."),
+        str | None, flag("SOURCE", "Take fresh reference values from this source.")
     ] = None,
     target: TargetName = None,
     no_executables: NoExecutables = False,

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from hloflow.cli.flags import command
+from hloflow.cli.flags import command, flag
 from hloflow.cli.output import Output, columns, count
 from hloflow.spec.errors import InputError
 from hloflow.spec.sizes import format_size, parse_size
@@ -28,7 +28,7 @@ def cache(
         typer.Option(metavar="DAYS", min=0, help="Prune only what is unused for this long."),
     ] = None,
     max_size: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="Prune the least recently used down to this.")
+        str | None, flag("SIZE", "Prune the least recently used down to this.")
     ] = None,
 ) -> Output:
     """Show the cache (HLOFLOW_CACHE_DIR), or prune it: wholly, unless a limit is given."""

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from hloflow.cli.display import showing_progress
-from hloflow.cli.flags import command
+from hloflow.cli.flags import argument, command
 from hloflow.cli.output import Output, columns, complain, count, short_path
 from hloflow.cli.tables import (
     Document,
@@ -26,9 +26,9 @@ from hloflow.spec.sizes import format_size
 
 SourceArgument = Annotated[
     str,
-    typer.Argument(
-        metavar="SOURCE",
-        help="A StableHLO export, a Hugging Face folder or hub name, module:factory, or a bundle.",
+    argument(
+        "SOURCE",
+        "A StableHLO export, a Hugging Face folder or hub name, module:factory, or a bundle.",
     ),
 ]
 
@@ -36,7 +36,7 @@ SourceArgument = Annotated[
 @command(*Options.model_fields)
 def convert(
     source: SourceArgument,
-    dest: Annotated[str, typer.Argument(metavar="DEST", help="The bundle's folder or URL.")],
+    dest: Annotated[str, argument("DEST", "The bundle's folder or URL.")],
     options: Options,
 ) -> Output:
     """Cut, stream, compile and validate SOURCE, and publish it as a bundle at DEST."""

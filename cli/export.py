@@ -5,10 +5,16 @@ from __future__ import annotations
 import math
 from typing import Annotated
 
-import typer
-
 from hloflow.cli.display import showing_progress
-from hloflow.cli.flags import READING_OPTIONS, AnyPath, BundlePath, FunctionName, command
+from hloflow.cli.flags import (
+    READING_OPTIONS,
+    AnyPath,
+    BundlePath,
+    FunctionName,
+    argument,
+    command,
+    flag,
+)
 from hloflow.cli.output import Output, columns, short_path
 from hloflow.spec.errors import InputError, some
 from hloflow.spec.export import ExportOptions, ExportSummary, parse_export_options
@@ -17,14 +23,11 @@ from hloflow.spec.options import Options
 from hloflow.spec.sizes import format_size
 
 
-@command(*ExportOptions.model_fields, model=ExportOptions, parse=parse_export_options)
+@command(*ExportOptions.model_fields, model=ExportOptions, parser=parse_export_options)
 def export(
     bundle: BundlePath,
     dest: Annotated[
-        str,
-        typer.Argument(
-            metavar="DEST", help="A folder; NAME.mlpackage; or for stablehlo NAME.mlir or .mlirbc."
-        ),
+        str, argument("DEST", "A folder; NAME.mlpackage; or for stablehlo NAME.mlir or .mlirbc.")
     ],
     options: ExportOptions,
 ) -> Output:
@@ -53,18 +56,13 @@ def _export_lines(made: ExportSummary) -> list[str]:
 def ops(
     path: AnyPath,
     options: Options,
-    target: Annotated[
-        str | None, typer.Option(metavar="T", help="Compile with XLA for this. Default: cpu.")
-    ] = None,
+    target: Annotated[str | None, flag("T", "Compile with XLA for this. Default: cpu.")] = None,
     compiler: Annotated[
-        str | None,
-        typer.Option(metavar="COMMAND", help="Or with your own: 'their-compiler {input}'."),
+        str | None, flag("COMMAND", "Or with your own: 'their-compiler {input}'.")
     ] = None,
     function: FunctionName = None,
-    timeout: Annotated[float, typer.Option(metavar="SECONDS", help="For one op.")] = 60,
-    out: Annotated[
-        str, typer.Option(metavar="FOLDER", help="For failures' modules.")
-    ] = "failed-ops",
+    timeout: Annotated[float, flag("SECONDS", "For one op.")] = 60,
+    out: Annotated[str, flag("FOLDER", "For failures' modules.")] = "failed-ops",
 ) -> Output:
     """Compile each distinct op alone, and report those that fail, crash, hang or miscompute."""
     from hloflow.tasks.ops.trials import OpsFailedError, OpsRequest, try_ops

@@ -1,4 +1,4 @@
-"""CommandFunction-line flags, made from the one declaration of the options."""
+"""Command-line flags, made from the one declaration of the options."""
 
 from __future__ import annotations
 
@@ -12,16 +12,23 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from hloflow.cli.output import Output
-from hloflow.spec.options import Options, flag_of, parse_options
+from hloflow.spec.options import Options, flag_of, parse
 from hloflow.spec.sizes import format_size
 
 CommandFunction = Callable[..., Output | None]
 
-BundlePath = Annotated[str, typer.Argument(metavar="BUNDLE", help="A bundle's folder or URL.")]
-AnyPath = Annotated[str, typer.Argument(metavar="PATH", help="A bundle or a source.")]
-FunctionName = Annotated[
-    str | None, typer.Option(metavar="NAME", help="By default, the main function.")
-]
+
+def argument(metavar: str, help: str) -> Any:
+    return typer.Argument(metavar=metavar, help=help)
+
+
+def flag(metavar: str, help: str) -> Any:
+    return typer.Option(metavar=metavar, help=help)
+
+
+BundlePath = Annotated[str, argument("BUNDLE", "A bundle's folder or URL.")]
+AnyPath = Annotated[str, argument("PATH", "A bundle or a source.")]
+FunctionName = Annotated[str | None, flag("NAME", "By default, the main function.")]
 
 WEIGHT_OPTIONS = ("checkpoint", "mapping", "leave_out")
 READING_OPTIONS = (*WEIGHT_OPTIONS, "entry", "input_shape", "batch", "seq_len")
@@ -45,23 +52,18 @@ def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
     kind: Any = bool if field.annotation is bool else str | None
     if get_origin(field.annotation) is list:
         kind = list[str] | None
-    default = (
-        field.default[0] if isinstance(field.default, list) and field.default else field.default
-    )
+    listed = isinstance(field.default, list) and field.default
+    default = listed[0] if listed else field.default
     if _metavar(field) == "SIZE" and default:
         default = format_size(default)
     unsaid = field.is_required() or default in (None, []) or default is False
     shown = "" if unsaid else f" Default: {default}."
-    option = typer.Option(
-        flag_of(name),
-        metavar=_metavar(field),
-        help=f"{field.description}{shown}",
-        show_default=False,
-    )
-    return _flag(name, kind, option)
+    words = f"{field.description}{shown}"
+    option = typer.Option(flag_of(name), metavar=_metavar(field), help=words, show_default=False)
+    return _keyword(name, kind, option)
 
 
-def _flag(name: str, kind: Any, option: object) -> inspect.Parameter:
+def _keyword(name: str, kind: Any, option: object) -> inspect.Parameter:
     default = False if kind is bool else None
     return inspect.Parameter(name, _KEYWORD, default=default, annotation=Annotated[kind, option])
 
@@ -69,7 +71,7 @@ def _flag(name: str, kind: Any, option: object) -> inspect.Parameter:
 def command(
     *chosen: str,
     model: type[BaseModel] = Options,
-    parse: Callable[[dict[str, Any]], object] = parse_options,
+    parser: Callable[[dict[str, Any]], object] = lambda values: parse(Options, values),
 ) -> Callable[[CommandFunction], Callable[..., None]]:
     """Give a command --json, -v and a flag for each chosen option, and print what it returns.
 
@@ -82,7 +84,7 @@ def command(
         @functools.wraps(function)
         def run(**values: Any) -> None:
             kept = {name: values[name] for name in chosen if values[name] not in (None, [], False)}
-            values["options"] = parse(kept)
+            values["options"] = parser(kept)
             if output := function(**{name: values[name] for name in own}):
                 output.show(values["json"])
 
@@ -91,7 +93,7 @@ def command(
         flags = [
             *(_parameter(name, model.model_fields[name]) for name in chosen),
             *(p.replace(kind=_KEYWORD) for p in shown if p not in arguments),
-            *(_flag(name, bool, option) for name, option in _EVERYWHERE.items()),
+            *(_keyword(name, bool, option) for name, option in _EVERYWHERE.items()),
         ]
         run.__signature__ = inspect.Signature([*arguments, *flags])  # type: ignore[attr-defined]
         run.__annotations__ = {p.name: p.annotation for p in (*arguments, *flags)}

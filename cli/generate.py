@@ -4,40 +4,37 @@ from __future__ import annotations
 
 import sys
 import time
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from hloflow.cli.bundles import Key, NoExecutables, TargetName, open_bundle
-from hloflow.cli.flags import BundlePath, command
+from hloflow.cli.flags import BundlePath, command, flag
 from hloflow.cli.output import Output, complain, printable
 from hloflow.spec.errors import InputError
-
-
-def _flag(metavar: str, help: str) -> Any:
-    return typer.Option(metavar=metavar, help=help)
+from hloflow.spec.options import parse
 
 
 @command()
 def generate(
     bundle: BundlePath,
-    prompt: Annotated[list[str] | None, _flag("TEXT", "The text to continue. Repeatable.")] = None,
+    prompt: Annotated[list[str] | None, flag("TEXT", "The text to continue. Repeatable.")] = None,
     messages: Annotated[
-        str | None, _flag("FILE", "A chat to continue: a JSON list of roles and contents.")
+        str | None, flag("FILE", "A chat to continue: a JSON list of roles and contents.")
     ] = None,
     max_new_tokens: Annotated[
-        int | None, _flag("N", "By default, as many as the context leaves room for.")
+        int | None, flag("N", "By default, as many as the context leaves room for.")
     ] = None,
     chat: Annotated[
         bool, typer.Option("--chat", help="Send the prompt as a message, by the chat template.")
     ] = False,
-    temperature: Annotated[float | None, _flag("X", "Sample, at this temperature.")] = None,
-    top_k: Annotated[int | None, _flag("N", "Sample among the N likeliest tokens.")] = None,
+    temperature: Annotated[float | None, flag("X", "Sample, at this temperature.")] = None,
+    top_k: Annotated[int | None, flag("N", "Sample among the N likeliest tokens.")] = None,
     top_p: Annotated[
-        float | None, _flag("X", "Sample among the likeliest tokens whose chances add up to X.")
+        float | None, flag("X", "Sample among the likeliest tokens whose chances add up to X.")
     ] = None,
-    seed: Annotated[int | None, _flag("N", "Makes sampling repeatable.")] = None,
-    stop: Annotated[list[str] | None, _flag("TEXT", "End before this text. Repeatable.")] = None,
+    seed: Annotated[int | None, flag("N", "Makes sampling repeatable.")] = None,
+    stop: Annotated[list[str] | None, flag("TEXT", "End before this text. Repeatable.")] = None,
     target: TargetName = None,
     no_executables: NoExecutables = False,
     key: Key = None,
@@ -45,13 +42,14 @@ def generate(
 ) -> None:
     """Continue a text or a chat with a language model's bundle, greedily by default."""
     from hloflow.runtime.generate import session
+    from hloflow.runtime.generate.sampling import Sampling
     from hloflow.runtime.generate.tokenizer import Text
     from hloflow.runtime.runner import LoadedBundle
 
     if bool(prompt) == bool(messages):
         raise InputError("generate needs either --prompt or --messages", "Pass one of them.")
     choice = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
-    sampling = session.sampling_of(max_new_tokens=max_new_tokens, stop=stop, **choice)
+    sampling = parse(Sampling, {"max_new_tokens": max_new_tokens, "stop": stop, **choice})
     opened = open_bundle(bundle, key)
     session.require_generation(opened.manifest)
     writing = session.Writing(

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from hloflow.cli.display import showing_progress
-from hloflow.cli.flags import command
+from hloflow.cli.flags import argument, command, flag
 from hloflow.cli.output import Output, columns, count, short_path
 from hloflow.spec.errors import InputError, StorageError, did_you_mean, some
 from hloflow.spec.sizes import format_size
@@ -17,11 +17,7 @@ from hloflow.spec.sizes import format_size
 if TYPE_CHECKING:
     from hloflow.tasks.series.listing import Entry
 
-Root = Annotated[str, typer.Argument(metavar="ROOT", help="A folder or URL that holds bundles.")]
-
-
-def _filter(metavar: str, help: str) -> object:
-    return typer.Option(metavar=metavar, help=help)
+Root = Annotated[str, argument("ROOT", "A folder or URL that holds bundles.")]
 
 
 def _entries(root: str, thorough: bool = False) -> tuple[str, list[Entry]]:
@@ -43,19 +39,19 @@ def _entries(root: str, thorough: bool = False) -> tuple[str, list[Entry]]:
 def list_(
     root: Root,
     label: Annotated[
-        list[str] | None, _filter("KEY[=VALUE]", "Only those with this label. Repeatable.")
+        list[str] | None, flag("KEY[=VALUE]", "Only those with this label. Repeatable.")
     ] = None,
     verdict: Annotated[
         list[str] | None,
-        _filter("WORD", "Only passed, skipped, failed, damaged or unfinished ones. Repeatable."),
+        flag("WORD", "Only passed, skipped, failed, damaged or unfinished ones. Repeatable."),
     ] = None,
-    target: Annotated[str | None, _filter("T", "Only those compiled for this target.")] = None,
+    target: Annotated[str | None, flag("T", "Only those compiled for this target.")] = None,
     name: Annotated[
         str | None, typer.Option("--name", metavar="NAME", help="Only those with this name.")
     ] = None,
-    min_step: Annotated[int | None, _filter("N", "Only those from this step on.")] = None,
-    max_step: Annotated[int | None, _filter("N", "Only those up to this step.")] = None,
-    html: Annotated[str | None, _filter("FILE", "Also write a page with plots.")] = None,
+    min_step: Annotated[int | None, flag("N", "Only those from this step on.")] = None,
+    max_step: Annotated[int | None, flag("N", "Only those up to this step.")] = None,
+    html: Annotated[str | None, flag("FILE", "Also write a page with plots.")] = None,
 ) -> Output:
     """List the bundles below a folder, and the attempts that failed."""
     from hloflow.storage.fs import files
@@ -129,14 +125,9 @@ def _any(column: Sequence[object]) -> bool:
 @command()
 def promote(
     path: Annotated[
-        str,
-        typer.Argument(
-            metavar="BUNDLE", help="A bundle. With --undo or --remove, the path of a name."
-        ),
+        str, argument("BUNDLE", "A bundle. With --undo or --remove, the path of a name.")
     ],
-    name: Annotated[
-        str | None, typer.Argument(metavar="[NAME]", help="Such as prod. It lies beside BUNDLE.")
-    ] = None,
+    name: Annotated[str | None, argument("[NAME]", "Such as prod. It lies beside BUNDLE.")] = None,
     allow_older: Annotated[
         bool, typer.Option("--allow-older", help="Move the name even to an earlier step.")
     ] = False,

@@ -16,12 +16,12 @@ from hloflow.flows.cluster.workers import Workers
 from hloflow.flows.conversion import convert
 from hloflow.flows.declaration import Location, ended, flow, scrub_stored_parameters
 from hloflow.flows.exporting import export
-from hloflow.flows.schedules import require_valid_schedules
+from hloflow.flows.schedules import read_jobs
 from hloflow.spec.errors import HloflowError, InputError
 from hloflow.spec.options import Options
 from hloflow.tasks import markdown
 from hloflow.tasks.batch.agenda import is_due, queues, releases, settle
-from hloflow.tasks.batch.jobs import BatchJob, expand, folder_of, read_job_file
+from hloflow.tasks.batch.jobs import BatchJob
 from hloflow.tasks.batch.outcomes import Outcome, require_success, tally
 from hloflow.tasks.dest.attempts import forget_failure
 from hloflow.tasks.process import progress
@@ -41,9 +41,7 @@ def batch(jobs: Location, overrides: Options = Options()) -> list[Outcome]:  # n
         overrides: Options that win over the file's, where they differ from their defaults.
     """
     scrub_stored_parameters()
-    job_file = read_job_file(jobs, overrides.model_dump(exclude_defaults=True))
-    require_valid_schedules(job_file)
-    entries = expand(job_file, folder_of(jobs))
+    job_file, entries = read_jobs(jobs, overrides)
     settled = list(map(settle, entries))
     outcomes = list(filter(None, settled))
     if len(outcomes) < len(entries) or is_due(entries, outcomes):

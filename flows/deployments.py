@@ -20,14 +20,14 @@ from prefect.types.entrypoint import EntrypointType
 from hloflow.flows.batching import batch
 from hloflow.flows.cluster.cluster_class import cluster_arguments
 from hloflow.flows.conversion import convert
-from hloflow.flows.schedules import require_valid_schedules
+from hloflow.flows.schedules import read_jobs
 from hloflow.flows.server import prefect_server
 from hloflow.flows.validation import validate
 from hloflow.spec.credentials import redact
 from hloflow.spec.job_file import Schedule
 from hloflow.spec.options import Options
 from hloflow.storage.fs import files, globs
-from hloflow.tasks.batch.jobs import expand, folder_of, read_job_file
+from hloflow.tasks.batch.jobs import folder_of
 
 _POLL_SECONDS = 3
 _ONE_AT_A_TIME = ConcurrencyLimitConfig(
@@ -82,9 +82,7 @@ def deployments(jobs: str | None, name: str | None, given: Options) -> list[Runn
     cluster, batches, checks = given, list[Any](), list[Any]()
     batch_parameters: dict[str, Any] = {"overrides": overrides}
     if jobs:
-        job_file, folder = read_job_file(jobs, overrides), folder_of(jobs)
-        require_valid_schedules(job_file)
-        expand(job_file, folder)
+        job_file, folder = read_jobs(jobs, given)[0], folder_of(jobs)
         cluster, batch_parameters["jobs"] = job_file.cluster, files.absolute(jobs)
         for schedule in job_file.schedules:
             if schedule.validate:

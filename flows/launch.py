@@ -10,14 +10,13 @@ import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from hloflow.flows.schedules import require_valid_schedules
+from hloflow.flows.schedules import read_jobs
 from hloflow.spec.options import Options
 from hloflow.spec.report import Summary
 from hloflow.spec.series import Promotion
 from hloflow.storage.fs import files
 from hloflow.tasks.batch.admission import admit
 from hloflow.tasks.batch.agenda import is_due, settle
-from hloflow.tasks.batch.jobs import expand, folder_of, read_job_file
 from hloflow.tasks.batch.outcomes import Outcome, require_success
 from hloflow.tasks.process import progress
 from hloflow.tasks.process.child import VERBOSE_VARIABLE
@@ -38,10 +37,8 @@ def run_convert(source: str, dest: str, options: Options) -> Summary:
 
 
 def run_batch(jobs: str, overrides: Options) -> list[Outcome]:
-    job_file = read_job_file(jobs, overrides.model_dump(exclude_defaults=True))
     _quieten_prefect()
-    require_valid_schedules(job_file)
-    entries = expand(job_file, folder_of(jobs))
+    job_file, entries = read_jobs(jobs, overrides)
     outcomes = list(filter(None, itertools.takewhile(bool, map(settle, entries))))
     if len(outcomes) < len(entries) or is_due(entries, outcomes):
         with _services(job_file.cluster):

@@ -135,9 +135,7 @@ def _serve(descriptor: int, folder: str) -> None:
             from hloflow.storage.fs.ownership import Owned
 
             if folder:
-                Owned(
-                    folder, bool
-                ).clear()  # It was new and empty, and nobody else can write there.
+                Owned(folder, bool).clear()  # It was new, and nobody else can write there.
         os._exit(0)
 
     server = None

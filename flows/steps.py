@@ -7,6 +7,7 @@ from hloflow.tasks.export import exporter
 from hloflow.tasks.job import Job
 from hloflow.tasks.model import Model
 from hloflow.tasks.plan.planner import make_plan
+from hloflow.tasks.process.pending import Pending
 from hloflow.tasks.publish.freshness import done_by_content
 from hloflow.tasks.publish.provenance import describe_sources
 from hloflow.tasks.publish.signing import digest_files
@@ -17,7 +18,7 @@ from hloflow.tasks.read import readers
 from hloflow.tasks.stream import stream_shard
 from hloflow.tasks.transform.pipeline import transform
 from hloflow.tasks.validate import devices, published, visits
-from hloflow.tasks.validate.errand import Errand
+from hloflow.tasks.validate.errand import Errand, Visited
 from hloflow.tasks.validate.proof import Crew
 
 _PARTS = {
@@ -90,6 +91,7 @@ export = {
 
 
 def crew(workers: Workers) -> Crew:
-    return Crew(
-        workers.lanes(), lambda e: workers.submit(validate if e.candidate else reference, e)
-    )
+    def submit(errand: Errand) -> Pending[Visited]:
+        return workers.submit(validate if errand.candidate else reference, errand)
+
+    return Crew(workers.lanes(), submit, workers.local)

@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from hloflow.flows import artifacts, steps
 from hloflow.flows.cluster.connection import connect
+from hloflow.flows.cluster.step import Step
 from hloflow.flows.cluster.workers import Workers
 from hloflow.flows.declaration import Location, flow
 from hloflow.runtime.targets.target import CPU, find_target
 from hloflow.spec.errors import HloflowError, InputError
-from hloflow.spec.manifest import Quality
 from hloflow.spec.options import Options
 from hloflow.spec.report import Report
 from hloflow.storage.bundle.reader import Bundle
 from hloflow.storage.fs import files
 from hloflow.tasks import markdown
-from hloflow.tasks.quality.against import text_for, with_quality
-from hloflow.tasks.validate.published import find_bundles, prove
+from hloflow.tasks.quality.against import validate_against
+from hloflow.tasks.validate.published import find_bundles
 
 
 @flow("validate", "bundle")
@@ -78,15 +79,16 @@ def _validate(
         return workers.run(steps.validate_published, url, target, given, executables)
     # To name a target is to insist that its stored executables suit the worker.
     named, bundle = None if target == CPU.name else target, Bundle.open(url)
-    text = text_for(bundle, given)
-    read = workers.run(steps.read_source, bundle, source, given)
+    known: dict[object, Step[..., Any]] = {
+        s.function: s for s in (steps.read_source, steps.evaluate)
+    }
+
+    def run(function: object, *arguments: object) -> Any:
+        return workers.run(known[function], *arguments)
+
     with workers.stopping_on_failure():
-        report = prove(bundle, *read, given, named, executables, steps.crew(workers), workers.local)
-
-    def measure(*asked: Any) -> Quality:
-        return workers.run(steps.evaluate, *asked)
-
-    report = with_quality(report, bundle, read[1], text, given.max_kl, measure)
+        crew = functools.partial(steps.crew, workers)
+        report = validate_against(bundle, source, given, named, executables, run, crew)
     if report.quality:
         artifacts.artifact("quality", url, markdown.of_quality, report.quality)
     return report

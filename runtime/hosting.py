@@ -98,7 +98,7 @@ def weights_fit(manifest: Manifest, hosting: Hosting) -> bool:
     for name, function in manifest.functions.items():
         for position, stage in enumerate(function.stages):
             first = hosting.groups[manifest.layout.group_of(name, position)][0]
-            for operand in (a for a in stage.arguments if a.kind == "weight"):
+            for operand in stage.weights.values():
                 weight = manifest.weights[operand.name]
                 parts = math.prod(weight.split or ())
                 parts *= 1 if operand.index is None else weight.shape[0]

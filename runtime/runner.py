@@ -10,11 +10,13 @@ from hloflow.runtime import arguments, effects, padding, xla
 from hloflow.runtime.evaluate import Run, Value, evaluate
 from hloflow.runtime.executables import Devices, Executables
 from hloflow.runtime.generate import context, session
+from hloflow.runtime.generate.sampling import Sampling
 from hloflow.runtime.generate.tokenizer import Messages, Text
 from hloflow.runtime.hosting import find_hosting, weights_fit
 from hloflow.spec import dataflow
 from hloflow.spec.dtypes import Arrays
 from hloflow.spec.generation import DECODE, FORWARD, PREFILL, long_steps
+from hloflow.spec.options import parse
 from hloflow.spec.signature import TOKEN
 from hloflow.spec.wiring import Operand, Stage, StagedFunction, choose_function
 from hloflow.storage.bundle.reader import Bundle
@@ -51,6 +53,13 @@ class LoadedBundle:
         """By function and stage, the resident weights by their position among its arguments."""
         self._dataflows: dict[str, tuple[dataflow.Dataflow[int], list[Operand]]] = {}
 
+    @classmethod
+    def to_check(cls, bundle: Bundle, target: str | None, executables: bool) -> LoadedBundle:
+        """It keeps no weights, and stand-ins answer its effects."""
+        return cls(
+            bundle, target=target, executables=executables, resident=False, host=effects.stand_in
+        )
+
     @property
     def product_bits(self) -> int | None:
         """The bits of an f32 operand's mantissa that this bundle's products keep, if not all."""
@@ -65,9 +74,8 @@ class LoadedBundle:
         if function == DECODE and long_steps(functions):
             function = context.decode_for(functions, inputs)
         loops = function in (FORWARD, PREFILL) and long_steps(functions)
-        return (loops and context.run_looped(self, function, inputs)) or self.run_stored(
-            inputs, function
-        )
+        looped = context.run_looped(self, function, inputs) if loops else None
+        return looped or self.run_stored(inputs, function)
 
     def run_stored(
         self, inputs: Mapping[str, Any], function: str, observer: Observer | None = None
@@ -97,7 +105,7 @@ class LoadedBundle:
         """
         session.require_generation(self.manifest)
         choice = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
-        sampling = session.sampling_of(max_new_tokens=max_new_tokens, stop=stop, **choice)
+        sampling = parse(Sampling, {"max_new_tokens": max_new_tokens, "stop": stop, **choice})
         writing = session.Writing(self._text, self.manifest, prompt, chat, sampling)
         if writing.several:
             return writing.whole(self)
@@ -156,7 +164,7 @@ class LoadedBundle:
                 results = [xla.to_host(r) if spec.dtype == TOKEN else r for spec, r in pairs]
             if not self.resident:  # Or the next stages' weights would pile up behind this call.
                 xla.wait_for(results)
-            made = {spec.name: result for spec, result in zip(stage.outputs, results, strict=True)}
+            made = dict(zip(stage.makes, results, strict=True))
             if observer:
                 observer(stage, {name: xla.to_host(result) for name, result in made.items()})
             cache.update({name: result for name, result in made.items() if name in cache})

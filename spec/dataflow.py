@@ -74,7 +74,7 @@ def of_stages(
     steps, taken, labels = [], {}, dict[Hashable, str]()
     for number, stage in enumerate(function.stages):
         reads = tuple(a.name if a.kind == "value" else a.key for a in stage.arguments)
-        made = tuple(spec.name for spec in stage.outputs)
+        made = tuple(stage.makes)
         steps.append(Call(callee(number), reads, made))
         taken.update({a.key: a for a in stage.arguments if a.kind != "value"})
         labels.update(zip(made, made, strict=True))

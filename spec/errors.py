@@ -19,6 +19,10 @@ class HloflowError(Exception):
         self.details = details
         """Fields added to the command's `--json` output."""
 
+    @property
+    def cause(self) -> str:
+        return str(self).partition("\n")[0]
+
 
 class InputError(HloflowError):
     """Bad usage, or a source or file that we can't use."""
@@ -52,6 +56,10 @@ class DoesNotFitError(HloflowError):
     """The job needs more memory, disk or device memory than there is."""
 
     exit_code = 4
+
+
+class OverfullError(DoesNotFitError):
+    """One stage is too large for a device, so another layout may do."""
 
 
 def did_you_mean(word: str, known: Iterable[str], cutoff: float = 0.5) -> str:

@@ -6,11 +6,10 @@ import re
 from collections.abc import Mapping
 from typing import Any, Literal
 
-import pydantic
 from pydantic import BaseModel, ConfigDict, Field
 
 from hloflow.spec.errors import InputError
-from hloflow.spec.options import flag_of, option, option_error
+from hloflow.spec.options import flag_of, option, parse
 from hloflow.spec.signature import Record
 
 _STABLEHLO_ONLY = ("optimize", "expand_composites", "weights", "stablehlo_version")
@@ -39,13 +38,9 @@ class ExportOptions(BaseModel):
 
 def parse_export_options(values: Mapping[str, Any]) -> ExportOptions:
     """Options from users' values, or an error that names the one at fault."""
-    try:
-        options = ExportOptions(**values)
-    except pydantic.ValidationError as error:
-        if error.errors()[0]["type"] == "missing":
-            fix = "Choose savedmodel, orbax, coreml or stablehlo."
-            raise InputError("--to is missing", fix) from None
-        raise option_error(error, ExportOptions, "export option") from None
+    if "to" not in values:
+        raise InputError("--to is missing", "Choose savedmodel, orbax, coreml or stablehlo.")
+    options = parse(ExportOptions, values)
     stray = [name for name in _STABLEHLO_ONLY if getattr(options, name)]
     if stray and options.to != "stablehlo":
         raise InputError(f"{flag_of(stray[0])} is only for stablehlo", "Leave it out.")

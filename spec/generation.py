@@ -7,6 +7,8 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from pydantic import Field
+
 from hloflow.spec.signature import Record, TensorSpec
 from hloflow.spec.wiring import StagedFunction
 
@@ -35,7 +37,7 @@ class Tokens(Record):
 
     stop: tuple[int, ...] = ()
     """The ids that end a text."""
-    special: dict[str, str] = {}  # noqa: RUF012  (pydantic copies it)
+    special: dict[str, str] = Field(default_factory=dict)
     """What a chat template may refer to, such as `bos_token`."""
 
 
@@ -104,8 +106,7 @@ def with_length(function: StagedFunction, length: int) -> StagedFunction:
 def cache_values(functions: Mapping[str, StagedFunction]) -> dict[str, str]:
     """For each tensor of the cache, the value of `prefill`'s stages that it is."""
     prefill = functions[PREFILL]
-    results = zip(prefill.outputs, prefill.results, strict=True)
-    return {spec.name: value for spec, value in results if spec.name in prefill.cache}
+    return {name: value for name, value in prefill.values.items() if name in prefill.cache}
 
 
 def decode_turns(
@@ -123,8 +124,7 @@ def decode_turns(
         last_use.update({a.name: number for a in stage.arguments if a.name in cache})
     turns, turn = [], 0
     for number, stage in enumerate(functions[step].stages):
-        names = [*(a.name for a in stage.arguments), *(spec.name for spec in stage.outputs)]
-        used = [name for name in names if name in cache]
+        used = [n for n in (*(a.name for a in stage.arguments), *stage.makes) if n in cache]
         turn = max(turn, min(number, len(prefill.stages) - 1), *(made[cache[n]] for n in used))
         turns.append(turn)
         for name in (*used, *(cache[name] for name in used)):

@@ -2,25 +2,20 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
 import string
 import tomllib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from hloflow.spec import credentials
 from hloflow.spec.errors import InputError, did_you_mean
 from hloflow.spec.export import ExportOptions, parse_export_options
-from hloflow.spec.options import (
-    CLUSTER_OPTIONS,
-    DRIVER_PATH_OPTIONS,
-    PATH_OPTIONS,
-    Options,
-    parse_options,
-)
+from hloflow.spec.options import CLUSTER_OPTIONS, DRIVER_PATH_OPTIONS, PATH_OPTIONS, Options, parse
+from hloflow.spec.text_files import decode_text
 
 PLACEHOLDERS = ("name", "stem", "parent")
 FILE_KEYS = (*PATH_OPTIONS, *DRIVER_PATH_OPTIONS)
@@ -139,17 +134,12 @@ def _merged(*tables: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _read_toml(data: bytes, name: str) -> dict[str, Any]:
+    text = decode_text(data, name)
     try:
-        text = data.decode(json.detect_encoding(data))  # PowerShell writes UTF-16.
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{name}, line {line}: this isn't UTF-8", "Save it as UTF-8.") from None
-    lines = re.split(r"\r\n?|\n", text)
-    try:
-        return tomllib.loads("\n".join(lines))
+        return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         at = re.search(r"at line (\d+)", str(error))
-        faulty = lines[int(at[1]) - 1 if at else -1]
+        faulty = text.split("\n")[int(at[1]) - 1 if at else -1]
         advice = next(advice for sign, advice in _SYNTAX_ADVICE if sign in faulty)
         raise InputError(f"{name} isn't valid TOML: {error}", advice) from None
 
@@ -195,15 +185,17 @@ def _options(table: Mapping[str, Any], where: str) -> Options:
         # pydantic would take `true` for the number 1.
         if isinstance(value, bool) and Options.model_fields[key].annotation is not bool:
             raise InputError(f"{where}: {key} can't be {str(value).lower()}: it isn't a switch")
+    with _about_a_key(where):
+        return parse(Options, values)
+
+
+@contextmanager
+def _about_a_key(where: str) -> Iterator[None]:
     try:
-        return parse_options(values)
+        yield
     except InputError as error:
-        raise _about_a_key(error, where) from None
-
-
-def _about_a_key(error: InputError, where: str) -> InputError:
-    as_key = _FLAG.sub(lambda flag: flag[1].replace("-", "_"), str(error))
-    return InputError(f"{where}: {as_key}")
+        as_key = _FLAG.sub(lambda flag: flag[1].replace("-", "_"), str(error))
+        raise InputError(f"{where}: {as_key}") from None
 
 
 def _location(table: Mapping[str, Any], key: str, where: str) -> str:
@@ -245,19 +237,15 @@ def _path(table: Mapping[str, Any], key: str, where: str) -> str:
 def _export(table: Mapping[str, Any], where: str, job: Options) -> ExportTable:
     _refuse_unknown(table, ("dest", *ExportOptions.model_fields), where)
     values = {key: value for key, value in table.items() if key != "dest"}
-    try:
+    with _about_a_key(where):
         options = parse_export_options({"overwrite": job.overwrite, **values})
-    except InputError as error:
-        raise _about_a_key(error, where) from None
     return ExportTable(_path(table, "dest", where), options)
 
 
 def _job(table: Mapping[str, Any], where: str) -> JobTable:
     options = _options(table, where)
-    try:
+    with _about_a_key(where):
         options.require_consistent()
-    except InputError as error:
-        raise _about_a_key(error, where) from None
     exports = tuple(_export(t, place, options) for place, t in _tables(table, _EXPORT, where))
     source, dest = _location(table, "source", where), _path(table, "dest", where)
     return JobTable(where, source, dest, options, exports)

@@ -14,8 +14,8 @@ from hloflow.spec import digests, dtypes
 from hloflow.spec.errors import InputError, IntegrityError
 from hloflow.spec.layout import Layout
 from hloflow.spec.packing import Packing, part_name
-from hloflow.spec.signature import Record, StagedEffect
-from hloflow.spec.wiring import StagedFunction
+from hloflow.spec.signature import Record, StagedEffect, optional
+from hloflow.spec.wiring import StagedFunction, all_stages
 
 FORMAT_VERSION = 3
 """The newest that is read. A bundle is written in the oldest that can hold it."""
@@ -84,7 +84,7 @@ class Weight(Record):
     """In a zarr store, the shape of its chunks."""
     buffer: bool = False
     """Whether the model computes it, so that no checkpoint holds it."""
-    split: tuple[int, ...] | None = Field(default=None, exclude_if=lambda split: not split)
+    split: tuple[int, ...] | None = optional()
     """Into how many equal parts each dimension is cut, where devices hold only a part each."""
 
     @property
@@ -114,7 +114,7 @@ class Build(Record):
     device: str
     features: tuple[str, ...] = ()
     """For a CPU, the instruction set extensions that the code may use."""
-    products: Products | None = Field(default=None, exclude_if=lambda products: not products)
+    products: Products | None = optional()
     """For an accelerator, how f32 products were compiled. The first release didn't record it."""
 
 
@@ -151,7 +151,7 @@ class Validation(Record):
     """For each target, `run and passed` or `compiled, not run`."""
     reference: str | None = None
     """What computed the reference values."""
-    carried_over: bool = Field(default=False, exclude_if=lambda carried: not carried)
+    carried_over: bool = optional(False)
     """Whether they are those of the bundle that this one was made from, as `reference` says."""
     rtol: float | None = None
     atol: float | None = None
@@ -191,10 +191,6 @@ class Run(Record):
     """The largest validation error, as a share of its bound."""
 
 
-def _if_compared() -> Any:
-    return Field(default=None, exclude_if=lambda figure: figure is None)
-
-
 class Quality(Record):
     """How well a language model predicts a text, which isn't stored."""
 
@@ -207,16 +203,16 @@ class Quality(Record):
     """The most tokens that the model was given at once."""
     text: str
     """A digest of the text."""
-    built_in_text: bool = Field(default=False, exclude_if=lambda built_in: not built_in)
-    mean_kl: float | None = _if_compared()
+    built_in_text: bool = optional(False)
+    mean_kl: float | None = optional()
     """From the original model's prediction of a token to the bundle's, in nats."""
-    p99_kl: float | None = _if_compared()
-    top1: float | None = _if_compared()
+    p99_kl: float | None = optional()
+    top1: float | None = optional()
     """The share of tokens for which both have the same likeliest one."""
-    source_perplexity: float | None = _if_compared()
-    max_kl: float | None = _if_compared()
+    source_perplexity: float | None = optional()
+    max_kl: float | None = optional()
     """The limit that `mean_kl` was held to."""
-    layers: dict[str, float] | None = _if_compared()
+    layers: dict[str, float] | None = optional()
     """By stage, the relative error that it adds when it is given the original's input."""
 
     def rows(self) -> list[tuple[str, str]]:
@@ -248,25 +244,23 @@ class Manifest(Record):
     job: Job
     functions: dict[str, StagedFunction]
     """The main function comes first."""
-    context_length: int | None = Field(default=None, exclude_if=lambda length: not length)
+    context_length: int | None = optional()
     """For a language model, the most tokens that `forward`, `prefill` and `decode` take."""
     programs: dict[str, RelativePath]
     store: Literal["safetensors", "zarr"]
     weights: dict[str, Weight]
     packed: dict[str, Packing] = Field(default_factory=dict, exclude_if=lambda packed: not packed)
     """The weights that are stored as parts, which are among `weights`."""
-    quantised: Quantised | None = Field(default=None, exclude_if=lambda made: not made)
+    quantised: Quantised | None = optional()
     targets: tuple[str, ...]
     gpus: dict[str, str] = Field(default_factory=dict, exclude_if=lambda gpus: not gpus)
     """XLA's description of each target that isn't built in."""
     layout: Layout = Field(default=Layout(), exclude_if=lambda layout: layout.devices == 1)
     executables: tuple[Executable, ...]
-    compiled_on_device: tuple[CompiledOnDevice, ...] = Field(
-        default=(), exclude_if=lambda programs: not programs
-    )
+    compiled_on_device: tuple[CompiledOnDevice, ...] = optional(())
     validation: Validation
-    quality: Quality | None = Field(default=None, exclude_if=lambda quality: not quality)
-    run: Run | None = Field(default=None, exclude_if=lambda run: not run)
+    quality: Quality | None = optional()
+    run: Run | None = optional()
     """The first release kept this under `reports/` alone."""
     effects: tuple[StagedEffect, ...] = ()
     """Each function's side effects, in the order that they are written."""
@@ -275,11 +269,10 @@ class Manifest(Record):
 
     @model_validator(mode="after")
     def _complete(self) -> Manifest:
-        for function in self.functions.values():
-            for stage in function.stages:
-                weights = {a.name for a in stage.arguments if a.kind == "weight"}
-                if stage.program not in self.programs or not weights <= self.weights.keys():
-                    raise ValueError(f"stage {stage.name} needs what the manifest doesn't list")
+        for stage in all_stages(self.functions):
+            weights = {a.name for a in stage.weights.values()}
+            if stage.program not in self.programs or not weights <= self.weights.keys():
+                raise ValueError(f"stage {stage.name} needs what the manifest doesn't list")
         for name, packing in self.packed.items():
             if any(part_name(name, path) not in self.weights for path in packing.paths):
                 raise ValueError(f"it doesn't list every part of {name}")
@@ -289,6 +282,10 @@ class Manifest(Record):
         if unknown := [t for t in self.targets if not re.fullmatch(r"[\w:-]+", t)]:
             raise ValueError(f"{unknown[0]!r} isn't a target's name")
         return self
+
+    @property
+    def main(self) -> StagedFunction:
+        return next(iter(self.functions.values()))
 
     @property
     def weight_bytes(self) -> int:

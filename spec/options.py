@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 import pydantic
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
@@ -15,8 +15,10 @@ from hloflow.spec import credentials, dtypes
 from hloflow.spec.errors import InputError, did_you_mean
 from hloflow.spec.layout import MOST_DEVICES
 from hloflow.spec.series import NAME, NAME_RULE
+from hloflow.spec.signature import Record
 from hloflow.spec.sizes import GIB, parse_size
 
+M = TypeVar("M", bound=BaseModel)
 Size = Annotated[int, BeforeValidator(lambda v: parse_size(v) if isinstance(v, str) else v)]
 Many = Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
 
@@ -64,10 +66,10 @@ def option(default: Any, metavar: str | None, description: str, **limits: Any) -
     return Field(default, description=description, json_schema_extra=extra, **limits)
 
 
-class Options(BaseModel):
+class Options(Record):
     """How to convert. Each field is also a flag: `seq_len` is `--seq-len`."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(extra="forbid")
 
     target: Many = option(
         ["cpu"],
@@ -317,12 +319,10 @@ class Options(BaseModel):
     def require_consistent(self) -> None:
         """Refuse options that make sense only with another, or without it."""
         for name, needed in _NEEDS:
-            if getattr(self, name) != Options.model_fields[name].default and (
-                not getattr(self, needed)
-            ):
-                raise InputError(
-                    f"{flag_of(name)} needs {flag_of(needed)}", "Give both, or neither."
-                )
+            given = getattr(self, name) != Options.model_fields[name].default
+            if given and not getattr(self, needed):
+                fix = "Give both, or neither."
+                raise InputError(f"{flag_of(name)} needs {flag_of(needed)}", fix)
         if self.promote and self.no_validate:
             raise InputError(
                 "--promote can't go with --no-validate: a name points only to a bundle that passed"
@@ -349,24 +349,17 @@ class Options(BaseModel):
         return dtypes.BY_MLIR[self.dtype].name if self.dtype else None
 
 
-def parse_options(values: dict[str, Any]) -> Options:
-    """Options from users' values, or an error that names the one at fault."""
+def parse(model: type[M], values: Mapping[str, Any]) -> M:
+    """Options from users' values, or an error that names the first one at fault."""
     try:
-        return Options(**values)
+        return model(**values)
     except pydantic.ValidationError as error:
-        raise option_error(error, Options, "option") from None
-
-
-def option_error(
-    error: pydantic.ValidationError, model: type[pydantic.BaseModel], noun: str
-) -> InputError:
-    """The first problem with a model's values, in users' words."""
-    problem = error.errors()[0]
+        problem = error.errors()[0]
     name = str(problem["loc"][0])
     if problem["type"] == "extra_forbidden":
-        return InputError(f"there is no {noun} {name}", did_you_mean(name, model.model_fields))
+        raise InputError(f"there is no option {name}", did_you_mean(name, model.model_fields))
     cause = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-    return InputError(f"{flag_of(name)} can't be {problem['input']}: {cause}")
+    raise InputError(f"{flag_of(name)} can't be {problem['input']}: {cause}")
 
 
 def is_named(name: str, patterns: Iterable[str]) -> bool:

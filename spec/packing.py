@@ -10,9 +10,9 @@ import math
 from collections.abc import Sequence
 from typing import Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import model_validator
 
-from hloflow.spec.signature import Record
+from hloflow.spec.signature import Record, optional
 
 Code = Literal["uint4", "uint8", "int8", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2"]
 Role = Literal["values", "scales", "zeros", "groups", "book", "offset"]
@@ -40,9 +40,9 @@ class Packing(Record):
     """
     parts: tuple[Role, ...]
     """With `groups`, column `k` has the scale `groups[k]`, whatever its place."""
-    zero: int = Field(default=0, exclude_if=lambda zero: not zero)
+    zero: int = optional(0)
     """Where it is the same throughout, and so has no part."""
-    scales: Packing | None = Field(default=None, exclude_if=lambda scales: not scales)
+    scales: Packing | None = optional()
     """Set where the scales are packed in turn, as `NAME.scales.values` and so on."""
 
     @model_validator(mode="after")

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from hloflow.spec.manifest import Quality, Validation
 from hloflow.spec.series import Promotion
-from hloflow.spec.signature import Record
+from hloflow.spec.signature import Record, optional
 
 Check = Literal["logic", "shipped", "chain", "expected"]
 
@@ -86,7 +86,7 @@ class Report(Record):
     passing_atol: float | None = None
     """The smallest `--atol` with which this failure would pass, where one would."""
     reproducer: str | None = None
-    quality: Quality | None = Field(default=None, exclude_if=lambda quality: not quality)
+    quality: Quality | None = optional()
     """From `validate --against`."""
 
     @property

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Self
+from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from hloflow.spec import dtypes
 
@@ -16,8 +16,21 @@ class Record(BaseModel):
 
     model_config = ConfigDict(frozen=True)
 
+    @classmethod
+    def if_whole(cls, stored: bytes | None) -> Self | None:
+        """None for one that isn't there, or is damaged."""
+        try:
+            return cls.model_validate_json(stored or b"")
+        except ValueError:
+            return None
+
     def replace(self, **changes: object) -> Self:
         return self.model_copy(update=changes)
+
+
+def optional(default: Any = None) -> Any:
+    """A field that isn't stored while it has its default, so that records without it stay alike."""
+    return Field(default, exclude_if=lambda value: value == default)
 
 
 class TensorSpec(Record):
@@ -40,6 +53,10 @@ class TensorSpec(Record):
     def static_shape(self) -> tuple[int, ...] | None:
         sizes = tuple(size for size in self.shape if size is not None)
         return sizes if len(sizes) == len(self.shape) else None
+
+    @property
+    def nbytes(self) -> int:
+        return 0 if self.dtype == TOKEN else dtypes.byte_size(self.dtype, self.static_shape or ())
 
 
 class Effect(Record):

@@ -10,7 +10,10 @@ _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECA
 
 
 def parse_size(text: str) -> int:
-    """Bytes in `4GiB`, `500 MB` or `1024`. `GB` and `G` are decimal, as in Dask."""
+    """Bytes in `4GiB`, `500 MB` or `1024`. `GB` and `G` are decimal, as in Dask.
+
+    pydantic's `ByteSize` ignores what follows a size, and so takes `4,5GB` for 4 bytes.
+    """
     match = _SIZE.fullmatch(text)
     if not match:
         raise ValueError(f"{text!r} isn't a size; write it like 4GiB or 500MB")

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Literal
 
-from pydantic import Field
-
 from hloflow.spec.errors import InputError, did_you_mean
-from hloflow.spec.signature import Record, TensorSpec
+from hloflow.spec.signature import Record, TensorSpec, optional
 
 
 class Operand(Record):
@@ -50,6 +48,15 @@ class Stage(Record):
         """The arguments that are weights, by position."""
         return {position: a for position, a in enumerate(self.arguments) if a.kind == "weight"}
 
+    @property
+    def takes(self) -> list[str]:
+        """The names of the earlier stages' values among its arguments."""
+        return [a.name for a in self.arguments if a.kind == "value"]
+
+    @property
+    def makes(self) -> list[str]:
+        return [spec.name for spec in self.outputs]
+
 
 class Length(Record):
     """A sequence length that a caller's inputs may fall short of."""
@@ -68,14 +75,19 @@ class StagedFunction(Record):
     stages: tuple[Stage, ...]
     results: tuple[str, ...]
     """The stage output that each of `outputs` is."""
-    cache: tuple[str, ...] = Field(default=(), exclude_if=lambda cache: not cache)
+    cache: tuple[str, ...] = optional(())
     """The outputs that are a KV cache. An input of the same name is updated in place."""
-    lengths: tuple[Length, ...] = Field(default=(), exclude_if=lambda lengths: not lengths)
+    lengths: tuple[Length, ...] = optional(())
 
     @property
     def weights(self) -> list[str]:
         """Their names, in order of first use."""
         return list(dict.fromkeys(a.name for s in self.stages for a in s.weights.values()))
+
+    @property
+    def values(self) -> dict[str, str]:
+        """By the name of each output, the stage output that it is."""
+        return {spec.name: value for spec, value in zip(self.outputs, self.results, strict=True)}
 
     def updates(self, stage: Stage) -> dict[int, int]:
         """For each of a stage's arguments that is cache, the position of its updated value."""
@@ -86,10 +98,7 @@ class StagedFunction(Record):
     def by_cache(self, stages: range) -> Iterator[range]:
         """These stages in the smallest groups that share no tensor of the cache."""
         cache = set(self.cache)
-        touched = [
-            cache & {*(a.name for a in stage.arguments), *(spec.name for spec in stage.outputs)}
-            for stage in self.stages
-        ]
+        touched = [cache & {*(a.name for a in s.arguments), *s.makes} for s in self.stages]
         last = {name: number for number, names in enumerate(touched) for name in names}
         start = end = stages.start
         for number in stages:
@@ -97,6 +106,10 @@ class StagedFunction(Record):
             if number == end:
                 yield range(start, end + 1)
                 start = end + 1
+
+
+def all_stages(functions: Mapping[str, StagedFunction]) -> list[Stage]:
+    return [stage for function in functions.values() for stage in function.stages]
 
 
 def operands(inputs: Iterable[TensorSpec], weights: Iterable[str]) -> tuple[Operand, ...]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from hloflow.runtime.compile_cache import Built, CacheEntry
 from hloflow.runtime.targets.target import Target
 from hloflow.spec.manifest import Products
+from hloflow.spec.wiring import all_stages
 from hloflow.tasks.job import Job
 from hloflow.tasks.model import Programs
 from hloflow.tasks.process import child
@@ -33,8 +34,7 @@ def compile_jobs(
     products: Products,
     compiled: Collection[tuple[str, str]] = (),
 ) -> tuple[CompileJob, ...]:
-    stages = [stage for function in programs.functions.values() for stage in function.stages]
-    first_use = {stage.program: stage.name for stage in reversed(stages)}
+    first_use = {stage.program: stage.name for stage in reversed(all_stages(programs.functions))}
     return tuple(
         CompileJob(t, key, program, first_use[key], products, (t.name, key) in compiled)
         for t in targets

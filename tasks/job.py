@@ -49,7 +49,7 @@ class Job:
         targets = find_targets(options.target)
         if any(target.spelling != target.name for target in targets):
             # A GPU's description travels as text, so that workers needn't see its file.
-            options = options.model_copy(update={"target": [t.spelling for t in targets]})
+            options = options.replace(target=[t.spelling for t in targets])
         size = options.tensor_parallel or 1
         if isinstance(options.devices, int) and options.devices % size:
             raise InputError(
@@ -67,7 +67,7 @@ class Job:
         paths |= {n: files.absolute(p) for n in DRIVER_PATH_OPTIONS if (p := getattr(options, n))}
         if factory.is_python(source):
             source, paths["entry"] = factory.locate(source, options.entry)
-        source, options = _locate(source), options.model_copy(update=paths)
+        source, options = _locate(source), options.replace(**paths)
         if is_bundle(source):
             options = _inherit(options, Bundle.open(source))
         needs_base = not options.checkpoint and model_folder.is_adapter(source)
@@ -77,7 +77,7 @@ class Job:
     @property
     def reading(self) -> Options:
         """The options for a reader, to which an adapter's base model is its checkpoint."""
-        return self.options.model_copy(update={"checkpoint": self.base or self.options.checkpoint})
+        return self.options.replace(checkpoint=self.base or self.options.checkpoint)
 
     @property
     def locations(self) -> list[str]:
@@ -91,9 +91,8 @@ class Job:
         chosen["target"] = sorted(target.name for target in find_targets(self.options.target))
         for name in _BY_CONTENT:
             if path := getattr(self.options, name):
-                chosen[name] = digests.checksum(
-                    files.read_chunks(path, 0, files.require(path).size)
-                )
+                size = files.require(path).size
+                chosen[name] = digests.checksum(files.read_chunks(path, 0, size))
         return chosen
 
     def files_read(self, dest: str) -> dict[str, FileInfo]:
@@ -123,18 +122,10 @@ def recorded_options(manifest: Manifest) -> Options:
         recorded["devices"] = manifest.layout.devices
         if manifest.layout.tensor_parallel > 1:
             recorded["tensor_parallel"] = manifest.layout.tensor_parallel
-    recorded |= first_format(manifest)
+    if manifest.format_version == 1 and generates(manifest.functions):
+        recorded["no_chunks"] = True  # That format takes it for granted.
     targets = [target_in(manifest, name).spelling for name in manifest.targets]
     return Options(**{**recorded, "target": targets or [NO_TARGET]})
-
-
-def first_format(manifest: Manifest) -> dict[str, Any]:
-    """What format 1 takes for granted, for a model that generates, and so doesn't record."""
-    return (
-        {"no_chunks": True}
-        if manifest.format_version == 1 and generates(manifest.functions)
-        else {}
-    )
 
 
 def _inherit(options: Options, source: Bundle) -> Options:

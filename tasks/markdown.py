@@ -9,6 +9,7 @@ from hloflow.spec.credentials import redact
 from hloflow.spec.manifest import Quality
 from hloflow.spec.report import Comparison, Report, Summary
 from hloflow.spec.sizes import format_size
+from hloflow.spec.wiring import all_stages
 from hloflow.tasks.batch.outcomes import Outcome
 from hloflow.tasks.plan.plan import Plan
 
@@ -29,11 +30,10 @@ def table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 
 def of_plan(plan: Plan) -> str:
-    stages = sum(len(function.stages) for function in plan.programs.functions.values())
     targets = ", ".join(dict.fromkeys(work.target.name for work in plan.compile_jobs))
     rows = [
         ("source", f"{plan.job.source} ({plan.source_kind})"),
-        ("stages", stages),
+        ("stages", len(all_stages(plan.programs.functions))),
         ("distinct programs", len(plan.programs.portable)),
         ("weights", f"{len(plan.weights)}, {format_size(plan.weight_bytes)}"),
         ("shards", f"{len(plan.shards)} of {plan.job.options.store}"),

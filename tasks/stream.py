@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from dataclasses import dataclass
 
 from hloflow.spec.options import Options
@@ -11,8 +10,6 @@ from hloflow.storage.bundle.weights import STORES
 from hloflow.storage.fs import files
 from hloflow.tasks.dest.workspace import Workspace
 from hloflow.tasks.process import page_cache, progress
-
-_REPORT_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
@@ -28,21 +25,11 @@ def stream_shard(shard: Shard, options: Options, workspace: Workspace) -> Stream
         progress.report("stream", shard.nbytes)
         return Streamed(finished, 0)
 
-    unreported, last = 0, time.monotonic()
-
-    def advance(count: int) -> None:
-        nonlocal unreported, last
-        unreported += count
-        if time.monotonic() - last > _REPORT_SECONDS:
-            progress.report("stream", unreported)
-            unreported, last = 0, time.monotonic()
-
     workspace.confirm()
-    written = STORES[options.store].write(workspace.root, shard, advance)
-    workspace.record(shard, written)
+    with progress.advancing("stream") as advance:
+        written = STORES[options.store].write(workspace.root, shard, advance)
+        workspace.record(shard, written)
     # The reference is still reading the source.
-    page_cache.make_room(
-        (files.join(workspace.root, p) for p in written.files), workspace.weight_bytes
-    )
-    progress.report("stream", unreported)
+    urls = (files.join(workspace.root, path) for path in written.files)
+    page_cache.make_room(urls, workspace.weight_bytes)
     return Streamed(written, shard.nbytes)

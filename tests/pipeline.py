@@ -16,6 +16,7 @@ class InThisProcess:
     """Stands in for the workers. `tamper` may change the model that is read, as a bug would."""
 
     memory_limit = 1 << 60
+    local = True
 
     def __init__(self, tamper, size):
         self._tamper, self._size = tamper, size

@@ -10,10 +10,10 @@ from typing import Any
 
 import httpx
 
-from hloflow.runtime.targets.toolkit import installed_version
 from hloflow.spec.errors import InputError
 from hloflow.tasks.dest import guards
 
+_SAME_IMAGE = "Start the workers from the same image or environment as this command."
 _REQUIRED = ("hloflow", "jax", "jaxlib", "prefect", "prefect-dask", "pydantic")
 _OPTIONAL = ("torch", "transformers", "libtpu", "jax-cuda12-pjrt", "jax-cuda13-pjrt")
 """A worker may lack these, and a task that needs one then says so."""
@@ -30,10 +30,7 @@ def ask(client: Any, question: Callable[..., Any], *arguments: object) -> dict[s
     answers = {name: each for name, each in answers.items() if not isinstance(each, OSError)}
     for name, answer in answers.items():
         if isinstance(answer, Exception):
-            raise InputError(
-                f"the worker {name} can't run our code: {answer!r}",
-                "Start the workers from the same image or environment as this command.",
-            )
+            raise InputError(f"the worker {name} can't run our code: {answer!r}", _SAME_IMAGE)
     return answers
 
 
@@ -52,8 +49,7 @@ def require_our_versions(client: Any) -> None:
                 pass
         return found
 
-    ours = {"Python": "{}.{}".format(*sys.version_info)}
-    ours |= {name: version for name in names if (version := installed_version(name))}
+    ours = versions()
     for worker, theirs in ask(client, versions).items():
         differing = [
             f"{name} {theirs.get(name, 'is missing')} (here {version})"
@@ -65,7 +61,7 @@ def require_our_versions(client: Any) -> None:
         if differing:
             raise InputError(
                 f"the worker {worker} has other versions: {', '.join(differing)}",
-                "Start the workers from the same image or environment as this command.",
+                _SAME_IMAGE,
             )
 
 

@@ -15,7 +15,6 @@ from hloflow.runtime.check.rounding import known_rows, rounds, with_rounding
 from hloflow.runtime.check.stretch import Stretch
 from hloflow.runtime.check.tolerance import Rule, bundle_rule
 from hloflow.runtime.check.verdict import Findings, failure, verdict
-from hloflow.runtime.effects import stand_in
 from hloflow.runtime.runner import LoadedBundle
 from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Array, Arrays
@@ -46,8 +45,7 @@ def check_chain(
     functions = loaded.manifest.functions
     staged, stretch = functions[function], stretch or Stretch()
     depths = {stage.name: depth for depth, stage in enumerate(staged.stages, 1)}
-    outputs = list(zip(staged.results, (spec.name for spec in staged.outputs), strict=True))
-    seen: Arrays = {}
+    outputs, seen = staged.values, Arrays()
     prefill = functions[PREFILL] if function == FORWARD and generates(functions) else None
 
     def observe(stage: Stage, made: Arrays) -> None:
@@ -55,7 +53,7 @@ def check_chain(
         for spec in stage.outputs:
             if spec.dtype == TOKEN:
                 continue
-            names = [output for result, output in outputs if result == spec.name]
+            names = [output for output, result in outputs.items() if result == spec.name]
             # Rounding upstream may honestly move an inner index; stages alone check those.
             inner = [spec.name] if dtypes.named(spec.dtype).inexact else []
             for name in names or inner:
@@ -67,8 +65,7 @@ def check_chain(
 
     stretch.run(loaded, function, [arguments.bind(staged.inputs, inputs)], {}, observe)
     if prefill:  # Its stages are `forward`'s.
-        pairs = zip(prefill.outputs, prefill.results, strict=True)
-        prefilled = {spec.name: seen.pop(result) for spec, result in pairs if result in seen}
+        prefilled = {n: seen.pop(result) for n, result in prefill.values.items() if result in seen}
         check_generation(loaded, case, inputs, prefilled, values, rule, findings, stretch)
 
 
@@ -164,9 +161,7 @@ def validate_stored(
 
     To name a `target` is to ask about its stored executables, so they must suit this machine.
     """
-    loaded = LoadedBundle(
-        bundle, target=target, executables=executables, resident=False, host=stand_in
-    )
+    loaded = LoadedBundle.to_check(bundle, target, executables)
     rule = bundle_rule(bundle.manifest, rtol, atol)
     report = check_stored(loaded, bundle, rule, Findings(), any_machine=any_machine or not target)
     if report.status == "failed":

@@ -134,7 +134,7 @@ def _run(
     function, carried = loaded.manifest.functions[name], stretch.before
     specs = {spec.name: spec for spec in function.inputs if spec.name in function.cache}
     for group in function.by_cache(stretch.stages.get(name, range(len(function.stages)))):
-        made = [spec.name for number in group for spec in function.stages[number].outputs]
+        made = [value for number in group for value in function.stages[number].makes]
         cache = {n: calls[0].cache(specs[n], truth, specs[n].dtype) for n in made if n in specs}
         part = Stretch({name: group}, carried)
         runs = part.run(loaded, name, [call.inputs for call in calls], cache)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from hloflow.runtime.check.tolerance import as_rows
-from hloflow.spec.dtypes import Array, Arrays
+from hloflow.spec.dtypes import Array, Arrays, under
 from hloflow.spec.signature import TensorSpec
 from hloflow.spec.sizes import KIB, MIB
 
@@ -47,11 +47,7 @@ class ReferenceValues:
 
     @classmethod
     def from_arrays(cls, arrays: Arrays) -> ReferenceValues:
-        groups: dict[str, Arrays] = {group: {} for group in _GROUPS}
-        for key, array in arrays.items():
-            group, _, name = key.partition("/")
-            groups[group][name] = array
-        return cls(**groups)
+        return cls(*(under(group, arrays) for group in _GROUPS))
 
     def pick(self, name: str, ours: Array) -> Array:
         """Our rows that correspond to those held here."""

@@ -26,10 +26,9 @@ class Stretch:
         observer: Observer | None = None,
     ) -> list[Run]:
         stages, runs = self.stages.get(function), list(map(Run, steps))
-        rest = (
-            loaded.manifest.functions[function].stages[stages.stop :] if stages is not None else ()
-        )
-        needed = {a.name for stage in rest for a in stage.arguments if a.kind == "value"}
+        every = loaded.manifest.functions[function].stages
+        rest = every[stages.stop :] if stages is not None else ()
+        needed = {name for stage in rest for name in stage.takes}
         for number, run in enumerate(runs):
             run.values.update(under(f"{function}/{number}", self.before).items())
         loaded.advance(function, runs, cache, observer, stages)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,6 +19,8 @@ NOISE_FACTOR = 3.0
 
 _BLOCK_ELEMENTS = 1 << 20
 _LOST = 0.25
+_IMPOSSIBLE = -1e30
+"""For a logit of minus infinity, with which a model rules a token out."""
 _USE_BF16 = "Convert it with --dtype bf16, which has the range of f32"
 
 
@@ -236,16 +237,20 @@ def bundle_rule(manifest: Manifest, rtol: float | None = None, atol: float | Non
     return Rule(manifest.validation.precision, rtol, atol, finite)
 
 
-def _kl_and_top1(logits: Array, truth: Array) -> tuple[Array, float]:
-    def log_softmax(row: Array) -> Array:
-        shifted = np.nan_to_num(_exact(row), neginf=-1e30)
-        shifted -= shifted.max()
-        normalised: Array = shifted - math.log(np.exp(shifted).sum())
-        return normalised
+def log_softmax(logits: Array) -> Array:
+    """Along the last axis, in f64."""
+    with np.errstate(invalid="ignore"):
+        shifted: Array = np.maximum(_exact(logits), _IMPOSSIBLE)
+        shifted -= shifted.max(axis=-1, keepdims=True)
+        shifted -= np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+    return shifted
 
+
+def _kl_and_top1(logits: Array, truth: Array) -> tuple[Array, float]:
     kl, agreed = np.zeros(len(truth)), 0
-    for index, (ours, theirs) in enumerate(zip(logits, truth, strict=True)):
-        q, p = log_softmax(ours), log_softmax(theirs)
+    for index, rows in enumerate(zip(logits, truth, strict=True)):
+        # Where NaN and infinity are has been compared already.
+        q, p = (log_softmax(np.nan_to_num(_exact(row))) for row in rows)
         kl[index] = max(float(np.exp(p) @ (p - q)), 0)
         agreed += int(q.argmax() == p.argmax())
     return kl, agreed / len(truth)

@@ -57,7 +57,7 @@ def verdict(
     layer = weight = None
     stages = ((name, stage) for name, f in manifest.functions.items() for stage in f.stages)
     for function, stage in stages:
-        suspects = [a for a in stage.arguments if a.kind == "weight" and a.name in stored]
+        suspects = [a for a in stage.weights.values() if a.name in stored]
         fails = (function, stage.name) in failing
         # A stacked weight is one checksum, so only the numbers can tell which slice differs.
         weight = next((a.name for a in suspects if fails or a.index is None or not failing), None)
@@ -68,23 +68,21 @@ def verdict(
     culprit = weight or layer or next(iter((*differing, *unloaded)), None)
     weight = weight or next((name for name in differing if name not in stored), None)
     excusable = failed and not any(comparison.problem for comparison in failed)
-    where = {"target": loaded.target}
+    atol = _rounded_up(max(c.max_abs for c in findings.comparisons)) if excusable else None
     return Report(
         status="failed" if culprit else "passed",
         target=loaded.target,
         reference=reference,
         executables_run=tuple(sorted(loaded.executables.in_use)),
         executables_passed_over=loaded.executables.foreign | loaded.executables.broken,
-        comparisons=tuple(c.model_copy(update=where) for c in findings.comparisons),
+        comparisons=tuple(c.replace(target=loaded.target) for c in findings.comparisons),
         agreement=tuple(findings.agreement),
         weights_compared=findings.weights_compared,
         differing_weights=tuple(findings.differing_weights),
         first_failure=culprit,
         layer=layer,
         weight=weight,
-        passing_atol=_rounded_up(max(c.max_abs for c in findings.comparisons))
-        if excusable
-        else None,
+        passing_atol=atol,
     )
 
 

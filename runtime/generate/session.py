@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
-import pydantic
 
 from hloflow.runtime import padding
 from hloflow.runtime.generate.context import Context, Decoder
@@ -16,7 +15,6 @@ from hloflow.runtime.generate.tokenizer import Text, is_messages
 from hloflow.spec.errors import InputError, ValidationError
 from hloflow.spec.generation import DECODE, PREFILL, context_length, generates
 from hloflow.spec.manifest import Manifest
-from hloflow.spec.options import option_error
 
 
 def require_generation(manifest: Manifest) -> None:
@@ -51,13 +49,6 @@ def room_after(manifest: Manifest, prompt: int, wanted: int | None) -> int:
             f"lower --max-new-tokens to {room}",
         )
     return room if wanted is None else wanted
-
-
-def sampling_of(**settings: Any) -> Sampling:
-    try:
-        return Sampling(**settings)
-    except pydantic.ValidationError as error:
-        raise option_error(error, Sampling, "setting") from None
 
 
 @dataclass

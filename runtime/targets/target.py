@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import json
 import math
 import platform
 import re
@@ -15,9 +14,15 @@ from hloflow.runtime.targets import gpus, toolkit, tpus
 from hloflow.runtime.targets.gpu_descriptions import MARK, Gpu, parse_description
 from hloflow.runtime.targets.toolkit import installed_version
 from hloflow.spec import digests
-from hloflow.spec.errors import DoesNotFitError, InputError, did_you_mean, missing_extra
+from hloflow.spec.errors import (
+    InputError,
+    OverfullError,
+    did_you_mean,
+    missing_extra,
+)
 from hloflow.spec.manifest import Build, Manifest, Products
 from hloflow.spec.sizes import MIB, format_size
+from hloflow.spec.text_files import decode_text
 from hloflow.storage.fs import files
 
 NO_TARGET = "none"
@@ -92,10 +97,10 @@ class Target:
         if not self.installed:
             raise missing_extra(self.extra, f"compiling for {self.name}")
 
-    def overfull(self, what: str, needed: int, present: int | None = None) -> DoesNotFitError:
+    def overfull(self, what: str, needed: int, present: int | None = None) -> OverfullError:
         """The error for one stage that needs more than a device has, or than the one `present`."""
         capacity = present or self.memory_bytes or 0
-        return DoesNotFitError(
+        return OverfullError(
             f"{what} doesn't fit on {self.name}: it needs {format_size(needed)} and a device has "
             f"{format_size(capacity)}, which is {format_size(needed - capacity)} short",
             "Split it with --tensor-parallel or --stages, or lower --batch or --seq-len.",
@@ -179,11 +184,7 @@ def find_target(name: str) -> Target:
         return TARGETS[name.lower()]
     if path := description_file(name):
         file = files.require(files.absolute(path))
-        data = files.read_bytes(file.url, length=MIB)
-        try:
-            return _described(data.decode(json.detect_encoding(data)), file.url)
-        except UnicodeDecodeError:
-            raise InputError(f"{file.url} isn't text", "Save it as UTF-8.") from None
+        return _described(decode_text(files.read_bytes(file.url, length=MIB), file.url), file.url)
     if MARK in name:
         return _described(name.removeprefix("cuda:"), "--target")
     raise InputError(
@@ -213,9 +214,15 @@ def may_have_accelerator() -> bool:
     return any(map(has_driver, _DRIVER_FILES))
 
 
+def cpu_facts() -> dict[str, str]:
+    """What Linux says of the first core."""
+    cpuinfo = Path("/proc/cpuinfo")
+    described = cpuinfo.read_text().partition("\n\n")[0] if cpuinfo.exists() else ""
+    return dict(re.findall(r"^(.*?)\s*: (.*)", described, re.MULTILINE))
+
+
 @functools.cache
 def _cpu_features() -> tuple[str, ...]:
-    cpuinfo = Path("/proc/cpuinfo")
-    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
-    flags = next((line for line in lines if line.startswith(("flags", "Features"))), "").split()
+    facts = cpu_facts()
+    flags = facts.get("flags", facts.get("Features", "")).split()
     return tuple(sorted(flag for flag in flags if flag.startswith(_CODE_FEATURES)))

@@ -19,7 +19,7 @@ from hloflow.runtime.targets.target import CPU, Target
 from hloflow.runtime.xla.devices import Device, described_devices, devices_of
 from hloflow.runtime.xla.loaded import Loaded
 from hloflow.runtime.xla.relay import Relay, relay_for
-from hloflow.spec.errors import DoesNotFitError, InputError
+from hloflow.spec.errors import InputError, OverfullError
 from hloflow.spec.manifest import Memory, Products
 
 XlaError = JaxRuntimeError
@@ -53,10 +53,11 @@ def _compile(
     program: bytes,
     target: Target,
     devices: Sequence[Device] | None,
+    *,
     stock: bool = False,
     hosted: bool = True,
     products: Products = "full",
-    **overrides: object,
+    **overrides: Any,
 ) -> tuple[Any, Sequence[Device], Relay | None]:
     """With no devices given, for as many as the program needs: virtual CPUs, or stand-ins.
 
@@ -90,11 +91,8 @@ def _compile(
         client = devices[0].client
         build = client.compile_and_load if present else client.compile
         handlers = [relay.handlers] if relay else []
-        return (
-            build(module, jax_internals.DeviceList(tuple(devices)), options, *handlers),
-            devices,
-            relay,
-        )
+        made = build(module, jax_internals.DeviceList(tuple(devices)), options, *handlers)
+        return made, devices, relay
 
 
 def compile_and_load(
@@ -109,19 +107,19 @@ def load_on_cpu(module: bytes, *, exact_rounding: bool = False, stock: bool = Tr
 
     XLA may skip the rounding between fused half-precision ops; `exact_rounding` forbids that.
     """
-    overrides = {"xla_allow_excess_precision": False} if exact_rounding else {}
-    return Loaded(*_compile(module, CPU, None, stock, True, "full", **overrides))
+    overrides: dict[str, Any] = {"xla_allow_excess_precision": False} if exact_rounding else {}
+    return Loaded(*_compile(module, CPU, None, stock=stock, **overrides))
 
 
-def compile_as_written(module: bytes, target: Target, **overrides: object) -> None:
+def compile_as_written(module: bytes, target: Target, **overrides: Any) -> None:
     """With no help from us for its host calls, for devices that need not be present."""
-    _compile(module, target, None, True, False, "full", **overrides)
+    _compile(module, target, None, stock=True, hosted=False, **overrides)
 
 
 @functools.lru_cache(maxsize=1024)
-def load_as_written(module: bytes, target: Target, **overrides: object) -> Loaded:
+def load_as_written(module: bytes, target: Target, **overrides: Any) -> Loaded:
     device = devices_of(target)[:1]
-    return Loaded(*_compile(module, target, device, True, False, "full", **overrides))
+    return Loaded(*_compile(module, target, device, stock=True, hosted=False, **overrides))
 
 
 def build_ahead(program: bytes, target: Target, products: Products = "full") -> Built:
@@ -199,7 +197,7 @@ def compile_errors(target: Target, what: str) -> Iterator[None]:
         text = str(error)
         cause = text.splitlines()[0][:400]
         if "RESOURCE_EXHAUSTED" in cause:
-            raise DoesNotFitError(
+            raise OverfullError(
                 f"{what} doesn't fit on {target.name}: {cause}",
                 "Split it with --tensor-parallel or --stages, or lower --batch or --seq-len.",
             ) from None

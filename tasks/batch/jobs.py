@@ -51,7 +51,7 @@ class BatchJob:
     def converting(self) -> Options:
         """Its options, less what the batch itself does before and after converting."""
         later = ("promote", "baseline", "max_regression", "keep", "settle")
-        return self.options.model_copy(update={n: Options.model_fields[n].default for n in later})
+        return self.options.replace(**{n: Options.model_fields[n].default for n in later})
 
     def outcome(self, status: Any, detail: str = "", **more: Any) -> Outcome:
         return Outcome(source=self.source, dest=self.dest, status=status, detail=detail, **more)
@@ -149,8 +149,8 @@ def _entry(table: JobTable, source: str, folder: str, *, from_glob: bool) -> Bat
     labels = [
         PLACEHOLDER.sub(lambda w: words.get(w[1], w[0]), each) for each in table.options.label
     ]
-    options = table.options.model_copy(update=paths | ({"label": labels} if labels else {}))
+    options = table.options.replace(**paths, **({"label": labels} if labels else {}))
     if any(map(description_file, options.target)):
-        options = options.model_copy(update={"target": _targets(options, folder)})
+        options = options.replace(target=_targets(options, folder))
     exports = tuple(ExportTable(place(each.dest), each.options) for each in table.exports)
     return BatchJob(table.where, source, place(table.dest), options, from_glob, exports=exports)

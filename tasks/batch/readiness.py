@@ -100,7 +100,7 @@ def _unfinished_tiles(url: str, listed: Mapping[str, FileInfo]) -> str | None:
             return f"its tiles have no {distributed.METADATA} yet"
         distributed.read_distributed(entry)
     except InputError as error:
-        return str(error).splitlines()[0] if error.details.get("incomplete") else None
+        return error.cause if error.details.get("incomplete") else None
     return None
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from contextlib import suppress
 from datetime import UTC, datetime
 
@@ -12,6 +11,7 @@ from hloflow.spec.series import Attempt
 from hloflow.storage.bundle.ledger import failure_folder, split
 from hloflow.storage.fs import files
 from hloflow.storage.fs.ownership import Owned
+from hloflow.tasks.dest.guards import remove_if_empty
 from hloflow.tasks.locate.training import step_of
 
 
@@ -35,6 +35,4 @@ def forget_failure(dest: str) -> None:
         if files.stat(f"{folder}.json") or files.list_files(folder):
             Owned.private(folder).clear()
             Owned.private(attempts).remove(f"{name}.json")
-            for empty in () if files.is_remote(dest) else (attempts, split(attempts)[0]):
-                with suppress(OSError):
-                    os.rmdir(empty)
+            remove_if_empty(attempts, split(attempts)[0])

@@ -50,7 +50,7 @@ class Draft:
         return Summary(
             dest=self.bundle.root,
             up_to_date=False,
-            stages=len(next(iter(manifest.functions.values())).stages),
+            stages=len(manifest.main.stages),
             programs=len(manifest.programs),
             weights=len(manifest.weights),
             weight_bytes=manifest.weight_bytes,

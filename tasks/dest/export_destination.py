@@ -67,11 +67,8 @@ class Destination:
         )
 
     def receipt(self) -> Receipt | None:
-        url = files.join(self.url, RECEIPT)
-        if self.landmark and not files.stat(self.url) and files.stat(url):
-            with suppress(ValueError):
-                return Receipt.model_validate_json(files.read_bytes(url))
-        return None
+        is_folder = self.landmark and not files.stat(self.url)
+        return Receipt.if_whole(files.fetch(files.join(self.url, RECEIPT))) if is_folder else None
 
     def _owned(self) -> Owned:
         """The files of a folder that its receipt shows to be ours."""

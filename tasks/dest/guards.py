@@ -49,9 +49,14 @@ def no_empty_folders(url: str) -> Iterator[None]:
     try:
         yield
     finally:
-        for folder in new:
+        remove_if_empty(*map(str, new))
+
+
+def remove_if_empty(*folders: str) -> None:
+    for folder in folders:
+        if not files.is_remote(folder):
             with suppress(OSError):
-                folder.rmdir()
+                os.rmdir(folder)
 
 
 @contextmanager
@@ -78,5 +83,5 @@ def out_of_reach(sources: Sequence[str], marker: str | None) -> str | None:
                 return f"doesn't share {dest} with this machine"
             require_writable(dest)
     except HloflowError as error:
-        return str(error).partition("\n")[0]
+        return error.cause
     return None

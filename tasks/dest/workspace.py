@@ -13,7 +13,6 @@ shows that the files in DEST are ours.
 
 from __future__ import annotations
 
-import os
 import re
 import uuid
 from collections.abc import Callable, Iterator, Sequence
@@ -38,7 +37,12 @@ from hloflow.storage.bundle.store import Shard, WrittenShard
 from hloflow.storage.fs import files, lease
 from hloflow.storage.fs.ownership import Owned, is_litter
 from hloflow.tasks.dest.attempts import forget_failure, record_failure
-from hloflow.tasks.dest.guards import no_empty_folders, require_disk, require_writable
+from hloflow.tasks.dest.guards import (
+    no_empty_folders,
+    remove_if_empty,
+    require_disk,
+    require_writable,
+)
 from hloflow.tasks.plan.plan import Plan
 
 _STATE_NAMES = re.compile(
@@ -59,17 +63,11 @@ class Workspace:
 
     def confirm(self) -> None:
         """Raise if another job has taken DEST over."""
-        owner = self.state("owner")
-        if not files.stat(owner) or files.read_bytes(owner).decode() != self.token:
+        if files.fetch(self.state("owner")) != self.token.encode():
             raise StorageError(f"another job took over {self.dest}", "Let that one finish.")
 
     def receipt(self, shard: Shard) -> WrittenShard | None:
-        url = self.state("receipts", digests.digest_of(shard))
-        with suppress(ValueError):
-            return (
-                WrittenShard.model_validate_json(files.read_bytes(url)) if files.stat(url) else None
-            )
-        return None
+        return WrittenShard.if_whole(files.fetch(self.state("receipts", digests.digest_of(shard))))
 
     def finished(self, shard: Shard) -> WrittenShard | None:
         """What an earlier attempt wrote for this very shard, if it is all still intact."""
@@ -190,9 +188,7 @@ def _leave(dest: str, afterwards: ExitStack) -> None:
 
 def _unlock(dest: str) -> None:
     _state(dest).remove("lock")
-    if not files.is_remote(dest):
-        with suppress(OSError):
-            os.rmdir(files.join(dest, STATE))
+    remove_if_empty(files.join(dest, STATE))
 
 
 def _clear_abandoned(workspace: Workspace, shards: Sequence[Shard]) -> int:
@@ -212,8 +208,7 @@ def commit(workspace: Workspace, manifest: bytes, signed: bytes | None = None) -
     workspace.confirm()
     _remove_signature(workspace.root)  # A job that was killed may have left one.
     if signed:
-        files.write_bytes(workspace.state(SIGNATURE), signed)
-        files.move(workspace.state(SIGNATURE), files.join(workspace.root, SIGNATURE))
+        _put_signature(workspace.dest, workspace.root, signed)
     # A worker that died during this run left its unfinished file.
     folder.owned(workspace.root, None).tidy()
     # Written aside first: a writer killed in DEST itself would leave a stray file there.
@@ -263,11 +258,15 @@ def _finish_swap(dest: str) -> None:
     for path in sorted(new.keys() & files.list_files(staged).keys()):
         files.move(files.join(staged, path), files.join(dest, path))
     if signed := files.fetch(files.join(staged, SIGNATURE)):  # Copied, so a rerun finds it too.
-        files.write_bytes(files.join(dest, STATE, SIGNATURE), signed)
-        files.move(files.join(dest, STATE, SIGNATURE), files.join(dest, SIGNATURE))
+        _put_signature(dest, dest, signed)
     else:
         _remove_signature(dest)
     _move_manifest(staged, dest)
+
+
+def _put_signature(dest: str, root: str, signed: bytes) -> None:
+    files.write_bytes(aside := files.join(dest, STATE, SIGNATURE), signed)
+    files.move(aside, files.join(root, SIGNATURE))
 
 
 def _remove_signature(root: str) -> None:
@@ -284,6 +283,4 @@ def delete_bundle(dest: str, digest: str) -> None:
             _state(dest).clear(keep={"lock"})
             Owned.listed(dest, [MANIFEST]).remove(MANIFEST)
         afterwards.callback(_unlock, dest)
-    if not files.is_remote(dest):
-        with suppress(OSError):  # The user's own files stay, and so does their folder.
-            os.rmdir(dest)
+    remove_if_empty(dest)  # The user's own files stay, and so does their folder.

@@ -5,9 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Mapping
 
-from hloflow.spec import dtypes
-from hloflow.spec.signature import TOKEN, TensorSpec
-from hloflow.spec.wiring import StagedFunction
+from hloflow.spec.wiring import StagedFunction, all_stages
 from hloflow.storage.tensors.lazy import LazyTensor
 from hloflow.tasks.model import Programs
 from hloflow.tasks.plan.placement import Cost
@@ -18,7 +16,7 @@ def weight_splits(
 ) -> dict[str, tuple[int, ...]]:
     """Each weight that is split, as the first stage to split it does."""
     splits: dict[str, tuple[int, ...]] = {}
-    for stage in (stage for function in programs.functions.values() for stage in function.stages):
+    for stage in all_stages(programs.functions):
         for operand, split in zip(stage.arguments, programs.splits[stage.program], strict=True):
             if operand.kind == "weight" and split:
                 sizes = zip(weights[operand.name].shape, split, strict=True)
@@ -37,10 +35,6 @@ def stage_costs(programs: Programs, weights: Mapping[str, LazyTensor]) -> dict[s
     return {name: _costs(f, programs, weights, cache) for name, f in programs.functions.items()}
 
 
-def _size(spec: TensorSpec) -> int:
-    return 0 if spec.dtype == TOKEN else dtypes.byte_size(spec.dtype, spec.static_shape or ())
-
-
 def _costs(
     function: StagedFunction,
     programs: Programs,
@@ -48,14 +42,14 @@ def _costs(
     cache: Mapping[str, int],
 ) -> list[Cost]:
     """`cache` has the number of parts that each tensor of a KV cache is split into."""
-    sizes = {("input", spec.name): _size(spec) for spec in function.inputs}
+    sizes = {("input", spec.name): spec.nbytes for spec in function.inputs}
     lasting = {*sizes, *(("value", name) for name in function.results)}
     made_in: dict[tuple[str, str], int] = {}
     for position, stage in enumerate(function.stages):
-        taken = ((a.kind, a.name) for a in stage.arguments if a.kind == "value")
+        taken = (("value", name) for name in stage.takes)
         lasting.update(key for key in taken if made_in[key] < position - 1)
         for spec in stage.outputs:
-            sizes["value", spec.name], made_in["value", spec.name] = _size(spec), position
+            sizes["value", spec.name], made_in["value", spec.name] = spec.nbytes, position
 
     costs = []
     for stage in function.stages:
@@ -72,7 +66,7 @@ def _costs(
         argument_bytes = sum(held.values()) + sum(values.values())
         for position in function.updates(stage):  # Its updated value is the same memory.
             del values["input", stage.arguments[position].name]
-        values.update({("value", s.name): _size(s) // cache.get(s.name, 1) for s in stage.outputs})
+        values.update({("value", s.name): s.nbytes // cache.get(s.name, 1) for s in stage.outputs})
         state: dict[Hashable, int] = {key: size for key, size in values.items() if key in lasting}
         passing = sum(values.values()) - sum(state.values())
         costs.append(Cost(stage.name, stage.program, held, state, argument_bytes, passing))

@@ -6,6 +6,7 @@ The rates are measured ones, for one core with AVX2. `benchmarks/workers.py` che
 import heapq
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from hloflow.spec import dtypes
@@ -61,11 +62,7 @@ def spans_of(plan: Plan, workers: int) -> tuple[Span, ...]:
 def _costs(plan: Plan, spans: Sequence[Span], staggered: bool) -> dict[Part, float]:
     """Seconds of one core."""
     functions, half = plan.programs.functions, bool(plan.programs.precision)
-    main, weights, costs = (
-        next(iter(functions.values())),
-        Weights(plan.weights),
-        dict[Part, float](),
-    )
+    main, weights, costs = plan.main, Weights(plan.weights), defaultdict[Part, float](float)
     thorough, cases = plan.weight_bytes <= THOROUGH_BYTES, 2 + bool(plan.job.options.inputs)
     shipped = cases if thorough or plan.programs.precision != "bfloat16" else cases - 1
     tokens = generates(functions) * (12 if thorough else 3) * shipped
@@ -81,29 +78,19 @@ def _costs(plan: Plan, spans: Sequence[Span], staggered: bool) -> dict[Part, flo
             shapes = (spec.static_shape or () for spec in stage.outputs if spec.name not in cache)
             rows = max((math.prod(shape[:-1]) for shape in shapes if len(shape) < 4), default=1)
             for a in stage.weights.values():
-                flops += (
-                    2 * rows * weights.bytes_of([a]) * 8 / dtypes.named(weights[a.name].dtype).bits
-                )
+                elements = weights.bytes_of([a]) * 8 / dtypes.named(weights[a.name].dtype).bits
+                flops += 2 * rows * elements
         theirs, wide = flops / _FLOPS["framework"], flops / _FLOPS["f32"]
         ours = flops / _FLOPS["half"] if half else wide
-        native = (
-            half * shipped * theirs
-            + (bool(main.lengths) + late_cases) * gib * _SECONDS_A_GIB["short"]
-        )
-        for part, seconds in (
-            (Part("weights", span.leg), gib * _SECONDS_A_GIB["hash"]),
-            (Part("truth", span.leg), cases * theirs),
-            (Part("native" if staggered else "truth", span.leg), native),
-            (
-                Part("alone", index),
-                (cases + late * (1 + thorough)) * wide + half * shipped * (ours + wide),
-            ),
-            (
-                Part("chain", index),
-                (shipped + late) * ours + tokens * gib * _SECONDS_A_GIB["token"],
-            ),
-        ):
-            costs[part] = costs.get(part, 0) + seconds
+        shorts = (bool(main.lengths) + late_cases) * gib * _SECONDS_A_GIB["short"]
+        native = Part("native" if staggered else "truth", span.leg)
+        costs[Part("weights", span.leg)] += gib * _SECONDS_A_GIB["hash"]
+        costs[Part("truth", span.leg)] += cases * theirs
+        costs[native] += half * shipped * theirs + shorts
+        in_f32 = (cases + late * (1 + thorough)) * wide
+        costs[Part("alone", index)] = in_f32 + half * shipped * (ours + wide)
+        decoding = tokens * gib * _SECONDS_A_GIB["token"]
+        costs[Part("chain", index)] = (shipped + late) * ours + decoding
     return costs
 
 
@@ -114,8 +101,7 @@ def writing_seconds(plan: Plan) -> float:
 
 
 def estimate(plan: Plan, cores: int) -> Estimate:
-    stages = len(next(iter(plan.programs.functions.values())).stages)
-    start = _START_SECONDS + _TRACE_SECONDS * stages
+    start = _START_SECONDS + _TRACE_SECONDS * len(plan.main.stages)
     writing, times = writing_seconds(plan), {}
     for workers in _WORKERS:
         spans = spans_of(plan, workers)

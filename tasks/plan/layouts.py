@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from hloflow.runtime.targets.target import Target, find_targets
-from hloflow.spec.errors import DoesNotFitError, InputError
+from hloflow.spec.errors import DoesNotFitError, InputError, OverfullError
 from hloflow.spec.layout import MOST_DEVICES, WARNING, Layout
 from hloflow.spec.manifest import Memory, products_for
 from hloflow.spec.sizes import format_size
@@ -172,9 +172,8 @@ class LayoutSearch:
         progress.report("read", doing=f"measuring {work.stage} on {work.target.name}")
         try:
             built, fresh = build(work, self._job)
-        except DoesNotFitError as error:
-            if type(error) is DoesNotFitError:
-                variant.overfull.add(work.target.name)
+        except OverfullError:
+            variant.overfull.add(work.target.name)
             raise
         if fresh:
             self._compiled.add((work.target.name, work.key))
@@ -195,9 +194,7 @@ class LayoutSearch:
         if measure or (resident and not fit.fits and target.installed):
             try:
                 fit = self._measured(layout, target)
-            except DoesNotFitError as error:
-                if type(error) is not DoesNotFitError:  # The compiler was killed.
-                    raise
+            except OverfullError as error:
                 raise _advised(error, *self._advice(layout)) from None
         if resident and not fit.fits:
             raise self._refusal(layout, where, target)
@@ -240,9 +237,7 @@ class LayoutSearch:
                 )
                 if all(fit.fits for fit in fits):
                     return layout
-            except DoesNotFitError as error:
-                if type(error) is not DoesNotFitError:
-                    raise
+            except OverfullError as error:
                 self._overfull = error
                 too_large.add(layout.tensor_parallel)
         return None
@@ -283,7 +278,7 @@ class LayoutSearch:
 
 
 def _advised(error: DoesNotFitError, fix: str, details: dict[str, object]) -> DoesNotFitError:
-    return DoesNotFitError(str(error).partition("\n")[0], fix, **error.details, **details)
+    return DoesNotFitError(error.cause, fix, **error.details, **details)
 
 
 def _warnings(fit: Fit, layout: Layout) -> Iterator[str]:

@@ -9,6 +9,7 @@ from hloflow.spec import digests
 from hloflow.spec.generation import generates
 from hloflow.spec.layout import Layout
 from hloflow.spec.packing import Packing
+from hloflow.spec.wiring import StagedFunction
 from hloflow.storage.bundle.store import Shard
 from hloflow.storage.tensors.lazy import LazyTensor
 from hloflow.storage.tensors.packed import as_parts
@@ -61,6 +62,10 @@ class Plan:
             ),
             reference=reference.on(values, quantising.weights),
         )
+
+    @property
+    def main(self) -> StagedFunction:
+        return next(iter(self.programs.functions.values()))
 
     @property
     def weight_bytes(self) -> int:

@@ -27,27 +27,23 @@ from hloflow.tasks.reference.references import reference_for
 
 def make_plan(model: Model, job: Job) -> Plan:
     """It takes the compiler's memory figures when --devices asks for a fit."""
-    packed, quantising = plan_quantising(_checked(model, job), job)
-    placed = _search(packed, job).choose(measure=bool(job.options.devices))
-    return _plan(packed, job, placed, quantising)
+    model, quantising, search = _search(model, job, preview=False)
+    return _plan(model, job, search.choose(measure=bool(job.options.devices)), quantising)
 
 
 def preview(model: Model, job: Job, measure: bool) -> tuple[Plan, DoesNotFitError | None]:
     """A plan even where the devices can't hold the model, and then the error that says so."""
-    packed, quantising = plan_quantising(_checked(model, job), job, preview=True)
-    placed = _search(packed, job).choose_or_show(measure)
-    return _plan(packed, job, placed, quantising), placed.refusal
+    model, quantising, search = _search(model, job, preview=True)
+    placed = search.choose_or_show(measure)
+    return _plan(model, job, placed, quantising), placed.refusal
 
 
-def _checked(model: Model, job: Job) -> Model:
-    if find_targets(job.options.target) or not job.options.no_validate:
+def _search(model: Model, job: Job, preview: bool) -> tuple[Model, Quantising | None, LayoutSearch]:
+    options = job.options
+    if find_targets(options.target) or not options.no_validate:
         for function in model.functions.values():
             require_static(function.inputs)
-    return model
-
-
-def _search(model: Model, job: Job) -> LayoutSearch:
-    options = job.options
+    model, quantising = plan_quantising(model, job, preview=preview)
     asked = model.functions, options.stages, packed_among(model.weights)
     programs = model.programs or child.call(
         cut_functions, *asked, doing="cutting the model into stages"
@@ -57,7 +53,7 @@ def _search(model: Model, job: Job) -> LayoutSearch:
             f"the module has kernels that only an accelerator runs: {', '.join(programs.kernels)}",
             "It can't be validated on a CPU. Convert it for that --target with --no-validate.",
         )
-    return LayoutSearch(model, programs, job)
+    return model, quantising, LayoutSearch(model, programs, job)
 
 
 def _plan(model: Model, job: Job, placed: Arrangement, quantising: Quantising | None) -> Plan:

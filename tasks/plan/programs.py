@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from hloflow.spec import digests
 from hloflow.spec.packing import part_name
-from hloflow.spec.wiring import StagedFunction
+from hloflow.spec.wiring import StagedFunction, all_stages
 from hloflow.storage.tensors.packed import PackedTensor
 from hloflow.tasks import repeats
 from hloflow.tasks.model import Function, Programs
@@ -41,7 +41,7 @@ def cut_functions(
         )
         staged[name] = _in_place(own, portable)
     staged = {name: staged[name] for name in functions}
-    used = (stage.program for function in staged.values() for stage in function.stages)
+    used = (stage.program for stage in all_stages(staged))
     surveyed = survey(staged, {key: portable[key] for key in used})
     # The type of a scale says nothing of what the model computes in.
     return replace(surveyed, precision=survey({}, plain).precision) if packed else surveyed

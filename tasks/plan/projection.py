@@ -13,8 +13,9 @@ from hloflow.spec import dtypes
 from hloflow.spec.errors import DoesNotFitError
 from hloflow.spec.generation import IDS, context_length, long_steps
 from hloflow.spec.options import Options
-from hloflow.spec.signature import TOKEN, Record, TensorSpec
+from hloflow.spec.signature import Record, TensorSpec
 from hloflow.spec.sizes import MIB, format_size
+from hloflow.spec.wiring import all_stages
 from hloflow.storage.formats.tensor_files import read_arrays
 from hloflow.storage.tensors.lazy import LazyTensor
 from hloflow.storage.tensors.weights import Weights
@@ -88,11 +89,8 @@ def idle_child_bytes(memory_limit: int, *, framework: bool = True) -> int:
 
 def _wide_bytes(specs: Iterable[TensorSpec]) -> int:
     """Their size once half precision is widened."""
-    return sum(
-        dtypes.byte_size("float32" if s.dtype in dtypes.HALF_PRECISION else s.dtype, s.static_shape)
-        for s in specs
-        if s.dtype != TOKEN and s.static_shape is not None
-    )
+    fixed = (spec for spec in specs if spec.static_shape is not None)
+    return sum(spec.nbytes * (2 if spec.dtype in dtypes.HALF_PRECISION else 1) for spec in fixed)
 
 
 def project(
@@ -103,7 +101,7 @@ def project(
     packed: bool,
     quantising: Quantising | None,
 ) -> Projection:
-    stages = [stage for function in programs.functions.values() for stage in function.stages]
+    stages = all_stages(programs.functions)
     targets = find_targets(options.target)
     code = _PER_PROGRAM_BYTE * max(map(len, programs.portable.values()))
     tasks = {"stream": STREAM_BYTES}
@@ -188,8 +186,7 @@ def _copies(
     programs: Programs, reference: Reference | StoredValues | None, options: Options
 ) -> int:
     """How many times a stage's weights may be in memory of our own, and not only mapped."""
-    stages = (stage for function in programs.functions.values() for stage in function.stages)
-    stacked = any(a.index is not None for stage in stages for a in stage.arguments)
+    stacked = any(a.index is not None for s in all_stages(programs.functions) for a in s.arguments)
     read = options.store != "safetensors" or stacked or programs.partitions > 1
     # Our lowering of a bf16 checkpoint has only products that take a weight where it lies.
     lowered = isinstance(reference, Reference) and reference.layers and programs.partitions == 1

@@ -80,20 +80,16 @@ def divide(
             name: range(bisect.bisect_left(due, first), bisect.bisect_left(due, end))
             for name, due in turns.items()
         }
-        taken = [made[name] for stage in stages[first:end] for name in _values(stage)]
-        taken_to_decode = [
-            decoded[name, value]
-            for name in own
-            for n in own[name]
-            for value in _values(functions[name].stages[n])
-        ]
+        taken = [made[name] for stage in stages[first:end] for name in stage.takes]
+        steps_here = ((name, functions[name].stages[n]) for name in own for n in own[name])
+        taken_to_decode = [decoded[name, value] for name, s in steps_here for value in s.takes]
         inner = [(n, s) for n, s in taken if s.name.startswith("%") or s.dtype == TOKEN]
         inner += [
             (n, spec)
             for n, spec in taken_to_decode
             if spec.name.startswith("%") or not _is_part_of(spec.shape, made.get(spec.name))
         ]
-        names = {s.name for stage in stages[first:end] for s in stage.outputs}
+        names = {name for stage in stages[first:end] for name in stage.makes}
         leg = index if first in stops else leg
         spans.append(
             Span(
@@ -111,10 +107,6 @@ def divide(
     return tuple(spans)
 
 
-def _values(stage: Stage) -> list[str]:
-    return [a.name for a in stage.arguments if a.kind == "value"]
-
-
 def _is_part_of(shape: tuple[int | None, ...], whole: tuple[int, TensorSpec] | None) -> bool:
     """Whether it is a row for each of some tokens, of a value that has one for each of all."""
     return whole is not None and len(shape) == 3 and shape[::2] == whole[1].shape[::2]
@@ -123,8 +115,7 @@ def _is_part_of(shape: tuple[int | None, ...], whole: tuple[int, TensorSpec] | N
 def _bound_together(functions: Mapping[str, StagedFunction], step: str) -> Iterator[int]:
     """The stages that can't begin a span, since a part of the cache or the logits is still held."""
     forward, (turns, last_use) = functions[FORWARD], decode_turns(functions, step)
-    logits = forward.results[[spec.name for spec in forward.outputs].index(LOGITS)]
-    last_use[logits] = len(forward.stages) - 1
+    last_use[forward.values[LOGITS]] = len(forward.stages) - 1
     for number, stage in enumerate(forward.stages):
         for spec in stage.outputs:
             yield from range(number + 1, last_use.get(spec.name, 0) + 1)
@@ -151,17 +142,15 @@ def _stops(function: StagedFunction, reference: Reference) -> set[int]:
     """
     if not reference.resumes:
         return set()
-    stages, ends = (
-        function.stages,
-        {f"{n}:{end}" for n in reference.layers for end in ("in", "out")},
-    )
-    last_use = {name: number for number, stage in enumerate(stages) for name in _values(stage)}
+    stages = function.stages
+    ends = {f"{layer}:{end}" for layer in reference.layers for end in ("in", "out")}
+    last_use = {name: number for number, stage in enumerate(stages) for name in stage.takes}
     last_use |= dict.fromkeys(function.results, len(stages))
     stops, crossing, settled = set(), set[str](), set[str]()
     for number, stage in enumerate(stages[:-1]):
-        made = {spec.name for spec in stage.outputs}
+        made = set(stage.makes)
         first_layer = bool(reference.layers) and f"{reference.layers[0]}:in" in made
-        if settled.issuperset(_values(stage)) and (first_layer or not stage.weights):
+        if settled.issuperset(stage.takes) and (first_layer or not stage.weights):
             settled |= made - ends
         crossing = {name for name in crossing | made if last_use.get(name, 0) > number} - settled
         if not reference.layers:

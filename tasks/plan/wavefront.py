@@ -37,6 +37,14 @@ class Visit:
     def span(self) -> int:
         return self.parts[0].span
 
+    @property
+    def on_source(self) -> bool:
+        return self.lane >= 0
+
+    def covers(self, spans: Sequence[Span]) -> list[Span]:
+        """One of the bundle's spans, or all that the reference runs in one go."""
+        return [s for n, s in enumerate(spans) if (s.leg if self.on_source else n) == self.span]
+
 
 def many(workers: int) -> bool:
     """With fewer, each side has one worker, and smaller tasks would only cost time."""

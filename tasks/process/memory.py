@@ -65,7 +65,7 @@ def sized_for(source: str, options: Options) -> Options:
         for path in (source, *filter(None, named))
     )
     if small and len(options.target) == 1 and options.local_cluster and not options.workers:
-        return options.model_copy(update={"workers": 1})
+        return options.replace(workers=1)
     return options
 
 

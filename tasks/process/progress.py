@@ -36,10 +36,8 @@ def pulse() -> None:
 
 
 @contextmanager
-def aside(
-    step: str, doing: str = "", *, total: int | None = None, unit: str = ""
-) -> Iterator[Callable[[int], None]]:
-    """A step that is shown only if it lasts. Any thread may advance it, as often as it likes."""
+def advancing(step: str, *, to_its_end: bool = False) -> Iterator[Callable[[int], None]]:
+    """Any thread may advance the step, as often as it likes. The listener hears now and then."""
     listener, lock, unreported, last = current_listener(), threading.Lock(), 0, time.monotonic()
 
     def advance(count: int) -> None:
@@ -50,11 +48,20 @@ def aside(
                 listener(News(step, unreported))
                 unreported, last = 0, time.monotonic()
 
-    listener(News(step, total=total or None, unit=unit, doing=doing, minor=True))
     try:
         yield advance
     finally:
-        listener(News(step, unreported, finished=True))
+        listener(News(step, unreported, finished=to_its_end))
+
+
+@contextmanager
+def aside(
+    step: str, doing: str = "", *, total: int | None = None, unit: str = ""
+) -> Iterator[Callable[[int], None]]:
+    """A step that is shown only if it lasts."""
+    current_listener()(News(step, total=total or None, unit=unit, doing=doing, minor=True))
+    with advancing(step, to_its_end=True) as advance:
+        yield advance
 
 
 @contextmanager

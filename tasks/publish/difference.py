@@ -51,11 +51,8 @@ class Provenance:
     """Each source file's digest, or else its size."""
 
     def still_holds(self, name: str, file: FileInfo) -> bool:
-        hashed = not self.sources[name].endswith(" bytes")
-        return (
-            _identity(describe(SourceFile(name, file, hashed), lambda _: None))
-            == self.sources[name]
-        )
+        source = SourceFile(name, file, hashed=not self.sources[name].endswith(" bytes"))
+        return _identity(describe(source, lambda _: None)) == self.sources[name]
 
 
 def _identity(described: Descriptor) -> str:
@@ -64,7 +61,7 @@ def _identity(described: Descriptor) -> str:
     return f"{described['annotations']['size']} bytes"
 
 
-def read_origin(bundle: Bundle) -> Provenance | None:
+def read_provenance(bundle: Bundle) -> Provenance | None:
     if PROVENANCE not in bundle.manifest.files:
         return None
     try:
@@ -80,14 +77,17 @@ def read_origin(bundle: Bundle) -> Provenance | None:
 
 def job_to_rebuild(bundle: Bundle, source: str | None, given: Options) -> tuple[str, Options]:
     """The source and options that should give the same programs and weights again."""
-    origin = read_origin(bundle)
+    origin = read_provenance(bundle)
     if origin is None:
         raise InputError(f"{bundle.root} has no {PROVENANCE}", "Convert its source again.")
     recorded = recorded_options(bundle.manifest).model_dump()
-    if bundle.manifest.job.options.get("trust_remote_code") or (
-        source is None and factory.is_python(origin.source)
-    ):
-        _require_trust(given)
+    is_factory = source is None and factory.is_python(origin.source)
+    ran_code = is_factory or bundle.manifest.job.options.get("trust_remote_code")
+    if ran_code and not given.trust_remote_code:
+        raise InputError(
+            "the bundle was made by running code that came with its checkpoint",
+            "Pass --trust-remote-code to run that code again.",
+        )
     # Neither executables nor validation change what is compared, unless they chose the layout.
     targets = recorded["target"] if recorded.get("devices") == "auto" else [NO_TARGET]
     paths = {name: url for name, url in origin.paths.items() if name not in ("inputs", "expected")}
@@ -96,18 +96,10 @@ def job_to_rebuild(bundle: Bundle, source: str | None, given: Options) -> tuple[
     return source or origin.source, Options(**{**chosen, **given.model_dump(exclude_unset=True)})
 
 
-def _require_trust(given: Options) -> None:
-    if not given.trust_remote_code:
-        raise InputError(
-            "the bundle was made by running code that came with its checkpoint",
-            "Pass --trust-remote-code to run that code again.",
-        )
-
-
 def compare(a: Bundle, b: Bundle) -> Difference:
     """By the manifests' checksums, which are the same in either store. No weight is read."""
     one, other = a.manifest, b.manifest
-    origins = [read_origin(bundle) for bundle in (a, b)]
+    origins = [read_provenance(bundle) for bundle in (a, b)]
     sources = [origin.sources if origin and all(origins) else {} for origin in origins]
     return Difference(
         weights=_changes(one.weights, other.weights, _weight),

@@ -105,7 +105,7 @@ def measure(a: Bundle, b: Bundle) -> Distances:
     one, other = ModelWeights(a), ModelWeights(b)
     alike = [name for name in one if name in other and one[name].shape == other[name].shape]
     changed = {name for name in alike if _identity(one[name]) != _identity(other[name])}
-    stages = next(iter(a.manifest.functions.values())).stages
+    stages = a.manifest.main.stages
     whole = a.manifest.part_owners
     every = {s.name: {whole.get(w.name, w.name) for w in s.weights.values()} for s in stages}
     taken = {stage: names.intersection(alike) for stage, names in every.items()}
@@ -120,11 +120,7 @@ def measure(a: Bundle, b: Bundle) -> Distances:
         by_stage, outputs = child.call(_run_both, a, b, doing="running both bundles")
         notes = []
     except InputError as error:
-        by_stage, outputs, notes = (
-            {},
-            {},
-            [f"outputs aren't compared: {str(error).splitlines()[0]}"],
-        )
+        by_stage, outputs, notes = {}, {}, [f"outputs aren't compared: {error.cause}"]
 
     def layer(stage: Stage) -> Layer:
         together = _Sums()

@@ -25,7 +25,7 @@ from hloflow.tasks.locate import factory
 from hloflow.tasks.plan.plan import Plan
 from hloflow.tasks.plan.planner import make_plan
 from hloflow.tasks.process import child, progress
-from hloflow.tasks.publish.difference import read_origin
+from hloflow.tasks.publish.difference import read_provenance
 from hloflow.tasks.publish.publisher import RUN_RECORD
 from hloflow.tasks.quality.text import lacks_quality
 from hloflow.tasks.read.readers import read
@@ -72,14 +72,10 @@ def _untouched(bundle: Bundle) -> bool:
     )
 
 
-def verify(bundle: Bundle) -> None:
-    with progress.aside("verify", total=bundle.file_bytes, unit="bytes") as advance:
-        bundle.verify(advance)
-
-
 def require_intact(bundle: Bundle, quick: bool = False) -> None:
     if not (quick and _untouched(bundle)):
-        verify(bundle)
+        with progress.aside("verify", total=bundle.file_bytes, unit="bytes") as advance:
+            bundle.verify(advance)
 
 
 def _intact(job: Job, bundle: Bundle, quick: bool = False) -> Summary | None:
@@ -157,7 +153,7 @@ def done_by_content(plan: Plan, dest: str, fingerprint: str) -> Summary | None:
         return None
     made = bundle.manifest.job
     if (bundle.manifest.format_version, plan.format_version) == (1, 2):
-        job = replace(plan.job, options=plan.job.options.model_copy(update={"no_chunks": True}))
+        job = replace(plan.job, options=plan.job.options.replace(no_chunks=True))
         plan = make_plan(transform(read(job), job.options), job)
     if plan.recipe(made.options) == made.recipe and _same_weights(plan, bundle):
         if plan.job.fingerprint(dest) == fingerprint:
@@ -170,7 +166,7 @@ def done_by_content(plan: Plan, dest: str, fingerprint: str) -> Summary | None:
 
 def _was_completed(plan: Plan, bundle: Bundle) -> bool:
     """Whether the source has only gained files, such as its tokenizer, and is the same model."""
-    made, origin = bundle.manifest, read_origin(bundle)
+    made, origin = bundle.manifest, read_provenance(bundle)
     assets = {
         path.removeprefix("assets/"): record.digest
         for path, record in made.files.items()

@@ -7,13 +7,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from hloflow.runtime.check.tolerance import log_softmax
 from hloflow.spec.dtypes import Array
 from hloflow.spec.errors import InputError
 
 _ROWS_AT_ONCE = 8
 _LARGEST_LOSS = 700
-_IMPOSSIBLE = -1e30
-"""For a logit of minus infinity, with which a model rules a token out."""
 
 
 @dataclass
@@ -35,10 +34,10 @@ class Scores:
             )
         for first in range(0, len(told), _ROWS_AT_ONCE):
             rows = np.arange(first, min(first + _ROWS_AT_ONCE, len(told)))
-            ours, places = _log_softmax(logits[rows]), (rows - first, told[rows])
+            ours, places = log_softmax(logits[rows]), (rows - first, told[rows])
             self.losses += (-ours[places]).tolist()
             if source is not None:
-                theirs = _log_softmax(source[rows])
+                theirs = log_softmax(source[rows])
                 self.source_losses += (-theirs[places]).tolist()
                 apart = np.einsum("tv,tv->t", np.exp(theirs), theirs - ours)
                 self.divergences += np.maximum(apart, 0).tolist()
@@ -73,11 +72,3 @@ def relative_error(ours: Array, theirs: Array, *, logits: bool) -> float:
 
 def _perplexity(loss: float) -> float:
     return math.exp(min(loss, _LARGEST_LOSS))
-
-
-def _log_softmax(logits: Array) -> Array:
-    with np.errstate(invalid="ignore"):
-        shifted = np.maximum(logits.astype(np.float64), _IMPOSSIBLE)
-        shifted -= shifted.max(axis=1, keepdims=True)
-        shifted -= np.log(np.exp(shifted).sum(axis=1, keepdims=True))
-    return shifted

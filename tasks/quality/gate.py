@@ -98,7 +98,7 @@ def _tokens(source: Assets, text: EvalText, flag: str) -> list[int]:
     except InputError as error:
         if not text.built_in:
             raise
-        cause = str(error).splitlines()[0].replace("the prompt", "the built-in text")
+        cause = error.cause.replace("the prompt", "the built-in text")
         raise InputError(cause, f"Pass text that it can encode with {flag}.") from None
 
 
@@ -117,7 +117,6 @@ def judged(quality: Quality, limit: float | None, manifest: Manifest) -> Quality
         + ", ".join(f"{name} ({layers[name]:.2%})" for name in worst)
         + ".",
         f"Try {', or '.join(_remedies(manifest, worst))}.",
-        status="failed",
         first_failure=next(iter(worst), None),
         quality=quality.model_dump(mode="json"),
     )
@@ -125,7 +124,7 @@ def judged(quality: Quality, limit: float | None, manifest: Manifest) -> Quality
 
 def _remedies(manifest: Manifest, worst: list[str]) -> list[str]:
     options, owners, remedies = manifest.job.options, manifest.part_owners, []
-    stages = {stage.name: stage for stage in next(iter(manifest.functions.values())).stages}
+    stages = {stage.name: stage for stage in manifest.main.stages}
     patterns = []
     for name in worst if manifest.quantised else ():
         own = sorted({owners[a.name] for a in stages[name].weights.values() if a.name in owners})

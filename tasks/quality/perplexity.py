@@ -9,12 +9,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from hloflow.runtime.generate.tokenizer import Assets, Text
-from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Array, Arrays
 from hloflow.spec.errors import InputError, ValidationError
 from hloflow.spec.generation import FORWARD, IDS, LOGITS, TOKENIZER, predicts_text
 from hloflow.spec.manifest import Quality
-from hloflow.spec.signature import TensorSpec
 from hloflow.spec.sizes import MIB
 from hloflow.spec.timeline import News
 from hloflow.spec.wiring import StagedFunction
@@ -87,11 +85,11 @@ def _measure(
     if not windows:
         raise InputError("--eval-text has no text of two tokens or more", "Give a longer text.")
     calls = [windows[start : start + batch] for start in range(0, len(windows), batch)]
-    sizes = [_bytes(stage.outputs) for stage in function.stages[:-1]]
+    sizes = [sum(spec.nbytes for spec in stage.outputs) for stage in function.stages[:-1]]
     together = max(_HELD_BYTES // (3 * max(sizes, default=1) or 1), 1)
     if original:
         logits = next(spec for spec in function.outputs if spec.name == LOGITS)
-        together = min(together, max(LOGITS_BYTES // _bytes([logits.replace(dtype="float32")]), 1))
+        together = min(together, max(LOGITS_BYTES // logits.replace(dtype="float32").nbytes, 1))
     # A baseline may be anyone's, so its machine code isn't run. The cache has our own.
     loaded = LoadedBundle(bundle, target="cpu", executables=False, resident=False)
     scores, layers, total = Scores(), None, len(calls) * len(function.stages)
@@ -118,10 +116,6 @@ def _measure(
     return Quality.model_validate({**scores.figures(), **known, "layers": layers})
 
 
-def _bytes(specs: Sequence[TensorSpec]) -> int:
-    return sum(dtypes.byte_size(spec.dtype, spec.static_shape or ()) for spec in specs)
-
-
 def _inputs(function: StagedFunction, rows: Windows, batch: int) -> Arrays:
     """No token sees those after it, so what fills a row's end doesn't matter."""
     from hloflow.runtime import arguments, padding
@@ -136,7 +130,7 @@ def _answers(
     oracle: Oracle, function: StagedFunction, inputs: Sequence[Arrays], probed: bool
 ) -> list[Arrays]:
     """If `probed`, the first also has what each layer gave."""
-    made = (spec.name for stage in function.stages for spec in stage.outputs)
+    made = (name for stage in function.stages for name in stage.makes)
     probes = frozenset(name for name in made if probed and name.endswith((":in", ":out")))
     queries = [
         Query(FORWARD, own, True, frozenset() if n else probes) for n, own in enumerate(inputs)
@@ -166,7 +160,7 @@ def _logits(
     while runs:
         loaded.advance(FORWARD, [run := runs.pop(0)], {}, stages=range(last, last + 1))
         advance(1)
-        yield xla.to_host(run.results[[s.name for s in function.outputs].index(LOGITS)])
+        yield xla.to_host(run.results[list(function.values).index(LOGITS)])
 
 
 def _layer_errors(
@@ -177,11 +171,11 @@ def _layer_errors(
     from hloflow.runtime.evaluate import Run
 
     function, run, errors = loaded.manifest.functions[FORWARD], Run(inputs), dict[str, float]()
-    logits = function.results[[spec.name for spec in function.outputs].index(LOGITS)]
+    logits = function.values[LOGITS]
     theirs = theirs | {logits: theirs[LOGITS]}
     for number, stage in enumerate(function.stages):
         loaded.advance(FORWARD, [run], {}, stages=range(number, number + 1))
-        for name in (s.name for s in stage.outputs if s.name in theirs and s.name in run.values):
+        for name in (name for name in stage.makes if name in theirs and name in run.values):
             ours = xla.to_host(run.values[name])
             pair = (each[0, :count] for each in (ours, theirs[name]))
             error = float(f"{relative_error(*pair, logits=name == logits):.3g}")

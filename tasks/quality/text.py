@@ -13,6 +13,7 @@ from hloflow.spec.errors import InputError
 from hloflow.spec.manifest import Quality
 from hloflow.spec.options import Options
 from hloflow.spec.sizes import MIB, format_size
+from hloflow.spec.text_files import decode_text
 from hloflow.storage.fs import files
 
 MOST_BYTES = 4 * MIB
@@ -100,10 +101,7 @@ def lacks_quality(known: Quality | None, options: Options) -> bool:
 
 
 def parse_eval_text(data: bytes, name: str, flag: str = EVALUATION) -> EvalText:
-    try:
-        text = re.sub(r"\r\n?", "\n", data.decode(json.detect_encoding(data)))
-    except UnicodeDecodeError as error:
-        raise InputError(f"{name} isn't UTF-8 text: {error}", "Save it as UTF-8.") from None
+    text = decode_text(data, name)
     if "\0" in text:
         raise InputError(f"{name} isn't text", "Pass plain text or JSON lines, uncompressed.")
     found: list[str | Messages] = [text.strip()]

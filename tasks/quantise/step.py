@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import os
 import platform
-import re
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
+from hloflow.runtime.targets.target import cpu_facts
 from hloflow.spec.dtypes import Array
 from hloflow.spec.manifest import Quantised
 from hloflow.spec.sizes import GIB
@@ -103,8 +102,6 @@ def _record(share: Share) -> Quantised:
 
 
 def _cpu() -> str:
-    cpuinfo = Path("/proc/cpuinfo")
-    described = cpuinfo.read_text().partition("\n\n")[0] if cpuinfo.exists() else ""
-    facts = dict(re.findall(r"^(model name|cpu family|model)\s*: (.*)", described, re.MULTILINE))
-    name = facts.pop("model name", platform.machine())
-    return ", ".join([name, *(f"{key} {value}" for key, value in facts.items())])
+    facts = cpu_facts()
+    numbers = (f"{key} {facts[key]}" for key in ("cpu family", "model") if key in facts)
+    return ", ".join([facts.get("model name", platform.machine()), *numbers])

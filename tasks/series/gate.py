@@ -36,7 +36,7 @@ def find_baseline(dest: str, options: Options, known: Ledger) -> str | None:
         return Bundle.open(url).root
     except InputError as error:
         raise InputError(
-            f"--baseline {options.baseline} is no name or bundle: {str(error).splitlines()[0]}",
+            f"--baseline {options.baseline} is no name or bundle: {error.cause}",
             did_you_mean(last, {*known.names, *options.promote})
             or "Promote a bundle to that name, or give the path of a name or bundle elsewhere.",
         ) from None

@@ -219,18 +219,17 @@ def attempts_in(folder: str) -> Iterator[Entry]:
     kept = files.list_files(files.join(folder, ledger.SERIES, "failed"))
     for path, file in kept.items():
         name, _, rest = path.partition("/")
-        with suppress(ValueError):
-            if not rest and name.endswith(".json"):
-                name = name.removesuffix(".json")
-                attempt = Attempt.model_validate_json(files.fetch(file.url) or b"")
-                report = kept.get(f"{name}/report.html")
-                yield Entry(
-                    dest=files.join(folder, name),
-                    verdict="failed",
-                    bytes=sum(f.size for p, f in kept.items() if p.startswith(f"{name}/")),
-                    report=report.url if report else None,
-                    **dict(attempt),
-                )
+        is_record = not rest and name.endswith(".json")
+        if is_record and (attempt := Attempt.if_whole(files.fetch(file.url))):
+            name = name.removesuffix(".json")
+            report = kept.get(f"{name}/report.html")
+            yield Entry(
+                dest=files.join(folder, name),
+                verdict="failed",
+                bytes=sum(f.size for p, f in kept.items() if p.startswith(f"{name}/")),
+                report=report.url if report else None,
+                **dict(attempt),
+            )
 
 
 def _first_release_attempt(url: str) -> Iterator[Entry]:

@@ -105,7 +105,7 @@ def prune(
                     fates["kept" if reason else "removed"].append(_fate(entry, reason))
                 except HloflowError as error:
                     fate = "kept" if error.details.get("busy") else "failed"
-                    fates[fate].append(_fate(entry, str(error).splitlines()[0]))
+                    fates[fate].append(_fate(entry, error.cause))
     return Pruning.model_validate(fates)
 
 

@@ -10,7 +10,6 @@ from hloflow.spec.errors import HloflowError, ValidationError
 from hloflow.spec.generation import SEEDS, generates, long_steps
 from hloflow.spec.packing import part_name
 from hloflow.tasks.model import Query, Reference
-from hloflow.tasks.plan.spans import THOROUGH_BYTES
 from hloflow.tasks.plan.wavefront import Part
 from hloflow.tasks.validate.bench import CASES, Bench
 from hloflow.tasks.validate.cases import USER, make_cases
@@ -22,10 +21,6 @@ from hloflow.tasks.validate.short_inputs import padding_fault, refused, short_sa
 
 def _covered(brief: Brief, leg: int) -> list[int]:
     return [index for index, span in enumerate(brief.spans) if span.leg == leg]
-
-
-def _thorough(brief: Brief) -> bool:
-    return sum(span.nbytes for span in brief.spans) <= THOROUGH_BYTES
 
 
 def weigh(bench: Bench, part: Part) -> Finished:
@@ -53,8 +48,7 @@ def weigh(bench: Bench, part: Part) -> Finished:
 
 def _queries(bench: Bench, part: Part) -> dict[str, Query]:
     brief, (name, function) = bench.brief, bench.brief.main
-    probes = frozenset(spec.name for stage in function.stages for spec in stage.outputs)
-    probes -= {spec.name for spec in function.outputs}
+    probes = frozenset(n for stage in function.stages for n in stage.makes) - set(function.values)
     precision, queries = brief.rule.precision, {}
     if part.kind == "truth":
         for case in (*bench.cases, *bench.late):
@@ -62,10 +56,9 @@ def _queries(bench: Bench, part: Part) -> dict[str, Query]:
     if precision and (part.kind == "native" or not brief.staggered):
         # Each case as it ships costs four more passes over the weights, on top of two for its
         # logic. In f16 any of them may overflow, which is worth those passes.
-        every = _thorough(brief) or precision == "float16"
-        for case in (c for c in bench.cases if every or c.name == USER or c is bench.cases[0]):
-            queries[f"native/{case.name}"] = Query(name, case.inputs, False, probes)
-        for case in (c for c in bench.late if c.name.startswith(END)):
+        every = brief.thorough or precision == "float16"
+        chosen = [c for c in bench.cases if every or c.name == USER or c is bench.cases[0]]
+        for case in (*chosen, *(c for c in bench.late if c.name.startswith(END))):
             queries[f"native/{case.name}"] = Query(name, case.inputs, False, probes)
     return queries
 
@@ -74,10 +67,9 @@ def _names(brief: Brief, spans: Iterable[int]) -> tuple[set[str], set[str]]:
     """The values that these spans take, and those that they make, with outputs by both names."""
     function = brief.main[1]
     stages = [function.stages[n] for index in spans for n in brief.spans[index].stages]
-    taken = {a.name for stage in stages for a in stage.arguments if a.kind == "value"}
-    made = {spec.name for stage in stages for spec in stage.outputs}
-    results = zip(function.outputs, function.results, strict=True)
-    return taken, made | {spec.name for spec, value in results if value in made}
+    taken = {name for stage in stages for name in stage.takes}
+    made = {name for stage in stages for name in stage.makes}
+    return taken, made | {name for name, value in function.values.items() if value in made}
 
 
 def run_leg(bench: Bench, part: Part) -> Finished:
@@ -122,10 +114,11 @@ def run_leg(bench: Bench, part: Part) -> Finished:
 
 
 def _lacks(brief: Brief, index: int, answers: Iterable[Arrays]) -> bool:
-    stages, taken = brief.main[1].stages, _names(brief, [index])[0]
-    earlier = (
-        spec for stage in stages[: brief.spans[index].stages.start] for spec in stage.outputs
+    stages, taken = (
+        brief.main[1].stages[: brief.spans[index].stages.start],
+        _names(brief, [index])[0],
     )
+    earlier = (spec for stage in stages for spec in stage.outputs)
     specs = [spec for spec in earlier if spec.name in taken and not spec.name.startswith("%")]
     return any(
         spec.name not in own or own[spec.name].shape != spec.shape
@@ -139,7 +132,7 @@ def _run_short(
 ) -> tuple[Arrays, str | None]:
     """The state of the short inputs, or after the last leg their answers; or why there is none."""
     (name, function), half = bench.brief.main, bool(bench.brief.rule.precision)
-    samples = short_samples(function, bench.cases, _thorough(bench.brief))
+    samples = short_samples(function, bench.cases, bench.brief.thorough)
     if not samples or under("answer", state):
         return state, None
     try:
@@ -164,7 +157,7 @@ def settle_doubts(bench: Bench, part: Part) -> Finished:
         _refuse_only_nan(bench, found)
         if fault := bench.given[shorts].padding_fault:
             return Finished(padding_fault=refused(fault, bench.cases))
-        samples = short_samples(brief.main[1], bench.cases, _thorough(brief))
+        samples = short_samples(brief.main[1], bench.cases, brief.thorough)
         answers = under("short/answer", bench.unpack(shorts, "carried"))
         pairs = [(sample, under(str(n), answers)) for n, sample in enumerate(samples)]
         whole, half = under("truth/unpadded", found), bool(brief.rule.precision)
@@ -194,6 +187,5 @@ def _refuse_only_nan(bench: Bench, found: Arrays) -> None:
                 "itself, which proves nothing",
                 "Pass inputs that it is meant for with --inputs FILE, and check the weights. "
                 "If that result is meant, give it with --expected.",
-                status="failed",
                 first_failure=spec.name,
             )

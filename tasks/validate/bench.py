@@ -1,12 +1,14 @@
 """What a child process keeps between its visits of one proof, so that nothing is read twice."""
 
+from __future__ import annotations
+
 import functools
 import json
 import shutil
 import tempfile
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -17,8 +19,12 @@ from hloflow.storage.fs.spool import Spool
 from hloflow.tasks.model import Oracle, Reference
 from hloflow.tasks.plan.wavefront import Part
 from hloflow.tasks.validate.cases import InputCase
-from hloflow.tasks.validate.errand import Brief, Errand, Finished
+from hloflow.tasks.validate.errand import Brief, Candidate, Errand, Finished
 from hloflow.tasks.validate.parcels import Parcel
+
+if TYPE_CHECKING:
+    from hloflow.runtime.runner import LoadedBundle
+    from hloflow.tasks.validate.widened import WideStages
 
 _MOST_PROOFS = 4
 """The jobs of a batch take turns on a worker."""
@@ -36,7 +42,6 @@ class Bench:
     def __init__(self, errand: Errand) -> None:
         self.brief: Brief = errand.brief.open()
         self.errand, self.given = errand, dict[Part, Finished]()
-        self.kept: dict[type, Any] = {}
         self._spools: dict[int, Spool] = {}
         self._opened: dict[int, dict[str, Arrays]] = {}
 
@@ -45,19 +50,32 @@ class Bench:
         assert isinstance(self.brief.reference, Reference)
         return self.brief.reference.start()
 
+    @functools.cached_property
+    def candidate(self) -> Candidate:
+        assert self.errand.candidate
+        return self.errand.candidate.open()
+
+    @functools.cached_property
+    def loaded(self) -> LoadedBundle:
+        from hloflow.runtime.runner import LoadedBundle  # Only the bundle's side imports XLA.
+
+        own = self.candidate
+        return LoadedBundle.to_check(own.bundle, own.target or "cpu", own.executables)
+
+    @functools.cached_property
+    def wide(self) -> WideStages:
+        from hloflow.tasks.validate.widened import WideStages
+
+        return WideStages(self.candidate.bundle)
+
     @contextmanager
     def visited(self, errand: Errand) -> Iterator[None]:
         """A span's remote weights stay on the local disk until its last visit here."""
         self.errand, self.given, index = errand, dict(errand.given), errand.visit.span
         if index not in self._spools:
-            on_source = errand.visit.lane >= 0
-            own = (
-                s for n, s in enumerate(self.brief.spans) if (s.leg if on_source else n) == index
-            )
-            room = _SPOOL_SPANS * sum(span.nbytes for span in own) + _SPOOL_SLACK
-            self._spools[index] = Spool(
-                min(room, shutil.disk_usage(tempfile.gettempdir()).free // 4)
-            )
+            room = _SPOOL_SPANS * sum(s.nbytes for s in errand.visit.covers(self.brief.spans))
+            free = shutil.disk_usage(tempfile.gettempdir()).free
+            self._spools[index] = Spool(min(room + _SPOOL_SLACK, free // 4))
         try:
             with files.spooled(self._spools[index]):
                 yield
@@ -132,7 +150,7 @@ _benches: dict[tuple[str, bool], Bench] = {}
 
 @contextmanager
 def bench_for(errand: Errand) -> Iterator[Bench]:
-    key = errand.brief.name, errand.visit.lane >= 0
+    key = errand.brief.name, errand.visit.on_source
     bench = _benches.pop(key, None) or Bench(errand)
     while len(_benches) >= _MOST_PROOFS:
         _benches.pop(next(iter(_benches))).close()

@@ -6,8 +6,6 @@ from hloflow.runtime.check.late import check_late
 from hloflow.runtime.check.reference_values import UNLUCKY, ReferenceValues
 from hloflow.runtime.check.stretch import Stretch
 from hloflow.runtime.check.verdict import Findings
-from hloflow.runtime.effects import stand_in
-from hloflow.runtime.runner import LoadedBundle
 from hloflow.spec.dtypes import Arrays, nested, under
 from hloflow.spec.errors import ValidationError
 from hloflow.spec.packing import part_name
@@ -17,30 +15,10 @@ from hloflow.tasks.plan.wavefront import Part
 from hloflow.tasks.process import progress
 from hloflow.tasks.validate.bench import Bench
 from hloflow.tasks.validate.cases import InputCase
-from hloflow.tasks.validate.errand import Candidate, Finished
+from hloflow.tasks.validate.errand import Finished
 from hloflow.tasks.validate.feed import Feed
 from hloflow.tasks.validate.late_cases import END
 from hloflow.tasks.validate.stagewise import StageChecker
-from hloflow.tasks.validate.widened import WideStages
-
-
-def _load(candidate: Candidate) -> LoadedBundle:
-    return LoadedBundle(
-        candidate.bundle,
-        target=candidate.target or "cpu",
-        executables=candidate.executables,
-        resident=False,
-        host=stand_in,
-    )
-
-
-def on_bench(bench: Bench) -> tuple[Candidate, LoadedBundle]:
-    if not bench.kept:
-        assert bench.errand.candidate
-        candidate = bench.errand.candidate.open()
-        bench.kept = {Candidate: candidate, LoadedBundle: _load(candidate)}
-        bench.kept[WideStages] = WideStages(candidate.bundle)
-    return bench.kept[Candidate], bench.kept[LoadedBundle]
 
 
 def chained(bench: Bench) -> list[InputCase]:
@@ -51,7 +29,7 @@ def chained(bench: Bench) -> list[InputCase]:
 
 
 def _finished(bench: Bench, part: Part, findings: Findings, **parcels: Arrays) -> Finished:
-    executables = on_bench(bench)[1].executables
+    executables = bench.loaded.executables
     return Finished(
         parcels={name: bench.pack(part, name, own) for name, own in parcels.items() if own},
         comparisons=tuple(findings.comparisons),
@@ -62,7 +40,7 @@ def _finished(bench: Bench, part: Part, findings: Findings, **parcels: Arrays) -
 
 def fetch(bench: Bench, part: Part) -> Finished:
     """Read a span's weights back while its inputs are still on their way, if that is all to do."""
-    loaded, stages = on_bench(bench)[1], bench.brief.main[1].stages
+    loaded, stages = bench.loaded, bench.brief.main[1].stages
     for number in bench.brief.spans[part.span].stages if len(bench.errand.visit.parts) == 1 else ():
         loaded.executable(stages[number].program)
         for operand in stages[number].weights.values():
@@ -81,7 +59,7 @@ def run_alone(bench: Bench, index: int, findings: Findings) -> tuple[StageChecke
         feeds[case.name] = truth, native
     for maker in span.makers:
         ours |= bench.unpack(Part("alone", maker), "ours")
-    checker = StageChecker(on_bench(bench)[1], bench.kept[WideStages], bench.brief.rule, findings)
+    checker = StageChecker(bench.loaded, bench.wide, bench.brief.rule, findings)
     late = [(case, under(f"truth/{case.name}", found)) for case in bench.late]
     ours = checker.check(name, span, feeds, late, ours)
     for key, (_, native) in feeds.items():
@@ -92,7 +70,7 @@ def run_alone(bench: Bench, index: int, findings: Findings) -> tuple[StageChecke
 
 def check_alone(bench: Bench, part: Part) -> Finished:
     ours = run_alone(bench, part.span, findings := Findings())[1]
-    loaded, own = on_bench(bench)[1], set(bench.brief.spans[part.span].weights)
+    loaded, own = bench.loaded, set(bench.brief.spans[part.span].weights)
     packed = packed_among(
         {n: loaded.weights[n] for n in loaded.manifest.packed if part_name(n) in own}
     )
@@ -102,11 +80,11 @@ def check_alone(bench: Bench, part: Part) -> Finished:
 
 def check_end_to_end(bench: Bench, part: Part) -> Finished:
     """It also leaves a sample of the span's reference values, for the bundle to carry."""
-    (candidate, loaded), (name, function) = on_bench(bench), bench.brief.main
+    loaded, (name, function) = bench.loaded, bench.brief.main
     span, found, findings = bench.brief.spans[part.span], bench.values(part.span), Findings()
     before = bench.unpack(Part("chain", part.span - 1), "carried")
     alone = bench.unpack(Part("alone", part.span), "ours")
-    made = {spec.name for number in span.stages for spec in function.stages[number].outputs}
+    made = {value for number in span.stages for value in function.stages[number].makes}
     results = zip(function.outputs, function.results, strict=True)
     outputs = {spec.name for spec, value in results if value in made and spec.dtype != TOKEN}
     stages = {name: span.stages, **span.steps} if len(bench.brief.spans) > 1 else {}
@@ -118,7 +96,6 @@ def check_end_to_end(bench: Bench, part: Part) -> Finished:
             raise ValidationError(
                 f"the source doesn't give the bundle's output {lacking[0]}",
                 "It is another model, or was exported otherwise.",
-                status="failed",
                 first_failure=lacking[0],
             )
         stretch, rule = Stretch(stages, under(case.name, before)), bench.brief.rule
@@ -127,14 +104,12 @@ def check_end_to_end(bench: Bench, part: Part) -> Finished:
             values = ReferenceValues(truth, native | under(f"unlucky/{case.name}", alone), expected)
             rows = values.reduced(function.inputs, case.inputs)
             check_chain(loaded, name, case.name, case.inputs, rows, rule, findings, stretch)
-            sample = values.reduced(
-                function.inputs, case.inputs, {s.name for s in function.outputs}
-            )
+            sample = values.reduced(function.inputs, case.inputs, function.values)
         else:
             kept = {spec.name for spec in bench.brief.functions[case.function].outputs}
             sample = ReferenceValues(*({n: g[n] for n in g if n in kept} for g in (truth, native)))
             check_late(loaded, case.name, case.inputs, sample, rule, findings, stretch)
         carried |= nested(case.name, stretch.after)
-        samples |= nested(case.name, sample.to_arrays() if candidate.is_draft else {})
+        samples |= nested(case.name, sample.to_arrays() if bench.candidate.is_draft else {})
     progress.report("validate", len(span.stages))
     return _finished(bench, part, findings, carried=carried, samples=samples)

@@ -23,7 +23,7 @@ from hloflow.tasks.model import StoredValues
 from hloflow.tasks.plan.wavefront import Part
 from hloflow.tasks.process import progress
 from hloflow.tasks.validate.bench import Bench
-from hloflow.tasks.validate.check import chained, on_bench, run_alone
+from hloflow.tasks.validate.check import chained, run_alone
 from hloflow.tasks.validate.html_report import render
 from hloflow.tasks.validate.long_texts import check_long
 from hloflow.tasks.validate.reproducer import write_reproducer
@@ -31,7 +31,7 @@ from hloflow.tasks.validate.reproducer import write_reproducer
 
 def conclude(bench: Bench) -> Draft:
     """The bundle with its verdict, or else the diagnosis."""
-    (candidate, loaded), brief = on_bench(bench), bench.brief
+    candidate, loaded, brief = bench.candidate, bench.loaded, bench.brief
     if isinstance(brief.reference, StoredValues):
         return _carried_over(bench, brief.reference.bundle)
     manifest, executables = loaded.manifest, loaded.executables
@@ -46,7 +46,7 @@ def conclude(bench: Bench) -> Draft:
         executables.foreign |= finished.executables[1]
         executables.broken |= finished.executables[2]
     executables.in_use -= executables.broken.keys()
-    check_long(bench, loaded, findings)
+    check_long(bench, findings)
     compared = [name for name in ours if name in checksums]
     findings.weights_compared = len(compared)
     differing = (name for name in compared if ours[name] != checksums[name])
@@ -65,7 +65,6 @@ def conclude(bench: Bench) -> Draft:
         raise ValidationError(
             f"the bundle pads short inputs, and {fault}",
             "Give it only inputs of its full length, or convert the source again.",
-            status="failed",
             first_failure="padding",
         )
     draft = _with_samples(bench).judged(report)
@@ -79,7 +78,7 @@ def conclude(bench: Bench) -> Draft:
 
 def _with_reproducer(bench: Bench, report: Report) -> Report:
     """The span at fault is run again, for what its stages were fed."""
-    (candidate, loaded), (name, _), failed = on_bench(bench), bench.brief.main, first_failed(report)
+    loaded, (name, _), failed = bench.loaded, bench.brief.main, first_failed(report)
     name = failed.function if failed and failed.function in bench.brief.spans[0].steps else name
     names = [stage.name for stage in loaded.manifest.functions[name].stages]
     number = names.index(report.layer) if report.layer in names else 0
@@ -87,7 +86,7 @@ def _with_reproducer(bench: Bench, report: Report) -> Report:
     index = next(index for index, stages in enumerate(held) if number in stages)
     with progress.listening(lambda _: None):
         checker = run_alone(bench, index, Findings())[0]
-    report = write_reproducer(candidate, loaded, report, checker, bench.every_case)
+    report = write_reproducer(bench, report, checker)
     if report.reproducer:
         page = render(loaded.manifest, report, {})
         files.write_bytes(files.join(report.reproducer, "report.html"), page)
@@ -95,7 +94,7 @@ def _with_reproducer(bench: Bench, report: Report) -> Report:
 
 
 def _with_samples(bench: Bench) -> Draft:
-    (candidate, _), (_, function), samples = on_bench(bench), bench.brief.main, Arrays()
+    candidate, (_, function), samples = bench.candidate, bench.brief.main, Arrays()
     for index in range(len(bench.brief.spans)):
         samples |= bench.unpack(Part("chain", index), "samples")
     contents, stored, tokens = {}, [], {s.name for s in function.inputs if s.dtype == TOKEN}
@@ -128,7 +127,7 @@ def _only_nan(function: StagedFunction, values: ReferenceValues) -> bool:
 
 def _carried_over(bench: Bench, source: Bundle) -> Draft:
     """For a bundle made from another with the same weights, whose reference values still hold."""
-    candidate, loaded = on_bench(bench)
+    candidate, loaded = bench.candidate, bench.loaded
     bundle, cases = candidate.bundle, source.manifest.validation.cases
     progress.report("validate", total=len(cases), unit="sets of inputs")
     findings = Findings(weights_compared=len(source.weights))

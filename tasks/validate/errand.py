@@ -16,7 +16,7 @@ from hloflow.storage.bundle.reader import Bundle
 from hloflow.storage.fs import files
 from hloflow.tasks.dest.draft import Draft
 from hloflow.tasks.model import Reference, StoredValues
-from hloflow.tasks.plan.spans import Span
+from hloflow.tasks.plan.spans import THOROUGH_BYTES, Span
 from hloflow.tasks.plan.wavefront import Part, Visit
 from hloflow.tasks.validate.cases import USER
 from hloflow.tasks.validate.parcels import Parcel
@@ -38,6 +38,10 @@ class Brief:
     @property
     def main(self) -> tuple[str, StagedFunction]:
         return next(iter(self.functions.items()))
+
+    @property
+    def thorough(self) -> bool:
+        return sum(span.nbytes for span in self.spans) <= THOROUGH_BYTES
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from hloflow.spec.manifest import Manifest, Quality
 from hloflow.spec.report import Comparison, Report
 from hloflow.spec.sizes import format_size
+from hloflow.spec.wiring import all_stages
 from hloflow.tasks.page import BLUE, ORANGE, PURPLE, TEAL, Dot, Html, document, plot, table, tag
 
 _SERIES = {
@@ -144,7 +145,7 @@ def _ends(stages: Sequence[str]) -> dict[float, str]:
 
 
 def _stages(manifest: Manifest) -> list[Html]:
-    stages = [stage for function in manifest.functions.values() for stage in function.stages]
+    stages = all_stages(manifest.functions)
     rows = []
     for executable in manifest.executables:
         users = [stage.name for stage in stages if stage.program == executable.program]

@@ -34,11 +34,8 @@ def long_answers(bench: Bench) -> Arrays:
     for case in (case for case in bench.every_case if case.long):
         batch, count = case.inputs[IDS].shape
         room = _LONG_BYTES // (4 * batch * (function.outputs[0].shape[-1] or 1))
-        real = (
-            np.flatnonzero(case.inputs[MASK].any(axis=0))
-            if case.inputs[MASK].any()
-            else np.arange(count)
-        )
+        filled = case.inputs[MASK].any(axis=0)
+        real = np.flatnonzero(filled) if filled.any() else np.arange(count)
         rows = real[np.unique(np.linspace(0, len(real) - 1, max(room, 8)).astype(int))]
         found[f"rows/{case.name}"] = rows
         for group in ("truth", "native")[: 1 + half]:
@@ -47,13 +44,13 @@ def long_answers(bench: Bench) -> Arrays:
     return found
 
 
-def check_long(bench: Bench, loaded: LoadedBundle, findings: Findings) -> None:
+def check_long(bench: Bench, findings: Findings) -> None:
     """Only this side imports XLA."""
     from hloflow.runtime.check.chain import measure_end_to_end
     from hloflow.runtime.check.reference_values import ReferenceValues
     from hloflow.runtime.check.rounding import rounds, with_rounding
 
-    (name, function), rule = bench.brief.main, bench.brief.rule
+    (name, function), rule, loaded = bench.brief.main, bench.brief.rule, bench.loaded
     found = bench.unpack(Part("doubts", bench.brief.spans[-1].leg), "long")
     rule = replace(rule, rounds_products=rounds(loaded, rule))
     for case in (case for case in bench.every_case if case.long):

@@ -48,6 +48,7 @@ class Crew:
 
     size: int = 1
     submit: Callable[[Errand], Pending[Visited]] = lambda errand: Pending.of(lambda: visit(errand))
+    one_machine: bool = True
 
 
 class Proof:
@@ -148,22 +149,18 @@ class Proof:
             self._send(each, f"{self._name(each)} {kinds}".strip(), given)
 
     def _name(self, each: Visit) -> str:
-        spans = enumerate(self._brief.spans)
-        own = [s.stages for n, s in spans if (s.leg if each.lane >= 0 else n) == each.span]
-        stages = self._brief.main[1].stages
-        return " to ".join(
-            dict.fromkeys((stages[own[0].start].name, stages[own[-1].stop - 1].name))
-        )
+        own, stages = each.covers(self._brief.spans), self._brief.main[1].stages
+        ends = stages[own[0].stages.start], stages[own[-1].stages.stop - 1]
+        return " to ".join(dict.fromkeys(stage.name for stage in ends))
 
     def _send(self, each: Visit, label: str, given: Mapping[Part, Finished]) -> None:
-        on_source = each.lane >= 0
         errand = Errand(
             visit=each,
             label=label,
             source=self._source,
             brief=self._sealed,
-            candidate=None if on_source else self._candidate,
-            folder=self._folders.get(on_source),
+            candidate=None if each.on_source else self._candidate,
+            folder=self._folders.get(each.on_source),
             given=given,
             open_after=self._wavefront.open_after(each),
             target=self._target,
@@ -177,12 +174,9 @@ class Proof:
         self._judged = self._judged or visited.judged
         if not self._brief.spans:
             return
+        stages = sum(len(span.stages) for span in each.covers(self._brief.spans))
         for part, finished in visited.finished.items():
             self._wavefront.irregular.update(finished.irregular)
-            spans = enumerate(self._brief.spans)
-            stages = sum(
-                len(s.stages) for n, s in spans if (s.leg if each.lane >= 0 else n) == part.span
-            )
             if part.kind in ("truth", "native"):
                 progress.report("reference", stages)
             elif part.kind in ("alone", "chain") and finished.resumed:

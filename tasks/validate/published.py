@@ -25,6 +25,8 @@ from hloflow.tasks.validate.devices import against_stored
 from hloflow.tasks.validate.errand import Candidate
 from hloflow.tasks.validate.proof import Crew, Proof
 
+_ITS_SOURCE = "Pass the source that the bundle was made from, and its --checkpoint if any."
+
 
 def find_bundles(pattern: str) -> list[str]:
     if not globs.is_glob(pattern, "."):
@@ -46,7 +48,7 @@ def source_of(bundle: Bundle, source: str, given: Options) -> tuple[Job, Referen
     progress.report("read", doing="checking the bundle's files")
     bundle.verify_for_validation()
     options = recorded_options(bundle.manifest)
-    job = Job.prepare(source, options.model_copy(update=given.model_dump(exclude_unset=True)))
+    job = Job.prepare(source, options.replace(**given.model_dump(exclude_unset=True)))
     model = transform(read(job), job.options)
     progress.report("read", finished=True)
     if not isinstance(reference := reference_for(model), Reference):
@@ -58,16 +60,14 @@ def source_of(bundle: Bundle, source: str, given: Options) -> tuple[Job, Referen
         inputs = [(s.name, s.dtype, s.shape) for s in function.inputs]
         if theirs is None or inputs != [(s.name, s.dtype, s.shape) for s in theirs.inputs]:
             raise InputError(
-                f"{source} has no function {name} with the bundle's inputs",
-                "Pass the source that the bundle was made from, and its --checkpoint if any.",
+                f"{source} has no function {name} with the bundle's inputs", _ITS_SOURCE
             )
     if made := bundle.manifest.quantised:
         own = packed_among(ModelWeights(bundle))
         for name, tensor in own.items():
             if name not in model.weights or model.weights[name].shape != tensor.shape:
                 raise InputError(
-                    f"{source} has no weight {name} of the bundle's shape",
-                    "Pass the source that the bundle was made from, and its --checkpoint if any.",
+                    f"{source} has no weight {name} of the bundle's shape", _ITS_SOURCE
                 )
         values = {name: own[name].as_type("float32") for name in made.originals}
         reference = reference.on(values, model.weights)
@@ -82,19 +82,16 @@ def prove(
     target: str | None,
     executables: bool,
     crew: Crew,
-    one_machine: bool,
 ) -> Report:
     """Check a published bundle afresh, by the proof of a conversion. It is never written to."""
     manifest = bundle.manifest
-    rule, name = (
-        bundle_rule(manifest, given.rtol, given.atol),
-        target_in(manifest, target or "cpu").name,
-    )
+    rule = bundle_rule(manifest, given.rtol, given.atol)
+    name = target_in(manifest, target or "cpu").name
     proof = Proof(job, reference, manifest.functions, bundle.weights, rule, crew, name)
     # Nobody can guess its name, and it is made only if a reproducer is written into it.
     failures = os.path.join(tempfile.gettempdir(), f"hloflow-{uuid.uuid4().hex}.failed")
     with tempfile.TemporaryDirectory(prefix="hloflow-") as scratch:
-        proof.begin(scratch if one_machine else None)
+        proof.begin(scratch if crew.one_machine else None)
         report = proof.judge(Candidate(bundle, failures, False, target, executables)).report
     assert report
     return report

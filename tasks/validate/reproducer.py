@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from hloflow.ir import mlir
 from hloflow.ir.rewrite import retype
 from hloflow.runtime import xla
 from hloflow.runtime.check.verdict import first_failed
-from hloflow.runtime.runner import LoadedBundle
 from hloflow.spec.report import Report
 from hloflow.spec.signature import TOKEN
 from hloflow.storage.formats.tensor_files import write_arrays
 from hloflow.storage.fs import files
-from hloflow.tasks.validate.cases import InputCase
-from hloflow.tasks.validate.errand import Candidate, make_private
+from hloflow.tasks.validate.bench import Bench
+from hloflow.tasks.validate.errand import make_private
 from hloflow.tasks.validate.stagewise import StageChecker
 
 _README = """\
@@ -25,16 +22,10 @@ included, and expected.safetensors what the source gave for them. To see the dif
 """
 
 
-def write_reproducer(
-    candidate: Candidate,
-    loaded: LoadedBundle,
-    report: Report,
-    checker: StageChecker,
-    cases: Sequence[InputCase],
-) -> Report:
+def write_reproducer(bench: Bench, report: Report, checker: StageChecker) -> Report:
     """In f32 where the logic check failed, since half-precision noise could hide the fault."""
+    candidate, cases, failed = bench.candidate, bench.every_case, first_failed(report)
     bundle, folder = candidate.bundle, candidate.failure_folder
-    failed = first_failed(report)
     key = (failed.function, failed.case) if failed else (cases[0].function, cases[0].name)
     if key not in checker.feeds:  # Only a run of several tokens failed, and no stage alone.
         return report
@@ -47,22 +38,16 @@ def write_reproducer(
     (truth, native), half = checker.feeds[key], bundle.manifest.validation.precision
     wide = bool(truth.fed and half and (not failed or failed.check == "logic"))
     feed = truth if wide or not native.fed else native
-    if any(a.kind == "value" and a.name not in feed.values for a in stage.arguments):
+    if any(name not in feed.values for name in stage.takes):
         return report  # It takes an earlier stage's part of the cache, which isn't kept.
 
-    weights = {i: loaded.weight(a) for i, a in stage.weights.items()}
+    weights = {i: bench.loaded.weight(a) for i, a in stage.weights.items()}
     taken = [xla.to_host(array) for array in feed.arguments(stage, weights, wide)]
     program = bundle.program(stage.program)
     with mlir.parsed(retype.widen_program(program, weights) if wide else program) as module:
-        text, types = (
-            str(module),
-            [a.type for a in mlir.main_block(module).arguments],
-        )
-        tokens = {i for i, value_type in enumerate(types) if TOKEN in str(value_type)}
-    wanted = {
-        **feed.reference,
-        **(expected if failed and failed.check == "expected" else {}),
-    }
+        text, given = str(module), mlir.main_block(module).arguments
+        tokens = {i for i, value in enumerate(given) if TOKEN in str(value.type)}
+    wanted = feed.reference | (expected if failed and failed.check == "expected" else {})
     outputs = {f"out{i}": wanted[s.name] for i, s in enumerate(stage.outputs) if s.name in wanted}
 
     make_private(folder)

@@ -59,7 +59,6 @@ def padding_fault(
             "the source's answer for a short text depends on what follows it, or on --seq-len, so "
             "generated text would be wrong",
             "Convert it with --forward-only.",
-            status="failed",
             first_failure="padding",
         )
     padded = (arguments.bind(function.inputs, padding.pad(function, s)[0]) for s, _ in doubted)
@@ -84,7 +83,6 @@ def _cut(function: StagedFunction, inputs: Arrays, size: int) -> Arrays:
     sample = {spec.name: inputs[spec.name] for spec in function.inputs if spec.fill is None}
     for offset, length in enumerate(function.lengths):  # Equal lengths could hide a mix-up.
         for name in length.inputs.keys() & sample.keys():
-            sample[name] = sample[name][
-                ..., : max(min(size, sample[name].shape[-1] - 1) - offset, 1)
-            ]
+            count = max(min(size, sample[name].shape[-1] - 1) - offset, 1)
+            sample[name] = sample[name][..., :count]
     return sample

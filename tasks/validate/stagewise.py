@@ -59,17 +59,14 @@ class StageChecker:
         truths = {case: truth for case, (truth, _) in feeds.items() if truth.fed}
         fills_cache = name == FORWARD and generates(functions)
         steps = decodings(functions, truths, late, is_large(self._loaded)) if fills_cache else []
-        every = {f"truth/{case}": (pair[0], function, span.stages) for case, pair in feeds.items()}
-        every |= {
-            f"native/{case}": (pair[1], function, span.stages) for case, pair in feeds.items()
+        every = {
+            f"{group}/{case}": (pair[side], function, span.stages)
+            for side, group in enumerate(("truth", "native"))
+            for case, pair in feeds.items()
         }
         for each in steps:
-            for number, token in enumerate(each.tokens):
-                every[f"{each.step}/{number}"] = (
-                    token.feed,
-                    functions[each.step],
-                    span.steps[each.step],
-                )
+            where = functions[each.step], span.steps[each.step]
+            every |= {f"{each.step}/{n}": (t.feed, *where) for n, t in enumerate(each.tokens)}
         for key, (feed, its, stages) in every.items():
             specs = _crossing(its.stages[: stages.start], its.stages[stages.start : stages.stop])
             feed.take_up(specs, dtypes.under(key, ours), wide=not key.startswith("native"))
@@ -172,8 +169,8 @@ class StageChecker:
         def run(feed: Feed) -> Array:
             return _named(stage, wide(feed.arguments(stage, weights, True)))[name]
 
-        taken = (a.name for a in stage.arguments if a.kind == "value")
-        known = [n for n in taken if n in truth.reference and truth.values[n].dtype == "float32"]
+        taken = (name for name in stage.takes if name in truth.reference)
+        known = [name for name in taken if truth.values[name].dtype == "float32"]
         if not known or name not in truth.reference or truth.reference[name].dtype != "float32":
             return None
         theirs = {n: dtypes.widened(native.values[n]) for n in known}
@@ -186,9 +183,9 @@ class StageChecker:
 
 
 def _crossing(makers: Sequence[Stage], takers: Sequence[Stage]) -> list[TensorSpec]:
-    taken = {a.name for stage in takers for a in stage.arguments if a.kind == "value"}
+    taken = {name for stage in takers for name in stage.takes}
     return [spec for stage in makers for spec in stage.outputs if spec.name in taken]
 
 
 def _named(stage: Stage, results: Sequence[Array]) -> Arrays:
-    return dict(zip((spec.name for spec in stage.outputs), results, strict=True))
+    return dict(zip(stage.makes, results, strict=True))

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from contextlib import suppress
 
 from hloflow.storage.fs import files
 from hloflow.tasks.plan.wavefront import Part
@@ -19,19 +18,17 @@ def visit(errand: Errand) -> Visited:
     kept = {part: found for part in errand.visit.parts if (found := _receipt(errand, part))}
     if len(kept) == len(errand.visit.parts):
         return Visited(kept)
-    on_source = errand.visit.lane >= 0
+    on_source = errand.visit.on_source
     doing = f"running {errand.source} for reference values" if on_source else "validating"
     elsewhere = errand.target != "cpu" and not on_source
     return child.call(_perform, errand, kept, doing=doing, accelerators=elsewhere)
 
 
 def _receipt(errand: Errand, part: Part) -> Finished | None:
-    if (url := errand.url(part, _RECEIPT)) and files.stat(url):
-        with suppress(ValueError):
-            finished = Finished.model_validate_json(files.read_bytes(url))
-            if all(parcel.is_there for parcel in finished.parcels.values()):
-                return finished.replace(resumed=True)
-    return None
+    url = errand.url(part, _RECEIPT)
+    finished = Finished.if_whole(files.fetch(url)) if url else None
+    usable = finished and all(parcel.is_there for parcel in finished.parcels.values())
+    return finished.replace(resumed=True) if finished and usable else None
 
 
 def _perform(errand: Errand, kept: dict[Part, Finished]) -> Visited:

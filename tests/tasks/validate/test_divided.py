@@ -104,7 +104,9 @@ def test_values_travel_with_the_tasks_where_no_folder_is_shared(
     llama, llama_bundle, a_span_a_stage
 ):
     bundle, given = Bundle.open(llama_bundle), Options()
-    report = prove(bundle, *source_of(bundle, str(llama), given), given, None, True, Crew(6), False)
+    report = prove(
+        bundle, *source_of(bundle, str(llama), given), given, None, True, Crew(6, one_machine=False)
+    )
     assert findings(report.model_dump()) == findings(read(llama_bundle, "validation"))
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from hloflow.spec.errors import InputError, ValidationError
-from hloflow.spec.options import Options, parse_options
+from hloflow.spec.options import Options, parse
 from hloflow.storage.bundle.reader import Bundle
 from hloflow.storage.fs import files
 from hloflow.storage.tensors.lazy import InlineTensor
@@ -108,4 +108,4 @@ def test_inputs_that_do_not_fit_are_refused_before_tracing(
 )
 def test_sizes_past_the_limits_are_refused_as_options(values):
     with pytest.raises(InputError, match=r"at most|less than or equal"):
-        parse_options(values)
+        parse(Options, values)

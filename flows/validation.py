@@ -17,6 +17,7 @@ from hloflow.spec.report import Report
 from hloflow.storage.bundle.reader import Bundle
 from hloflow.storage.fs import files
 from hloflow.tasks import markdown
+from hloflow.tasks.job import locate
 from hloflow.tasks.quality.against import validate_against
 from hloflow.tasks.validate.published import find_bundles
 
@@ -48,9 +49,11 @@ def validate(
     """
     if (eval_text or max_kl is not None) and not against:
         raise InputError("eval_text and max_kl need against", "Give the bundle's source there.")
-    urls, source = find_bundles(bundle), files.absolute(against) if against else None
-    target = find_target(target).name
+    urls, target = find_bundles(bundle), find_target(target).name
     given = Options(rtol=rtol, atol=atol, eval_text=eval_text or None, max_kl=max_kl)
+    source = files.absolute(against) if against else None
+    if against and not against.endswith(".py"):  # Each bundle knows its factory in such a file.
+        source, given = locate(against, given)
     options = Options(
         target=[target], require_device=True, scheduler=scheduler, workers=None if source else 1
     )

@@ -65,9 +65,7 @@ class Job:
         for name in paths.keys() & {"inputs", "expected"}:
             read_arrays(paths[name])  # Reading a large model first would take minutes.
         paths |= {n: files.absolute(p) for n in DRIVER_PATH_OPTIONS if (p := getattr(options, n))}
-        if factory.is_python(source):
-            source, paths["entry"] = factory.locate(source, options.entry)
-        source, options = _locate(source), options.replace(**paths)
+        source, options = locate(source, options.replace(**paths))
         if is_bundle(source):
             options = _inherit(options, Bundle.open(source))
         needs_base = not options.checkpoint and model_folder.is_adapter(source)
@@ -158,15 +156,19 @@ def is_hub_name(source: str, folder: str = ".") -> bool:
     return bool(name and not _FILE_SUFFIX.search(name[2]) and not _exists(f"{folder}/{name[1]}"))
 
 
-def _locate(source: str) -> str:
+def locate(source: str, options: Options) -> tuple[str, Options]:
+    """The source as a worker in another folder must name it. A factory's name becomes `entry`."""
+    if factory.is_python(source):
+        source, entry = factory.locate(source, options.entry)
+        return source, options.replace(entry=entry)
     if is_hub_name(source) or (source.startswith("hf://") and not _PINNED.search(source)):
         from hloflow.storage import hub
 
-        return hub.resolve(source)
+        return hub.resolve(source), options
     url = files.absolute(source)
     if not source or not (_exists(url) or _exists(url := ledger.resolve(url))):
         raise InputError(
             f"{source or 'an empty SOURCE'} doesn't exist",
             "Pass a StableHLO file, a checkpoint's folder, a bundle, or a hub name like org/model.",
         )
-    return url
+    return url, options

@@ -1,4 +1,7 @@
+import os
 import shutil
+import subprocess
+import sys
 
 import httpx
 import pytest
@@ -6,6 +9,7 @@ import pytest
 from hloflow.flows import artifacts, batching, validate
 from hloflow.spec.errors import InputError, IntegrityError
 from hloflow.storage.bundle.reader import Bundle
+from tests.hub_server import NAME, serving
 from tests.pipeline import convert_directly
 
 pytestmark = pytest.mark.xdist_group("flows")
@@ -92,3 +96,13 @@ def test_one_bad_bundle_does_not_keep_the_next_from_being_validated(
     with pytest.raises(IntegrityError):
         validate(str(tmp_path / "*"), scheduler=cluster)
     assert shown == [str(tmp_path / "b")]
+
+
+@pytest.mark.slow
+def test_validate_flow_takes_a_hub_name_as_the_command_does(server, llama, llama_bundle, tmp_path):
+    # In a process of its own, whose workers start after the environment has named our hub.
+    call = f"validate({str(llama_bundle)!r}, against={NAME!r})[0].weights_compared"
+    words = [sys.executable, "-c", f"from hloflow.flows import validate; print({call})"]
+    with serving(llama, tmp_path / "cache"):
+        said = subprocess.check_output(words, env=os.environ | server, cwd=tmp_path, timeout=600)
+    assert int(said.split()[-1]) == len(Bundle.open(llama_bundle).manifest.weights)

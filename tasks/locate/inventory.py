@@ -5,12 +5,13 @@ from __future__ import annotations
 
 import posixpath
 from collections.abc import Iterable
+from contextlib import suppress
 
+from hloflow.spec.errors import InputError
 from hloflow.spec.manifest import MANIFEST
 from hloflow.spec.options import PATH_OPTIONS, Options
 from hloflow.storage.bundle.reader import Bundle, is_bundle
 from hloflow.storage.checkpoints import distributed, orbax
-from hloflow.storage.checkpoints.table import weight_map
 from hloflow.storage.fs import files
 from hloflow.storage.fs.backend import FileInfo
 from hloflow.tasks.locate import model_folder
@@ -35,13 +36,13 @@ def files_read(source: str, options: Options, alias: str | None = None) -> dict[
     elif not files.stat(source) and model_folder.is_model_folder(source):
         model = model_folder.locate(source, options)
     else:
-        read += _in_folder(source)
+        read += _of_export(source)
     if model:
         read += model_folder.files_read(model)
         others = (folder for folder in model.folders if files.scheme(folder) == "hf")
         read += (FileInfo(url, 0, url.partition("@")[2][:40]) for url in others)
     elif options.checkpoint:
-        read += _in_folder(options.checkpoint)
+        read += _of_checkpoint(options.checkpoint)
     folders = {role: url for role, url in places.items() if not files.stat(url)}
     named = {url: role for role, url in places.items() if role not in folders}
     for url, role in named.items():  # An index's shards and a file's config lie beside it.
@@ -62,28 +63,32 @@ def _name(url: str, folders: dict[str, str]) -> str:
     return role + url[length:]
 
 
-def _in_folder(url: str) -> list[FileInfo]:
-    """What is read of a SavedModel, torch_xla's folder, or a checkpoint of several files."""
-    if file := files.stat(url):
-        folder = posixpath.dirname(url)
-        if distributed.is_entry(file):
-            return list(distributed.files_of(file).values())
-        if url.endswith(_SAFETENSORS[1]):
-            named = (files.stat(files.join(folder, s)) for s in set(weight_map(file).values()))
-            return list(filter(None, named))
-        return _in_folder(folder) if url.endswith("/saved_model.pb") else []
+def _of_export(url: str) -> list[FileInfo]:
+    """What is read of a SavedModel or torch_xla's folder. Another may be a model with no config."""
+    if files.stat(url):
+        return _of_export(posixpath.dirname(url)) if url.endswith("/saved_model.pb") else []
     listed = files.list_files(url)
     if "saved_model.pb" in listed:
         return [f for p, f in listed.items() if p == "saved_model.pb" or p.startswith("variables/")]
     if is_torch_xla(listed):
         return [f for p, f in listed.items() if p.startswith(("functions/", "data/", "constants/"))]
+    return _of_checkpoint(url)
+
+
+def _of_checkpoint(url: str) -> list[FileInfo]:
+    if file := files.stat(url):
+        return model_folder.files_behind(file)
+    listed = files.list_files(url)
     if tree := orbax.find_tree(url, listed):
         inside = {f.url.removeprefix(f"{tree}/"): f for f in files.list_files(tree).values()}
         own = ("_METADATA", "manifest.ocdbt")
         return [file for path, file in inside.items() if "/" in path or path in own]
-    shards = [f for path, f in listed.items() if "/" not in path and path.endswith(_SAFETENSORS)]
+    read = [f for path, f in listed.items() if "/" not in path and path.endswith(_SAFETENSORS)]
+    for index in [file for file in read if file.url.endswith(".json")]:
+        with suppress(InputError):  # It may be half written, or not the one that is read.
+            read += model_folder.files_behind(index)
     entry = distributed.find_entry(url)
-    return [*shards, *(distributed.files_of(entry).values() if entry else ())]
+    return [*read, *(model_folder.files_behind(entry) if entry else ())]
 
 
 def is_torch_xla(paths: Iterable[str]) -> bool:

@@ -198,6 +198,15 @@ def weights_entry(url: str, names: tuple[str, ...] = hub.WEIGHT_FILES) -> FileIn
     return found or (distributed.find_entry(url) if names == hub.WEIGHT_FILES else None)
 
 
+def files_behind(entry: FileInfo) -> list[FileInfo]:
+    """The shards that an index names, or the files of a distributed checkpoint."""
+    if distributed.is_entry(entry):
+        return list(distributed.files_of(entry).values())
+    shards = set(weight_map(entry).values()) if entry.url.endswith(".json") else ()
+    urls = (files.join(entry.url.rpartition("/")[0], shard) for shard in shards)
+    return list(filter(None, map(files.stat, urls)))
+
+
 def loose_weights(source: ModelFolders) -> Iterator[FileInfo]:
     """Files beside the model's own whose names say that they hold a trained part of it."""
     own = {source.weights, *(files.join(source.adapter or "", n) for n in hub.ADAPTER_FILES)}
@@ -220,11 +229,8 @@ def files_read(source: ModelFolders) -> list[FileInfo]:
         for _, folder in listed_modules(source.modules)[1:]:
             urls.append(files.join(folder, CONFIG))
             stores.append((folder, hub.WEIGHT_FILES))
-    tiles: list[FileInfo] = []
+    read = list(filter(None, map(files.stat, urls)))
     for place, names in stores:
         if place and files.scheme(place) != "hf" and (entry := weights_entry(place, names)):
-            shards = weight_map(entry).values() if entry.url.endswith(".json") else ()
-            urls += [entry.url, *(files.join(entry.url.rpartition("/")[0], s) for s in shards)]
-            tiles += distributed.files_of(entry).values() if distributed.is_entry(entry) else ()
-    loose = loose_weights(source) if folders else ()
-    return [*filter(None, map(files.stat, sorted(set(urls)))), *loose, *tiles]
+            read += [entry, *files_behind(entry)]
+    return [*read, *(loose_weights(source) if folders else ())]

@@ -23,33 +23,7 @@ _MAY_BE_INFINITE = re.compile(r"bias|mask|(?<![a-z])(min|max)(?![a-z])", re.IGNO
 
 @dataclass(frozen=True)
 class Screened(Elementwise):
-    """Another tensor, unchanged, unless it holds NaN or an infinity that can't be meant."""
-
-    name: str
-    may_be_infinite: bool
-
-    def chunks(self) -> Iterator[memoryview]:
-        kind = dtypes.named(self.dtype).numpy
-        signed, unsigned = (np.dtype(f"{sign}{kind.itemsize}") for sign in "iu")
-        infinity, negative = (int(np.array(x, kind).view(unsigned)) for x in (np.inf, -np.inf))
-        for chunk in self.source.chunks():
-            # As integers, the largest of either sign takes one vectorised pass and no temporary.
-            past = max(
-                int(np.frombuffer(chunk, signed).max(initial=0)) - infinity,
-                int(np.frombuffer(chunk, unsigned).max(initial=0)) - negative,
-            )
-            if past > 0 or (past == 0 and not self.may_be_infinite):
-                raise InputError(
-                    f"the weight {self.name} holds {'NaN' if past else 'infinity'}",
-                    "Its training diverged, or it is damaged. Convert an earlier checkpoint.",
-                    weight=self.name,
-                )
-            yield chunk
-
-
-@dataclass(frozen=True)
-class Bounded(Elementwise):
-    """A packed weight's part, unchanged, unless it holds a number that has no meaning there."""
+    """Another tensor, unchanged, unless it holds a number that can't be meant."""
 
     name: str
     most: tuple[tuple[str, int], ...]
@@ -57,14 +31,33 @@ class Bounded(Elementwise):
 
     def chunks(self) -> Iterator[memoryview]:
         for chunk in self.source.chunks():
+            # As integers, the largest of either sign takes one vectorised pass and no temporary.
             if any(np.frombuffer(chunk, kind).max(initial=0) > most for kind, most in self.most):
-                what = "a group that it lacks" if self.dtype == "int32" else "NaN or infinity"
-                raise InputError(
-                    f"the weight {self.name} holds {what}",
-                    "It is damaged, or was quantised from a run that diverged.",
-                    weight=self.name,
-                )
+                raise self._refusal(chunk)
             yield chunk
+
+    def _refusal(self, chunk: memoryview) -> InputError:
+        what = "a group that it lacks" if self.dtype == "int32" else "NaN or infinity"
+        fix = "It is damaged, or was quantised from a run that diverged."
+        if self.dtype in dtypes.CASTABLE:
+            with np.errstate(invalid="ignore"):
+                nan = np.isnan(np.frombuffer(chunk, dtypes.named(self.dtype).numpy)).any()
+            what = "NaN" if nan else "infinity"
+            fix = "Its training diverged, or it is damaged. Convert an earlier checkpoint."
+        return InputError(f"the weight {self.name} holds {what}", fix, weight=self.name)
+
+
+def screened(tensor: LazyTensor, name: str, *, only_nan: bool = False) -> LazyTensor:
+    """A packed weight stays as it is, since `screened_parts` has seen to it."""
+    if tensor.dtype not in dtypes.CASTABLE or isinstance(tensor, AbsentTensor | PackedTensor):
+        return tensor
+    kind = dtypes.named(tensor.dtype).numpy
+    signed, unsigned = f"i{kind.itemsize}", f"u{kind.itemsize}"
+    edges = np.array([np.inf, -np.inf], kind).view(unsigned)
+    may_be_infinite = only_nan or _MAY_BE_INFINITE.search(name)
+    positive, negative = (edges if may_be_infinite else edges - 1).tolist()
+    most = (signed, positive), (unsigned, negative)
+    return Screened(tensor.dtype, tensor.shape, tensor, name, most)
 
 
 def screened_parts(tensor: PackedTensor, name: str) -> PackedTensor:
@@ -76,16 +69,6 @@ def screened_parts(tensor: PackedTensor, name: str) -> PackedTensor:
         "groups": (("u4", tensor.packing.scale_shape[-1] - 1),),
     }
     for path, part in parts.items():
-        if (most := bounds.get(path)) and not isinstance(part, Bounded | AbsentTensor):
-            parts[path] = Bounded(part.dtype, part.shape, part, name, most)
+        if (most := bounds.get(path)) and not isinstance(part, AbsentTensor):
+            parts[path] = Screened(part.dtype, part.shape, part, name, most)
     return replace(tensor, parts=parts)
-
-
-def screened(tensor: LazyTensor, name: str, *, only_nan: bool = False) -> LazyTensor:
-    if isinstance(tensor, PackedTensor):
-        return screened_parts(tensor, name)
-    if tensor.dtype not in dtypes.CASTABLE or isinstance(tensor, AbsentTensor | Screened):
-        return tensor
-    return Screened(
-        tensor.dtype, tensor.shape, tensor, name, only_nan or bool(_MAY_BE_INFINITE.search(name))
-    )

@@ -57,14 +57,16 @@ class MergedTensor(LazyTensor):
         if update.experts > 1:  # No band may hold rows of two experts.
             step = next(rows for rows in range(min(step, height), 0, -1) if height % rows == 0)
         matrix = Viewed(self.dtype, (math.prod(self.shape) // width, width), self.base)
+        held = None
         for first, band in matrix.bands(step):
             expert, row = divmod(first, height)
-            expert, row = (
-                (update.place[0], update.place[1] + first) if update.place else (expert, row)
-            )
-            left, right = b[..., expert], a[expert]
-            left, right = (right.T, left.T) if update.transposed else (left, right)
-            merged = left[row : row + len(band)].astype(np.float64) @ right.astype(np.float64)
+            if update.place:
+                expert, row = update.place[0], update.place[1] + first
+            if expert != held:
+                left, right = b[..., expert], a[expert]
+                left, right = (right.T, left.T) if update.transposed else (left, right)
+                held, right = expert, right.astype(np.float64)
+            merged = left[row : row + len(band)].astype(np.float64) @ right
             merged *= update.scale
             merged += band.astype(np.float64)
             yield first, merged

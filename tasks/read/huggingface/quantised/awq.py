@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from hloflow.spec.dtypes import Array, Shape
 from hloflow.storage.tensors.packed import PackedTensor, to_nibbles
@@ -31,26 +29,22 @@ class _Rows(Turned):
 
 
 class Awq(Format):
-    ENDINGS = ("qweight", "qzeros", "scales")
+    ENDINGS = (".qweight", ".qzeros", ".scales")
+    SIGNS, WEIGHT = (".qweight",), ".weight"
     ALWAYS_LINEAR = True
 
-    def __init__(self, settings: Mapping[str, Any], url: str) -> None:
-        super().__init__(settings, url)
+    def read_settings(self) -> None:
         self.choice("bits", 4)
         self.choice("version", "gemm")
         self.choice("format", "gemm")
-        self._group = self.count("group_size", settings.get("group_size", 128))
-
-    def claims(self, key: str, dtype: str) -> tuple[str, str] | None:
-        stem = key.removesuffix("qweight")
-        return (f"{stem}weight", stem) if key.endswith(".qweight") else None
+        self._group = self.count("group_size", self.settings.get("group_size", 128))
 
     def packed(self, parts: Parts) -> PackedTensor:
-        codes = parts.get("qweight", ["int32"], None, None)
+        codes = parts.get(".qweight", ["int32"], None, None)
         width, height = codes.shape[0], 8 * codes.shape[1]
         group = width if self._group < 0 else min(self._group, width)
-        scales = parts.get("scales", FLOATS, count := -(-width // group), height)
-        zeros = parts.get("qzeros", ["int32"], count, height // 8)
+        scales = parts.get(".scales", FLOATS, count := -(-width // group), height)
+        zeros = parts.get(".qzeros", ["int32"], count, height // 8)
         own = {
             "values": _Rows("uint8", (height, -(-width // 2)), codes, True),
             "scales": Turned(scales.dtype, (height, count), scales),
@@ -65,9 +59,9 @@ class Awq(Format):
         shifts = rows % 2 * 16 + rows % 8 // 2 * 4
         codes, zeros = (parts(ending)[:, rows // 8] >> shifts & 15 for ending in self.ENDINGS[:2])
         groups = torch.arange(shape[1]) // (shape[1] if self._group < 0 else self._group)
-        return ((codes - zeros[groups]) * parts("scales")[:, start:stop].float()[groups]).T
+        return ((codes - zeros[groups]) * parts(".scales")[:, start:stop].float()[groups]).T
 
     def planned(self, name: str, shape: Shape) -> PackedTensor | None:
         if self.skips(name, "modules_to_not_convert"):
             return None
-        return absent(shape, "uint4", (*[1] * (len(shape) - 1), self._group), "float16", zeros=True)
+        return absent(shape, "uint4", (self._group,), "float16", zeros=True)

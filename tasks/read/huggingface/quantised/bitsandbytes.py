@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -35,16 +33,12 @@ class _LowFirst(Rewritten):
 
 class BitsAndBytes(Format):
     ENDINGS = ("", ".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map", *_STATES)
+    SIGNS = ENDINGS[1:]
     ALWAYS_LINEAR = True
 
-    def __init__(self, settings: Mapping[str, Any], url: str) -> None:
-        super().__init__(settings, url)
+    def read_settings(self) -> None:
         self.choice("load_in_8bit", False)
         self._state = _STATES[self.choice("bnb_4bit_quant_type", "fp4", "nf4") == "fp4"]
-
-    def claims(self, key: str, dtype: str) -> tuple[str, str] | None:
-        ending = next(filter(key.endswith, self.ENDINGS[1:]), None)
-        return (key.removesuffix(ending),) * 2 if ending else None
 
     def packed(self, parts: Parts) -> PackedTensor:
         try:

@@ -43,21 +43,20 @@ class _Zeros(Rewritten):
 class CompressedTensors(Format):
     ENDINGS = ("", "_packed", "_scale", "_shape", "_zero_point", "_g_idx")
 
-    def __init__(self, settings: Mapping[str, Any], url: str) -> None:
-        super().__init__(settings, url)
+    def read_settings(self) -> None:
         self.choice("quantization_status", "compressed", "frozen")
         self.choice("format", *_LAYOUTS, "mixed-precision")
-        self.choice("format", "dense", within=settings.get("sparsity_config") or {})
+        self.choice("format", "dense", within=self.settings.get("sparsity_config") or {})
         for name in ("transform_config", "moe_sparsity_config"):
-            if settings.get(name):
+            if self.settings.get(name):
                 raise self.unread(f"a {name}")
-        groups = list(settings["config_groups"].values())
+        groups = list(self.settings["config_groups"].values())
         self._schemes = [group["weights"] for group in groups if group.get("weights")]
         for group in groups:
             self.choice("format", *_LAYOUTS, within=group)
         self._blocks = [self._block(scheme) for scheme in self._schemes]
         moving = any(g.get("input_activations") or g.get("output_activations") for g in groups)
-        others = {"activations": moving, "the KV cache": settings.get("kv_cache_scheme")}
+        others = {"activations": moving, "the KV cache": self.settings.get("kv_cache_scheme")}
         self.also = tuple(name for name, quantised in others.items() if quantised)
 
     def _block(self, scheme: Mapping[str, Any]) -> Shape:
@@ -71,13 +70,9 @@ class CompressedTensors(Format):
             return 1, self.count("group_size", scheme.get("group_size"))
         return 1 if strategy == "channel" else -1, -1
 
-    def claims(self, key: str, dtype: str) -> tuple[str, str] | None:
+    def claims(self, key: str, dtype: str) -> str | None:
         name = key.removesuffix("_packed")
-        return (
-            (name, name)
-            if name.endswith(".weight") and (name != key or dtype in _UNPACKED)
-            else None
-        )
+        return name if name.endswith(".weight") and (name != key or dtype in _UNPACKED) else None
 
     def _bits(self, width: int, words: int) -> int | None:
         told = (scheme["num_bits"] for scheme in self._schemes if scheme.get("type") != "float")
@@ -147,7 +142,7 @@ class CompressedTensors(Format):
     def planned(self, name: str, shape: Shape) -> PackedTensor | None:
         if not self._schemes or self.skips(name, "ignore"):
             return None
-        scheme, block = self._schemes[0], (*[1] * (len(shape) - 2), *self._blocks[0])
+        scheme, block = self._schemes[0], self._blocks[0]
         whole: Code = "uint4" if scheme["num_bits"] == 4 else "int8"
         code: Code = "float8_e4m3fn" if scheme.get("type") == "float" else whole
         return absent(shape, code, block, "bfloat16", zeros=not scheme.get("symmetric", True))

@@ -62,16 +62,20 @@ class Parts:
 
         A size of -1 is a whole axis. Each matrix of a stack has scales of its own.
         """
-        *outer, height, width = shape
-        found, lead = self.tensors[ending].shape, (1,) * len(outer)
-        for rows, columns in (*offered, (-1, -1), (1, -1)):
-            sizes = ((rows, height), (columns, width))
-            block = (*lead, *(size if step < 0 else min(step, size) for step, size in sizes))
+        found = self.tensors[ending].shape
+        for steps in (*offered, (-1, -1), (1, -1)):
+            block = _fitted(steps, shape)
             needed = blocks_of(shape, block)
             flat = needed[-1] == 1 and [n for n in found if n != 1] == [n for n in needed if n != 1]
             if found == needed or flat:
                 return block
         raise self.misfit(ending, f"scales for {list(shape)} codes")
+
+
+def _fitted(steps: Sequence[int], grid: Shape) -> Shape:
+    """A block for every axis, from one for the last few, in which -1 is a whole axis."""
+    every = zip((*[1] * (len(grid) - len(steps)), *steps), grid, strict=True)
+    return tuple(size if step < 0 else min(step, size) for step, size in every)
 
 
 class StockParts(Protocol):
@@ -87,6 +91,10 @@ class Format(ABC):
     """Made from a `quantization_config`. It refuses any setting that it would misread."""
 
     ENDINGS: ClassVar[tuple[str, ...]]
+    SIGNS: ClassVar[tuple[str, ...]] = ()
+    """The endings that show a weight to be packed."""
+    WEIGHT: ClassVar[str] = ""
+    """The ending of the weight's own name."""
     ALWAYS_LINEAR: ClassVar[bool] = False
     """Whether GPT-2's transposed weights are stored as a linear layer's are."""
 
@@ -95,10 +103,14 @@ class Format(ABC):
 
     def __init__(self, settings: Mapping[str, Any], url: str) -> None:
         self.settings, self.url = settings, url
+        self.read_settings()
 
-    @abstractmethod
-    def claims(self, key: str, dtype: str) -> tuple[str, str] | None:
-        """For a tensor that shows a weight to be packed: its name, and the stem of its keys."""
+    def read_settings(self) -> None:  # noqa: B027
+        """Refuse those that aren't read, and keep what the others say."""
+
+    def claims(self, key: str, dtype: str) -> str | None:
+        """For a tensor that shows a weight to be packed, the stem of that weight's keys."""
+        return next((key.removesuffix(sign) for sign in self.SIGNS if key.endswith(sign)), None)
 
     @abstractmethod
     def packed(self, parts: Parts) -> PackedTensor:
@@ -149,11 +161,9 @@ class Format(ABC):
 
 
 def absent(shape: Shape, code: Code, block: Shape, scale: str, **more: Any) -> PackedTensor:
-    """A packed weight that is known only by its types. `zeros` is one of those."""
+    """A packed weight known only by its types. `zeros` is one, and `block` is of the last axes."""
     grid = more.get("grid", shape)
-    block = tuple(
-        size if step < 0 else min(step, size) for step, size in zip(block, grid, strict=True)
-    )
+    block = _fitted(block, grid)
     width = -(-grid[-1] // (2 if code == "uint4" else 1))
     parts: dict[str, LazyTensor] = {
         "values": AbsentTensor("int8" if code == "int8" else "uint8", (*grid[:-1], width)),

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
-
 from hloflow.spec.dtypes import Shape
 from hloflow.spec.packing import Code, blocks_of
 from hloflow.storage.tensors.packed import PackedTensor
@@ -33,17 +30,17 @@ class Fp8(Format):
     ENDINGS = ("", "_scale_inv", "_scale")
     """Despite its name, `weight_scale_inv` is multiplied by."""
 
-    def __init__(self, settings: Mapping[str, Any], url: str) -> None:
-        super().__init__(settings, url)
+    def read_settings(self) -> None:
         self.choice("expert_dtype", "fp8")
-        block = settings.get("weight_block_size")
+        block = self.settings.get("weight_block_size")
         if block is not None and (not isinstance(block, list) or len(block) != 2):
             raise self.unread(f"weight_block_size={block}", "It should be two sizes.")
-        self._blocks = [[self.count("weight_block_size", n) for n in block]] if block else []
-        self.also = ("activations", *(["the KV cache"] if settings.get("kv_cache_scheme") else []))
+        self._blocks = [tuple(self.count("weight_block_size", n) for n in block)] if block else []
+        cached = self.settings.get("kv_cache_scheme")
+        self.also = ("activations", "the KV cache") if cached else ("activations",)
 
-    def claims(self, key: str, dtype: str) -> tuple[str, str] | None:
-        return (key, key) if dtype in CODES else None
+    def claims(self, key: str, dtype: str) -> str | None:
+        return key if dtype in CODES else None
 
     def packed(self, parts: Parts) -> PackedTensor:
         ending = "_scale" if "_scale" in parts else "_scale_inv"
@@ -73,5 +70,4 @@ class Fp8(Format):
         if self.skips(name, "modules_to_not_convert") or self.skips(name, "ignored_layers"):
             return None
         whole = (1 if self.settings["quant_method"] == "fbgemm_fp8" else -1, -1)
-        block = (*[1] * (len(shape) - 2), *next(iter(self._blocks), whole))
-        return absent(shape, "float8_e4m3fn", block, "float32")
+        return absent(shape, "float8_e4m3fn", next(iter(self._blocks), whole), "float32")

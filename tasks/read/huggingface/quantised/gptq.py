@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -37,14 +35,14 @@ class _Zeros(Turned):
 
 
 class Gptq(Format):
-    ENDINGS = ("qweight", "qzeros", "scales", "g_idx")
+    ENDINGS = (".qweight", ".qzeros", ".scales", ".g_idx")
+    SIGNS, WEIGHT = (".qweight",), ".weight"
     ALWAYS_LINEAR = True
 
-    def __init__(self, settings: Mapping[str, Any], url: str) -> None:
-        super().__init__(settings, url)
+    def read_settings(self) -> None:
         self._bits = self.choice("bits", 4, 8)
-        self._group = self.count("group_size", settings.get("group_size", 128))
-        names = [name for name in ("checkpoint_format", "format") if settings.get(name)]
+        self._group = self.count("group_size", self.settings.get("group_size", 128))
+        names = [name for name in ("checkpoint_format", "format") if self.settings.get(name)]
         versions = {self.choice(name, "gptq", "gptq_v2") for name in names}
         if len(versions) > 1:
             raise self.unread("a format and a checkpoint_format that disagree")
@@ -53,10 +51,6 @@ class Gptq(Format):
         self.choice("pack_dtype", "int32")
         for name in ("adapter", "rotation"):
             self.choice(name, None)
-
-    def claims(self, key: str, dtype: str) -> tuple[str, str] | None:
-        stem = key.removesuffix("qweight")
-        return (f"{stem}weight", stem) if key.endswith(".qweight") else None
 
     def _sizes(self, words: int, groups: int, height: int, zero_words: int) -> tuple[int, int, int]:
         """The bits, the width and the group. `dynamic` gives some modules their own."""
@@ -68,38 +62,37 @@ class Gptq(Format):
         return bits, width, group
 
     def packed(self, parts: Parts) -> PackedTensor:
-        words, height = parts.get("qweight", ["int32"], None, None).shape
-        scales = parts.get("scales", FLOATS, None, height)
-        zeros = parts.get("qzeros", ["int32"], None, None)
+        words, height = parts.get(".qweight", ["int32"], None, None).shape
+        scales = parts.get(".scales", FLOATS, None, height)
+        zeros = parts.get(".qzeros", ["int32"], None, None)
         count = scales.shape[0]
         bits, width, group = self._sizes(words, count, height, zeros.shape[1])
         if bits not in _CODES:
             raise self.unread(f"bits={bits} for {parts.weight}", "bits may be 4 or 8.")
-        parts.get("scales", FLOATS, -(-width // group), height)
-        parts.get("qzeros", ["int32"], count, -(-height * bits // 32))
+        parts.get(".scales", FLOATS, -(-width // group), height)
+        parts.get(".qzeros", ["int32"], count, -(-height * bits // 32))
         reordered = self.settings.get("desc_act") and count > 1
         more = _ONES[bits] * self._first_version
         own = {
-            "values": Turned("uint8", (height, 4 * words), parts.tensors["qweight"]),
+            "values": Turned("uint8", (height, 4 * words), parts.tensors[".qweight"]),
             "scales": Turned(scales.dtype, (height, count), scales),
             "zeros": _Zeros("uint8", (height, count), zeros, bits, more),
-            "groups": parts.get("g_idx", ["int32"], width) if reordered else None,
+            "groups": parts.get(".g_idx", ["int32"], width) if reordered else None,
         }
         return PackedTensor.of((height, width), _CODES[bits], (1, min(group, width)), own)
 
     def by_maker(self, parts: StockParts, shape: Shape, start: int, stop: int) -> Tensor:
         import torch
 
-        codes, zeros, scales = parts("qweight")[:, start:stop], parts("qzeros"), parts("scales")
+        codes, zeros, scales = parts(".qweight")[:, start:stop], parts(".qzeros"), parts(".scales")
         bits, _, group = self._sizes(len(codes), len(scales), shape[0], zeros.shape[1])
         shifts, mask = torch.arange(0, 32, bits, dtype=torch.int32), 2**bits - 1
         if self._first_version:
             zeros = zeros + sum(1 << int(shift) for shift in shifts)
         zeros = (zeros[:, :, None] >> shifts & mask).flatten(1)[:, start:stop]
         codes = (codes[:, None] >> shifts[:, None] & mask).flatten(0, 1)
-        groups = parts("g_idx").long() if "g_idx" in parts else torch.arange(shape[1]) // group
+        groups = parts(".g_idx").long() if ".g_idx" in parts else torch.arange(shape[1]) // group
         return (scales[:, start:stop].float()[groups] * (codes - zeros[groups])).T
 
     def planned(self, name: str, shape: Shape) -> PackedTensor | None:
-        block = (*[1] * (len(shape) - 1), self._group)
-        return absent(shape, _CODES[self._bits], block, "float16", zeros=True)
+        return absent(shape, _CODES[self._bits], (self._group,), "float16", zeros=True)

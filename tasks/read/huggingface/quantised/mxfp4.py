@@ -28,10 +28,7 @@ def _book() -> InlineTensor:
 
 class Mxfp4(Format):
     ENDINGS = ("_blocks", "_scales")
-
-    def claims(self, key: str, dtype: str) -> tuple[str, str] | None:
-        name = key.removesuffix("_blocks")
-        return (name, name) if name != key else None
+    SIGNS = ("_blocks",)
 
     def packed(self, parts: Parts) -> PackedTensor:
         codes = parts.get("_blocks", ["uint8"], None, None, None, 16)

@@ -66,8 +66,8 @@ def split_config(config: Mapping[str, Any], url: str) -> tuple[dict[str, Any], F
 
 def find_parts(scheme: Format, types: Mapping[str, str]) -> dict[str, tuple[str, list[str]]]:
     """For each packed weight, the stem of its keys and the endings that the checkpoint has."""
-    claimed = filter(None, (scheme.claims(key, dtype) for key, dtype in types.items()))
-    return {n: (stem, [e for e in scheme.ENDINGS if stem + e in types]) for n, stem in claimed}
+    stems = filter(None, (scheme.claims(key, dtype) for key, dtype in types.items()))
+    return {s + scheme.WEIGHT: (s, [e for e in scheme.ENDINGS if s + e in types]) for s in stems}
 
 
 def gathered(
@@ -94,8 +94,8 @@ def gathered(
         )
     with ThreadPoolExecutor(_READS_AT_ONCE) as pool:  # Some formats keep a shape in a tensor.
         packed = dict(zip(found, pool.map(scheme.packed, parts), strict=True))
-    spent = (key for key in tensors if key in taken or _scaled_at_run_time([key]))
-    return {**{key: tensors[key] for key in sorted(tensors.keys() - set(spent))}, **packed}
+    plain = (key for key in sorted(tensors.keys() - taken) if not _scaled_at_run_time([key]))
+    return {**{key: tensors[key] for key in plain}, **packed}
 
 
 def _scaled_at_run_time(keys: Iterable[str]) -> list[str]:

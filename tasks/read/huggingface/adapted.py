@@ -3,24 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 from hloflow.spec.signature import TensorSpec
-from hloflow.tasks.read.huggingface.adapter import AdapterOutline, FusedTarget, unmergeable
+from hloflow.tasks.read.huggingface.adapter import Adapted, AdapterOutline, FusedTarget, unmergeable
 from hloflow.tasks.read.huggingface.parameters import CheckpointMatch, destinations, tied_groups
-from hloflow.tasks.read.torch.arrays import Module
+from hloflow.tasks.read.torch.arrays import Module, dtype_name
+from hloflow.tasks.read.torch.exporter import spec_of
 from hloflow.tasks.read.torch.lowering.products import Joined
-
-
-@dataclass(frozen=True)
-class Adapted:
-    """The checkpoint with the adapter in it. The rest is as in `CheckpointExport`."""
-
-    checkpoint: dict[str, TensorSpec]
-    copies: dict[str, str] = field(default_factory=dict)
-    targets: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    fused: dict[str, FusedTarget] = field(default_factory=dict)
 
 
 def resized(model: Module, fields: Mapping[str, Any], outline: AdapterOutline) -> dict[str, Any]:
@@ -43,10 +33,10 @@ def resized(model: Module, fields: Mapping[str, Any], outline: AdapterOutline) -
 
 def adapt(
     model: Module, base: Mapping[str, TensorSpec], outline: AdapterOutline | None, url: str
-) -> Adapted:
-    """An adapter may change one of two tied weights, so each of them gets a key of its own."""
+) -> tuple[dict[str, TensorSpec], Adapted]:
+    """The checkpoint with the adapter in it. That may part tied weights, so each gets a key."""
     if outline is None:
-        return Adapted(dict(base))
+        return dict(base), Adapted(copies={}, targets={}, fused={})
     match, groups, state = CheckpointMatch(model, base, url), tied_groups(model), model.state_dict()
     keys, checkpoint, copies = match.keys(), dict(base), {}
     wrapped = {
@@ -70,9 +60,8 @@ def adapt(
             if member in keys:
                 copies[member], spec = keys[member], base[keys[member]]
             else:
-                dtype = str(model.dtype).removeprefix("torch.")
-                spec = TensorSpec(name=member, dtype=dtype, shape=tuple(state[member].shape))
-            checkpoint[member], keys[member] = spec.model_copy(update={"name": member}), member
+                spec = spec_of(member, state[member]).replace(dtype=dtype_name(model))
+            checkpoint[member], keys[member] = spec.replace(name=member), member
         # PEFT loads a saved embedding into the tied parameter itself, and so changes them all.
         shared = name in outline.whole and name not in outline.copied
         members = [m for m in groups[slot] if m == slot or (shared and m not in taken_whole)]
@@ -81,8 +70,8 @@ def adapt(
             if outline.whole[name] != (needed := tuple(state[slot].shape)):
                 cause = f"its {name} is {outline.whole[name]}, not {needed}"
                 raise unmergeable(outline.folder, cause)
-            checkpoint[key] = checkpoint[key].model_copy(update={"shape": needed})
-    return Adapted(checkpoint, copies, targets, fused)
+            checkpoint[key] = checkpoint[key].replace(shape=needed)
+    return checkpoint, Adapted(copies=copies, targets=targets, fused=fused)
 
 
 def wrapped_parameter(model: Module, name: str, patterns: Collection[str]) -> str | None:

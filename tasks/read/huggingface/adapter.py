@@ -66,6 +66,17 @@ class FusedTarget(Record):
     """For each key that makes it: its expert and its first row, or None if it is the whole."""
 
 
+class Adapted(Record):
+    """Where an adapter's names fall among the keys of its base model's checkpoint."""
+
+    copies: dict[str, str]
+    """New keys for tied weights that an adapter may part, and the key that each starts from."""
+    targets: dict[str, tuple[str, ...]]
+    """For each name in an adapter's outline, the keys that it changes: first its own."""
+    fused: dict[str, FusedTarget]
+    """Those of the names that are parameters of PEFT's `target_parameters`."""
+
+
 def unmergeable(folder: str, cause: str) -> InputError:
     return InputError(
         f"can't merge the adapter {folder}: {cause}",
@@ -127,13 +138,8 @@ class Adapter:
             parameters=tuple(map(str, self._config.get("target_parameters") or ())),
         )
 
-    def changes(
-        self,
-        weights: Mapping[str, LazyTensor],
-        targets: Mapping[str, Sequence[str]],
-        fused: Mapping[str, FusedTarget],
-    ) -> Pending:
-        """`targets` gives the keys of `weights` for each name of the outline."""
+    def changes(self, weights: Mapping[str, LazyTensor], adapted: Adapted) -> Pending:
+        targets, fused = adapted.targets, adapted.fused
         replacements = {
             key: tensor
             for name, tensor in self._whole.items()

@@ -55,10 +55,9 @@ def export_checkpoint(
     for name in blueprint.packed:
         shape = checkpoint[name].shape[:: -1 if name in transposed else 1]
         checkpoint[name] = TensorSpec(name=name, dtype=dtype, shape=shape)
-    adapted = adapt(model, checkpoint, blueprint.adapter, source.weights)
-    checkpoint = adapted.checkpoint
+    checkpoint, adapted = adapt(model, checkpoint, blueprint.adapter, source.weights)
     shipped = {
-        name: spec.model_copy(update={"dtype": shipped_type(spec.dtype, options.weight_dtype)})
+        name: spec.replace(dtype=shipped_type(spec.dtype, options.weight_dtype))
         for name, spec in checkpoint.items()
     }
     match = CheckpointMatch(model, shipped, source.weights)
@@ -111,9 +110,7 @@ def export_checkpoint(
         },
         buffers={name: computed[name] for name in used if name in computed},
         spare=spare,
-        copies=adapted.copies,
-        targets=adapted.targets,
-        fused=adapted.fused,
+        adapted=adapted,
         ties=ties,
         projections=() if blueprint.checkpoint else _projections(model, shipped),
         notes=(*notes, *shortfall),

@@ -17,7 +17,7 @@ from hloflow.storage.code_digest import code_digest
 from hloflow.storage.tensors.lazy import AbsentTensor, InlineTensor
 from hloflow.tasks.model import Function
 from hloflow.tasks.origin import ModelProfile, SentencePipeline
-from hloflow.tasks.read.huggingface.adapter import AdapterOutline, FusedTarget
+from hloflow.tasks.read.huggingface.adapter import Adapted, AdapterOutline
 
 
 @dataclass(frozen=True)
@@ -53,12 +53,7 @@ class CheckpointExport(Record):
     """The tensors that the model computes when it is built."""
     spare: dict[str, str]
     """The checkpoint's other tensors, each with what it is known to be, or else ""."""
-    copies: dict[str, str]
-    """New keys for tied weights that an adapter may part, and the key that each starts from."""
-    targets: dict[str, tuple[str, ...]]
-    """For each name in an adapter's outline, the keys that it changes: first its own."""
-    fused: dict[str, FusedTarget]
-    """Those of the names that are parameters of PEFT's `target_parameters`."""
+    adapted: Adapted
     ties: dict[str, str]
     """Keys that the config ties to another key of the checkpoint, and that other key."""
     projections: tuple[str, ...]

@@ -7,7 +7,7 @@ For a long context they stay short, and `decode` is traced again for each size o
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -62,16 +62,14 @@ def export_functions(
     if options.inputs:
         require_suited(inputs, options.inputs)
     if may_chunk and context > SHORT:
-        attempt = functools.partial(_with_cache, model, options, bind, inputs, chunked=True)
-        functions, reason = _attempted(model, inputs, attempt)
+        functions, reason = _attempted(model, options, bind, inputs, chunked=True)
         if functions:
             return functions, []
         inputs = model_inputs(model, options, dtype, options.seq_len or SHORT)
         length = inputs[0].shape[-1]
         notes = [f"The model can't run in chunks, so a call computes {length} positions: {reason}."]
     if generating:
-        attempt = functools.partial(_with_cache, model, options, bind, inputs, chunked=False)
-        functions, reason = _attempted(model, inputs, attempt)
+        functions, reason = _attempted(model, options, bind, inputs, chunked=False)
         if functions:
             return functions, notes
     progress.report("read", doing=f"tracing {FORWARD}")
@@ -82,11 +80,13 @@ def export_functions(
 
 
 def _attempted(
-    model: Module, inputs: Sequence[TensorSpec], export: Callable[[], dict[str, Function]]
+    model: Module, options: Options, bind: Bind, inputs: Sequence[TensorSpec], *, chunked: bool
 ) -> tuple[dict[str, Function], str | None]:
     """The functions, or why there are none. If `forward` is at fault too, it fails again later."""
     try:
-        return ({}, reason) if (reason := _obstacle(model, inputs)) else (export(), None)
+        if reason := _obstacle(model, inputs):
+            return {}, reason
+        return _with_cache(model, options, bind, inputs, chunked=chunked), None
     except MemoryError:
         raise
     except Exception as error:

@@ -41,7 +41,7 @@ def read(request: ReadRequest) -> Model:
 def read_swapped(bundle: Bundle, own: Model, request: ReadRequest) -> Model:
     """Another checkpoint, for the bundle that was read as `own`. Its assets fill any gap."""
     reader = _Reader(replace(request, source=files.join(bundle.root, "assets")))
-    folders, stored = reader.folders, reader.stored or {}
+    folders, stored = reader.folders, reader.stored
     if request.options.no_validate:
         _require_same_config(reader.config, json.loads(own.assets[CONFIG]), folders.folder)
     functions = bundle.manifest.functions
@@ -99,16 +99,16 @@ class _Reader:
         # A plan can do without the weights, unless --checkpoint names other ones than the model's.
         own = not options.checkpoint or request.source == folders.adapter
         held = checkpoint.read_weights(folders.weights, optional=request.weightless and own)
-        self._held = held or {}
-        self.stored = held and gathered(
-            self._scheme, unwrapped(held, folders.weights), folders.weights
-        )
+        self._absent, self._held = held is None, held or {}
+        plain = unwrapped(self._held, folders.weights)
+        self.stored = gathered(self._scheme, plain, folders.weights)
         if self.stored and modules and self._pipeline:
             self.stored |= sentence_modules.step_weights(modules, self._pipeline)
 
     def exported(self) -> Model:
         """The model, with functions of its own."""
-        export, stored, folders = self._export(), self.stored or {}, self.folders
+        export, stored, folders = self._export(), self.stored, self.folders
+        copies = export.adapted.copies
         notes = account_for(
             export.spare,
             self._request.options.leave_out,
@@ -121,17 +121,17 @@ class _Reader:
         # Those that the functions read, and both sides of each tie. An adapter may bring the rest.
         weights: dict[str, LazyTensor] = dict(export.weights)
         for name in (*weights, *export.ties, *export.ties.values()):
-            if (key := export.copies.get(name, name)) in stored:
+            if (key := copies.get(name, name)) in stored:
                 weights[name] = stored[key]
         for name, tensor in packed_among(weights).items():
-            if export.copies.get(name, name) in export.profile.transposed:
+            if copies.get(name, name) in export.profile.transposed:
                 weights[name] = tensor.changed(tensor.packing.transposed())
-        if self._scheme and self.stored is None:
+        if self._scheme and self._absent:
             for name in weights.keys() & export.projections:
                 weights[name] = self._scheme.planned(name, weights[name].shape) or weights[name]
         pending = Pending()
         if self._adapter:
-            pending = self._adapter.changes(weights, export.targets, export.fused)
+            pending = self._adapter.changes(weights, export.adapted)
             count = len({*pending.replacements, *pending.updates})
             notes.append(f"A LoRA adapter is merged into {count} weights of {folders.weights}.")
             if self._adapter.left_out:
@@ -155,10 +155,8 @@ class _Reader:
         if folders.modules and self._pipeline:
             assets |= sentence_modules.settings_files(folders.modules)
         notes: list[str] = []
-        if (
-            any(spec.name.endswith(IDS) for spec in functions[FORWARD].inputs)
-            and not request.weightless
-        ):
+        takes_tokens = any(spec.name.endswith(IDS) for spec in functions[FORWARD].inputs)
+        if takes_tokens and not request.weightless:
             carried, notes = text_assets(folders, self.config, request, needed=PREFILL in functions)
             assets |= carried
         stored, names = self._held.values(), frozenset(weights)
@@ -173,7 +171,7 @@ class _Reader:
             profile=profile,
             pipeline=self._pipeline,
             scheme=dict(self._scheme.settings) if self._scheme else None,
-            packed={name: t.shape for name, t in packed_among(self.stored or {}).items()},
+            packed={name: t.shape for name, t in packed_among(self.stored).items()},
             cast_to=request.options.weight_dtype,
             files=frozenset(tensor.file for tensor in stored if isinstance(tensor, RawTensor)),
             buffers=frozenset(buffers),
@@ -194,15 +192,11 @@ class _Reader:
 
     def _export(self) -> CheckpointExport:
         cache, options = self._request.cache, self._request.options
-        specs = None if self.stored is None else checkpoint.specs_of(self.stored)
-        packed = frozenset(packed_among(self.stored or {}))
+        specs = None if self._absent else checkpoint.specs_of(self.stored)
+        packed = frozenset(packed_among(self.stored))
         linear = packed if self._scheme and self._scheme.ALWAYS_LINEAR else frozenset()
         config = self.config
-        if (
-            self._scheme
-            and specs is None
-            and not (config.get("dtype") or config.get("torch_dtype"))
-        ):
+        if self._scheme and self._absent and not (config.get("dtype") or config.get("torch_dtype")):
             config = config | {"dtype": "bfloat16"}  # gpt-oss names no type, and none ships in f32.
         blueprint = Blueprint(config, specs, self._outline, self._pipeline, packed, linear)
         key = export_cache.cache_key(blueprint, options)

@@ -76,11 +76,10 @@ def _step(folder: str, number: int, kind: str, place: str) -> SentenceStep:
 
 
 def step_weights(folder: str, pipeline: SentencePipeline) -> dict[str, LazyTensor]:
+    places = (place for _, place in model_folder.listed_modules(folder)[1:])
     return {
         f"{step.name}.{name}": tensor
-        for step, (_, place) in zip(
-            pipeline.steps, model_folder.listed_modules(folder)[1:], strict=True
-        )
+        for step, place in zip(pipeline.steps, places, strict=True)
         if step.kind in _TRAINED
         for name, tensor in (read_weights(place, optional=False) or {}).items()
     }

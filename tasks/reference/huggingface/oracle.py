@@ -67,9 +67,8 @@ class TransformersOracle(Oracle):
             for start in range(0, count, _STRIDE):
                 stop = start + _STRIDE
                 inputs = {IDS: query.inputs[IDS][:, start:stop], MASK: query.inputs[MASK][:, :stop]}
-                with unchanged(self._model), torch.no_grad():
-                    own = [Query(query.function, inputs, query.wide)]
-                    [answer] = _run(self._model, (), own, Passage({}), None, cache)
+                own = [Query(query.function, inputs, query.wide)]
+                [answer] = _run(self._model, (), own, Passage({}), None, cache)
                 found.append(answer[LOGITS][:, rows[(rows >= start) & (rows < stop)] - start])
                 advance(_STRIDE)
         return np.concatenate(found, axis=1)
@@ -79,7 +78,7 @@ class TransformersOracle(Oracle):
     ) -> tuple[list[Arrays], Arrays | None]:
         """One pass for each precision and shape. A batch's state goes by its queries' numbers."""
         layers, answers, left = self._origin.profile.layers, dict[int, Arrays](), Arrays()
-        tapped_here = {f"{layer}:{end}" for layer in layers for end in ("in", "out")}
+        stop = None if last else until & _probes_of(layers)
         batches: dict[tuple[bool, object], list[int]] = defaultdict(list)
         for index, query in enumerate(queries):
             shapes = tuple(sorted((name, array.shape) for name, array in query.inputs.items()))
@@ -87,12 +86,8 @@ class TransformersOracle(Oracle):
 
         def run(indices: list[int]) -> None:
             passage = Passage(under(str(indices), state))
-            asked, stop = (
-                [queries[index] for index in indices],
-                None if last else until & tapped_here,
-            )
-            with unchanged(self._model), torch.no_grad():
-                found = _run(self._model, layers, asked, passage, stop)
+            asked = [queries[index] for index in indices]
+            found = _run(self._model, layers, asked, passage, stop)
             answers.update(zip(indices, found, strict=True))
             left.update(nested(str(indices), passage.state()))
 
@@ -107,14 +102,16 @@ class TransformersOracle(Oracle):
         return [answers[index] for index in range(len(queries))], None if last else left
 
     def checksums(self, names: Collection[str] | None = None, last: bool = True) -> dict[str, str]:
-        tensors = {
-            name: self._stored[key] for name, key in self._keys.items() if key in self._stored
-        }
+        tensors = {n: self._stored[key] for n, key in self._keys.items() if key in self._stored}
         tensors |= {name: self._model.get_buffer(name) for name in self._origin.buffers}
         return {n: checksum(tensor) for n, tensor in tensors.items() if names is None or n in names}
 
     def close(self) -> None:
         self._folder.cleanup()
+
+
+def _probes_of(layers: Collection[str]) -> set[str]:
+    return {f"{layer}:{end}" for layer in layers for end in ("in", "out")}
 
 
 def _math_type(dtype: Any) -> Any:
@@ -234,10 +231,12 @@ def _run(
         if until is not None and not waiting:
             raise _FarEnoughError
 
-    waiting, to_run = set(until or ()), [layer for layer in layers if layer not in passage.done]
-    waiting -= {f"{layer}:{end}" for layer in passage.done for end in ("in", "out")}
+    waiting = set(until or ()) - _probes_of(passage.done)
+    to_run = [layer for layer in layers if layer not in passage.done]
     outputs: dict[str, Tensor] = {}
     with (
+        unchanged(model),
+        torch.no_grad(),
         suppress(_FarEnoughError),
         _in_f32(model) if wide else nullcontext(),
         passage.through(model, layers),

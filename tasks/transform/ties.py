@@ -52,7 +52,7 @@ def _equal(a: LazyTensor, b: LazyTensor, *, compare: bool) -> bool:
 
 
 def _renamed(function: Function, names: Mapping[str, str]) -> Function:
-    renamed = (a.model_copy(update={"name": names.get(a.name, a.name)}) for a in function.arguments)
+    renamed = (a.replace(name=names.get(a.name, a.name)) for a in function.arguments)
     repeats = (
         replace(each, names={names.get(a, a): names.get(b, b) for a, b in each.names.items()})
         for each in function.repeats

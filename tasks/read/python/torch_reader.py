@@ -134,6 +134,5 @@ def _with_limits(function: Function, model: TorchModel, enforced: Mapping[str, i
             example = examples.get(name)
             seen = None if example is None else int(example.max(initial=0)) + 1
             limit = enforced.get(name) or ranges.index_limit(arguments[position]) or seen
-            update = {"limit": limit, "strict": name in enforced}
-            inputs[position] = inputs[position].model_copy(update=update)
+            inputs[position] = inputs[position].replace(limit=limit, strict=name in enforced)
     return replace(function, inputs=tuple(inputs))

@@ -86,15 +86,15 @@ def _is_module(url: str, head: bytes, goes_on: bool) -> bool:
     text = head.removeprefix(codecs.BOM_UTF8)
     if not text.strip() and not goes_on:
         raise InputError(f"{url} is empty", "Export or fetch it again.")
-    if head.startswith(MAGIC):
+    if head.startswith(MAGIC) or _is_mlir(text):
         return True
     if MAGIC.startswith(head):
         raise InputError(f"{url} is truncated at byte {len(head)}", "Export or fetch it again.")
     for signature, kind, fix in _FOREIGN:
-        if signature.match(head) and b"\0" in head[:8] + b"\0" * (not _is_mlir(text)):
+        if signature.match(head):
             raise InputError(f"{url} is {kind}, not a StableHLO module", fix)
-    if _is_mlir(text) or jax_export.looks_like(head):
-        return _is_mlir(text)
+    if jax_export.looks_like(head):
+        return False
     raise InputError(
         f"{url} isn't a StableHLO module: it starts with {head[:16]!r}", _KINDS_WE_READ
     )

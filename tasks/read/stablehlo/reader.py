@@ -249,8 +249,8 @@ def _inputs(main: Op, arguments: Sequence[Operand]) -> tuple[TensorSpec, ...]:
         spec = mlir.spec_of(operand.name, value.type)
         kind = dtypes.named(spec.dtype).kind if spec.dtype != TOKEN else None
         if kind in ("bool", "int", "uint") and "mask" in spec.name.lower() and spec.shape:
-            spec = spec.model_copy(update={"mask": True})
+            spec = spec.replace(mask=True)
         elif kind in ("int", "uint"):
-            spec = spec.model_copy(update={"limit": ranges.index_limit(value)})
+            spec = spec.replace(limit=ranges.index_limit(value))
         specs.append(spec)
     return tuple(specs)

@@ -18,7 +18,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from hloflow.spec.errors import HloflowError, InputError
 from hloflow.spec.signature import TensorSpec
-from hloflow.spec.wiring import Layer, Operand
+from hloflow.spec.wiring import Layer, operands
 from hloflow.tasks.model import Function
 from hloflow.tasks.process.attributes import swapped
 from hloflow.tasks.process.memory import uncollected
@@ -216,10 +216,7 @@ def lower(traced: Traced, bind: Bind) -> Function:
     types = [(spec.dtype, spec.static_shape or ()) for spec in (*inputs, *weights.values())]
     return Function(
         module=graph.to_stablehlo(main, types),
-        arguments=(
-            *(Operand(kind="input", name=spec.name) for spec in inputs),
-            *(Operand(kind="weight", name=name) for name in weights),
-        ),
+        arguments=operands(inputs, weights),
         inputs=tuple(inputs),
         outputs=tuple(map(spec_of, traced.outputs, (node.meta["val"] for node in results))),
         probes=traced.probes,

@@ -34,8 +34,6 @@ ROOT = "wrapped"
 RANGES = "hloflow_ranges"
 """The key of a node's `meta` that lists `Range`s. The node is all NaN unless each of them holds."""
 
-_RANDOM = "draws random numbers, so no two calls give the same answer"
-
 
 class Range(NamedTuple):
     """Every element of `positions` must be at least `low`, and below `high`."""
@@ -161,7 +159,8 @@ def _refusal(node: Node, cause: str) -> InputError:
     excused = any(word in op_name(target) for word in ("attention", "lstm", "gru", "rnn"))
     if torch.Tag.nondeterministic_seeded in getattr(target, "tags", ()) and not excused:
         return InputError(
-            f"can't lower {op}, used by {where}: it {_RANDOM}",
+            f"can't lower {op}, used by {where}: it draws random numbers, so no two calls give "
+            "the same answer",
             "Turn that off for inference, or pass the noise as an input.",
         )
     return InputError(

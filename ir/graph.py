@@ -91,7 +91,7 @@ class Graph:
         *ops, terminator = mlir.operations(block)
         nodes = []
         for op in ops:
-            whole = [op, *mlir.walk(op)] if len(op.regions) else [op]
+            whole = list(edits.with_nested(op))
             used = (graph.numbers.get(value) for inner in whole for value in inner.operands)
             reads = tuple(value for value in used if value is not None)
             effect = any(_reaches_effect(inner, effectful) for inner in whole)
@@ -126,15 +126,9 @@ def _reaches_effect(op: Op, effectful: set[str]) -> bool:
 
 
 def _functions_with_effects(module: Module) -> set[str]:
-    bodies = {name: op for name, op in mlir.functions(module).items() if name != mlir.ENTRY}
-    found: set[str] = set()
-    while more := {
-        name
-        for name, function in bodies.items()
-        if name not in found and any(_reaches_effect(op, found) for op in mlir.walk(function))
-    }:
-        found |= more
-    return found
+    functions = mlir.functions(module)
+    runs = {name: mlir.reached(mlir.walk(op), functions) for name, op in functions.items()}
+    return {name for name, ops in runs.items() if name != mlir.ENTRY and any(map(has_effect, ops))}
 
 
 def working_bytes(module: Module) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -177,6 +177,22 @@ def callees(op: Op) -> list[str]:
     if op.name == "stablehlo.custom_call" and "called_computations" in op.attributes:
         return [symbol.value for symbol in op.attributes["called_computations"]]
     return []
+
+
+def reached(
+    ops: Iterable[Op], functions: Mapping[str, Op], opaque: Collection[str] = ()
+) -> Iterator[Op]:
+    """These ops, then those of each function that they lead to, but not by `opaque` composites."""
+    parts, seen = [ops], set()
+    for part in parts:  # The list grows as callees are found.
+        for op in part:
+            yield op
+            if op.name == "stablehlo.composite" and attribute(op, "name") in opaque:
+                continue
+            for name in callees(op):
+                if name not in seen:
+                    seen.add(name)
+                    parts.append(walk(functions[name]))
 
 
 def signature(function: Op) -> Any:

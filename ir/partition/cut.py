@@ -163,7 +163,7 @@ def _module_of(piece: _Piece, graph: Graph, source: Module) -> Module:
 
     block = main.regions[0].blocks.append(*types)
     copies = dict(zip(piece.arguments, block.arguments, strict=True))
-    called: list[str] = []
+    callers: list[Op] = []
     with ir.InsertionPoint(block):
         for index in piece.nodes:
             node = graph.nodes[index]
@@ -173,11 +173,14 @@ def _module_of(piece: _Piece, graph: Graph, source: Module) -> Module:
                 for position, value in enumerate(op.operands):
                     if (number := graph.numbers.get(value)) is not None:
                         op.operands[position] = copies[number]
-                called += mlir.callees(op)
+                if mlir.callees(op):
+                    callers.append(op)
             copies.update(zip(node.writes, copy.results, strict=True))
         ir.Operation.create("func.return", operands=[copies[value] for value in piece.results])
-    if called:
-        _copy_functions(called, source, module)
+    if callers:
+        ops = mlir.reached(callers, functions := mlir.functions(source))
+        for name in dict.fromkeys(name for op in ops for name in mlir.callees(op)):
+            functions[name].clone(ip=ir.InsertionPoint(module.body))
     mlir.run_passes(module, "cse,strip-debuginfo")
     return module
 
@@ -192,16 +195,6 @@ def _keep_shardings(source: Op, dest: Op, key: str, old: Sequence[int], new: Seq
         kept.append({name: found[name] for name in _SHARDINGS if name in found})
     if any(kept):
         dest.attributes[key] = ir.ArrayAttr.get([ir.DictAttr.get(entry) for entry in kept])
-
-
-def _copy_functions(names: list[str], source: Module, dest: Module) -> None:
-    functions, copied = mlir.functions(source), set()
-    with ir.InsertionPoint(dest.body):
-        for name in names:  # The list grows as callees are found.
-            if name not in copied:
-                copied.add(name)
-                functions[name].clone()
-                names += [n for op in mlir.walk(functions[name]) for n in mlir.callees(op)]
 
 
 def _stage_names(

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from jaxlib.mlir import ir
 
 from hloflow.ir import edits, effects, graph, mlir
-from hloflow.ir.mlir import Module, Op, Value, callees
+from hloflow.ir.mlir import Module, Op, Value
 from hloflow.ir.rewrite import inline
 
 _PREFIX = "hloflow.shielded."
@@ -36,12 +36,8 @@ def shield(module: Module) -> Shields:
     main, shields, numbers = functions.pop(mlir.ENTRY), Shields(), dict[str, int]()
 
     def reaches_effect(op: Op) -> bool:
-        return any(
-            graph.has_effect(inner)
-            or effects.effect_of(inner)
-            or any(reaches_effect(functions[name]) for name in callees(inner))
-            for inner in edits.with_nested(op)
-        )
+        inner = mlir.reached(edits.with_nested(op), functions)
+        return any(graph.has_effect(each) or effects.effect_of(each) for each in inner)
 
     def hide(op: Op, chain: list[Value]) -> list[Value]:
         free = edits.free_values(op)

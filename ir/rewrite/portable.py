@@ -9,7 +9,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
 from hloflow.ir import edits, mlir
-from hloflow.ir.mlir import Module, Op, callees
+from hloflow.ir.mlir import Module
 from hloflow.ir.rewrite import inline
 from hloflow.spec.errors import InputError
 
@@ -29,17 +29,6 @@ def modernise(module: Module) -> None:
     """Replace deprecated ops, such as `dot` and `broadcast`, by those that took their place."""
     stablehlo.register_stablehlo_passes()
     mlir.run_passes(module, "func.func(stablehlo-legalize-deprecated-ops{fail-on-unused=false})")
-
-
-def reachable_ops(module: Module, opaque: Collection[str]) -> list[Op]:
-    """The ops that `main` runs, but for those inside the composites that are named `opaque`."""
-    functions, names, found = mlir.functions(module), [mlir.ENTRY], []
-    for name in names:  # The list grows as callees are found.
-        for op in mlir.walk(functions[name]):
-            found.append(op)
-            if op.name != "stablehlo.composite" or op.attributes["name"].value not in opaque:
-                names += [callee for callee in callees(op) if callee not in names]
-    return found
 
 
 def expand_composites(module: Module, keep: Collection[str] = ()) -> None:

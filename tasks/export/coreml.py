@@ -78,9 +78,9 @@ def _refuse_unsupported(module: Module) -> None:
     portable.modernise(module)
     known = {kind.OPERATION_NAME for kind in StableHloConverter._stablehlo_ops_registry}
     lacking = {
-        f"{op.name} @{op.attributes['call_target_name'].value}" if is_call else op.name
-        for op in portable.reachable_ops(module, native)
-        if (is_call := op.name == "stablehlo.custom_call") or op.name not in known
+        f"{op.name} @{mlir.call_target(op)}" if op.name == mlir.CUSTOM_CALL else op.name
+        for op in mlir.reached(mlir.walk(mlir.main(module)), mlir.functions(module), native)
+        if op.name == mlir.CUSTOM_CALL or op.name not in known
     }
     if lacking:
         raise InputError(

@@ -10,7 +10,7 @@ from jaxlib.mlir import ir
 from hloflow.ir import edits, mlir
 from hloflow.ir.effects import effect_of, leaves
 from hloflow.ir.mlir import Module, Op, Type, Value, is_token
-from hloflow.ir.rewrite import portable, tuples
+from hloflow.ir.rewrite import inline, tuples
 from hloflow.spec.signature import Effect
 
 
@@ -22,7 +22,7 @@ def route_to_python(module: Module) -> list[Effect]:
     """
     callers = {name for name, function in mlir.functions(module).items() if _calls_host(function)}
     if callers - {mlir.ENTRY}:
-        portable.expand_composites(module)
+        inline.expand_composites(module)
     routed: list[Effect] = []
     for function in filter(_calls_host, mlir.functions(module).values()):
         _thread(mlir.body(function), None, routed)

@@ -5,6 +5,8 @@ MLIR's own `inline` pass silently leaves `func.call` alone in JAX's context.
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from jaxlib.mlir import ir
 
 from hloflow.ir import edits, limits, mlir, scalars
@@ -80,6 +82,16 @@ def inline_calls(module: Module) -> None:
         kept |= used
         pending += sorted(used)
     mlir.run_passes(module, "symbol-dce")
+
+
+def expand_composites(module: Module, wanted: Callable[[str], bool] = lambda _: True) -> None:
+    """Replace each composite whose name is `wanted` by its decomposition, and inline all calls."""
+    for op in mlir.find(module.operation, "stablehlo.composite"):
+        if wanted(mlir.attribute(op, "name")):
+            results, callee = [v.type for v in op.results], op.attributes["decomposition"]
+            call = edits.insert(op, "func.call", results, op.operands, callee=callee)
+            edits.replace(op, call.results)
+    inline_calls(module)
 
 
 def _calls(function: Op) -> list[Op]:

@@ -37,13 +37,8 @@ def take_parts(module: Module, weights: Mapping[int, PackedTensor]) -> None:
 
 def spell_out(module: Module) -> None:
     """Put each decoding's plain ops in its place, for passes that follow values through ops."""
-    found = list(filter(is_decoding, mlir.walk(module.operation)))
-    for op in found:
-        callee = op.attributes["decomposition"]
-        call = edits.insert(op, "func.call", [op.result.type], op.operands, callee=callee)
-        edits.replace(op, call.results)
-    if found:
-        inline.inline_calls(module)
+    if any(map(is_decoding, mlir.walk(module.operation))):
+        inline.expand_composites(module, lambda name: name == DECODE)
 
 
 def _codes(packing: Packing, parts: Mapping[str, Value]) -> Codes:

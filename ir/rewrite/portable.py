@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection
 
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
 from hloflow.ir import edits, mlir
 from hloflow.ir.mlir import Module
-from hloflow.ir.rewrite import inline
 from hloflow.spec.errors import InputError
 
 _STRUCTURE = ("func.func", "func.return", "stablehlo.return")
@@ -29,16 +27,6 @@ def modernise(module: Module) -> None:
     """Replace deprecated ops, such as `dot` and `broadcast`, by those that took their place."""
     stablehlo.register_stablehlo_passes()
     mlir.run_passes(module, "func.func(stablehlo-legalize-deprecated-ops{fail-on-unused=false})")
-
-
-def expand_composites(module: Module, keep: Collection[str] = ()) -> None:
-    """Replace each composite by its decomposition, unless its name is one to `keep`."""
-    for op in mlir.find(module.operation, "stablehlo.composite"):
-        if op.attributes["name"].value not in keep:
-            results, callee = [v.type for v in op.results], op.attributes["decomposition"]
-            call = edits.insert(op, "func.call", results, op.operands, callee=callee)
-            edits.replace(op, call.results)
-    inline.inline_calls(module)
 
 
 def as_numbers(version: str) -> tuple[int, ...]:

@@ -12,7 +12,7 @@ from hloflow.ir import mlir
 from hloflow.ir.codes import is_decoding
 from hloflow.ir.mlir import Module
 from hloflow.ir.partition import join
-from hloflow.ir.rewrite import portable, retype
+from hloflow.ir.rewrite import inline, portable, retype
 from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Array, Arrays
 from hloflow.spec.errors import InputError
@@ -73,7 +73,7 @@ def write(subject: ExportedFunction, path: str) -> Translation:
 def _refuse_unsupported(module: Module) -> None:
     native = StableHloConverter._composite_ops_registry
     packed = any(map(is_decoding, mlir.walk(module.operation)))
-    portable.expand_composites(module, keep=native)
+    inline.expand_composites(module, lambda name: name not in native)
     portable.drop_hints(module)
     portable.modernise(module)
     known = {kind.OPERATION_NAME for kind in StableHloConverter._stablehlo_ops_registry}

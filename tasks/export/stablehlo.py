@@ -5,7 +5,7 @@ from __future__ import annotations
 from hloflow.ir import effects, mlir
 from hloflow.ir.mlir import Module
 from hloflow.ir.partition import join
-from hloflow.ir.rewrite import portable
+from hloflow.ir.rewrite import inline, portable
 from hloflow.runtime.xla.optimiser import optimise
 from hloflow.spec.dtypes import Arrays
 from hloflow.spec.errors import InputError, some
@@ -38,7 +38,7 @@ def write(subject: ExportedFunction, path: str) -> Translation:
     with mlir.context():
         module = join.join(subject.function, subject.programs(), weights, edge)
         if options.expand_composites:
-            portable.expand_composites(module)
+            inline.expand_composites(module)
         portable.serialise(module, options.stablehlo_version)  # Refuse before the slow steps.
         if options.optimize:
             require_fixed(subject, "--optimize")

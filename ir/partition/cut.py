@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import func
 
 from hloflow.ir import edits, mlir
 from hloflow.ir.graph import Graph
@@ -150,18 +151,16 @@ def _module_of(piece: _Piece, graph: Graph, source: Module) -> Module:
     for name in _MODULE_ATTRIBUTES:
         if name in source.operation.attributes:
             module.operation.attributes[name] = source.operation.attributes[name]
+    taken, made = ([graph.values[v].type for v in own] for own in (piece.arguments, piece.results))
     with ir.InsertionPoint(module.body):
         for op in mlir.operations(source.body):
             if op.name != "func.func":  # A mesh.
                 op.clone()
-        name_attribute = {"sym_name": ir.StringAttr.get(mlir.ENTRY)}
-        main = ir.Operation.create("func.func", attributes=name_attribute, regions=1)
-    types = [graph.values[value].type for value in piece.arguments]
-    mlir.set_signature(main, types, [graph.values[value].type for value in piece.results])
+        main = func.FuncOp(mlir.ENTRY, (taken, made))
     _keep_shardings(graph.function, main, "arg_attrs", range(graph.arguments), piece.arguments)
     _keep_shardings(graph.function, main, "res_attrs", graph.returns, piece.results)
 
-    block = main.regions[0].blocks.append(*types)
+    block = main.add_entry_block()
     copies = dict(zip(piece.arguments, block.arguments, strict=True))
     callers: list[Op] = []
     with ir.InsertionPoint(block):
@@ -176,7 +175,7 @@ def _module_of(piece: _Piece, graph: Graph, source: Module) -> Module:
                 if mlir.callees(op):
                     callers.append(op)
             copies.update(zip(node.writes, copy.results, strict=True))
-        ir.Operation.create("func.return", operands=[copies[value] for value in piece.results])
+        func.return_([copies[value] for value in piece.results])
     if callers:
         ops = mlir.reached(callers, functions := mlir.functions(source))
         for name in dict.fromkeys(name for op in ops for name in mlir.callees(op)):

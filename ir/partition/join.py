@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import stablehlo
 
 from hloflow.ir import constants, edits, mlir
 from hloflow.ir.mlir import Module, Op, Value
@@ -112,18 +113,12 @@ def _argument(
     end: Op, operand: Operand, wanted: mlir.Type, values: Mapping[Operand, Value]
 ) -> Value:
     value = values[operand.model_copy(update={"index": None})]
-    if operand.index is not None:
-        rest = list(value.type.shape[1:])
-        bounds = {
-            "start_indices": ir.DenseI64ArrayAttr.get([operand.index, *(0 for _ in rest)]),
-            "limit_indices": ir.DenseI64ArrayAttr.get([operand.index + 1, *rest]),
-            "strides": ir.DenseI64ArrayAttr.get([1] * (len(rest) + 1)),
-        }
-        row = mlir.reshaped_type(value, [1, *rest])
-        value = edits.insert(end, "stablehlo.slice", [row], [value], **bounds).result
-    if value.type != wanted:
-        value = edits.insert(end, "stablehlo.convert", [wanted], [value]).result
-    return value
+    with ir.InsertionPoint(end), end.location:
+        if (row := operand.index) is not None:
+            rest = mlir.shape_of(value)[1:]
+            starts, limits = [row] + [0] * len(rest), [row + 1, *rest]
+            value = stablehlo.slice(value, starts, limits, [1] * len(limits))
+        return value if value.type == wanted else stablehlo.convert(wanted, value)
 
 
 def inline_weights(module: Module, edge: Edge, weights: Mapping[str, LazyTensor]) -> Edge:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from jaxlib.mlir import ir
 
-from hloflow.ir import edits, mlir
+from hloflow.ir import constants, edits, mlir
 from hloflow.ir.mlir import Module, Op
 from hloflow.spec.wiring import Operand
 
@@ -46,10 +46,8 @@ def return_tokens_as_arrays(module: Module) -> None:
     end = edits.terminator(mlir.body(main))
     tokens = [i for i, value in enumerate(end.operands) if mlir.is_token(value.type)]
     if len(tokens) > 1:
-        empty = ir.Attribute.parse("dense<> : tensor<0xi1>")
         for index in tokens:
-            made = edits.insert(end, "stablehlo.constant", [empty.type], [], value=empty)
-            end.operands[index] = made.result
+            end.operands[index] = constants.insert_constant(end, "dense<> : tensor<0xi1>").result
         edits.refresh_signature(main)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import stablehlo
+from jaxlib.mlir.dialects import func, stablehlo
 
 from hloflow.ir import edits, mlir
 from hloflow.ir.codes import DECODE, Codes, is_decoding, repeated
@@ -64,21 +64,15 @@ def _arranged(decoded: Value, packing: Packing) -> Value:
 
 
 def _composite(module: Module, codes: Codes, dtype: str) -> Value:
-    types, result = (
-        [part.type for part in codes.parts.values()],
-        mlir.tensor_type(dtype, codes.shape),
-    )
+    types = [part.type for part in codes.parts.values()]
+    result = mlir.tensor_type(dtype, codes.shape)
     name = f"decode_{digests.digest_of(list(map(str, (*types, result, codes.attributes))))[:16]}"
     if name not in mlir.functions(module):
-        told = {"sym_name": name, "sym_visibility": "private"}
-        attributes = {key: ir.StringAttr.get(text) for key, text in told.items()}
-        where = ir.InsertionPoint(module.body)
-        function = ir.Operation.create("func.func", attributes=attributes, regions=1, ip=where)
-        mlir.set_signature(function, types, [result])
-        body = function.regions[0].blocks.append(*types)
+        with ir.InsertionPoint(module.body):
+            body = func.FuncOp(name, (types, [result]), visibility="private").add_entry_block()
         with ir.InsertionPoint(body):
             inside = replace(codes, parts=dict(zip(codes.parts, body.arguments, strict=True)))
-            ir.Operation.create("func.return", operands=[edits.convert(inside.decoded(), dtype)])
+            func.return_([edits.convert(inside.decoded(), dtype)])
     return stablehlo.CompositeOp(
         [result], list(codes.parts.values()), DECODE, name, composite_attributes=codes.attributes
     ).result

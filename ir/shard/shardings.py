@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import sdy
 
 from hloflow.ir import edits, mlir
 from hloflow.ir.mlir import Module, Op, Value
@@ -150,20 +151,11 @@ def annotate(
 ) -> None:
     """Spread a module over `count` devices: `axes` by argument, and `whole` gathered on each."""
     set_partitions(module, count)
-    mesh = {
-        "sym_name": ir.StringAttr.get(_MESH),
-        "mesh": ir.Attribute.parse(f'#sdy.mesh<["{_AXIS}"={count}]>'),
-    }
-    start = ir.InsertionPoint.at_block_begin(module.body)
-    ir.Operation.create("sdy.mesh", attributes=mesh, ip=start)
+    mesh = ir.Attribute.parse(f'#sdy.mesh<["{_AXIS}"={count}]>')
+    sdy.MeshOp(_MESH, mesh, ip=ir.InsertionPoint.at_block_begin(module.body))
     for value in whole:
         if isinstance(value, ir.OpResult):
-            constraint = ir.Operation.create(
-                "sdy.sharding_constraint",
-                [value.type],
-                [value],
-                {"sharding": _sharding(value, None)},
-                ip=ir.InsertionPoint.after(value.owner),
-            )
+            with ir.InsertionPoint.after(value.owner):
+                constraint = sdy.ShardingConstraintOp(value, _sharding(value, None)).operation
             value.replace_all_uses_except(constraint.result, constraint)
     close_edges(module, axes, results)

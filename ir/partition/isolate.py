@@ -37,7 +37,9 @@ def isolate(module: Module) -> Ops:
     numbers = {value: number for number, value in enumerate(block.arguments)}
     arguments, steps = tuple(numbers.values()), []
     for op in mlir.operations(block)[:-1]:
-        variant, taken, returned = isolator.add(op)
+        variant, taken, returned = isolator.count(op)
+        for inner in isolator.within(op):
+            isolator.count(inner)
         writes = tuple(numbers.setdefault(value, len(numbers)) for value in returned)
         reads = tuple(numbers.setdefault(value, len(numbers)) for value in taken)
         value = constants.value_of(op) if op.name == constants.CONSTANT else None
@@ -57,21 +59,15 @@ class _Isolator:
         self._functions = mlir.functions(module)
         self._numbers: dict[str, int] = {}
 
-    def add(self, op: Op) -> tuple[int, list[Value], list[Value]]:
-        """The op's variant, and the values that are its module's arguments and results."""
-        found = self._count(op)
-        for inner in self._within(op):
-            self._count(inner)
-        return found
-
-    def _within(self, op: Op) -> Iterator[Op]:
+    def within(self, op: Op) -> Iterator[Op]:
         for each in edits.with_nested(op):
             if each != op and each.name not in _TERMINATORS:
                 yield each
             for name in callees(each):
-                yield from self._within(self._functions[name])
+                yield from self.within(self._functions[name])
 
-    def _count(self, op: Op) -> tuple[int, list[Value], list[Value]]:
+    def count(self, op: Op) -> tuple[int, list[Value], list[Value]]:
+        """The op's variant, and the values that are its module's arguments and results."""
         kept, taken = _operands(op)
         # A token that nothing takes is no result, and some compilers accept only such a one.
         returned = [v for v in op.results if not mlir.is_token(v.type) or edits.is_used(v)]
@@ -87,7 +83,7 @@ class _Isolator:
         return number, taken, returned
 
     def _variant(self, op: Op, module: Module, taken: list[Value], made: list[Value]) -> Variant:
-        inner = list(self._within(op))
+        inner = list(self.within(op))
         for name in dict.fromkeys(name for each in (op, *inner) for name in callees(each)):
             self._functions[name].clone(ip=ir.InsertionPoint(module.body))
         tuples.flatten_signature(mlir.main(module))
@@ -124,10 +120,10 @@ def _constant_ops(value: Value, depth: int = 0) -> list[Op] | None:
 
 def _operands(op: Op) -> tuple[list[Op], list[Value]]:
     """The constant ops that stay with `op`, and the values that become arguments."""
-    direct, kept, taken = set(op.operands), dict[Op, None](), []
+    kept, taken = dict[Op, None](), []
     captured = {v for inner in mlir.walk(op) for v in inner.operands}
     for value in dict.fromkeys(edits.free_values(op)):
-        stays = value in captured or (value in direct and op.name in _NEED_CONSTANTS)
+        stays = value in captured or op.name in _NEED_CONSTANTS
         if stays and (ops := _constant_ops(value)):
             kept.update(dict.fromkeys(ops))
         else:

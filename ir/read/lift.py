@@ -66,8 +66,9 @@ def lift(
     main = functions[mlir.ENTRY]
     block = mlir.body(main)
     needed = _needed_by_compiler(main)
-    names, distinct = UniqueNames(taken), _Distinct()
-    arguments: dict[int, Value] = {}
+    names = UniqueNames(taken)
+    arguments: dict[LazyTensor, Value] = {}
+    unread: dict[object, LazyTensor | None] = {}
     lifted: list[Lifted] = []
     for op in [op for op in _in_reach(main) if not len(op.operands) and len(op.results) == 1]:
         payload = constants.payload_of(op)
@@ -83,13 +84,12 @@ def lift(
         splat = isinstance(tensor, SplatTensor)
         if not tensor or (splat and (min_bytes or tensor.nbytes > LARGEST_LIFTED_SPLAT)):
             continue
-        index = distinct.index_of(tensor)
-        if index not in arguments:
+        twin = tensor if tensor in arguments else _first_equal(tensor, unread)
+        if twin not in arguments:
             name = constant_name(op) or (payload is not None and payloads[payload].name)
-            lifted.append(Lifted(names.claim(name or f"const{index}"), tensor, payload))
-            location = ir.Location.name(lifted[-1].name)
-            arguments[index] = block.add_argument(op.result.type, location)
-        edits.replace(op, [arguments[index]])
+            lifted.append(Lifted(names.claim(name or f"const{len(lifted)}"), tensor, payload))
+            arguments[twin] = block.add_argument(op.result.type, ir.Location.name(lifted[-1].name))
+        edits.replace(op, [arguments.setdefault(tensor, arguments[twin])])
     edits.refresh_signature(main)
     for op in mlir.find(module.operation, mlir.CUSTOM_CALL) if payloads else ():
         if (payload := constants.payload_of(op)) is not None:
@@ -178,32 +178,19 @@ def _move_out_of_composites(
         edits.refresh_signature(functions[key])
 
 
-class _Distinct:
-    """Numbers tensors by their content, reading a whole one only if another starts as it does."""
+def _first_equal(tensor: LazyTensor, unread: dict[object, LazyTensor | None]) -> LazyTensor:
+    """The first tensor with this content. A whole one is read only if another starts as it does.
 
-    def __init__(self) -> None:
-        self._count = 0
-        self._numbers: dict[object, int] = {}
-        self._unread: dict[object, LazyTensor | None] = {}
-
-    def index_of(self, tensor: LazyTensor) -> int:
-        if tensor not in self._numbers:
-            self._numbers[tensor] = self._number(tensor)
-            self._count = max(self._count, self._numbers[tensor] + 1)
-        return self._numbers[tensor]
-
-    def _number(self, tensor: LazyTensor) -> int:
-        key: object = (tensor.dtype, tensor.shape)
-        for look in (_first_bytes, LazyTensor.checksum):
-            if key not in self._unread:
-                self._unread[key] = tensor
-                return self._count
-            if (other := self._unread[key]) is not None:
-                self._unread[key] = None
-                self._unread[key, look(other)] = other
-            key = (key, look(tensor))
-        twin = self._unread.setdefault(key, tensor)
-        return self._numbers.get(twin, self._count)
+    `unread` has each earlier one by what is known of it, and None where that fits several.
+    """
+    key: object = (tensor.dtype, tensor.shape)
+    for look in (_first_bytes, LazyTensor.checksum):
+        if key not in unread:
+            break
+        if (other := unread[key]) is not None:
+            unread[key], unread[key, look(other)] = None, other
+        key = (key, look(tensor))
+    return unread.setdefault(key, tensor) or tensor
 
 
 def _first_bytes(tensor: LazyTensor) -> bytes:

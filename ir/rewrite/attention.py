@@ -89,19 +89,17 @@ def _unrepeated(value: Value) -> tuple[Value, int]:
 def speed_up(module: Module, *, cpu: bool) -> None:
     main = mlir.functions(module).get(mlir.ENTRY)
     # Last first, so that the product with the values still finds that with the keys.
-    for op in list(mlir.operations(mlir.body(main)))[::-1] if main else ():
+    for op in reversed(mlir.operations(mlir.body(main))) if main else ():
         if cpu and op.name == "stablehlo.dynamic_update_slice" and _writes_a_token(op):
             with ir.InsertionPoint(op), op.location:
                 edits.replace(op, [_unfused(op)])
-            continue
-        if (product := _ByHeads.of(op)) is None:
-            continue
-        with ir.InsertionPoint(op), op.location:
+        elif product := _ByHeads.of(op):
             rows = shape_of(op.operands[0])
-            if cpu and math.prod(rows) > 2 * TILE_SCORES and rows[3] > shape_of(op.result)[3]:
-                edits.replace(op, [_in_tiles(product)])
-            elif product.copies > 1:
-                edits.replace(op, [product.applied(op.operands[0], product.whole())])
+            with ir.InsertionPoint(op), op.location:
+                if cpu and math.prod(rows) > 2 * TILE_SCORES and rows[3] > shape_of(op.result)[3]:
+                    edits.replace(op, [_in_tiles(product)])
+                elif product.copies > 1:
+                    edits.replace(op, [product.applied(op.operands[0], product.whole())])
 
 
 def _writes_a_token(op: Op) -> bool:
@@ -207,8 +205,5 @@ def _operand_axes(op: Op, axes: Axes) -> Axes | None:
     )
     reduces_later = kind == "reduce" and all(axis >= kept for axis in op.attributes["dimensions"])
     reshapes_later = kind == "reshape" and taken[:kept] == made[:kept]
-    return (
-        axes
-        if op.name in _ELEMENTWISE or along_the_last or reduces_later or reshapes_later
-        else None
-    )
+    apart = op.name in _ELEMENTWISE or along_the_last or reduces_later or reshapes_later
+    return axes if apart else None

@@ -110,7 +110,7 @@ def projections(routing: Routing) -> list[Projection]:
             continue
         if _keeps_rows(op):
             partial |= {(op, n) for n, each in enumerate(op.operands) if shape_of(each)[:2] == lead}
-        elif _is_stacked(op):
+        elif _is_linear(op, 3) and mlir.element_of(op.result) == "f32":
             found.append(Projection(op, op.operands[0]))
             partial.add((op, 0))
         elif apart := _apart(op):
@@ -145,10 +145,6 @@ def _is_linear(op: Op, rank: int) -> bool:
         summed = packed.order[product.contracted[1][0]]
         return summed == rank - 1 and packed.order[: rank - 2] == batch
     return plain and stored(op.operands[1]) is not None
-
-
-def _is_stacked(op: Op) -> bool:
-    return _is_linear(op, 3) and mlir.element_of(op.result) == "f32"
 
 
 def _apart(op: Op) -> tuple[Projection, set[Op]] | None:

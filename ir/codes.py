@@ -149,10 +149,13 @@ def as_f32(value: Value) -> Value:
 
 def as_scales(stored: Value) -> Value:
     """In f32. A byte is an exponent, with the bias that f32 has."""
-    if element_of(stored) != "ui8":
-        return as_f32(stored)
-    bits = edits.convert(stored, "uint32")
-    return _as_bits(stablehlo.shift_left(bits, edits.full(bits, 23)), "float32")
+    return from_high_bits(stored, 23) if element_of(stored) == "ui8" else as_f32(stored)
+
+
+def from_high_bits(high: Value, zeros: int) -> Value:
+    """The f32 whose bits are these, and then so many zeros."""
+    bits = edits.convert(high, "uint32")
+    return _as_bits(stablehlo.shift_left(bits, edits.full(bits, zeros)), "float32")
 
 
 def repeated(value: Value, axis: int, count: int, size: int) -> Value:

@@ -174,6 +174,12 @@ def name_in(location: Any) -> str | None:
     return None
 
 
+def remade(op: Op, result: Type, operands: Sequence[Value], **changed: Any) -> Value:
+    """An op of the same kind and attributes, on other operands."""
+    attributes = {name: op.attributes[name] for name in op.attributes}
+    return ir.Operation.create(op.name, [result], list(operands), attributes | changed).result
+
+
 def reshape(value: Value, shape: Sequence[int]) -> Value:
     return stablehlo.reshape(mlir.reshaped_type(value, shape), value)
 

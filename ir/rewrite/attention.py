@@ -55,15 +55,11 @@ class _ByHeads:
         """With the op's precision and result type, for all the heads or some."""
         (batch, heads, count, width), groups = shape_of(rows), shape_of(shared)[1]
         made = shape_of(self.op.result)[3]
-        attributes = {name: self.op.attributes[name] for name in self.op.attributes}
         numbers = stablehlo.DotDimensionNumbers.get([0, 1], [0, 1], [3], [self.summed])
-        product = ir.Operation.create(
-            self.op.name,
-            [reshaped_type(self.op.result, [batch, groups, self.copies * count, made])],
-            [edits.reshape(rows, [batch, groups, self.copies * count, width]), shared],
-            attributes | {"dot_dimension_numbers": numbers},
-        )
-        return edits.reshape(product.result, [batch, heads, count, made])
+        result = reshaped_type(self.op.result, [batch, groups, self.copies * count, made])
+        grouped = edits.reshape(rows, [batch, groups, self.copies * count, width])
+        product = edits.remade(self.op, result, [grouped, shared], dot_dimension_numbers=numbers)
+        return edits.reshape(product, [batch, heads, count, made])
 
     def whole(self) -> Value:
         """The keys or values with one head for each group."""

@@ -101,11 +101,8 @@ def _for_one(row: Value, token: Value, platform: str) -> Value:
         if packed := Decoded.behind(weight := op.operands[1]):
             return stablehlo.convert(made, packed_products.product(token, packed.codes, platform))
         cast = stablehlo.convert(weight.type, stored(weight)) if edits.producer(weight) else weight
-        operands = [token, cast]
-    else:
-        operands = [_for_one(operand, token, platform) for operand in op.operands]
-    attributes = {name: op.attributes[name] for name in op.attributes}
-    return ir.Operation.create(op.name, [made], operands, attributes).result
+        return edits.remade(op, made, [token, cast])
+    return edits.remade(op, made, [_for_one(operand, token, platform) for operand in op.operands])
 
 
 def _from_stack(op: Op, expert: Value, token: Value, block: tuple[Value, int], cpu: bool) -> Value:

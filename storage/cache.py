@@ -45,8 +45,6 @@ class Cache:
         """The entry, or None if it is absent or damaged."""
         url = files.join(self.root, kind, key)
         try:
-            if files.stat(url) is None:
-                return None
             entry = files.read_bytes(url)
         except StorageError:
             return None

@@ -45,7 +45,7 @@ class RemoteReader(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
+        self._position = max(offset + (0, self._position, self._size)[whence], 0)
         return self._position
 
 

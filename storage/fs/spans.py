@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hloflow.storage.fs import files
-from hloflow.storage.fs.backend import FileInfo
+from hloflow.storage.fs.backend import FileInfo, RemoteReader
 
 
 @dataclass(frozen=True)
@@ -46,13 +46,14 @@ class Span:
             yield SpanReader(self, stream)
 
 
-class Window(io.RawIOBase):
+class Window(RemoteReader):
     """A span as a file, for a library that reads an archive. Its two ends are fetched only once."""
 
     _END_BYTES = 1 << 12
 
     def __init__(self, span: Span) -> None:
-        self._span, self._position = span, 0
+        super().__init__(span.size)
+        self._span = span
         starts = {0, max(span.size - self._END_BYTES, 0)}
         self._ends = {at: self._fetch(at, min(self._END_BYTES, span.size)) for at in starts}
 
@@ -61,18 +62,8 @@ class Window(io.RawIOBase):
         files.read_into(self._span.file.url, self._span.offset + start, buffer)
         return buffer
 
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = max(offset + (0, self._position, self._span.size)[whence], 0)
-        return self._position
-
     def readinto(self, buffer: Any) -> int:
-        start, count = self._position, max(min(len(buffer), self._span.size - self._position), 0)
+        start, count = self._position, max(min(len(buffer), self._size - self._position), 0)
         held = (end[start - at :][:count] for at, end in self._ends.items() if at <= start)
         known = next((part for part in held if len(part) == count), None)
         buffer[:count] = self._fetch(start, count) if known is None else known

@@ -12,6 +12,8 @@ from hloflow.storage.fs.backend import FileInfo, RemoteReader
 
 _FETCH_BYTES = 16 * MIB
 
+Opener = Callable[[], io.RawIOBase]
+
 
 class _Copy:
     """A sparse file that has no name, so that nothing is left of it however the process ends."""
@@ -39,9 +41,7 @@ class Spool:
         self._copies: dict[str, _Copy] = {}
         self._infos: dict[str, FileInfo] = {}
 
-    def hold(
-        self, url: str, opener: Callable[[], io.RawIOBase], start: int, stop: int
-    ) -> int | None:
+    def hold(self, url: str, opener: Opener, start: int, stop: int) -> int | None:
         """The descriptor of a local file that has this range in its place, if there is room."""
         copy = self._copy(url, opener)
         with copy.lock:
@@ -61,10 +61,10 @@ class Spool:
             self._infos[url] = found
         return found
 
-    def open_read(self, url: str, opener: Callable[[], io.RawIOBase]) -> io.RawIOBase:
+    def open_read(self, url: str, opener: Opener) -> io.RawIOBase:
         return _Reader(self, url, opener, self._copy(url, opener).size)
 
-    def _copy(self, url: str, opener: Callable[[], io.RawIOBase]) -> _Copy:
+    def _copy(self, url: str, opener: Opener) -> _Copy:
         if url not in self._copies:
             with opener() as reader:
                 self._copies.setdefault(url, _Copy(reader.seek(0, io.SEEK_END)))
@@ -75,7 +75,7 @@ class Spool:
             self._copies.popitem()[1].file.close()
 
 
-def _fetch(opener: Callable[[], io.RawIOBase], descriptor: int, start: int, stop: int) -> bool:
+def _fetch(opener: Opener, descriptor: int, start: int, stop: int) -> bool:
     buffer = memoryview(bytearray(min(stop - start, _FETCH_BYTES)))
     with opener() as reader:
         reader.seek(start)
@@ -89,9 +89,7 @@ def _fetch(opener: Callable[[], io.RawIOBase], descriptor: int, start: int, stop
 
 
 class _Reader(RemoteReader):
-    def __init__(
-        self, spool: Spool, url: str, opener: Callable[[], io.RawIOBase], size: int
-    ) -> None:
+    def __init__(self, spool: Spool, url: str, opener: Opener, size: int) -> None:
         super().__init__(size)
         self._spool, self._url, self._opener = spool, url, opener
 

@@ -138,11 +138,11 @@ class UnknownWeightError(InputError, KeyError):
     __str__ = InputError.__str__
 
 
-@dataclass(frozen=True)
 class StoredWeights(Weights[StoredTensor]):
     """The tensors that the store holds and the programs take."""
 
-    bundle: BundleFolder
+    def __init__(self, bundle: BundleFolder) -> None:
+        self.bundle, self._names = bundle, bundle.manifest.weights
 
     def __getitem__(self, name: str) -> StoredTensor:
         record = self.bundle.manifest.weights.get(name)
@@ -154,16 +154,8 @@ class StoredWeights(Weights[StoredTensor]):
         """Start bringing these into the page cache, where they are spans of local files."""
         if not files.is_remote(self.bundle.root):
             root, records = self.bundle.root, (self[name].record for name in names)
-            spans = [
-                (inside(root, r.path), r.offset, r.nbytes) for r in records if r.offset is not None
-            ]
-            local.read_ahead(spans)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.bundle.manifest.weights)
-
-    def __len__(self) -> int:
-        return len(self.bundle.manifest.weights)
+            placed = (record for record in records if record.offset is not None)
+            local.read_ahead([(inside(root, r.path), r.offset or 0, r.nbytes) for r in placed])
 
 
 class ModelWeights(Weights[StoredTensor | StoredPacked]):
@@ -179,9 +171,3 @@ class ModelWeights(Weights[StoredTensor | StoredPacked]):
             return self._stored[name]
         parts = {path: self._stored[part_name(name, path)] for path in packing.paths}
         return StoredPacked(packing.dtype, packing.shape, packing, parts)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)

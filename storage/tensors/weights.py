@@ -1,6 +1,6 @@
 """A model's weights by name, and the one way to read what a program takes of them."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import TypeVar
 
 from hloflow.spec.dtypes import Array
@@ -13,17 +13,19 @@ Tensor = TypeVar("Tensor", bound=LazyTensor, covariant=True)
 class Weights(Mapping[str, Tensor]):
     """Nothing is read until a tensor is."""
 
+    _names: Collection[str]
+
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
-        self._tensors = tensors
+        self._names = self._tensors = tensors
 
     def __getitem__(self, name: str) -> Tensor:
         return self._tensors[name]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._tensors)
+        return iter(self._names)
 
     def __len__(self) -> int:
-        return len(self._tensors)
+        return len(self._names)
 
     def read(self, operand: Operand) -> Array:
         """A weight, or one layer of a weight that is stacked."""

@@ -20,7 +20,7 @@ DTYPES = {
 }  # fmt: skip
 """By TensorFlow's own numbers."""
 
-_OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
+OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
 _FOOTER_BYTES = 48
 _MAGIC = bytes.fromhex("57fb808b247547db")
 _CRC_BYTES = 4
@@ -90,7 +90,7 @@ class TensorFlowCheckpoint:
 
     def object_graph(self) -> Message:
         """The `TrackableObjectGraph`, which says which entry each object's value is."""
-        data = self._bytes(_OBJECT_GRAPH).read().tobytes()
+        data = self._bytes(OBJECT_GRAPH).read().tobytes()
         return Message.of(data[read_varint(data, 0)[1] + _CRC_BYTES :])
 
 

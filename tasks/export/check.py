@@ -44,10 +44,9 @@ def expected_of(subject: ExportedFunction) -> Expected:
     validation = subject.bundle.manifest.validation
     declared = {spec.name: spec.shape for spec in subject.outputs}
     if not subject.function.cache and any(c.function == subject.name for c in validation.cases):
-        stored = stored_cases(subject.bundle)
         cases = [
             Expectation(name, given, values, declared)
-            for f, name, given, values in stored
+            for f, name, given, values in stored_cases(subject.bundle)
             if f == subject.name
         ]
         origin = f"the bundle's reference values ({some(case.name for case in cases)})"
@@ -89,11 +88,10 @@ def _at_two_sizes(subject: ExportedFunction) -> Iterator[tuple[str, Arrays, Arra
     [stage] = function.stages
     edge = Edge(stage.arguments, [spec.name for spec in stage.outputs])
     results = dict(zip((spec.name for spec in function.outputs), function.results, strict=True))
+    program = subject.bundle.program(stage.program)
     for size, fixed in sized:
         for name, inputs in _drawn(subject, fixed):
-            ran = replay.run_on_xla(
-                subject, subject.bundle.program(stage.program), edge, subject.weights, [inputs]
-            )
+            ran = replay.run_on_xla(subject, program, edge, subject.weights, [inputs])
             assert ran.outputs
             [made] = ran.outputs
             outputs = {spec.name: made[results[spec.name]] for spec in subject.outputs}

@@ -184,12 +184,8 @@ def run(subject: ExportedFunction, path: str, written: Translation, cases: list[
         for inputs in cases:
             given = {written.called("input", n): _as_input(n, array) for n, array in inputs.items()}
             made = coreml_replay.replay(main, given)
-            outputs.append(
-                {
-                    s.name: _as_output(made[written.called("output", s.name)], s)
-                    for s in subject.outputs
-                }
-            )
+            named = ((spec, written.called("output", spec.name)) for spec in subject.outputs)
+            outputs.append({spec.name: _as_output(made[name], spec) for spec, name in named})
     except coreml_replay.NoArithmeticError as lacking:
         how = f"only that coremltools reads it back: its op {lacking} can't be replayed"
         return Replay(None, f"{how}, so no numbers were compared")

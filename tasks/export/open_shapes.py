@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from hloflow.ir import mlir
 from hloflow.ir.read import shapes
 from hloflow.spec import dtypes
-from hloflow.spec.dtypes import Arrays
+from hloflow.spec.dtypes import Shape
 from hloflow.spec.errors import InputError, some
 from hloflow.spec.signature import TensorSpec
 from hloflow.spec.wiring import Operand, StagedFunction
@@ -33,17 +32,15 @@ def require_fixed(subject: ExportedFunction, what: str) -> None:
         )
 
 
-def fixed(program: bytes, arguments: Sequence[Operand], inputs: Arrays) -> bytes:
+def fixed(program: bytes, arguments: Sequence[Operand], inputs: Mapping[str, Shape]) -> bytes:
     """The program for inputs of just these shapes."""
-    given = (a.kind == "input" and a.name in inputs for a in arguments)
-    positions = itertools.compress(enumerate(arguments), given)
-    return _refined(program, {n: inputs[a.name].shape for n, a in positions})
-
-
-def _refined(program: bytes, sizes: dict[int, tuple[int, ...]]) -> bytes:
     with mlir.parsed(program) as module:
         declared = mlir.main_block(module).arguments
-        unknown = {n: shape for n, shape in sizes.items() if "?" in str(declared[n].type)}
+        unknown = {
+            n: inputs[a.name]
+            for n, a in enumerate(arguments)
+            if a.kind == "input" and "?" in str(declared[n].type)
+        }
         return mlir.to_bytecode(shapes.refine(module, unknown, "the program"))
 
 
@@ -53,9 +50,8 @@ def accepted(subject: ExportedFunction) -> Iterator[tuple[int, StagedFunction]]:
     [stage] = function.stages  # A module with open dimensions is never cut.
     for size in _SIZES:
         shaped = {s.name: tuple(size if n is None else n for n in s.shape) for s in function.inputs}
-        taken = {n: shaped[a.name] for n, a in enumerate(stage.arguments) if a.kind == "input"}
         try:
-            _refined(subject.bundle.program(stage.program), taken)
+            fixed(subject.bundle.program(stage.program), stage.arguments, shaped)
         except InputError:
             continue
         inputs = tuple(s.replace(shape=shaped[s.name]) for s in function.inputs)

@@ -43,30 +43,20 @@ def run_on_xla(
     cases: Sequence[Arrays],
 ) -> Replay:
     """`module` and `weights` are as they were read back from the export."""
-    if not open_shapes.open_inputs(subject):
-        return _run(subject, module, edge, weights, cases)
-    each = [
-        _run(subject, open_shapes.fixed(module, edge.arguments, inputs), edge, weights, [inputs])
-        for inputs in cases
-    ]
-    return Replay([outputs for ran in each for outputs in ran.outputs or ()], each[0].how)
-
-
-def _run(
-    subject: ExportedFunction,
-    module: bytes,
-    edge: Edge,
-    weights: Mapping[str, LazyTensor],
-    cases: Sequence[Arrays],
-) -> Replay:
+    if open_shapes.open_inputs(subject):
+        if len(cases) > 1:  # Each has shapes of its own.
+            each = [run_on_xla(subject, module, edge, weights, [inputs]) for inputs in cases]
+            return Replay([outputs for ran in each for outputs in ran.outputs or ()], each[0].how)
+        shapes = {name: array.shape for name, array in cases[0].items()}
+        module = open_shapes.fixed(module, edge.arguments, shapes)
     recorder, how = Recorder(), "run whole on XLA"
     whole = is_small(subject) or all(operand.kind != "weight" for operand in edge.arguments)
     if whole:
         steps = dataflow.one_call(module, len(edge.arguments), len(edge.outputs))
     else:
         how = f"run on XLA in pieces of {format_size(PIECE_BYTES)} of weights"
-        with mlir.context():
-            steps = pieces.split(mlir.parse(module), edge.arguments, PIECE_BYTES)
+        with mlir.parsed(module) as parsed:
+            steps = pieces.split(parsed, edge.arguments, PIECE_BYTES)
     stock_xla = StockXla(Weights(weights), exact_rounding=False, host=recorder)
     with xla.compile_errors(CPU, "the export"):
         stock_xla.evaluate(steps, edge.arguments, runs := [Run(inputs) for inputs in cases])

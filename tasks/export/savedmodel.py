@@ -24,7 +24,7 @@ from hloflow.spec.errors import DoesNotFitError, InputError, some
 from hloflow.spec.signature import Effect
 from hloflow.spec.sizes import MIB
 from hloflow.spec.wiring import operands
-from hloflow.storage.checkpoints.tensorflow import DTYPES
+from hloflow.storage.checkpoints.tensorflow import DTYPES, OBJECT_GRAPH
 from hloflow.storage.fs import files
 from hloflow.storage.fs.ownership import Owned
 from hloflow.storage.tensors.lazy import LazyTensor
@@ -36,7 +36,6 @@ from hloflow.tasks.read.stablehlo.saved_model import open_saved_model
 
 _SHARD_BYTES = 128 * MIB
 _CALL_VERSION = 9
-_OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
 _SIGNATURE = "serving_default"
 # TensorFlow takes int4 variables too, and computes wrongly with them.
 _TYPES = frozenset(DTYPES.values())
@@ -64,7 +63,7 @@ def write(subject: ExportedFunction, path: str) -> Translation:
                 "Convert it to a type of 8 bits or more in the source, or export --to stablehlo.",
             )
     weights, notes = subject.weights_as(_TYPES)
-    newest = _as_text(tf_stablehlo.get_current_version())
+    newest = tf.compat.as_text(tf_stablehlo.get_current_version())
     with mlir.context():
         module = join.join(subject.function, subject.programs(), weights, _edge(subject))
         notes += _effect_notes(effects.in_order(module))
@@ -80,10 +79,6 @@ def write(subject: ExportedFunction, path: str) -> Translation:
         _save_graph(subject, path, artifact, call_version, variables, written)
         _save_variables(path, variables)
     return written
-
-
-def _as_text(version: str | bytes) -> str:
-    return version.decode() if isinstance(version, bytes) else version
 
 
 def _effect_notes(found: list[Effect]) -> list[str]:
@@ -154,7 +149,7 @@ def _save_variables(path: str, weights: Mapping[str, LazyTensor]) -> None:
     """Write the checkpoint again, with the real values."""
     folder = os.path.join(path, "variables")
     prefix = os.path.join(folder, "variables")
-    graph = tf.train.load_variable(prefix, _OBJECT_GRAPH)
+    graph = tf.train.load_variable(prefix, OBJECT_GRAPH)
     nodes = trackable_object_graph_pb2.TrackableObjectGraph.FromString(graph).nodes
     listed = next(nodes[c.node_id] for c in nodes[0].children if c.local_name == "variables")
     keys = {
@@ -175,7 +170,7 @@ def _save_variables(path: str, weights: Mapping[str, LazyTensor]) -> None:
     os.mkdir(os.path.dirname(parts[0]))
     for part, shard in zip(parts, shards, strict=True):
         values = {key: tf.convert_to_tensor(tensor.read()) for key, tensor in shard.items()}
-        values |= {_OBJECT_GRAPH: tf.constant(graph)} if part == parts[0] else {}
+        values |= {OBJECT_GRAPH: tf.constant(graph)} if part == parts[0] else {}
         tf.raw_ops.SaveV2(
             prefix=part,
             tensor_names=list(values),

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from hloflow.runtime.targets.target import CPU, Target
 from hloflow.spec.errors import HloflowError, InputError
@@ -25,29 +25,17 @@ _EXAMPLE = "Write it like --compiler 'their-compiler {input} -o {output}'."
 _LONGEST_DETAIL = 400
 _LOG_BYTES = 1 << 16
 
-
-class Compiler(Protocol):
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def most_at_once(self) -> int: ...
-
-    def compile(self, module: str) -> tuple[Status, str]:
-        """The status, and for a failure the compiler's own words."""
-
-    def stop(self) -> None:
-        """End whatever is still compiling."""
+Fields = dict[str, Any]
 
 
 def guarded(
-    function: Callable[..., Any], *arguments: object, timeout: float, accelerators: bool = False
-) -> dict[str, Any]:
+    function: Callable[..., Fields], *arguments: object, timeout: float, accelerators: bool = False
+) -> Fields:
     """The fields of a `Trial` that `function` gives in a child, or those of its crash or hang."""
     if not accelerators:
         child.call(_start, doing="starting XLA")  # After a crash, this mustn't count as the op's.
     try:
-        found: dict[str, Any] = child.call(
+        return child.call(
             function, *arguments, doing="trying it", timeout=timeout, accelerators=accelerators
         )
     except child.ChildTimeoutError:
@@ -55,7 +43,6 @@ def guarded(
     except HloflowError as error:
         words = "; ".join(line.strip() for line in str(error).splitlines()[:-1]) or str(error)
         return {"status": "crashed", "detail": words[:_LONGEST_DETAIL]}
-    return found
 
 
 def _start() -> None:
@@ -87,7 +74,7 @@ class Xla:
         """Children end with their parent."""
 
 
-def _compile(module: str, target: Target) -> dict[str, Any]:
+def _compile(module: str, target: Target) -> Fields:
     from hloflow.runtime import xla
     from hloflow.runtime.xla.compiler import compile_as_written, load_as_written
 
@@ -130,6 +117,7 @@ class Command:
         return os.path.basename(self.words[0])
 
     def compile(self, module: str) -> tuple[Status, str]:
+        """The status, and for a failure the compiler's own words."""
         with (
             tempfile.TemporaryDirectory(prefix="hloflow-") as folder,
             tempfile.TemporaryFile() as log,
@@ -169,6 +157,7 @@ class Command:
             self._running.discard(process.pid)
 
     def stop(self) -> None:
+        """End whatever is still compiling."""
         for group in list(self._running):
             _end_group(group)
 

@@ -19,7 +19,7 @@ from hloflow.storage.fs import files
 from hloflow.storage.fs.ownership import Owned
 from hloflow.tasks.job import Job
 from hloflow.tasks.ops import compilers
-from hloflow.tasks.ops.compilers import Compiler
+from hloflow.tasks.ops.compilers import Command, Fields, Xla
 from hloflow.tasks.ops.function import IsolatedFunction
 from hloflow.tasks.process import child, memory, progress
 from hloflow.tasks.read.readers import read
@@ -51,22 +51,18 @@ def try_ops(path: str, options: Options, request: OpsRequest) -> OpsReport:
     if request.target and request.command is not None:
         raise InputError("--target and --compiler each name the compiler", "Pass only one.")
     target = None if request.command is not None else find_target(request.target or CPU.name)
-    compiler: Compiler
+    compiler: Xla | Command
     if target:
         target.require_compiler()
-        compiler = compilers.Xla(target, request.timeout)
+        compiler = Xla(target, request.timeout)
     else:
-        compiler = compilers.Command.parse(request.command or "", request.timeout)
+        compiler = Command.parse(request.command or "", request.timeout)
     out = files.destination(request.out)
     if files.stat(out):
         raise InputError(f"{out} is a file", "--out is a folder: choose another.")
     job = Job.prepare(path, options.model_copy(update={"target": ["none"], "no_validate": True}))
-    subject = child.call(
-        IsolatedFunction.of,
-        transform(read(job), job.options),
-        request.function,
-        doing=f"splitting {path}",
-    )
+    model = transform(read(job), job.options)
+    subject = child.call(IsolatedFunction.of, model, request.function, doing=f"splitting {path}")
     progress.report("read", finished=True)
     variants = subject.ops.variants
     if target and any(spec.static_shape is None for spec in subject.inputs):
@@ -88,7 +84,7 @@ def try_ops(path: str, options: Options, request: OpsRequest) -> OpsReport:
     )
 
 
-def _compile_all(variants: Sequence[Variant], compiler: Compiler) -> list[Trial]:
+def _compile_all(variants: Sequence[Variant], compiler: Xla | Command) -> list[Trial]:
     progress.report("compile", total=len(variants), unit="ops")
 
     def attempt(variant: Variant) -> Trial:
@@ -138,16 +134,16 @@ def _compare_all(
     wanted = [
         n for n, t in enumerate(trials) if variants[n].runs and t.status == "ok" and not t.detail
     ]
+    paths = {number: _operands_file(scratch, number) for number in wanted}
     inputs = sample_inputs(subject.inputs, options, -1 if options.inputs else 0)
     progress.report("trace")
     # If an op crashes or hangs here, those after it are given generated inputs.
-    limit = timeout * max(len(wanted), 1)
-    compilers.guarded(_trace, subject, inputs, frozenset(wanted), scratch, timeout=limit)
+    compilers.guarded(_trace, subject, inputs, paths, timeout=timeout * max(len(wanted), 1))
     progress.report("trace", finished=True)
     progress.report("compare", total=len(wanted), unit="ops")
     trials = list(trials)
-    for number in wanted:
-        given = variants[number], target, _operands_file(scratch, number)
+    for number, path in paths.items():
+        given = variants[number], target, path
         found = compilers.guarded(_compare, *given, timeout=timeout, accelerators=target != CPU)
         trials[number] = trials[number].model_copy(update=found)
         progress.report("compare", 1)
@@ -158,17 +154,14 @@ def _operands_file(scratch: str, number: int) -> str:
     return os.path.join(scratch, f"{number}.npz")
 
 
-def _trace(
-    subject: IsolatedFunction, inputs: Arrays, wanted: frozenset[int], scratch: str
-) -> object:
+def _trace(subject: IsolatedFunction, inputs: Arrays, paths: dict[int, str]) -> Fields:
     from hloflow.tasks.ops import numerics
 
-    paths = {number: _operands_file(scratch, number) for number in wanted}
     numerics.trace(subject, inputs, paths)
     return {}
 
 
-def _compare(variant: Variant, target: Target, path: str) -> object:
+def _compare(variant: Variant, target: Target, path: str) -> Fields:
     from hloflow.tasks.ops import numerics
 
     return numerics.compare(variant, target, path)
@@ -191,16 +184,10 @@ def _results(
         files.write_bytes(f"{stem}.mlir", variant.module.encode())
         if files.stat(operands := _operands_file(scratch, number)):
             files.write_bytes(f"{stem}.npz", files.read_bytes(operands))
-        results.append(
-            OpResult(
-                name=variant.name,
-                count=trial.count,
-                status=trial.status,
-                variants=(trial,),
-                module=f"{stem}.mlir",
-            )
-        )
-    for name, group in sorted(passing.items()):
-        count = sum(trial.count for trial in group)
-        results.append(OpResult(name=name, count=count, status="ok", variants=tuple(group)))
-    return results
+        results.append(_result(variant.name, [trial], f"{stem}.mlir"))
+    return results + [_result(name, group) for name, group in sorted(passing.items())]
+
+
+def _result(name: str, group: Sequence[Trial], module: str | None = None) -> OpResult:
+    count, status = sum(trial.count for trial in group), group[0].status
+    return OpResult(name=name, count=count, status=status, variants=tuple(group), module=module)

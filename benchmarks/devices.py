@@ -31,8 +31,7 @@ from hloflow.spec.sizes import format_size
 from hloflow.tasks.job import Job
 from hloflow.tasks.plan.planner import make_plan
 from hloflow.tasks.process.memory import cores
-from hloflow.tasks.read.readers import read
-from hloflow.tasks.transform.pipeline import transform
+from hloflow.tasks.transform.pipeline import read_model
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROUNDS = 25
@@ -84,10 +83,7 @@ def fit(folder: Path) -> None:
 def _programs(folder: Path, target: Target, layers: int, stages: int | None) -> list[bytes]:
     options = Options(target=[target.name], stages=stages, seq_len=128)
     job = Job.prepare(str(_config(folder, "llama-2-7b", layers)), options)
-    return [
-        work.program
-        for work in make_plan(transform(read(job, weightless=True), job.options), job).compile_jobs
-    ]
+    return [work.program for work in make_plan(read_model(job, weightless=True), job).compile_jobs]
 
 
 def _compile_seconds(programs: list[bytes], target: Target) -> float:

@@ -32,12 +32,11 @@ def _stream(store: str, source: Path, dest: Path) -> float:
     from hloflow.tasks.plan.planner import make_plan
     from hloflow.tasks.process import child
     from hloflow.tasks.process.memory import local_workers
-    from hloflow.tasks.read.readers import read
     from hloflow.tasks.stream import stream_shard
-    from hloflow.tasks.transform.pipeline import transform
+    from hloflow.tasks.transform.pipeline import read_model
 
     job = Job.prepare(str(source), Options(store=store, no_validate=True))
-    plan = make_plan(transform(read(job), job.options), job)
+    plan = make_plan(read_model(job), job)
     child.stop_idle()
     with (
         claim(str(dest), plan) as held,

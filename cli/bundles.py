@@ -76,13 +76,12 @@ def inspect(
     else:
         from hloflow.tasks.job import Job
         from hloflow.tasks.plan.planner import make_plan
-        from hloflow.tasks.read.readers import read
-        from hloflow.tasks.transform.pipeline import transform
+        from hloflow.tasks.transform.pipeline import read_model
 
         options = options.replace(target=["none"], no_validate=True)
         with showing_progress(quiet=True):
             job = Job.prepare(path, options)
-            model = transform(read(job, weightless=True), job.options)
+            model = read_model(job, weightless=True)
             document = tables.describe_plan(make_plan(model, job), 1)
         lines = tables.model_lines(path, document)
     if weights is not None:

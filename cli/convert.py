@@ -102,14 +102,13 @@ def plan(
     from hloflow.tasks.plan.planner import preview
     from hloflow.tasks.plan.room import memory_refusal
     from hloflow.tasks.process.memory import local_workers, sized_for
-    from hloflow.tasks.read.readers import read
-    from hloflow.tasks.transform.pipeline import transform
+    from hloflow.tasks.transform.pipeline import read_model
 
     with showing_progress(quiet=True):
         job = Job.prepare(source, options)
-        model, sized = read(job, weightless=True), sized_for(job.source, job.options)
+        model, sized = read_model(job, weightless=True), sized_for(job.source, job.options)
         measure = measure or options.devices == "auto"
-        planned, misfit = preview(transform(model, job.options), job, measure)
+        planned, misfit = preview(model, job, measure)
         document = describe_plan(planned, local_workers(sized)[0])
     show_warnings(planned.notes)
     refusals = [each for each in (misfit, memory_refusal(planned.projection, sized)) if each]

@@ -4,8 +4,6 @@ from hloflow.flows.cluster.step import Step
 from hloflow.flows.cluster.workers import Workers
 from hloflow.tasks.compile import compile_program
 from hloflow.tasks.export import exporter
-from hloflow.tasks.job import Job
-from hloflow.tasks.model import Model
 from hloflow.tasks.plan.planner import make_plan
 from hloflow.tasks.process.pending import Pending
 from hloflow.tasks.publish.freshness import done_by_content
@@ -14,9 +12,8 @@ from hloflow.tasks.publish.signing import digest_files
 from hloflow.tasks.quality import gate
 from hloflow.tasks.quality.perplexity import measure
 from hloflow.tasks.quantise.step import quantise_share
-from hloflow.tasks.read import readers
 from hloflow.tasks.stream import stream_shard
-from hloflow.tasks.transform.pipeline import transform
+from hloflow.tasks.transform.pipeline import read_model
 from hloflow.tasks.validate import devices, published, visits
 from hloflow.tasks.validate.errand import Errand, Visited
 from hloflow.tasks.validate.proof import Crew
@@ -39,12 +36,7 @@ def _visit_label(errand: Errand) -> str:
     return f"{stages}: {_PARTS[last]}" if stages and last in _PARTS else errand.label
 
 
-def _read(job: Job, weightless: bool = False) -> Model:
-    """Read the source, and make its weights the ones that ship. Neither loads any."""
-    return transform(readers.read(job, weightless=weightless), job.options)
-
-
-read = Step("read", _read, lambda job: job.source, lane=lambda *_: 0)
+read = Step("read", read_model, lambda job: job.source, lane=lambda *_: 0)
 plan = Step("plan", make_plan, lambda model, job: job.source, lane=lambda *_: 0)
 compare = Step("compare", done_by_content, lambda plan, dest, _: dest)
 stream = Step("stream", stream_shard, lambda shard, *_: shard.name, in_child=False, priority=1)

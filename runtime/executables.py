@@ -11,6 +11,7 @@ from hloflow.runtime import xla
 from hloflow.runtime.compile_cache import CacheEntry
 from hloflow.runtime.hosting import Hosting
 from hloflow.runtime.targets.target import CPU
+from hloflow.spec.errors import first_line
 from hloflow.spec.manifest import Executable
 from hloflow.storage.bundle.reader import Bundle
 from hloflow.storage.cache import Cache, default_root
@@ -47,7 +48,7 @@ class Executables:
         try:
             loaded = xla.load_executable(raw, self._target, devices, portable)
         except xla.XlaError as error:
-            self._blame(stored, "XLA refused it", str(error).splitlines()[0])
+            self._blame(stored, "XLA refused it", first_line(error))
             return compiled()
         self.in_use.add(stored.path)
         blame = functools.partial(self._blame, stored, "it failed on its first call")

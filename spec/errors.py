@@ -19,10 +19,6 @@ class HloflowError(Exception):
         self.details = details
         """Fields added to the command's `--json` output."""
 
-    @property
-    def cause(self) -> str:
-        return str(self).partition("\n")[0]
-
 
 class InputError(HloflowError):
     """Bad usage, or a source or file that we can't use."""
@@ -60,6 +56,11 @@ class DoesNotFitError(HloflowError):
 
 class OverfullError(DoesNotFitError):
     """One stage is too large for a device, so another layout may do."""
+
+
+def first_line(error: BaseException) -> str:
+    """What went wrong, without the advice or the details that follow."""
+    return (str(error).strip() or type(error).__name__).splitlines()[0]
 
 
 def did_you_mean(word: str, known: Iterable[str], cutoff: float = 0.5) -> str:

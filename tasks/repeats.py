@@ -28,7 +28,7 @@ def staged(function: Function, count: int | None = None) -> tuple[StagedFunction
         layers=function.layers,
         count=count,
     )
-    results = dict(zip((spec.name for spec in held.outputs), held.results, strict=True))
+    results = held.values
     return held.replace(
         stages=_with_repeats(held.stages, function.repeats),
         outputs=function.outputs,
@@ -39,17 +39,17 @@ def staged(function: Function, count: int | None = None) -> tuple[StagedFunction
 def find_repeats(function: StagedFunction, layers: Sequence[Layer]) -> tuple[Repeat, ...]:
     """The layers that take nothing from another but the output of the one just before."""
     ends = {layer.name: layer.output for layer in layers}
-    uses = Counter(a.name for s in function.stages for a in s.arguments if a.kind == "value")
+    uses = Counter(name for stage in function.stages for name in stage.takes)
     kinds: dict[object, list[Stage]] = defaultdict(list)
     repeats = []
     for before, stage in zip((None, *function.stages), function.stages, strict=False):
-        made = [spec.name for spec in stage.outputs]
+        made = stage.makes
         if ends.get(stage.name) not in made or any(n.startswith("%") for n in made):
             continue
-        values = [a.name for a in stage.arguments if a.kind == "value" and not _is_hidden(a.name)]
+        values = [name for name in stage.takes if not _is_hidden(name)]
         shared = *values, *(a.name for a in stage.arguments if a.kind == "input")
         alike = kinds[stage.program, shared]
-        hidden = [a.name for a in stage.arguments if a.kind == "value" and _is_hidden(a.name)]
+        hidden = list(filter(_is_hidden, stage.takes))
         follows = before and hidden == [ends.get(before.name)] and uses[hidden[0]] == 1
         alone = not any(uses[name] for name in made if name != ends[stage.name])
         if before and follows and alone and len(alike) >= _TRACED_OF_A_KIND:
@@ -65,7 +65,7 @@ def _is_hidden(value: str) -> bool:
 
 
 def _own_names(stage: Stage) -> list[str]:
-    return [*(a.name for a in stage.weights.values()), *(spec.name for spec in stage.outputs)]
+    return [*(a.name for a in stage.weights.values()), *stage.makes]
 
 
 def _with_repeats(stages: Sequence[Stage], repeats: Sequence[Repeat]) -> tuple[Stage, ...]:
@@ -75,7 +75,7 @@ def _with_repeats(stages: Sequence[Stage], repeats: Sequence[Repeat]) -> tuple[S
         whole.append(_renamed(stage, passed_on))
         while repeat := following.get(whole[-1].name):
             like = named[repeat.like]
-            hidden = (a.name for a in like.arguments if a.kind == "value" and _is_hidden(a.name))
+            hidden = filter(_is_hidden, like.takes)
             names = {**repeat.names, **dict.fromkeys(hidden, f"{repeat.after}:out")}
             made = (s.replace(name=repeat.names.get(s.name, s.name)) for s in like.outputs)
             whole.append(_renamed(like, names).replace(name=repeat.layer, outputs=tuple(made)))

@@ -112,7 +112,7 @@ def _adopt(module: Module, program: bytes, prefix: str) -> Op:
 def _argument(
     end: Op, operand: Operand, wanted: mlir.Type, values: Mapping[Operand, Value]
 ) -> Value:
-    value = values[operand.model_copy(update={"index": None})]
+    value = values[operand.replace(index=None)]
     with ir.InsertionPoint(end), end.location:
         if (row := operand.index) is not None:
             rest = mlir.shape_of(value)[1:]

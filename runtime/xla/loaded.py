@@ -14,6 +14,7 @@ from hloflow.runtime.effects import Host
 from hloflow.runtime.xla.devices import Device
 from hloflow.runtime.xla.relay import Relay
 from hloflow.spec.dtypes import Array
+from hloflow.spec.errors import first_line
 
 Buffer = Any
 Index = tuple[slice, ...]
@@ -122,7 +123,7 @@ class OnTrial(Loaded):
             results = other([other.place(*spare) for spare in enumerate(spares)])
             wait_for(results)
             super().__init__(other.executable, other.devices, other._relay)
-            self._blame(str(error).partition("\n")[0][:400])
+            self._blame(first_line(error)[:400])
         self._proven = True
         return results
 

@@ -10,7 +10,7 @@ from hloflow.ir.mlir import Module
 from hloflow.ir.rewrite import opaque_calls, tuples
 from hloflow.runtime.targets.target import CPU
 from hloflow.runtime.xla.compiler import XlaError, compile_as_written
-from hloflow.spec.errors import InputError
+from hloflow.spec.errors import InputError, first_line
 from hloflow.storage.formats.protobuf import Message
 
 _PASSES = "call-inliner,simplification,transpose-folding,cse,dce"
@@ -37,7 +37,7 @@ def optimise(module: Module) -> Module:
                 xla_dump_hlo_as_proto=True,
             )
         except XlaError as error:
-            cause = str(error).splitlines()[0][:400]
+            cause = first_line(error)[:400]
         dumps = sorted(Path(folder).glob("*.after_cse.*.hlo.pb"))
         if not dumps:
             raise InputError(f"XLA can't optimise the program: {cause}", "Leave --optimize out.")

@@ -13,15 +13,14 @@ from hloflow.tasks.job import Job
 from hloflow.tasks.plan.planner import make_plan
 from hloflow.tasks.publish.publisher import assemble, publish
 from hloflow.tasks.quantise.step import quantise_share, shares, with_record
-from hloflow.tasks.read.readers import read
 from hloflow.tasks.stream import stream_shard
-from hloflow.tasks.transform.pipeline import transform
+from hloflow.tasks.transform.pipeline import read_model
 from hloflow.tasks.validate.proof import Crew, Proof
 
 
 def convert(source: Path, dest: str, **options: Any) -> Summary:
     job, dest = Job.prepare(str(source), Options(**options)), files.destination(dest)
-    plan = make_plan(transform(read(job), job.options), job).with_codes_in(codes_folder(dest))
+    plan = make_plan(read_model(job), job).with_codes_in(codes_folder(dest))
     with claim(dest, plan) as workspace:
         if plan.quantising:
             own = shares(plan.quantising, ())

@@ -98,7 +98,7 @@ class Bundle(folder.BundleFolder):
 
     def verify_for_validation(self) -> None:
         """`verify`, but for the bytes that running the main function reads, and so checks."""
-        stages = next(iter(self.manifest.functions.values())).stages
+        stages = self.manifest.main.stages
         read = {(a.name, a.index) for stage in stages for a in stage.weights.values()}
         with self.reading(MANIFEST):
             self._verify(skipped=STORES[self.manifest.store].checked_by_reading(self))

@@ -49,6 +49,13 @@ def _outline(span: Span) -> Any:
     return torch.load(Window(span), "meta", weights_only=True)
 
 
+def bytes_of(view: Any, loaded: Any) -> tuple[int, int]:
+    """Where in its archive a view of a `loaded` meta tensor starts, and how many bytes it spans."""
+    extent = 1 + sum((n - 1) * step for n, step in zip(view.shape, view.stride(), strict=True))
+    first = loaded.untyped_storage()._checkpoint_offset + view.storage_offset() * view.itemsize
+    return first, extent * view.itemsize
+
+
 def _tile_rows(tile: SavedTile, rows: slice | None) -> Array:
     located = tile.located()  # This explains a damaged one.
     if not tile.zipped:
@@ -56,9 +63,8 @@ def _tile_rows(tile: SavedTile, rows: slice | None) -> Array:
         return read_rows(located, tile.key, rows, tile.span.offset)
     like = _outline(tile.span)
     view, url = like if rows is None else like[rows], tile.span.file.url
-    extent = 1 + sum((n - 1) * step for n, step in zip(view.shape, view.stride(), strict=True))
-    first = like.untyped_storage()._checkpoint_offset + view.storage_offset() * like.itemsize
-    first, size = tile.span.offset + first, extent * like.itemsize
+    first, size = bytes_of(view, like)
+    first += tile.span.offset
     if files.is_remote(url):
         files.read_into(url, first, (raw := np.empty(size, np.uint8)).data)
     else:

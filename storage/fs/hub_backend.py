@@ -20,7 +20,13 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
 
-from hloflow.spec.errors import InputError, StorageError, TransientStorageError, missing_extra
+from hloflow.spec.errors import (
+    InputError,
+    StorageError,
+    TransientStorageError,
+    first_line,
+    missing_extra,
+)
 from hloflow.storage.fs.backend import Backend, FileInfo, RemoteReader, Writer
 from hloflow.storage.fs.local import LocalBackend
 
@@ -78,7 +84,7 @@ def asking(what: str) -> Iterator[None]:
         status = getattr(getattr(error, "response", None), "status_code", 500)
         if status < 500 and status not in (408, 429):
             raise _refusal(what, error, status) from None
-        cause = (str(error) or type(error).__name__).splitlines()[0]
+        cause = first_line(error)
         raise TransientStorageError(
             f"can't fetch {what} from {endpoint()}: {cause}",
             "Check the network and HF_ENDPOINT, then run the same command again.",

@@ -11,7 +11,7 @@ import re
 import zipfile
 from collections.abc import Iterable, Mapping
 
-from hloflow.spec.errors import InputError
+from hloflow.spec.errors import InputError, first_line
 from hloflow.spec.generation import SOURCE_FILES
 from hloflow.spec.manifest import MANIFEST
 from hloflow.storage.bundle.folder import STATE
@@ -100,7 +100,7 @@ def _unfinished_tiles(url: str, listed: Mapping[str, FileInfo]) -> str | None:
             return f"its tiles have no {distributed.METADATA} yet"
         distributed.read_distributed(entry)
     except InputError as error:
-        return error.cause if error.details.get("incomplete") else None
+        return first_line(error) if error.details.get("incomplete") else None
     return None
 
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryFile
 
-from hloflow.spec.errors import DoesNotFitError, HloflowError, InputError
+from hloflow.spec.errors import DoesNotFitError, HloflowError, InputError, first_line
 from hloflow.spec.sizes import format_size
 from hloflow.storage.bundle.folder import STATE
 from hloflow.storage.fs import files
@@ -83,5 +83,5 @@ def out_of_reach(sources: Sequence[str], marker: str | None) -> str | None:
                 return f"doesn't share {dest} with this machine"
             require_writable(dest)
     except HloflowError as error:
-        return error.cause
+        return first_line(error)
     return None

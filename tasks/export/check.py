@@ -13,7 +13,7 @@ from hloflow.runtime.check.tolerance import Rule, bundle_rule
 from hloflow.runtime.effects import Recorder
 from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Arrays
-from hloflow.spec.errors import InputError, some
+from hloflow.spec.errors import InputError, first_line, some
 from hloflow.spec.options import Options
 from hloflow.spec.wiring import StagedFunction
 from hloflow.storage.tensors.lazy import LazyTensor
@@ -61,7 +61,7 @@ def expected_of(subject: ExportedFunction) -> Expected:
     except InputError as error:
         raise InputError(
             "the export can't be checked: the bundle has no reference values, and doesn't run here",
-            str(error).partition("\n")[0],
+            first_line(error),
             "Pass --no-validate to publish it unchecked.",
         ) from None
     origin = f"the bundle's own on XLA ({some(case.name for case in cases)})"
@@ -86,8 +86,8 @@ def _at_two_sizes(subject: ExportedFunction) -> Iterator[tuple[str, Arrays, Arra
         raise InputError("No size that we tried suits all of its open dimensions at once.")
     function = subject.function
     [stage] = function.stages
-    edge = Edge(stage.arguments, [spec.name for spec in stage.outputs])
-    results = dict(zip((spec.name for spec in function.outputs), function.results, strict=True))
+    edge = Edge(stage.arguments, stage.makes)
+    results = function.values
     program = subject.bundle.program(stage.program)
     for size, fixed in sized:
         for name, inputs in _drawn(subject, fixed):

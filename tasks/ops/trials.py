@@ -22,8 +22,7 @@ from hloflow.tasks.ops import compilers
 from hloflow.tasks.ops.compilers import Command, Fields, Xla
 from hloflow.tasks.ops.function import IsolatedFunction
 from hloflow.tasks.process import child, memory, progress
-from hloflow.tasks.read.readers import read
-from hloflow.tasks.transform.pipeline import transform
+from hloflow.tasks.transform.pipeline import read_model
 from hloflow.tasks.validate.cases import sample_inputs
 from hloflow.tasks.validate.devices import devices_here
 
@@ -60,8 +59,8 @@ def try_ops(path: str, options: Options, request: OpsRequest) -> OpsReport:
     out = files.destination(request.out)
     if files.stat(out):
         raise InputError(f"{out} is a file", "--out is a folder: choose another.")
-    job = Job.prepare(path, options.model_copy(update={"target": ["none"], "no_validate": True}))
-    model = transform(read(job), job.options)
+    job = Job.prepare(path, options.replace(target=["none"], no_validate=True))
+    model = read_model(job)
     subject = child.call(IsolatedFunction.of, model, request.function, doing=f"splitting {path}")
     progress.report("read", finished=True)
     variants = subject.ops.variants
@@ -109,8 +108,8 @@ def _compile_all(variants: Sequence[Variant], compiler: Xla | Command) -> list[T
             rest = child.call(_hollowed, variant.module, culprits, doing=f"editing {variant.name}")
             if rest and compiler.compile(rest)[0] == "ok":
                 names = ", ".join(sorted({name for name, _ in culprits}))
-                update = {"status": "ok", "detail": f"compiles without its inner {names}"}
-                trials[number] = trial.model_copy(update=update)
+                detail = f"compiles without its inner {names}"
+                trials[number] = trial.replace(status="ok", detail=detail)
     return trials
 
 
@@ -145,7 +144,7 @@ def _compare_all(
     for number, path in paths.items():
         given = variants[number], target, path
         found = compilers.guarded(_compare, *given, timeout=timeout, accelerators=target != CPU)
-        trials[number] = trials[number].model_copy(update=found)
+        trials[number] = trials[number].replace(**found)
         progress.report("compare", 1)
     return trials
 

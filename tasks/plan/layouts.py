@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from hloflow.runtime.targets.target import Target, find_targets
-from hloflow.spec.errors import DoesNotFitError, InputError, OverfullError
+from hloflow.spec.errors import DoesNotFitError, InputError, OverfullError, first_line
 from hloflow.spec.layout import MOST_DEVICES, WARNING, Layout
 from hloflow.spec.manifest import Memory, products_for
 from hloflow.spec.sizes import format_size
@@ -278,7 +278,7 @@ class LayoutSearch:
 
 
 def _advised(error: DoesNotFitError, fix: str, details: dict[str, object]) -> DoesNotFitError:
-    return DoesNotFitError(error.cause, fix, **error.details, **details)
+    return DoesNotFitError(first_line(error), fix, **error.details, **details)
 
 
 def _warnings(fit: Fit, layout: Layout) -> Iterator[str]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Array, Arrays
-from hloflow.spec.errors import InputError
+from hloflow.spec.errors import InputError, first_line
 from hloflow.spec.options import Options
 from hloflow.spec.signature import TOKEN, Record
 from hloflow.spec.wiring import Stage
@@ -120,7 +120,7 @@ def measure(a: Bundle, b: Bundle) -> Distances:
         by_stage, outputs = child.call(_run_both, a, b, doing="running both bundles")
         notes = []
     except InputError as error:
-        by_stage, outputs, notes = {}, {}, [f"outputs aren't compared: {error.cause}"]
+        by_stage, outputs, notes = {}, {}, [f"outputs aren't compared: {first_line(error)}"]
 
     def layer(stage: Stage) -> Layer:
         together = _Sums()

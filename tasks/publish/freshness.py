@@ -28,8 +28,7 @@ from hloflow.tasks.process import child, progress
 from hloflow.tasks.publish.difference import read_provenance
 from hloflow.tasks.publish.publisher import RUN_RECORD
 from hloflow.tasks.quality.text import lacks_quality
-from hloflow.tasks.read.readers import read
-from hloflow.tasks.transform.pipeline import transform
+from hloflow.tasks.transform.pipeline import read_model
 
 
 def _occupied(job: Job, dest: str, what: str) -> None:
@@ -154,7 +153,7 @@ def done_by_content(plan: Plan, dest: str, fingerprint: str) -> Summary | None:
     made = bundle.manifest.job
     if (bundle.manifest.format_version, plan.format_version) == (1, 2):
         job = replace(plan.job, options=plan.job.options.replace(no_chunks=True))
-        plan = make_plan(transform(read(job), job.options), job)
+        plan = make_plan(read_model(job), job)
     if plan.recipe(made.options) == made.recipe and _same_weights(plan, bundle):
         if plan.job.fingerprint(dest) == fingerprint:
             plan.job.cache.put("exports", _match(bundle, fingerprint), b"same")

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 
 from hloflow.runtime.generate.tokenizer import Assets, Text
-from hloflow.spec.errors import InputError, ValidationError
+from hloflow.spec.errors import InputError, ValidationError, first_line
 from hloflow.spec.layout import WARNING
 from hloflow.spec.manifest import Manifest, Quality
 from hloflow.spec.options import Options, flag_of
@@ -98,7 +98,7 @@ def _tokens(source: Assets, text: EvalText, flag: str) -> list[int]:
     except InputError as error:
         if not text.built_in:
             raise
-        cause = error.cause.replace("the prompt", "the built-in text")
+        cause = first_line(error).replace("the prompt", "the built-in text")
         raise InputError(cause, f"Pass text that it can encode with {flag}.") from None
 
 

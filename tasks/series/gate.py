@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Protocol
 
-from hloflow.spec.errors import InputError, did_you_mean
+from hloflow.spec.errors import InputError, did_you_mean, first_line
 from hloflow.spec.manifest import Quality
 from hloflow.spec.options import Options
 from hloflow.spec.series import NAME, Ledger
@@ -36,7 +36,7 @@ def find_baseline(dest: str, options: Options, known: Ledger) -> str | None:
         return Bundle.open(url).root
     except InputError as error:
         raise InputError(
-            f"--baseline {options.baseline} is no name or bundle: {error.cause}",
+            f"--baseline {options.baseline} is no name or bundle: {first_line(error)}",
             did_you_mean(last, {*known.names, *options.promote})
             or "Promote a bundle to that name, or give the path of a name or bundle elsewhere.",
         ) from None

@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 
-from hloflow.spec.errors import HloflowError
+from hloflow.spec.errors import HloflowError, first_line
 from hloflow.spec.manifest import MANIFEST, seal_of
 from hloflow.spec.series import Ledger, Pruned
 from hloflow.spec.signature import Record
@@ -105,7 +105,7 @@ def prune(
                     fates["kept" if reason else "removed"].append(_fate(entry, reason))
                 except HloflowError as error:
                     fate = "kept" if error.details.get("busy") else "failed"
-                    fates[fate].append(_fate(entry, error.cause))
+                    fates[fate].append(_fate(entry, first_line(error)))
     return Pruning.model_validate(fates)
 
 

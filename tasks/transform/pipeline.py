@@ -6,11 +6,18 @@ from dataclasses import replace
 
 from hloflow.spec.options import Options
 from hloflow.storage.tensors.packed import packed_among
+from hloflow.tasks.job import Job
 from hloflow.tasks.model import Model, Pending
+from hloflow.tasks.read.readers import read
 from hloflow.tasks.transform.cast import cast, dequantised
 from hloflow.tasks.transform.lora import merged
 from hloflow.tasks.transform.screen import screened, screened_parts
 from hloflow.tasks.transform.ties import settle_ties
+
+
+def read_model(job: Job, weightless: bool = False) -> Model:
+    """Read the source, and make its weights the ones that ship. Neither loads any."""
+    return transform(read(job, weightless=weightless), job.options)
 
 
 def transform(model: Model, options: Options) -> Model:

@@ -18,9 +18,8 @@ from hloflow.storage.tensors.packed import packed_among
 from hloflow.tasks.job import Job, recorded_options
 from hloflow.tasks.model import Reference
 from hloflow.tasks.process import progress
-from hloflow.tasks.read.readers import read
 from hloflow.tasks.reference.references import reference_for
-from hloflow.tasks.transform.pipeline import transform
+from hloflow.tasks.transform.pipeline import read_model
 from hloflow.tasks.validate.devices import against_stored
 from hloflow.tasks.validate.errand import Candidate
 from hloflow.tasks.validate.proof import Crew, Proof
@@ -49,7 +48,7 @@ def source_of(bundle: Bundle, source: str, given: Options) -> tuple[Job, Referen
     bundle.verify_for_validation()
     options = recorded_options(bundle.manifest)
     job = Job.prepare(source, options.replace(**given.model_dump(exclude_unset=True)))
-    model = transform(read(job), job.options)
+    model = read_model(job)
     progress.report("read", finished=True)
     if not isinstance(reference := reference_for(model), Reference):
         raise InputError(

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 import torch
 
-from hloflow.spec.errors import InputError
+from hloflow.spec.errors import InputError, first_line
 from hloflow.spec.generation import (
     DECODE,
     FORWARD,
@@ -90,7 +90,7 @@ def _attempted(
     except MemoryError:
         raise
     except Exception as error:
-        return {}, (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
+        return {}, first_line(error).rstrip(".")
 
 
 def _obstacle(model: Module, inputs: Sequence[TensorSpec]) -> str | None:

@@ -17,7 +17,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-from hloflow.spec.errors import InputError, some
+from hloflow.spec.errors import InputError, first_line, some
 from hloflow.spec.signature import TensorSpec
 from hloflow.tasks.read.torch.arrays import Module, Tensor, names_of_each
 from hloflow.tasks.read.torch.exporter import Binding, spec_of
@@ -114,7 +114,7 @@ class CheckpointMatch:
         except (RuntimeError, ValueError, IndexError) as error:
             keys = some(key for _, key in sources)
             raise InputError(
-                f"{slot} can't be made from {keys} in {self._url}: {str(error).splitlines()[0]}",
+                f"{slot} can't be made from {keys} in {self._url}: {first_line(error)}",
                 "Some of its tensors are missing or of the wrong shape. Check the checkpoint.",
             ) from None
         for name, node in zip(made, traced.output_node().args[0], strict=True):

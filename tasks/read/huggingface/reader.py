@@ -10,7 +10,7 @@ from typing import Any
 
 from hloflow.spec.errors import InputError, some
 from hloflow.spec.generation import FORWARD, IDS, PREFILL, SOURCE_FILES, TOKENS
-from hloflow.spec.wiring import StagedFunction
+from hloflow.spec.wiring import StagedFunction, all_stages
 from hloflow.storage.bundle.reader import Bundle
 from hloflow.storage.checkpoints.wrappers import unwrapped, wrapper_notes
 from hloflow.storage.fs import files
@@ -57,8 +57,7 @@ def read_swapped(bundle: Bundle, own: Model, request: ReadRequest) -> Model:
                 "Convert the checkpoint itself.",
             )
         return model
-    stages = (stage for function in functions.values() for stage in function.stages)
-    probes = (spec.name for stage in stages for spec in stage.outputs if ":" in spec.name)
+    probes = (name for stage in all_stages(functions) for name in stage.makes if ":" in name)
     largest = max(math.prod(tensor.shape) for tensor in stored.values())
     profile = ModelProfile(
         config=reader.config,

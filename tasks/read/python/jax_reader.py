@@ -66,7 +66,7 @@ def read_function(made: UserModel, request: ReadRequest) -> Model:
 
     shapes: list[str] = []  # The trace has fixed them.
     plain = {"entry": None, "input_shape": shapes, "checkpoint": checkpoint, "mapping": None}
-    read = stablehlo.read(replace(request, source=path, options=options.model_copy(update=plain)))
+    read = stablehlo.read(replace(request, source=path, options=options.replace(**plain)))
     assert isinstance(read.origin, ModuleOrigin)
     [function] = read.functions.values()
     origin = JaxOrigin(request.source, options, jax.__version__, keys, read.origin)

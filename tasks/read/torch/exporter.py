@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from hloflow.spec.errors import HloflowError, InputError
+from hloflow.spec.errors import HloflowError, InputError, first_line
 from hloflow.spec.signature import TensorSpec
 from hloflow.spec.wiring import Layer, operands
 from hloflow.tasks.model import Function
@@ -134,7 +134,7 @@ def _explained(module: Module) -> Iterator[None]:
         paths = {id(each): path for path, each in module.named_modules()}
         owners = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)]
         owner = next((each for each in reversed(owners) if id(each) in paths), module)
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0]
+        cause = first_line(error)
         raise InputError(
             f"torch.export can't trace {paths[id(owner)] or 'the model'} "
             f"({type(owner).__name__}): {cause}",

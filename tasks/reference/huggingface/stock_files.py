@@ -14,7 +14,7 @@ import torch
 from safetensors import safe_open
 
 from hloflow.storage.checkpoints.distributed import read_distributed
-from hloflow.storage.checkpoints.stock_tiles import tiled_rows
+from hloflow.storage.checkpoints.stock_tiles import bytes_of, tiled_rows
 from hloflow.storage.fs import files, hub_backend
 from hloflow.storage.fs.backend import FileInfo
 from hloflow.storage.tensors.tiles import TiledTensor
@@ -72,10 +72,8 @@ def _mapped(state: dict[str, Any]) -> dict[str, Deferred]:
 
 def _fetch_rows(url: str, like: Tensor, start: int, stop: int) -> Tensor:
     """Rows of a tensor in a remote archive, from where PyTorch says that its storage is."""
-    view = rows(like, start, stop)
-    extent = 1 + sum((n - 1) * step for n, step in zip(view.shape, view.stride(), strict=True))
-    first = like.untyped_storage()._checkpoint_offset + view.storage_offset() * like.itemsize
-    raw = torch.empty(extent * like.itemsize, dtype=torch.uint8)
+    first, size = bytes_of(view := rows(like, start, stop), like)
+    raw = torch.empty(size, dtype=torch.uint8)
     files.read_into(url, first, raw.numpy().data)
     return raw.view(like.dtype).as_strided(view.shape, view.stride())
 

@@ -19,8 +19,7 @@ from hloflow.tasks.plan.planner import make_plan
 from hloflow.tasks.quality.against import validate_against
 from hloflow.tasks.quantise import step
 from hloflow.tasks.quantise.calibration import calibrate
-from hloflow.tasks.read.readers import read
-from hloflow.tasks.transform.pipeline import transform
+from hloflow.tasks.transform.pipeline import read_model
 from tests.checkpoints import tiny_checkpoint
 from tests.pipeline import convert_directly, job_for, plan_for, tree
 from tests.tasks.quantise.conftest import SMALL
@@ -328,7 +327,7 @@ def test_calibration_keeps_no_logits(tmp_path):
     source = tiny_checkpoint(tmp_path / "m", layers=1, vocab_size=4096)
     save_tokenizer(source)
     job = job_for(source, quantize="int8", **SMALL)
-    quantising = make_plan(transform(read(job), job.options), job).quantising
+    quantising = make_plan(read_model(job), job).quantising
     held = []
     calibrate(
         quantising, [5] * 3200, lambda _: held.append(sum(a.nbytes for a in jax.live_arrays()))

@@ -14,8 +14,7 @@ from hloflow.spec.errors import ValidationError
 from hloflow.spec.options import Options
 from hloflow.storage.bundle.reader import Bundle
 from hloflow.tasks.quality.against import validate_against
-from hloflow.tasks.read.readers import read
-from hloflow.tasks.transform.pipeline import transform
+from hloflow.tasks.transform.pipeline import read_model
 from tests.checkpoints import tiny_checkpoint
 from tests.pipeline import convert_directly, job_for, tree
 
@@ -122,7 +121,7 @@ def failing(source, dest, tamper, **options):
 def as_read_from(wrong):
     """A conversion that makes `wrong`'s programs and weights, and asks the true source."""
     job = job_for(wrong, seq_len=16)
-    return lambda model: replace(transform(read(job), job.options), origin=model.origin)
+    return lambda model: replace(read_model(job), origin=model.origin)
 
 
 @pytest.mark.parametrize(("fault", "where"), FAULTS)

@@ -19,6 +19,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 
+from hloflow.spec.errors import first_line
 from hloflow.tasks.read.torch.lowering import elementwise, indexing, products, reductions, shapes
 from hloflow.tasks.read.torch.lowering.table import RULES, UnsupportedError
 
@@ -127,7 +128,7 @@ def _trace(op: Any, structure: Any, *signature: Any) -> Graph:
         if not all(_is_pure(n.target) for n in traced.graph.nodes if n.op == "call_function"):
             traced = trace(torch.func.functionalize(traced))
     except RuntimeError as error:
-        raise UnsupportedError(str(error).splitlines()[0]) from error
+        raise UnsupportedError(first_line(error)) from error
     if any(each.target is op for each in traced.graph.nodes):
         raise UnsupportedError("")
     return traced.graph

@@ -72,7 +72,8 @@ def write(subject: ExportedFunction, path: str) -> Translation:
 
 def _refuse_unsupported(module: Module) -> None:
     native = StableHloConverter._composite_ops_registry
-    packed = any(map(is_decoding, mlir.walk(module.operation)))
+    decodings = filter(is_decoding, mlir.walk(module.operation))
+    unpacking = {op.name for op in mlir.reached(decodings, mlir.functions(module))}
     inline.expand_composites(module, lambda name: name not in native)
     portable.drop_hints(module)
     portable.modernise(module)
@@ -86,7 +87,7 @@ def _refuse_unsupported(module: Module) -> None:
         raise InputError(
             f"Core ML has no translation of these ops: {', '.join(sorted(lacking))}",
             "It can't unpack 4-bit or fp8 weights: convert with --quantize int8 or --dequantize."
-            if packed
+            if lacking & unpacking
             else "Rewrite the source without them, or export --to stablehlo.",
             unsupported=sorted(lacking),
         )

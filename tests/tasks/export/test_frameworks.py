@@ -244,3 +244,16 @@ def test_core_ml_takes_int8_weights_and_refuses_int4_by_name(hloflow, example, t
     assert exported(hloflow, tmp_path / "int8", tmp_path / "a.mlpackage", "coreml")["checked"]
     refused = hloflow("export", tmp_path / "int4", tmp_path / "b.mlpackage", "--to", "coreml")
     assert refused.code == 2 and "--quantize int8" in refused.err
+
+
+@needs("coremltools")
+def test_core_ml_does_not_blame_int8_weights_for_another_op(hloflow, tmp_path):
+    weight = np.random.default_rng(0).normal(size=(8, 8)).astype("float32")
+    (source := tmp_path / "m.mlir").write_text(
+        jax.jit(lambda x, n: (x @ weight, jax.lax.population_count(n)))
+        .lower(np.ones((2, 8), "float32"), np.ones(2, "int32"))
+        .as_text()
+    )
+    assert convert_directly(source, tmp_path / "b", quantize="int8").weights == 2
+    refused = hloflow("export", tmp_path / "b", tmp_path / "b.mlpackage", "--to", "coreml")
+    assert refused.code == 2 and "popcnt" in refused.err and "Rewrite the source" in refused.err

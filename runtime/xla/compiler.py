@@ -40,13 +40,16 @@ def _options(target: Target, devices: Sequence[Device], **overrides: object) -> 
         overrides["xla_gpu_enable_triton_gemm"] = False
     if target.platform == "cpu" and len(devices) > 1:
         overrides["xla_cpu_collective_call_terminate_timeout_seconds"] = _CPU_RENDEZVOUS_SECONDS
-    return jax_internals.compile_options(
+    options = jax_internals.compile_options(
         num_replicas=1,
         num_partitions=len(devices),
         device_assignment=np.array([[device.id for device in devices]]),
         env_options_overrides=overrides,
         detailed_logging=False,
     )
+    if target.platform != "cuda":  # An executable keeps its options, and this is a local path.
+        options.executable_build_options.debug_options.xla_gpu_cuda_data_dir = ""
+    return options
 
 
 def _compile(

@@ -1,4 +1,5 @@
 import os
+import sys
 import time
 
 import pytest
@@ -76,3 +77,10 @@ def test_crash_or_hang_in_a_child_is_a_clear_error_and_the_next_call_works():
     with pytest.raises(InputError, match="--compile-timeout"):
         child.call(time.sleep, 600, doing="compiling x", timeout=0.1)
     assert child.call(os.getpid, doing="x") == child.call(os.getpid, doing="x") != os.getpid()
+
+
+@pytest.mark.skipif(not targets.find_target("cuda:h100").installed, reason="no CUDA compiler")
+def test_a_cpu_executable_does_not_say_where_its_compilers_were_installed(llama_bundle):
+    bundle = Bundle.open(llama_bundle)
+    stored = [bundle.read(each.path) for each in bundle.manifest.executables]
+    assert stored and not any(os.fsencode(sys.prefix) in raw for raw in stored)

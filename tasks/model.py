@@ -12,6 +12,7 @@ from functools import partial
 
 from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Array, Arrays
+from hloflow.spec.manifest import Quality, Quantised
 from hloflow.spec.options import Options
 from hloflow.spec.signature import StagedEffect, TensorSpec
 from hloflow.spec.wiring import Layer, Length, Operand, StagedFunction
@@ -247,5 +248,6 @@ class Model:
     """Set, in place of `functions`, by a source that is already cut."""
     tied: Mapping[str, str] = field(default_factory=dict, repr=False)
     """The source's tensors that ship as another, which has the same values."""
-    kept: Mapping[str, object] = field(default_factory=dict, repr=False)
-    """Fields of a source bundle's manifest that hold for as long as its weights stay."""
+    quantised: Quantised | None = field(default=None, repr=False)
+    quality: Quality | None = field(default=None, repr=False)
+    """These two are a source bundle's, and hold for as long as its weights stay."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from hloflow.spec import digests
 from hloflow.spec.generation import generates
 from hloflow.spec.layout import Layout
+from hloflow.spec.manifest import Quality, Quantised
 from hloflow.spec.packing import Packing
 from hloflow.spec.wiring import StagedFunction
 from hloflow.storage.bundle.store import Shard
@@ -42,8 +43,10 @@ class Plan:
     fits: tuple[Fit, ...] = field(repr=False)
     """What each device would hold, for each target."""
     quantising: Quantising | None = field(repr=False)
-    kept: Mapping[str, object] = field(repr=False)
-    """Fields of the manifest that say where quantised weights came from, and what they cost."""
+    quantised: Quantised | None = field(repr=False)
+    """Where quantised weights came from: a source bundle's record, or the quantiser's."""
+    quality: Quality | None = field(repr=False)
+    """What they cost, if a source bundle says so."""
 
     def with_codes_in(self, folder: str) -> Plan:
         """The plan once it is known where the quantiser will leave its codes."""

@@ -88,7 +88,8 @@ def _plan(model: Model, job: Job, placed: Arrangement, quantising: Quantising | 
         fits=placed.fits,
         projection=project(programs, weights, reference, options, bool(packed), quantising),
         quantising=quantising,
-        kept=model.kept,
+        quantised=model.quantised,
+        quality=model.quality,
     )
 
 

@@ -85,7 +85,9 @@ def assemble(
         effects=plan.programs.effects,
         notes=plan.notes,
         files=records,
-    ).replace(**plan.kept)
+        quantised=plan.quantised,
+        quality=plan.quality,
+    )
     fresh = sum(each.fresh for each in built), sum(shard.fresh_bytes for shard in shards)
     return Draft(Bundle(workspace.root, manifest), *fresh)
 

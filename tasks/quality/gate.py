@@ -64,7 +64,7 @@ def prepare(plan: Plan, evaluation: EvalText) -> Trial:
         notes += [f"{WARNING}what --quantize cost isn't measured."] if plan.quantising else []
     elif original:
         require_enough(source, evaluation)
-    elif options.max_kl not in (None, getattr(plan.kept.get("quality"), "max_kl", None)):
+    elif options.max_kl not in (None, plan.quality and plan.quality.max_kl):
         raise InputError(
             f"--max-kl needs the original model, and {source.root} is a bundle",
             "Convert its source, or use `hloflow validate BUNDLE --against SOURCE --max-kl X`.",

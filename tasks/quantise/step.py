@@ -52,7 +52,7 @@ def with_record(plan: Plan, records: Sequence[Quantised]) -> Plan:
     """Once every share is done."""
     progress.report("quantise", finished=True)
     originals = {name: checksum for each in records for name, checksum in each.originals.items()}
-    return replace(plan, kept={"quantised": records[0].replace(originals=originals)})
+    return replace(plan, quantised=records[0].replace(originals=originals))
 
 
 def _calibrated(share: Share) -> Quantised:

@@ -50,7 +50,7 @@ def read(request: ReadRequest) -> Model:
             "a bundle has reference values only for the inputs that it was validated with",
             "Check others with `hloflow validate BUNDLE --against SOURCE --inputs FILE`.",
         )
-    return replace(model, kept={"quantised": manifest.quantised, "quality": manifest.quality})
+    return replace(model, quantised=manifest.quantised, quality=manifest.quality)
 
 
 def _programs(bundle: Bundle) -> dict[str, bytes]:

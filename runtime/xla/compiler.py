@@ -19,7 +19,7 @@ from hloflow.runtime.targets.target import CPU, Target
 from hloflow.runtime.xla.devices import Device, described_devices, devices_of
 from hloflow.runtime.xla.loaded import Loaded
 from hloflow.runtime.xla.relay import Relay, relay_for
-from hloflow.spec.errors import InputError, OverfullError
+from hloflow.spec.errors import InputError, OverfullError, first_line
 from hloflow.spec.manifest import Memory, Products
 
 XlaError = JaxRuntimeError
@@ -198,7 +198,7 @@ def compile_errors(target: Target, what: str) -> Iterator[None]:
         yield
     except XlaError as error:
         text = str(error)
-        cause = text.splitlines()[0][:400]
+        cause = first_line(error)[:400]
         if "RESOURCE_EXHAUSTED" in cause:
             raise OverfullError(
                 f"{what} doesn't fit on {target.name}: {cause}",

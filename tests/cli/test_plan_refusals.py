@@ -1,6 +1,7 @@
 """`plan` shows a job that doesn't fit, and what it offers does fit."""
 
 import re
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -8,10 +9,12 @@ from safetensors.numpy import save_file
 
 from hloflow.runtime.targets import gpus
 from hloflow.runtime.targets.target import TARGETS
+from hloflow.spec.errors import DoesNotFitError
 from hloflow.spec.options import Options
 from hloflow.spec.sizes import GIB, MIB
 from hloflow.tasks.plan.projection import WORKER_BYTES, Projection
 from hloflow.tasks.plan.room import memory_refusal
+from tests.pipeline import plan_for
 
 needs_cuda = pytest.mark.skipif(not TARGETS["cuda:h100"].installed, reason="no CUDA compiler")
 
@@ -106,3 +109,12 @@ def test_stage_that_the_compiler_refuses_is_shown_as_not_fitting(words, hloflow,
     }""")
     shown = hloflow(plan, source, flag, target, "--compile")
     assert shown.code == 4 and "doesn't fit at once" in shown.out and "needs 4.0 MiB" in shown.err
+
+
+@needs_cuda
+def test_host_that_runs_out_of_memory_is_not_taken_for_a_full_device(example, monkeypatch):
+    starved = DoesNotFitError("ran out of memory", "Free some, or lower --workers.")
+    monkeypatch.setattr("hloflow.tasks.plan.layouts.build", Mock(side_effect=starved))
+    with pytest.raises(DoesNotFitError) as raised:
+        plan_for(example, target=["cuda:h100"], devices="auto")
+    assert raised.value is starved

@@ -19,8 +19,9 @@ pytestmark = pytest.mark.xdist_group("flows")
 
 def test_worker_with_another_version_is_named_with_both(client, monkeypatch):
     preflight.require_our_versions(client)
-    monkeypatch.setattr(preflight, "installed_version", {"jaxlib": "0.0.1"}.get)
-    said = rf"worker tls://.* jaxlib {metadata.version('jaxlib')} \(here 0.0.1\)"
+    real = metadata.version
+    monkeypatch.setattr(metadata, "version", lambda n: "0.0.1" if n == "jaxlib" else real(n))
+    said = rf"worker tls://.* jaxlib {real('jaxlib')} \(here 0.0.1\)"
     with pytest.raises(InputError, match=said):
         preflight.require_our_versions(client)
 

@@ -15,7 +15,7 @@ from hloflow.storage.bundle.reader import Bundle
 from hloflow.storage.tensors.weights import Weights
 from hloflow.tasks.process import child
 from hloflow.tasks.quality.against import validate_against
-from hloflow.tasks.validate import check
+from hloflow.tasks.validate.bench import Bench
 from tests.checkpoints import tiny_checkpoint
 from tests.pipeline import convert_directly
 
@@ -72,7 +72,7 @@ def test_wrong_weight_is_not_taken_for_noise(fast, monkeypatch):
 
 def test_against_the_source_logic_is_still_held_to_the_f32_bound(fast, example, monkeypatch):
     monkeypatch.setattr(child, "call", lambda function, *arguments, **_: function(*arguments))
-    monkeypatch.setattr(check, "_load", lambda trial: device_for(fast, BF16, BF16))
+    monkeypatch.setattr(Bench, "loaded", device_for(fast, BF16, BF16))
     compared = validate_against(fast, str(example), Options()).comparisons
     assert {c.bound for c in compared if c.check == "logic"} == {LOGIC_BOUND}
     assert max(c.error for c in compared if c.check == "chain") > 3 * LOGIC_BOUND

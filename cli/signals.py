@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import signal
+from contextlib import suppress
 
 _USUAL = {
     signal.SIGINT: signal.default_int_handler,
@@ -25,6 +27,12 @@ class Signals:
                 signal.signal(number, self._receive)
         except ValueError:  # This isn't the main thread.
             self._ours = {}
+        # In a flow, Prefect's handler takes SIGTERM from ours. Python notes each signal here too.
+        self._noted, self._noting = os.pipe()
+        for end in (self._noted, self._noting):
+            os.set_blocking(end, False)
+        if self._ours:
+            self._earlier = signal.set_wakeup_fd(self._noting, warn_on_full_buffer=False)
 
     @property
     def first(self) -> int:
@@ -33,6 +41,10 @@ class Signals:
     def restore(self) -> None:
         for number, was in self._ours.items():
             signal.signal(number, was)
+        if self._ours:
+            signal.set_wakeup_fd(self._earlier)
+        os.close(self._noted)
+        os.close(self._noting)
 
     def _receive(self, number: int, frame: object) -> None:
         self._received.append(number)
@@ -47,6 +59,8 @@ class Signals:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._raising = False
+        with suppress(BlockingIOError):
+            self._received += (n for n in os.read(self._noted, 1 << 16) if n in self._ours)
         # A library may turn an interrupt that lands inside it into an error of its own.
         if self._received and error:
             raise KeyboardInterrupt from None

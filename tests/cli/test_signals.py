@@ -19,6 +19,23 @@ from hloflow.cli.main import main
 sys.exit(main(["targets"]))
 """
 
+TERMINATED_INSIDE_A_LIBRARY = """
+import signal, sys
+from prefect.utilities.engine import capture_sigterm
+from hloflow.cli import commands
+from hloflow.cli.main import main
+
+def as_in_a_flow(words):
+    with capture_sigterm():
+        try:
+            signal.raise_signal(signal.SIGTERM)
+        except BaseException as stop:  # As pydantic does, while it serialises a task's context.
+            raise ValueError(repr(stop)) from None
+
+commands._dispatch = as_in_a_flow
+sys.exit(main(["targets"]))
+"""
+
 HOLDING = """
 import tempfile, time
 def hold():
@@ -40,6 +57,13 @@ def test_signal_during_the_first_imports_is_one_line(number):
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (128 + number, "")
     assert done.stderr == "error: interrupted; the same command resumes from here\n"
+
+
+def test_sigterm_that_prefect_takes_and_a_library_disguises_is_still_one_line():
+    script = TERMINATED_INSIDE_A_LIBRARY
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stderr == "error: interrupted; the same command resumes from here\n"
+    assert done.returncode == 143
 
 
 @pytest.mark.parametrize(

@@ -118,7 +118,7 @@ def test_no_process_or_temporary_folder_outlives_the_command(how, job, start, tm
     running = start(source, tmp_path / "b", *flags, TMPDIR=str(temporary))
     running.until(lambda: receipts(tmp_path / "b"))
     send(running.process.pid, number)
-    assert running.wait() == code
+    assert running.wait() == code, running.err
     assert len(running.seen) >= 3 and not running.survivors()
     assert not (tmp_path / "b" / "manifest.json").exists()
     assert not list(temporary.glob("hloflow-prefect-*"))

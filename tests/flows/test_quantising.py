@@ -1,5 +1,6 @@
 """The commands around `--quantize`, on a real cluster."""
 
+import os
 import shutil
 
 import pytest
@@ -60,9 +61,11 @@ def test_a_job_file_and_every_command_that_follows(server, source, llama_bundle,
     assert refused.code == 3 and "calibration_text" in refused.err and "kind of CPU" in refused.err
 
 
-def test_into_a_bucket_only_if_the_gate_lets_it(server, source, hloflow, s3):
+def test_into_a_bucket_only_if_the_gate_lets_it(client, source, hloflow, s3):
     from hloflow.flows import validate
 
+    # The commands join the cluster that these tests share, which is older than the credentials.
+    client.run(lambda variables: os.environ.update(variables), s3.environment)
     dest, asked = f"{s3.url}/small", ("--quantize", "int8", "--seq-len", "32", "--json")
     refused = hloflow("convert", source, dest, "--max-kl", "1e-8", *asked)
     assert refused.code == 3 and refused.json["quality"].keys() >= FIGURES

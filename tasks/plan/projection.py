@@ -116,7 +116,8 @@ def project(
 
     if not options.no_validate:
         main = next(iter(programs.functions.values()))
-        runs = (3 if options.inputs else 2) * (2 if programs.precision else 1)
+        cases = 3 if options.inputs else 2
+        runs = cases * (2 if programs.precision else 1)
         cache = {s for f in programs.functions.values() for s in f.outputs if s.name in f.cache}
         late, whole = _long_bytes(programs, options)
 
@@ -140,7 +141,8 @@ def project(
         )
         tasks["validate"] = _CHECKER_BYTES + code + kept + working + held + late + whole
         if isinstance(reference, Reference):
-            answers = runs * (max(map(made, legs)) + programs.working_bytes(main))
+            # The cases may go through as one batch, but the precisions take turns.
+            answers = runs * max(map(made, legs)) + cases * programs.working_bytes(main)
             tasks["reference"] = _FRAMEWORK_BYTES + reference.peak_bytes + answers + late + whole
             if options.compares and reference.original:  # Both run in one process.
                 both = _CHECKER_BYTES + _FRAMEWORK_BYTES + reference.peak_bytes + 2 * LOGITS_BYTES

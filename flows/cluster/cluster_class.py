@@ -7,9 +7,10 @@ import inspect
 import json
 import os
 import re
+import tempfile
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import dask
@@ -99,7 +100,12 @@ def started(name: str, options: Options) -> Iterator[Any]:
         raise InputError(
             f"can't start {name}: {error}", "Check its --cluster-arg values against its docs."
         ) from None
-    with made:
+    with ExitStack() as held:
+        # dask-jobqueue leaves those files to the collector, which may not run before we exit.
+        for each in vars(made).values():
+            if isinstance(each, tempfile._TemporaryFileWrapper):
+                held.enter_context(each)
+        held.enter_context(made)
         # A scheduler elsewhere belongs to its manager, whose probes must still reach it.
         if isinstance(getattr(made, "scheduler", None), Scheduler):
             dashboard.lock(made)

@@ -98,9 +98,10 @@ def test_secrets_given_to_the_flow_are_refused_and_not_stored(server, example, t
 
 
 @pytest.mark.slow
-def test_cluster_class_starts_a_cluster_for_the_run(start, server, example, tmp_path):
+def test_cluster_class_starts_a_cluster_for_the_run(start, server, example, tmp_path, monkeypatch):
     """dask-jobqueue's stand-in for a queue: its jobs are shell scripts on this machine."""
     pytest.importorskip("dask_jobqueue")
+    monkeypatch.chdir(tmp_path)
     arguments = (
         *("cores=2", "processes=1", "memory=${JOB_MEMORY}", f"python={sys.executable}"),
         'scheduler_options={"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}',
@@ -110,10 +111,12 @@ def test_cluster_class_starts_a_cluster_for_the_run(start, server, example, tmp_
     flags += ["--cluster-class", "dask_jobqueue.local.LocalCluster", "--no-validate"]
     running = start(example, tmp_path / "b", *flags, **server, JOB_MEMORY="4GiB")
     running.until((tmp_path / "b").exists)
+    assert list(tmp_path.glob(".dask-jobqueue.*.key.*"))
     ports = listening([psutil.Process(running.process.pid), *running.family()])
     assert len(ports) >= 5 and [port for port in ports if not turns_away_strangers(port)] == []
     assert running.wait() == 0, running.err
     Bundle.open(tmp_path / "b").verify()
+    assert not list(tmp_path.glob(".dask-jobqueue*"))
 
 
 def test_job_is_not_held_to_the_memory_limit_that_an_earlier_one_left(client):

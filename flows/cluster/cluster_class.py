@@ -101,7 +101,7 @@ def started(name: str, options: Options) -> Iterator[Any]:
             f"can't start {name}: {error}", "Check its --cluster-arg values against its docs."
         ) from None
     with ExitStack() as held:
-        # dask-jobqueue leaves those files to the collector, which may not run before we exit.
+        # dask-jobqueue leaves its key files to the collector, which the command skips at exit.
         for each in vars(made).values():
             if isinstance(each, tempfile._TemporaryFileWrapper):
                 held.enter_context(each)

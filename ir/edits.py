@@ -12,6 +12,9 @@ from hloflow.ir import mlir
 from hloflow.ir.mlir import Module, Op, Type, Value
 
 PROBE = "hloflow.probe"
+EARLY, LATE = "hloflow.early", "hloflow.late"
+"""Marks for the cutter. Such an op isn't part of a layer: it runs as soon as its operands exist,
+or only where its result is used."""
 CONTROL_FLOW = ("stablehlo.while", "stablehlo.if", "stablehlo.case")
 """The ops whose regions may use any value from outside."""
 
@@ -21,6 +24,11 @@ Attributes = dict[str, Any]
 def producer(value: Value) -> Op | None:
     """The op whose result `value` is; None for a block's argument."""
     return None if isinstance(value, ir.BlockArgument) else value.owner.operation
+
+
+def trip_of(op: Op) -> str:
+    """For an op of an unrolled loop, what its probe shares with the rest of that trip."""
+    return str(mlir.attribute(op, PROBE) or "").rpartition(".")[0]
 
 
 def users(value: Value) -> list[tuple[Op, int]]:

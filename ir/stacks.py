@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import math
+
 from jaxlib.mlir import ir
 
 from hloflow.ir import edits, mlir
 from hloflow.ir.mlir import Op, Value
 
 SLICES = ("stablehlo.dynamic_slice", "stablehlo.slice")
+BARRIER = "stablehlo.optimization_barrier"
+
+_MOVES = ("stablehlo.transpose", "stablehlo.reshape", "stablehlo.convert")
+_ANNOTATIONS = ("sdy.sharding_constraint", "sdy.reshard", "Sharding")
 
 
-def takes_one_row(op: Op) -> bool:
+def _takes_one_row(op: Op) -> bool:
     """Whether `op` is `operand[i:i + 1]`."""
     if op.name not in SLICES:
         return False
@@ -18,9 +24,23 @@ def takes_one_row(op: Op) -> bool:
     return bool(whole and part and whole[1] and part[1] == (1, *whole[1][1:]))
 
 
-def fixed_row(op: Op) -> int | None:
-    """The row of a slice whose start is an attribute."""
-    return int(op.attributes["start_indices"][0]) if op.name == "stablehlo.slice" else None
+def rearranges(op: Op) -> bool:
+    """Whether the result has all of the first operand's elements, at most moved or cast."""
+    if op.name == "stablehlo.broadcast_in_dim":
+        before, after = mlir.shape_of(op.operands[0]), mlir.shape_of(op.result)
+        axes = list(op.attributes["broadcast_dimensions"])
+        return math.prod(before) == math.prod(after) and axes == sorted(axes)
+    return op.name in _MOVES or is_annotation(op)
+
+
+def is_annotation(op: Op) -> bool:
+    return (mlir.call_target(op) or op.name) in _ANNOTATIONS
+
+
+def indexed_axes(op: Op) -> list[int]:
+    """The axes of which a slice takes one entry out of several."""
+    sizes = zip(mlir.shape_of(op.operands[0]), mlir.shape_of(op.result), strict=True)
+    return [axis for axis, (whole, part) in enumerate(sizes) if whole > 1 == part]
 
 
 def loop_body(loop: Op) -> ir.Block:
@@ -35,7 +55,10 @@ def unchanged_carries(loop: Op) -> dict[Value, Value]:
 
 
 def convert_after_slicing(main: Op) -> None:
-    """Rewrite `convert(stack)[i]` as `convert(stack[i])`, so that no whole stack is computed."""
+    """Rewrite `convert(stack)[i]` as `convert(stack[i])`, so that no whole stack is computed.
+
+    Ops are numbered after this, and stored bundles name their values by those numbers.
+    """
     for op in mlir.operations(mlir.body(main)):
         if op.name != "stablehlo.convert" or edits.producer(op.operands[0]) is not None:
             continue
@@ -57,7 +80,7 @@ def _only_sliced(stack: Value) -> tuple[list[Value], list[Op]] | None:
     carriers: list[Value] = []
     slices: list[Op] = []
     for user, position in edits.users(stack):
-        if takes_one_row(user) and not position:
+        if _takes_one_row(user) and not position:
             slices.append(user)
             continue
         if user.name != "stablehlo.while":

@@ -4,10 +4,9 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, S
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic
 
-from hloflow.spec.dataflow import Call, Callee, Dataflow, Keys, Loop, Row
-from hloflow.spec.dtypes import Arrays
+from hloflow.spec.dataflow import Call, Callee, Dataflow, Keys, Loop
+from hloflow.spec.dtypes import Array, Arrays
 from hloflow.spec.wiring import Operand
-from hloflow.storage.tensors.weights import Weights
 
 Value = Any
 """An array, a device's buffer, an `Operand` for a weight that is unread, or None if unknown."""
@@ -42,7 +41,7 @@ def evaluate(
     dataflow: Dataflow[Callee],
     arguments: Sequence[Operand],
     runs: Sequence[Run],
-    weights: Weights[Any],
+    read: Callable[[Operand], Array],
     call: Caller[Callee],
     order: Order | None = None,
     *,
@@ -57,7 +56,7 @@ def evaluate(
     for run in runs:
         given = (a if a.kind == "weight" else run.inputs.get(a.name) for a in arguments)
         run.values = dict(zip(dataflow.arguments, given, strict=True)) | run.values
-    evaluation = _Evaluation(weights, call, enough)
+    evaluation = _Evaluation(read, call, enough)
     if place := evaluation.block(dataflow, runs, "", start or [0], order):
         return place
     for run in runs:
@@ -67,12 +66,12 @@ def evaluate(
 
 @dataclass(frozen=True)
 class _Evaluation(Generic[Callee]):
-    weights: Weights[Any]
+    read_weight: Callable[[Operand], Array]
     call: Caller[Callee]
     enough: Callable[[], bool]
 
     def read(self, value: Value) -> Value:
-        return self.weights.read(value) if isinstance(value, Operand) else value
+        return self.read_weight(value) if isinstance(value, Operand) else value
 
     def block(
         self,
@@ -88,16 +87,12 @@ class _Evaluation(Generic[Callee]):
             if isinstance(step, Call) and self.enough():
                 return [number]
             within = inside if number == first else []
-            if isinstance(step, Loop) and (place := self._loop(step, together, within)):
+            if isinstance(step, Loop) and (place := self._loop(step, together, prefix, within)):
                 return [number, *place]
             for run in together:
                 if not isinstance(step, Loop):
                     taken: list[Value] = [run.values.get(key) for key in step.inputs]
-                    if isinstance(step, Row):
-                        made: Sequence[Value] = self._row(step, *taken)
-                    else:
-                        made = self.call(step, run, taken)
-                    run.values.update(zip(step.outputs, made, strict=True))
+                    run.values.update(zip(step.outputs, self.call(step, run, taken), strict=True))
                 self._record(run, step.outputs if run.probes else (), block.labels, prefix)
                 for key in block.releases[number]:
                     run.values.pop(key, None)
@@ -108,12 +103,9 @@ class _Evaluation(Generic[Callee]):
             if (name := prefix + labels[key]) in run.probes and run.values[key] is not None:
                 run.found[name] = self.read(run.values[key])
 
-    def _row(self, row: Row, stack: Operand, start: Value = None) -> list[Operand]:
-        index = int(self.read(start)) if row.fixed is None else row.fixed
-        index = min(max(index, 0), self.weights[stack.name].shape[0] - 1)
-        return [Operand(kind="weight", name=stack.name, index=index)]
-
-    def _loop(self, loop: Loop[Callee], runs: Sequence[Run], start: Place) -> Place | None:
+    def _loop(
+        self, loop: Loop[Callee], runs: Sequence[Run], prefix: str, start: Place
+    ) -> Place | None:
         def assign(targets: Keys, sources: Keys) -> None:
             for run in runs:
                 run.values.update(
@@ -130,6 +122,7 @@ class _Evaluation(Generic[Callee]):
                     assign(loop.outputs, carried)
                     return None
                 assign(loop.body.arguments, carried)
-            if place := self.block(loop.body, runs, f"{loop.probe}.{iteration}.", inside or [0]):
+            trip = f"{prefix}{loop.probe}.{iteration}."
+            if place := self.block(loop.body, runs, trip, inside or [0]):
                 return [iteration, *place]
             carried, iteration, inside = loop.body.results, iteration + 1, []

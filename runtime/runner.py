@@ -20,7 +20,7 @@ from hloflow.spec.options import parse
 from hloflow.spec.signature import TOKEN
 from hloflow.spec.wiring import Operand, Stage, StagedFunction, choose_function
 from hloflow.storage.bundle.reader import Bundle
-from hloflow.storage.bundle.weights import ModelWeights
+from hloflow.storage.bundle.weights import source_weights
 
 Observer = Callable[[Stage, Arrays], None]
 
@@ -40,7 +40,7 @@ class LoadedBundle:
         self._host = host or effects.Bound(None)
         hosting = find_hosting(bundle.manifest, target)
         self.bundle, self.manifest, self.target = bundle, bundle.manifest, hosting.target.name
-        self.weights = ModelWeights(bundle)
+        self.weights = source_weights(bundle)
         """Lazy tensors by name: `weights[name][2:4]` reads only those rows."""
         self._stored = bundle.weights
         self.resident = weights_fit(bundle.manifest, hosting) if resident is None else resident
@@ -172,7 +172,7 @@ class LoadedBundle:
 
         stages = range(len(staged.stages)) if stages is None else stages
         order = _interleaved(staged, runs, stages) if runs[1:] else ((n, runs) for n in stages)
-        evaluate(*self._dataflows[function], runs, self._stored, call_stage, order)
+        evaluate(*self._dataflows[function], runs, self._stored.read, call_stage, order)
 
     def _stage_weights(
         self, function: str, number: int, loaded: xla.Loaded

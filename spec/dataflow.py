@@ -5,8 +5,10 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from typing import Generic, Literal, TypeVar
 
+from hloflow.spec.signature import Record
+from hloflow.spec.stacking import Stacking
 from hloflow.spec.wiring import Operand, StagedFunction
 
 Callee = TypeVar("Callee")
@@ -23,13 +25,26 @@ class Call(Generic[Callee]):
     outputs: Keys
 
 
-@dataclass(frozen=True)
-class Row:
-    """`inputs[0][i:i + 1]` of a weight, where `i` is `fixed` or else `inputs[1]`."""
+class Move(Record):
+    """An op that a reference's host does itself, in place of a program."""
 
-    inputs: Keys
-    outputs: Keys
-    fixed: int | None
+    kind: Literal["transpose", "reshape", "slice", "convert"]
+    sizes: tuple[int, ...] = ()
+    """The result's shape, or for a transpose the order of the axes."""
+    dtype: str = ""
+    starts: tuple[int | None, ...] = ()
+    """None for each that the step takes, after the value that it slices."""
+    steps: tuple[int, ...] = ()
+    whole: tuple[int, ...] = ()
+    """The shape of what is sliced."""
+
+
+class Moved(Operand):
+    """A weight that is still unread, and what is to be done to it when it is read."""
+
+    stacking: Stacking | None = None
+    """The moves start from the source's order, and this says how it is stored."""
+    moves: tuple[Move, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -46,7 +61,7 @@ class Loop(Generic[Callee]):
 @dataclass(frozen=True)
 class Dataflow(Generic[Callee]):
     arguments: Keys
-    steps: tuple[Call[Callee] | Row | Loop[Callee], ...]
+    steps: tuple[Call[Callee] | Loop[Callee], ...]
     results: Keys
     labels: Mapping[Hashable, str] = field(default_factory=dict)
     """The watched values' probes; in a loop's body, without the loop's name and the iteration."""

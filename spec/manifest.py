@@ -15,9 +15,10 @@ from hloflow.spec.errors import InputError, IntegrityError
 from hloflow.spec.layout import Layout
 from hloflow.spec.packing import Packing, part_name
 from hloflow.spec.signature import Record, StagedEffect, optional
+from hloflow.spec.stacking import Stacking
 from hloflow.spec.wiring import StagedFunction, all_stages
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 """The newest that is read. A bundle is written in the oldest that can hold it."""
 
 MANIFEST = "manifest.json"
@@ -251,6 +252,8 @@ class Manifest(Record):
     weights: dict[str, Weight]
     packed: dict[str, Packing] = Field(default_factory=dict, exclude_if=lambda packed: not packed)
     """The weights that are stored as parts, which are among `weights`."""
+    stacked: dict[str, Stacking] = Field(default_factory=dict, exclude_if=lambda own: not own)
+    """The weights that are stored with their layers first, where the source has them otherwise."""
     quantised: Quantised | None = optional()
     targets: tuple[str, ...]
     gpus: dict[str, str] = Field(default_factory=dict, exclude_if=lambda gpus: not gpus)

@@ -78,6 +78,8 @@ class StagedFunction(Record):
     cache: tuple[str, ...] = optional(())
     """The outputs that are a KV cache. An input of the same name is updated in place."""
     lengths: tuple[Length, ...] = optional(())
+    ignored: tuple[tuple[int | None, ...], ...] = optional(())
+    """The shapes of arguments that the source took and didn't use. Their names weren't kept."""
 
     @property
     def weights(self) -> list[str]:

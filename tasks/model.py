@@ -15,6 +15,7 @@ from hloflow.spec.dtypes import Array, Arrays
 from hloflow.spec.manifest import Quality, Quantised
 from hloflow.spec.options import Options
 from hloflow.spec.signature import StagedEffect, TensorSpec
+from hloflow.spec.stacking import Stacking
 from hloflow.spec.wiring import Layer, Length, Operand, StagedFunction
 from hloflow.storage.bundle.reader import Bundle
 from hloflow.storage.cache import Cache
@@ -65,7 +66,8 @@ class Function:
     """The source's own layers in running order, where it has them."""
     cache: tuple[str, ...] = ()
     lengths: tuple[Length, ...] = ()
-    """Both as in `StagedFunction`."""
+    ignored: tuple[tuple[int | None, ...], ...] = ()
+    """These three are as in `StagedFunction`."""
     repeats: tuple[Repeat, ...] = ()
     """In running order. Cutting puts them back, with a stage for each."""
 
@@ -179,6 +181,8 @@ class Programs:
     """How many devices run each stage together."""
     splits: Mapping[str, tuple[tuple[int, ...] | None, ...]] = field(repr=False)
     """By program, the parts along each dimension of each argument that is split."""
+    in_place: Mapping[str, frozenset[int]] = field(repr=False)
+    """By program, the bf16 arguments that XLA's CPU back end uses without an f32 copy."""
 
     def working_bytes(self, *functions: StagedFunction) -> int:
         """The most for any stage of these functions, or else of all."""
@@ -248,6 +252,8 @@ class Model:
     """Set, in place of `functions`, by a source that is already cut."""
     tied: Mapping[str, str] = field(default_factory=dict, repr=False)
     """The source's tensors that ship as another, which has the same values."""
+    stacked: Mapping[str, Stacking] = field(default_factory=dict, repr=False)
+    """The weights whose layers are brought together, and so have another shape than the source's."""
     quantised: Quantised | None = field(default=None, repr=False)
     quality: Quality | None = field(default=None, repr=False)
     """These two are a source bundle's, and hold for as long as its weights stay."""

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from pydantic import ConfigDict
 
 from hloflow.spec.options import Options
 from hloflow.spec.signature import Record
+from hloflow.spec.stacking import Stacking
 from hloflow.spec.wiring import Operand
 from hloflow.storage.bundle.reader import Bundle
+from hloflow.storage.checkpoints.stock_readers import seeks_rows
 from hloflow.storage.fs.backend import FileInfo
 from hloflow.storage.fs.spans import Span
 from hloflow.storage.tensors.lazy import LazyTensor
@@ -92,6 +95,8 @@ class Container:
     platforms: tuple[str, ...] = ()
     positions: tuple[int, ...] | None = None
     """Each argument's place in the exported function, which may have had others that it ignored."""
+    ignored: tuple[tuple[int | None, ...], ...] = ()
+    """The shapes of those."""
     inputs: Mapping[int, str] = field(default_factory=dict)
     shapes: Mapping[int, tuple[int, ...]] = field(default_factory=dict)
     bound: Mapping[int, str] = field(default_factory=dict)
@@ -136,7 +141,13 @@ class ModuleOrigin:
     """How many of `arguments` the source itself has."""
     outputs: tuple[str, ...]
     loops: frozenset[str]
-    """The probes of the loops whose iterations have probes of their own."""
+    """The loops whose trips have probes of their own. `L.j` is op `j` of the loop `L`'s body."""
+    layered: frozenset[str]
+    """The weights of which each layer takes a row."""
+    stacked: Mapping[str, Stacking]
+    """Those of them that the bundle stores in another order. The reference's checksums follow."""
+    largest_whole: int
+    """The bytes of the largest weight, or row of one, that can't be used a block at a time."""
     conversions: Mapping[str, tuple[Operand, str]]
     """The probes that are just a weight in another type."""
     weights: Mapping[str, LazyTensor]
@@ -150,6 +161,13 @@ class ModuleOrigin:
     checkpoint: str | None
     bound: frozenset[str]
     """The weights that come from a checkpoint."""
+
+    @cached_property
+    def unpacked(self) -> frozenset[str]:
+        """The stacks whose layers can't be read one at a time where they lie."""
+        return frozenset(
+            n for n in self.layered if n in self.stacked or not seeks_rows(self.weights[n])
+        )
 
 
 @dataclass(frozen=True)

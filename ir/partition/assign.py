@@ -10,14 +10,16 @@ from __future__ import annotations
 import bisect
 import itertools
 import math
-from collections.abc import Collection, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from hloflow.ir import edits, mlir
+from hloflow.ir import edits, mlir, stacks
 from hloflow.ir.graph import SOURCES, TAKE_SHAPES, VIEWS, Graph, OpNode, op_names
 from hloflow.ir.mlir import Op
-from hloflow.ir.partition import boundaries
+from hloflow.ir.partition import boundaries, layers
 from hloflow.spec.sizes import GIB
+from hloflow.spec.wiring import Operand
 
 MAX_STAGE_BYTES = GIB
 """By default, what isn't one of the source's layers is cut again if its weights exceed this."""
@@ -43,7 +45,7 @@ class Assignment:
 
 
 def assign(
-    graph: Graph, weights: Collection[int], spans: Sequence[LayerEnds], count: int | None
+    graph: Graph, weights: Mapping[int, Operand], spans: Sequence[LayerEnds], count: int | None
 ) -> Assignment:
     """Cut into `count` stages, or as many as there is room for; by default one a layer."""
     spans = [span for span in spans if span.output in graph.producer]
@@ -60,26 +62,83 @@ def assign(
     def after(value: int) -> int:
         return bisect.bisect_right(trunk, graph.producer.get(value, -1))
 
-    costs = _costs(graph, trunk, floating, weights)
-    layers = {after(span.output) - 1: span.name for span in spans}
+    # Where there are no weights, stages are balanced by the arguments that they read.
+    read = _arguments_read(graph, trunk, floating, set(weights or range(graph.arguments)))
+    costs = [int(sum(graph.sizes[value] for value in own)) for own in read]
+    costs = costs if any(costs) else [1] * len(trunk)
+    titles = {after(span.output) - 1: span.name for span in spans}
     if spans:
         marks = {after(value) for span in spans for value in (span.input, span.output)}
         cuts = sorted(marks.intersection(possible))
     else:
-        heavy = [graph.nodes[index].name in _HEAVY for index in trunk]
-        cuts = boundaries.at_repeats(_fingerprints(graph, trunk), heavy, widths)
+        cuts, titles = _found_layers(graph, trunk, read, weights, widths)
     if count is None:
-        cuts = _bounded(cuts, possible, costs, widths, layers)
+        cuts = _bounded(cuts, possible, costs, widths, titles)
     else:
         candidates = cuts if len(cuts) + 1 >= count else possible
         cuts = boundaries.balanced(candidates, costs, widths, count)
 
     names: list[list[str]] = [[] for _ in range(len(cuts) + 1)]
-    for position, name in sorted(layers.items()):
+    for position, name in sorted(titles.items()):
         names[bisect.bisect_right(cuts, position)].append(name)
     anchored = {index: bisect.bisect_right(cuts, p) for p, index in enumerate(trunk)}
     outside = [stage for stage, held in enumerate(names) if not held] if spans else []
-    return Assignment(_homes(graph, anchored, pinned, outside, len(cuts)), names)
+    early = {index for index, node in enumerate(graph.nodes) if edits.EARLY in node.op.attributes}
+    homes = _homes(graph, anchored, pinned, early, outside, len(cuts))
+    if rows := set() if spans else _rows_of_stages(graph, homes, weights) - early:
+        anchored = {index: stage for index, stage in anchored.items() if index not in rows}
+        homes = _homes(graph, anchored, pinned, early | rows, outside, len(cuts))
+    return Assignment(homes, names)
+
+
+def _rows_of_stages(
+    graph: Graph, homes: Sequence[int | None], weights: Collection[int]
+) -> set[int]:
+    """The slices by which several stages each take their own row of one value, such as a cache."""
+    siblings: dict[int, list[int]] = defaultdict(list)
+    for index, node in enumerate(graph.nodes):
+        if node.name == "stablehlo.slice" and stacks.indexed_axes(node.op):
+            root = node.reads[0]
+            while (maker := graph.maker(root)) and maker.name in VIEWS and maker.reads:
+                root = maker.reads[0]
+            siblings[node.reads[0]] += [index] * (root not in weights)
+    return {
+        index
+        for own in siblings.values()
+        if len({homes[index] for index in own}) > 1
+        and len({graph.nodes[index].op.attributes["start_indices"] for index in own}) > 1
+        for index in own
+    }
+
+
+def _found_layers(
+    graph: Graph,
+    trunk: Sequence[int],
+    read: Sequence[set[int]],
+    weights: Mapping[int, Operand],
+    widths: Sequence[float],
+) -> tuple[list[int], dict[int, str]]:
+    """Cuts at repeats, unless the weights show other layers; and the layers' names by position."""
+    nodes, fingerprints = [graph.nodes[index] for index in trunk], _fingerprints(graph, trunk)
+    heavy = [node.name in _HEAVY for node in nodes]
+    trips = [edits.trip_of(node.op) for node in nodes]
+    reads = [
+        layers.Read(position, weights[value], graph.sizes[value], trips[position])
+        for position, own in enumerate(read)
+        for value in sorted(own & weights.keys())
+    ]
+    groups, cuts = (
+        layers.groups_of(reads, heavy),
+        boundaries.at_repeats(fingerprints, heavy, widths),
+    )
+    if not 1 < sum(group.is_layer for group in groups) <= boundaries.MAX_REPEAT_STAGES:
+        return cuts, {}
+    if not layers.are_apart(groups, cuts):
+        starts = {p for p in range(1, len(trips)) if trips[p] and trips[p] != trips[p - 1]}
+        others = [group for group in groups if not group.is_layer]
+        kept = (cut for cut in cuts if any(g.first < cut <= g.last for g in others))
+        cuts = sorted({*kept, *layers.between(groups, fingerprints, widths, starts)})
+    return cuts, layers.titles(groups)
 
 
 def _pinned(graph: Graph) -> set[int]:
@@ -105,7 +164,11 @@ def _ways_to_float(
     origin: dict[int, frozenset[int]] = {}
     side: set[int] = set()
     weights_only: set[int] = set()
+    placed: set[int] = set()
     for index, node in enumerate(graph.nodes):
+        if edits.EARLY in node.op.attributes or edits.LATE in node.op.attributes:
+            placed.add(index)
+            continue
         if node.effect or not marked.isdisjoint(node.writes):
             continue
         if math.inf in (graph.sizes[value] for value in node.writes):
@@ -122,7 +185,8 @@ def _ways_to_float(
             if len(origin[index]) <= 1:
                 side.add(index)
     leaves = {index for index, node in enumerate(graph.nodes) if node.name in SOURCES}
-    return [side | weights_only | _beside_layers(graph, spans), side, (leaves | pinned) & side]
+    ways = side | weights_only | _beside_layers(graph, spans), side, (leaves | pinned) & side
+    return [way | placed for way in ways]
 
 
 def _beside_layers(graph: Graph, spans: Sequence[LayerEnds]) -> set[int]:
@@ -156,13 +220,12 @@ def _widths(graph: Graph, trunk: Sequence[int]) -> list[float]:
     return [math.inf if tuples else width for width, tuples in totals]
 
 
-def _costs(
-    graph: Graph, trunk: Sequence[int], floating: set[int], weights: Collection[int]
-) -> list[int]:
-    """The weight bytes behind each anchored op, or its arguments' where there are no weights."""
-    counted = set(weights or range(graph.arguments))
+def _arguments_read(
+    graph: Graph, trunk: Sequence[int], floating: set[int], counted: set[int]
+) -> list[set[int]]:
+    """The `counted` arguments behind each anchored op."""
     seen: set[int] = set()
-    costs = []
+    found = []
     for index in trunk:
         reached, pending = set(), [index]
         while pending:
@@ -171,8 +234,8 @@ def _costs(
             fresh = floating.intersection(graph.parents(node)) - seen
             seen |= fresh
             pending += fresh
-        costs.append(int(sum(graph.sizes[value] for value in reached)))
-    return costs if any(costs) else [1] * len(trunk)
+        found.append(reached)
+    return found
 
 
 def _fingerprints(graph: Graph, trunk: Sequence[int]) -> list[int]:
@@ -196,19 +259,24 @@ def _bounded(
     possible: Sequence[int],
     costs: Sequence[int],
     widths: Sequence[float],
-    layers: Collection[int],
+    in_layers: Collection[int],
 ) -> list[int]:
     found = list(cuts)
     for lo, hi in itertools.pairwise([0, *cuts, len(costs)]):
         parts = min(math.ceil(sum(costs[lo:hi]) / MAX_STAGE_BYTES), sum(map(bool, costs[lo:hi])))
-        if parts > 1 and hi - 1 not in layers:
+        if parts > 1 and not any(lo <= position < hi for position in in_layers):
             inside = [p - lo for p in possible if lo < p < hi]
             found += [lo + p for p in boundaries.balanced(inside, costs[lo:hi], widths[lo:], parts)]
     return sorted(found)
 
 
 def _homes(
-    graph: Graph, anchored: dict[int, int], pinned: set[int], outside: list[int], last: int
+    graph: Graph,
+    anchored: dict[int, int],
+    pinned: set[int],
+    early: set[int],
+    outside: list[int],
+    last: int,
 ) -> list[int | None]:
     earliest: list[int] = []
     for index, node in enumerate(graph.nodes):
@@ -224,6 +292,8 @@ def _homes(
         node, stages = graph.nodes[index], users[index]
         if index in anchored:
             stages = {anchored[index]}
+        elif index in early:
+            stages = {earliest[index]}
         elif len(stages) > 1 and node.name not in VIEWS and index not in pinned:
             first = min(stages)
             before = [stage for stage in outside if stage <= first]

@@ -53,7 +53,7 @@ def cut(
         probed = dict(zip(probes, graph.returns[len(outputs) :], strict=True))
         graph.returns = graph.returns[: len(outputs)]
         ends = [LayerEnds(each.name, probed[each.input], probed[each.output]) for each in layers]
-        weights = {index for index, operand in enumerate(arguments) if operand.kind == "weight"}
+        weights = {n: operand for n, operand in enumerate(arguments) if operand.kind == "weight"}
         assignment = assign(graph, weights, ends, count)
         pieces = _pieces(graph, assignment)
 
@@ -168,7 +168,7 @@ def _module_of(piece: _Piece, graph: Graph, source: Module) -> Module:
             node = graph.nodes[index]
             copy = node.op.clone().operation
             for op in (copy, *mlir.walk(copy)):
-                edits.discard(op, edits.PROBE)
+                edits.discard(op, edits.PROBE, edits.EARLY, edits.LATE)
                 for position, value in enumerate(op.operands):
                     if (number := graph.numbers.get(value)) is not None:
                         op.operands[position] = copies[number]
@@ -216,8 +216,6 @@ def _range(names: Sequence[str]) -> str:
 
 
 def _from_weights(weights: Sequence[Operand]) -> str:
-    if steps := [f"layer {weight.index}" for weight in weights if weight.index is not None]:
-        return _range(steps)
     paths = [weight.name for weight in weights]
     numbered = [match[1] for path in paths if (match := _NUMBERED_PREFIX.match(path))]
     owners = [re.split(r"[./](?=[^./]*$)", path)[0] for path in paths if re.search("[./]", path)]

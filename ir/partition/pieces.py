@@ -14,14 +14,17 @@ from jaxlib.mlir import ir
 
 from hloflow.ir import edits, mlir, scalars, stacks
 from hloflow.ir.mlir import Module, Op, Value
-from hloflow.spec import dtypes
-from hloflow.spec.dataflow import Call, Dataflow, Keys, Loop, Row
+from hloflow.ir.partition.host_moves import HostMoves, bytes_of
+from hloflow.spec.dataflow import Call, Dataflow, Keys, Loop, Move
 from hloflow.spec.wiring import Operand
 
 # Cheap ops on weights and constants are redone in each piece that needs them. An export may do
 # all of them first, and their results would then all be held at once.
 _REDONE = scalars.ARITHMETIC | {"stablehlo.transpose", "stablehlo.iota", "stablehlo.slice"}
 _LONGEST_REDONE_CHAIN = 6
+
+Step = bytes | Move
+"""A program, or what the host does in place of one."""
 
 
 def split(
@@ -30,11 +33,13 @@ def split(
     budget: int,
     loops: Collection[str] = (),
     watched: Collection[str] = (),
-) -> Dataflow[bytes]:
+) -> Dataflow[Step]:
     """A piece ends at `budget` bytes of weights. The host drives `loops`, named by their probes."""
     block = mlir.main_block(module)
     weights = {v for v, a in zip(block.arguments, arguments, strict=True) if a.kind == "weight"}
-    return _Splitter(module, weights, budget, loops).program(block, watched)
+    return _Splitter(module, HostMoves(block, weights, budget, loops), budget).program(
+        block, watched
+    )
 
 
 @dataclass
@@ -50,12 +55,8 @@ class _Group:
 
 
 class _Splitter:
-    def __init__(
-        self, module: Module, weights: set[Value], budget: int, loops: Collection[str]
-    ) -> None:
-        self._budget, self._loops = budget, loops
-        self._whole = set(weights)
-        self._weights = set(weights)
+    def __init__(self, module: Module, host: HostMoves, budget: int) -> None:
+        self._host, self._weights, self._budget = host, host.weights, budget
         self._redone: dict[Value, int] = {}
         self._numbers: dict[Value, int] = {}
         main = mlir.main(module)
@@ -64,20 +65,24 @@ class _Splitter:
     def _number(self, values: Any) -> Keys:
         return tuple(self._numbers.setdefault(value, len(self._numbers)) for value in values)
 
-    def program(self, block: Any, watched: Collection[str]) -> Dataflow[bytes]:
+    def program(self, block: Any, watched: Collection[str]) -> Dataflow[Step]:
         *ops, last = mlir.operations(block)
-        steps: list[_Group | Row | Loop[bytes]] = [group := _Group()]
+        steps: list[_Group | Call[Step] | Loop[Step]] = [group := _Group()]
         labels: dict[Value, str] = {}
         open_tuples = 0
-        for position, op in enumerate(ops):
-            probe = mlir.attribute(op, edits.PROBE) or str(position)
+        for op in ops:
+            probe = mlir.attribute(op, edits.PROBE)
             named = {value: f"{probe}#{k}" for k, value in enumerate(op.results)}
             shown = {v: n for v, n in named.items() if n in watched and _can_cross(v)}
             labels.update(shown)
             free = edits.free_values(op)
             if not open_tuples and (hosted := self._hosted(op, probe, watched)):
-                self._provide(group, op.operands)
-                steps += [hosted, group := _Group()]
+                taken_here = [v for v in free if self._numbers.get(v) in hosted.inputs]
+                self._provide(group, taken_here)
+                if isinstance(hosted, Loop) or not group.defined.isdisjoint(taken_here):
+                    steps += [hosted, group := _Group()]
+                else:  # It needs nothing of this piece, which may therefore go on.
+                    steps.insert(-1, hosted)
             elif shown or not self._set_aside(op, free):
                 more = self._weight_bytes(self._reach(free, group)[1])
                 full = more and group.weight_bytes + more > self._budget
@@ -103,18 +108,17 @@ class _Splitter:
             dict(zip(self._number(labels), labels.values(), strict=True)),
         )
 
-    def _hosted(self, op: Op, probe: str, watched: Collection[str]) -> Row | Loop[bytes] | None:
-        if stacks.takes_one_row(op) and op.operands[0] in self._whole:
-            self._weights.add(op.result)
-            inputs = self._number(list(op.operands)[:2])
-            return Row(inputs, self._number(op.results), stacks.fixed_row(op))
-        if op.name != "stablehlo.while" or probe not in self._loops:
+    def _hosted(
+        self, op: Op, probe: str, watched: Collection[str]
+    ) -> Call[Step] | Loop[Step] | None:
+        if move := self._host.move_of(op):
+            source, *indices = op.operands
+            unknown = (n for n, start in zip(indices, move.starts, strict=False) if start is None)
+            return Call(move, self._number([source, *unknown]), self._number(op.results))
+        if op not in self._host.loops:
             return None
-        carried = {a for a, start in stacks.unchanged_carries(op).items() if start in self._whole}
-        self._whole |= carried
-        self._weights |= carried
         condition = self.program(mlir.body(op), ())
-        within = {name.split(".")[2] for name in watched if name.startswith(f"{probe}.")}
+        within = {name.split(".", 2)[2] for name in watched if name.startswith(f"{probe}.")}
         body = self.program(stacks.loop_body(op), within)
         captured = self._reach(edits.free_values(op), _Group())[1]
         inputs = self._number([*op.operands, *captured])
@@ -149,8 +153,7 @@ class _Splitter:
         return ops, inputs
 
     def _weight_bytes(self, values: Collection[Value]) -> int:
-        types = (mlir.static_type(value.type) for value in values if value in self._weights)
-        return sum(dtypes.byte_size(*typed) for typed in types if typed)
+        return sum(bytes_of(value) for value in values if value in self._weights)
 
     def _add(self, group: _Group, values: Any, op: Op | None = None) -> None:
         ops, inputs = self._reach(values, group)
@@ -167,7 +170,7 @@ class _Splitter:
         self._add(group, wanted)
         group.shown.update(dict.fromkeys(wanted))
 
-    def _piece(self, group: _Group, taken: set[Hashable]) -> Call[bytes] | None:
+    def _piece(self, group: _Group, taken: set[Hashable]) -> Call[Step] | None:
         results = [result for op in group.ops for result in op.results]
         outputs = [v for v in results if v in group.shown or self._numbers.get(v) in taken]
         if not outputs:

@@ -1,4 +1,4 @@
-"""Giving each layer of a stacked model its own ops and its own slice of the weights.
+"""Giving each layer of a stacked model its own ops.
 
 JAX's scan is one `while` over weights stacked by layer. As it stands it is one stage that needs
 every layer's weights at once; unrolled, it is the same small program again and again.
@@ -6,174 +6,199 @@ every layer's weights at once; unrolled, it is the same small program again and 
 
 from __future__ import annotations
 
-import re
-from collections.abc import Container, Sequence
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from jaxlib.mlir import ir
 
-from hloflow.ir import edits, limits, mlir, scalars, stacks
+from hloflow.ir import constants, edits, limits, mlir, scalars, stacks
 from hloflow.ir.mlir import Op, Value
 from hloflow.spec import dtypes
 from hloflow.spec.sizes import MIB
-from hloflow.spec.wiring import Operand
 
 SMALL_STACK_BYTES = 64 * MIB
 LONG_LOOP = 128
 """More trips than this, over stacks that are small, are steps in time and not layers."""
 
 _MOST_TRIPS = 10_000
-_WHOLE_ROWS = re.compile(r"\[\{\??\}|replicated\}|devices=\[1,")
+
+Counters = list[int | None]
+"""What a loop carries into one trip, where that is a known integer."""
 
 
-def unroll(main: Op, arguments: Sequence[Operand]) -> tuple[list[Operand], frozenset[str]]:
-    """Unroll the loops over stacked weights. Gives the new arguments, and those loops' probes.
+class Origin(NamedTuple):
+    """Of a value that no input affects."""
 
-    The copy of a body's op `j` in iteration `i` of the loop `L` has the probe `L.i.j`.
+    weights: frozenset[str]
+    computed_by: str | None = None
+    """The first op on the way that does more than rearrange them."""
+
+
+@dataclass(frozen=True)
+class WholeLoop:
+    """A loop that takes slices of weights, and that can't be given those slices alone."""
+
+    weights: frozenset[str]
+    reason: str
+
+
+@dataclass
+class Unrolled:
+    loops: set[str] = field(default_factory=set)
+    """By probe. The loop at position `j` in the body of `L` is `L.j`."""
+    counters: set[Value] = field(default_factory=set)
+    """The integers that differ from trip to trip, and are known."""
+    whole: list[WholeLoop] = field(default_factory=list)
+
+
+def number_bodies(main: Op) -> None:
+    """Give each op in a loop its position as a probe, before any edit can move it."""
+    for loop in mlir.find(main, "stablehlo.while"):
+        for position, op in enumerate(mlir.operations(stacks.loop_body(loop))[:-1]):
+            op.attributes[edits.PROBE] = ir.StringAttr.get(str(position))
+
+
+def unroll(main: Op, weights: Mapping[Value, str]) -> Unrolled:
+    """Unroll the loops over stacked weights, and then those inside them.
+
+    The copy of a body's op `j` in trip `i` of the loop `L` has the probe `L.i.j`.
     """
-    rows = _RowArguments(main, arguments)
-    ops = mlir.operations(mlir.body(main))
+    origins = {value: Origin(frozenset([name])) for value, name in weights.items()}
+    unrolled, pending = Unrolled(), mlir.operations(mlir.body(main))[::-1]
     room = limits.MAX_OPS - sum(1 for _ in mlir.walk(main))
-    unrolled = set()
-    for loop in [op for op in ops if op.name == "stablehlo.while"]:
-        size = sum(1 for _ in mlir.walk(loop))
-        trips = _schedule(loop, rows, min(room // size, _MOST_TRIPS))
-        if trips:
-            room -= size * len(trips)
-            unrolled.add(loop.attributes[edits.PROBE].value)
-            _expand(loop, trips, rows)
-    for stack in list(rows.stacks):
-        slices = [user for user, _ in edits.users(stack)]
-        if len(slices) > 1 and all(_is_top_row(op, main) for op in slices):
-            for op in reversed(slices):
-                edits.replace(op, [rows.argument(stack, stacks.fixed_row(op) or 0)])
-    return rows.finish(), frozenset(unrolled)
+    while pending:
+        op = pending.pop()
+        if op.name == stacks.BARRIER and (
+            edits.trip_of(op) or any(v in origins for v in op.operands)
+        ):
+            edits.replace(op, list(op.operands))  # It only keeps a backward pass from reusing them.
+        elif op.name != "stablehlo.while":
+            _follow(op, origins)
+        elif trips := _trips(op, origins, room, unrolled.whole):
+            room -= len(trips) * sum(1 for _ in mlir.walk(op))
+            name, *place = op.attributes[edits.PROBE].value.split(".")
+            unrolled.loops.add(".".join([name, *place[1::2]]))
+            pending += reversed(_expand(op, trips, unrolled.counters))
+    return unrolled
 
 
-def _is_top_row(op: Op, main: Op) -> bool:
-    return op.name == "stablehlo.slice" and stacks.takes_one_row(op) and op.parent == main
+def _follow(op: Op, origins: dict[Value, Origin]) -> None:
+    """Note the results of an op that no input affects."""
+    operands = list(op.operands)
+    if op.name == stacks.BARRIER:
+        pairs = zip(op.results, operands, strict=True)
+        origins.update({made: origins[taken] for made, taken in pairs if taken in origins})
+    elif not operands:
+        origins.update(dict.fromkeys(op.results, Origin(frozenset())))
+    elif operands[0] not in origins:
+        return
+    elif op.name in stacks.SLICES or stacks.rearranges(op):
+        origins[op.result] = origins[operands[0]]
+    elif all(value in origins for value in operands):
+        own = [origins[value] for value in operands]
+        earlier = (each.computed_by for each in own if each.weights and each.computed_by)
+        origin = Origin(frozenset[str]().union(*(e.weights for e in own)), next(earlier, op.name))
+        origins.update(dict.fromkeys(op.results, origin))
 
 
-class _RowArguments:
-    """The arguments of `main`, to which slices of its weights are added."""
-
-    def __init__(self, main: Op, arguments: Sequence[Operand]) -> None:
-        self._main = main
-        self._block = mlir.body(main)
-        self._operands = list(arguments)
-        self._attributes = edits.argument_attributes(main)
-        self._made: dict[tuple[int, int], Value] = {}
-        self.stacks = {
-            value: position
-            for position, value in enumerate(self._block.arguments)
-            if arguments[position].kind == "weight"
-        }
-
-    def argument(self, stack: Value, row: int) -> Value:
-        position = self.stacks[stack]
-        if (position, row) not in self._made:
-            name = self._operands[position].name
-            row_type = mlir.reshaped_type(stack, [1, *stack.type.shape[1:]])
-            self._made[position, row] = self._block.add_argument(row_type, stack.location)
-            self._operands.append(Operand(kind="weight", name=name, index=row))
-            # A sharding that splits the layers' axis has no meaning for one layer.
-            inherited = self._attributes[position].items()
-            self._attributes.append({k: v for k, v in inherited if _WHOLE_ROWS.search(str(v))})
-        return self._made[position, row]
-
-    def finish(self) -> list[Operand]:
-        for position in sorted({position for position, _ in self._made}, reverse=True):
-            if not edits.is_used(self._block.arguments[position]):
-                self._block.erase_argument(position)
-                del self._operands[position], self._attributes[position]
-        edits.refresh_signature(self._main, self._attributes)
-        return self._operands
+def _slices(
+    loop: Op, origins: dict[Value, Origin], counting: set[Value]
+) -> Iterator[tuple[Origin, int]]:
+    """The weights of which a loop's trips each take their own part, and the bytes of each."""
+    body = stacks.loop_body(loop)
+    for argument, start in zip(body.arguments, loop.operands, strict=True):
+        if start in origins:
+            origins[argument] = origins[start]
+        if scalars.is_integer_scalar(start.type):
+            counting.add(argument)
+    for op in mlir.operations(body):
+        if op.name == "stablehlo.while":
+            yield from _slices(op, origins, counting)
+            continue
+        _follow(op, origins)
+        counted = not counting.isdisjoint(op.operands)
+        if counted and op.name in scalars.ARITHMETIC:
+            counting.add(op.result)
+        elif counted and op.name in ("stablehlo.dynamic_slice", "stablehlo.gather"):
+            origin, typed = origins.get(op.operands[0]), mlir.static_type(op.operands[0].type)
+            if origin and origin.weights and typed:
+                if op.name == "stablehlo.gather" or not stacks.indexed_axes(op):
+                    origin = origin._replace(computed_by=origin.computed_by or op.name)
+                yield origin, dtypes.byte_size(*typed)
 
 
-Trip = dict[Value, tuple[Value, int]]
-"""For one iteration: each slice of the body, with the stack and the row that it takes."""
+def _trips(
+    loop: Op, origins: dict[Value, Origin], room: int, whole: list[WholeLoop]
+) -> list[Counters] | None:
+    """The trips of a loop that is worth unrolling. What keeps one from that is added to `whole`."""
+    sliced = list(_slices(loop, origins, set()))
+    if not any(origins[value].weights for value in edits.free_values(loop) if value in origins):
+        return None
+    followed = [size for origin, size in sliced if not origin.computed_by]
+    usual = _MOST_TRIPS if sum(followed) >= SMALL_STACK_BYTES else LONG_LOOP
+    # A loop of one trip is only a call, whatever it does with its weights.
+    most = min(usual if followed else 1, room // sum(1 for _ in mlir.walk(loop)))
+    trips = _counted(loop, most)
+    if trips is not None and len(trips) == 1:
+        return trips
+    if followed and trips != [] and not (trips and len(trips) <= most):
+        reason = f"it has more than {most} trips" if trips else "its trips can't be counted"
+        names = frozenset[str]().union(*(origin.weights for origin, _ in sliced))
+        whole.append(WholeLoop(names, reason))
+        return None
+    for name in dict.fromkeys(origin.computed_by for origin, _ in sliced if origin.computed_by):
+        own = (origin.weights for origin, _ in sliced if origin.computed_by == name)
+        reason = f"they pass through {name} before a layer is taken from them"
+        whole.append(WholeLoop(frozenset[str]().union(*own), reason))
+    return trips if followed else None
 
 
-def _schedule(loop: Op, rows: _RowArguments, most: int) -> list[Trip] | None:
-    """The iterations of a loop that is worth unrolling."""
+def _counted(loop: Op, most: int) -> list[Counters] | None:
+    """Its trips, up to one more than the `most` that are of use. None if they aren't fixed."""
     condition, body = mlir.body(loop), stacks.loop_body(loop)
     if any(op.name not in scalars.ARITHMETIC for op in mlir.operations(condition)[:-1]):
         return None
-    unchanged = stacks.unchanged_carries(loop)
-    sliced = {
-        op.result: (stack, op.operands[1])
-        for op in mlir.operations(body)
-        if op.name == "stablehlo.dynamic_slice" and stacks.takes_one_row(op)
-        if (stack := unchanged.get(op.operands[0], op.operands[0])) in rows.stacks
-    }
-    types = {stack: mlir.static_type(stack.type) for stack, _ in sliced.values()}
-    if sum(dtypes.byte_size(*typed) for typed in types.values() if typed) < SMALL_STACK_BYTES:
-        most = min(most, LONG_LOOP)
-    trips: list[Trip] = []
+    trips: list[Counters] = []
     carried = [scalars.Scalars().value(start) for start in loop.operands]
-    while sliced and len(trips) <= most:
-        arguments = [*condition.arguments, *body.arguments]
+    arguments = [*condition.arguments, *body.arguments]
+    while len(trips) <= max(most, 1):
         known = scalars.Scalars(dict(zip(arguments, carried * 2, strict=True)))
-        goes_on = known.value(edits.terminator(condition).operands[0])
-        if not goes_on:
-            return trips if goes_on == 0 and trips and trips[0] else None
-        trips.append({})
-        for result, (stack, index) in sliced.items():
-            if (row := known.value(index)) is not None:
-                trips[-1][result] = stack, min(max(row, 0), stack.type.shape[0] - 1)
-        if not trips[-1] or trips[-1].keys() != trips[0].keys():
-            return None
+        if not (goes_on := known.value(edits.terminator(condition).operands[0])):
+            return None if goes_on is None else trips
+        trips.append(carried)
         carried = [known.value(value) for value in edits.terminator(body).operands]
-    return None
+    return trips
 
 
-def _live_ops(loop: Op, replaced: Trip) -> tuple[list[tuple[int, Op]], set[Value]]:
-    """The body's ops and values that matter once the slices are arguments.
+def _expand(loop: Op, trips: list[Counters], counters: set[Value]) -> list[Op]:
+    """Replace a loop by copies of its body, and give those.
 
-    Only index arithmetic is dropped, and alike in every iteration, so that they stay equal.
+    Whatever one trip would otherwise hold as a constant of its own is marked to be made early and
+    passed in, so that all the trips are the same program.
     """
-    body = stacks.loop_body(loop)
+    body, name = stacks.loop_body(loop), loop.attributes[edits.PROBE].value
     *ops, last = mlir.operations(body)
-    passed = dict(zip(body.arguments, last.operands, strict=True))
-    returned = zip(last.operands, loop.results, strict=True)
-    pending = [value for value, result in returned if edits.is_used(result)]
-    optional = set(replaced)
-    for op in ops:
-        if op.name in scalars.ARITHMETIC and scalars.is_integer_scalar(op.result.type):
-            optional.add(op.result)
-        elif not _makes(op, replaced):
-            pending += edits.free_values(op)
-    live: set[Value] = set()
-    while pending:
-        value = pending.pop()
-        if value not in live:
-            live.add(value)
-            if value in passed:
-                pending.append(passed[value])
-            elif value in optional and value not in replaced:
-                pending += value.owner.operands
-    dropped = (optional - live) | set(replaced)
-    return [(j, op) for j, op in enumerate(ops) if not _makes(op, dropped)], live
-
-
-def _makes(op: Op, values: Container[Value]) -> bool:
-    return bool(len(op.results)) and op.results[0] in values
-
-
-def _expand(loop: Op, trips: list[Trip], rows: _RowArguments) -> None:
-    body = stacks.loop_body(loop)
-    name = loop.attributes[edits.PROBE].value
-    kept, live = _live_ops(loop, trips[0])
-    passed = list(edits.terminator(body).operands)
-    point = ir.InsertionPoint(loop)
-    carried = list(loop.operands)
-    for iteration, trip in enumerate(trips):
+    point, carried, made = ir.InsertionPoint(loop), list(loop.operands), []
+    changing = [n for n, value in enumerate(body.arguments) if last.operands[n] != value]
+    for n in changing:
+        start = edits.producer(carried[n])
+        if start is not None and start.name in (constants.CONSTANT, "stablehlo.broadcast_in_dim"):
+            copy = edits.clone(start, point, {})
+            edits.discard(copy, edits.PROBE)
+            copy.attributes[edits.EARLY] = ir.UnitAttr.get()
+            carried[n] = copy.result
+    for trip, known in enumerate(trips):
+        for n in (n for n in changing if known[n] is not None):
+            counter = constants.insert_constant(loop, f"dense<{known[n]}> : {carried[n].type}")
+            counter.attributes[edits.EARLY] = ir.UnitAttr.get()
+            counters.add(counter.result)
+            carried[n] = counter.result
         values = dict(zip(body.arguments, carried, strict=True))
-        values.update({result: rows.argument(*row) for result, row in trip.items()})
-        for position, op in kept:
-            probe = ir.StringAttr.get(f"{name}.{iteration}.{position}")
-            edits.clone(op, point, values).attributes[edits.PROBE] = probe
-        carried = [
-            values.get(new, new) if new in live else old
-            for new, old in zip(passed, carried, strict=True)
-        ]
+        for op in ops:
+            made.append(copy := edits.clone(op, point, values))
+            position = op.attributes[edits.PROBE].value
+            copy.attributes[edits.PROBE] = ir.StringAttr.get(f"{name}.{trip}.{position}")
+        carried = [values.get(value, value) for value in last.operands]
     edits.replace(loop, carried)
+    return made

@@ -32,6 +32,28 @@ def use_of(weight: Value) -> Use | None:
     return Use((), (1,), lookup=True) if any(looks_up_rows(op) for op, _, _ in taken) else None
 
 
+def is_only_multiplied(weight: Value) -> bool:
+    """Whether all its uses are products and lookups, which can take a block of it at a time."""
+    return all(
+        op.name == "stablehlo.dot_general" or looks_up_rows(op) for op, _, _ in _users(weight)
+    )
+
+
+def is_used_in_place(weight: Value) -> bool:
+    """Whether XLA's CPU back end makes no f32 copy of it, after `half_products`."""
+
+    def in_place(op: Op, side: int) -> bool:
+        if op.name != "stablehlo.dot_general" or len(shape_of(op.operands[side])) != 2:
+            return looks_up_rows(op)
+        product, other = Product.of(op), shape_of(op.operands[1 - side])
+        tokens = math.prod(other[axis] for axis in product.free[1 - side])
+        halves = all(mlir.element_of(value) == "bf16" for value in op.operands)
+        return halves and tokens > 1 and not product.batch[side]
+
+    is_half = (typed := mlir.static_type(weight.type)) and typed[0] == "bfloat16"
+    return bool(is_half) and all(in_place(op, side) for op, side, _ in _users(weight))
+
+
 def show_inputs(module: Module, uses: Mapping[int, Use]) -> list[list[int]]:
     """Also return what the arguments at these positions are multiplied by, a row for each token.
 

@@ -11,6 +11,7 @@ from jaxlib.mlir.dialects import sdy
 
 from hloflow.ir import edits, mlir
 from hloflow.ir.mlir import Module, Op, Value
+from hloflow.spec.stacking import Stacking
 
 Split = tuple[int, ...]
 """Into how many equal parts each dimension is cut."""
@@ -22,6 +23,7 @@ _CONSTRAINTS = ("sdy.sharding_constraint", "sdy.reshard")
 
 _MESH_AXIS = re.compile(r'"((?:[^"\\]|\\.)*)"=(\d+)')
 _USED_AXIS = re.compile(r'"((?:[^"\\]|\\.)*)"(?::\(\d+\)(\d+))?')
+_DIMENSIONS = re.compile(r", \[(\{.*?)\]")
 _TILES = re.compile(r"devices=\[([\d,]+)\]")
 
 
@@ -78,11 +80,24 @@ def argument_splits(module: Module) -> tuple[Split | None, ...]:
 def _shardy_parts(sharding: str, meshes: Mapping[str, Op]) -> list[int]:
     named = re.match(r'#sdy\.sharding<@"?([^,"]+)', sharding)
     sizes = _axis_sizes(meshes[named[1]].attributes["mesh"] if named else sharding)
-    dimensions = re.search(r", \[(\{.*?)\]", sharding)
+    dimensions = _DIMENSIONS.search(sharding)
     return [
         math.prod(int(part or sizes[axis]) for axis, part in _USED_AXIS.findall(dimension))
         for dimension in re.findall(r"\{(.*?)\}", dimensions[1] if dimensions else "")
     ]
+
+
+def of_row(attributes: edits.Attributes, stacking: Stacking) -> edits.Attributes:
+    """A stack's sharding, for one layer of it. One that splits the layers means nothing there."""
+    text, axes = str(attributes.get(_SHARDY, "")), stacking.axes
+    if (listed := _DIMENSIONS.search(text)) and stacking.grid == stacking.shape:
+        dimensions = re.findall(r"\{.*?\}(?:p\d+)?", listed[1])
+        rest = [each for axis, each in enumerate(dimensions) if axis not in axes]
+        own = text[: listed.start(1)] + ", ".join(["{}", *rest]) + text[listed.end(1) :]
+        return {_SHARDY: ir.Attribute.parse(own)}
+    text = str(attributes.get(_GSPMD, ""))
+    whole_rows = not stacking.reorders and "devices=[1," in text
+    return {_GSPMD: attributes[_GSPMD]} if whole_rows or "{replicated}" in text else {}
 
 
 def _sharding(value: Value, axis: int | None, mesh: str = _MESH) -> ir.Attribute:

@@ -12,7 +12,15 @@ import numpy as np
 from jax.errors import JaxRuntimeError
 
 from hloflow.ir import effects, jax_internals, mlir
-from hloflow.ir.rewrite import attention, edges, experts, one_token, packed_products, precision
+from hloflow.ir.rewrite import (
+    attention,
+    edges,
+    experts,
+    half_products,
+    one_token,
+    packed_products,
+    precision,
+)
 from hloflow.ir.shard import shardings
 from hloflow.runtime.compile_cache import Built
 from hloflow.runtime.targets.target import CPU, Target
@@ -80,6 +88,8 @@ def _compile(
         if target.platform != "cpu":
             precision.settle(module, products)
         options = _options(target, devices, **overrides)
+        if not stock:
+            half_products.speed_up(module, target.platform)
         if count > 1:
             options.executable_build_options.use_shardy_partitioner = shardings.uses_shardy(module)
         elif not stock:

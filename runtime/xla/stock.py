@@ -10,15 +10,20 @@ from hloflow.ir import mlir
 from hloflow.ir.rewrite import retype
 from hloflow.runtime.effects import Host, stand_in
 from hloflow.runtime.evaluate import Place, Run, Value, evaluate
+from hloflow.runtime.moves import moved, read_moved
 from hloflow.runtime.xla.compiler import load_on_cpu
 from hloflow.runtime.xla.loaded import Loaded
 from hloflow.spec import dtypes
-from hloflow.spec.dataflow import Call, Dataflow
+from hloflow.spec.dataflow import Call, Dataflow, Move, Moved
 from hloflow.spec.dtypes import Array
 from hloflow.spec.signature import TOKEN, TensorSpec
+from hloflow.spec.sizes import MIB
 from hloflow.spec.wiring import Operand
 from hloflow.storage.tensors.lazy import aligned_empty
 from hloflow.storage.tensors.weights import Weights
+
+_MOST_READ_BYTES = 256 * MIB
+"""More of one weight than this is mapped, and kept for the next block that is taken from it."""
 
 
 def as_type(array: Array | None, dtype: str, wide: bool = False) -> Array:
@@ -45,11 +50,12 @@ class StockXla:
         default_factory=dict
     )
     _held: dict[Operand, Array] = field(default_factory=dict)
-    _step: Call[bytes] | None = None
+    _step: Call[bytes | Move] | None = None
+    _mapped: dict[tuple[str, int, int], Array] = field(default_factory=dict)
 
     def evaluate(
         self,
-        dataflow: Dataflow[bytes],
+        dataflow: Dataflow[bytes] | Dataflow[bytes | Move],
         arguments: Sequence[Operand],
         runs: Sequence[Run],
         **how: Any,
@@ -57,11 +63,43 @@ class StockXla:
         # Wide runs come last, so each weight's f32 copy can take its place.
         together = sorted(runs, key=lambda run: run.wide)
         try:
-            return evaluate(dataflow, arguments, together, self.weights, self._call, **how)
+            return evaluate(dataflow, arguments, together, self.read, self._call, **how)
         finally:
-            self._held = {}
+            self._held, self._mapped = {}, {}
 
-    def _call(self, step: Call[bytes], run: Run, taken: list[Value]) -> list[Array]:
+    def read(self, weight: Operand) -> Array:
+        if not isinstance(weight, Moved):
+            return self.weights.read(weight)
+        tensor = self.weights[weight.name]
+
+        def rows(start: int, stop: int) -> Array:
+            if (key := (weight.name, start, stop)) not in self._mapped:
+                part = tensor if stop - start == tensor.shape[0] else tensor.rows(start, stop)
+                if part.nbytes <= _MOST_READ_BYTES:
+                    return part.read()
+                self._mapped.clear()
+                self._mapped[key] = part.mapped()
+            return self._mapped[key]
+
+        return read_moved(weight, tensor.shape, rows)
+
+    def _move(self, move: Move, wide: bool, value: Value, *indices: Value) -> Value:
+        """A weight stays unread, so that only what is left of it in the end is read."""
+        given = (int(self.read(n) if isinstance(n, Operand) else n) for n in indices)
+        starts = (next(given) if start is None else start for start in move.starts)
+        limits = zip(starts, move.whole, move.sizes, strict=False)
+        move = move.replace(
+            starts=tuple(min(max(start, 0), whole - size) for start, whole, size in limits),
+            dtype="float32" if wide and move.dtype in dtypes.HALF_PRECISION else move.dtype,
+        )
+        if not isinstance(value, Operand):
+            return moved(value, move)
+        own = value if isinstance(value, Moved) else Moved(kind="weight", name=value.name)
+        return own.replace(moves=(*own.moves, move))
+
+    def _call(self, step: Call[Any], run: Run, taken: list[Value]) -> list[Value]:
+        if isinstance(step.callee, Move):
+            return [self._move(step.callee, run.wide, *taken)]
         loaded, specs = self._load(step.callee, run.wide)
         wanted = {value for value in taken if isinstance(value, Operand)}
         kept = wanted if step is self._step else ()
@@ -70,7 +108,7 @@ class StockXla:
             if isinstance(value, Operand):
                 held = self._held.pop(value, None)
                 if held is None or held.dtype.name not in (spec.dtype, self._type_of(value)):
-                    held = self.weights.read(value)
+                    held = self.read(value)
                 taken[position] = self._held[value] = as_type(held, spec.dtype)
             elif value is None and spec.dtype != TOKEN:  # An argument that it ignores.
                 taken[position] = np.zeros(spec.static_shape or (), dtypes.named(spec.dtype).numpy)

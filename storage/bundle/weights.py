@@ -24,6 +24,7 @@ from hloflow.storage.bundle.zarr_store import ZarrStore
 from hloflow.storage.fs import files, local
 from hloflow.storage.tensors.lazy import LazyTensor, as_bytes
 from hloflow.storage.tensors.packed import PackedTensor, decode
+from hloflow.storage.tensors.restacked import Unstacked
 from hloflow.storage.tensors.weights import Weights
 
 STORES: dict[str, Store] = {"safetensors": SafetensorsStore(), "zarr": ZarrStore()}
@@ -171,3 +172,12 @@ class ModelWeights(Weights[StoredTensor | StoredPacked]):
             return self._stored[name]
         parts = {path: self._stored[part_name(name, path)] for path in packing.paths}
         return StoredPacked(packing.dtype, packing.shape, packing, parts)
+
+
+def source_weights(bundle: BundleFolder) -> Weights[StoredTensor | StoredPacked | Unstacked]:
+    """A bundle's weights by the model's own names, and in its own shapes."""
+    stored, stacked = ModelWeights(bundle), bundle.manifest.stacked
+    if not stacked:
+        return stored
+    own = {n: Unstacked(stored[n].dtype, how.shape, stored[n], how) for n, how in stacked.items()}
+    return Weights({name: own.get(name) or stored[name] for name in stored})

@@ -2,29 +2,38 @@
 
 from __future__ import annotations
 
+import fcntl
+import itertools
 import json
+import os
 import posixpath
+import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from hloflow.spec import digests, dtypes
+from hloflow.spec.dtypes import Array
 from hloflow.spec.errors import InputError, missing_extra, some
 from hloflow.spec.sizes import MIB
 from hloflow.storage.fs import files
 from hloflow.storage.fs.backend import FileInfo
 from hloflow.storage.fs.relay import relayed
-from hloflow.storage.tensors.lazy import LazyTensor, as_bytes
+from hloflow.storage.tensors.lazy import HeldTensor, LazyTensor, as_bytes
 
 _TREE = "_METADATA"
 _DATABASE = "manifest.ocdbt"
 _ARRAY_FILES = {".zarray": "zarr", "zarr.json": "zarr3"}
 _USUAL_ITEMS = ("params", "default", "state", "pytree", "items")
 _BLOCK_BYTES = 32 * MIB
+_LARGE_CHUNK_BYTES = 512 * MIB
 _UNFINISHED = ".orbax-checkpoint-tmp"
+
+BAND_BYTES = 256 * MIB
+"""If the chunks that lie side by side take more than this, they go through a temporary file."""
 
 
 def _damaged(folder: str, cause: str) -> InputError:
@@ -51,6 +60,19 @@ def key_value_store(folder: str, database: bool) -> Iterator[Any]:
             raise _damaged(folder, cause[:300]) from None
 
 
+@contextmanager
+def decoding(chunk_bytes: int) -> Iterator[None]:
+    """A machine's processes take turns at large chunks, since decoding takes twice their size."""
+    with ExitStack() as stack:
+        if chunk_bytes > _LARGE_CHUNK_BYTES:
+            path = os.path.join(tempfile.gettempdir(), f"hloflow-{os.getuid()}-chunks.lock")
+            with suppress(OSError):  # Without the lock it only takes more memory.
+                lock = os.open(path, os.O_CREAT | os.O_RDWR | os.O_NOFOLLOW, 0o600)
+                stack.callback(os.close, lock)
+                fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
 def _omits_zeros(folder: str) -> bool:
     """Whether it is from before Orbax stored the chunks that hold only the fill value."""
     try:
@@ -73,6 +95,16 @@ class OrbaxTensor(LazyTensor):
     first_row: int = 0
     sparse: bool = field(default=False, repr=False)
     """Whether an absent chunk is zeros, and not a loss."""
+    chunk: tuple[int, ...] = field(default=(), repr=False)
+    """The shape of a stored chunk, which is decoded whole whatever part is asked for."""
+
+    @property
+    def chunk_bytes(self) -> int:
+        return dtypes.byte_size(self.dtype, self.chunk)
+
+    @property
+    def band_bytes(self) -> int:
+        return dtypes.byte_size(self.dtype, (*self.chunk[:1], *self.shape[1:]))
 
     def rows(self, start: int, stop: int) -> OrbaxTensor:
         shape = (stop - start, *self.shape[1:])
@@ -84,17 +116,37 @@ class OrbaxTensor(LazyTensor):
         spec = {"driver": self.driver, "fill_missing_data_reads": self.sparse}
         return tensorstore.open(spec, kvstore=stored / f"{self.path}/", read=True).result()
 
+    def fill(self, array: Array) -> None:
+        if array.shape != self.shape or self.band_bytes <= BAND_BYTES:
+            return super().fill(array)
+        first, *_ = origin = (self.first_row, *[0] * (len(self.shape) - 1))
+        sides = [
+            [
+                slice(max(at, low), min(at + size, low + n))
+                for at in range(low - low % size, low + n, size)
+            ]
+            for low, n, size in zip(origin, self.shape, self.chunk, strict=True)
+        ]
+        with key_value_store(self.folder, self.database) as stored:
+            store = self.open(stored)
+            for rows, *rest in itertools.product(*sides):
+                with decoding(self.chunk_bytes):
+                    place = slice(rows.start - first, rows.stop - first), *rest
+                    array[place] = store[rows, *rest].read().result()
+        return None
+
     def chunks(self) -> Iterator[memoryview]:
         if not self.nbytes:
+            return
+        if self.band_bytes > BAND_BYTES:
+            yield from HeldTensor.of(self.mapped()).chunks()
             return
         with key_value_store(self.folder, self.database) as stored:
             store = self.open(stored)
             if not self.shape:
                 yield as_bytes(np.asarray(store.read().result()))
                 return
-            # A stored chunk is decoded whole whatever part is asked for, so take whole ones.
-            height = store.chunk_layout.read_chunk.shape[0]
-            step = max(_BLOCK_BYTES // (self.nbytes // self.shape[0] * height), 1) * height
+            step = max(_BLOCK_BYTES // self.band_bytes, 1) * self.chunk[0]
             start, stop = self.first_row, self.first_row + self.shape[0]
             while start < stop:
                 end = min(start - start % step + step, stop)
@@ -137,7 +189,8 @@ def read_orbax(folder: str) -> dict[str, LazyTensor]:
             untyped = OrbaxTensor("", (), folder, version, database, driver, path, sparse=sparse)
             store = untyped.open(stored)
             if (dtype := store.dtype.name) in dtypes.BY_NAME:
-                tensors[path] = replace(untyped, dtype=dtype, shape=tuple(store.shape))
+                shape, chunk = tuple(store.shape), tuple(store.chunk_layout.read_chunk.shape or ())
+                tensors[path] = replace(untyped, dtype=dtype, shape=shape, chunk=chunk)
     if not tensors:
         raise InputError(
             f"the Orbax checkpoint {folder} holds no arrays",

@@ -19,12 +19,21 @@ import numpy as np
 from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Array
 from hloflow.spec.sizes import MIB
+from hloflow.storage.checkpoints import orbax
 from hloflow.storage.checkpoints.npz import NpzTensor
 from hloflow.storage.checkpoints.orbax import OrbaxTensor, key_value_store
 from hloflow.storage.checkpoints.stock_safetensors import read_rows
 from hloflow.storage.checkpoints.stock_tiles import tiled_rows
 from hloflow.storage.fs import files
-from hloflow.storage.tensors.lazy import Elementwise, LazyTensor, RawTensor, as_bytes
+from hloflow.storage.tensors.lazy import (
+    Elementwise,
+    HeldTensor,
+    LazyTensor,
+    RawTensor,
+    as_bytes,
+    temporary_array,
+)
+from hloflow.storage.tensors.restacked import Restacked
 from hloflow.storage.tensors.tiles import TiledTensor
 
 BLOCK_BYTES = 64 * MIB
@@ -63,9 +72,36 @@ class StockTensor(LazyTensor):
         element = dtypes.named(self.dtype).numpy
         return (as_bytes(b.astype(element, copy=False)) for b in blocks(self.stored, self.name))
 
-    def read_row(self, index: int) -> Array:
-        """One layer of a stack is read our way. The checksum of the whole vouches for that."""
-        return self.stored.read_row(index).astype(dtypes.named(self.dtype).numpy, copy=False)
+    def fill(self, array: Array) -> None:
+        stored = as_stored(self.stored)
+        if isinstance(stored, OrbaxTensor) and array.shape == self.shape:
+            _orbax_into(stored, array)
+        else:
+            super().fill(array)
+
+    def rows(self, start: int, stop: int) -> LazyTensor:
+        """Layers of a stack are read our way. The checksum of the whole vouches for that."""
+        own = self.stored.rows(start, stop).read()
+        return HeldTensor.of(own.astype(dtypes.named(self.dtype).numpy, copy=False))
+
+
+def seeks_rows(tensor: LazyTensor) -> bool:
+    """Whether a row can be read without decoding others."""
+    stored = as_stored(tensor)
+    return (
+        stored.chunk[:1] == (1,)
+        if isinstance(stored, OrbaxTensor)
+        else not isinstance(stored, NpzTensor)
+    )
+
+
+def decoding_bytes(tensor: LazyTensor) -> int:
+    """The memory that reading takes beyond a few blocks: a chunk as it is stored, and decoded."""
+    while isinstance(tensor, Elementwise | Restacked):
+        tensor = tensor.source
+    if not isinstance(tensor, OrbaxTensor):
+        return 0
+    return 2 * (tensor.band_bytes if tensor.band_bytes <= orbax.BAND_BYTES else tensor.chunk_bytes)
 
 
 def read(tensor: LazyTensor, name: str) -> Array:
@@ -85,7 +121,28 @@ def _row_ranges(tensor: LazyTensor, height: int = 1) -> list[Rows]:
     return [slice(start, min(start + step, count)) for start in range(0, count, step)]
 
 
+def _orbax_into(tensor: OrbaxTensor, array: Array) -> None:
+    """A stored chunk at a time, or as many small ones as make a block."""
+    with key_value_store(tensor.folder, tensor.database) as stored:
+        store = tensor.open(stored)
+        sizes = list(store.chunk_layout.read_chunk.shape)
+        for axis in reversed(range(len(sizes))):
+            more = max(BLOCK_BYTES // dtypes.byte_size(tensor.dtype, sizes), 1)
+            sizes[axis] = min(sizes[axis] * more, array.shape[axis])
+        for place in np.ndindex(
+            *(-(-n // size) for n, size in zip(array.shape, sizes, strict=True))
+        ):
+            edges = zip(place, sizes, array.shape, strict=True)
+            box = tuple(slice(at * size, min(at * size + size, n)) for at, size, n in edges)
+            with orbax.decoding(tensor.chunk_bytes):
+                array[box] = store[box].read().result()
+
+
 def _orbax(tensor: OrbaxTensor) -> Iterator[Array]:
+    if tensor.band_bytes > orbax.BAND_BYTES:
+        _orbax_into(tensor, whole := temporary_array(tensor.shape, tensor.dtype))
+        yield from (whole[rows or slice(None)] for rows in _row_ranges(tensor))
+        return
     with key_value_store(tensor.folder, tensor.database) as stored:
         store = tensor.open(stored)
         height = store.chunk_layout.read_chunk.shape[0] if tensor.shape else 1

@@ -5,6 +5,10 @@ They are small, frozen and picklable, so they travel through the scheduler while
 
 from __future__ import annotations
 
+import math
+import mmap
+import os
+import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -14,8 +18,11 @@ import numpy as np
 
 from hloflow.spec import digests, dtypes
 from hloflow.spec.dtypes import Array
+from hloflow.spec.sizes import MIB, format_size
 from hloflow.storage.fs import files
 from hloflow.storage.fs.backend import FileInfo
+
+_BAND_BYTES = 16 * MIB
 
 
 def as_bytes(array: Array) -> memoryview:
@@ -31,6 +38,18 @@ def aligned_empty(shape: tuple[int, ...], dtype: str) -> Array:
     raw = np.empty(size + 64, np.uint8)
     start = -raw.ctypes.data % 64
     return raw[start : start + size].view(dtypes.named(dtype).numpy).reshape(shape)
+
+
+def temporary_array(shape: tuple[int, ...], dtype: str) -> Array:
+    """An array whose pages are those of a nameless file, so that it may be larger than memory."""
+    size, folder = dtypes.byte_size(dtype, shape), tempfile.gettempdir()
+    verb = f"unpack a weight of {format_size(size)} in TMPDIR, which is"
+    with files.explained(verb, folder), tempfile.TemporaryFile() as file:
+        file.truncate(size)
+        if hasattr(os, "posix_fallocate"):  # Or a full disk would kill the process.
+            os.posix_fallocate(file.fileno(), 0, size)
+        pages = mmap.mmap(file.fileno(), size)
+    return np.frombuffer(pages, dtypes.named(dtype).numpy).reshape(shape)
 
 
 @dataclass(frozen=True)
@@ -95,6 +114,20 @@ class LazyTensor(ABC):
         if filled:
             yield first, band[: self.shape[0] - first]
 
+    def fill(self, array: Array) -> None:
+        """Copy its elements, in order, into an array of any strides that has as many."""
+        sizes = (dtypes.byte_size(self.dtype, array.shape[n:]) for n in range(1, array.ndim + 1))
+        outer, row_bytes = next((n, size) for n, size in enumerate(sizes, 1) if size <= _BAND_BYTES)
+        rows = _Reshaped(self.dtype, (math.prod(array.shape[:outer]), *array.shape[outer:]), self)
+        for first, band in rows.bands(_BAND_BYTES // row_bytes):
+            array[np.unravel_index(np.arange(first, first + len(band)), array.shape[:outer])] = band
+
+    def mapped(self) -> Array:
+        """The whole tensor, without taking memory for it."""
+        array = temporary_array(self.shape, self.dtype)
+        self.fill(array)
+        return array
+
     def checksum(self) -> str:
         return digests.checksum(self.chunks())
 
@@ -113,6 +146,14 @@ class _Rows(LazyTensor):
             position += len(chunk)
             if position >= stop:
                 return
+
+
+@dataclass(frozen=True)
+class _Reshaped(LazyTensor):
+    source: LazyTensor
+
+    def chunks(self) -> Iterator[memoryview]:
+        return self.source.chunks()
 
 
 @dataclass(frozen=True)
@@ -162,7 +203,13 @@ class HeldTensor(LazyTensor):
         return cls(array.dtype.name, array.shape, array)
 
     def chunks(self) -> Iterator[memoryview]:
-        yield as_bytes(self.array)
+        data = as_bytes(self.array)
+        return (
+            data[at : at + files.CHUNK_BYTES] for at in range(0, len(data) or 1, files.CHUNK_BYTES)
+        )
+
+    def mapped(self) -> Array:
+        return self.array
 
     def rows(self, start: int, stop: int) -> HeldTensor:
         return self.of(self.array[start:stop])

@@ -57,7 +57,7 @@ def trace(subject: IsolatedFunction, inputs: Arrays, paths: Mapping[int, str]) -
                 return [constant] if constant else _run(subject.ops.variants[number], CPU, taken)
         return [None] * len(step.outputs)
 
-    evaluate(subject.ops.dataflow, subject.arguments, [Run(inputs)], weights, call)
+    evaluate(subject.ops.dataflow, subject.arguments, [Run(inputs)], weights.read, call)
 
 
 def _run(variant: Variant, target: Target, taken: Sequence[Array]) -> list[Array]:

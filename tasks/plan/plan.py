@@ -10,6 +10,7 @@ from hloflow.spec.generation import generates
 from hloflow.spec.layout import Layout
 from hloflow.spec.manifest import Quality, Quantised
 from hloflow.spec.packing import Packing
+from hloflow.spec.stacking import Stacking
 from hloflow.spec.wiring import StagedFunction
 from hloflow.storage.bundle.store import Shard
 from hloflow.storage.tensors.lazy import LazyTensor
@@ -30,6 +31,7 @@ class Plan:
     weights: Mapping[str, LazyTensor] = field(repr=False)
     """As they are stored, so with the parts of those that are `packed`."""
     packed: Mapping[str, Packing] = field(repr=False)
+    stacked: Mapping[str, Stacking] = field(repr=False)
     buffers: frozenset[str]
     shards: tuple[Shard, ...] = field(repr=False)
     compile_jobs: tuple[CompileJob, ...]
@@ -80,6 +82,8 @@ class Plan:
 
     @property
     def format_version(self) -> int:
+        if self.stacked:
+            return 4
         if self.packed:
             return 3
         return 2 if generates(self.programs.functions) and not self.job.options.no_chunks else 1

@@ -75,6 +75,7 @@ def _plan(model: Model, job: Job, placed: Arrangement, quantising: Quantising | 
         programs=programs,
         weights=weights,
         packed=packed,
+        stacked=model.stacked,
         buffers=model.buffers,
         shards=tuple(
             replace(s, splits={n: splits[n] for n in s.tensors if n in splits}) for s in shards

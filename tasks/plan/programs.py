@@ -38,6 +38,7 @@ def cut_functions(
             results=results,
             cache=function.cache,
             lengths=function.lengths,
+            ignored=function.ignored,
         )
         staged[name] = _in_place(own, portable)
     staged = {name: staged[name] for name in functions}

@@ -15,7 +15,8 @@ from hloflow.spec.generation import IDS, context_length, long_steps
 from hloflow.spec.options import Options
 from hloflow.spec.signature import Record, TensorSpec
 from hloflow.spec.sizes import MIB, format_size
-from hloflow.spec.wiring import all_stages
+from hloflow.spec.wiring import Stage, all_stages
+from hloflow.storage.checkpoints.stock_readers import decoding_bytes
 from hloflow.storage.formats.tensor_files import read_arrays
 from hloflow.storage.tensors.lazy import LazyTensor
 from hloflow.storage.tensors.weights import Weights
@@ -104,7 +105,7 @@ def project(
     stages = all_stages(programs.functions)
     targets = find_targets(options.target)
     code = _PER_PROGRAM_BYTE * max(map(len, programs.portable.values()))
-    tasks = {"stream": STREAM_BYTES}
+    tasks = {"stream": STREAM_BYTES + max(map(decoding_bytes, weights.values()), default=0)}
     if targets:
         tasks["compile"] = code + max(_COMPILER_BYTES[target.platform] for target in targets)
     disk = sum(tensor.nbytes for tensor in weights.values())
@@ -136,8 +137,10 @@ def project(
         kept = max(3 * runs * made(span) // 2 + 2 * made(span, cached=True) for span in spans)
         # A split program decodes its weights whole, and a byte may become two f32 values.
         decoded = 8 if packed and programs.partitions > 1 else 0
-        held = (_copies(programs, reference, options) + decoded) * max(
-            Weights(weights).bytes_of(stage.arguments) for stage in stages
+        held = max(
+            _copied_bytes(stage, Weights(weights), programs, reference, options)
+            + decoded * Weights(weights).bytes_of(stage.arguments)
+            for stage in stages
         )
         tasks["validate"] = _CHECKER_BYTES + code + kept + working + held + late + whole
         if isinstance(reference, Reference):
@@ -184,13 +187,20 @@ def _given_tokens(options: Options) -> int:
     return int(ids.shape[-1]) if ids is not None and ids.ndim else 0
 
 
-def _copies(
-    programs: Programs, reference: Reference | StoredValues | None, options: Options
+def _copied_bytes(
+    stage: Stage,
+    weights: Weights[LazyTensor],
+    programs: Programs,
+    reference: Reference | StoredValues | None,
+    options: Options,
 ) -> int:
-    """How many times a stage's weights may be in memory of our own, and not only mapped."""
-    stacked = any(a.index is not None for s in all_stages(programs.functions) for a in s.arguments)
-    read = options.store != "safetensors" or stacked or programs.partitions > 1
+    """How much of a stage's weights may be in memory of our own, and not only mapped."""
     # Our lowering of a bf16 checkpoint has only products that take a weight where it lies.
     lowered = isinstance(reference, Reference) and reference.layers and programs.partitions == 1
     in_place = not programs.precision or (lowered and programs.precision == "bfloat16")
-    return read + (0 if in_place else 2)
+    total = 0
+    for position, weight in stage.weights.items():
+        read = options.store != "safetensors" or weight.index is not None or programs.partitions > 1
+        widened = not in_place and position not in programs.in_place[stage.program]
+        total += (read + 2 * widened) * weights.bytes_of([weight])
+    return total

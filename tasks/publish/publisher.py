@@ -68,6 +68,7 @@ def assemble(
         context_length=context_length(plan.programs.functions),
         programs=programs,
         store=options.store,
+        stacked=dict(plan.stacked),
         weights=weights,
         packed=dict(plan.packed),
         targets=targets,

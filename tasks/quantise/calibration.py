@@ -67,7 +67,9 @@ def calibrate(
             finish(list(zip(names, found.values(), strict=True)))
             found.clear()
 
-    evaluate(*dataflow.of_stages(function, lambda number: number), runs, weights, call, in_turn())
+    evaluate(
+        *dataflow.of_stages(function, lambda number: number), runs, weights.read, call, in_turn()
+    )
 
 
 def _showing_inputs(program: bytes, positions: Sequence[int]) -> tuple[xla.Loaded, list[list[int]]]:

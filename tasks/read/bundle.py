@@ -14,6 +14,7 @@ from hloflow.storage.bundle.weights import ModelWeights
 from hloflow.storage.checkpoints.table import open_checkpoint
 from hloflow.storage.tensors.lazy import LazyTensor
 from hloflow.storage.tensors.packed import PackedTensor
+from hloflow.storage.tensors.restacked import restacked
 from hloflow.tasks.locate.model_folder import CONFIG
 from hloflow.tasks.model import Model, Pending, ReadRequest, shipped_type
 from hloflow.tasks.origin import BundleOrigin
@@ -22,6 +23,7 @@ from hloflow.tasks.read.leftovers import account_for
 from hloflow.tasks.survey import survey
 
 _NUMBER = re.compile(r"\d+")
+_ONE_MODEL = "Swap in weights of the same model, or convert the checkpoint itself."
 
 
 def read(request: ReadRequest) -> Model:
@@ -42,6 +44,7 @@ def read(request: ReadRequest) -> Model:
         origin=BundleOrigin(bundle),
         assets=assets,
         notes=manifest.notes,
+        stacked=manifest.stacked,
     )
     if options.checkpoint:
         return _with_other_weights(model, bundle, options.checkpoint, request)
@@ -83,11 +86,20 @@ def _with_other_weights(own: Model, bundle: Bundle, url: str, request: ReadReque
     else:
         found, names = open_checkpoint(url), frozenset(wanted)
         unused = [name for name in found if name not in own.weights]
+        for name, stacking in own.stacked.items():
+            if name in found and found[name].shape != stacking.shape:
+                raise InputError(
+                    f"{name} has the shape {list(found[name].shape)} in {url}, and had "
+                    f"{list(stacking.shape)} in the bundle's source",
+                    _ONE_MODEL,
+                )
+        saved, found = found, {n: restacked(t, own.stacked.get(n)) for n, t in found.items()}
         pending = Pending(castable=names, trained=names)
         _refuse_misfits(wanted, found, pending, unused, request.options)
         notes = account_for(unused, request.options.leave_out, url, user="the bundle")
         new = {name: found[name] for name in wanted}
-        tuned = replace(own, origin=BundleOrigin(bundle, new), pending=pending, notes=tuple(notes))
+        origin = BundleOrigin(bundle, {name: saved[name] for name in wanted})
+        tuned = replace(own, origin=origin, pending=pending, notes=tuple(notes))
     return replace(
         own,
         weights={**own.weights, **new},
@@ -105,8 +117,7 @@ def _refuse_misfits(
     unused: list[str],
     options: Options,
 ) -> None:
-    url = options.checkpoint
-    fix = "Swap in weights of the same model, or convert the checkpoint itself."
+    url, fix = options.checkpoint, _ONE_MODEL
     if missing := [name for name in wanted if name not in new]:
         raise InputError(f"{url} lacks {some(missing)}", did_you_mean(missing[0], unused, 0.8), fix)
     for name, old in wanted.items():

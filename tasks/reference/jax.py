@@ -55,6 +55,8 @@ class JaxOracle(Oracle):
             rounded = array.astype(dtypes.named(self.lowered.weights[key].dtype).numpy, copy=False)
             if key in self.lowered.quantised:
                 rounded = self.lowered.quantised[key].read()
+                if stacking := self.origin.lowered.stacked.get(key):
+                    rounded = stacking.as_source(rounded)
             restored[name] = rounded.astype(array.dtype, copy=False)
         return restored
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 from hloflow.spec.sizes import GIB, MIB
 from hloflow.spec.wiring import StagedFunction
+from hloflow.storage.checkpoints.stock_readers import decoding_bytes
 from hloflow.storage.checkpoints.torch import is_zip
 from hloflow.storage.tensors.lazy import LazyTensor
 from hloflow.storage.tensors.weights import Weights
@@ -55,11 +56,11 @@ def of_module(model: Model, origin: ModuleOrigin) -> tuple[int, bool]:
     bound = sum(model.weights[name].nbytes for name in origin.bound)
     if (whole := origin.container.span.size + inline + _ARGUMENT_COST * bound) <= WHOLE_BYTES:
         return whole, True
-    arguments = (each for function in model.functions.values() for each in function.arguments)
-    largest = max((Weights(model.weights).bytes_of([each]) for each in arguments), default=0)
-    return _ARGUMENT_COST * max(PIECE_BYTES, largest), False
+    reading = max(map(decoding_bytes, origin.weights.values()), default=0)
+    return max(_ARGUMENT_COST * max(PIECE_BYTES, origin.largest_whole), reading), False
 
 
 def of_stages(weights: Weights[LazyTensor], functions: Iterable[StagedFunction]) -> int:
     stages = (stage for function in functions for stage in function.stages)
-    return _ARGUMENT_COST * max(weights.bytes_of(stage.arguments) for stage in stages)
+    running = _ARGUMENT_COST * max(weights.bytes_of(stage.arguments) for stage in stages)
+    return max([running, *map(decoding_bytes, weights.values())])

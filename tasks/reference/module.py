@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import importlib.util
 import json
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -19,15 +20,18 @@ from hloflow.runtime.evaluate import Place, Run
 from hloflow.runtime.targets.target import CPU
 from hloflow.runtime.xla.stock import StockXla, as_type
 from hloflow.spec import dataflow, digests, dtypes
+from hloflow.spec.dataflow import Moved
 from hloflow.spec.dtypes import Array, Arrays
 from hloflow.spec.errors import ValidationError
 from hloflow.spec.wiring import Operand
 from hloflow.storage.checkpoints import stock_readers
+from hloflow.storage.checkpoints.orbax import OrbaxTensor
 from hloflow.storage.checkpoints.tensorflow import TensorFlowCheckpoint, fails_checksum
 from hloflow.storage.formats.protobuf import Message
 from hloflow.storage.fs import files
 from hloflow.storage.tensors.encodings import SplatTensor
 from hloflow.storage.tensors.lazy import HeldTensor, InlineTensor, LazyTensor, as_bytes
+from hloflow.storage.tensors.restacked import restacked
 from hloflow.storage.tensors.weights import Weights
 from hloflow.tasks.model import Oracle, Query
 from hloflow.tasks.origin import Container, ModuleOrigin
@@ -35,6 +39,14 @@ from hloflow.tasks.process import progress
 from hloflow.tasks.read.stablehlo import saved_model
 from hloflow.tasks.reference import memory
 from hloflow.tasks.transform.cast import cast
+
+
+@dataclass(frozen=True)
+class _Blocks(LazyTensor):
+    blocks: Callable[[], Iterable[Array] | None]
+
+    def chunks(self) -> Iterator[memoryview]:
+        return map(as_bytes, self.blocks() or ())
 
 
 class ModuleOracle(Oracle):
@@ -47,7 +59,15 @@ class ModuleOracle(Oracle):
     ) -> None:
         self._origin, self.fits_whole, self.quantised = origin, fits_whole, quantised
         self.weights = {name: cast(t, shipped[name], name) for name, t in origin.weights.items()}
-        self._splits: dict[frozenset[str], dataflow.Dataflow[bytes]] = {}
+        """As the source has them. The evaluator takes them as the bundle stores them."""
+        self._arguments = tuple(
+            Moved(kind="weight", name=a.name, stacking=origin.stacked[a.name])
+            if a.kind == "weight" and a.name in origin.stacked
+            else a
+            for a in origin.arguments
+        )
+        self._unpacked: dict[str, LazyTensor] = {}
+        self._splits: dict[frozenset[str], dataflow.Dataflow[pieces.Step]] = {}
         self._xla = StockXla(Weights(self.weights), exact_rounding=True)
 
     @functools.cached_property
@@ -73,8 +93,9 @@ class ModuleOracle(Oracle):
         }
         with xla.compile_errors(CPU, origin.container.name):
             untouched, known = self._stock_reading() if self.fits_whole and runs else (None, {})
-            held = {name: HeldTensor.of(array) for name, array in known.items()}
-            weights = Weights({**self.weights, **held, **self.quantised})
+            weights = Weights(
+                {n: self.quantised.get(n) or self._stored(n, known) for n in self.weights}
+            )
             # Once --dtype has changed a weight, the untouched module computes something else.
             rounded = any(t.dtype != origin.weights[n].dtype for n, t in self.weights.items())
             whole = None if rounded or self.quantised else untouched
@@ -89,7 +110,7 @@ class ModuleOracle(Oracle):
                 call = dataflow.one_call(whole, origin.declared, len(origin.outputs))
                 again = [Run(run.inputs, run.wide) for run in runs.values()]
                 stock_xla = StockXla(weights, exact_rounding=False)
-                stock_xla.evaluate(call, origin.arguments[: origin.declared], again)
+                stock_xla.evaluate(call, self._arguments[: origin.declared], again)
                 for run, ended in zip(runs.values(), again, strict=True):
                     run.found.update(zip(origin.outputs, ended.results, strict=True))
         return [runs[n].found if n in runs else {} for n in range(len(queries))], left
@@ -98,12 +119,37 @@ class ModuleOracle(Oracle):
         if last:
             _check_other_constants(self._origin)
         arrays = self._stock_reading()[1] if self.fits_whole else {}
-        found = {name: digests.checksum([as_bytes(array)]) for name, array in arrays.items()}
-        for name in (n for n in self.weights if n not in arrays and (names is None or n in names)):
+        found = {}
+        for name in (n for n in self.weights if n in arrays or names is None or n in names):
             progress.pulse()
-            if (parts := self._blocks(name)) is not None:
-                found[name] = digests.checksum(map(as_bytes, parts))
+            if name not in arrays and (parts := self._blocks(name)) is None:
+                continue
+            if name in arrays or name in self._origin.unpacked:
+                found[name] = self._stored(name, arrays).checksum()
+            else:
+                found[name] = digests.checksum(map(as_bytes, parts or ()))
         return found
+
+    def close(self) -> None:
+        self._unpacked.clear()
+
+    def _stored(self, name: str, known: Arrays) -> LazyTensor:
+        """A stack whose layers can't be read one at a time is read once, into a temporary file."""
+        tensor, stacking = self.weights[name], self._origin.stacked.get(name)
+        if name in known:
+            held = HeldTensor.of(known[name])
+            return HeldTensor.of(restacked(held, stacking).mapped())
+        if name not in self._origin.unpacked:
+            return tensor
+        if name not in self._unpacked:
+            progress.pulse()
+            stored = stock_readers.as_stored(self._origin.weights[name])
+            if isinstance(stored, OrbaxTensor):
+                tensor = stock_readers.StockTensor(tensor.dtype, tensor.shape, stored, name)
+            elif self._blocks(name) is not None:
+                tensor = _Blocks(tensor.dtype, tensor.shape, functools.partial(self._blocks, name))
+            self._unpacked[name] = HeldTensor.of(restacked(tensor, stacking).mapped())
+        return self._unpacked[name]
 
     def _shipped(self, name: str, values: Array) -> Array:
         return values.astype(dtypes.named(self.weights[name].dtype).numpy, copy=False)
@@ -120,7 +166,7 @@ class ModuleOracle(Oracle):
         self._xla.weights = weights
         place = self._xla.evaluate(
             self._splits[watched],
-            origin.arguments,
+            self._arguments,
             runs,
             start=_restore(runs, state) if state else None,
             enough=lambda: until is not None and all(until <= run.found.keys() for run in runs),
@@ -161,19 +207,24 @@ class ModuleOracle(Oracle):
 
 
 def _saved(runs: Sequence[Run], place: Place) -> Arrays:
-    """Weights that are still unread are the same in every run, and are kept by name."""
-    unread = {k: v.key for k, v in runs[0].values.items() if isinstance(v, Operand)}
-    state = {"place": np.frombuffer(json.dumps([place, unread]).encode(), np.uint8)}
+    """Weights that are still unread are kept by name."""
+    state, unread = Arrays(), []
     for number, run in enumerate(runs):
-        known = ((key, v) for key, v in run.values.items() if key not in unread and v is not None)
+        own = {
+            k: v.model_dump(mode="json") for k, v in run.values.items() if isinstance(v, Operand)
+        }
+        known = ((key, v) for key, v in run.values.items() if key not in own and v is not None)
         state |= {f"{number}/{key}": value for key, value in known}
-    return state
+        unread.append(own)
+    return state | {"place": np.frombuffer(json.dumps([place, unread]).encode(), np.uint8)}
 
 
 def _restore(runs: Sequence[Run], state: Arrays) -> Place:
     place, unread = json.loads(state["place"].tobytes())
-    weights = {key: Operand(kind=kind, name=n, index=i) for key, (kind, n, i) in unread.items()}
-    for number, run in enumerate(runs):
+    for number, (run, own) in enumerate(zip(runs, unread, strict=True)):
+        weights = {
+            key: (Moved if "moves" in each else Operand)(**each) for key, each in own.items()
+        }
         values = {**weights, **dtypes.under(str(number), state)}
         run.values = {int(key): value for key, value in values.items()}
     return list(place)

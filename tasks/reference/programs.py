@@ -10,9 +10,11 @@ from hloflow.runtime.evaluate import Run
 from hloflow.runtime.xla.stock import StockXla
 from hloflow.spec import dataflow
 from hloflow.spec.dtypes import Arrays
+from hloflow.spec.wiring import all_stages
 from hloflow.storage.bundle.reader import Bundle
-from hloflow.storage.checkpoints.stock_readers import StockTensor
-from hloflow.storage.tensors.lazy import LazyTensor
+from hloflow.storage.checkpoints.stock_readers import StockTensor, seeks_rows
+from hloflow.storage.tensors.lazy import HeldTensor, LazyTensor
+from hloflow.storage.tensors.restacked import restacked
 from hloflow.storage.tensors.weights import Weights
 from hloflow.tasks.model import Oracle, Query
 
@@ -22,9 +24,15 @@ class ProgramsOracle(Oracle):
 
     def __init__(self, bundle: Bundle, swapped: Mapping[str, LazyTensor]) -> None:
         self.bundle, shipped = bundle, bundle.manifest.weights
-        self._weights = {
-            n: StockTensor(shipped[n].dtype, t.shape, t, n) for n, t in swapped.items()
-        }
+        stacked, stages = bundle.manifest.stacked, all_stages(bundle.manifest.functions)
+        layered = {a.name for s in stages for a in s.weights.values() if a.index is not None}
+        self._weights: dict[str, LazyTensor] = {}
+        for name, tensor in swapped.items():
+            own = restacked(
+                StockTensor(shipped[name].dtype, tensor.shape, tensor, name), stacked.get(name)
+            )
+            unpack = name in stacked or (name in layered and not seeks_rows(tensor))
+            self._weights[name] = HeldTensor.of(own.mapped()) if unpack else own
 
     def checksums(self, names: Collection[str] | None = None, last: bool = True) -> dict[str, str]:
         return {name: tensor.checksum() for name, tensor in self._weights.items()}

@@ -79,7 +79,7 @@ def reference_for(model: Model) -> Reference | StoredValues | None:
                 return StoredValues(bundle) if bundle.manifest.validation.cases else None
             if bundle.manifest.validation.status != "passed":
                 return None
-            peak = memory.of_stages(Weights(origin.swapped), bundle.manifest.functions.values())
+            peak = memory.of_stages(Weights(model.weights), bundle.manifest.functions.values())
             description = _PROGRAMS
     layers = origin.profile.layers if isinstance(origin, CheckpointOrigin) else ()
     resumes = bool(layers) or (isinstance(origin, ModuleOrigin) and not whole)

@@ -10,6 +10,7 @@ from hloflow.spec.dtypes import Arrays, nested, under
 from hloflow.spec.errors import ValidationError
 from hloflow.spec.packing import part_name
 from hloflow.spec.signature import TOKEN
+from hloflow.storage.bundle.weights import ModelWeights
 from hloflow.storage.tensors.packed import packed_among
 from hloflow.tasks.plan.wavefront import Part
 from hloflow.tasks.process import progress
@@ -72,7 +73,7 @@ def check_alone(bench: Bench, part: Part) -> Finished:
     ours = run_alone(bench, part.span, findings := Findings())[1]
     loaded, own = bench.loaded, set(bench.brief.spans[part.span].weights)
     packed = packed_among(
-        {n: loaded.weights[n] for n in loaded.manifest.packed if part_name(n) in own}
+        {n: ModelWeights(loaded.bundle)[n] for n in loaded.manifest.packed if part_name(n) in own}
     )
     decoded = {part_name(n): tensor.as_type("float32").checksum() for n, tensor in packed.items()}
     return _finished(bench, part, findings, ours=ours).replace(decoded=decoded)

@@ -10,13 +10,20 @@ from hloflow.ir.mlir import Module, Op
 from hloflow.ir.read import entry, names, ranges, shapes
 from hloflow.ir.read.lift import lift
 from hloflow.ir.read.load import load
-from hloflow.ir.read.unroll import unroll
-from hloflow.ir.rewrite import edges, inline, tuples
+from hloflow.ir.read.rows import take_rows
+from hloflow.ir.read.stacked_weights import Sliced, slice_weights
+from hloflow.ir.read.unroll import Unrolled, WholeLoop, number_bodies, unroll
+from hloflow.ir.rewrite import edges, inline, tuples, weight_products
+from hloflow.ir.shard import shardings
 from hloflow.spec import dtypes
 from hloflow.spec.errors import InputError, some
 from hloflow.spec.options import Options
 from hloflow.spec.signature import TOKEN, TensorSpec
+from hloflow.spec.sizes import format_size
 from hloflow.spec.wiring import Operand
+from hloflow.storage.tensors.lazy import LazyTensor
+from hloflow.storage.tensors.restacked import restacked
+from hloflow.storage.tensors.weights import Weights
 from hloflow.tasks.model import Function, Model, Pending, ReadRequest, shipped_type
 from hloflow.tasks.origin import Container, Invocation, ModuleOrigin
 from hloflow.tasks.process import progress
@@ -24,6 +31,9 @@ from hloflow.tasks.read.leftovers import account_for
 from hloflow.tasks.read.stablehlo.binding import BoundWeights, bind
 from hloflow.tasks.read.stablehlo.containers import opened
 from hloflow.tasks.read.stablehlo.saved_model import changes_state
+
+_WORTH_A_NOTE = 0.05
+"""The share of the weights that a loop must hold for its being whole to matter."""
 
 
 @dataclass(frozen=True)
@@ -97,9 +107,18 @@ def _read_module(source: Container, request: ReadRequest) -> Model:
             "to run it, pass load(..., callbacks=...)."
         )
     rolled = mlir.to_bytecode(module)
-    sliced, loops = unroll(main, arguments)
+    unrolled, sliced = _by_layer(module, arguments)
+    stacked = {name: how for name, how in sliced.stacks.items() if how.reorders}
+    stored = {name: restacked(tensor, stacked.get(name)) for name, tensor in weights.items()}
+    notes += _whole_loop_notes(unrolled.whole, Weights(weights))
+    taken_whole = (
+        Weights(stored).bytes_of([operand])
+        for value, operand in zip(mlir.body(main).arguments, sliced.arguments, strict=True)
+        if not weight_products.is_only_multiplied(value)
+    )
+    largest_whole = max(taken_whole, default=0)
     shipped = {name: shipped_type(t.dtype, options.weight_dtype) for name, t in weights.items()}
-    conversions = edges.store_weights_as(main, sliced, shipped)
+    conversions = edges.store_weights_as(main, sliced.arguments, shipped)
     module.operation.verify()
     origin = ModuleOrigin(
         container=source,
@@ -108,7 +127,10 @@ def _read_module(source: Container, request: ReadRequest) -> Model:
         arguments=tuple(arguments),
         declared=len(declared),
         outputs=tuple(results),
-        loops=loops,
+        loops=frozenset(unrolled.loops),
+        layered=frozenset(sliced.stacks),
+        stacked=stacked,
+        largest_whole=largest_whole,
         conversions=conversions,
         weights=weights,
         payloads=loaded.payloads,
@@ -117,16 +139,46 @@ def _read_module(source: Container, request: ReadRequest) -> Model:
         checkpoint=options.checkpoint,
         bound=frozenset(binding.weights),
     )
-    function = Function(mlir.to_bytecode(module), tuple(sliced), inputs, outputs)
+    function = Function(
+        mlir.to_bytecode(module), tuple(sliced.arguments), inputs, outputs, ignored=source.ignored
+    )
     trained = origin.bound if options.checkpoint else frozenset()
     return Model(
         kind=source.kind or loaded.kind,
         functions={chosen: function},
-        weights=weights,
+        weights=stored,
+        stacked=stacked,
         origin=origin,
         pending=Pending(castable=frozenset(weights), trained=trained),
         notes=(*notes, *binding.notes),
     )
+
+
+def _by_layer(module: Module, arguments: Sequence[Operand]) -> tuple[Unrolled, Sliced]:
+    """Give each layer its own ops, and only its own rows of what is stacked."""
+    main = mlir.main(module)
+    number_bodies(main)
+    if shardings.partitions(module) == 1 and any(map(stacks.is_annotation, mlir.walk(main))):
+        shardings.forget(module)  # They would stand between the ops that take a layer's weights.
+    taken = zip(mlir.body(main).arguments, arguments, strict=True)
+    weights = {value: operand.name for value, operand in taken if operand.kind == "weight"}
+    unrolled = unroll(main, weights)
+    if unrolled.loops:
+        take_rows(main, set(weights), unrolled.counters)
+    return unrolled, slice_weights(main, arguments)
+
+
+def _whole_loop_notes(loops: Sequence[WholeLoop], weights: Weights[LazyTensor]) -> list[str]:
+    notes = []
+    for loop in dict.fromkeys(loops):
+        size = sum(weights[name].nbytes for name in loop.weights)
+        if size >= _WORTH_A_NOTE * weights.nbytes:
+            notes.append(
+                f"The loop over {some(sorted(loop.weights), most=3)} can't be cut into layers, since "
+                f"{loop.reason}. One stage needs all {format_size(size)} of them at once, on one "
+                "device, and neither --stages nor --tensor-parallel can split it."
+            )
+    return notes
 
 
 def _platform(platforms: Sequence[str], options: Options, notes: list[str]) -> int:

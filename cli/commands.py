@@ -14,6 +14,7 @@ from typing import Annotated, Any
 import typer
 
 from hloflow.cli import audit, batch, bundles, cache, convert, export, generate, series, targets
+from hloflow.cli.flags import OneValueEach
 from hloflow.cli.output import columns, complain
 from hloflow.cli.signals import Signals
 from hloflow.spec.errors import HloflowError, InputError
@@ -46,7 +47,7 @@ for _command in (
     cache.cache,
 ):
     _summary = (_command.__doc__ or "").partition("\n")[0]
-    app.command(_command.__name__.rstrip("_"), short_help=_summary)(_command)
+    app.command(_command.__name__.rstrip("_"), cls=OneValueEach, short_help=_summary)(_command)
 
 
 def _print_versions(asked: bool) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
 from collections.abc import Callable
@@ -10,10 +11,12 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 import typer
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
+from typer.core import TyperCommand, TyperOption
 
 from hloflow.cli.output import Output
 from hloflow.spec.options import Options, flag_of, parse
 from hloflow.spec.sizes import format_size
+from hloflow.spec.text_files import one_value_each
 
 CommandFunction = Callable[..., Output | None]
 
@@ -38,6 +41,25 @@ _EVERYWHERE = {
     "verbose": typer.Option("-v", "--verbose", help="Show Prefect's, Dask's and XLA's logs."),
 }
 _KEYWORD = inspect.Parameter.KEYWORD_ONLY
+
+
+class OneValueEach(TyperCommand):
+    """Refuses two values for one flag, or for one name of a flag that takes NAME=VALUE."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        options = [param for param in self.params if isinstance(param, TyperOption)]
+        collecting = copy.copy(self)
+        collecting.params = [copy.copy(option) for option in options]
+        for param in collecting.params:
+            param.multiple = True
+        given = collecting.make_parser(ctx).parse_args(list(args))[0]
+        for option in options:
+            name, values = option.opts[-1], given.get(option.name or "") or ()
+            if not option.multiple:
+                one_value_each("the command", ((name, value) for value in values))
+            elif (option.metavar or "").startswith(("KEY=", "NAME=")):
+                one_value_each(name, (value.partition("=")[::2] for value in values))
+        return super().parse_args(ctx, args)
 
 
 def _metavar(field: FieldInfo) -> str | None:

@@ -15,7 +15,7 @@ from hloflow.spec import credentials
 from hloflow.spec.errors import InputError, did_you_mean
 from hloflow.spec.export import ExportOptions, parse_export_options
 from hloflow.spec.options import CLUSTER_OPTIONS, DRIVER_PATH_OPTIONS, PATH_OPTIONS, Options, parse
-from hloflow.spec.text_files import decode_text
+from hloflow.spec.text_files import decode_text, one_value_each
 
 PLACEHOLDERS = ("name", "stem", "parent")
 FILE_KEYS = (*PATH_OPTIONS, *DRIVER_PATH_OPTIONS)
@@ -25,6 +25,7 @@ _TABLES = ("defaults", "job", "schedule")
 _PLACES = ("source", "dest")
 _EXPORT = "export"
 _LABELS = ("label", "labels")
+_NAMED_VALUES = ("input_shape", "cluster_arg")
 _SCHEDULE_KEYS = ("cron", "timezone", "validate", "no_executables")
 _FLAG = re.compile(r"(?:^|(?<=needs )|(?<=with ))--([\w-]+)")
 _ESCAPE_IN_PATH = re.compile(r"[\x00-\x1f]")
@@ -123,6 +124,9 @@ def _labelled(table: Mapping[str, Any], where: str) -> dict[str, Any]:
                 raise InputError(f"{where}: the label {key} isn't text", "Put it in quotes.")
             labels.append(f"{key}={str(value).lower() if isinstance(value, bool) else value}")
     rest = {key: value for key, value in table.items() if key not in _LABELS}
+    for key, given in (("label", labels), *((key, rest.get(key)) for key in _NAMED_VALUES)):
+        if isinstance(given, list):
+            one_value_each(f"{where}: {key}", (str(each).partition("=")[::2] for each in given))
     return rest | ({"label": labels} if labels else {})
 
 

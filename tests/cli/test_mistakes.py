@@ -19,6 +19,10 @@ MISTAKES = {
     "convert mlp.mlir out --dtype float8": "it should be 'bf16', 'f16' or 'f32'",
     "convert mlp.mlir out --seqlen 12": "--seq-len",
     "convert mlp.mlir out --memory-limit lots": "write it like 4GiB",
+    "convert mlp.mlir out --batch 1 --batch=8": "gives --batch twice",
+    "convert mlp.mlir out --input-shape a=1x2 --input-shape a=2x2": "gives a twice",
+    "convert mlp.mlir out --label a=1 --label a=2": "gives a twice",
+    "run llama --inputs long.npz --out a.npz --out b.npz": "gives --out twice",
     "convert mlp.mlir .": "Choose a new or empty folder",
     "covert mlp.mlir out": "Did you mean 'convert'?",
     "run mlp.mlir --inputs long.npz --out out.npz": "Pass the DEST of a finished",
@@ -40,6 +44,10 @@ def test_mistake_is_answered_with_what_to_do(words, example, hloflow, tmp_path, 
     before, outcome = tree(tmp_path), hloflow(*words.split())
     assert outcome.code == 2 and MISTAKES[words] in outcome.err and "Traceback" not in outcome.err
     assert tree(tmp_path) == before
+
+
+def test_a_flag_may_be_given_the_same_value_twice(example, hloflow):
+    assert hloflow("inspect", example, "--batch", 1, "--batch", 1, "--json", "--json").code == 0
 
 
 @pytest.mark.parametrize("name", typer.main.get_command(app).commands)

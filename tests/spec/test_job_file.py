@@ -37,6 +37,8 @@ def test_byte_order_marks_and_line_ends_change_nothing(encoding, newline):
         ("[defaults]\ntargets = []\n" + JOB, ["[defaults]", "Did you mean target?"]),
         (JOB.replace("job", "jobs"), ["jobs", "Did you mean job?"]),
         ("seq_len = 4\n" + JOB, ["seq_len is outside any table"]),
+        (JOB + 'input_shape = ["x=1x2", "x=2x2"]', ["input_shape gives x twice"]),
+        (JOB + 'label = "a=1"\nlabels = { a = "2" }', ["label gives a twice"]),
         (JOB + "seq_len = 0", ["seq_len can't be 0"]),
         (JOB + "stages = true", ["stages can't be true"]),
         (JOB + 'store = "zar"', ["store can't be zar", "'zarr'"]),

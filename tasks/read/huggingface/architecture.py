@@ -15,6 +15,7 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from hloflow.spec.errors import InputError, did_you_mean
 from hloflow.storage.fs import files
 from hloflow.tasks.locate.model_folder import CONFIG, ModelFolders
+from hloflow.tasks.read.huggingface import rope_settings
 from hloflow.tasks.read.huggingface.sentence_modules import ENCODER
 
 Config = Any
@@ -48,10 +49,13 @@ def load_architecture(
             trusted = own_code is not None
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trusted)
             if own_code:
-                return config, get_class_from_dynamic_module(own_code, folder)
-            return config, _with_head(config, head) or named_class(config) or _usual_class(config)
+                found = get_class_from_dynamic_module(own_code, folder)
+            else:
+                found = _with_head(config, head) or named_class(config) or _usual_class(config)
         except Exception as error:  # Configs check themselves with errors of every kind.
             raise unusable_config(source, error) from error
+    rope_settings.require_all_used(fields, config, url)
+    return config, found
 
 
 def unusable_config(source: ModelFolders, error: Exception) -> InputError:

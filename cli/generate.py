@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import json as json_format
 import sys
 import time
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -12,7 +13,12 @@ from hloflow.cli.bundles import Key, NoExecutables, TargetName, open_bundle
 from hloflow.cli.flags import BundlePath, command, flag
 from hloflow.cli.output import Output, complain, printable
 from hloflow.spec.errors import InputError
-from hloflow.spec.options import parse
+from hloflow.spec.text_files import decode_text, one_value_each
+
+_OTHER_NAMES = {"max_tokens": "max_new_tokens", "max_completion_tokens": "max_new_tokens"}
+_NO_EFFECT = ("model", "id", "stream", "stream_options", "user", "metadata", "store")
+_USUAL = {"n": 1, "frequency_penalty": 0, "presence_penalty": 0, "tool_choice": "auto"}
+"""A chat's file may be a request to a chat server. These keys, and these values, change no text."""
 
 
 @command()
@@ -20,10 +26,10 @@ def generate(
     bundle: BundlePath,
     prompt: Annotated[list[str] | None, flag("TEXT", "The text to continue. Repeatable.")] = None,
     messages: Annotated[
-        str | None, flag("FILE", "A chat to continue: a JSON list of roles and contents.")
+        str | None, flag("FILE", "A chat to continue, as JSON: its messages and any tools.")
     ] = None,
     max_new_tokens: Annotated[
-        int | None, flag("N", "By default, as many as the context leaves room for.")
+        int | None, flag("N", "By default, the checkpoint's limit, or all that the context holds.")
     ] = None,
     chat: Annotated[
         bool, typer.Option("--chat", help="Send the prompt as a message, by the chat template.")
@@ -35,6 +41,15 @@ def generate(
     ] = None,
     seed: Annotated[int | None, flag("N", "Makes sampling repeatable.")] = None,
     stop: Annotated[list[str] | None, flag("TEXT", "End before this text. Repeatable.")] = None,
+    settings: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--set",
+            metavar="NAME=VALUE",
+            help="A generation setting or a chat template's variable: JSON, or else text. "
+            "Repeatable.",
+        ),
+    ] = None,
     target: TargetName = None,
     no_executables: NoExecutables = False,
     key: Key = None,
@@ -42,19 +57,19 @@ def generate(
 ) -> None:
     """Continue a text or a chat with a language model's bundle, greedily by default."""
     from hloflow.runtime.generate import session
-    from hloflow.runtime.generate.sampling import Sampling
     from hloflow.runtime.generate.tokenizer import Text
     from hloflow.runtime.runner import LoadedBundle
 
     if bool(prompt) == bool(messages):
         raise InputError("generate needs either --prompt or --messages", "Pass one of them.")
     choice = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
-    sampling = parse(Sampling, {"max_new_tokens": max_new_tokens, "stop": stop, **choice})
+    flags = {"max_new_tokens": max_new_tokens, "stop": stop or None, **choice}
+    pairs = [(name, value) for name, value in flags.items() if value is not None]
+    given = one_value_each("the command", [*pairs, *map(_setting, settings or ())])
+    asked, from_file = _read(messages) if messages else (prompt, {})
     opened = open_bundle(bundle, key)
     session.require_generation(opened.manifest)
-    writing = session.Writing(
-        Text(opened), opened.manifest, _read(messages) if messages else prompt, chat, sampling
-    )
+    writing = session.Writing(Text(opened), opened.manifest, asked, chat, from_file | given)
     loaded = LoadedBundle(opened, target=target, executables=not no_executables)
     if not loaded.resident:
         complain("warning: the weights don't fit in memory, so every token reads them again.")
@@ -86,16 +101,42 @@ def generate(
         complain("warning: the text ends here because the bundle's --seq-len is used up.")
 
 
-def _read(path: str) -> object:
-    import json
+def _setting(words: str) -> tuple[str, Any]:
+    name, equals, value = words.partition("=")
+    if not (name and equals):
+        raise InputError(f"--set can't be {words}", "Write it like enable_thinking=false.")
+    # As text, Python's False would be true to a template.
+    spelled = {"true": "true", "false": "false", "none": "null"}.get(value.lower(), value)
+    try:
+        return name, json_format.loads(spelled)
+    except (ValueError, RecursionError):
+        return name, value
 
+
+def _read(path: str) -> tuple[object, dict[str, Any]]:
+    """A file's messages, and the settings that stand beside them."""
     from hloflow.storage.fs import files
 
+    text = decode_text(files.read_bytes(files.absolute(path)), path)
     try:
-        found = json.loads(files.read_bytes(files.absolute(path)))
+        found = json_format.loads(text, object_pairs_hook=lambda p: one_value_each(path, p))
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} isn't JSON: {error}", "Save a list of messages in it.") from None
-    return found.get("messages", found) if isinstance(found, dict) else found
+    if not isinstance(found, dict) or "messages" not in found:
+        return found, {}
+    inner = found.pop("chat_template_kwargs", None) or {}
+    if not isinstance(inner, dict):
+        raise InputError(
+            f"chat_template_kwargs in {path} isn't an object",
+            'Write it like {"enable_thinking": false}.',
+        )
+    messages = found.pop("messages")
+    pairs: list[tuple[Any, Any]] = [
+        (_OTHER_NAMES.get(name, name), value)
+        for name, value in found.items()
+        if name not in _NO_EFFECT and value not in (None, _USUAL.get(name))
+    ]
+    return messages, one_value_each(path, [*pairs, *inner.items()])
 
 
 def _show(text: str) -> None:

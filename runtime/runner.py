@@ -10,13 +10,12 @@ from hloflow.runtime import arguments, effects, padding, xla
 from hloflow.runtime.evaluate import Run, Value, evaluate
 from hloflow.runtime.executables import Devices, Executables
 from hloflow.runtime.generate import context, session
-from hloflow.runtime.generate.sampling import Sampling
-from hloflow.runtime.generate.tokenizer import Messages, Text
+from hloflow.runtime.generate.messages import Messages
+from hloflow.runtime.generate.tokenizer import Text
 from hloflow.runtime.hosting import find_hosting, weights_fit
 from hloflow.spec import dataflow
 from hloflow.spec.dtypes import Arrays
 from hloflow.spec.generation import DECODE, FORWARD, PREFILL, long_steps
-from hloflow.spec.options import parse
 from hloflow.spec.signature import TOKEN
 from hloflow.spec.wiring import Operand, Stage, StagedFunction, choose_function
 from hloflow.storage.bundle.reader import Bundle
@@ -98,15 +97,19 @@ class LoadedBundle:
         top_p: float | None = None,
         seed: int | None = None,
         stop: str | Sequence[str] = (),
+        **settings: Any,
     ) -> Iterable[str]:
         """A language model's continuation of a text or a chat, in pieces as they come.
 
-        For a list of prompts, it is a list of their whole continuations.
+        For a list of prompts, it is a list of their whole continuations. `settings` are other
+        generation settings, such as `repetition_penalty`, and variables of the chat template, such
+        as `tools`.
         """
         session.require_generation(self.manifest)
         choice = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
-        sampling = parse(Sampling, {"max_new_tokens": max_new_tokens, "stop": stop, **choice})
-        writing = session.Writing(self._text, self.manifest, prompt, chat, sampling)
+        named = {"max_new_tokens": max_new_tokens, "stop": stop, **choice}
+        settings |= {name: value for name, value in named.items() if value is not None}
+        writing = session.Writing(self._text, self.manifest, prompt, chat, settings)
         if writing.several:
             return writing.whole(self)
         return (piece for _, piece in writing.pieces(self) if piece)

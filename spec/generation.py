@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from pydantic import Field
 
@@ -22,14 +22,24 @@ SHORT = 128
 """The default length, unless a model gets chunks. Then it is that of its whole-text functions."""
 
 TOKENIZER, TEMPLATE, TOKENS = "tokenizer.json", "chat_template.jinja", "tokens.json"
+GENERATION_CONFIG, TOKENIZER_CONFIG = "generation_config.json", "tokenizer_config.json"
+TOOL_TEMPLATE = "tool_use.jinja"
 """Files under `assets/`."""
 
+SOURCE_TOOL_TEMPLATE = f"additional_chat_templates/{TOOL_TEMPLATE}"
+
 SOURCE_FILES = (
-    *(TOKENIZER, "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *(TOKENIZER, TOKENIZER_CONFIG, "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "merges.txt", "vocab.txt", "tokenizer.model", "spiece.model"),
-    *(TEMPLATE, "chat_template.json", "generation_config.json"),
+    *(TEMPLATE, "chat_template.json", SOURCE_TOOL_TEMPLATE, GENERATION_CONFIG),
 )
 """The files of a checkpoint that those are made from."""
+
+ENCODER_FILES = tuple(
+    f"sentence_{name}_config.json"
+    for name in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
+)
+"""Where sentence-transformers keeps its transformer's settings. Old releases used the others."""
 
 
 class Tokens(Record):
@@ -39,6 +49,29 @@ class Tokens(Record):
     """The ids that end a text."""
     special: dict[str, str] = Field(default_factory=dict)
     """What a chat template may refer to, such as `bos_token`."""
+
+
+class Assets(Protocol):
+    """A bundle, or what will be one."""
+
+    @property
+    def root(self) -> str: ...
+
+    def asset(self, name: str) -> bytes | None: ...
+
+
+def json_asset(bundle: Assets, name: str) -> dict[str, Any]:
+    """The fields of a file that needn't be there."""
+    return dict(json.loads(bundle.asset(name) or b"{}"))
+
+
+def named_template(settings: Mapping[str, Any], name: str) -> str | None:
+    """From a tokenizer's settings, which hold a default template or several by name."""
+    found = settings.get("chat_template")
+    if isinstance(found, list):
+        found = {each.get("name"): each.get("template") for each in found if isinstance(each, dict)}
+    template = (found if isinstance(found, dict) else {"default": found}).get(name)
+    return template if isinstance(template, str) else None
 
 
 def predicts_text(functions: Mapping[str, Any], asset: Callable[[str], bytes | None]) -> bool:

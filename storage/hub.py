@@ -11,7 +11,7 @@ from urllib.parse import quote
 
 from hloflow.spec import digests
 from hloflow.spec.errors import HloflowError, InputError
-from hloflow.spec.generation import SOURCE_FILES
+from hloflow.spec.generation import ENCODER_FILES, SOURCE_FILES
 from hloflow.storage.cache import Cache, default_root
 from hloflow.storage.checkpoints.table import INDEX, SINGLE, weight_map
 from hloflow.storage.fs import files, hub_backend
@@ -32,7 +32,7 @@ ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _MODULES = "modules.json"
 _SMALL_FILES = (
     *("config.json", "adapter_config.json", *SOURCE_FILES),
-    *(_MODULES, "sentence_bert_config.json", "config_sentence_transformers.json"),
+    *(_MODULES, *ENCODER_FILES, "config_sentence_transformers.json"),
 )
 
 _NAME = re.compile(r"(?P<repo>(\w[\w.-]*/)?\w[\w.-]*)(@(?P<revision>[\w./-]+))?")

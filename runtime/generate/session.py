@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
 
 from hloflow.runtime import padding
+from hloflow.runtime.generate import settings
+from hloflow.runtime.generate.chat import continues
 from hloflow.runtime.generate.context import Context, Decoder
+from hloflow.runtime.generate.messages import is_messages
+from hloflow.runtime.generate.penalties import penalised
 from hloflow.runtime.generate.sampling import Sampling
-from hloflow.runtime.generate.tokenizer import Text, is_messages
-from hloflow.spec.errors import InputError, ValidationError
+from hloflow.runtime.generate.tokenizer import Text
+from hloflow.spec.errors import InputError, ValidationError, did_you_mean, some
 from hloflow.spec.generation import DECODE, PREFILL, context_length, generates
 from hloflow.spec.manifest import Manifest
 
@@ -64,16 +68,22 @@ class Continuation:
 def continuations(
     manifest: Manifest, prompts: Sequence[Sequence[int]], sampling: Sampling
 ) -> list[Continuation]:
-    rooms = (room_after(manifest, len(prompt), sampling.max_new_tokens) for prompt in prompts)
-    return [
-        Continuation(prompt, room, ended_by=None if room else "max_new_tokens")
-        for prompt, room in zip(prompts, rooms, strict=True)
-    ]
+    texts = []
+    for prompt in prompts:
+        room = room_after(manifest, len(prompt), sampling.max_new_tokens)
+        most = sampling.most_after(len(prompt))
+        if most is not None and most <= 0 and sampling.max_new_tokens is None:
+            raise InputError(
+                f"the prompt has {len(prompt)} tokens, and the max_length or max_new_tokens of the "
+                "generation settings allows none after them",
+                "Pass --max-new-tokens, which overrides both.",
+            )
+        room = room if most is None else min(room, most)
+        texts.append(Continuation(prompt, room, ended_by=None if room else "max_new_tokens"))
+    return texts
 
 
-def extend(
-    loaded: Decoder, texts: Sequence[Continuation], sampling: Sampling, stop: Collection[int] = ()
-) -> Iterator[int]:
+def extend(loaded: Decoder, texts: Sequence[Continuation], sampling: Sampling) -> Iterator[int]:
     """Add tokens, a batch of texts at a time, and give a text's number whenever it has grown.
 
     The caller may end that text by setting its `ended_by`.
@@ -89,11 +99,13 @@ def extend(
                     continue
                 scores = logits[number - first].astype(np.float32, copy=False)
                 _require_numbers(scores, len(text.prompt) + len(text.tokens))
+                scores = penalised(scores, text.prompt, text.tokens, sampling)
                 text.tokens.append(sampling.choose(scores, generators[number]))
-                if text.tokens[-1] in stop:
+                if text.tokens[-1] in sampling.eos_token_id:
                     text.ended_by = "stop"
                 elif len(text.tokens) == text.room:
-                    text.ended_by = "max_new_tokens" if sampling.max_new_tokens else "seq_len"
+                    asked = text.room == sampling.most_after(len(text.prompt))
+                    text.ended_by = "max_new_tokens" if asked else "seq_len"
                 yield number
             if all(text.ended_by for text in own):
                 break
@@ -111,7 +123,7 @@ def _require_numbers(logits: np.ndarray[Any, Any], position: int) -> None:
 
 
 def greedy(loaded: Decoder, prompt: Sequence[int], most: int | None) -> Iterator[int]:
-    """The likeliest tokens in turn, up to `most` or the end of the cache."""
+    """The likeliest tokens in turn, with no penalties, up to `most` or the end of the cache."""
     sampling = Sampling.model_validate({"max_new_tokens": most})
     [text] = continuations(loaded.manifest, [prompt], sampling)
     return (text.tokens[-1] for _ in extend(loaded, [text], sampling))
@@ -121,29 +133,29 @@ class Writing:
     """Prompts as people give them, checked before any weight is read, and their new text."""
 
     def __init__(
-        self, text: Text, manifest: Manifest, prompt: object, chat: bool, sampling: Sampling
+        self, text: Text, manifest: Manifest, prompt: object, chat: bool, given: Mapping[str, Any]
     ) -> None:
+        """`given` has generation settings, and variables of the chat template."""
         self.several = isinstance(prompt, list | tuple) and bool(prompt) and not is_messages(prompt)
         prompts: Any = prompt if self.several else [prompt]
-        self._text, self._sampling = text, sampling
-        self._plain = [isinstance(each, str) and not chat for each in prompts]
-        encoded = [text.encode(each, chat=chat) for each in prompts]
-        self.texts = continuations(manifest, encoded, sampling)
+        own = {name: value for name, value in given.items() if name in settings.NAMES}
+        self._sampling = settings.resolve(text.bundle, own, text.stop)
+        variables = {name: value for name, value in given.items() if name not in own}
+        _require_read(variables, text, chat or not all(isinstance(each, str) for each in prompts))
+        encoded = [text.encode(each, chat=chat, variables=variables) for each in prompts]
+        self.texts, self._streams = continuations(manifest, encoded, self._sampling), []
+        for each, tokens in zip(prompts, encoded, strict=True):
+            text.refuse_placeholders(tokens)
+            reads_on = not chat if isinstance(each, str) else continues(each, variables)
+            self._streams.append(text.stream(tokens if reads_on else (), self._sampling))
 
     def pieces(self, loaded: Decoder) -> Iterator[tuple[int, str]]:
         """For each new token, its prompt's number and the text that is now sure, perhaps none."""
-        pairs, stops = zip(self.texts, self._plain, strict=True), self._sampling.stop
-        decoders = [self._text.decoder(own.prompt if plain else ()) for own, plain in pairs]
-        held = [""] * len(self.texts)
-        for number in extend(loaded, self.texts, self._sampling, self._text.stop):
-            own = self.texts[number]
-            unsent = held[number] + decoders[number](own.tokens[-1])
-            if found := [unsent.index(stop) for stop in stops if stop in unsent]:
-                own.ended_by, sure = "stop", min(found)
-            else:
-                sure = len(unsent) if own.ended_by else _before_any_start(unsent, stops)
-            held[number] = unsent[sure:]
-            yield number, unsent[:sure]
+        for number in extend(loaded, self.texts, self._sampling):
+            own, stream = self.texts[number], self._streams[number]
+            piece = stream.add(own.tokens[-1], last=own.ended_by is not None)
+            own.ended_by = "stop" if stream.stopped else own.ended_by
+            yield number, piece
 
     def whole(self, loaded: Decoder) -> list[str]:
         written = [""] * len(self.texts)
@@ -152,7 +164,27 @@ class Writing:
         return written
 
 
-def _before_any_start(text: str, stops: Sequence[str]) -> int:
-    """Where the end of `text` begins to read like a stop string."""
-    starts = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in stops))
-    return next(starts, len(text))
+def _require_read(variables: Mapping[str, Any], text: Text, is_chat: bool) -> None:
+    """A template ignores a variable that it doesn't know, so the model would never hear of it."""
+    for name in ("tools", "documents"):
+        value = variables.get(name) or []
+        if not isinstance(value, list | tuple) or not all(isinstance(v, Mapping) for v in value):
+            raise InputError(
+                f"{name} must be a list of objects, and is {value!r:.60}",
+                "Describe each one as JSON, in the form that the model's card shows.",
+            )
+    read = text.template(tools=variables.get("tools") is not None).variables if is_chat else ()
+    for name, value in variables.items():
+        if name not in read and value not in (None, []):
+            raise InputError(
+                f"{name} isn't a generation setting, and "
+                + (
+                    "the bundle's chat template doesn't read it"
+                    if is_chat
+                    else "a plain prompt has no chat template to read it"
+                ),
+                did_you_mean(name, {*settings.NAMES, *read}, 0.8),
+                f"Leave it out. The template reads {some(sorted(read), 12)}."
+                if is_chat
+                else "Leave it out, or pass --chat.",
+            )

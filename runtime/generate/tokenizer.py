@@ -2,50 +2,29 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Callable, Mapping, Sequence
-from datetime import datetime
-from typing import Any, NoReturn, Protocol
+import functools
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
 
+from hloflow.runtime.generate.chat import CONTINUE, NEW_TURN, Template
+from hloflow.runtime.generate.decoding import TextStream
+from hloflow.runtime.generate.messages import Messages, checked_messages, for_template, texts_of
+from hloflow.runtime.generate.sampling import Sampling
 from hloflow.spec.errors import InputError, missing_extra
-from hloflow.spec.generation import TEMPLATE, TOKENIZER, TOKENS, Tokens
+from hloflow.spec.generation import (
+    TEMPLATE,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+    TOKENS,
+    TOOL_TEMPLATE,
+    Assets,
+    Tokens,
+    json_asset,
+    named_template,
+)
 
-_MARKER = "7301946528"
-"""A prompt that trimming, quoting and changing case all leave as it is."""
-
-
-Messages = Sequence[Mapping[str, Any]]
-
-
-def is_messages(prompt: object) -> bool:
-    return isinstance(prompt, list | tuple) and any(isinstance(each, Mapping) for each in prompt)
-
-
-def checked_messages(prompt: Any) -> Messages:
-    if not is_messages(prompt):
-        raise InputError(
-            f"a prompt must be a text or a list of messages, and this is {prompt!r:.60}",
-            'Write a message like {"role": "user", "content": "Hello"}. For token ids, use `run`.',
-        )
-    for number, message in enumerate(prompt, 1):
-        said = isinstance(message, Mapping) and isinstance(message.get("role"), str)
-        if not (
-            said and (isinstance(message.get("content"), str | list) or "tool_calls" in message)
-        ):
-            raise InputError(
-                f"message {number} needs a role and a content, and is {message!r:.80}",
-                'Write it like {"role": "user", "content": "Hello"}.',
-            )
-    return list(prompt)
-
-
-class Assets(Protocol):
-    """A bundle, or what will be one."""
-
-    @property
-    def root(self) -> str: ...
-
-    def asset(self, name: str) -> bytes | None: ...
+_PLACEHOLDER = re.compile(r"(image|video|audio)_token_(id|index)")
 
 
 class Text:
@@ -64,29 +43,42 @@ class Text:
                 "Save one beside the checkpoint (tokenizer.save_pretrained), and convert it again.",
             )
         self._tokenizer = Tokenizer.from_buffer(described)
-        # A tokenizer that was saved after training may still cut or pad what it is given.
+        # An embedding model's tokenizer cuts and pads what it is given.
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
+        self._settings = json_asset(bundle, TOKENIZER_CONFIG)
+        self._tokenizer.encode_special_tokens = bool(self._settings.get("split_special_tokens"))
         self._tokens = Tokens.model_validate_json(bundle.asset(TOKENS) or b"{}")
+        self._templates: dict[bool, Template] = {}
 
     @property
     def stop(self) -> tuple[int, ...]:
         return self._tokens.stop
 
     def encode(
-        self, prompt: str | Messages, *, chat: bool = False, answered: bool = False
+        self,
+        prompt: str | Messages,
+        *,
+        chat: bool = False,
+        answered: bool = False,
+        variables: Mapping[str, Any] | None = None,
     ) -> list[int]:
         """With `chat`, a text is a user's message. A chat's special tokens are its template's.
 
-        One that is `answered` doesn't end with the start of the model's next turn.
+        One that is `answered` ends with its last turn, whole. `variables` are for the template.
         """
-        if not isinstance(prompt, str):
-            text, chat = self._as_chat(checked_messages(prompt), answered), True
-        else:
-            text = self._as_chat([{"role": "user", "content": prompt}]) if chat else prompt
+        if chat and isinstance(prompt, str):
+            prompt = [{"role": "user", "content": prompt}]
+        whole = {CONTINUE: False, NEW_TURN: False} if answered else {}
+        plain = isinstance(prompt, str)
+        text = (
+            prompt
+            if isinstance(prompt, str)
+            else self._as_chat(prompt, whole | {**(variables or {})})
+        )
         try:
             text.encode()
-            return list(self._tokenizer.encode(text, add_special_tokens=not chat).ids)
+            return list(self._tokenizer.encode(text, add_special_tokens=plain).ids)
         except UnicodeEncodeError:
             raise InputError("the prompt isn't UTF-8 text", "Check its encoding.") from None
         except Exception as error:  # The library raises nothing narrower.
@@ -95,79 +87,53 @@ class Text:
                 "Use words that its vocabulary has.",
             ) from None
 
-    def decoder(self, after: Sequence[int] = ()) -> Callable[[int], str]:
-        """Gives the text that each token adds. A character of several waits until it is whole.
+    def refuse_placeholders(self, tokens: Sequence[int]) -> None:
+        """A model for text and images has a token that stands where an image's features go."""
+        for token, kind in self._placeholders.items():
+            if token in tokens:
+                raise InputError(
+                    f"the prompt has {self._tokenizer.id_to_token(token)}, which stands for the "
+                    f"model's {kind} input, and the bundle takes only text",
+                    "Take it out: the model would answer without having seen anything.",
+                )
 
-        They are decoded `after` the text that they continue, since many tokenizers drop the space
-        in front of a first word.
-        """
-        from tokenizers.decoders import DecodeStream
+    @functools.cached_property
+    def _placeholders(self) -> dict[int, str]:
+        return {
+            token: named[1]
+            for key, token in json_asset(self.bundle, "config.json").items()
+            if (named := _PLACEHOLDER.fullmatch(key)) and isinstance(token, int)
+        }
 
-        stream = DecodeStream([t for t in after if t not in self.stop], skip_special_tokens=True)
-        return lambda token: "" if token in self.stop else stream.step(self._tokenizer, token) or ""
+    def stream(self, after: Sequence[int], how: Sampling) -> TextStream:
+        return TextStream(self._tokenizer, after, how)
 
-    def _as_chat(self, messages: Messages, answered: bool = False) -> str:
-        if (template := self.bundle.asset(TEMPLATE)) is None:
-            raise InputError(
-                f"{self.bundle.root} has no chat template, since its source had none",
-                "Give plain text, and no messages or --chat.",
-            )
-        environment = _sandbox()
+    def template(self, *, tools: bool) -> Template:
+        """Some models have a second one, for a chat with tools."""
+        if tools not in self._templates:
+            own = tools and self.bundle.asset(TOOL_TEMPLATE)
+            older = tools and named_template(self._settings, "tool_use")
+            source = own or (older.encode() if older else self.bundle.asset(TEMPLATE))
+            if source is None:
+                raise InputError(
+                    f"{self.bundle.root} has no chat template, since its source had none",
+                    "Give plain text, and no messages or --chat.",
+                )
+            self._templates[tools] = Template(source.decode())
+        return self._templates[tools]
 
-        def render(form: Callable[[str], Any], messages: Messages) -> str:
-            given = {
-                **self._tokens.special,
-                "messages": [
-                    {**m, "content": form(m["content"])} if isinstance(m.get("content"), str) else m
-                    for m in messages
-                ],
-                "add_generation_prompt": not answered,
-                "tools": None,
-                "documents": None,
-            }
-            return str(environment.from_string(template.decode()).render(given))
+    def _as_chat(self, prompt: Messages, variables: Mapping[str, Any]) -> str:
+        messages = for_template(checked_messages(prompt))
+        template = self.template(tools=variables.get("tools") is not None)
+        if self._settings.get("sanitize_control_tokens"):
+            self._refuse_control_tokens(" ".join(t for m in messages for t in texts_of(m) or ()))
+        return template.render(messages, {**self._tokens.special, **variables})
 
-        # A template for text and images may take only a list of parts, and skip plain text.
-        failures, marked = [], [{"role": "user", "content": _MARKER}]
-        for form in (str, lambda text: [{"type": "text", "text": text}]):
-            try:
-                if _MARKER in render(form, marked):
-                    return render(form, messages)
-            except Exception as error:  # A template is a program, and can fail as any can.
-                failures.append(f"failed: {type(error).__name__}: {error}")
-        raise InputError(
-            f"the bundle's chat template {(failures or ['leaves the prompt out'])[0]}",
-            "Check the messages' roles and order, or write one text in the model's own format.",
-        )
-
-
-def _sandbox() -> Any:
-    """What chat templates are written for. They come with the model, so they get no way out."""
-    try:
-        from jinja2 import TemplateError, ext, sandbox
-    except ImportError:
-        raise missing_extra("generate", "A chat template") from None
-
-    class Marks(ext.Extension):
-        """`{% generation %}` marks the assistant's words for training, and changes no text."""
-
-        tags = {"generation"}  # noqa: RUF012
-
-        def parse(self, parser: Any) -> Any:
-            next(parser.stream)
-            return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-    def refuse(message: str) -> NoReturn:
-        raise TemplateError(message)
-
-    def to_json(value: Any, ensure_ascii: bool = False, **settings: Any) -> str:
-        return json.dumps(value, ensure_ascii=ensure_ascii, **settings)
-
-    environment = sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[ext.loopcontrols, Marks]
-    )
-    environment.filters["tojson"] = to_json  # Jinja's own escapes for HTML.
-    environment.globals.update(
-        raise_exception=refuse, strftime_now=lambda form: datetime.now().strftime(form)
-    )
-    return environment
+    def _refuse_control_tokens(self, text: str) -> None:
+        for added in self._tokenizer.get_added_tokens_decoder().values():
+            if added.special and added.content in text:
+                raise InputError(
+                    f"a message holds {added.content}, which the tokenizer's "
+                    "sanitize_control_tokens would have read as plain text, and hloflow can't",
+                    "Take it out of the message.",
+                )

@@ -36,7 +36,7 @@ _NAMES = re.compile(
     r"|reports/(report\.html|(run|provenance|validation)\.json)"
     r"|assets/(config|generation_config|tokenizer|tokenizer_config|tokens)\.json"
     r"|assets/(sentence_bert_config|config_sentence_transformers)\.json"
-    r"|assets/chat_template\.jinja"
+    r"|assets/(chat_template|tool_use)\.jinja"
 )
 """Every name that we give. A file that is missing here would be foreign to a killed job's rerun."""
 

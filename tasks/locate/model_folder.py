@@ -10,11 +10,13 @@ import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from hloflow.spec.errors import InputError
-from hloflow.spec.generation import SOURCE_FILES
+from hloflow.spec.generation import ENCODER_FILES, SOURCE_FILES, TOKENIZER
 from hloflow.spec.options import Options, is_named
+from hloflow.spec.text_files import one_value_each
 from hloflow.storage import hub
 from hloflow.storage.checkpoints import distributed
 from hloflow.storage.checkpoints.table import weight_map
@@ -24,7 +26,6 @@ from hloflow.storage.fs.backend import FileInfo
 
 CONFIG, ADAPTER_CONFIG, MODULES = "config.json", "adapter_config.json", "modules.json"
 SENTENCE_SETTINGS = "config_sentence_transformers.json"
-ENCODER_SETTINGS = "sentence_bert_config.json"
 
 _LOOSE_WEIGHTS = re.compile(
     r"(?!medusa|mtp|draft)(.*(head|score|classifier|projector|lora|adapter).*)"
@@ -60,8 +61,12 @@ def read_text(url: str) -> str:
 
 
 def parse_json(text: str, url: str, kind: type = dict) -> Any:
+    # A vocabulary may list a token twice, and people don't edit those.
+    listing = url.endswith((f"/{TOKENIZER}", "/vocab.json", "/added_tokens.json"))
     try:
-        parsed = json.loads(text)
+        parsed = json.loads(
+            text, object_pairs_hook=None if listing else partial(one_value_each, url)
+        )
     except (ValueError, RecursionError) as error:
         raise InputError(
             f"{url} isn't valid JSON: {error}", "Correct it, or download or save it again."
@@ -219,7 +224,7 @@ def loose_weights(source: ModelFolders) -> Iterator[FileInfo]:
 
 def files_read(source: ModelFolders) -> list[FileInfo]:
     """Every file that reading the model may open, but for the hub's, which a commit pins."""
-    small = (CONFIG, ADAPTER_CONFIG, MODULES, SENTENCE_SETTINGS, ENCODER_SETTINGS, *SOURCE_FILES)
+    small = (CONFIG, ADAPTER_CONFIG, MODULES, SENTENCE_SETTINGS, *ENCODER_FILES, *SOURCE_FILES)
     folders = [folder for folder in source.folders if files.scheme(folder) != "hf"]
     urls = [files.join(folder, name) for folder in folders for name in small]
     for folder in folders if source.trust_remote_code else ():

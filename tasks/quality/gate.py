@@ -7,8 +7,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from itertools import takewhile
 
-from hloflow.runtime.generate.tokenizer import Assets, Text
+from hloflow.runtime.generate.tokenizer import Text
 from hloflow.spec.errors import InputError, ValidationError, first_line
+from hloflow.spec.generation import Assets
 from hloflow.spec.layout import WARNING
 from hloflow.spec.manifest import Manifest, Quality
 from hloflow.spec.options import Options, flag_of

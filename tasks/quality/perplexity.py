@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from hloflow.runtime.generate.tokenizer import Assets, Text
+from hloflow.runtime.generate.tokenizer import Text
 from hloflow.spec.dtypes import Array, Arrays
 from hloflow.spec.errors import InputError, ValidationError
-from hloflow.spec.generation import FORWARD, IDS, LOGITS, TOKENIZER, predicts_text
+from hloflow.spec.generation import FORWARD, IDS, LOGITS, TOKENIZER, Assets, predicts_text
 from hloflow.spec.manifest import Quality
 from hloflow.spec.sizes import MIB
 from hloflow.spec.timeline import News

@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from hloflow.runtime.generate.tokenizer import Messages, checked_messages
+from hloflow.runtime.generate.messages import Messages, checked_messages
 from hloflow.spec import digests
 from hloflow.spec.errors import InputError
 from hloflow.spec.manifest import Quality

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from hloflow.spec.errors import InputError, some
-from hloflow.spec.generation import FORWARD, IDS, PREFILL, SOURCE_FILES, TOKENS
+from hloflow.spec.generation import FORWARD, IDS, PREFILL, SOURCE_FILES, TOKENS, TOOL_TEMPLATE
 from hloflow.spec.wiring import StagedFunction, all_stages
 from hloflow.storage.bundle.reader import Bundle
 from hloflow.storage.checkpoints.wrappers import unwrapped, wrapper_notes
@@ -68,7 +68,8 @@ def read_swapped(bundle: Bundle, own: Model, request: ReadRequest) -> Model:
     )
     buffers = {name: own.weights[name] for name in own.buffers}
     model = reader.model(profile, functions, stored, buffers, Pending())
-    kept = {name: data for name, data in own.assets.items() if name not in (TOKENS, *SOURCE_FILES)}
+    replaced = (TOKENS, TOOL_TEMPLATE, *SOURCE_FILES)
+    kept = {name: data for name, data in own.assets.items() if name not in replaced}
     return replace(model, assets={**kept, **model.assets})
 
 

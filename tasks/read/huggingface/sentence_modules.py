@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from hloflow.spec.errors import InputError
+from hloflow.spec.generation import ENCODER_FILES
 from hloflow.storage.fs import files
 from hloflow.storage.tensors.lazy import LazyTensor
 from hloflow.tasks.locate import model_folder
-from hloflow.tasks.locate.model_folder import CONFIG, ENCODER_SETTINGS, MODULES, SENTENCE_SETTINGS
+from hloflow.tasks.locate.model_folder import CONFIG, MODULES, SENTENCE_SETTINGS
 from hloflow.tasks.origin import SentencePipeline, SentenceStep
 from hloflow.tasks.read.huggingface.checkpoint import read_weights
 
@@ -37,6 +40,16 @@ def unsupported(folder: str, cause: str) -> InputError:
     )
 
 
+def _encoder_file(folder: str) -> tuple[str, str]:
+    """The folder and the name of the transformer's settings, which needn't be there."""
+    place = model_folder.listed_modules(folder)[0][1]
+    return place, next((n for n in ENCODER_FILES if model_folder.has(place, n)), ENCODER_FILES[0])
+
+
+def encoder_settings(folder: str) -> dict[str, Any]:
+    return model_folder.read_settings(*_encoder_file(folder))
+
+
 def read_pipeline(folder: str) -> SentencePipeline | None:
     """None for a cross-encoder, which is its transformer and nothing more."""
     listed = model_folder.listed_modules(folder)
@@ -44,10 +57,10 @@ def read_pipeline(folder: str) -> SentencePipeline | None:
         raise unsupported(folder, f"its module {foreign[0]} is code of its own")
     kinds = [kind.rpartition(".")[2] for kind, _ in listed]
     whole = model_folder.read_settings(folder, SENTENCE_SETTINGS)
-    encoder = model_folder.read_settings(listed[0][1], ENCODER_SETTINGS)
+    encoder = encoder_settings(folder)
     for name, value in encoder.items():
         if value and name.startswith(("model_", "config_")) and name.endswith("args"):
-            raise unsupported(folder, f"{ENCODER_SETTINGS} loads it with {name} {value}")
+            raise unsupported(folder, f"{ENCODER_FILES[0]} loads it with {name} {value}")
     task = encoder.get("transformer_task", "feature-extraction")
     if kinds == ["Transformer"] and task == "sequence-classification":
         return None
@@ -86,10 +99,9 @@ def step_weights(folder: str, pipeline: SentencePipeline) -> dict[str, LazyTenso
 
 
 def settings_files(folder: str) -> dict[str, bytes]:
-    """For `assets/`: the prompts and the casing that a caller must apply before tokenising."""
-    places = {
-        SENTENCE_SETTINGS: folder,
-        ENCODER_SETTINGS: model_folder.listed_modules(folder)[0][1],
+    """For `assets/`. They list the prompts that a caller adds before tokenising."""
+    urls = {
+        SENTENCE_SETTINGS: files.join(folder, SENTENCE_SETTINGS),
+        ENCODER_FILES[0]: files.join(*_encoder_file(folder)),
     }
-    urls = {name: files.join(place, name) for name, place in places.items()}
     return {n: model_folder.read_text(url).encode() for n, url in urls.items() if files.stat(url)}

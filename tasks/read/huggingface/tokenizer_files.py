@@ -3,25 +3,32 @@
 from __future__ import annotations
 
 import json
-import tempfile
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from hloflow.spec import digests
 from hloflow.spec.errors import InputError
-from hloflow.spec.generation import SOURCE_FILES, TEMPLATE, TOKENIZER, TOKENS, Tokens
+from hloflow.spec.generation import (
+    GENERATION_CONFIG,
+    SOURCE_FILES,
+    SOURCE_TOOL_TEMPLATE,
+    TEMPLATE,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+    TOKENS,
+    TOOL_TEMPLATE,
+    Tokens,
+    named_template,
+)
 from hloflow.spec.options import is_named
-from hloflow.storage.cache import Cache
-from hloflow.storage.code_digest import code_digest
 from hloflow.storage.formats.safetensors_format import refuse_lfs_pointer
 from hloflow.storage.fs import files
 from hloflow.tasks.locate.model_folder import CONFIG, ModelFolders, has, parse_json, read_text
 from hloflow.tasks.model import ReadRequest
-from hloflow.tasks.read.huggingface.export_cache import library_versions
+from hloflow.tasks.read.huggingface.sentence_modules import encoder_settings
+from hloflow.tasks.read.huggingface.stored_tokenizer import NotExpressibleError, stored_tokenizer
 
-_SETTINGS, _GENERATION = "tokenizer_config.json", "generation_config.json"
+_OWN_GENERATE = "custom_generate/generate.py"
 _VOCABULARIES = (TOKENIZER, "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt")
 
 
@@ -41,19 +48,26 @@ def text_assets(
 ) -> tuple[dict[str, bytes], list[str]]:
     """Files for `assets/`, and notes. A tokenizer is `needed` by a bundle that generates."""
     patterns = request.options.leave_out
+    if needed and source.trust_remote_code:
+        _refuse_own_generate(source, patterns)
     names = [name for name in SOURCE_FILES if not is_named(name, patterns)]
     # A base's stop tokens don't hold for a fine-tune that has a config of its own.
     described = source.folders[: source.folders.index(source.folder) + 1]
-    generation = next((g for at in described if (g := _read(at, {_GENERATION} & {*names}))), {})
-    found = _tokenizer_files(source.folders, [name for name in names if name != _GENERATION])
+    generation = next(
+        (g for at in described if (g := _read(at, {GENERATION_CONFIG} & {*names}))), {}
+    )
+    found = _tokenizer_files(source.folders, [name for name in names if name != GENERATION_CONFIG])
     assets, notes = {name: file.content for name, file in generation.items()}, []
-    settings = _fields(found, "special_tokens_map.json") | _fields(found, _SETTINGS)
+    settings = _fields(found, "special_tokens_map.json") | _fields(found, TOKENIZER_CONFIG)
     if vocabulary := next((found[name] for name in _VOCABULARIES if name in found), None):
+        encoder = encoder_settings(source.modules) if source.modules and not needed else None
         try:
-            assets[TOKENIZER], special = _tokenizer(found, config, request.cache)
+            contents = {name: file.content for name, file in found.items()}
+            contents |= _own_code(found, source.trust_remote_code)
+            assets[TOKENIZER], special = stored_tokenizer(contents, config, encoder, request.cache)
             settings |= special
         except ValueError as error:
-            if needed or TOKENIZER in found:
+            if (needed or TOKENIZER in found) and not isinstance(error, NotExpressibleError):
                 flags = " ".join(f"--leave-out {name}" for name in _VOCABULARIES if name in found)
                 raise InputError(
                     f"can't make a tokenizer from {vocabulary.url}: {error}",
@@ -62,9 +76,13 @@ def text_assets(
                 ) from None
             notes.append(f"The bundle takes token ids, and carries no tokenizer: {error}")
     if TOKENIZER in assets:
-        assets |= {_SETTINGS: found[_SETTINGS].content} if _SETTINGS in found else {}
+        assets |= (
+            {TOKENIZER_CONFIG: found[TOKENIZER_CONFIG].content} if TOKENIZER_CONFIG in found else {}
+        )
         if template := found[TEMPLATE].content if TEMPLATE in found else _template(settings, found):
             assets[TEMPLATE] = template
+        if SOURCE_TOOL_TEMPLATE in found:
+            assets[TOOL_TEMPLATE] = found[SOURCE_TOOL_TEMPLATE].content
     url = files.join(source.folder, CONFIG)
     places = [(file.url, file.fields) for file in generation.values()]
     places += [(url, dict(config)), (url, config.get("text_config") or {})]
@@ -94,7 +112,7 @@ def _tokenizer_files(folders: Sequence[str], names: Sequence[str]) -> Files:
     found: dict[str, _File] = {}
     for folder in folders:
         older = _read(folder, [name for name in names if name not in found])
-        if _template(_fields(found, _SETTINGS), found):
+        if _template(_fields(found, TOKENIZER_CONFIG), found):
             older.pop(TEMPLATE, None)
         found |= older
         if found.keys() & _VOCABULARIES:
@@ -127,55 +145,39 @@ def _special_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
 
 def _template(settings: Mapping[str, Any], found: Files) -> bytes | None:
     """Older checkpoints keep it in a JSON file, perhaps as one of several by name."""
-    older = _fields(found, "chat_template.json")
-    template = settings.get("chat_template") or older.get("chat_template")
-    if isinstance(template, list):
-        named = (each for each in template if isinstance(each, dict))
-        template = next((e.get("template") for e in named if e.get("name") == "default"), None)
+    places = (settings, _fields(found, "chat_template.json"))
+    template = next(filter(None, (named_template(place, "default") for place in places)), None)
     try:
-        return template.encode() if isinstance(template, str) else None
+        return template.encode() if template else None
     except UnicodeEncodeError as error:  # JSON can spell half of a character.
         raise InputError(f"the chat template is damaged: {error}", "Save it again.") from None
 
 
-def _tokenizer(
-    found: Files, config: Mapping[str, Any], cache: Cache
-) -> tuple[bytes, dict[str, str]]:
-    """The tokenizer as transformers uses it, which its class and settings may have changed."""
-    from tokenizers import Tokenizer
-
-    try:
-        if TOKENIZER in found and _SETTINGS not in found:
-            Tokenizer.from_buffer(found[TOKENIZER].content)
-            return found[TOKENIZER].content, {}
-        contents = {name: file.content for name, file in found.items()}
-        contents[CONFIG] = json.dumps(config).encode()
-        key = digests.digest_of(
-            {name: digests.digest(content) for name, content in contents.items()},
-            library_versions(),
-            code_digest(__name__),
-        )
-        if not (entry := cache.get("exports", key)):
-            cache.put("exports", key, entry := _as_transformers_has_it(contents))
-    except Exception as error:  # Each tokenizer class fails in its own way.
-        raise ValueError(" ".join(str(error).split())[:200].rstrip(".") + ".") from None
-    special, _, text = entry.partition(b"\n")
-    same = json.loads(text) == _fields(found, TOKENIZER)
-    return found[TOKENIZER].content if same else text, json.loads(special)
-
-
-def _as_transformers_has_it(contents: Mapping[str, bytes]) -> bytes:
-    """A line with the special tokens, and then the tokenizer. No code of the source's is run."""
+def _own_code(found: Files, trusted: bool) -> dict[str, bytes]:
+    """The Python files of a tokenizer that comes with its own class."""
+    settings = _fields(found, TOKENIZER_CONFIG)
+    named = settings.get("auto_map")
+    if not (named.get("AutoTokenizer") if isinstance(named, dict) else named):
+        return {}
+    folder, kind = found[TOKENIZER_CONFIG].url.rpartition("/")[0], settings.get("tokenizer_class")
+    if trusted:
+        names = (name for name in files.top_level(folder) if name.endswith(".py"))
+        return {name: files.read_bytes(files.join(folder, name)) for name in names}
     import transformers
 
-    transformers.logging.set_verbosity_error()
-    with tempfile.TemporaryDirectory(prefix="hloflow-") as folder:
-        for name, content in contents.items():
-            Path(folder, name).write_bytes(content)
-        try:
-            loaded = transformers.AutoTokenizer.from_pretrained(
-                folder, trust_remote_code=False, local_files_only=True
-            )
-        except Exception as error:
-            raise ValueError(str(error).replace(folder, "the source")) from None
-    return f"{json.dumps(loaded.special_tokens_map)}\n{loaded.backend_tokenizer.to_str()}".encode()
+    if kind and not any(hasattr(transformers, n) for n in (kind, kind.removesuffix("Fast"))):
+        raise ValueError(
+            f"its {kind} is code that comes with the checkpoint, which only --trust-remote-code "
+            "runs."
+        )
+    return {}
+
+
+def _refuse_own_generate(source: ModelFolders, patterns: Sequence[str]) -> None:
+    """With its code trusted, transformers runs that file in place of its own `generate`."""
+    if has(source.folder, _OWN_GENERATE) and not is_named(_OWN_GENERATE, patterns):
+        raise InputError(
+            f"{files.join(source.folder, _OWN_GENERATE)} generates text in a way of its own, "
+            "which a bundle can't",
+            "Pass --leave-out custom_generate to generate in the usual way, or --forward-only.",
+        )

@@ -25,19 +25,34 @@ def model(long_bundle):
     return load(long_bundle)
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(60))
 def test_chances_are_those_of_transformers_warpers(seed):
     rng = np.random.default_rng(seed)
     logits = rng.normal(0, 2, 50).astype("float32")
     temperature, k, p = rng.uniform(0.3, 2), int(rng.integers(1, 70)), rng.uniform(0.1, 1)
     scores = torch.tensor(logits)[None]
-    for warper in (
-        transformers.TemperatureLogitsWarper(temperature),
-        transformers.TopKLogitsWarper(k),
-        transformers.TopPLogitsWarper(p),
-    ):
-        scores = warper(None, scores)
-    tokens, chances = Sampling(temperature=temperature, top_k=k, top_p=p).chances(logits)
+    rarer = {
+        "top_h": 0.8,
+        "min_p": 0.1,
+        "typical_p": 0.7,
+        "epsilon_cutoff": 0.04,
+        "eta_cutoff": 0.2,
+    }
+    chosen = {name: value for name, value in rarer.items() if rng.random() < 0.3}
+    chosen |= {"temperature": temperature, "top_k": k, "top_p": p}
+    warpers = {
+        "temperature": transformers.TemperatureLogitsWarper,
+        "top_h": transformers.TopHLogitsWarper,
+        "top_k": transformers.TopKLogitsWarper,
+        "top_p": transformers.TopPLogitsWarper,
+        "min_p": transformers.MinPLogitsWarper,
+        "typical_p": transformers.TypicalLogitsWarper,
+        "epsilon_cutoff": transformers.EpsilonLogitsWarper,
+        "eta_cutoff": transformers.EtaLogitsWarper,
+    }
+    for name in (name for name in warpers if name in chosen):
+        scores = warpers[name](chosen[name])(None, scores)
+    tokens, chances = Sampling(**chosen).chances(logits)
     ours = np.zeros(50)
     ours[tokens] = chances
     np.testing.assert_allclose(ours, scores.softmax(-1)[0], atol=1e-6)

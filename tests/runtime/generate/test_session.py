@@ -16,6 +16,7 @@ from hloflow.ir import mlir
 from hloflow.runtime import load, xla
 from hloflow.runtime.check.chain import validate_stored
 from hloflow.runtime.generate import session
+from hloflow.runtime.generate.sampling import Sampling
 from hloflow.runtime.generate.tokenizer import Text
 from hloflow.spec.errors import InputError, ValidationError
 from hloflow.storage.bundle.reader import Bundle
@@ -125,7 +126,13 @@ def test_command_gives_transformers_text(source, bundle, hloflow, chat):
 
 def test_a_character_is_shown_only_when_it_is_whole(bundle):
     text = Text(Bundle.open(bundle))
-    assert list(map(text.decoder(), text.encode("aé b"))) == ["a", "", "é", " ", "b"]
+    assert list(map(text.stream((), Sampling()).add, text.encode("aé b"))) == [
+        "a",
+        "",
+        "é",
+        " ",
+        "b",
+    ]
 
 
 def test_generation_ends_at_a_stop_token_of_the_source(source, bundle, tmp_path, hloflow):

@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import transformers
 
@@ -11,7 +12,8 @@ from hloflow.runtime.generate.tokenizer import Text
 from hloflow.spec.errors import InputError
 from hloflow.storage.bundle.reader import Bundle
 
-WORDS = ["<unk>", "<s>", "</s>", "<0xC3>", "<0xA9>", "▁", *"gothesa", "▁s", "▁se", "▁sea"]
+BYTES = ["<0xC3>", "<0xA9>", "<0x0A>", "<0xF0>", "<0x9F>"]
+WORDS = ["<unk>", "<s>", "</s>", *BYTES, "▁", *"gothesa", "▁s", "▁se", "▁sea", "<|im_end|>"]
 PARTS = (
     "{% for m in messages %}{% for part in m['content'] | selectattr('type', 'equalto', 'text') %}"
     "{{ part['text'] }}{% endfor %}{% endfor %}"
@@ -21,7 +23,17 @@ PARTS = (
 @pytest.fixture(scope="module")
 def tokenizer():
     merges = [("▁", "s"), ("▁s", "e"), ("▁se", "a")]
-    return transformers.LlamaTokenizer(vocab={w: i for i, w in enumerate(WORDS)}, merges=merges)
+    made = transformers.LlamaTokenizer(vocab={w: i for i, w in enumerate(WORDS)}, merges=merges)
+    made.add_tokens(WORDS[-1:], special_tokens=True)
+    return made
+
+
+@pytest.fixture(scope="module")
+def model(tokenizer, llama_bundle):
+    loaded = load(llama_bundle)
+    loaded._text = text_of(tokenizer)
+    loaded._text.bundle = loaded.bundle
+    return loaded
 
 
 def text_of(tokenizer, template=""):
@@ -40,13 +52,29 @@ def have_the_model_write(monkeypatch, words):
 @pytest.mark.parametrize(
     ("prompt", "rest"), [("go to the", " sea"), ("go to the s", "e sea"), ("go é", "é sea")]
 )
-def test_text_reads_on_from_the_prompt(tokenizer, llama_bundle, monkeypatch, prompt, rest):
-    loaded = load(llama_bundle)
-    loaded._text = text_of(tokenizer)
-    loaded._text.bundle = loaded.bundle
+def test_text_reads_on_from_the_prompt(model, monkeypatch, prompt, rest):
     pieces = {" sea": ["▁sea"], "e sea": ["e", "▁sea"], "é sea": ["<0xC3>", "<0xA9>", "▁sea"]}
     have_the_model_write(monkeypatch, pieces[rest])
-    assert "".join(loaded.generate(prompt, len(pieces[rest]))) == rest
+    assert "".join(model.generate(prompt, len(pieces[rest]))) == rest
+
+
+def test_any_tokens_give_the_text_that_transformers_decodes(tokenizer, model, monkeypatch):
+    rng, usable = np.random.default_rng(0), [word for word in WORDS if word != "</s>"]
+    drawn = (list(rng.choice([*usable, *BYTES * 2], 10)) for _ in range(40))
+    for words in (["<0x0A>", "<0xF0>", "<0x9F>", "▁s"], ["a", "<0xC3>"], *drawn):
+        have_the_model_write(monkeypatch, words)
+        ids = tokenizer.encode("go") + list(map(WORDS.index, words))
+        theirs = tokenizer.decode(ids, skip_special_tokens=True)
+        assert "go" + "".join(model.generate("go", len(words))) == theirs, words
+
+
+@pytest.mark.parametrize(
+    ("stop", "text"),
+    [("<|im_end|>", " sea\n"), ("\n<|im_end|> s", " sea"), ("\n", " sea"), ("|", " sea\n sea")],
+)
+def test_a_stop_string_may_name_a_special_token(model, monkeypatch, stop, text):
+    have_the_model_write(monkeypatch, ["▁sea", "<0x0A>", "<|im_end|>", "▁sea"])
+    assert "".join(model.generate("go", 4, stop=stop)) == text
 
 
 def test_command_reads_on_from_the_prompt(tokenizer, llama_bundle, hloflow, monkeypatch):

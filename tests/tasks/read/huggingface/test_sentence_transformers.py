@@ -1,12 +1,14 @@
 """Folders that sentence-transformers saved, against that library's own `encode`."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
 import torch
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
+from tokenizers import Tokenizer
 
 from hloflow.runtime import load
 from hloflow.spec.errors import InputError, ValidationError
@@ -51,6 +53,41 @@ def test_bundle_gives_the_sentence_embedding(source, tmp_path):
     summary = convert_directly(source, tmp_path / "b", batch=2, seq_len=24)
     assert "sentence-transformers" in summary.validation.reference
     assert_embeds_like_the_library(source, tmp_path / "b")
+
+
+def assert_tokenizes_like_the_library(source, stored, texts):
+    theirs = SentenceTransformer(str(source), device="cpu").preprocess(texts)
+    ours = Tokenizer.from_buffer(stored).encode_batch(texts)
+    assert [each.ids for each in ours] == theirs["input_ids"].tolist()
+    assert [each.attention_mask for each in ours] == theirs["attention_mask"].tolist()
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("bert", {"max_seq_length": 20, "do_lower_case": True}),
+        ("bert", {"max_seq_length": None}),
+        ("bert", {"tokenizer_args": {"model_max_length": 9, "truncation_side": "left"}}),
+        ("bert", {"processing_kwargs": {"text": {"max_length": 14, "padding": "max_length"}}}),
+        ("roberta", {"max_seq_length": 17}),
+    ],
+)
+def test_stored_tokenizer_cuts_and_pads_as_the_library_does(
+    source, tmp_path, export_cache, name, settings
+):
+    copy = shutil.copytree(source, tmp_path / "copy")
+    (copy / "sentence_bert_config.json").unlink()
+    (copy / f"sentence_{name}_config.json").write_text(json.dumps(settings))
+    edit_json(copy / "tokenizer_config.json", model_max_length=1000)
+    stored = read_model(copy, export_cache).assets["tokenizer.json"]
+    assert_tokenizes_like_the_library(copy, stored, ["Short", "A Long One " * 20])
+
+
+def test_no_tokenizer_is_stored_where_it_would_give_other_ids(source, tmp_path, export_cache):
+    copy = shutil.copytree(source, tmp_path / "copy")
+    call = {"text": {"add_special_tokens": False}}
+    edit_json(copy / "sentence_bert_config.json", processing_kwargs=call)
+    assert "tokenizer.json" not in read_model(copy, export_cache).assets
 
 
 def every_pooling():
@@ -98,6 +135,8 @@ def test_a_fault_in_our_pooling_is_caught_by_the_library(source, tmp_path, monke
 def test_published_model_gives_the_librarys_embedding(tmp_path, name):
     convert_directly(f"sentence-transformers/{name}", tmp_path / "b", batch=2, seq_len=24)
     assert_embeds_like_the_library(f"sentence-transformers/{name}", tmp_path / "b")
+    stored, texts = (tmp_path / "b/assets/tokenizer.json").read_bytes(), ["a", "word " * 600]
+    assert_tokenizes_like_the_library(f"sentence-transformers/{name}", stored, texts)
 
 
 @pytest.mark.parametrize(

@@ -58,6 +58,7 @@ def test_what_a_fine_tune_lacks_comes_from_its_base(llama, tuned, tmp_path, expo
         ("generation_config.json", b'{"eos_token_id": [2, 5],}', "isn't valid JSON"),
         ("generation_config.json", b"", "isn't valid JSON"),
         ("generation_config.json", b'{"eos_token_id": ["2", 5]}', "no quotes"),
+        ("generation_config.json", b'{"top_k": 5, "top_k": null}', "gives top_k twice"),
         ("tokenizer_config.json", b'{"bos_token": "<s>",}', "isn't valid JSON"),
         ("special_tokens_map.json", b"[]", "doesn't hold an object"),
         ("chat_template.json", b"{'chat_template': 1}", "isn't valid JSON"),
@@ -91,6 +92,102 @@ def test_a_count_past_the_limit_is_refused_before_anything_is_built(llama, expor
     edit_json(llama / "config.json", **{name: 5000, "model_type": "lama"})
     with pytest.raises(InputError, match=f"{name} to 5000, and a model may have at most"):
         read_model(llama, export_cache)
+
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
+
+
+@pytest.mark.parametrize(
+    ("added", "message"),
+    [
+        ({"rope_scaling": YARN}, "rope_parameters.rope_theta to 7.0.*its rope_scaling.* 10000"),
+        ({"rope_theta": 5e5}, "rope_theta to 500000.0.*its rope_parameters.* 7.0"),
+    ],
+)
+def test_a_rope_setting_that_transformers_would_drop_is_refused(
+    llama, export_cache, added, message
+):
+    edit_json(llama / "config.json", rope_parameters=ROPE, **added)
+    with pytest.raises(InputError, match=message):
+        read_model(llama, export_cache)
+
+
+def test_rope_scaling_beside_a_text_config_is_refused(llama, export_cache):
+    text = json.loads((llama / "config.json").read_text())
+    linear = {"rope_type": "linear", "factor": 4.0}
+    whole = {"model_type": "llava", "text_config": text, "rope_scaling": linear}
+    (llama / "config.json").write_text(json.dumps(whole))
+    with pytest.raises(InputError, match=r"rope_scaling.*its text_config\.rope_parameters"):
+        read_model(llama, export_cache)
+
+
+@pytest.mark.slow
+def test_rope_settings_that_agree_are_all_used(llama, export_cache):
+    edit_json(llama / "config.json", rope_parameters=ROPE | YARN)
+    meant = plain_model(llama)
+    edit_json(llama / "config.json", rope_parameters=ROPE, rope_scaling=YARN, rope_theta=7.0)
+    assert_computes(read_model(llama, export_cache), meant)
+
+
+@pytest.mark.parametrize("alone", [False, True])
+def test_padding_and_truncation_left_in_a_tokenizers_file_are_not_kept(llama, export_cache, alone):
+    save_tokenizer(llama)
+    saved = Tokenizer.from_file(str(llama / "tokenizer.json"))
+    saved.enable_truncation(4)
+    saved.enable_padding(length=4, pad_token="<unk>")
+    saved.save(str(llama / "tokenizer.json"))
+    theirs = transformers.AutoTokenizer.from_pretrained(llama)(["a", "a long one"])["input_ids"]
+    if alone:
+        (llama / "tokenizer_config.json").unlink()
+    ours = Tokenizer.from_buffer(read_model(llama, export_cache).assets["tokenizer.json"])
+    assert [each.ids for each in ours.encode_batch(["a", "a long one"])] == theirs
+
+
+OWN_TOKENIZER = """
+import tokenizers, transformers
+
+class Shouting(transformers.PreTrainedTokenizerFast):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.backend_tokenizer.normalizer = tokenizers.normalizers.Replace("a", "A")
+
+class Reversing(transformers.PreTrainedTokenizerFast):
+    def __call__(self, text):
+        return super().__call__(text[::-1])
+"""
+
+
+@pytest.mark.slow
+def test_a_tokenizers_own_code_is_used_or_refused(llama, export_cache):
+    def use(name):
+        own = {"AutoTokenizer": [None, f"own.{name}"]}
+        edit_json(llama / "tokenizer_config.json", tokenizer_class=name, auto_map=own)
+
+    save_tokenizer(llama)
+    (llama / "own.py").write_text(OWN_TOKENIZER)
+    use("Shouting")
+    with pytest.raises(InputError, match="--trust-remote-code"):
+        read_model(llama, export_cache)
+    stored = read_model(llama, export_cache, trust_remote_code=True).assets["tokenizer.json"]
+    assert Tokenizer.from_buffer(stored).encode("ab").tokens == ["A", "b"]
+    use("Reversing")
+    with pytest.raises(InputError, match="Reversing gives other ids"):
+        read_model(llama, export_cache, trust_remote_code=True)
+
+
+@pytest.mark.slow
+def test_a_trusted_generate_of_the_checkpoints_own_is_refused(llama, export_cache):
+    (llama / "custom_generate").mkdir()
+    (llama / "custom_generate" / "generate.py").write_text("def generate(model): ...")
+    options = {"trust_remote_code": True, "forward_only": False}
+    with pytest.raises(InputError, match="--leave-out custom_generate"):
+        read_model(llama, export_cache, **options)
+    read_model(llama, export_cache, leave_out=["custom_generate"], **options)
+
+
+def test_the_template_for_tools_is_carried(llama, export_cache):
+    save_tokenizer(llama, {"default": "{{ messages }}", "tool_use": "{{ tools }}"})
+    assert read_model(llama, export_cache).assets["tool_use.jinja"] == b"{{ tools }}"
 
 
 @pytest.mark.slow

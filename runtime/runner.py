@@ -15,6 +15,7 @@ from hloflow.runtime.generate.tokenizer import Text
 from hloflow.runtime.hosting import find_hosting, weights_fit
 from hloflow.spec import dataflow
 from hloflow.spec.dtypes import Arrays
+from hloflow.spec.errors import InputError
 from hloflow.spec.generation import DECODE, FORWARD, PREFILL, long_steps
 from hloflow.spec.signature import TOKEN
 from hloflow.spec.wiring import Operand, Stage, StagedFunction, choose_function
@@ -83,7 +84,10 @@ class LoadedBundle:
         staged = self._function(function)[1]
         padded, trims = padding.pad(staged, inputs)
         [results] = self.call(function, [arguments.bind(staged.inputs, padded)], {}, observer)
-        kept = (spec.name for spec in staged.outputs if spec.dtype != TOKEN)
+        for spec in (spec for spec in staged.outputs if spec.errors):
+            if failed := int(xla.to_host(results[spec.name])):
+                raise InputError(spec.errors[failed - 1], "The source refuses these inputs too.")
+        kept = (spec.name for spec in staged.outputs if spec.dtype != TOKEN and not spec.errors)
         return padding.trim({name: xla.to_host(results[name]) for name in kept}, trims)
 
     def generate(

@@ -48,6 +48,11 @@ class TensorSpec(Record):
     """Whether values beyond `limit` are refused, as the source would; XLA clamps them silently."""
     mask: bool = False
     """Whether this input marks real positions with 1 and padding with 0, along its last axis."""
+    errors: tuple[str, ...] = optional(())
+    """For the output that reports the program's own checks, which callers aren't given.
+
+    It is 0 if they all held. Otherwise it is the number, from 1, of the error that ends the call.
+    """
 
     @property
     def static_shape(self) -> tuple[int, ...] | None:

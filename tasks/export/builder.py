@@ -8,7 +8,7 @@ import os
 from hloflow.spec.export import ExportSummary
 from hloflow.storage.fs import files
 from hloflow.tasks.dest.guards import require_disk
-from hloflow.tasks.export import check
+from hloflow.tasks.export import check, refusals
 from hloflow.tasks.export.function import ExportedFunction, Replay, Translation
 from hloflow.tasks.process import progress
 
@@ -18,20 +18,25 @@ def build(subject: ExportedFunction, path: str, made: ExportSummary) -> ExportSu
     exporter = importlib.import_module(f"{__package__}.{options.to}")
     if options.to != "stablehlo":
         require_disk(os.path.dirname(path), "the export", subject.weight_bytes)
+    if not options.no_validate:
+        refusals.require_expressible(subject)
     progress.report("export")
     with files.explained("write", made.dest):
         written: Translation = exporter.write(subject, path)
     progress.report("export", finished=True)
     before, after = written.op_counts or (None, None)
-    made = made.replace(notes=written.notes, ops_before=before, ops_after=after)
+    notes = (*written.notes, *refusals.notes(subject))
+    made = made.replace(notes=notes, ops_before=before, ops_after=after)
     if options.no_validate:
         return made.replace(checked="nothing, as --no-validate asks")
 
     progress.report("check")
     expected = check.expected_of(subject)
-    ran: Replay = exporter.run(subject, path, written, [case.inputs for case in expected.cases])
-    if ran.outputs is None:
-        return made.replace(checked=ran.how)
-    share = check.judge(subject, expected, ran.outputs, in_f32=ran.in_f32)
+    cases = [case.inputs for case in expected.cases]
+    refused = refusals.refused_inputs(subject, cases[0])
+    ran: Replay = exporter.run(subject, path, written, cases + refused)
+    share = check.judge(subject, expected, ran.outputs[: len(cases)], in_f32=ran.in_f32)
+    for outputs in ran.outputs[len(cases) :]:
+        refusals.require_no_answer(subject, outputs)
     checked = f"{ran.how}; outputs compared with {expected.origin}"
     return made.replace(validation="passed", checked=checked, worst_share=share)

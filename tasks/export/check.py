@@ -55,9 +55,7 @@ def expected_of(subject: ExportedFunction) -> Expected:
     try:
         is_open = open_shapes.open_inputs(subject)
         for name, inputs, made in _at_two_sizes(subject) if is_open else _as_it_is(subject):
-            values = ReferenceValues({}, made) if rule.precision else ReferenceValues(made, {})
-            shapes = {output: array.shape for output, array in made.items()}
-            cases.append(Expectation(name, inputs, values.reduced(subject.inputs, inputs), shapes))
+            cases.append(own_answer(subject, rule, name, inputs, made))
     except InputError as error:
         raise InputError(
             "the export can't be checked: the bundle has no reference values, and doesn't run here",
@@ -66,6 +64,15 @@ def expected_of(subject: ExportedFunction) -> Expected:
         ) from None
     origin = f"the bundle's own on XLA ({some(case.name for case in cases)})"
     return Expected(cases, rule, f"{origin}, as it has no reference values")
+
+
+def own_answer(
+    subject: ExportedFunction, rule: Rule, name: str, inputs: Arrays, made: Arrays
+) -> Expectation:
+    """What the bundle `made` of these inputs, as the values to match."""
+    values = ReferenceValues({}, made) if rule.precision else ReferenceValues(made, {})
+    shapes = {output: array.shape for output, array in made.items()}
+    return Expectation(name, inputs, values.reduced(subject.inputs, inputs), shapes)
 
 
 def _drawn(subject: ExportedFunction, function: StagedFunction) -> Iterator[tuple[str, Arrays]]:
@@ -92,7 +99,6 @@ def _at_two_sizes(subject: ExportedFunction) -> Iterator[tuple[str, Arrays, Arra
     for size, fixed in sized:
         for name, inputs in _drawn(subject, fixed):
             ran = replay.run_on_xla(subject, program, edge, subject.weights, [inputs])
-            assert ran.outputs
             [made] = ran.outputs
             outputs = {spec.name: made[results[spec.name]] for spec in subject.outputs}
             yield f"{name} at size {size}", inputs, outputs

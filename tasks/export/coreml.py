@@ -12,14 +12,14 @@ from hloflow.ir import mlir
 from hloflow.ir.codes import is_decoding
 from hloflow.ir.mlir import Module
 from hloflow.ir.partition import join
-from hloflow.ir.rewrite import inline, portable, retype
+from hloflow.ir.rewrite import guards, inline, portable, retype
 from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Array, Arrays
 from hloflow.spec.errors import InputError
 from hloflow.spec.signature import TensorSpec
 from hloflow.spec.wiring import Operand, operands
 from hloflow.storage.tensors.lazy import InlineTensor, LazyTensor
-from hloflow.tasks.export import coreml_replay
+from hloflow.tasks.export import coreml_replay, narrowing, refusals
 from hloflow.tasks.export.coreml_libraries import StableHloConverter, ct, mb, sanitize_name, shc
 from hloflow.tasks.export.function import ExportedFunction, Replay, Retyped, Translation
 from hloflow.tasks.export.names import renamed, renaming_notes
@@ -45,8 +45,10 @@ def write(subject: ExportedFunction, path: str) -> Translation:
     called = Translation(names=names).called
     edge = join.Edge(operands(subject.inputs, subject.weights), [s.name for s in subject.outputs])
     with mlir.context():
-        module = join.join(subject.function, subject.programs(), subject.weights, edge)
+        module = refusals.joined(subject, subject.weights, edge)
         _refuse_unsupported(module)
+        unbounded = [n for n, spec in enumerate(subject.inputs) if not (spec.strict or spec.mask)]
+        guards.refuse_overflow(module, unbounded, refusals.cache_positions(subject, edge))
         changes = _changes(retype.element_types(module))
         retype.retype(module, changes, functools.partial(_converted, "a constant"))
         held = {
@@ -64,7 +66,10 @@ def write(subject: ExportedFunction, path: str) -> Translation:
         listed = ", ".join(f"{old} to {new}" for old, new in sorted(changes.items()))
         notes.append(f"Types are changed throughout, inputs and outputs too: {listed}.")
     if any(dtypes.named(old).bits >= 32 for old in changes):
-        notes.append("That is narrowing. Every constant fits; inputs and results must fit too.")
+        notes.append(
+            "That is narrowing. If integer arithmetic overflows, the outputs are NaN, or the "
+            "lowest int32."
+        )
     if any(not spec.shape for spec in (*subject.inputs, *subject.outputs)):
         notes.append("A scalar input or output has the shape [1].")
     return Translation((*notes, *renaming_notes(names, "Core ML")), names=names)
@@ -180,16 +185,22 @@ def _save(program: Any, outputs: list[str], path: str) -> None:
 
 def run(subject: ExportedFunction, path: str, written: Translation, cases: list[Arrays]) -> Replay:
     main = coreml_replay.read_back(path)
-    outputs = []
+
+    def replayed(inputs: Arrays) -> tuple[Arrays, str | None]:
+        given = {written.called("input", n): _as_input(n, array) for n, array in inputs.items()}
+        made = coreml_replay.replay(main, given, overflows := list[str]())
+        named = ((spec, written.called("output", spec.name)) for spec in subject.outputs)
+        own = {spec.name: _as_output(made[name], spec) for spec, name in named}
+        return own, next(iter(overflows), None)
+
     try:
-        for inputs in cases:
-            given = {written.called("input", n): _as_input(n, array) for n, array in inputs.items()}
-            made = coreml_replay.replay(main, given)
-            named = ((spec, written.called("output", spec.name)) for spec in subject.outputs)
-            outputs.append({spec.name: _as_output(made[name], spec) for spec, name in named})
+        narrowing.require_no_overflow(subject, cases[0], replayed)
+        outputs = [replayed(inputs)[0] for inputs in cases]
     except coreml_replay.NoArithmeticError as lacking:
-        how = f"only that coremltools reads it back: its op {lacking} can't be replayed"
-        return Replay(None, f"{how}, so no numbers were compared")
+        raise InputError(
+            f"the export can't be checked: Core ML's op {lacking} can't be replayed here",
+            "Pass --no-validate to publish it unchecked, and test it with Core ML itself.",
+        ) from None
     how = (
         "coremltools read the package back, and each of its ops was replayed in float32 with "
         "coremltools' own arithmetic, or NumPy's where it has none (Core ML itself didn't run)"

@@ -78,7 +78,13 @@ def _prepare(
 
 def is_exported(bundle: str, dest: str, options: ExportOptions) -> bool:
     """Whether DEST looks like this very export, without reading a folder's files."""
-    return _prepare(bundle, dest, options)[1].is_current(quick=True)
+    return _holds_export(_prepare(bundle, dest, options)[1], options, quick=True)
+
+
+def _holds_export(place: Destination, options: ExportOptions, *, quick: bool = False) -> bool:
+    """One that was never checked will do only for a job that declines the check."""
+    checked = options.no_validate or _verdict(place, options)["validation"] == "passed"
+    return checked and place.is_current(quick=quick)
 
 
 def memory_needed(bundle: str, options: ExportOptions) -> int:
@@ -92,7 +98,7 @@ def export(bundle: str, dest: str, options: ExportOptions) -> ExportSummary:
     """Write a bundle in another format, check that against its reference values, and publish."""
     subject, place = _prepare(bundle, dest, options)
     made = ExportSummary(dest=place.url, format=options.to, function=subject.name)
-    if place.is_current():
+    if _holds_export(place, options):
         return made.replace(up_to_date=True, **_verdict(place, options))
     place.require_free(options.overwrite)
     kind = FORMATS[options.to]

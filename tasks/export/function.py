@@ -48,7 +48,7 @@ class ExportedFunction:
 
     @property
     def outputs(self) -> list[TensorSpec]:
-        return [spec for spec in self.function.outputs if spec.dtype != TOKEN]
+        return [spec for spec in self.function.outputs if spec.dtype != TOKEN and not spec.errors]
 
     @property
     def weights(self) -> dict[str, LazyTensor]:
@@ -119,8 +119,7 @@ class Translation:
 class Replay:
     """What an export gave for each case."""
 
-    outputs: list[Arrays] | None
-    """None if nothing here can run it."""
+    outputs: list[Arrays]
     how: str
     in_f32: bool = False
     """Whether it computes in f32 what the bundle computes in half precision."""

@@ -26,7 +26,7 @@ from hloflow.spec.wiring import operands
 from hloflow.storage.checkpoints.orbax import read_orbax
 from hloflow.storage.fs import files
 from hloflow.storage.tensors.lazy import LazyTensor
-from hloflow.tasks.export import check, replay
+from hloflow.tasks.export import check, refusals, replay
 from hloflow.tasks.export.function import ExportedFunction, Replay, Translation
 from hloflow.tasks.export.names import renamed, renaming_notes
 from hloflow.tasks.export.open_shapes import require_fixed
@@ -73,7 +73,7 @@ def write(subject: ExportedFunction, path: str) -> Translation:
     edge, empty = _edge(subject, written), subject.weights.keys() - weights.keys()
     whole = join.Edge([*edge.arguments, *operands((), empty)], edge.outputs)
     with mlir.context():
-        module = join.join(subject.function, subject.programs(), subject.weights | weights, whole)
+        module = refusals.joined(subject, subject.weights | weights, whole)
         join.inline_weights(module, whole, {name: subject.weights[name] for name in empty})
         artifact, _ = portable.serialise(module, None)
     tree = {written.called("weight", name): tensor for name, tensor in weights.items()}

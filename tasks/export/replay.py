@@ -46,7 +46,7 @@ def run_on_xla(
     if open_shapes.open_inputs(subject):
         if len(cases) > 1:  # Each has shapes of its own.
             each = [run_on_xla(subject, module, edge, weights, [inputs]) for inputs in cases]
-            return Replay([outputs for ran in each for outputs in ran.outputs or ()], each[0].how)
+            return Replay([outputs for ran in each for outputs in ran.outputs], each[0].how)
         shapes = {name: array.shape for name, array in cases[0].items()}
         module = open_shapes.fixed(module, edge.arguments, shapes)
     recorder, how = Recorder(), "run whole on XLA"

@@ -28,7 +28,7 @@ from hloflow.storage.checkpoints.tensorflow import DTYPES, OBJECT_GRAPH
 from hloflow.storage.fs import files
 from hloflow.storage.fs.ownership import Owned
 from hloflow.storage.tensors.lazy import LazyTensor
-from hloflow.tasks.export import check, replay
+from hloflow.tasks.export import check, refusals, replay
 from hloflow.tasks.export.function import ExportedFunction, Replay, Translation
 from hloflow.tasks.export.names import renamed, renaming_notes
 from hloflow.tasks.process import progress
@@ -65,7 +65,7 @@ def write(subject: ExportedFunction, path: str) -> Translation:
     weights, notes = subject.weights_as(_TYPES)
     newest = tf.compat.as_text(tf_stablehlo.get_current_version())
     with mlir.context():
-        module = join.join(subject.function, subject.programs(), weights, _edge(subject))
+        module = refusals.joined(subject, weights, _edge(subject))
         notes += _effect_notes(effects.in_order(module))
         version = min(newest, mlir.USUAL_VERSION, key=portable.as_numbers)
         artifact, _ = portable.serialise(module, version)

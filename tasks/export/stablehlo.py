@@ -13,7 +13,7 @@ from hloflow.spec.sizes import format_size
 from hloflow.spec.wiring import operands
 from hloflow.storage.fs import files
 from hloflow.tasks.dest.export_destination import BLANK_SEAL
-from hloflow.tasks.export import replay
+from hloflow.tasks.export import refusals, replay
 from hloflow.tasks.export.function import ExportedFunction, Replay, Translation
 from hloflow.tasks.export.open_shapes import require_fixed
 
@@ -29,14 +29,14 @@ def _inlines(subject: ExportedFunction) -> bool:
 def _edge(subject: ExportedFunction, with_weights: bool) -> join.Edge:
     function = subject.function
     taken = operands(function.inputs, subject.weights if with_weights else ())
-    return join.Edge(taken, [spec.name for spec in function.outputs])
+    return join.Edge(taken, [spec.name for spec in function.outputs if not spec.errors])
 
 
 def write(subject: ExportedFunction, path: str) -> Translation:
     options, weights, edge = subject.options, subject.weights, _edge(subject, with_weights=True)
     notes, counts = [], None
     with mlir.context():
-        module = join.join(subject.function, subject.programs(), weights, edge)
+        module = refusals.joined(subject, weights, edge)
         if options.expand_composites:
             inline.expand_composites(module)
         portable.serialise(module, options.stablehlo_version)  # Refuse before the slow steps.

@@ -72,6 +72,8 @@ def export_checkpoint(
     def bind(slots: Mapping[str, set[str]]) -> dict[str, Binding]:
         stored = [slot for slot in slots if slot not in computed]
         bindings = match.bind(stored)
+        for slot in sorted(slots.keys() & computed):
+            _require_filled(model, slot)
         for slot in stored:
             whole.append(_elements_held(state[slot], bindings[slot], slots[slot]))
             if state[slot].is_floating_point():
@@ -219,20 +221,31 @@ def _build(source: ModelFolders, fields: Fields, head: str | None, dtype: str) -
 
 
 def _compute_buffers(model: Module) -> dict[str, InlineTensor]:
-    """Fill the buffers that no checkpoint holds, such as RoPE's frequencies."""
+    """Fill the buffers that no checkpoint holds, such as RoPE's frequencies.
+
+    A float that the model's `_init_weights` doesn't fill stays NaN.
+    """
     for name, buffer in list(model.named_non_persistent_buffers(remove_duplicate=False)):
         path, _, leaf = name.rpartition(".")
-        owner = model.get_submodule(path)
-        owner._buffers[leaf] = torch.zeros_like(buffer, device="cpu")
-        owner._is_hf_initialized = False
+        unfilled = torch.nan if buffer.is_floating_point() else 0
+        model.get_submodule(path)._buffers[leaf] = torch.full_like(buffer, unfilled, device="cpu")
     for module in model.modules():
-        if not module._non_persistent_buffers_set:
-            module._is_hf_initialized = True
+        # Any module around a buffer may be the one that fills it.
+        module._is_hf_initialized = not any(m._non_persistent_buffers_set for m in module.modules())
     model.initialize_weights()
     return {
         name: InlineTensor.of(to_numpy(buffer))
         for name, buffer in model.named_non_persistent_buffers(remove_duplicate=False)
     }
+
+
+def _require_filled(model: Module, name: str) -> None:
+    if (buffer := model.get_buffer(name)).numel() and buffer.isnan().all():
+        raise InputError(
+            f"{type(model).__name__} uses the buffer {name}, which no checkpoint holds and "
+            "which transformers leaves unset when it loads one",
+            "Compute that buffer in the model's _init_weights, or make it persistent and save it.",
+        )
 
 
 def _refuse_quantised(binding: Binding, source: ModelFolders) -> None:

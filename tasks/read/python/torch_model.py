@@ -6,7 +6,7 @@ Tracing and the reference both call it this way.
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from hloflow.storage.checkpoints.wrappers import plain_names
 from hloflow.tasks.read.python.state import Snapshot, changes_state
 from hloflow.tasks.read.python.user_model import UserModel, named_results, path_name
 from hloflow.tasks.read.torch.arrays import Module, Tensor, to_numpy
-from hloflow.tasks.read.torch.exporter import Traced, trace
+from hloflow.tasks.read.torch.exporter import FAILED_CHECK, Traced, trace
 from hloflow.tasks.read.torch.lowering.graph import ROOT, used_placeholders
 
 PICKLES = (".pt", ".pth", ".bin", ".ckpt")
@@ -44,11 +44,13 @@ class TorchModel:
         """Examples that aren't tensors, such as flags, stay as they are.
 
         An input that the module changes in place is returned too, as the caller may rely on that.
+        PyTorch raises where a check fails, so a call that returns has failed none.
         """
         copies = {name: value.clone() for name, value in given.items()}
         versions = {name: value._version for name, value in copies.items()}
         leaves = [copies.get(name, leaf) for name, leaf in self._leaves.items()]
-        result = self._arguments.apply(module, pytree.tree_unflatten(leaves, self._structure))
+        with _no_fast_path():
+            result = self._arguments.apply(module, pytree.tree_unflatten(leaves, self._structure))
         found = [(p, v) for p, v in pytree.tree_flatten_with_path(result)[0] if torch.is_tensor(v)]
         if not found:
             raise InputError(
@@ -56,7 +58,7 @@ class TorchModel:
                 "Return a tensor, or a tuple or dict of them.",
             )
         edited = {name: value for name, value in copies.items() if value._version != versions[name]}
-        outputs = named_results(found)
+        outputs = named_results(found) | {FAILED_CHECK: torch.zeros((), dtype=torch.int32)}
         return outputs | {f"{name}.updated": value for name, value in edited.items()}
 
     def sees_through(self, keys: Collection[str]) -> bool:
@@ -65,6 +67,20 @@ class TorchModel:
 
     def example_arrays(self) -> Arrays:
         return {name: to_numpy(e.cpu()) for name, e in self.examples.items() if not e.is_meta}
+
+
+@contextmanager
+def _no_fast_path() -> Iterator[None]:
+    """`nn.TransformerEncoder` then runs as it does in training and in a trace.
+
+    Its fast path makes nested tensors, and leaves zeros at the padded positions.
+    """
+    was = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(was)
 
 
 def snapshot(module: Module) -> Snapshot:
@@ -83,6 +99,7 @@ def trace_stateless(model: TorchModel, inputs: Sequence[TensorSpec], name: str) 
         before, tensors = snapshot(module), (*module.named_parameters(), *module.named_buffers())
         with _DataEdits() as edits:
             outputs = model.call(module, given)
+        del outputs[FAILED_CHECK]  # Lowering computes it.
         edited = edits.targets()
         changed.update(before.changed(), (n for n, tensor in tensors if id(tensor) in edited))
         return outputs

@@ -80,7 +80,7 @@ def read_module(made: UserModel, request: ReadRequest) -> Model:
     traced = trace_stateless(model, inputs, made.name)
     enforced = torch_indices.limits(traced)
     torch_indices.guard(traced, enforced)
-    function = lower(traced, bind)
+    function = lower(traced, bind, torch_indices.checks(traced, enforced))
     notes += account_for(
         [*(stored.keys() - keys.keys()), *(() if request.weightless else _untied(keys, stored))],
         options.leave_out,

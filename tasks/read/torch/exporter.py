@@ -26,8 +26,10 @@ from hloflow.tasks.read.torch.arrays import HALVES, Module, Tensor, dtype_name, 
 from hloflow.tasks.read.torch.layers import find_layers, layer_named, skipped, tapped, unchanged
 from hloflow.tasks.read.torch.lowering import graph
 from hloflow.tasks.read.torch.lowering.decompose import Node, functional, op_name
-from hloflow.tasks.read.torch.lowering.graph import ROOT
+from hloflow.tasks.read.torch.lowering.graph import ROOT, Check
 from hloflow.tasks.read.torch.lowering.table import Value, convert, numpy_type
+
+FAILED_CHECK = "hloflow.failed_check"
 
 
 @dataclass(frozen=True)
@@ -181,12 +183,16 @@ def trace(
     examples = tuple(torch.zeros(spec.shape, dtype=getattr(torch, spec.dtype)) for spec in inputs)
     with _quickly(), _explained(module), unchanged(module), torch.no_grad():
         program = functional(torch.export.export(root, examples, strict=False))
-    return Traced(program, inputs, names, layers)
+    traced = Traced(program, inputs, names, layers)
+    graph.require_fixed_shapes(program.graph, traced.results)
+    return traced
 
 
 @_quickly()
-def lower(traced: Traced, bind: Bind) -> Function:
-    program, inputs, results = traced.program, traced.inputs, traced.results
+def lower(traced: Traced, bind: Bind, checks: Sequence[Check] = ()) -> Function:
+    """With any `checks`, the function has a last output that reports them."""
+    program, inputs = traced.program, traced.inputs
+    results = [*traced.results, *(check.values for check in checks)]
     signature = program.graph_signature
     state = {**signature.inputs_to_parameters, **signature.inputs_to_buffers}
     slots = {
@@ -211,14 +217,20 @@ def lower(traced: Traced, bind: Bind) -> Function:
             parts = [convert(stored[spec.name], dtype) for spec in binding.weights]
             return binding.assemble(*parts) if binding.assemble else parts[0]
 
-        return graph.evaluate(program.graph, results, argument)
+        made = graph.evaluate(program.graph, results, argument)
+        end, last = len(traced.outputs), len(traced.results)
+        report = [graph.first_failure(checks, made[last:])] if checks else []
+        return [*made[:end], *report, *made[end:last]]
 
+    outputs = list(map(spec_of, traced.outputs, (node.meta["val"] for node in results)))
+    if errors := tuple(check.error for check in checks):
+        outputs.append(TensorSpec(name=FAILED_CHECK, dtype="int32", shape=(), errors=errors))
     types = [(spec.dtype, spec.static_shape or ()) for spec in (*inputs, *weights.values())]
     return Function(
         module=graph.to_stablehlo(main, types),
         arguments=operands(inputs, weights),
         inputs=tuple(inputs),
-        outputs=tuple(map(spec_of, traced.outputs, (node.meta["val"] for node in results))),
+        outputs=tuple(outputs),
         probes=traced.probes,
         layers=tuple(traced.layers),
     )

@@ -171,7 +171,9 @@ def test_convolutions_pools_and_loops_are_replayed(hloflow, bundle_of, tmp_path)
 
 
 @needs("coremltools")
-def test_unchecked_package_is_still_unchecked_when_run_again(hloflow, bundle_of, tmp_path):
+def test_package_that_cannot_be_replayed_is_written_only_unchecked(
+    hloflow, bundle_of, tmp_path, in_this_process, monkeypatch
+):
     kernel = np.random.default_rng(0).standard_normal((2, 2, 3, 3), "float32")
 
     def transposed(x):
@@ -179,10 +181,123 @@ def test_unchecked_package_is_still_unchecked_when_run_again(hloflow, bundle_of,
 
     bundle = bundle_of(exports.text_of(transposed, np.ones((1, 2, 4, 4), "float32")))
     words = "export", bundle, tmp_path / "m.mlpackage", "--to", "coreml"
-    first, again = (hloflow(*words, "--json").json for _ in range(2))
+    assert exported(hloflow, bundle, tmp_path / "checked.mlpackage", "coreml")["worst_share"] < 1
+    from hloflow.tasks.export import coreml_replay
+
+    monkeypatch.delitem(coreml_replay._OURS, "conv_transpose")
+    refused = hloflow(*words)
+    assert refused.code == 2 and "conv_transpose" in refused.err and not words[2].exists()
+    first, again = (hloflow(*words, "--no-validate", "--json").json for _ in range(2))
     assert (first["validation"], again["validation"]) == ("skipped", "skipped")
-    assert again["up_to_date"] and "conv_transpose" in again["checked"]
-    assert "never checked" in hloflow(*words).out
+    assert again["up_to_date"] and "never checked" in hloflow(*words, "--no-validate").out
+
+
+TABLE = np.arange(97 * 2, dtype="float32").reshape(97, 2)
+
+
+def hashed(factor):
+    with jax.enable_x64(True):
+        ids = np.zeros(3, "int64")
+        return exports.text_of(lambda a, b: jnp.asarray(TABLE)[(a * factor + b) % 97], ids, ids)
+
+
+@needs("coremltools")
+def test_arithmetic_that_overflows_int32_on_ordinary_ids_is_refused(hloflow, bundle_of, tmp_path):
+    words = "export", bundle_of(hashed(100003)), tmp_path / "m.mlpackage", "--to", "coreml"
+    refused = hloflow(*words)
+    assert refused.code == 2 and "narrows 64-bit integers" in refused.err
+    assert not words[2].exists() and hloflow(*words, "--no-validate").code == 0
+
+
+@needs("coremltools")
+def test_arithmetic_that_overflows_only_on_huge_ids_gives_nan(hloflow, bundle_of, tmp_path):
+    exported(hloflow, bundle_of(hashed(1009)), tmp_path / "m.mlpackage", "coreml")
+    run, a, b = package(tmp_path / "m.mlpackage"), np.array([45210, 2 * 10**6, 0]), np.arange(3)
+    [rows], [huge] = run(a=a, b=b).values(), run(a=a * 2, b=b).values()
+    np.testing.assert_array_equal(rows, TABLE[(a * 1009 + b) % 97])
+    assert np.isnan(huge).all()
+
+
+LOOKUP = """
+import torch
+
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = torch.nn.Embedding(9, 4)
+
+    def forward(self, ids, shifted):
+        scores = self.table(ids) + self.table(shifted + 1).sign()
+        return RESULT
+
+def build():
+    return Net(), (torch.tensor([0, 1], dtype=torch.int32),) * 2
+"""
+STABLEHLO = """
+from jax.extend.backend import get_backend
+import jax
+cpu = get_backend("cpu")
+program = cpu.compile_and_load(open(dest).read(), cpu.devices()[:1])
+made = program.execute([jax.device_put(array) for array in inputs.values()])
+outputs = dict(zip(["scores", "label"], made))
+"""
+
+
+def lookup_bundle(folder, result):
+    (folder / "model.py").write_text(LOOKUP.replace("RESULT", result))
+    convert_directly(f"{folder / 'model.py'}:build", folder / "b")
+    return folder / "b"
+
+
+@pytest.fixture(scope="module")
+def lookup(tmp_path_factory):
+    result = '{"scores": scores, "label": scores.amax(-1).int()}'
+    return lookup_bundle(tmp_path_factory.mktemp("lookup"), result)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("to", "needed", "script"),
+    [
+        ("stablehlo", "jax", STABLEHLO),
+        ("orbax", "orbax", ORBAX),
+        ("savedmodel", "tensorflow", TENSORFLOW),
+        ("coreml", "coremltools", None),
+    ],
+    ids=["stablehlo", "orbax", "savedmodel", "coreml"],
+)
+def test_export_gives_no_answer_where_the_bundle_refuses(
+    hloflow, lookup, tmp_path, to, needed, script
+):
+    if not importlib.util.find_spec(needed):
+        pytest.skip(f"no {needed}")
+    dest = tmp_path / ("m.mlir" if to == "stablehlo" else "m.mlpackage")
+    exported(hloflow, lookup, dest, to)
+    for ids, shifted in ((9, 0), (-1, 0), (0, 8)):
+        given = {"ids": np.int32([1, ids]), "shifted": np.int32([shifted, 1])}
+        made = stock(script, dest, tmp_path, **given) if script else package(dest)(**given)
+        assert made.keys() == {"scores", "label"}
+        assert np.isnan(made["scores"]).all() and (made["label"] == -(2**31)).all()
+
+
+@pytest.mark.slow
+def test_export_that_could_not_show_a_bad_id_is_refused(hloflow, tmp_path):
+    bundle = lookup_bundle(tmp_path, "scores.argmax(-1)")
+    words = "export", bundle, tmp_path / "m.mlir", "--to", "stablehlo"
+    refused = hloflow(*words)
+    assert refused.code == 2 and "can't be NaN" in refused.err and not words[2].exists()
+    assert hloflow(*words, "--no-validate").code == 0
+
+
+def test_export_that_answers_for_a_bad_id_fails_its_check(
+    hloflow, llama_bundle, tmp_path, in_this_process, monkeypatch
+):
+    words = "export", llama_bundle, tmp_path / "m.mlir", "--to", "stablehlo"
+    assert "makes logits NaN" in hloflow(*words).out
+    words[2].unlink()
+    monkeypatch.setattr("hloflow.ir.rewrite.guards.refuse_inputs", lambda *_: None)
+    failed = hloflow(*words)
+    assert failed.code == 3 and "logits isn't NaN" in failed.err
 
 
 @needs("coremltools")

@@ -34,6 +34,8 @@ ROOT = "wrapped"
 RANGES = "hloflow_ranges"
 """The key of a node's `meta` that lists `Range`s. The node is all NaN unless each of them holds."""
 
+_DEPENDS_ON_DATA = "its result's shape or value depends on the data"
+
 
 class Range(NamedTuple):
     """Every element of `positions` must be at least `low`, and below `high`."""
@@ -41,6 +43,29 @@ class Range(NamedTuple):
     positions: Node
     low: int
     high: int
+
+
+class Check(NamedTuple):
+    """A reason for which PyTorch raises, and XLA would give some answer."""
+
+    values: Node
+    fails: Callable[[Value], Value]
+    """Takes them as int64, and says which are at fault."""
+    error: str
+
+
+def first_failure(checks: Sequence[Check], values: Sequence[Value]) -> Value:
+    """The number, from 1, of the first check that its `values` fail, or else 0."""
+    found = jnp.int32(0)
+    for number in reversed(range(len(checks))):
+        faults = checks[number].fails(jnp.asarray(values[number], jnp.int64))
+        found = jnp.where(jnp.max(faults.astype(jnp.int32), initial=0) > 0, number + 1, found)
+    return found
+
+
+def place_of(node: Node) -> str:
+    path, kind = _module_of(node)
+    return f"{path or 'the model itself'}{f' ({kind})' if kind else ''}"
 
 
 def _module_of(node: Node) -> tuple[str, str]:
@@ -65,9 +90,37 @@ def used_placeholders(graph: Graph, results: Sequence[Node]) -> list[Node]:
     return [node for node in dict.fromkeys([*uses, *results]) if node.op == "placeholder"]
 
 
+def _is_fixed(example: Any) -> bool:
+    if isinstance(example, torch.Tensor):
+        return all(type(size) is int for size in example.shape)
+    if isinstance(example, list | tuple):
+        return all(map(_is_fixed, example))
+    return not isinstance(example, torch.SymInt | torch.SymFloat | torch.SymBool)
+
+
+def data_dependent(graph: Graph) -> dict[Node, Node]:
+    """For each node that comes from a shape or a number that depends on the data, its origin."""
+    origins: dict[Node, Node] = {}
+    for node in graph.nodes:
+        earlier = [origins[operand] for operand in node.all_input_nodes if operand in origins]
+        if earlier or not _is_fixed(node.meta.get("val")):
+            origins[node] = earlier[0] if earlier else node
+    return origins
+
+
+def require_fixed_shapes(graph: Graph, results: Sequence[Node]) -> None:
+    origins = data_dependent(graph)
+    if origin := next((origins[node] for node in results if node in origins), None):
+        raise _refusal(
+            origin,
+            _DEPENDS_ON_DATA,
+            "A bundle's shapes are fixed. Keep every element, and mask some out with torch.where.",
+        )
+
+
 def _result(example: Any) -> Result:
-    if not isinstance(example, torch.Tensor) or not all(type(n) is int for n in example.shape):
-        raise UnsupportedError("its result's shape or value depends on the data")
+    if not isinstance(example, torch.Tensor) or not _is_fixed(example):
+        raise UnsupportedError(_DEPENDS_ON_DATA)
     return Result(tuple(example.shape), numpy_type(example.dtype))
 
 
@@ -151,10 +204,9 @@ def evaluate(
     return [joined(result) if keep_apart else plain(result) for result in results]
 
 
-def _refusal(node: Node, cause: str) -> InputError:
-    target, (path, kind) = node.target, _module_of(node)
+def _refusal(node: Node, cause: str, fix: str = "") -> InputError:
+    target, where = node.target, place_of(node)
     op = target if hasattr(target, "_schema") else op_name(target)
-    where = f"{path or 'the model itself'}{f' ({kind})' if kind else ''}"
     # Attention and recurrent ops are marked as random for a dropout that is off in inference.
     excused = any(word in op_name(target) for word in ("attention", "lstm", "gru", "rnn"))
     if torch.Tag.nondeterministic_seeded in getattr(target, "tags", ()) and not excused:
@@ -165,7 +217,8 @@ def _refusal(node: Node, cause: str) -> InputError:
         )
     return InputError(
         f"can't lower {op}, used by {where}{f': {cause}' if cause else ''}",
-        "Rewrite that module without the op, or export the model to StableHLO another way and "
+        fix
+        or "Rewrite that module without the op, or export the model to StableHLO another way and "
         "convert that.",
     )
 

@@ -80,7 +80,7 @@ def convert(value: Value, dtype: DType) -> Value:
     what the model means in f32.
     """
     if isinstance(value, int | float | complex | np.generic | np.ndarray):
-        if getattr(value, "dtype", None) == dtype:
+        if isinstance(value, np.generic | np.ndarray) and value.dtype == dtype:
             return value
         with np.errstate(over="ignore"):
             value = np.asarray(value).astype(math_type(dtype))

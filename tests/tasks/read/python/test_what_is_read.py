@@ -56,7 +56,78 @@ def test_id_out_of_range_never_gives_plausible_numbers(tmp_path):
         given = edges | {name: np.full((2, 2), bad)}
         with pytest.raises(IndexError):
             model(**{n: torch.tensor(a) for n, a in given.items()})
-        assert np.isnan(loaded(**given)[name]).all()
+        with pytest.raises(InputError, match=f"gets an index outside -?[05] to 4, for this {name}"):
+            loaded(**given)
+
+
+COMPUTED = """
+import torch
+import torch.nn.functional as F
+
+class Block(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = torch.nn.Embedding(12, 3)
+
+    def forward(self, x, ids):
+        return x + self.table(ids + 2)
+
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("labels", torch.arange(10, 19))
+        self.blocks = torch.nn.ModuleList([Block(), Block()])
+
+    def forward(self, shifted, scores, target, divisor, layered, wrapped):
+        x = torch.zeros(2, 3)
+        for block in self.blocks:
+            x = block(x, layered)
+        return {
+            "label": self.labels[shifted + 1],
+            "best": self.labels[(scores + torch.arange(10, 0, -1) * 9).argmax(-1)],
+            "loss": F.cross_entropy(scores, target),
+            "share": 100 // (divisor + 1),
+            "x": x,
+            "wrapped": torch.take_along_dim(scores[0], wrapped, 0),
+        }
+
+def build():
+    ids = torch.tensor([0, 3])
+    return Net(), (ids, torch.ones(2, 10), ids, ids, ids, ids)
+"""
+
+
+def test_bundle_raises_just_where_pytorch_does(tmp_path):
+    convert_directly(factory(tmp_path, COMPUTED), tmp_path / "b")
+    loaded = load(tmp_path / "b")
+    torch.manual_seed(0)
+    exec(COMPUTED, names := {})
+    model = names["Net"]()
+    good = {
+        "shifted": [7, -10],
+        "scores": np.eye(2, 10, 7, "float32") * 100,
+        "target": [9, -100],
+        "divisor": [-3, 6],
+        "layered": [9, -2],
+        "wrapped": [-13, 25],
+    }
+    theirs, ours = model(**{n: torch.tensor(a) for n, a in good.items()}), loaded(**good)
+    assert ours.keys() == theirs.keys()
+    for name in theirs:
+        np.testing.assert_allclose(ours[name], theirs[name].detach(), atol=1e-5)
+    bad = {
+        "shifted": [8, 0],
+        "scores": np.eye(2, 10, 8, "float32") * 100,
+        "target": [10, 0],
+        "divisor": [-1, 1],
+        "layered": [10, 0],
+    }
+    for name, value in bad.items():
+        given = good | {name: value}
+        with pytest.raises((IndexError, RuntimeError)):
+            model(**{n: torch.tensor(a) for n, a in given.items()})
+        with pytest.raises(InputError, match=f"for this {name}"):
+            loaded(**given)
 
 
 LINEAR = {

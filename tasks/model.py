@@ -203,6 +203,14 @@ class LowRankUpdate:
 
 
 @dataclass(frozen=True)
+class TrainedRows:
+    """The rows that an adapter has trained for some tokens, which take the place of the base's."""
+
+    tokens: tuple[int, ...]
+    values: LazyTensor
+
+
+@dataclass(frozen=True)
 class Pending:
     """What `transform` has yet to do to a model's weights, which are named here."""
 
@@ -210,7 +218,7 @@ class Pending:
     """Those that --dtype applies to."""
     replacements: Mapping[str, LazyTensor] = field(default_factory=dict)
     """Those that an adapter carries whole."""
-    updates: Mapping[str, LowRankUpdate] = field(default_factory=dict)
+    updates: Mapping[str, LowRankUpdate | TrainedRows] = field(default_factory=dict)
     ties: Mapping[str, str] = field(default_factory=dict)
     """Those that the config ties to another, and that other. Only their values can confirm it."""
     compare_ties: bool = True

@@ -48,7 +48,7 @@ def reference_for(model: Model) -> Reference | StoredValues | None:
     match origin := model.origin:
         case CheckpointOrigin(versions=versions):
             peak = memory.of_checkpoint(model, origin)
-            merged = ", and the LoRA adapter merged by PyTorch" if origin.folders.adapter else ""
+            merged = ", and the LoRA adapter merged by PEFT" if origin.folders.adapter else ""
             pooled = ", and then sentence-transformers' own modules" if origin.pipeline else ""
             if origin.scheme and origin.packed:
                 merged += (

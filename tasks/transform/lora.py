@@ -14,7 +14,8 @@ from hloflow.spec.errors import InputError
 from hloflow.storage.tensors.lazy import AbsentTensor, LazyTensor, as_bytes
 from hloflow.storage.tensors.packed import PackedTensor
 from hloflow.storage.tensors.repacking import Viewed
-from hloflow.tasks.model import LowRankUpdate
+from hloflow.tasks.model import LowRankUpdate, TrainedRows
+from hloflow.tasks.transform.cast import cast
 
 _BLOCK_ELEMENTS = 1 << 20
 
@@ -72,8 +73,25 @@ class MergedTensor(LazyTensor):
             yield first, merged
 
 
-def merged(base: LazyTensor, update: LowRankUpdate, name: str) -> LazyTensor:
+@dataclass(frozen=True)
+class WithRows(LazyTensor):
+    base: LazyTensor
+    tokens: tuple[int, ...]
+    values: LazyTensor
+
+    def chunks(self) -> Iterator[memoryview]:
+        tokens, values = np.array(self.tokens), self.values.read()
+        for first, band in self.base.bands(max(_BLOCK_ELEMENTS // self.shape[1], 1)):
+            here = (tokens >= first) & (tokens < first + len(band))
+            band[tokens[here] - first] = values[here]
+            yield as_bytes(band)
+
+
+def merged(base: LazyTensor, update: LowRankUpdate | TrainedRows, name: str) -> LazyTensor:
     """A packed weight becomes a plain one, since no codes hold the sum."""
     if isinstance(base, AbsentTensor) or (isinstance(base, PackedTensor) and base.absent):
         return AbsentTensor(base.dtype, base.shape)
+    if isinstance(update, TrainedRows):
+        values = cast(update.values, base.dtype, name)
+        return WithRows(base.dtype, base.shape, base, update.tokens, values)
     return MergedTensor(base.dtype, base.shape, base, update, name)

@@ -3,11 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
+
+import torch
+from transformers.pytorch_utils import Conv1D
 
 from hloflow.spec.signature import TensorSpec
 from hloflow.tasks.read.huggingface.adapter import Adapted, AdapterOutline, FusedTarget, unmergeable
-from hloflow.tasks.read.huggingface.parameters import CheckpointMatch, destinations, tied_groups
+from hloflow.tasks.read.huggingface.parameters import (
+    CheckpointMatch,
+    destinations,
+    held_by,
+    tied_groups,
+)
 from hloflow.tasks.read.torch.arrays import Module, dtype_name
 from hloflow.tasks.read.torch.exporter import spec_of
 from hloflow.tasks.read.torch.lowering.products import Joined
@@ -40,10 +49,10 @@ def adapt(
     match, groups, state = CheckpointMatch(model, base, url), tied_groups(model), model.state_dict()
     keys, checkpoint, copies = match.keys(), dict(base), {}
     wrapped = {
-        name: wrapped_parameter(model, name, outline.parameters) for name in outline.factored
+        name: _wrapped_parameter(model, name, outline.parameters) for name in outline.factored
     }
     fused = {n: _fused(model, match, slot, outline.folder) for n, slot in wrapped.items() if slot}
-    names = (name for name in (*outline.whole, *outline.factored) if name not in fused)
+    names = (n for n in (*outline.whole, *outline.factored, *outline.tokens) if n not in fused)
     slots = {name: slot for name, slot, _ in destinations(model, names)}
     taken_whole = {slots[name] for name in outline.whole}
     targets = {name: tuple(target.places) for name, target in fused.items()}
@@ -71,10 +80,27 @@ def adapt(
                 cause = f"its {name} is {outline.whole[name]}, not {needed}"
                 raise unmergeable(outline.folder, cause)
             checkpoint[key] = checkpoint[key].replace(shape=needed)
-    return checkpoint, Adapted(copies=copies, targets=targets, fused=fused)
+    tokens = {}
+    own_tokens, embedding = {slots[n] for n in outline.tokens}, _input_embedding(model)
+    for name, slot in slots.items():
+        if slot and name in outline.tokens:
+            # PEFT gives the input embedding's tokens to the weights that are tied to it.
+            tied = groups[slot] if slot == embedding else []
+            tokens[name] = (keys[slot], *(keys[m] for m in tied if m not in own_tokens))
+    turned = held_by(model, outline.factored, lambda m: isinstance(m, Conv1D | torch.nn.Embedding))
+    return checkpoint, Adapted(
+        copies=copies, targets=targets, fused=fused, by_columns=tuple(turned), tokens=tokens
+    )
 
 
-def wrapped_parameter(model: Module, name: str, patterns: Collection[str]) -> str | None:
+def _input_embedding(model: Module) -> str | None:
+    with suppress(NotImplementedError):
+        embedding = model.get_input_embeddings()
+        return next((f"{n}.weight" for n, m in model.named_modules() if m is embedding), None)
+    return None
+
+
+def _wrapped_parameter(model: Module, name: str, patterns: Collection[str]) -> str | None:
     """The parameter of `target_parameters` that the factors of this name belong to, if any.
 
     PEFT wraps a module once for each such parameter, so the first has the most `base_layer`s.

@@ -17,15 +17,16 @@ from hloflow.storage import hub
 from hloflow.storage.checkpoints.wrappers import unwrapped
 from hloflow.storage.tensors.lazy import LazyTensor
 from hloflow.tasks.locate.model_folder import ADAPTER_CONFIG, read_json, weights_entry
-from hloflow.tasks.model import LowRankUpdate, Pending
+from hloflow.tasks.model import LowRankUpdate, Pending, TrainedRows
 from hloflow.tasks.read.huggingface.checkpoint import read_weights
 
 _FACTOR = re.compile(r"(?P<path>.+)\.lora_(?:(?P<side>[AB])\.weight|embedding_(?P<table>[AB]))")
 _MAGNITUDE = re.compile(r"(?P<path>.+)\.lora_magnitude_vector(\.weight)?")
+_TOKENS = re.compile(r"(?P<path>.+)\.token_adapter\.trainable_tokens_delta")
 _TWIN = re.compile(r"\.(modules_to_save|original_module)\.")
 _NOT_A_PLAIN_SUM = re.compile(
     r"use_(?!rslora$|dora$).*|(?!(eva|corda|loftq|astra|lora_ga|megatron|runtime)_).*_config|lora_bias"
-    r"|layer_replication|trainable_token_indices|alora_invocation_tokens"
+    r"|layer_replication|alora_invocation_tokens"
 )
 """PEFT turns each variant on with a `use_…` or a `…_config`, so later ones are refused too."""
 _LEAVES_THE_BASE = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
@@ -52,6 +53,8 @@ class AdapterOutline(Record):
     """Those of them that PEFT trained as copies, apart from any weight that they were tied to."""
     factored: tuple[str, ...]
     """The weights that it has factors for."""
+    tokens: tuple[str, ...]
+    """The weights in which it has trained the rows of some tokens."""
     parameters: tuple[str, ...]
     """PEFT's `target_parameters`."""
 
@@ -75,6 +78,10 @@ class Adapted(Record):
     """For each name in an adapter's outline, the keys that it changes: first its own."""
     fused: dict[str, FusedTarget]
     """Those of the names that are parameters of PEFT's `target_parameters`."""
+    by_columns: tuple[str, ...] = ()
+    """Those whose module has a column for each output, as an embedding and GPT-2's layers do."""
+    tokens: dict[str, tuple[str, ...]] = {}  # noqa: RUF012  (pydantic copies it)
+    """For each name that has trained tokens, the keys that take them."""
 
 
 def unmergeable(folder: str, cause: str) -> InputError:
@@ -97,7 +104,7 @@ class Adapter:
             )
         self._whole: dict[str, LazyTensor] = {}
         self._factors: dict[str, dict[str, LazyTensor]] = {}
-        self._tables: set[str] = set()
+        self._tokens: dict[str, LazyTensor] = {}
         self.left_out: list[str] = []
         held = read_weights(entry.url, optional=False) or {}
         self.keys, self._magnitudes = list(held), dict[str, LazyTensor]()
@@ -110,14 +117,18 @@ class Adapter:
             elif factor := _FACTOR.fullmatch(name):
                 weight = f"{factor['path']}.weight"
                 self._factors.setdefault(weight, {})[factor["side"] or factor["table"]] = tensor
-                self._tables.update([weight] if factor["table"] else [])
+            elif tokens := _TOKENS.fullmatch(name):
+                self._tokens[f"{tokens['path']}.weight"] = tensor
             else:
-                self._whole[name.replace(".base_layer.", ".")] = tensor
+                self._whole[re.sub(r"(\.token_adapter)?\.base_layer\.", ".", name)] = tensor
         directed = self._factors.keys() if self._config.get("use_dora") else set()
         if odd := sorted(directed ^ self._magnitudes.keys()):
             raise unmergeable(
                 folder, f"use_dora and its tensors disagree on a magnitude for {odd[0]}"
             )
+        # Beside an enlarged embedding's tokens, PEFT writes them again for a head that is tied.
+        if listed := [name for name in self._tokens if self._indices(name)]:
+            self._tokens = {name: self._tokens[name] for name in listed}
         # Beside a module to save, PEFT may write it again, and the one that it replaced.
         for name in list(self._whole):
             if (own := _TWIN.sub(".", name)) != name and own in self._whole:
@@ -135,6 +146,7 @@ class Adapter:
             whole={name: tensor.shape for name, tensor in self._whole.items()},
             copied=tuple(name for name in apart if any(f"{module}." in name for module in saved)),
             factored=tuple(self._factors),
+            tokens=tuple(self._tokens),
             parameters=tuple(map(str, self._config.get("target_parameters") or ())),
         )
 
@@ -146,8 +158,8 @@ class Adapter:
             for key in targets[name]
             if key in weights
         }
-        updates = {
-            key: self._update(name, replacements.get(key, weights[key]), key)
+        updates: dict[str, LowRankUpdate | TrainedRows] = {
+            key: self._update(name, replacements.get(key, weights[key]), key, adapted)
             for name in self._factors
             if name not in fused and (key := targets[name][0]) in weights
         }
@@ -156,9 +168,35 @@ class Adapter:
             updates |= {
                 k: replace(update, place=at) for k, at in target.places.items() if k in weights
             }
+        for name, keys in adapted.tokens.items():
+            for key in (key for key in keys if key in weights):
+                if key in updates:
+                    raise unmergeable(self._folder, f"it has both factors and tokens for {key}")
+                updates[key] = self._rows(name, replacements.get(key, weights[key]), key)
         if not replacements and not updates:
             raise unmergeable(self._folder, "it changes no weight that the model uses")
         return Pending(replacements=replacements, updates=updates)
+
+    def _indices(self, name: str) -> Any:
+        path, tokens = name.removesuffix(".weight"), self._config.get("trainable_token_indices")
+        if isinstance(tokens, dict):
+            return next((own for module, own in tokens.items() if path.endswith(module)), None)
+        return tokens
+
+    def _rows(self, name: str, base: LazyTensor, key: str) -> TrainedRows:
+        values, tokens = self._tokens[name], self._indices(name)
+        listed = isinstance(tokens, list) and all(type(token) is int for token in tokens)
+        if not tokens or not listed or values.shape != (len(set(tokens)), *base.shape[1:]):
+            cause = f"its trainable_token_indices don't fit its {values.shape} rows for {key}"
+            raise unmergeable(self._folder, cause)
+        if outside := [token for token in tokens if not 0 <= token < base.shape[0]]:
+            raise InputError(
+                f"can't merge the adapter {self._folder}: it has trained token {outside[0]}, and "
+                f"{key} has only {base.shape[0]} rows",
+                "Name the enlarged base model with --checkpoint, or save the adapter with "
+                "save_embedding_layers=True.",
+            )
+        return TrainedRows(tuple(tokens), values)
 
     def _pair(self, name: str) -> tuple[LazyTensor, LazyTensor]:
         if len(factors := self._factors[name]) != 2:
@@ -178,13 +216,10 @@ class Adapter:
         scale = self._scale(target.parameter, ranks // experts)
         return LowRankUpdate(a, b, scale, target.transposed, experts=experts)
 
-    def _update(self, name: str, base: LazyTensor, key: str) -> LowRankUpdate:
+    def _update(self, name: str, base: LazyTensor, key: str, adapted: Adapted) -> LowRankUpdate:
         path, (a, b) = name.removesuffix(".weight"), self._pair(name)
-        transposed = name in self._tables or bool(self._config.get("fan_in_fan_out"))
-        product = (*b.shape[:1], *a.shape[1:])
-        # PEFT corrects fan_in_fan_out layer by layer, and records only its last choice.
-        if product != product[::-1] or len(product) != 2:
-            transposed = len(product) == 2 and base.shape != product
+        # PEFT goes by each module's class, whatever the config's fan_in_fan_out says.
+        transposed, product = name in adapted.by_columns, (*b.shape[:1], *a.shape[1:])
         fits = base.shape == (product[::-1] if transposed else product)
         if not fits or len(a.shape) < 2 or math.prod(b.shape[1:]) != a.shape[0]:
             cause = f"{b.shape} times {a.shape} doesn't fit {key}, which is {base.shape}"

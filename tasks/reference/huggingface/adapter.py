@@ -1,76 +1,208 @@
-"""The reference's own reading of a LoRA adapter, against the loaded model's modules."""
+"""A LoRA adapter as PEFT loads it, into a copy of the model that has no weights.
+
+PEFT reads the config, wraps the modules that it targets, and places the adapter's tensors. The
+wrappers then say what becomes of each of the model's own weights.
+"""
 
 from __future__ import annotations
 
+import copy
 import json
 import re
-from collections.abc import Collection, Mapping
-from functools import cache, partial
+import warnings
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import peft
 import torch
+from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils import other as wrappers
+from peft.utils.constants import DUMMY_TARGET_MODULES
 from transformers import core_model_loading
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.pytorch_utils import Conv1D
 
+from hloflow.spec.errors import InputError, some
 from hloflow.storage.checkpoints.wrappers import unwrapped
 from hloflow.storage.fs import files
-from hloflow.tasks.read.huggingface.adapted import wrapped_parameter
 from hloflow.tasks.read.torch.arrays import Module, Tensor
-from hloflow.tasks.reference.huggingface.deferred import (
-    Rows,
-    as_stored,
-    blocks,
-    rows,
-    stored,
-    whole,
-)
+from hloflow.tasks.reference.huggingface.deferred import as_stored, rows, stored
+from hloflow.tasks.reference.huggingface.merging import NAME, merged
 from hloflow.tasks.reference.huggingface.stock_files import open_file
 
+_PREFIX = "base_model.model."
 _ONE_EXPERT = re.compile(r"\.experts\.\d+\.")
+_ABOUT_THE_MODEL = ("task_type", "modules_to_save", "trainable_token_indices", "target_parameters")
+"""The settings that need the whole model, and not only the layers that have factors."""
 
 
-def _sum(
-    weight: Tensor, left: Tensor, right: Tensor, scale: float, start: int, stop: int
-) -> Tensor:
-    update = whole(left)[start:stop].double().flatten(1) @ whole(right).double().flatten(1)
-    base = rows(weight, start, stop).double()
-    return update.view(base.shape).mul_(scale).add_(base)
+@dataclass(frozen=True)
+class _Change:
+    """What PEFT does to one weight."""
+
+    replacement: Tensor | None
+    layers: list[tuple[Module, dict[str, Tensor]]]
+    """Its wrappers from the innermost, each with its own tensors."""
+
+    def of(self, base: Tensor) -> Tensor:
+        if self.replacement is not None:
+            base = stored(base.shape, base.dtype, partial(rows, self.replacement.to(base.dtype)))
+        for layer, own in self.layers:
+            base = merged(layer, own, base)
+        return base
 
 
-def _expert_sum(weight: Tensor, a: Tensor, b: Tensor, scale: float, to: str, *span: int) -> Tensor:
-    downs = whole(a).unflatten(0, (len(weight), -1))[slice(*span)].double()
-    ups = whole(b).unflatten(1, (-1, len(weight)))[..., slice(*span)].double()
-    base = torch.stack([whole(weight[expert]) for expert in range(*span)]).double()
-    return torch.einsum(f"ore,eri->{to}", ups, downs).mul_(scale).add_(base)
+class Adapter:
+    def __init__(self, folder: str, left_out: Collection[str], scratch: Path) -> None:
+        self._folder = folder
+        self._config = json.loads(files.read_bytes(files.join(folder, "adapter_config.json")))
+        urls = (files.join(folder, f"adapter_model.{ending}") for ending in ("safetensors", "bin"))
+        held = unwrapped(open_file(next(filter(files.stat, urls)), scratch), folder).items()
+        self._tensors = {k.removeprefix(_PREFIX): t for k, t in held if k not in left_out}
+        self._left_out = {key.removeprefix(_PREFIX) for key in left_out}
+        self._paths = {name.partition(".lora_")[0] for name in self._tensors if ".lora_" in name}
+        self._apart: set[str] = set()
+
+    def merged_experts(self, checkpoint: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Those that it has one by one, as a checkpoint does, before transformers fuses them."""
+        paths = (path for path in self._paths if _ONE_EXPERT.search(path))
+        self._apart = {path for path in paths if f"{path}.weight" in checkpoint}
+        layers = {path: _linear(checkpoint[f"{path}.weight"]) for path in self._apart}
+        return {key: change.of(checkpoint[key]) for key, change in self._alone(layers).items()}
+
+    def merged_into(self, model: Module) -> list[tuple[str, Tensor]]:
+        """Each other parameter or buffer that it changes, and its new value."""
+        state, blank = model.state_dict(keep_vars=True), _without_weights(model)
+        modules = dict(blank.named_modules(remove_duplicate=False))
+        if all(path.replace(".base_layer", "") in modules for path in self._paths):
+            found = list(self._changes(blank, self._config, self._tensors).items())
+        else:
+            found = self._by_older_names(blank)
+        changed: dict[str, Tensor] = {}
+        for slot, change in found:
+            changed[slot] = change.of(changed.get(slot, as_stored(state[slot])))
+        return [(slot, tensor.to(state[slot].dtype)) for slot, tensor in changed.items()]
+
+    def _by_older_names(self, blank: Module) -> list[tuple[str, _Change]]:
+        """Its config names the layers as they were then, so PEFT is shown them by those names."""
+        slots = _in_model(blank, [f"{path}.weight" for path in self._paths - self._apart])
+        layers = {}
+        for name, slot in slots.items():
+            module = blank.get_submodule(slot.removesuffix(".weight"))
+            # A router was a linear layer once, and now has a class of its own.
+            router = type(module).__name__.endswith(("Router", "Gate"))
+            layers[name.removesuffix(".weight")] = (
+                _linear(module.weight) if router else copy.deepcopy(module)
+            )
+        whole = _in_model(blank, [name for name in self._tensors if ".lora_" not in name])
+        tensors = {slot: self._tensors[name] for name, slot in whole.items()}
+        untargeted = self._config | {"target_modules": DUMMY_TARGET_MODULES}
+        untargeted |= {"layers_to_transform": None, "layers_pattern": None}
+        return [
+            *self._changes(blank, untargeted, tensors).items(),
+            *((slots[name], change) for name, change in self._alone(layers).items()),
+        ]
+
+    def _alone(self, layers: Mapping[str, Module]) -> dict[str, _Change]:
+        """The factors' changes to a model that has only these layers."""
+        root = torch.nn.Module()
+        for path, layer in layers.items():
+            *parents, leaf = path.split(".")
+            owner = root
+            for name in parents:
+                owner = owner._modules.setdefault(name, torch.nn.Module())
+            owner.add_module(leaf, layer)
+        tensors = {n: t for n, t in self._tensors.items() if n.partition(".lora_")[0] in layers}
+        settings = self._config | dict.fromkeys(_ABOUT_THE_MODEL) | {"ensure_weight_tying": False}
+        return self._changes(root, settings, tensors) if layers else {}
+
+    def _changes(
+        self, blank: Module, settings: Mapping[str, Any], tensors: Mapping[str, Tensor]
+    ) -> dict[str, _Change]:
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                placed = _load(blank, settings, tensors, self._left_out)
+        except (ValueError, TypeError, KeyError, IndexError, RuntimeError) as error:
+            cause = " ".join(str(error).split())[:300]
+            raise self._refusal(f"{type(error).__name__}: {cause}") from error
+        state = blank.state_dict(keep_vars=True)
+        if ignored := [name for name in placed if name not in state and ".lora_" in name]:
+            modules = dict.fromkeys(name.partition(".lora_")[0] for name in ignored)
+            raise self._refusal(
+                f"it has updates for {some(modules, 3)}, which its config doesn't target",
+                f"If they aren't meant to be used, pass --leave-out {next(iter(modules))}.",
+            )
+        loaded = {}
+        for name in (name for name in state if name in placed):
+            if (has := list(placed[name].shape)) != (needs := list(state[name].shape)):
+                raise self._refusal(f"its {name} is {has}, and its config makes that {needs}")
+            loaded[id(state[name])] = placed[name]  # Tied weights are loaded together.
+        return dict(_walk(blank, "", [], loaded))
+
+    def _refusal(self, cause: str, fix: str = "") -> InputError:
+        return InputError(
+            f"PEFT can't load the adapter {self._folder}: {cause}",
+            "Check that adapter_config.json is the one that was saved with its tensors.",
+            fix,
+        )
 
 
-def _merged(
-    base: Tensor, sums: Rows, magnitude: Tensor | None = None, by_rows: bool = True
-) -> Tensor:
-    @cache
-    def column_lengths() -> Tensor:
-        spans = ((place.start, place.stop) for place, _ in blocks(base))
-        return torch.stack([sums(*span).square().sum(0) for span in spans]).sum(0).sqrt()
-
-    def read(start: int, stop: int) -> Tensor:
-        made = sums(start, stop)
-        if magnitude is not None and by_rows:
-            flat = made.view(len(made), -1)
-            flat *= (whole(magnitude).flatten()[start:stop] / flat.norm(dim=1))[:, None]
-        elif magnitude is not None:
-            made *= whole(magnitude) / column_lengths()
-        return made.float().to(base.dtype)
-
-    return stored(base.shape, base.dtype, read)
+def _load(
+    blank: Module, settings: Mapping[str, Any], tensors: Mapping[str, Tensor], left_out: set[str]
+) -> dict[str, Tensor]:
+    """Have PEFT wrap `blank`, and give the tensors under the names that it would load them to."""
+    # The initial values are overwritten, and some ways of choosing them read the weights.
+    config = peft.LoraConfig.from_peft_type(**{**settings, "init_lora_weights": False})
+    kind = peft.MODEL_TYPE_TO_PEFT_MODEL_MAPPING.get(config.task_type, peft.PeftModel)
+    with torch.device("meta"):
+        wrapped = kind(blank, config)
+    placed: dict[str, Tensor] = {}
+    wrapped.load_state_dict = lambda given, **_: placed.update(given)
+    given = {_PREFIX + name: t for name, t in {**dict.fromkeys(left_out), **tensors}.items()}
+    kept = {name: t for name, t in given.items() if t is not None or ".lora_" not in name}
+    peft.set_peft_model_state_dict(wrapped, kept)
+    return {name.removeprefix(_PREFIX): t for name, t in placed.items() if t is not None}
 
 
-def _scale(config: dict[str, Any], path: str, rank: int) -> float:
-    patterns = (config.get("alpha_pattern") or {}).items()
-    matches = (value for pattern, value in patterns if re.fullmatch(rf"(.*\.)?({pattern})", path))
-    alpha = next(matches, config.get("lora_alpha", 8))
-    return float(alpha / (rank**0.5 if config.get("use_rslora") else rank))
+def _walk(
+    module: Module, prefix: str, around: list[Module], loaded: Mapping[int, Tensor]
+) -> Iterator[tuple[str, _Change]]:
+    """The weights below a module that PEFT changes. `around` are the layers that wrap it."""
+    if isinstance(module, wrappers.ModulesToSaveWrapper):
+        yield from _walk(module.modules_to_save[NAME], prefix, around, loaded)
+    elif isinstance(module, wrappers.TrainableTokensWrapper):
+        yield from _walk(module.token_adapter, prefix, around, loaded)
+    elif isinstance(module, BaseTunerLayer):
+        yield from _walk(module.base_layer, prefix, [module, *around], loaded)
+    else:
+        for leaf, tensor in {**module._parameters, **module._buffers}.items():
+            mine = (each for each in around if getattr(each, "parameter_name", "weight") == leaf)
+            layers = [(layer, own) for layer in mine if (own := _own(layer, loaded))]
+            if layers or id(tensor) in loaded:
+                yield prefix + leaf, _Change(loaded.get(id(tensor)), layers)
+        for name, child in module._modules.items():
+            yield from _walk(child, f"{prefix}{name}.", [], loaded) if child is not None else ()
+
+
+def _own(layer: Module, loaded: Mapping[int, Tensor]) -> dict[str, Tensor]:
+    """Nothing for a layer that the adapter has no tensors for, which stays as it is."""
+    named = ((n, p) for n, p in layer.named_parameters() if not n.startswith("base_layer."))
+    return {name: loaded[id(each)] for name, each in named if id(each) in loaded}
+
+
+def _without_weights(model: Module) -> Module:
+    def blank(tensor: Tensor) -> Tensor:
+        dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
+        return torch.empty(tensor.shape, dtype=dtype, device="meta")
+
+    copies = {id(each): torch.nn.Parameter(blank(each), False) for each in model.parameters()}
+    return copy.deepcopy(model, copies | {id(each): blank(each) for each in model.buffers()})
+
+
+def _linear(weight: Tensor) -> Module:
+    return torch.nn.Linear(*reversed(weight.shape), bias=False, device="meta")
 
 
 def _in_model(model: Module, names: Collection[str]) -> dict[str, str]:
@@ -79,66 +211,5 @@ def _in_model(model: Module, names: Collection[str]) -> dict[str, str]:
     renamings = [rule for rule in rules if isinstance(rule, core_model_loading.WeightRenaming)]
     state = model.state_dict(keep_vars=True)
     rename, scope = core_model_loading.rename_source_key, (model.base_model_prefix, state)
-    return {n: n if n in state else rename(n, renamings, [], *scope)[0] for n in names}
-
-
-class Adapter:
-    def __init__(self, folder: str, left_out: Collection[str], scratch: Path) -> None:
-        self._config = json.loads(files.read_bytes(files.join(folder, "adapter_config.json")))
-        urls = (files.join(folder, f"adapter_model.{ending}") for ending in ("safetensors", "bin"))
-        held = unwrapped(open_file(next(filter(files.stat, urls)), scratch), folder).items()
-        self._tensors = {
-            k.removeprefix("base_model.model."): t for k, t in held if k not in left_out
-        }
-        self._paths = {name.partition(".lora_")[0] for name in self._tensors if ".lora_" in name}
-
-    def merged_experts(self, checkpoint: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Those that it has one by one, as a checkpoint does, before transformers fuses them."""
-        apart = {p for p in self._paths if _ONE_EXPERT.search(p) and f"{p}.weight" in checkpoint}
-        self._paths -= apart
-        return {f"{p}.weight": self._layer(p, checkpoint[f"{p}.weight"], True) for p in apart}
-
-    def merged_into(self, model: Module) -> list[tuple[str, Tensor]]:
-        """Each other parameter or buffer that it changes, and its new value."""
-        state = model.state_dict(keep_vars=True)
-        changed = self._saved_whole(model, state)
-        for name, slot in _in_model(model, [f"{path}.weight" for path in self._paths]).items():
-            fused = wrapped_parameter(model, name, self._config.get("target_parameters") or ())
-            path, slot = name.removesuffix(".weight"), fused or slot
-            module = model.get_submodule(slot.rpartition(".")[0])
-            base: Tensor = changed.get(slot, as_stored(state[slot]))
-            if fused and base.ndim == 3:
-                a, b = (self._tensors[f"{path}.lora_{side}.weight"] for side in "AB")
-                to = "eio" if getattr(module, "is_transposed", False) else "eoi"
-                scale = _scale(self._config, fused, len(a) // len(base))
-                changed[slot] = _merged(base, partial(_expert_sum, base, a, b, scale, to))
-            else:
-                by_rows = not isinstance(module, torch.nn.Embedding | Conv1D)
-                changed[slot] = self._layer(path, base, by_rows, fused)
-        return [(slot, tensor.to(state[slot].dtype)) for slot, tensor in changed.items()]
-
-    def _layer(self, path: str, base: Tensor, by_rows: bool, named: str | None = None) -> Tensor:
-        def find(*endings: str) -> Tensor:
-            keys = (f"{path}.lora_{ending}" for ending in endings)
-            return next((self._tensors[key] for key in keys if key in self._tensors), None)
-
-        a, b = (find(f"{side}.weight", f"embedding_{side}") for side in "AB")
-        left, right = (b, a) if by_rows else (a.t(), b.t())
-        sums = partial(_sum, base, left, right, _scale(self._config, named or path, len(a)))
-        return _merged(base, sums, find("magnitude_vector", "magnitude_vector.weight"), by_rows)
-
-    def _saved_whole(self, model: Module, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        config, wrapped = self._config, (".lora_", ".modules_to_save.", ".original_module.")
-        tensors = {name.replace(".base_layer.", "."): t for name, t in self._tensors.items()}
-        saved = _in_model(model, [n for n in tensors if not any(part in n for part in wrapped)])
-        own = [] if config.get("ensure_weight_tying") else config.get("modules_to_save") or []
-        changed: dict[str, Tensor] = {}
-        for name, slot in saved.items():
-            tied = [n for n, t in state.items() if t is state[slot] and n not in saved.values()]
-            # PEFT gives a module to save parameters of its own, and loads the rest in place.
-            for each in [slot] if any(f"{module}." in name for module in own) else [slot, *tied]:
-                kept = as_stored(state[each]).dtype
-                changed[each] = stored(
-                    state[each].shape, kept, partial(rows, tensors[name].to(kept))
-                )
-        return changed
+    plain = {n: n.replace(".base_layer.", ".") for n in names}
+    return {n: p if p in state else rename(p, renamings, [], *scope)[0] for n, p in plain.items()}

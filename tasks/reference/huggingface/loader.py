@@ -24,7 +24,6 @@ from hloflow.tasks.read.huggingface.parameters import destinations
 from hloflow.tasks.read.huggingface.sentence_head import add_embedding
 from hloflow.tasks.read.huggingface.sentence_modules import EMBEDDING
 from hloflow.tasks.read.torch.arrays import Module, Tensor
-from hloflow.tasks.reference.huggingface.adapter import Adapter
 from hloflow.tasks.reference.huggingface.deferred import Deferred, rows, stored
 from hloflow.tasks.reference.huggingface.dequantise import dequantised
 from hloflow.tasks.reference.huggingface.stock_files import open_distributed, open_file
@@ -74,6 +73,14 @@ def _refuse(name: str, url: str, start: int, stop: int) -> Tensor:
     )
 
 
+def _open_adapter(url: str, origin: CheckpointOrigin, scratch: Path) -> Any:
+    try:
+        from hloflow.tasks.reference.huggingface.adapter import Adapter
+    except ModuleNotFoundError:
+        raise missing_extra("torch", "Validating a LoRA adapter") from None
+    return Adapter(url, origin.left_out, scratch)
+
+
 def load(
     origin: CheckpointOrigin,
     folder: str,
@@ -94,9 +101,7 @@ def load(
             key: _rounded(t, None if key in packed else dtype if key in origin.packed else cast_to)
             for key, t in dequantised(opened, origin).items()
         }
-        adapter = source.adapter and Adapter(
-            source.adapter, origin.left_out, Path(folder, "adapter")
-        )
+        adapter = source.adapter and _open_adapter(source.adapter, origin, Path(folder, "adapter"))
         given = seen | adapter.merged_experts(seen) if adapter else seen
         values = {
             key: stored(tensor.shape, torch.float32, partial(_rows_of, tensor))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 from pathlib import Path
 
 import peft
@@ -12,14 +13,19 @@ from safetensors.torch import load_file, save_file
 
 from hloflow.runtime import load
 from hloflow.spec.errors import InputError
+from hloflow.tasks.reference.huggingface import deferred
 from tests.checkpoints import VOCABULARY, tiny_checkpoint
-from tests.pipeline import convert_directly
+from tests.pipeline import convert_directly, oracle_of
 from tests.tasks.read.huggingface.running import (
+    ask,
     assert_agrees_with_reference,
     assert_computes,
     edit_json,
+    example_inputs,
     plain_model,
+    plain_output,
     read_model,
+    worst_token,
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -89,7 +95,10 @@ def test_a_base_that_moved_is_named_with_checkpoint(tmp_path, clean_llama, expor
         pytest.param("vit", ["projection"], {}, marks=pytest.mark.slow),
     ],
 )
-def test_dora_gives_what_peft_computes(tmp_path, export_cache, architecture, targets, config):
+def test_dora_gives_what_peft_computes(
+    tmp_path, export_cache, monkeypatch, architecture, targets, config
+):
+    monkeypatch.setattr(deferred, "BLOCK_ELEMENTS", 500)
     base = tiny_checkpoint(tmp_path / "base", architecture, layers=1, **config)
     theirs = train_adapter(plain_model(base), tmp_path / "a", target_modules=targets, use_dora=True)
     assert_computes(read_model(tmp_path / "a", export_cache), theirs)
@@ -246,3 +255,102 @@ def test_a_variant_that_is_not_known_to_be_plain_is_refused(
     edit_json(tmp_path / "adapter_config.json", **setting)
     with pytest.raises(InputError, match=next(iter(setting))):
         read_model(tmp_path, export_cache)
+
+
+@pytest.mark.parametrize(
+    ("tied", "added_tokens", "tokens"),
+    [
+        (True, 0, [5, 3, 90]),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [
+                (False, 0, [5, 3, 90]),
+                (True, 4, [VOCABULARY + 1, 7]),
+                (False, 4, {"embed_tokens": [VOCABULARY], "lm_head": [VOCABULARY, 2]}),
+                (True, 0, {"embed_tokens": [1, 2], "lm_head": [3]}),
+                (True, 0, {"embed_tokens": [1, 2], "lm_head": [1, 2]}),
+                (True, 0, {"lm_head": [3]}),
+                (True, 4, {"embed_tokens": [VOCABULARY]}),
+            ]
+        ),
+    ],
+)
+def test_trained_tokens_give_what_peft_loads(
+    tmp_path, export_cache, monkeypatch, tied, added_tokens, tokens
+):
+    monkeypatch.setattr(deferred, "BLOCK_ELEMENTS", 1000)
+    base = tiny_checkpoint(tmp_path / "base", layers=1, tie_word_embeddings=tied)
+    models = plain_model(base), plain_model(base)
+    for model in models:
+        model.resize_token_embeddings(VOCABULARY + added_tokens, mean_resizing=False)
+    train_adapter(models[0], tmp_path / "a", task_type="CAUSAL_LM", trainable_token_indices=tokens)
+    theirs = peft.PeftModel.from_pretrained(models[1], tmp_path / "a")
+    assert_computes(read_model(tmp_path / "a", export_cache), theirs)
+
+
+def test_a_trained_token_that_the_base_lacks_is_refused(tmp_path, clean_llama, export_cache):
+    save_adapter(clean_llama, tmp_path, trainable_token_indices=[3])
+    edit_json(tmp_path / "adapter_config.json", trainable_token_indices=[VOCABULARY])
+    with pytest.raises(InputError, match=f"token {VOCABULARY}, and .* has only {VOCABULARY} rows"):
+        read_model(tmp_path, export_cache)
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ({"target_modules": ["q_proj"]}, "v_proj, which its config doesn't target"),
+        ({"layers_to_transform": [0]}, r"layers\.1\..* which its config doesn't target"),
+        ({"exclude_modules": ["v_proj"]}, "v_proj, which its config doesn't target"),
+        ({"r": 8}, r"lora_A.* is \[4, 32\], and its config makes that \[8, 32\]"),
+        ({"modules_to_save": ["lm_head"]}, "lm_head.weight"),
+    ],
+)
+def test_tensors_that_peft_would_not_load_are_refused(
+    tmp_path, clean_llama, export_cache, setting, message
+):
+    save_adapter(clean_llama, tmp_path)
+    edit_json(tmp_path / "adapter_config.json", **setting)
+    with pytest.raises(InputError, match=message):
+        oracle_of(read_model(tmp_path, export_cache))
+
+
+def test_a_square_weight_is_turned_only_where_peft_turns_it(tmp_path, clean_llama, export_cache):
+    save_adapter(clean_llama, tmp_path, target_modules=["q_proj"])
+    edit_json(tmp_path / "adapter_config.json", fan_in_fan_out=True)
+    theirs = peft.PeftModel.from_pretrained(plain_model(clean_llama), tmp_path)
+    assert_computes(read_model(tmp_path, export_cache), theirs)
+
+
+def test_the_reference_takes_its_scale_from_peft(tmp_path, clean_llama, export_cache, monkeypatch):
+    """As if a release of PEFT read the config otherwise than our reader does."""
+    save_adapter(clean_llama, tmp_path)
+    update_layer = peft.tuners.lora.LoraLayer.update_layer
+
+    def doubled(layer, name, *arguments, **more):
+        update_layer(layer, name, *arguments, **more)
+        layer.scaling[name] *= 2
+
+    monkeypatch.setattr(peft.tuners.lora.LoraLayer, "update_layer", doubled)
+    theirs = peft.PeftModel.from_pretrained(plain_model(clean_llama), tmp_path)
+    inputs = example_inputs(model := read_model(tmp_path, export_cache))
+    assert worst_token(ask(model, inputs, wide=True)["logits"], plain_output(theirs, inputs)) < 1e-5
+
+
+@pytest.mark.slow
+def test_adapter_from_before_layers_were_renamed_is_merged(tmp_path, export_cache):
+    base = tiny_checkpoint(tmp_path / "base", "mixtral", layers=1)
+    weights, factors = load_file(base / "model.safetensors"), {}
+    keys = [key for key in weights if key.endswith(("moe.gate.weight", "w1.weight"))]
+    paths = [key.removesuffix(".weight") for key in keys]
+    config = peft.LoraConfig(r=2, target_modules=paths, base_model_name_or_path=str(base))
+    config.save_pretrained(tmp_path / "a")
+    for key, path in zip(keys, paths, strict=True):
+        a, b = 0.1 * torch.randn(2, weights[key].shape[1]), 0.1 * torch.randn(len(weights[key]), 2)
+        factors |= {
+            f"base_model.model.{path}.lora_{n}.weight": t for n, t in {"A": a, "B": b}.items()
+        }
+        weights[key] = weights[key] + config.lora_alpha / 2 * b @ a
+    save_file(factors, tmp_path / "a" / "adapter_model.safetensors")
+    by_hand = shutil.copytree(base, tmp_path / "merged")
+    save_file(weights, by_hand / "model.safetensors", {"format": "pt"})
+    assert_computes(read_model(tmp_path / "a", export_cache), plain_model(by_hand))

@@ -33,6 +33,14 @@ _NEEDS = (
 USUAL_MAX_KL = {"int8": 0.02, "fp8": 0.1, "int4": 0.3}
 """For each scheme, a few times what it costs the smallest models, which it costs most."""
 
+ZEROS, MIXED_SAVES, ODD_WEIGHTS, ROUNDING = CHECKS = (
+    "zeros",
+    "mixed-saves",
+    "odd-weights",
+    "rounding",
+)
+"""The checks of a source that an unusual one may fail, by the names that `--allow` takes."""
+
 MOST_TOKENS = 1 << 24
 """In one batch."""
 _MOST_ELEMENTS = 1 << 30
@@ -145,8 +153,11 @@ class Options(Record):
     leave_out: Many = option(
         [],
         "PATTERN",
-        "Tensors or files of the source that the bundle may do without, like 'v_head.*'. "
-        "Repeatable.",
+        "Tensors, files or settings of the source that the bundle may do without, like "
+        "'v_head.*'. Repeatable.",
+    )
+    allow: Many = option(
+        [], "CHECK", f"Accept a source that fails this check: {', '.join(CHECKS)}. Repeatable."
     )
     entry: str | None = option(None, "NAME", "The module's entry function, if it isn't clear.")
     input_shape: Many = option(
@@ -251,6 +262,13 @@ class Options(Record):
     @classmethod
     def _distinct_targets(cls, targets: list[str]) -> list[str]:
         return list(dict.fromkeys(target.strip() for target in targets))
+
+    @field_validator("allow")
+    @classmethod
+    def _known_checks(cls, checks: list[str]) -> list[str]:
+        if not set(checks) <= set(CHECKS):
+            raise ValueError(f"the checks are {', '.join(CHECKS)}")
+        return sorted(set(checks))
 
     @field_validator("label")
     @classmethod

@@ -54,6 +54,8 @@ class ModelProfile(Record):
     """The most elements of one weight that the reference holds at once, blocks of rows aside."""
     transposed: tuple[str, ...] = ()
     """The packed keys whose module holds the transpose of what is stored."""
+    kept: dict[str, str] = {}  # noqa: RUF012  (pydantic copies it)
+    """The keys that `--dtype` doesn't round, each with the type that the model computes with."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,8 @@ class CheckpointOrigin:
     left_out: tuple[str, ...]
     """The adapter's keys that the user left out."""
     versions: Mapping[str, str]
+    allowed: tuple[str, ...] = ()
+    """The checks that the user has turned off."""
 
 
 @dataclass(frozen=True)

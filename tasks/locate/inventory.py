@@ -17,6 +17,7 @@ from hloflow.storage.fs.backend import FileInfo
 from hloflow.tasks.locate import model_folder
 from hloflow.tasks.locate.model_folder import CONFIG
 
+MODELOPT_SETTINGS = "hf_quant_config.json"
 _SAFETENSORS = (".safetensors", ".safetensors.index.json")
 
 
@@ -39,6 +40,8 @@ def files_read(source: str, options: Options, alias: str | None = None) -> dict[
         read += _of_export(source)
     if model:
         read += model_folder.files_read(model)
+        if files.scheme(model.folder) != "hf":
+            read += filter(None, [files.stat(files.join(model.folder, MODELOPT_SETTINGS))])
         others = (folder for folder in model.folders if files.scheme(folder) == "hf")
         read += (FileInfo(url, 0, url.partition("@")[2][:40]) for url in others)
     elif options.checkpoint:

@@ -63,8 +63,10 @@ def screened(tensor: LazyTensor, name: str, *, only_nan: bool = False) -> LazyTe
 def screened_parts(tensor: PackedTensor, name: str) -> PackedTensor:
     parts = {path: screened(part, name) for path, part in tensor.parts.items()}
     exponents = "scales" in parts and parts["scales"].dtype == "uint8"
+    inner = tensor.packing.scales
     bounds = {
         "values": _FINITE_CODES.get(tensor.packing.code),
+        "scales.values": (("u1", 0x7E),) if inner and inner.code == "float8_e4m3fn" else None,
         "scales": (("u1", 254),) if exponents else None,
         "groups": (("u4", tensor.packing.scale_shape[-1] - 1),),
     }

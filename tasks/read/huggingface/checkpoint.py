@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from hloflow.spec.errors import InputError, some
@@ -15,16 +15,18 @@ from hloflow.storage.checkpoints.table import PYTORCH, open_checkpoint, weight_m
 from hloflow.storage.fs import files
 from hloflow.storage.hub import WEIGHT_FILES
 from hloflow.storage.tensors.lazy import LazyTensor
+from hloflow.tasks.locate.inventory import MODELOPT_SETTINGS
 from hloflow.tasks.locate.model_folder import (
     CONFIG,
     ModelFolders,
     loose_weights,
     parse_json,
+    read_settings,
     read_text,
     weights_entry,
 )
 from hloflow.tasks.read.huggingface.quantised.format import Format
-from hloflow.tasks.read.huggingface.quantised.table import split_config
+from hloflow.tasks.read.huggingface.quantised.table import format_of, split_config
 
 _MOST = (
     (re.compile(r"(num_(hidden_|decoder_)?|n_|encoder_|decoder_)layers?|depth"), 1024, "layers"),
@@ -33,7 +35,9 @@ _MOST = (
 """A model is built module by module, so a mistyped count would take hours to fail."""
 
 
-def read_config(folder: str) -> tuple[bytes, dict[str, Any], Format | None]:
+def read_config(
+    folder: str, leave_out: Sequence[str]
+) -> tuple[bytes, dict[str, Any], Format | None]:
     """The config's bytes and fields, less any quantization_config, and the format that names."""
     url = files.join(folder, CONFIG)
     if not files.stat(url):
@@ -42,10 +46,17 @@ def read_config(folder: str) -> tuple[bytes, dict[str, Any], Format | None]:
             "Name a folder that save_pretrained wrote, or a hub model for transformers.",
         )
     text = read_text(url)
-    config, scheme = split_config(parse_json(text, url), folder)
+    config, scheme = split_config(parse_json(text, url), folder, leave_out)
     for part in (config, *(value for value in config.values() if isinstance(value, dict))):
         _require_counts(part, url)
     return (json.dumps(config, indent=2) if scheme else text).encode(), config, scheme
+
+
+def scheme_beside(folder: str, keys: Collection[str], leave_out: Sequence[str]) -> Format | None:
+    """Model Optimizer once wrote its settings only to a file of its own, which fine-tunes copy."""
+    quantised = not keys or any(key.endswith(".weight_scale") for key in keys)
+    settings = read_settings(folder, MODELOPT_SETTINGS) if quantised else None
+    return format_of(settings, folder, leave_out) if settings else None
 
 
 def _require_counts(fields: Mapping[str, Any], url: str) -> None:

@@ -33,7 +33,13 @@ from hloflow.tasks.read.huggingface.architecture import (
 from hloflow.tasks.read.huggingface.checkpoint import specs_of
 from hloflow.tasks.read.huggingface.export_cache import Blueprint, CheckpointExport
 from hloflow.tasks.read.huggingface.functions import export_functions
-from hloflow.tasks.read.huggingface.parameters import CheckpointMatch, expected_checkpoint, held_by
+from hloflow.tasks.read.huggingface.parameters import (
+    CheckpointMatch,
+    expected_checkpoint,
+    held_by,
+    never_rounded,
+)
+from hloflow.tasks.read.huggingface.quantised.activations import scale_activations
 from hloflow.tasks.read.huggingface.sentence_modules import ENCODER
 from hloflow.tasks.read.huggingface.spare import explain
 from hloflow.tasks.read.torch.arrays import Module, Tensor, to_numpy
@@ -51,13 +57,19 @@ def export_checkpoint(
     dtype, notes = _choose_dtype(blueprint, options)
     model, fields = _assemble(source, blueprint, dtype)
     checkpoint = dict(blueprint.checkpoint or expected_checkpoint(model))
+    if blueprint.packed:
+        plain = (spec for name, spec in checkpoint.items() if name not in blueprint.packed)
+        scale_activations(model, {s.name: torch.empty(s.shape, device="meta") for s in plain})
     transposed = held_by(model, blueprint.linear, lambda owner: isinstance(owner, Conv1D))
     for name in blueprint.packed:
         shape = checkpoint[name].shape[:: -1 if name in transposed else 1]
         checkpoint[name] = TensorSpec(name=name, dtype=dtype, shape=shape)
     checkpoint, adapted = adapt(model, checkpoint, blueprint.adapter, source.weights)
+    kept = never_rounded(model, checkpoint.keys() - blueprint.packed, options.weight_dtype)
     shipped = {
-        name: spec.replace(dtype=shipped_type(spec.dtype, options.weight_dtype))
+        name: spec.replace(
+            dtype=shipped_type(spec.dtype, None if name in kept else options.weight_dtype)
+        )
         for name, spec in checkpoint.items()
     }
     match = CheckpointMatch(model, shipped, source.weights)
@@ -96,6 +108,7 @@ def export_checkpoint(
             largest_parameter=max(tensor.numel() for tensor in state.values()),
             largest_whole=max(whole, default=0),
             transposed=tuple(sorted(transposed)),
+            kept=kept,
         ),
         architecture=type(model).__name__,
         modules=tuple(modules),

@@ -17,9 +17,10 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
+from hloflow.spec import dtypes
 from hloflow.spec.errors import InputError, first_line, some
 from hloflow.spec.signature import TensorSpec
-from hloflow.tasks.read.torch.arrays import Module, Tensor, names_of_each
+from hloflow.tasks.read.torch.arrays import Module, Tensor, dtype_name, names_of_each
 from hloflow.tasks.read.torch.exporter import Binding, spec_of
 from hloflow.tasks.read.torch.lowering import graph
 from hloflow.tasks.read.torch.lowering.decompose import Graph, Node, decompositions
@@ -57,6 +58,16 @@ def held_by(model: Module, keys: Iterable[str], wanted: Callable[[Module], bool]
     """The keys that go into a module of that kind."""
     owners = ((key, slot.rpartition(".")[0]) for key, slot, _ in destinations(model, keys) if slot)
     return [key for key, path in owners if wanted(model.get_submodule(path))]
+
+
+def never_rounded(model: Module, keys: Iterable[str], asked: str | None) -> dict[str, str]:
+    """The keys of what transformers keeps in f32 or doesn't train, with the types that it has."""
+    if asked not in dtypes.HALF_PRECISION:
+        return {}
+    state, buffers = model.state_dict(), dict(model.named_buffers(remove_duplicate=False))
+    slots = {key: slot for key, slot, _ in destinations(model, sorted(keys)) if slot}
+    types = {key: dtype_name(state[slot]) for key, slot in slots.items()}
+    return {k: t for k, t in types.items() if t == "float32" or slots[k] in buffers}
 
 
 class CheckpointMatch:

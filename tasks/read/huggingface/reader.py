@@ -24,7 +24,7 @@ from hloflow.tasks.process.memory import uncollected
 from hloflow.tasks.read.huggingface import checkpoint, export_cache, sentence_modules
 from hloflow.tasks.read.huggingface.adapter import Adapter
 from hloflow.tasks.read.huggingface.export_cache import Blueprint, CheckpointExport
-from hloflow.tasks.read.huggingface.quantised.table import gathered, scheme_notes
+from hloflow.tasks.read.huggingface.quantised.table import explain_spare, gathered, scheme_notes
 from hloflow.tasks.read.huggingface.tokenizer_files import text_assets
 from hloflow.tasks.read.leftovers import account_for
 
@@ -87,7 +87,9 @@ class _Reader:
     def __init__(self, request: ReadRequest) -> None:
         self._request, options = request, request.options
         self.folders = folders = locate(request.source, options)
-        self._text, self.config, self._scheme = checkpoint.read_config(folders.folder)
+        self._text, self.config, self._scheme = checkpoint.read_config(
+            folders.folder, options.leave_out
+        )
         checkpoint.refuse_loose_weights(folders, options.leave_out)
         self._adapter = Adapter(folders.adapter, options.leave_out) if folders.adapter else None
         self._outline = self._adapter.outline() if self._adapter else None
@@ -100,6 +102,9 @@ class _Reader:
         held = checkpoint.read_weights(folders.weights, optional=request.weightless and own)
         self._absent, self._held = held is None, held or {}
         plain = unwrapped(self._held, folders.weights)
+        self._scheme = self._scheme or checkpoint.scheme_beside(
+            folders.folder, plain, options.leave_out
+        )
         self.stored = gathered(self._scheme, plain, folders.weights)
         if self.stored and modules and self._pipeline:
             self.stored |= sentence_modules.step_weights(modules, self._pipeline)
@@ -107,15 +112,16 @@ class _Reader:
     def exported(self) -> Model:
         """The model, with functions of its own."""
         export, stored, folders = self._export(), self.stored, self.folders
-        copies = export.adapted.copies
+        copies, leave_out = export.adapted.copies, self._request.options.leave_out
+        unknown = [name for name, kind in export.spare.items() if not kind]
         notes = account_for(
             export.spare,
-            self._request.options.leave_out,
+            leave_out,
             folders.weights,
             user=f"its {export.architecture}",
             advice=f"The weights may be of another model than the {CONFIG} in {folders.folder} "
             "describes: check its architectures and its number of layers.",
-            known=export.spare,
+            known=export.spare | explain_spare(unknown, stored, leave_out, folders.weights),
         )
         # Those that the functions read, and both sides of each tie. An adapter may bring the rest.
         weights: dict[str, LazyTensor] = dict(export.weights)
@@ -177,13 +183,19 @@ class _Reader:
             adapted=frozenset((*pending.replacements, *pending.updates)),
             left_out=tuple(self._adapter.left_out if self._adapter else ()),
             versions=export_cache.library_versions(),
+            allowed=tuple(request.options.allow),
         )
         return Model(
             kind=f"Hugging Face {self.config.get('model_type', 'model')}",
             functions={},
             weights={**weights, **packed, **buffers},
             origin=origin,
-            pending=replace(pending, castable=names, trained=names, names_tell_infinities=True),
+            pending=replace(
+                pending,
+                castable=names.difference(profile.kept),
+                trained=names,
+                names_tell_infinities=True,
+            ),
             buffers=origin.buffers,
             assets=assets,
             notes=tuple(notes),
@@ -193,7 +205,7 @@ class _Reader:
         cache, options = self._request.cache, self._request.options
         specs = None if self._absent else checkpoint.specs_of(self.stored)
         packed = frozenset(packed_among(self.stored))
-        linear = packed if self._scheme and self._scheme.ALWAYS_LINEAR else frozenset()
+        linear = packed if self._scheme and self._scheme.always_linear else frozenset()
         config = self.config
         if self._scheme and self._absent and not (config.get("dtype") or config.get("torch_dtype")):
             config = config | {"dtype": "bfloat16"}  # gpt-oss names no type, and none ships in f32.

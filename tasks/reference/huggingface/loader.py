@@ -21,6 +21,7 @@ from hloflow.tasks.origin import CheckpointOrigin, SentencePipeline
 from hloflow.tasks.process.attributes import swapped
 from hloflow.tasks.read.huggingface.architecture import load_architecture
 from hloflow.tasks.read.huggingface.parameters import destinations
+from hloflow.tasks.read.huggingface.quantised.activations import scale_activations
 from hloflow.tasks.read.huggingface.sentence_head import add_embedding
 from hloflow.tasks.read.huggingface.sentence_modules import EMBEDDING
 from hloflow.tasks.read.torch.arrays import Module, Tensor
@@ -95,10 +96,11 @@ def load(
     source, dtype = origin.folders, getattr(torch, origin.profile.dtype)
     config, model_class = load_architecture(source, origin.profile.config)
     cast_to = origin.cast_to and getattr(torch, origin.cast_to)
+    as_read = {*packed, *origin.profile.kept}
     with torch.no_grad():
         opened = unwrapped(_open_checkpoint(source.weights, Path(folder)), source.weights)
         seen = {
-            key: _rounded(t, None if key in packed else dtype if key in origin.packed else cast_to)
+            key: _rounded(t, None if key in as_read else dtype if key in origin.packed else cast_to)
             for key, t in dequantised(opened, origin).items()
         }
         adapter = source.adapter and _open_adapter(source.adapter, origin, Path(folder, "adapter"))
@@ -137,6 +139,8 @@ def load(
             like = model.get_parameter_or_buffer(name)
             refusal = partial(_refuse, name, source.weights)
             replace(model, name, stored(like.shape, like.dtype, refusal))
+        if origin.packed:
+            scale_activations(model, given)
         if adapter:
             state = model.state_dict(keep_vars=True)
             settled = {id(state[slot]) for _, slot, _ in destinations(model, values) if slot}

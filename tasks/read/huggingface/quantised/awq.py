@@ -31,12 +31,20 @@ class _Rows(Turned):
 class Awq(Format):
     ENDINGS = (".qweight", ".qzeros", ".scales")
     SIGNS, WEIGHT = (".qweight",), ".weight"
-    ALWAYS_LINEAR = True
+    READS = (
+        *("bits", "w_bit", "group_size", "q_group_size", "version", "format", "checkpoint_format"),
+        *("zero_point", "sym", "pack_dtype", "data_type", "dynamic"),
+    )
+    always_linear = True
 
     def read_settings(self) -> None:
-        self.choice("bits", 4)
-        self.choice("version", "gemm")
-        self.choice("format", "gemm")
+        for name in ("bits", "w_bit"):
+            self.choice(name, 4)
+        for name in ("version", "format"):
+            self.choice(name, "gemm")
+        self.choice("checkpoint_format", "gemm", "gptq")  # transformers has written either.
+        self.choice("pack_dtype", "int32")
+        self.choice("data_type", "int")
         self._group = self.count("group_size", self.settings.get("group_size", 128))
 
     def packed(self, parts: Parts) -> PackedTensor:

@@ -34,7 +34,13 @@ class _LowFirst(Rewritten):
 class BitsAndBytes(Format):
     ENDINGS = ("", ".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map", *_STATES)
     SIGNS = ENDINGS[1:]
-    ALWAYS_LINEAR = True
+    READS = (
+        *("load_in_4bit", "_load_in_4bit", "load_in_8bit", "bnb_4bit_quant_type"),
+        *("bnb_4bit_use_double_quant", "bnb_4bit_quant_storage", "bnb_4bit_compute_dtype"),
+        *("llm_int8_threshold", "llm_int8_skip_modules", "llm_int8_has_fp16_weight"),
+        "llm_int8_enable_fp32_cpu_offload",
+    )
+    always_linear = True
 
     def read_settings(self) -> None:
         self.choice("load_in_8bit", False)

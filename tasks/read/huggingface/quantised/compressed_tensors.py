@@ -1,8 +1,8 @@
-"""compressed-tensors, as LLM Compressor writes it: integers packed into words, int8 and fp8."""
+"""compressed-tensors, as LLM Compressor writes it: integers packed into words, int8, fp8, NVFP4."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ from hloflow.spec.packing import Code, blocks_of
 from hloflow.storage.tensors.lazy import LazyTensor
 from hloflow.storage.tensors.packed import PackedTensor
 from hloflow.storage.tensors.repacking import Rewritten, rows_in, viewed
-from hloflow.tasks.read.huggingface.quantised import fp8
+from hloflow.tasks.read.huggingface.quantised import fp8, nvfp4
 from hloflow.tasks.read.huggingface.quantised.format import (
     FLOATS,
     Format,
@@ -22,9 +22,22 @@ from hloflow.tasks.read.huggingface.quantised.format import (
     by_blocks,
     maker_block,
     maker_floats,
+    maker_groups,
 )
+from hloflow.tasks.read.huggingface.quantised.settings import unknown
 
-_LAYOUTS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
+_LAYOUTS = (
+    "pack-quantized",
+    "int-quantized",
+    "float-quantized",
+    "naive-quantized",
+    "nvfp4-pack-quantized",
+)
+_OF_A_GROUP = ("targets", "weights", "input_activations", "output_activations", "format")
+_OF_WEIGHTS = (
+    *("num_bits", "type", "symmetric", "strategy", "group_size", "block_structure", "actorder"),
+    *("zp_dtype", "dynamic"),
+)
 _BY_GROUP = (True, "group", "dynamic")
 """The values of `actorder` that leave each column's group in `weight_g_idx`."""
 _UNPACKED: dict[str, Code] = {"int8": "int8", **fp8.CODES}
@@ -41,7 +54,8 @@ class _Zeros(Rewritten):
 
 
 class CompressedTensors(Format):
-    ENDINGS = ("", "_packed", "_scale", "_shape", "_zero_point", "_g_idx")
+    ENDINGS = ("", "_packed", "_scale", "_shape", "_zero_point", "_g_idx", "_global_scale")
+    READS = ("config_groups", "format", "quantization_status", "sparsity_config", "version")
 
     def read_settings(self) -> None:
         self.choice("quantization_status", "compressed", "frozen")
@@ -51,6 +65,7 @@ class CompressedTensors(Format):
             if self.settings.get(name):
                 raise self.unread(f"a {name}")
         groups = list(self.settings["config_groups"].values())
+        self._groups = groups
         self._schemes = [group["weights"] for group in groups if group.get("weights")]
         for group in groups:
             self.choice("format", *_LAYOUTS, within=group)
@@ -59,9 +74,18 @@ class CompressedTensors(Format):
         others = {"activations": moving, "the KV cache": self.settings.get("kv_cache_scheme")}
         self.also = tuple(name for name, quantised in others.items() if quantised)
 
+    def unknown_settings(self) -> Iterator[str]:
+        yield from super().unknown_settings()
+        for group in self._groups:
+            yield from unknown(group, _OF_A_GROUP)
+            yield from unknown(group.get("weights") or {}, _OF_WEIGHTS)
+
     def _block(self, scheme: Mapping[str, Any]) -> Shape:
         whole = self.choice("type", "int", "float", within=scheme) == "int"
-        self.choice("num_bits", *((8, 4) if whole else (8,)), within=scheme)
+        if self.choice("num_bits", 8, 4, within=scheme) == 4 and not whole:
+            self.choice("strategy", "tensor_group", within=scheme)
+            self.choice("symmetric", True, within=scheme)
+            return 1, self.choice("group_size", nvfp4.GROUP, within=scheme)
         strategy = self.choice("strategy", "tensor", "channel", "group", "block", within=scheme)
         if strategy == "block":
             rows, columns = (self.count("block_structure", n) for n in scheme["block_structure"])
@@ -79,6 +103,11 @@ class CompressedTensors(Format):
         return next((bits for bits in told if -(-width * bits // 32) == words), None)
 
     def packed(self, parts: Parts) -> PackedTensor:
+        if (
+            "_global_scale" in parts
+            or getattr(parts.tensors.get("_packed"), "dtype", "") == "uint8"
+        ):
+            return nvfp4.packed(parts, "_packed", "_global_scale", divides=True)
         if "_packed" in parts:
             shape = tuple(map(int, parts.get("_shape", ["int64", "int32"], 2).read()))
             codes = parts.get("_packed", ["int32"], shape[0], None)
@@ -92,8 +121,13 @@ class CompressedTensors(Format):
             values = codes if code == "int8" else viewed(codes, shape, "uint8")
         scales = parts.get("_scale", FLOATS)
         block = parts.block("_scale", shape, self._blocks)
-        # A part may be absent only if a scheme of this many bits does without it.
-        schemes = [each for each in self._schemes if each.get("num_bits", 8) == bits]
+        # A part may be absent only if a scheme of these codes does without it. W4A8 has 4-bit
+        # codes that take a byte each.
+        kind, widths = "float" if "float" in code else "int", (bits,) if zero else (4, 8)
+        typed = (each for each in self._schemes if each.get("type", "int") == kind)
+        schemes = [each for each in typed if each.get("num_bits", 8) in widths]
+        if not schemes:
+            raise parts.misfit("_packed" if zero else "", "codes of another type")
         shifted = "_zero_point" in parts or not any(s.get("symmetric", True) for s in schemes)
         ordered = "_g_idx" in parts or all(s.get("actorder") in _BY_GROUP for s in schemes)
         zeros = self._zeros(parts, blocks_of(shape, block), bits, bool(zero)) if shifted else None
@@ -101,7 +135,7 @@ class CompressedTensors(Format):
             "values": values,
             "scales": viewed(scales, blocks_of(shape, block)),
             "zeros": zeros,
-            "groups": parts.get("_g_idx", ["int32"], shape[1]) if ordered else None,
+            "groups": parts.groups("_g_idx", shape[1]) if ordered else None,
         }
         return PackedTensor.of(shape, code, block, own, zero=0 if zeros else zero)
 
@@ -115,6 +149,10 @@ class CompressedTensors(Format):
     def by_maker(self, parts: StockParts, shape: Shape, start: int, stop: int) -> Tensor:
         import torch
 
+        if "_global_scale" in parts:
+            scales = parts("_scale", start, stop).float() / parts("_global_scale")
+            return nvfp4.by_maker(parts("_packed", start, stop), scales)
+        groups = maker_groups(parts, "_g_idx")
         scales, zeros = parts("_scale"), parts("_zero_point") if "_zero_point" in parts else None
         if "_packed" in parts:
             words = parts("_packed", start, stop)
@@ -130,8 +168,8 @@ class CompressedTensors(Format):
             codes = maker_floats(parts("", start, stop))
 
         def paired(small: Tensor) -> tuple[Tensor, Tensor]:
-            if "_g_idx" in parts:
-                return codes, small[start:stop].float()[:, parts("_g_idx").long()]
+            if groups is not None:
+                return codes, small[start:stop].float()[:, groups]
             return by_blocks(codes, small, shape, maker_block(shape, scales, self._blocks), start)
 
         if zeros is not None:
@@ -143,6 +181,9 @@ class CompressedTensors(Format):
         if not self._schemes or self.skips(name, "ignore"):
             return None
         scheme, block = self._schemes[0], self._blocks[0]
-        whole: Code = "uint4" if scheme["num_bits"] == 4 else "int8"
+        if (scheme["num_bits"], scheme.get("type")) == (4, "float"):
+            return nvfp4.planned(shape, divides=True)
+        in_bytes = self.settings.get("format") in ("int-quantized", "naive-quantized")
+        whole: Code = "uint4" if scheme["num_bits"] == 4 and not in_bytes else "int8"
         code: Code = "float8_e4m3fn" if scheme.get("type") == "float" else whole
         return absent(shape, code, block, "bfloat16", zeros=not scheme.get("symmetric", True))

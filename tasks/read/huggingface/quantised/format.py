@@ -5,16 +5,19 @@ from __future__ import annotations
 import functools
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
+
+import numpy as np
 
 from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Shape
 from hloflow.spec.errors import InputError, some
 from hloflow.spec.packing import Code, blocks_of
-from hloflow.storage.tensors.lazy import AbsentTensor, LazyTensor
+from hloflow.storage.tensors.lazy import AbsentTensor, InlineTensor, LazyTensor
 from hloflow.storage.tensors.packed import PackedTensor
+from hloflow.tasks.read.huggingface.quantised.settings import unknown
 
 Tensor = Any
 """PyTorch's. Only the reference imports it."""
@@ -49,6 +52,12 @@ class Parts:
             raise self.misfit(ending, dtypes.describe(" or ".join(types), shape).removesuffix("[]"))
         return tensor
 
+    def groups(self, ending: str, width: int) -> LazyTensor | None:
+        """Each column's group. Writers fill it with -1 to say that the columns are in order."""
+        groups = self.get(ending, ["int32"], width)
+        unset = groups.rows(0, 1).read()[0] == -1 and (groups.read() == -1).all()
+        return None if unset else groups
+
     def misfit(self, ending: str, needed: str) -> InputError:
         tensor = self.tensors[ending]
         return InputError(
@@ -81,6 +90,9 @@ def _fitted(steps: Sequence[int], grid: Shape) -> Shape:
 class StockParts(Protocol):
     """The same tensors, as safetensors or PyTorch itself reads them."""
 
+    @property
+    def stem(self) -> str: ...
+
     def __contains__(self, ending: str) -> bool: ...
 
     def __call__(self, ending: str, start: int = 0, stop: int | None = None) -> Tensor:
@@ -95,9 +107,11 @@ class Format(ABC):
     """The endings that show a weight to be packed."""
     WEIGHT: ClassVar[str] = ""
     """The ending of the weight's own name."""
-    ALWAYS_LINEAR: ClassVar[bool] = False
-    """Whether GPT-2's transposed weights are stored as a linear layer's are."""
+    READS: ClassVar[tuple[str, ...]] = ()
+    """The settings that it reads, or that only say what the tensors themselves show."""
 
+    always_linear: bool = False
+    """Whether GPT-2's transposed weights are stored as a linear layer's are."""
     also: tuple[str, ...] = ()
     """What the scheme quantises besides weights, and a bundle doesn't."""
 
@@ -107,6 +121,26 @@ class Format(ABC):
 
     def read_settings(self) -> None:  # noqa: B027
         """Refuse those that aren't read, and keep what the others say."""
+
+    def unknown_settings(self) -> Iterator[str]:
+        yield from unknown(self.settings, self.READS)
+        for own in self.overrides().values():
+            yield from unknown(own, self.READS)
+
+    def overrides(self) -> Mapping[str, Mapping[str, Any]]:
+        """GPTQModel's `dynamic`: other settings for the modules that match a pattern."""
+        dynamic = self.settings.get("dynamic") or {}
+        return {form: own for form, own in dynamic.items() if not form.startswith("-:")}
+
+    def own_settings(self, module: str) -> Mapping[str, Any]:
+        """With those of the first pattern that matches."""
+        for form, own in self.overrides().items():
+            try:
+                if re.match(form.removeprefix("+:"), module):
+                    return {**self.settings, **own}
+            except re.error:
+                raise self.unread(f"dynamic={form}", "It isn't a valid pattern.") from None
+        return self.settings
 
     def claims(self, key: str, dtype: str) -> str | None:
         """For a tensor that shows a weight to be packed, the stem of that weight's keys."""
@@ -172,6 +206,17 @@ def absent(shape: Shape, code: Code, block: Shape, scale: str, **more: Any) -> P
     if more.pop("zeros", False):
         parts["zeros"] = AbsentTensor("uint8", blocks_of(grid, block))
     return PackedTensor.of(shape, code, block, parts | more.pop("others", {}), **more)
+
+
+def fp4_book() -> InlineTensor:
+    every = np.arange(16, dtype=np.uint8).view(dtypes.named("float4_e2m1fn").numpy)
+    return InlineTensor.of(every.astype(np.float32))
+
+
+def maker_groups(parts: StockParts, ending: str) -> Tensor | None:
+    """For the reference: each column's group, unless the columns are in order."""
+    groups = parts(ending).long() if ending in parts else None
+    return None if groups is None or groups.max() < 0 else groups
 
 
 def maker_floats(codes: Tensor) -> Tensor:

@@ -1,11 +1,16 @@
-"""fp8 weights beside their scales, as DeepSeek, Qwen, Meta and Mistral publish them."""
+"""fp8 weights beside their scales, as DeepSeek, Qwen, Meta, Mistral and GPTQModel write them."""
 
 from __future__ import annotations
 
-from hloflow.spec.dtypes import Shape
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from hloflow.spec.dtypes import Array, Shape
 from hloflow.spec.packing import Code, blocks_of
 from hloflow.storage.tensors.packed import PackedTensor
-from hloflow.storage.tensors.repacking import viewed
+from hloflow.storage.tensors.repacking import Rewritten, viewed
 from hloflow.tasks.read.huggingface.quantised.format import (
     FLOATS,
     Format,
@@ -26,18 +31,40 @@ CODES: dict[str, Code] = {
 _EXPONENTS = ("uint8", "float8_e8m0fnu")
 
 
+@dataclass(frozen=True)
+class _Reciprocals(Rewritten):
+    def rewrite(self, band: Array) -> Array:
+        with np.errstate(all="ignore"):
+            return 1 / band.astype(np.float32)
+
+
 class Fp8(Format):
-    ENDINGS = ("", "_scale_inv", "_scale")
-    """Despite its name, `weight_scale_inv` is multiplied by."""
+    ENDINGS: ClassVar[tuple[str, ...]] = ("", "_scale_inv", "_scale")
+    """Only GPTQModel divides by `weight_scale_inv`. Despite its name, the others multiply."""
+    READS: ClassVar[tuple[str, ...]] = (
+        *("weight_block_size", "expert_dtype", "store_dtype", "fmt", "scale_fmt"),
+        *("weight_per_tensor", "act_per_tensor", "is_checkpoint_fp8_serialized"),
+        *("weight_scale_semantics", "weight_scale_method", "bits", "group_size", "sym"),
+        *("format", "checkpoint_format", "pack_dtype", "dynamic"),
+    )
 
     def read_settings(self) -> None:
         self.choice("expert_dtype", "fp8")
-        block = self.settings.get("weight_block_size")
-        if block is not None and (not isinstance(block, list) or len(block) != 2):
-            raise self.unread(f"weight_block_size={block}", "It should be two sizes.")
-        self._blocks = [tuple(self.count("weight_block_size", n) for n in block)] if block else []
+        self.choice("store_dtype", "fp8")
+        self.choice("scale_fmt", "float", "ue8m0")
+        self._blocks: list[Shape] = []
+        for own in (self.settings, *self.overrides().values()):
+            self.choice("bits", 8, within=own)
+            self.choice("weight_scale_semantics", "inverse", within=own)
+            self.choice("weight_scale_method", "row", "tensor", "block", within=own)
+            if (block := own.get("weight_block_size")) is not None:
+                if not isinstance(block, list) or len(block) != 2:
+                    raise self.unread(f"weight_block_size={block}", "It should be two sizes.")
+                self._blocks.append(tuple(self.count("weight_block_size", n) for n in block))
+        signs = ("weight_scale_semantics", "weight_scale_method")
+        self._divides = self.always_linear = any(map(self.settings.get, signs))
         cached = self.settings.get("kv_cache_scheme")
-        self.also = ("activations", "the KV cache") if cached else ("activations",)
+        self.also = ("activations",) * (not self._divides) + ("the KV cache",) * bool(cached)
 
     def claims(self, key: str, dtype: str) -> str | None:
         return key if dtype in CODES else None
@@ -55,11 +82,16 @@ class Fp8(Format):
             "values": viewed(codes, codes.shape, "uint8"),
             "scales": viewed(scales, blocks_of(codes.shape, block), dtype),
         }
+        if self._divides:
+            parts.get("_scale_inv", FLOATS)
+            own["scales"] = _Reciprocals("float32", own["scales"].shape, own["scales"])
         return PackedTensor.of(codes.shape, CODES[codes.dtype], block, own)
 
     def by_maker(self, parts: StockParts, shape: Shape, start: int, stop: int) -> Tensor:
         scales = parts("_scale" if "_scale" in parts else "_scale_inv")
         scales = scales if scales.is_floating_point() else (scales.float() - 127).exp2()
+        # A bundle holds the reciprocal, and a quotient may differ from that product in one bit.
+        scales = scales.float().reciprocal() if self._divides else scales
         block = maker_block(shape, scales, self._blocks)
         made = maker_floats(parts("", start, stop))
         blocks, scales = by_blocks(made, scales, shape, block, start)
@@ -69,5 +101,6 @@ class Fp8(Format):
     def planned(self, name: str, shape: Shape) -> PackedTensor | None:
         if self.skips(name, "modules_to_not_convert") or self.skips(name, "ignored_layers"):
             return None
-        whole = (1 if self.settings["quant_method"] == "fbgemm_fp8" else -1, -1)
+        by_rows = self.settings.get("weight_scale_method") == "row"
+        whole = (1 if by_rows or self.settings["quant_method"] == "fbgemm_fp8" else -1, -1)
         return absent(shape, "float8_e4m3fn", next(iter(self._blocks), whole), "float32")

@@ -2,11 +2,7 @@
 
 from __future__ import annotations
 
-import numpy as np
-
-from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Shape
-from hloflow.storage.tensors.lazy import InlineTensor
 from hloflow.storage.tensors.packed import PackedTensor
 from hloflow.storage.tensors.repacking import viewed
 from hloflow.tasks.read.huggingface.quantised.format import (
@@ -15,15 +11,11 @@ from hloflow.tasks.read.huggingface.quantised.format import (
     StockParts,
     Tensor,
     absent,
+    fp4_book,
 )
 
 _BLOCK, _ORDER = (1, 1, 32), (0, 2, 1)
 """The model holds each expert's matrix transposed."""
-
-
-def _book() -> InlineTensor:
-    every = np.arange(16, dtype=np.uint8).view(dtypes.named("float4_e2m1fn").numpy)
-    return InlineTensor.of(every.astype(np.float32))
 
 
 class Mxfp4(Format):
@@ -36,7 +28,7 @@ class Mxfp4(Format):
         own = {
             "values": viewed(codes, (experts, height, 16 * groups)),
             "scales": parts.get("_scales", ["uint8"], experts, height, groups),
-            "book": _book(),
+            "book": fp4_book(),
         }
         shape, grid = (experts, 32 * groups, height), (experts, height, 32 * groups)
         return PackedTensor.of(shape, "uint4", _BLOCK, own, grid=grid, order=_ORDER)
@@ -53,5 +45,5 @@ class Mxfp4(Format):
             return None
         grid = tuple(shape[axis] for axis in _ORDER)
         return absent(
-            shape, "uint4", _BLOCK, "uint8", grid=grid, order=_ORDER, others={"book": _book()}
+            shape, "uint4", _BLOCK, "uint8", grid=grid, order=_ORDER, others={"book": fp4_book()}
         )

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from hloflow.spec.errors import InputError, some
+from hloflow.spec.options import is_named
 from hloflow.storage.tensors.lazy import LazyTensor
+from hloflow.storage.tensors.packed import packed_among
+from hloflow.tasks.read.huggingface.quantised import settings as rule
 from hloflow.tasks.read.huggingface.quantised.awq import Awq
 from hloflow.tasks.read.huggingface.quantised.bitsandbytes import BitsAndBytes
 from hloflow.tasks.read.huggingface.quantised.compressed_tensors import CompressedTensors
 from hloflow.tasks.read.huggingface.quantised.format import Format, Parts
 from hloflow.tasks.read.huggingface.quantised.fp8 import Fp8
 from hloflow.tasks.read.huggingface.quantised.gptq import Gptq
+from hloflow.tasks.read.huggingface.quantised.modelopt import ModelOpt
 from hloflow.tasks.read.huggingface.quantised.mxfp4 import Mxfp4
 
 FORMATS: dict[str, type[Format]] = {
@@ -24,20 +28,25 @@ FORMATS: dict[str, type[Format]] = {
     "fbgemm_fp8": Fp8,
     "fp8": Fp8,
     "gptq": Gptq,
+    "modelopt": ModelOpt,
     "mxfp4": Mxfp4,
 }
 """By `quant_method`."""
 
 _SETTINGS = ("quantization_config", "compression_config")
 _AT_RUN_TIME = {
-    "activations": re.compile(r"[._]((input|output)_(scale(_ub)?|zero_point)|activation_scale)$"),
+    "activations": re.compile(
+        r"[._]((input|output)_((global_)?scale(_ub)?|zero_point)|activation_scale)$"
+    ),
     "the KV cache": re.compile(r"\.(q|k|v|kv)_(scale|zero_point)$"),
 }
-_SIGNS = (".qweight", ".weight_packed", ".weight_scale_inv", ".weight.absmax")
+_SIGNS = (".qweight", ".weight_packed", ".weight_scale_inv", ".weight.absmax", ".weight_scale_2")
 _READS_AT_ONCE = 8
 
 
-def split_config(config: Mapping[str, Any], url: str) -> tuple[dict[str, Any], Format | None]:
+def split_config(
+    config: Mapping[str, Any], url: str, leave_out: Sequence[str]
+) -> tuple[dict[str, Any], Format | None]:
     """The config of the model as if it had plain weights, and the format that they are in."""
     plain, found = dict(config), list[Any]()
     inner = {name: dict(part) for name, part in config.items() if isinstance(part, dict)}
@@ -45,8 +54,15 @@ def split_config(config: Mapping[str, Any], url: str) -> tuple[dict[str, Any], F
         found += (part.pop(name) for name in _SETTINGS if part.get(name))
     if not found:
         return plain, None
-    settings = found[0] if isinstance(found[0], dict) else {}
+    scheme = format_of(found[0] if isinstance(found[0], dict) else {}, url, leave_out)
+    return {name: inner.get(name, value) for name, value in plain.items()}, scheme
+
+
+def format_of(settings: Mapping[str, Any], url: str, leave_out: Sequence[str]) -> Format:
+    if isinstance(inner := settings.get("quantization"), dict):  # As Model Optimizer's own file.
+        settings = {**{k: v for k, v in settings.items() if k != "quantization"}, **inner}
     older = "bitsandbytes" if {"load_in_4bit", "load_in_8bit"} & settings.keys() else None
+    older = "modelopt" if "quant_algo" in settings else older
     method = str(settings.get("quant_method") or older or "a method that it doesn't name").lower()
     if method not in FORMATS:
         raise InputError(
@@ -55,13 +71,17 @@ def split_config(config: Mapping[str, Any], url: str) -> tuple[dict[str, Any], F
         )
     try:
         scheme = FORMATS[method]({**settings, "quant_method": method}, url)
+        unknown = dict.fromkeys(scheme.unknown_settings())
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise InputError(
             f"the quantization_config in {url} isn't as {method} writes one: "
             f"{type(error).__name__}: {error}",
             "Download or save it again.",
         ) from None
-    return {name: inner.get(name, value) for name, value in plain.items()}, scheme
+    forms = {name: (name, f"{_SETTINGS[0]}.{name}") for name in unknown}
+    if left := [n for n in unknown if not any(is_named(form, leave_out) for form in forms[n])]:
+        raise rule.refusal(left, method, url)
+    return scheme
 
 
 def find_parts(scheme: Format, types: Mapping[str, str]) -> dict[str, tuple[str, list[str]]]:
@@ -96,6 +116,28 @@ def gathered(
         packed = dict(zip(found, pool.map(scheme.packed, parts), strict=True))
     plain = (key for key in sorted(tensors.keys() - taken) if not _scaled_at_run_time([key]))
     return {**{key: tensors[key] for key in plain}, **packed}
+
+
+def explain_spare(
+    spare: Iterable[str], tensors: Mapping[str, LazyTensor], leave_out: Sequence[str], url: str
+) -> dict[str, str]:
+    """What the unused tensors inside packed layers are. Only a bias of zeros is harmless."""
+    layers = {name.removesuffix(".weight") for name in packed_among(tensors)}
+    own = [name for name in spare if name.rpartition(".")[0] in layers]
+    # A layer that the model lacks altogether is accounted for as any other is.
+    unused = {name.removesuffix(".weight") for name in own}
+    own = [name for name in own if name.rpartition(".")[0] not in unused]
+    with ThreadPoolExecutor(_READS_AT_ONCE) as pool:
+        empty = pool.map(lambda n: n.endswith(".bias") and not tensors[n].read().any(), own)
+        zeros = {name for name, is_empty in zip(own, empty, strict=True) if is_empty}
+    if unread := [name for name in own if name not in zeros and not is_named(name, leave_out)]:
+        raise InputError(
+            f"the quantised layers in {url} hold tensors that aren't read, and that change what "
+            f"they compute: {some(unread)}",
+            "Convert another release of the model, or have its maker's tools dequantise it.",
+            unused=unread,
+        )
+    return dict.fromkeys(zeros, "biases of zeros, which the quantiser added")
 
 
 def _scaled_at_run_time(keys: Iterable[str]) -> list[str]:

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 SHORT = {"forward_only": True, "seq_len": 8}
 
 
-@pytest.mark.parametrize("name", ["gptq-desc-act", "nf4-double", "fp8-ragged", "mxfp4"])
+@pytest.mark.parametrize("name", ["gptq-desc-act", "nf4-double", "fp8-ragged", "mxfp4", "nvfp4"])
 def test_the_codes_are_split_over_devices(name, tmp_path):
     summary = convert_directly(FIXTURES / name, tmp_path / "b", tensor_parallel=2, **SHORT)
     weights = load(tmp_path / "b").manifest.weights
@@ -69,7 +69,7 @@ def test_an_export_takes_the_parts_and_decodes_them(to, tmp_path, hloflow):
 
 
 @pytest.mark.skipif(not find_target("cuda:h100").installed, reason="needs the CUDA compiler")
-@pytest.mark.parametrize("name", ["awq", "fp8-blocks", "nf4-double", "mxfp4"])
+@pytest.mark.parametrize("name", ["awq", "fp8-blocks", "nf4-double", "mxfp4", "nvfp4"])
 def test_it_compiles_for_a_gpu(name, tmp_path):
     summary = convert_directly(FIXTURES / name, tmp_path / "b", seq_len=16, target="cuda:h100")
     assert summary.validation.targets == {"cuda:h100": "compiled, not run"}

@@ -52,7 +52,7 @@ def edit_scheme(folder, **settings):
 
 
 @pytest.mark.parametrize(
-    "name", slow_but("awq", "fp8-ragged", "mxfp4", "nf4-double", "w4a16-zeros")
+    "name", slow_but("awq", "fp8-ragged", "mxfp4", "nf4-double", "nvfp4", "w4a8", "w4a16-zeros")
 )
 def test_we_and_the_reference_decode_what_the_makers_reader_does(name, export_cache):
     model = read_model(FIXTURES / name, export_cache)
@@ -83,7 +83,8 @@ def test_bundle_is_small_validates_and_generates_as_the_maker_does(name, tmp_pat
     assert weight.parts["values"].read().itemsize == 1
     said = " ".join(loaded.manifest.notes)
     assert ("also quantises activations" in said) == (
-        name in ("w8a8", "fp8-tensor", "fp8-blocks", "fp8-experts")
+        name in ("w8a8", "fp8-tensor", "fp8-blocks", "fp8-experts", "w4a8", "nvfp4")
+        or name.startswith("modelopt")
     )
     assert ("the KV cache" in said) == (name == "fp8-tensor")
 
@@ -121,7 +122,10 @@ def last_block_as_the_one_before(parts):
         *(
             pytest.param(*case, marks=pytest.mark.slow)
             for case in [
-                *((n, swap_nibbles) for n in ("awq", "gptq", "mxfp4", "nf4-double", "w4a16")),
+                *(
+                    (n, swap_nibbles)
+                    for n in ("awq", "gptq", "mxfp4", "nf4-double", "nvfp4", "w4a16")
+                ),
                 *((n, zero_off_by_one) for n in ("awq", "gptq-8", "w4a16-zeros")),
                 *((n, transposed_scale) for n in ("fp8-blocks", "gptq", "w4a16")),
                 ("fp8-ragged", last_block_as_the_one_before),
@@ -172,6 +176,8 @@ def test_a_fault_in_the_programs_decoding_fails_validation(tmp_path):
         ("gptq", f"{DOWN}.scales"),
         ("gptq-desc-act", f"{DOWN}.g_idx"),
         ("awq", f"{DOWN}.qzeros"),
+        ("nvfp4", f"{DOWN}.weight_global_scale"),
+        ("modelopt-nvfp4", f"{DOWN}.weight_scale"),
         ("nf4-double", f"{DOWN}.weight.nested_absmax"),
         ("mxfp4", "model.layers.0.mlp.experts.down_proj_scales"),
     ],
@@ -195,10 +201,12 @@ def test_a_part_that_is_missing_or_misshapen_is_named(name, key, copied, export_
         ("gptq", {"group_size": "32"}, "group_size=32"),
         ("awq", {"version": "GEMV"}, "version=gemv"),
         ("nf4", {"load_in_8bit": True}, "load_in_8bit"),
-        ("w4a16", {"format": "nvfp4-pack-quantized"}, "nvfp4"),
+        ("w4a16", {"format": "mxfp6-pack-quantized"}, "mxfp6"),
         ("w4a16", {"transform_config": {"config_groups": {}}}, "transform_config"),
         ("w4a16", {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24"),
         ("w4a16", {"config_groups": 3}, "isn't as compressed-tensors writes one"),
+        ("modelopt-nvfp4", {"quant_algo": "NVFP4_AWQ"}, "nvfp4_awq"),
+        ("fp8-blocks", {"weight_scale_semantics": "log"}, "weight_scale_semantics=log"),
         ("fp8-blocks", {"weight_block_size": [16, 16]}, "scale_inv in .* needs"),
     ],
 )
@@ -245,6 +253,7 @@ def test_codes_are_never_read_as_plain_numbers(name, copied, export_cache):
         ("fp8-blocks", f"{DOWN}.weight", 0xFF),
         ("fp8-blocks", f"{DOWN}.weight_scale_inv", 0xFF),
         ("gptq-desc-act", f"{DOWN}.g_idx", 3),
+        ("nvfp4", f"{DOWN}.weight_scale", 0xFF),
         ("mxfp4", "model.layers.0.mlp.experts.down_proj_scales", 0xFF),
     ],
 )

@@ -33,6 +33,8 @@ def _rank(rank, source, out):
     dcp.save({"app": {"model": state, "optim": moments}}, checkpoint_id=out / "fsdp2")
     dcp.save({"model": state}, checkpoint_id=out / "accelerate/pytorch_model_fsdp_0")
     dcp.save({"optimizer": moments}, checkpoint_id=out / "accelerate/optimizer_0")
+    replicated = {"model.norm.weight": whole["model.norm.weight"]}
+    dcp.save({"model": state | replicated}, checkpoint_id=out / "apart", use_collectives=False)
     others = {"optimizer": moments, "train_state": {"step": torch.tensor(5), "note": "five"}}
     dcp.save(state | others, checkpoint_id=out / "torchtitan")
     dcp.save(

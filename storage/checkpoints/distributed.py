@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import io
+import itertools
 import json
 import pickle
 import posixpath
@@ -20,7 +21,8 @@ from typing import Any
 from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Array, Shape
 from hloflow.spec.errors import InputError
-from hloflow.spec.sizes import GIB, format_size
+from hloflow.spec.options import MIXED_SAVES
+from hloflow.spec.sizes import GIB, MIB, format_size
 from hloflow.storage.checkpoints.torch import DAMAGE, read_saved_tensor
 from hloflow.storage.formats.safetensors_format import read_annotated, refuse_lfs_pointer
 from hloflow.storage.fs import files
@@ -30,6 +32,9 @@ from hloflow.storage.tensors.lazy import LazyTensor
 from hloflow.storage.tensors.tiles import Tile, TiledTensor
 
 METADATA, DATA = ".metadata", ".distcp"
+_OF_A_RANK = re.compile(r"__\d+\.metadata")
+"""With `use_collectives=False`, each rank describes its own tiles, and there is no `.metadata`."""
+
 SHARD = re.compile(r"shard-\d+-model-\d+-of-\d+\.safetensors")
 """What each rank writes in the safetensors variant, which has no other metadata."""
 
@@ -37,6 +42,9 @@ FOLDERS = ("", "pytorch_model_fsdp_0", "pytorch_model_fsdp", "sharded")
 """Where one may lie in a checkpoint's folder. accelerate and torchtitan use the last three."""
 
 _MOST_METADATA_BYTES = GIB
+_LONGEST_PAUSE, _SLOWEST_COPY = 600, 5 * MIB
+"""Between two files of one save: seconds, plus the later one's size at so many bytes a second."""
+
 _RECORDS = {
     "torch.distributed.checkpoint.metadata": (
         *("Metadata", "TensorStorageMetadata", "BytesStorageMetadata", "ChunkStorageMetadata"),
@@ -56,17 +64,18 @@ _TRAINING = re.compile(
 
 def is_entry(file: FileInfo) -> bool:
     name = posixpath.basename(file.url)
-    return name == METADATA or bool(SHARD.fullmatch(name))
+    return name == METADATA or bool(SHARD.fullmatch(name) or _OF_A_RANK.fullmatch(name))
 
 
 def find_entry(url: str) -> FileInfo | None:
     """The file that stands for the distributed checkpoint in a folder, if it has one."""
     for folder in (files.join(url, name).rstrip("/") for name in FOLDERS):
-        own = sorted(
-            name for name in files.top_level(folder) if name == METADATA or SHARD.match(name)
-        )
-        if own:
-            return files.stat(files.join(folder, own[0]))
+        names = sorted(files.top_level(folder))
+        own = [name for name in names if name == METADATA or _OF_A_RANK.fullmatch(name)][:2]
+        own = own or [name for name in names if SHARD.match(name)][:1]
+        found = list(filter(None, (files.stat(files.join(folder, name)) for name in own)))
+        if found:  # A save of one kind leaves the metadata of the other kind where it is.
+            return max(found, key=lambda f: f.modified) if own[0] == METADATA else found[0]
     return None
 
 
@@ -78,6 +87,20 @@ def refuse_unfinished(url: str, listed: Iterable[str]) -> None:
             "That hidden file is written last. Wait for it, or copy the folder again with it.",
             incomplete=True,
         )
+
+
+def refuse_mixed(data: Iterable[FileInfo]) -> None:
+    """The ranks write together. Nothing in a rank's file says which save it is of, but its time."""
+    for earlier, later in itertools.pairwise(sorted(data, key=lambda file: file.modified)):
+        pause = later.modified - earlier.modified
+        if earlier.modified and pause > _LONGEST_PAUSE + later.size / _SLOWEST_COPY:
+            raise InputError(
+                f"{later.url} was written {pause / 3600:.1f} hours after {earlier.url}, so they "
+                "look like parts of different saves",
+                "Copy or save the whole checkpoint again, into an empty folder.",
+                f"If they are of one save, and were copied at different times, pass --allow "
+                f"{MIXED_SAVES}.",
+            )
 
 
 def files_of(entry: FileInfo) -> dict[str, FileInfo]:
@@ -140,8 +163,6 @@ def _located(tile: SavedTile) -> LazyTensor:
 
 def read_distributed(entry: FileInfo) -> dict[str, TiledTensor]:
     folder = posixpath.dirname(entry.url)
-    if entry.size > _MOST_METADATA_BYTES and entry.url.endswith(METADATA):
-        raise InputError(f"{entry.url} is over {format_size(_MOST_METADATA_BYTES)}, the limit")
     try:
         read = _described if entry.url.endswith(METADATA) else _self_described
         return read(entry, folder, files_of(entry))
@@ -181,10 +202,12 @@ class _Record:
 
 
 class _MetadataUnpickler(pickle.Unpickler):
-    def __init__(self, url: str) -> None:
-        refuse_lfs_pointer(url, content := files.read_bytes(url))
+    def __init__(self, file: FileInfo) -> None:
+        if file.size > _MOST_METADATA_BYTES:
+            raise InputError(f"{file.url} is over {format_size(_MOST_METADATA_BYTES)}, the limit")
+        refuse_lfs_pointer(file.url, content := files.read_bytes(file.url))
         super().__init__(io.BytesIO(content))
-        self._url = url
+        self._url = file.url
 
     def find_class(self, module: str, name: str) -> Any:
         if name in _RECORDS.get(module, ()):
@@ -204,22 +227,29 @@ class _MetadataUnpickler(pickle.Unpickler):
 def _described(
     entry: FileInfo, folder: str, held: Mapping[str, FileInfo]
 ) -> dict[str, TiledTensor]:
-    told = _MetadataUnpickler(entry.url).load().state
-    places = {
-        (index.state["fqn"], tuple(index.state.get("offset") or ())): place.state
-        for index, place in told["storage_data"].items()
-    }
-    described = {k: v.state for k, v in told["state_dict_metadata"].items() if v.state}
-    paths = {key: (told.get("planner_data") or {}).get(key, (key,)) for key in described}
+    ranks = [file for name, file in sorted(held.items()) if _OF_A_RANK.fullmatch(name)]
+    paths: dict[str, Any] = {}
+    described: dict[str, Any] = {}
+    places: dict[str, dict[tuple[Shape, Shape], Any]] = defaultdict(dict)
+    for file in ranks if entry.url in (rank.url for rank in ranks) else [entry]:
+        told = _MetadataUnpickler(file).load().state
+        stored = {
+            (index.state["fqn"], tuple(index.state.get("offset") or ())): place.state
+            for index, place in told["storage_data"].items()
+        }
+        for key, own in ((k, v.state) for k, v in told["state_dict_metadata"].items() if v.state):
+            paths[key], described[key] = (told.get("planner_data") or {}).get(key, (key,)), own
+            for chunk in own["chunks"]:
+                corner, shape = (_sizes(chunk.state[field]) for field in ("offsets", "sizes"))
+                if 0 not in shape and (place := stored.get((key, corner))):
+                    places[key].setdefault((corner, shape), place)  # Each rank saves its replica.
     found: dict[str, TiledTensor] = {}
     for key, name in _model_names(paths).items():
-        dtype, tiles = dtypes.named(described[key]["properties"].state[0]).name, []
-        for chunk in described[key]["chunks"]:
-            corner, shape = (_sizes(chunk.state[field]) for field in ("offsets", "sizes"))
-            if 0 not in shape and (place := places.get((key, corner))):
-                tiles.append(
-                    Tile(corner, SavedTile(dtype, shape, _span(name, folder, place, held), key))
-                )
+        dtype = dtypes.named(described[key]["properties"].state[0]).name
+        tiles = [
+            Tile(corner, SavedTile(dtype, shape, _span(name, folder, place, held), key))
+            for (corner, shape), place in places[key].items()
+        ]
         found[name] = TiledTensor.of(name, folder, dtype, _sizes(described[key]["size"]), tiles)
     if not found:
         raise InputError(

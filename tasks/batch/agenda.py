@@ -9,11 +9,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from hloflow.spec.errors import HloflowError
+from hloflow.spec.options import ZEROS
+from hloflow.storage.bundle.reader import is_bundle
 from hloflow.storage.fs import files, globs
 from hloflow.tasks.batch.admission import require_usable, seconds_to_settle
 from hloflow.tasks.batch.jobs import BatchJob
 from hloflow.tasks.batch.outcomes import Outcome
-from hloflow.tasks.batch.readiness import LATE_SECONDS, lagging, unfinished
+from hloflow.tasks.batch.readiness import LATE_SECONDS, ends_in_zeros, lagging, unfinished
 from hloflow.tasks.dest.attempts import forget_failure
 from hloflow.tasks.export.exporter import is_exported
 from hloflow.tasks.job import Job
@@ -52,6 +54,10 @@ def settle(entry: BatchJob) -> Outcome | None:
 def _unsettled(entry: BatchJob, job: Job, dest: str) -> str | None:
     if wait := seconds_to_settle(job, dest):
         return f"it must stay as it is for {math.ceil(wait)} s more"
+    read = job.files_read(dest) if ZEROS not in job.options.allow else {}
+    roles = ("checkpoint", "base", *([] if is_bundle(job.source) else ["source"]))
+    if cause := ends_in_zeros(file for name, file in read.items() if name.startswith(roles)):
+        return cause
     if entry.before and abs(time.time() - job.modified(dest)) < LATE_SECONDS:
         return lagging(entry.source, entry.before)
     return None

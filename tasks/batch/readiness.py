@@ -10,16 +10,19 @@ import posixpath
 import re
 import zipfile
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 
 from hloflow.spec.errors import InputError, first_line
 from hloflow.spec.generation import SOURCE_FILES
 from hloflow.spec.manifest import MANIFEST
+from hloflow.spec.options import ZEROS
 from hloflow.storage.bundle.folder import STATE
 from hloflow.storage.checkpoints import distributed
-from hloflow.storage.formats.safetensors_format import MAX_HEADER_BYTES
+from hloflow.storage.formats.safetensors_format import MAX_HEADER_BYTES, read_header
 from hloflow.storage.fs import files
 from hloflow.storage.fs.backend import FileInfo
 from hloflow.storage.hub import WEIGHT_FILES
+from hloflow.storage.tensors.holes import hole_at_the_end
 from hloflow.tasks.locate.inventory import is_torch_xla
 from hloflow.tasks.locate.model_folder import ADAPTER_CONFIG, CONFIG, MODULES, listed_modules
 
@@ -104,6 +107,16 @@ def _unfinished_tiles(url: str, listed: Mapping[str, FileInfo]) -> str | None:
     return None
 
 
+def ends_in_zeros(read: Iterable[FileInfo]) -> str | None:
+    """A download may give a file its full length first, and then fill it."""
+    for file in (file for file in read if file.url.endswith(".safetensors")):
+        with suppress(InputError):  # Its conversion will say what else is wrong.
+            if cause := hole_at_the_end(read_header(file)):
+                name = posixpath.basename(file.url)
+                return f"{name} isn't filled yet: {cause}. If that is meant, allow {ZEROS}"
+    return None
+
+
 def lagging(url: str, before: str) -> str | None:
     """What a checkpoint still lacks, of the files for text that its run's previous one has."""
     if posixpath.dirname(url) != posixpath.dirname(before) or files.stat(url) or files.stat(before):
@@ -147,6 +160,8 @@ def _too_short(file: FileInfo) -> str | None:
     head = _read(file, 0, 9)
     if len(head) < 9:
         return f"{name} has only {file.size} bytes"
+    if not any(head):
+        return f"{name} starts with zeros"
     if name.endswith(".bin"):
         with files.open_read(file.url) as reader:  # A zip file's directory is written last.
             cut = head.startswith(b"PK") and not zipfile.is_zipfile(reader)

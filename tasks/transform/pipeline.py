@@ -13,11 +13,15 @@ from hloflow.tasks.transform.cast import cast, dequantised
 from hloflow.tasks.transform.lora import merged
 from hloflow.tasks.transform.screen import screened, screened_parts
 from hloflow.tasks.transform.ties import settle_ties
+from hloflow.tasks.transform.whole import require_whole
 
 
 def read_model(job: Job, weightless: bool = False) -> Model:
     """Read the source, and make its weights the ones that ship. Neither loads any."""
-    return transform(read(job, weightless=weightless), job.options)
+    model = read(job, weightless=weightless)
+    if not weightless:
+        model = require_whole(model, job.options, job.cache.root)
+    return transform(model, job.options)
 
 
 def transform(model: Model, options: Options) -> Model:

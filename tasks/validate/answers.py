@@ -8,6 +8,7 @@ from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Arrays, nested, under
 from hloflow.spec.errors import HloflowError, ValidationError
 from hloflow.spec.generation import SEEDS, generates, long_steps
+from hloflow.spec.options import ZEROS
 from hloflow.spec.packing import part_name
 from hloflow.tasks.model import Query, Reference
 from hloflow.tasks.plan.wavefront import Part
@@ -155,6 +156,7 @@ def settle_doubts(bench: Bench, part: Part) -> Finished:
     shorts = Part("native" if brief.staggered else "truth", part.span)
     try:
         _refuse_only_nan(bench, found)
+        _refuse_constant(bench, found)
         if fault := bench.given[shorts].padding_fault:
             return Finished(padding_fault=refused(fault, bench.cases))
         samples = short_samples(brief.main[1], bench.cases, brief.thorough)
@@ -189,3 +191,24 @@ def _refuse_only_nan(bench: Bench, found: Arrays) -> None:
                 "If that result is meant, give it with --expected.",
                 first_failure=spec.name,
             )
+
+
+def _refuse_constant(bench: Bench, found: Arrays) -> None:
+    """A trained network answers its input. An export may be meant to give the same every time."""
+    function, cases = bench.brief.main[1], bench.cases
+    if not bench.brief.rule.finite or ZEROS in bench.brief.options.allow:
+        return
+    given = [spec.name for spec in function.inputs if not spec.mask]
+    if all(np.array_equal(case.inputs[n], cases[0].inputs[n]) for case in cases for n in given):
+        return
+    for spec in function.outputs:
+        first, *others = (found.get(f"truth/{case.name}/{spec.name}") for case in cases)
+        if first is None or not all(o is not None and np.array_equal(first, o) for o in others):
+            return
+    raise ValidationError(
+        f"the source itself gives the same {function.outputs[0].name} for every input",
+        "Some of its weights are probably zeros, as in a file that was only partly downloaded. "
+        "Fetch or save it again.",
+        f"If the model is meant to be so, pass --allow {ZEROS}.",
+        first_failure=function.outputs[0].name,
+    )

@@ -3,6 +3,7 @@
 import os
 import pickle
 import shutil
+import time
 
 import numpy as np
 import pytest
@@ -18,13 +19,23 @@ from hloflow.storage.fs import files
 from hloflow.storage.tensors.lazy import HeldTensor
 from hloflow.storage.tensors.tiles import Tile, TiledTensor
 from hloflow.tasks.batch.readiness import unfinished
+from hloflow.tasks.transform.pipeline import read_model
 from tests.checkpoints import tiny_checkpoint
 from tests.distributed import write_by_two_ranks
 from tests.pipeline import convert_directly, job_for, tree
 
 pytestmark = pytest.mark.xdist_group("ranks")
 
-LAYOUTS = ["fsdp2", "fsdp1", "accelerate", "torchtitan", "safetensors", "embedded", "columns"]
+LAYOUTS = [
+    "fsdp2",
+    "fsdp1",
+    "accelerate",
+    "torchtitan",
+    "safetensors",
+    "embedded",
+    "columns",
+    "apart",
+]
 QUICK = {"forward_only": True, "seq_len": 8}
 HEAD = "lm_head.weight"
 
@@ -131,6 +142,31 @@ def test_tiles_that_overlap_or_leave_a_hole_are_named(folder, change, message):
     edit_metadata(folder, resize)
     with pytest.raises(InputError, match=f"{HEAD} in .* {message}"):
         open_checkpoint(str(folder))
+
+
+def test_ranks_that_saved_apart_are_waited_for_until_the_last_has_finished(written, tmp_path):
+    folder = shutil.copytree(written / "apart", tmp_path / "step")
+    (folder / "__1.metadata").unlink()
+    assert "leave a hole" in unfinished(str(folder))
+
+
+@pytest.mark.parametrize("layout", ["fsdp2", "apart", "safetensors"])
+@pytest.mark.parametrize("seconds", [86400, -3600])
+def test_a_ranks_file_from_another_save_is_refused(written, tmp_path, layout, seconds):
+    folder = shutil.copytree(written / layout, tmp_path / "step")
+    file = min([*folder.glob("*.distcp"), *folder.glob("shard-*")])
+    os.utime(file, (0, file.stat().st_mtime + seconds))
+    with pytest.raises(
+        InputError, match=rf"(?s){file.name}.* different saves.*--allow mixed-saves"
+    ):
+        read_model(job_for(folder, **QUICK))
+    assert read_model(job_for(folder, allow="mixed-saves", **QUICK)).weights
+
+
+def test_a_copy_that_brought_the_metadata_long_before_the_tiles_is_read(folder):
+    os.utime(folder / ".metadata", (0, time.time() - 86400))
+    os.utime(folder / "__1_0.distcp", (0, (folder / "__0_0.distcp").stat().st_mtime + 90))
+    assert read_model(job_for(folder, **QUICK)).weights
 
 
 def test_optimiser_state_is_never_read(folder):

@@ -127,6 +127,20 @@ class Oracle(ABC):
 
 
 @dataclass(frozen=True)
+class Rounding:
+    """What it takes to run the source as it was before `--dtype` or `--quantize`."""
+
+    saved: Mapping[str, LazyTensor]
+    """In f32, each weight that `--dtype` rounds."""
+    others: tuple[str, ...]
+    """Those of them that no matmul takes."""
+    as_computed: Mapping[str, LazyTensor]
+    """Those that ship as they were saved and that the model then rounds: rounded, in f32."""
+    judged_on_text: bool
+    """Whether `--max-kl` judges what quantising costs."""
+
+
+@dataclass(frozen=True)
 class Reference:
     """An oracle that hasn't been started, so that planning imports no framework."""
 
@@ -143,6 +157,7 @@ class Reference:
     """For a checkpoint, the model as it was saved, in f32: what quality is measured against."""
     quantised: Mapping[str, tuple[LazyTensor, LazyTensor]] = field(default_factory=dict, repr=False)
     """The f32 values that take the place of some weights, each with our reading of that weight."""
+    rounding: Rounding | None = field(default=None, repr=False)
 
     def on(self, values: Mapping[str, LazyTensor], weights: Mapping[str, LazyTensor]) -> Reference:
         """Running on quantised `values`. Its checksums are still those of the `weights`."""
@@ -216,6 +231,8 @@ class Pending:
 
     castable: frozenset[str] = frozenset()
     """Those that --dtype applies to."""
+    rounded_in_use: frozenset[str] = frozenset()
+    """Others, which the model itself rounds to that type as it computes."""
     replacements: Mapping[str, LazyTensor] = field(default_factory=dict)
     """Those that an adapter carries whole."""
     updates: Mapping[str, LowRankUpdate | TrainedRows] = field(default_factory=dict)
@@ -256,6 +273,9 @@ class Model:
     """Set, in place of `functions`, by a source that is already cut."""
     tied: Mapping[str, str] = field(default_factory=dict, repr=False)
     """The source's tensors that ship as another, which has the same values."""
+    unrounded: Mapping[str, LazyTensor] = field(default_factory=dict, repr=False)
+    as_computed: Mapping[str, LazyTensor] = field(default_factory=dict, repr=False)
+    """`Rounding.saved` and `Rounding.as_computed`."""
     quantised: Quantised | None = field(default=None, repr=False)
     quality: Quality | None = field(default=None, repr=False)
     """These two are a source bundle's, and hold for as long as its weights stay."""

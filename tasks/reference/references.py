@@ -23,6 +23,7 @@ from hloflow.tasks.origin import (
 )
 from hloflow.tasks.process.memory import uncollected
 from hloflow.tasks.reference import memory
+from hloflow.tasks.reference.rounded import rounding_of
 
 _UNTOUCHED = (
     "the untouched module, read by the stock parser and run whole on stock XLA; "
@@ -88,7 +89,9 @@ def reference_for(model: Model) -> Reference | StoredValues | None:
         saved = replace(origin, cast_to=None, profile=origin.profile.replace(dtype="float32"))
         original = partial(_start, saved, shipped, whole, packed, {})
     start = partial(_start, origin, shipped, whole, packed, model.tied)
-    return Reference(description, peak, start, resumes, layers, original)
+    return Reference(
+        description, peak, start, resumes, layers, original, rounding=rounding_of(model)
+    )
 
 
 def _start(

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from hloflow.spec.dtypes import HALF_PRECISION
 from hloflow.spec.options import Options
-from hloflow.storage.tensors.packed import packed_among
+from hloflow.storage.tensors.lazy import LazyTensor
+from hloflow.storage.tensors.packed import PackedTensor, packed_among
 from hloflow.tasks.job import Job
-from hloflow.tasks.model import Model, Pending
+from hloflow.tasks.model import Model, Pending, shipped_type
 from hloflow.tasks.read.readers import read
 from hloflow.tasks.transform.cast import cast, dequantised
 from hloflow.tasks.transform.lora import merged
@@ -26,7 +28,7 @@ def read_model(job: Job, weightless: bool = False) -> Model:
 
 def transform(model: Model, options: Options) -> Model:
     """Cast for --dtype, dequantise, merge an adapter, settle ties, and screen for NaN."""
-    pending, weights = model.pending, dict(model.weights)
+    pending, weights, saved = model.pending, dict(model.weights), _before_rounding(model, options)
     for name in pending.castable:
         weights[name] = cast(weights[name], options.weight_dtype, name)
     packed = packed_among({name: weights[name] for name in pending.castable})
@@ -46,4 +48,27 @@ def transform(model: Model, options: Options) -> Model:
         name: screened(model.weights[name], name, only_nan=not pending.names_tell_infinities)
         for name in pending.trained & model.weights.keys()
     }
-    return replace(model, weights={**model.weights, **trained}, pending=Pending())
+    saved = {name: tensor for name, tensor in saved.items() if name in model.weights}
+    rounded = {
+        n: cast(saved[n], options.weight_dtype, n) for n in pending.rounded_in_use & {*saved}
+    }
+    return replace(
+        model,
+        weights={**model.weights, **trained},
+        pending=Pending(),
+        unrounded=saved,
+        as_computed={name: cast(tensor, "float32", name) for name, tensor in rounded.items()},
+    )
+
+
+def _before_rounding(model: Model, options: Options) -> dict[str, LazyTensor]:
+    """In f32 and with the adapter in it, each plain weight that --dtype rounds to a half type."""
+    pending, asked, saved = model.pending, options.weight_dtype, {}
+    for name in pending.castable | pending.rounded_in_use if asked in HALF_PRECISION else ():
+        tensor = pending.replacements.get(name, model.weights[name])
+        if shipped_type(tensor.dtype, asked) != tensor.dtype and not isinstance(
+            tensor, PackedTensor
+        ):
+            tensor, update = cast(tensor, "float32", name), pending.updates.get(name)
+            saved[name] = merged(tensor, update, name) if update else tensor
+    return saved

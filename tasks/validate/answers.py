@@ -14,6 +14,7 @@ from hloflow.tasks.model import Query, Reference
 from hloflow.tasks.plan.wavefront import Part
 from hloflow.tasks.validate.bench import CASES, Bench
 from hloflow.tasks.validate.cases import USER, make_cases
+from hloflow.tasks.validate.damage import require_undamaged
 from hloflow.tasks.validate.errand import Brief, Finished
 from hloflow.tasks.validate.late_cases import END, late_cases
 from hloflow.tasks.validate.long_texts import long_answers
@@ -149,7 +150,7 @@ def _run_short(
 
 
 def settle_doubts(bench: Bench, part: Part) -> Finished:
-    """What only the whole model's outputs can tell: whether they prove anything, and padding."""
+    """What only the whole model's outputs can tell: what they prove, rounding, and padding."""
     brief, found = bench.brief, Arrays()
     for index in (index for index, span in enumerate(brief.spans) if span.late):
         found |= bench.values(index)
@@ -157,6 +158,7 @@ def settle_doubts(bench: Bench, part: Part) -> Finished:
     try:
         _refuse_only_nan(bench, found)
         _refuse_constant(bench, found)
+        require_undamaged(bench, found)
         if fault := bench.given[shorts].padding_fault:
             return Finished(padding_fault=refused(fault, bench.cases))
         samples = short_samples(brief.main[1], bench.cases, brief.thorough)

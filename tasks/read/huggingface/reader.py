@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from hloflow.spec.dtypes import HALF_PRECISION
 from hloflow.spec.errors import InputError, some
 from hloflow.spec.generation import FORWARD, IDS, PREFILL, SOURCE_FILES, TOKENS
 from hloflow.spec.wiring import StagedFunction, all_stages
@@ -58,6 +59,7 @@ def read_swapped(bundle: Bundle, own: Model, request: ReadRequest) -> Model:
             )
         return model
     probes = (name for stage in all_stages(functions) for name in stage.makes if ":" in name)
+    asked = request.options.weight_dtype
     largest = max(math.prod(tensor.shape) for tensor in stored.values())
     profile = ModelProfile(
         config=reader.config,
@@ -65,6 +67,7 @@ def read_swapped(bundle: Bundle, own: Model, request: ReadRequest) -> Model:
         layers=tuple(dict.fromkeys(probe.rpartition(":")[0] for probe in probes)),
         largest_parameter=largest,
         largest_whole=largest,
+        kept={n: dtype for n in stored if asked and (dtype := own.weights[n].dtype) != asked},
     )
     buffers = {name: own.weights[name] for name in own.buffers}
     model = reader.model(profile, functions, stored, buffers, Pending())
@@ -185,6 +188,8 @@ class _Reader:
             versions=export_cache.library_versions(),
             allowed=tuple(request.options.allow),
         )
+        halved = (key for key, dtype in profile.kept.items() if dtype in HALF_PRECISION)
+        pending = replace(pending, rounded_in_use=names.intersection(halved))
         return Model(
             kind=f"Hugging Face {self.config.get('model_type', 'model')}",
             functions={},

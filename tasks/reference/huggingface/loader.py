@@ -65,7 +65,7 @@ def _rounded(tensor: Deferred, dtype: Any) -> Deferred:
 
 
 def _rows_of(tensor: LazyTensor, start: int, stop: int) -> Tensor:
-    return torch.from_numpy(tensor.rows(start, stop).read())
+    return torch.from_numpy((tensor.rows(start, stop) if tensor.shape else tensor).read())
 
 
 def _refuse(name: str, url: str, start: int, stop: int) -> Tensor:

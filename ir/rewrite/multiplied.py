@@ -1,0 +1,39 @@
+"""Which of a program's weights its matrix products and convolutions take."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from hloflow.ir import edits, mlir
+from hloflow.ir.mlir import Module, Value
+from hloflow.ir.shard.dimensions import DOTS
+
+_PRODUCTS = {*DOTS, "stablehlo.convolution"}
+_STILL_A_WEIGHT = {
+    f"stablehlo.{name}"
+    for name in (
+        *("convert", "transpose", "reshape", "broadcast_in_dim", "slice", "dynamic_slice"),
+        *("concatenate", "pad", "reverse", "gather", "optimization_barrier"),
+        *("multiply", "divide", "add", "subtract", "select"),  # As by a mask, or by its norm.
+    )
+}
+
+
+def multiplied(module: Module, weights: Mapping[int, str]) -> set[str]:
+    """`weights` names the arguments that are weights, by position.
+
+    One that goes into a loop or a call counts if there is any product inside.
+    """
+    block, functions, found = mlir.main_block(module), mlir.functions(module), set[str]()
+    # For each value that no input has a say in, the weights that it is another form of.
+    forms: dict[Value, set[str]] = {block.arguments[at]: {name} for at, name in weights.items()}
+    for op in mlir.operations(block):
+        taken = edits.free_values(op)
+        names = set[str]().union(*(forms.get(value, ()) for value in taken))
+        if names and any(
+            o.name in _PRODUCTS for o in mlir.reached(edits.with_nested(op), functions)
+        ):
+            found |= names
+        if all(value in forms for value in taken):
+            forms |= dict.fromkeys(op.results, names if op.name in _STILL_A_WEIGHT else set())
+    return found

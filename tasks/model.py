@@ -129,6 +129,20 @@ class Oracle(ABC):
 
 
 @dataclass(frozen=True)
+class Rounding:
+    """What it takes to run the source as it was before `--dtype` or `--quantize`."""
+
+    saved: Mapping[str, LazyTensor]
+    """In f32, each weight that `--dtype` rounds."""
+    others: tuple[str, ...]
+    """Those of them that no matmul takes."""
+    as_computed: Mapping[str, LazyTensor]
+    """Those that ship as they were saved and that the model then rounds: rounded, in f32."""
+    judged_on_text: bool
+    """Whether `--max-kl` judges what quantising costs."""
+
+
+@dataclass(frozen=True)
 class Reference:
     """An oracle that hasn't been started, so that planning imports no framework."""
 
@@ -145,6 +159,7 @@ class Reference:
     """For a checkpoint, the model as it was saved, in f32: what quality is measured against."""
     quantised: Mapping[str, tuple[LazyTensor, LazyTensor]] = field(default_factory=dict, repr=False)
     """The f32 values that take the place of some weights, each with our reading of that weight."""
+    rounding: Rounding | None = field(default=None, repr=False)
 
     def on(self, values: Mapping[str, LazyTensor], weights: Mapping[str, LazyTensor]) -> Reference:
         """Running on quantised `values`. Its checksums are still those of the `weights`."""
@@ -207,14 +222,24 @@ class LowRankUpdate:
 
 
 @dataclass(frozen=True)
+class TrainedRows:
+    """The rows that an adapter has trained for some tokens, which take the place of the base's."""
+
+    tokens: tuple[int, ...]
+    values: LazyTensor
+
+
+@dataclass(frozen=True)
 class Pending:
     """What `transform` has yet to do to a model's weights, which are named here."""
 
     castable: frozenset[str] = frozenset()
     """Those that --dtype applies to."""
+    rounded_in_use: frozenset[str] = frozenset()
+    """Others, which the model itself rounds to that type as it computes."""
     replacements: Mapping[str, LazyTensor] = field(default_factory=dict)
     """Those that an adapter carries whole."""
-    updates: Mapping[str, LowRankUpdate] = field(default_factory=dict)
+    updates: Mapping[str, LowRankUpdate | TrainedRows] = field(default_factory=dict)
     ties: Mapping[str, str] = field(default_factory=dict)
     """Those that the config ties to another, and that other. Only their values can confirm it."""
     compare_ties: bool = True
@@ -254,6 +279,9 @@ class Model:
     """The source's tensors that ship as another, which has the same values."""
     stacked: Mapping[str, Stacking] = field(default_factory=dict, repr=False)
     """The weights whose layers are brought together, and so have another shape than the source's."""
+    unrounded: Mapping[str, LazyTensor] = field(default_factory=dict, repr=False)
+    as_computed: Mapping[str, LazyTensor] = field(default_factory=dict, repr=False)
+    """`Rounding.saved` and `Rounding.as_computed`."""
     quantised: Quantised | None = field(default=None, repr=False)
     quality: Quality | None = field(default=None, repr=False)
     """These two are a source bundle's, and hold for as long as its weights stay."""

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from hloflow.spec.dtypes import HALF_PRECISION
 from hloflow.spec.errors import InputError, some
 from hloflow.spec.generation import FORWARD, IDS, PREFILL, SOURCE_FILES, TOKENS, TOOL_TEMPLATE
 from hloflow.spec.wiring import StagedFunction, all_stages
@@ -24,7 +25,7 @@ from hloflow.tasks.process.memory import uncollected
 from hloflow.tasks.read.huggingface import checkpoint, export_cache, sentence_modules
 from hloflow.tasks.read.huggingface.adapter import Adapter
 from hloflow.tasks.read.huggingface.export_cache import Blueprint, CheckpointExport
-from hloflow.tasks.read.huggingface.quantised.table import gathered, scheme_notes
+from hloflow.tasks.read.huggingface.quantised.table import explain_spare, gathered, scheme_notes
 from hloflow.tasks.read.huggingface.tokenizer_files import text_assets
 from hloflow.tasks.read.leftovers import account_for
 
@@ -58,6 +59,7 @@ def read_swapped(bundle: Bundle, own: Model, request: ReadRequest) -> Model:
             )
         return model
     probes = (name for stage in all_stages(functions) for name in stage.makes if ":" in name)
+    asked = request.options.weight_dtype
     largest = max(math.prod(tensor.shape) for tensor in stored.values())
     profile = ModelProfile(
         config=reader.config,
@@ -65,6 +67,7 @@ def read_swapped(bundle: Bundle, own: Model, request: ReadRequest) -> Model:
         layers=tuple(dict.fromkeys(probe.rpartition(":")[0] for probe in probes)),
         largest_parameter=largest,
         largest_whole=largest,
+        kept={n: dtype for n in stored if asked and (dtype := own.weights[n].dtype) != asked},
     )
     buffers = {name: own.weights[name] for name in own.buffers}
     model = reader.model(profile, functions, stored, buffers, Pending())
@@ -88,7 +91,9 @@ class _Reader:
     def __init__(self, request: ReadRequest) -> None:
         self._request, options = request, request.options
         self.folders = folders = locate(request.source, options)
-        self._text, self.config, self._scheme = checkpoint.read_config(folders.folder)
+        self._text, self.config, self._scheme = checkpoint.read_config(
+            folders.folder, options.leave_out
+        )
         checkpoint.refuse_loose_weights(folders, options.leave_out)
         self._adapter = Adapter(folders.adapter, options.leave_out) if folders.adapter else None
         self._outline = self._adapter.outline() if self._adapter else None
@@ -101,6 +106,9 @@ class _Reader:
         held = checkpoint.read_weights(folders.weights, optional=request.weightless and own)
         self._absent, self._held = held is None, held or {}
         plain = unwrapped(self._held, folders.weights)
+        self._scheme = self._scheme or checkpoint.scheme_beside(
+            folders.folder, plain, options.leave_out
+        )
         self.stored = gathered(self._scheme, plain, folders.weights)
         if self.stored and modules and self._pipeline:
             self.stored |= sentence_modules.step_weights(modules, self._pipeline)
@@ -108,15 +116,16 @@ class _Reader:
     def exported(self) -> Model:
         """The model, with functions of its own."""
         export, stored, folders = self._export(), self.stored, self.folders
-        copies = export.adapted.copies
+        copies, leave_out = export.adapted.copies, self._request.options.leave_out
+        unknown = [name for name, kind in export.spare.items() if not kind]
         notes = account_for(
             export.spare,
-            self._request.options.leave_out,
+            leave_out,
             folders.weights,
             user=f"its {export.architecture}",
             advice=f"The weights may be of another model than the {CONFIG} in {folders.folder} "
             "describes: check its architectures and its number of layers.",
-            known=export.spare,
+            known=export.spare | explain_spare(unknown, stored, leave_out, folders.weights),
         )
         # Those that the functions read, and both sides of each tie. An adapter may bring the rest.
         weights: dict[str, LazyTensor] = dict(export.weights)
@@ -178,13 +187,21 @@ class _Reader:
             adapted=frozenset((*pending.replacements, *pending.updates)),
             left_out=tuple(self._adapter.left_out if self._adapter else ()),
             versions=export_cache.library_versions(),
+            allowed=tuple(request.options.allow),
         )
+        halved = (key for key, dtype in profile.kept.items() if dtype in HALF_PRECISION)
+        pending = replace(pending, rounded_in_use=names.intersection(halved))
         return Model(
             kind=f"Hugging Face {self.config.get('model_type', 'model')}",
             functions={},
             weights={**weights, **packed, **buffers},
             origin=origin,
-            pending=replace(pending, castable=names, trained=names, names_tell_infinities=True),
+            pending=replace(
+                pending,
+                castable=names.difference(profile.kept),
+                trained=names,
+                names_tell_infinities=True,
+            ),
             buffers=origin.buffers,
             assets=assets,
             notes=tuple(notes),
@@ -194,7 +211,7 @@ class _Reader:
         cache, options = self._request.cache, self._request.options
         specs = None if self._absent else checkpoint.specs_of(self.stored)
         packed = frozenset(packed_among(self.stored))
-        linear = packed if self._scheme and self._scheme.ALWAYS_LINEAR else frozenset()
+        linear = packed if self._scheme and self._scheme.always_linear else frozenset()
         config = self.config
         if self._scheme and self._absent and not (config.get("dtype") or config.get("torch_dtype")):
             config = config | {"dtype": "bfloat16"}  # gpt-oss names no type, and none ships in f32.

@@ -21,10 +21,10 @@ from hloflow.tasks.origin import CheckpointOrigin, SentencePipeline
 from hloflow.tasks.process.attributes import swapped
 from hloflow.tasks.read.huggingface.architecture import load_architecture
 from hloflow.tasks.read.huggingface.parameters import destinations
+from hloflow.tasks.read.huggingface.quantised.activations import scale_activations
 from hloflow.tasks.read.huggingface.sentence_head import add_embedding
 from hloflow.tasks.read.huggingface.sentence_modules import EMBEDDING
 from hloflow.tasks.read.torch.arrays import Module, Tensor
-from hloflow.tasks.reference.huggingface.adapter import Adapter
 from hloflow.tasks.reference.huggingface.deferred import Deferred, rows, stored
 from hloflow.tasks.reference.huggingface.dequantise import dequantised
 from hloflow.tasks.reference.huggingface.stock_files import open_distributed, open_file
@@ -65,13 +65,21 @@ def _rounded(tensor: Deferred, dtype: Any) -> Deferred:
 
 
 def _rows_of(tensor: LazyTensor, start: int, stop: int) -> Tensor:
-    return torch.from_numpy(tensor.rows(start, stop).read())
+    return torch.from_numpy((tensor.rows(start, stop) if tensor.shape else tensor).read())
 
 
 def _refuse(name: str, url: str, start: int, stop: int) -> Tensor:
     raise InputError(
         f"transformers finds no {name} in {url}", "Check that the config and the weights match."
     )
+
+
+def _open_adapter(url: str, origin: CheckpointOrigin, scratch: Path) -> Any:
+    try:
+        from hloflow.tasks.reference.huggingface.adapter import Adapter
+    except ModuleNotFoundError:
+        raise missing_extra("torch", "Validating a LoRA adapter") from None
+    return Adapter(url, origin.left_out, scratch)
 
 
 def load(
@@ -88,15 +96,14 @@ def load(
     source, dtype = origin.folders, getattr(torch, origin.profile.dtype)
     config, model_class = load_architecture(source, origin.profile.config)
     cast_to = origin.cast_to and getattr(torch, origin.cast_to)
+    as_read = {*packed, *origin.profile.kept}
     with torch.no_grad():
         opened = unwrapped(_open_checkpoint(source.weights, Path(folder)), source.weights)
         seen = {
-            key: _rounded(t, None if key in packed else dtype if key in origin.packed else cast_to)
+            key: _rounded(t, None if key in as_read else dtype if key in origin.packed else cast_to)
             for key, t in dequantised(opened, origin).items()
         }
-        adapter = source.adapter and Adapter(
-            source.adapter, origin.left_out, Path(folder, "adapter")
-        )
+        adapter = source.adapter and _open_adapter(source.adapter, origin, Path(folder, "adapter"))
         given = seen | adapter.merged_experts(seen) if adapter else seen
         values = {
             key: stored(tensor.shape, torch.float32, partial(_rows_of, tensor))
@@ -132,6 +139,8 @@ def load(
             like = model.get_parameter_or_buffer(name)
             refusal = partial(_refuse, name, source.weights)
             replace(model, name, stored(like.shape, like.dtype, refusal))
+        if origin.packed:
+            scale_activations(model, given)
         if adapter:
             state = model.state_dict(keep_vars=True)
             settled = {id(state[slot]) for _, slot, _ in destinations(model, values) if slot}

@@ -14,7 +14,7 @@ from pydantic.fields import FieldInfo
 from typer.core import TyperCommand, TyperOption
 
 from hloflow.cli.output import Output
-from hloflow.spec.options import Options, flag_of, parse
+from hloflow.spec.options import CHECKPOINTS, Options, flag_of, parse
 from hloflow.spec.sizes import format_size
 from hloflow.spec.text_files import one_value_each
 
@@ -72,7 +72,7 @@ def _metavar(field: FieldInfo) -> str | None:
 def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
     """Values stay strings here, so that pydantic alone decides what is valid."""
     kind: Any = bool if field.annotation is bool else str | None
-    if get_origin(field.annotation) is list:
+    if get_origin(field.annotation) is list or name == CHECKPOINTS[0]:
         kind = list[str] | None
     listed = isinstance(field.default, list) and field.default
     default = listed[0] if listed else field.default
@@ -99,6 +99,8 @@ def command(
 
     It gets the options as `options`, and `json` too if it has such a parameter.
     """
+
+    chosen = tuple(name for name in chosen if name != CHECKPOINTS[1])  # It is the same flag.
 
     def decorate(function: CommandFunction) -> Callable[..., None]:
         own = inspect.signature(function, eval_str=True).parameters

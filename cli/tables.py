@@ -47,6 +47,7 @@ def describe_plan(plan: Plan, workers: int) -> Document:
         "context_length": context_length(plan.programs.functions),
         "weights": weights,
         "packed": {name: packing.model_dump(mode="json") for name, packing in plan.packed.items()},
+        "stacked": {name: how.model_dump(mode="json") for name, how in plan.stacked.items()},
         "store": plan.job.options.store,
         "executables": [],
         "shards": [{"name": shard.name, "bytes": shard.nbytes} for shard in plan.shards],
@@ -58,6 +59,7 @@ def describe_plan(plan: Plan, workers: int) -> Document:
             "total_bytes": projection.total_bytes(workers),
         },
         "disk_bytes": projection.disk_bytes,
+        "temporary_bytes": projection.temporary_bytes,
         "time": estimate(plan, cores()).model_dump(mode="json"),
         "layout": plan.layout.model_dump(mode="json"),
         "fits": [fit.model_dump(mode="json") for fit in plan.fits],
@@ -219,10 +221,12 @@ def plan_lines(title: str, document: Document) -> list[str]:
     tasks = ", ".join(f"{step} {format_size(size)}" for step, size in memory["task_bytes"].items())
     executables = count(len(document["compile_jobs"]), "executable")
     workers = count(memory["workers"], "worker")
+    temporary = document["temporary_bytes"]
+    unpacked = f", and {format_size(temporary)} in one worker's TMPDIR" if temporary else ""
     rows = [
         ("stream", f"{count(len(document['shards']), 'shard')} of {document['store']}"),
         ("compile", f"{executables} for {', '.join(targets) or 'no target'}"),
-        ("disk", format_size(document["disk_bytes"])),
+        ("disk", format_size(document["disk_bytes"]) + unpacked),
         ("memory", f"at most {format_size(memory['total_bytes'])} with {workers}"),
         ("per task", tasks),
         ("time", _time_words(document["time"])),

@@ -90,7 +90,7 @@ def _only_sliced(stack: Value) -> tuple[list[Value], list[Op]] | None:
         uses = [(op, at) for op, at in edits.users(inner) if (op, at) != (last, position)]
         if last.operands[position] != inner or any(map(edits.is_used, idle)):
             return None
-        if not all(takes_one_row(op) and not at for op, at in uses):
+        if not all(_takes_one_row(op) and not at for op, at in uses):
             return None
         carriers += [inner, *idle]
         slices += [op for op, _ in uses]

@@ -11,7 +11,7 @@ import numpy as np
 from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Array, Arrays
 from hloflow.spec.errors import InputError, did_you_mean
-from hloflow.spec.signature import TOKEN, TensorSpec
+from hloflow.spec.signature import TOKEN, TensorSpec, path_of
 
 
 def _listing(specs: Sequence[TensorSpec]) -> str:
@@ -19,20 +19,49 @@ def _listing(specs: Sequence[TensorSpec]) -> str:
     return ", ".join(shown) or "none"
 
 
-def refuse_unknown(names: Sequence[str], specs: Sequence[TensorSpec], role: str) -> None:
+def by_name(
+    given: Mapping[str, Any],
+    specs: Sequence[TensorSpec],
+    role: str,
+    ignored: Sequence[Sequence[int | None]] = (),
+) -> dict[str, Any]:
+    """Values under the names that the signature has, less one for each shape that is `ignored`.
+
+    A name may be spelt as any path, and may lack its first part: the output `cache.k0` goes back
+    in as `state['cache']['k0']`.
+    """
     known = [spec.name for spec in specs]
-    for name in names:
-        if name not in known:
+    if set(given) <= set(known):
+        return dict(given)
+    found, spare = dict[str, Any](), list(ignored)
+    paths = [(name, path_of(name)) for name in known]
+    for name, value in given.items():
+        path = path_of(name)
+        own = [name] if name in known else [n for n, whole in paths if whole == path]
+        own = own or [n for n, whole in paths if whole[1:] == path and n not in given]
+        if len(own) == 1 and own[0] in found:
+            raise InputError(f"the {role} {own[0]} is given twice, once as {name}", "Keep one.")
+        if len(own) == 1:
+            found[own[0]] = value
+        elif not own and (fits := [shape for shape in spare if _has_shape(value, shape)]):
+            spare.remove(fits[0])
+        else:
             raise InputError(
                 f"there is no {role} {name}",
                 f"{did_you_mean(name, known)} The {role}s are: {_listing(specs)}.".strip(),
             )
+    return found
+
+
+def _has_shape(value: Any, shape: Sequence[int | None]) -> bool:
+    own = value.shape if hasattr(value, "shape") else as_array("an input", value).shape
+    sizes = zip(own, shape, strict=False)
+    return len(own) == len(shape) and all(size in (None, actual) for actual, size in sizes)
 
 
 def bind(specs: Sequence[TensorSpec], given: Mapping[str, Any]) -> Arrays:
     """An array of just the right type for every input."""
-    refuse_unknown(list(given), specs, "input")
-    bound = {}
+    given, bound = by_name(given, specs, "input"), {}
     for spec in specs:
         if spec.dtype == TOKEN:
             bound[spec.name] = np.zeros(0, bool)

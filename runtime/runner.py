@@ -82,6 +82,7 @@ class LoadedBundle:
     ) -> Arrays:
         """One call of a function as the manifest has it. `observer` sees each stage's outputs."""
         staged = self._function(function)[1]
+        inputs = arguments.by_name(inputs, staged.inputs, "input", staged.ignored)
         padded, trims = padding.pad(staged, inputs)
         [results] = self.call(function, [arguments.bind(staged.inputs, padded)], {}, observer)
         for spec in (spec for spec in staged.outputs if spec.errors):

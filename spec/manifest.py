@@ -21,6 +21,9 @@ from hloflow.spec.wiring import StagedFunction, all_stages
 FORMAT_VERSION = 4
 """The newest that is read. A bundle is written in the oldest that can hold it."""
 
+READER = 2
+"""Rises when a StableHLO source is cut or named otherwise than before."""
+
 MANIFEST = "manifest.json"
 
 PASSED = "run and passed"
@@ -29,7 +32,7 @@ NOT_RUN = "compiled, not run"
 Products = Literal["full", "as written", "fast"]
 """How f32 products are compiled: never rounded, as each asks, or all at the device's default."""
 
-_LOWERED_FROM_PYTORCH = ("Hugging Face", "PyTorch", "torch.export")
+LOWERED_FROM_PYTORCH = ("Hugging Face", "PyTorch", "torch.export")
 _SEAL = re.compile(rb'\A\{\n "digest": "([0-9a-f]{64})",\n')
 _FIELDS = (b'"format_version"', b'"source_kind"', b'"recipe"', b'"weights_digest"')
 
@@ -50,7 +53,7 @@ def products_for(matmul_precision: str, source_kind: str) -> Products:
     """An export's author may have asked for a precision. A PyTorch model's is only our own."""
     if matmul_precision != "fast":
         return "full"
-    return "fast" if source_kind.startswith(_LOWERED_FROM_PYTORCH) else "as written"
+    return "fast" if source_kind.startswith(LOWERED_FROM_PYTORCH) else "as written"
 
 
 def _inside(path: str) -> str:
@@ -172,6 +175,8 @@ class Job(Record):
     versions: dict[str, str]
     recipe: str
     """A digest of the options, programs and weight types: all but the weights' values."""
+    reader: int = optional(1)
+    """`READER` at the time. Under another, one StableHLO source may have another recipe."""
 
     @property
     def products(self) -> Products:

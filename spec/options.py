@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 from typing import Annotated, Any, Literal, TypeVar
 
 import pydantic
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from hloflow.spec import credentials, dtypes
 from hloflow.spec.errors import InputError, did_you_mean
@@ -26,6 +26,7 @@ _INPUT_SHAPE = re.compile(r"(.+)=(\d+(?:x\d+)*)")
 _LABEL = re.compile(r"[\w./-]+=[^\x00-\x1f\x7f\ud800-\udfff]*")
 _LONGEST_LABEL = 1024
 _NEEDS = (
+    ("second_checkpoint", "checkpoint"),
     *(("baseline", "eval_text"), ("baseline", "promote"), ("max_regression", "baseline")),
     *((name, "quantize") for name in ("group_size", "unquantized", "calibration_text")),
 )
@@ -46,7 +47,8 @@ MOST_TOKENS = 1 << 24
 _MOST_ELEMENTS = 1 << 30
 """In one input. Tracing and validating both hold a whole one in memory."""
 
-PATH_OPTIONS = ("checkpoint", "mapping", "inputs", "expected", "calibration_text")
+CHECKPOINTS = ("checkpoint", "second_checkpoint")
+PATH_OPTIONS = (*CHECKPOINTS, "mapping", "inputs", "expected", "calibration_text")
 """Options that name a file or folder."""
 
 PROGRAM_OPTIONS = (
@@ -142,8 +144,10 @@ class Options(Record):
     checkpoint: str | None = option(
         None,
         "PATH",
-        "Weights for a module's arguments (safetensors, npz or Orbax), or new ones for a bundle.",
+        "Weights for a module's arguments (safetensors, npz, HDF5 or Orbax), or new ones for a "
+        "bundle. Give it twice if a module's weights are in two places.",
     )
+    second_checkpoint: str | None = option(None, "PATH", "More weights for a module's arguments.")
     trust_remote_code: bool = option(
         False, None, "Run the Python code that comes with a Hugging Face checkpoint."
     )
@@ -257,6 +261,19 @@ class Options(Record):
         [], "NAME=VALUE", "An argument of --cluster-class: JSON, or else text. Repeat for several."
     )
     compile_timeout: float = option(1800, "SECONDS", "The longest one compile may take.", gt=0)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _two_checkpoints(cls, values: Any) -> Any:
+        if not isinstance(values, dict) or not isinstance(values.get("checkpoint"), list | tuple):
+            return values
+        given = list(dict.fromkeys(values["checkpoint"]))
+        if len(given) > len(CHECKPOINTS):
+            raise InputError(
+                f"--checkpoint is given {len(given)} times, and may be given twice",
+                "Put the weights that the first one lacks into one file.",
+            )
+        return {**values, "checkpoint": None, **dict(zip(CHECKPOINTS, given, strict=False))}
 
     @field_validator("target")
     @classmethod

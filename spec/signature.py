@@ -2,13 +2,28 @@
 
 from __future__ import annotations
 
-from typing import Any, Self
+import re
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from hloflow.spec import dtypes
 
 TOKEN = "token"
+
+_PATH_PART = re.compile(r"""[^\[\]'"./]+""")
+
+Content = Literal["positions", "segments"]
+
+
+def path_of(name: str) -> tuple[str, ...]:
+    """The parts of `a['b'][0]`, `a.b.0` or `a/b/0`."""
+    return tuple(_PATH_PART.findall(name))
+
+
+def plain_name(name: str) -> str:
+    """`cache.k0` for JAX's `cache['k0']`."""
+    return ".".join(path_of(name)) or name if "[" in name else name
 
 
 class Record(BaseModel):
@@ -48,6 +63,8 @@ class TensorSpec(Record):
     """Whether values beyond `limit` are refused, as the source would; XLA clamps them silently."""
     mask: bool = False
     """Whether this input marks real positions with 1 and padding with 0, along its last axis."""
+    holds: Content | None = optional()
+    """What the program shows this integer input to be, for the sake of generating one."""
     errors: tuple[str, ...] = optional(())
     """For the output that reports the program's own checks, which callers aren't given.
 

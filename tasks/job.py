@@ -13,6 +13,7 @@ from hloflow.spec.errors import InputError
 from hloflow.spec.generation import SHORT, context_length, generates
 from hloflow.spec.manifest import Manifest
 from hloflow.spec.options import (
+    CHECKPOINTS,
     DRIVER_PATH_OPTIONS,
     PATH_OPTIONS,
     PROGRAM_OPTIONS,
@@ -58,7 +59,7 @@ class Job:
             )
         paths = {n: files.absolute(p) for n in PATH_OPTIONS if (p := getattr(options, n))}
         for name, path in paths.items():
-            if name != "checkpoint":
+            if name not in CHECKPOINTS:
                 files.require(path)
             elif not _exists(path):
                 raise InputError(f"--checkpoint {path} doesn't exist", "Check the path.")

@@ -160,6 +160,8 @@ class Reference:
     quantised: Mapping[str, tuple[LazyTensor, LazyTensor]] = field(default_factory=dict, repr=False)
     """The f32 values that take the place of some weights, each with our reading of that weight."""
     rounding: Rounding | None = field(default=None, repr=False)
+    unpacked_bytes: int = 0
+    """What it unpacks into temporary files and keeps, so that all its work needs one worker."""
 
     def on(self, values: Mapping[str, LazyTensor], weights: Mapping[str, LazyTensor]) -> Reference:
         """Running on quantised `values`. Its checksums are still those of the `weights`."""
@@ -278,7 +280,9 @@ class Model:
     tied: Mapping[str, str] = field(default_factory=dict, repr=False)
     """The source's tensors that ship as another, which has the same values."""
     stacked: Mapping[str, Stacking] = field(default_factory=dict, repr=False)
-    """The weights whose layers are brought together, and so have another shape than the source's."""
+    """The weights whose layers are brought together, which changes their shapes."""
+    whole_loops: tuple[str, ...] = ()
+    """Those of the `notes` that tell of a loop over layers which no stage can be cut from."""
     unrounded: Mapping[str, LazyTensor] = field(default_factory=dict, repr=False)
     as_computed: Mapping[str, LazyTensor] = field(default_factory=dict, repr=False)
     """`Rounding.saved` and `Rounding.as_computed`."""

@@ -17,8 +17,6 @@ from hloflow.spec.signature import TOKEN
 from hloflow.spec.wiring import Operand, StagedFunction
 from hloflow.storage.tensors.lazy import LazyTensor
 
-_PER_DEVICE = ("sdy.manual_computation", "SPMDFullToShardShape", "xla.sdy.GlobalToLocalShape")
-
 
 @dataclass(frozen=True)
 class Edge:
@@ -92,7 +90,7 @@ def _type_of(dtype: str, shape: Sequence[int | None]) -> mlir.Type:
 def _adopt(module: Module, program: bytes, prefix: str) -> Op:
     """Move a program's functions into `module`, under names of their own, and give its entry."""
     stage = mlir.parse(program)
-    if shardings.partitions(stage) > 1 and any(name in str(stage) for name in _PER_DEVICE):
+    if shardings.has_code_for_each_device(stage):
         raise InputError(
             "the bundle has code written for each of several devices (shard_map), and an export "
             "is for one",

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from jaxlib.mlir import ir
 
 from hloflow.ir import edits, mlir
 from hloflow.ir.mlir import Module, Op
+from hloflow.spec.signature import path_of
 
 _NAME_ATTRIBUTES = (
     "jax.arg_info",
@@ -23,7 +24,6 @@ _NAME_ATTRIBUTES = (
     "tf._user_specified_name",
     "tf_saved_model.index_path",
 )
-_PATH_PART = re.compile(r"""[^\[\]'"./]+""")
 _JAX_WRAPPER = re.compile(r"p?jit(\(.*\)|:)?")
 _JAX_WRAPPED = "_wrapped_jax_export_main"
 
@@ -32,11 +32,6 @@ def constant_name(constant: Op) -> str | None:
     """Its location's name, less the `jit(f)` parts that JAX puts in every one."""
     parts = (edits.name_in(constant.location) or "").split("/")
     return "/".join(part for part in parts if not _JAX_WRAPPER.fullmatch(part)) or None
-
-
-def path_of(name: str) -> tuple[str, ...]:
-    """The parts of `a['b'][0]`, `a.b.0` or `a/b/0`."""
-    return tuple(_PATH_PART.findall(name))
 
 
 def _name_among(attributes: edits.Attributes) -> str | None:
@@ -61,6 +56,19 @@ def argument_names(module: Module) -> list[str | None]:
                     names[position] = names[position] or inner[handed]
                     break
     return names
+
+
+def argument_scopes(module: Module) -> list[list[tuple[str, ...]]]:
+    """For each argument of `main`, the named scopes of the ops that use it."""
+    functions = mlir.functions(module)
+
+    def scopes(value: mlir.Value) -> Iterator[tuple[str, ...]]:
+        for user, position in edits.users(value):
+            yield tuple((edits.name_in(user.location) or "").split("/")[:-1])
+            if user.name == "func.call":
+                yield from scopes(mlir.body(functions[mlir.callees(user)[0]]).arguments[position])
+
+    return [list(set(scopes(value))) for value in mlir.body(functions[mlir.ENTRY]).arguments]
 
 
 def _own_names(function: Op) -> list[str | None]:

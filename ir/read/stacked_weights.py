@@ -103,7 +103,7 @@ def _through(op: Op, part: _Part) -> _Part | None:
         view = part.view.sliced(starts, typed[1], steps)
     else:
         view = part.view.reshaped(typed[1])
-    return view and replace(part, value=op.result, view=view)
+    return replace(part, value=op.result, view=view) if view else None
 
 
 def _first_step(op: Op, part: _Part) -> _Part | None:

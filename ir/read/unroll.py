@@ -49,6 +49,8 @@ class Unrolled:
     """By probe. The loop at position `j` in the body of `L` is `L.j`."""
     counters: set[Value] = field(default_factory=set)
     """The integers that differ from trip to trip, and are known."""
+    sliced: set[str] = field(default_factory=set)
+    """The weights of which the trips take parts."""
     whole: list[WholeLoop] = field(default_factory=list)
 
 
@@ -75,7 +77,7 @@ def unroll(main: Op, weights: Mapping[Value, str]) -> Unrolled:
             edits.replace(op, list(op.operands))  # It only keeps a backward pass from reusing them.
         elif op.name != "stablehlo.while":
             _follow(op, origins)
-        elif trips := _trips(op, origins, room, unrolled.whole):
+        elif trips := _trips(op, origins, room, unrolled):
             room -= len(trips) * sum(1 for _ in mlir.walk(op))
             name, *place = op.attributes[edits.PROBE].value.split(".")
             unrolled.loops.add(".".join([name, *place[1::2]]))
@@ -129,9 +131,9 @@ def _slices(
 
 
 def _trips(
-    loop: Op, origins: dict[Value, Origin], room: int, whole: list[WholeLoop]
+    loop: Op, origins: dict[Value, Origin], room: int, found: Unrolled
 ) -> list[Counters] | None:
-    """The trips of a loop that is worth unrolling. What keeps one from that is added to `whole`."""
+    """The trips of a loop that is worth unrolling. What keeps one from that is `found` too."""
     sliced = list(_slices(loop, origins, set()))
     if not any(origins[value].weights for value in edits.free_values(loop) if value in origins):
         return None
@@ -145,12 +147,13 @@ def _trips(
     if followed and trips != [] and not (trips and len(trips) <= most):
         reason = f"it has more than {most} trips" if trips else "its trips can't be counted"
         names = frozenset[str]().union(*(origin.weights for origin, _ in sliced))
-        whole.append(WholeLoop(names, reason))
+        found.whole.append(WholeLoop(names, reason))
         return None
     for name in dict.fromkeys(origin.computed_by for origin, _ in sliced if origin.computed_by):
         own = (origin.weights for origin, _ in sliced if origin.computed_by == name)
         reason = f"they pass through {name} before a layer is taken from them"
-        whole.append(WholeLoop(frozenset[str]().union(*own), reason))
+        found.whole.append(WholeLoop(frozenset[str]().union(*own), reason))
+    found.sliced.update(*(origin.weights for origin, _ in sliced if not origin.computed_by))
     return trips if followed else None
 
 

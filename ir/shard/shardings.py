@@ -19,6 +19,7 @@ Split = tuple[int, ...]
 _SHARDY, _GSPMD = "sdy.sharding", "mhlo.sharding"
 _PARTITIONS = "mhlo.num_partitions"
 _MESH, _AXIS = "mesh", "model"
+_PER_DEVICE = ("sdy.manual_computation", "SPMDFullToShardShape", "xla.sdy.GlobalToLocalShape")
 _CONSTRAINTS = ("sdy.sharding_constraint", "sdy.reshard")
 
 _MESH_AXIS = re.compile(r'"((?:[^"\\]|\\.)*)"=(\d+)')
@@ -50,6 +51,11 @@ def partitions(module: Module) -> int:
         edges = (*edits.argument_attributes(main), *edits.result_attributes(main))
         counts += [math.prod(_tiles(edge[_GSPMD])) for edge in edges if _GSPMD in edge]
     return max(counts)
+
+
+def has_code_for_each_device(module: Module) -> bool:
+    """As `shard_map` writes. Any other module means the same without its annotations."""
+    return partitions(module) > 1 and any(name in str(module) for name in _PER_DEVICE)
 
 
 def set_partitions(module: Module, count: int) -> None:

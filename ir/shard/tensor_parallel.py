@@ -6,10 +6,12 @@ is then split by rows: the pair costs one all-reduce. XLA's partitioner does the
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
+from hloflow.ir import edits, mlir
 from hloflow.ir.graph import Graph, OpNode
 from hloflow.ir.mlir import Module, shape_of
 from hloflow.ir.shard import dimensions, shardings
@@ -47,6 +49,13 @@ class SplitPlanner:
                 made_from = frozenset[int]().union(*(self.behind[v] for v in node.reads))
                 self.behind.update(dict.fromkeys(node.writes, made_from))
         self.largest = max((self.graph.sizes[weight] for weight in weights), default=0)
+
+    @functools.cached_property
+    def looped(self) -> set[int]:
+        """The weights of the products inside a loop or a branch, which no split reaches."""
+        nodes = (node for node in self.graph.nodes if node.name in edits.CONTROL_FLOW)
+        reads = (v for node in nodes if mlir.find(node.op, *DOTS) for v in node.reads)
+        return set[int]().union(*(self.behind.get(value, ()) for value in reads))
 
     def choose(self, parts: int) -> SplitChoice:
         return _Chooser(self, parts).run()
@@ -86,7 +95,8 @@ class _Chooser:
     def run(self) -> SplitChoice:
         for node in self._graph.nodes:
             sides = [s for s, value in enumerate(node.reads[:2]) if self._flow.behind.get(value)]
-            if node.name in DOTS and len(sides) == 1:
+            # A product that sums over nothing is only a scaling, as MaxText writes its norms.
+            if node.name in DOTS and len(sides) == 1 and Product.of(node.op).contracted[0]:
                 self._matmul(node, sides[0])
             elif sides[:1] == [0] and dimensions.looks_up_rows(node.op):
                 if self._split_weight(node.reads[0], 0):

@@ -19,7 +19,7 @@ from hloflow.spec.dtypes import Array
 from hloflow.spec.signature import TOKEN, TensorSpec
 from hloflow.spec.sizes import MIB
 from hloflow.spec.wiring import Operand
-from hloflow.storage.tensors.lazy import aligned_empty
+from hloflow.storage.tensors.lazy import LazyTensor, aligned_empty
 from hloflow.storage.tensors.weights import Weights
 
 _MOST_READ_BYTES = 256 * MIB
@@ -55,7 +55,7 @@ class StockXla:
 
     def evaluate(
         self,
-        dataflow: Dataflow[bytes] | Dataflow[bytes | Move],
+        dataflow: Dataflow[Any],
         arguments: Sequence[Operand],
         runs: Sequence[Run],
         **how: Any,
@@ -70,7 +70,7 @@ class StockXla:
     def read(self, weight: Operand) -> Array:
         if not isinstance(weight, Moved):
             return self.weights.read(weight)
-        tensor = self.weights[weight.name]
+        tensor: LazyTensor = self.weights[weight.name]
 
         def rows(start: int, stop: int) -> Array:
             if (key := (weight.name, start, stop)) not in self._mapped:

@@ -19,7 +19,7 @@ import numpy as np
 from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Array
 from hloflow.spec.sizes import MIB
-from hloflow.storage.checkpoints import orbax
+from hloflow.storage.checkpoints import hdf5, orbax
 from hloflow.storage.checkpoints.npz import NpzTensor
 from hloflow.storage.checkpoints.orbax import OrbaxTensor, key_value_store
 from hloflow.storage.checkpoints.stock_safetensors import read_rows
@@ -55,6 +55,8 @@ def blocks(tensor: LazyTensor, name: str) -> Iterator[Array]:
         return _orbax(tensor)
     if isinstance(tensor, NpzTensor):
         return _numpy(tensor, tensor.file.url, tensor.open)
+    if isinstance(tensor, hdf5.Hdf5Tensor):
+        return _hdf5(tensor, name)
     if isinstance(tensor, TiledTensor):
         return (tiled_rows(tensor, rows) for rows in _row_ranges(tensor))
     assert isinstance(tensor, RawTensor)
@@ -150,6 +152,16 @@ def _orbax(tensor: OrbaxTensor) -> Iterator[Array]:
             yield np.asarray(store[... if rows is None else rows].read().result())
 
 
+def _hdf5(tensor: hdf5.Hdf5Tensor, name: str) -> Iterator[Array]:
+    with hdf5.opened(tensor.file) as root:
+        for rows in _row_ranges(tensor):
+            yield _typed(np.asarray(root[name][rows or ()]), tensor)
+
+
+def _typed(array: Array, tensor: LazyTensor) -> Array:
+    return array.view(dtypes.named(tensor.dtype).numpy) if array.dtype.kind == "V" else array
+
+
 def npy_blocks(tensor: LazyTensor, url: str) -> Iterator[Array]:
     return _numpy(tensor, url, partial(files.open_read, url))
 
@@ -157,12 +169,11 @@ def npy_blocks(tensor: LazyTensor, url: str) -> Iterator[Array]:
 def _numpy(
     tensor: LazyTensor, url: str, opened: Callable[[], AbstractContextManager[IO[bytes]]]
 ) -> Iterator[Array]:
-    def typed(array: Array) -> Array:
-        return array.view(dtypes.named(tensor.dtype).numpy) if array.dtype.kind == "V" else array
-
     if _row_ranges(tensor) == [None]:
         with opened() as member:
-            yield typed(np.lib.format.read_array(io.BytesIO(member.read()), allow_pickle=False))
+            yield _typed(
+                np.lib.format.read_array(io.BytesIO(member.read()), allow_pickle=False), tensor
+            )
         return
     # NumPy reads a part of an array only from a file of its own.
     with files.explained("unpack", url), tempfile.NamedTemporaryFile() as copy:
@@ -170,4 +181,4 @@ def _numpy(
             shutil.copyfileobj(member, copy)
         copy.flush()
         for rows in _row_ranges(tensor):
-            yield typed(np.array(np.load(copy.name, mmap_mode="r")[rows], order="C"))
+            yield _typed(np.array(np.load(copy.name, mmap_mode="r")[rows], order="C"), tensor)

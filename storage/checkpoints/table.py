@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from hloflow.spec.errors import InputError, some
-from hloflow.storage.checkpoints import distributed, npz, orbax, torch
+from hloflow.storage.checkpoints import distributed, hdf5, npz, orbax, torch
 from hloflow.storage.formats.safetensors_format import read_header, refuse_lfs_pointer
 from hloflow.storage.fs import files
 from hloflow.storage.fs.backend import FileInfo
@@ -46,10 +46,12 @@ PYTORCH = Format(_is_pickle, torch.read_torch_file)
 
 
 def open_checkpoint(url: str, other: Format = NPZ) -> Tensors:
-    """The tensors, by name, of safetensors, Orbax, a distributed one, or what `other` claims."""
+    """The tensors of safetensors, HDF5, Orbax, a distributed one, or what `other` claims."""
     if file := files.stat(url):
         if distributed.is_entry(file):
             return dict(distributed.read_distributed(file))
+        if hdf5.is_hdf5(file):
+            return hdf5.read_hdf5(file)
         read = other.read if other.claims(file) else read_header
         return _read_indexed(file, read) if url.endswith(".json") else dict(read(file))
     listed = files.list_files(url)
@@ -62,8 +64,20 @@ def open_checkpoint(url: str, other: Format = NPZ) -> Tensors:
         return _read_folder(url, {name: file for name, file in listed.items() if "/" not in name})
     cause = "holds no checkpoint" if listed or os.path.isdir(url) else "doesn't exist"
     raise InputError(
-        f"{url} {cause}", "--checkpoint takes safetensors, npz, Orbax or a distributed checkpoint."
+        f"{url} {cause}",
+        "--checkpoint takes safetensors, npz, HDF5, Orbax or a distributed checkpoint.",
     )
+
+
+def open_checkpoints(first: str, second: str | None) -> Tensors:
+    """The `second` adds what the first lacks, such as a rotary table."""
+    tensors, more = open_checkpoint(first), open_checkpoint(second) if second else {}
+    if both := [name for name in more if name in tensors]:
+        raise InputError(
+            f"both {first} and {second} hold {some(both)}",
+            "Keep in the second --checkpoint only what the first one lacks.",
+        )
+    return tensors | more
 
 
 def _read_folder(url: str, listed: Mapping[str, FileInfo]) -> Tensors:

@@ -36,13 +36,12 @@ class Restacked(LazyTensor):
 
 
 def restacked(tensor: LazyTensor, stacking: Stacking | None) -> LazyTensor:
-    """A tensor of the source as it is stored."""
-    if stacking is None:
-        return tensor
+    """A source's tensor as it is stored, in place of any order that it was given before."""
     if isinstance(tensor, Elementwise):
         source = restacked(tensor.source, stacking)
         return replace(tensor, shape=source.shape, source=source)
-    return Restacked(tensor.dtype, stacking.stored_shape, tensor, stacking)
+    tensor = tensor.source if isinstance(tensor, Restacked) else tensor
+    return Restacked(tensor.dtype, stacking.stored_shape, tensor, stacking) if stacking else tensor
 
 
 @dataclass(frozen=True)

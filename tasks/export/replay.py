@@ -51,6 +51,7 @@ def run_on_xla(
         module = open_shapes.fixed(module, edge.arguments, shapes)
     recorder, how = Recorder(), "run whole on XLA"
     whole = is_small(subject) or all(operand.kind != "weight" for operand in edge.arguments)
+    steps: dataflow.Dataflow[pieces.Step]
     if whole:
         steps = dataflow.one_call(module, len(edge.arguments), len(edge.outputs))
     else:

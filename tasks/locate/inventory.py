@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from hloflow.spec.errors import InputError
 from hloflow.spec.manifest import MANIFEST
-from hloflow.spec.options import PATH_OPTIONS, Options
+from hloflow.spec.options import CHECKPOINTS, PATH_OPTIONS, Options
 from hloflow.storage.bundle.reader import Bundle, is_bundle
 from hloflow.storage.checkpoints import distributed, orbax
 from hloflow.storage.fs import files
@@ -45,11 +45,11 @@ def files_read(source: str, options: Options, alias: str | None = None) -> dict[
         others = (folder for folder in model.folders if files.scheme(folder) == "hf")
         read += (FileInfo(url, 0, url.partition("@")[2][:40]) for url in others)
     elif options.checkpoint:
-        read += _of_checkpoint(options.checkpoint)
+        read += (f for n in CHECKPOINTS if n in places for f in _of_checkpoint(places[n]))
     folders = {role: url for role, url in places.items() if not files.stat(url)}
     named = {url: role for role, url in places.items() if role not in folders}
     for url, role in named.items():  # An index's shards and a file's config lie beside it.
-        if role in ("source", "checkpoint") and posixpath.dirname(url) not in folders.values():
+        if role in ("source", *CHECKPOINTS) and posixpath.dirname(url) not in folders.values():
             folders[role] = posixpath.dirname(url)
     if model and model.folders[-1] not in folders.values():
         folders["base"] = model.folders[-1]

@@ -118,7 +118,8 @@ class LayoutSearch:
             if size != programs.partitions:
                 doing = f"splitting the model over {size} devices"
                 progress.report("read", doing=doing)
-                programs, notes = child.call(split_programs, programs, size, doing=doing)
+                asked = programs, size, self._model.whole_loops
+                programs, notes = child.call(split_programs, *asked, doing=doing)
             costs = stage_costs(programs, as_parts(self._model.weights))
             self._variants[size] = _Variant(programs, costs, notes)
         return self._variants[size]
@@ -249,6 +250,8 @@ class LayoutSearch:
             if layout.tensor_parallel > 1:
                 found = self._smallest((layout.tensor_parallel,), may_estimate=True)
             found = found or self._smallest(_SPLITS_TRIED, may_estimate=True)
+        if found is None and self._model.whole_loops:
+            return " ".join(("No layout fits.", *self._model.whole_loops)), {}
         if found is None:
             return f"No layout of these stages fits: raise --stages, {_SMALLER}.", {}
         hosts = max(placement.hosts_for(found.devices, t.devices_per_host) for t in self._limited)

@@ -87,7 +87,9 @@ def _plan(model: Model, job: Job, placed: Arrangement, quantising: Quantising | 
         layout=placed.layout,
         splits=splits,
         fits=placed.fits,
-        projection=project(programs, weights, reference, options, bool(packed), quantising),
+        projection=project(programs, weights, reference, options, bool(packed), quantising).replace(
+            whole_loops=model.whole_loops
+        ),
         quantising=quantising,
         quantised=model.quantised,
         quality=model.quality,

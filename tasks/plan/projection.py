@@ -55,6 +55,9 @@ class Projection(Record):
     task_bytes: dict[str, int]
     """For each step, what one task of it adds to its worker."""
     disk_bytes: int
+    temporary_bytes: int = 0
+    """What the reference's worker needs in TMPDIR, to unpack stacked weights."""
+    whole_loops: tuple[str, ...] = ()
 
     @property
     def worker_bytes(self) -> int:
@@ -73,11 +76,12 @@ class Projection(Record):
     def require_memory(self, limit: int) -> None:
         step = max(self.task_bytes, key=self.task_bytes.__getitem__)
         if self.worker_bytes > limit:
-            advice = f", or {_ADVICE[step]}" if step in _ADVICE else ""
+            advice = f", or {_ADVICE[step]}" if step in _ADVICE and not self.whole_loops else ""
             raise DoesNotFitError(
                 f"the {step} step needs {format_size(self.worker_bytes)} of memory in one worker, "
                 f"and a worker has {format_size(limit)}",
                 f"Raise --memory-limit (with fewer --workers, if need be){advice}.",
+                *self.whole_loops,
                 needed_bytes=self.worker_bytes,
                 available_bytes=limit,
             )
@@ -151,7 +155,9 @@ def project(
                 both = _CHECKER_BYTES + _FRAMEWORK_BYTES + reference.peak_bytes + 2 * LOGITS_BYTES
                 tasks["validate"] = max(tasks["validate"], both)
         disk += runs * made(range(len(main.stages)))
-    return Projection(task_bytes=tasks, disk_bytes=disk)
+    unpacked = reference.unpacked_bytes if isinstance(reference, Reference) else 0
+    temporary = 0 if options.no_validate else unpacked
+    return Projection(task_bytes=tasks, disk_bytes=disk, temporary_bytes=temporary)
 
 
 def _quantising_bytes(programs: Programs, quantising: Quantising) -> int:

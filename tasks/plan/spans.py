@@ -39,6 +39,8 @@ class Span:
     """The earlier spans that make a value that it takes."""
     inner_makers: frozenset[int]
     """Those of them whose value the reference can't report, such as a mask."""
+    one_worker: bool = False
+    """Whether the reference must run it on the worker that ran the first span."""
 
 
 def span_bytes(total: int, many_workers: bool) -> int:
@@ -102,6 +104,7 @@ def divide(
                 late=not results.isdisjoint([*names, *(spec.name for _, spec in taken)]),
                 makers=frozenset(span_of(n) for n, _ in taken + taken_to_decode if n < first),
                 inner_makers=frozenset(span_of(n) for n, _ in inner if n < first),
+                one_worker=bool(reference.unpacked_bytes),
             )
         )
     return tuple(spans)

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from hloflow.spec import digests
 from hloflow.spec.errors import InputError, some
 from hloflow.spec.signature import TOKEN
-from hloflow.spec.wiring import Stage
+from hloflow.spec.sizes import format_size
+from hloflow.spec.wiring import Operand, Stage
 from hloflow.tasks.model import Programs
 from hloflow.tasks.survey import survey
 
@@ -26,7 +29,9 @@ def _use(stage: Stage) -> Use:
     return stage.program, tuple(stage.weights)
 
 
-def split_programs(programs: Programs, count: int) -> tuple[Programs, tuple[str, ...]]:
+def split_programs(
+    programs: Programs, count: int, whole_loops: Sequence[str] = ()
+) -> tuple[Programs, tuple[str, ...]]:
     """The programs for groups of `count` devices, and notes on what couldn't be split."""
     from hloflow.ir import mlir
     from hloflow.ir.rewrite import edges, packed_arguments
@@ -54,7 +59,7 @@ def split_programs(programs: Programs, count: int) -> tuple[Programs, tuple[str,
             shardings.forget(module)
             packed_arguments.spell_out(module)
             flows[use] = SplitPlanner(module, use[1])
-        notes = _judge(flows, stages, count)
+        notes = (*_judge_loops(flows, stages, count, whole_loops), *_judge(flows, stages, count))
         split = {}
         for use, flow in flows.items():
             flow.apply(flow.choose(count), count, caches[use])
@@ -70,6 +75,28 @@ def split_programs(programs: Programs, count: int) -> tuple[Programs, tuple[str,
     # Gathering a value on every device doesn't copy it.
     working = {key: programs.working[use[0]] for use, key in keys.items()}
     return replace(surveyed, working=working, precision=programs.precision), notes
+
+
+def _judge_loops(
+    flows: dict[Use, SplitPlanner], stages: dict[Use, list[Stage]], count: int, why: Sequence[str]
+) -> tuple[str, ...]:
+    """Refuse if loops keep most of the weights whole, and note it if they keep some."""
+    sizes, looped = dict[Operand, float](), dict[Operand, float]()
+    for use, flow in flows.items():
+        for stage, position in itertools.product(stages[use], use[1]):
+            sizes[stage.arguments[position]] = size = flow.graph.sizes[position]
+            looped |= {stage.arguments[position]: size} if position in flow.looped else {}
+    if not looped:
+        return ()
+    whole, total = sum(looped.values()), sum(sizes.values())
+    names = some(dict.fromkeys(weight.name for weight in looped), most=3)
+    said = (
+        f"--tensor-parallel {count} can't split {names}, which a loop or a branch takes whole: "
+        f"every device holds those {format_size(int(whole))}, {whole / total:.0%} of the weights"
+    )
+    if whole > total / 2:
+        raise InputError(said, *why, "Use --devices alone, or export it without that loop.")
+    return (f"{said}.",)
 
 
 def _judge(

@@ -73,7 +73,8 @@ class Wavefront:
         for number, leg in enumerate(self.legs):
             kinds: list[Kind] = ["weights", *chains]
             kinds += ["doubts"] if leg == self.legs[-1] else []
-            self._deal(kinds, leg, number % for_source, self.staggered)
+            lane = 0 if spans[leg].one_worker else number % for_source
+            self._deal(kinds, leg, lane, self.staggered)
         for index in range(len(spans)):
             kinds = ["fetch", "alone", "chain"]
             kinds += ["verdict"] if index == len(spans) - 1 else []

@@ -50,8 +50,11 @@ class Provenance:
     sources: dict[str, str]
     """Each source file's digest, or else its size."""
 
+    def has_digest(self, name: str) -> bool:
+        return not self.sources.get(name, " bytes").endswith(" bytes")
+
     def still_holds(self, name: str, file: FileInfo) -> bool:
-        source = SourceFile(name, file, hashed=not self.sources[name].endswith(" bytes"))
+        source = SourceFile(name, file, hashed=self.has_digest(name))
         return _identity(describe(source, lambda _: None)) == self.sources[name]
 
 

@@ -8,14 +8,15 @@ from dataclasses import replace
 
 from hloflow.runtime.targets.target import CPU, target_in
 from hloflow.spec import digests
-from hloflow.spec.errors import IntegrityError
+from hloflow.spec.errors import InputError, IntegrityError, ValidationError
 from hloflow.spec.generation import SHORT
-from hloflow.spec.manifest import MANIFEST, Executable
+from hloflow.spec.manifest import LOWERED_FROM_PYTORCH, MANIFEST, READER, Executable
 from hloflow.spec.options import flag_of
 from hloflow.spec.report import Summary
 from hloflow.storage.bundle.reader import Bundle, is_bundle
 from hloflow.storage.bundle.signature import SIGNATURE, is_signed_with
 from hloflow.storage.fs import files
+from hloflow.storage.tensors.restacked import restacked
 from hloflow.storage.tensors.weights import Weights
 from hloflow.tasks.dest.draft import Draft
 from hloflow.tasks.dest.guards import require_overwrite, require_writable
@@ -29,6 +30,8 @@ from hloflow.tasks.publish.difference import read_provenance
 from hloflow.tasks.publish.publisher import RUN_RECORD
 from hloflow.tasks.quality.text import lacks_quality
 from hloflow.tasks.transform.pipeline import read_model
+from hloflow.tasks.validate.proof import Crew
+from hloflow.tasks.validate.published import prove, source_of
 
 
 def _occupied(job: Job, dest: str, what: str) -> None:
@@ -132,10 +135,11 @@ def _match(bundle: Bundle, fingerprint: str) -> str:
 def _same_weights(plan: Plan, bundle: Bundle) -> bool:
     """Those that are to be quantised are compared as they are before that."""
     weights = plan.quantising.weights if plan.quantising else plan.weights
-    known = bundle.manifest.checksums
+    known, stacked = bundle.manifest.checksums, bundle.manifest.stacked
     with progress.aside("compare", total=Weights(weights).nbytes, unit="bytes") as advance:
         for name, tensor in weights.items():
-            if tensor.checksum() != known.get(name):
+            own = tensor if plan.stacked == stacked else restacked(tensor, stacked.get(name))
+            if own.checksum() != known.get(name):
                 return False
             advance(tensor.nbytes)
     return True
@@ -154,13 +158,37 @@ def done_by_content(plan: Plan, dest: str, fingerprint: str) -> Summary | None:
     if (bundle.manifest.format_version, plan.format_version) == (1, 2):
         job = replace(plan.job, options=plan.job.options.replace(no_chunks=True))
         plan = make_plan(read_model(job), job)
-    if plan.recipe(made.options) == made.recipe and _same_weights(plan, bundle):
+    same_recipe = plan.recipe(made.options) == made.recipe
+    if _same_weights(plan, bundle) if same_recipe else _was_cut_otherwise(plan, bundle):
         if plan.job.fingerprint(dest) == fingerprint:
             plan.job.cache.put("exports", _match(bundle, fingerprint), b"same")
         return _intact(plan.job, bundle)
     if not _was_completed(plan, bundle):
         _occupied(plan.job, dest, "a bundle of another source, or of this one before it changed")
     return None
+
+
+def _was_cut_otherwise(plan: Plan, bundle: Bundle) -> bool:
+    """Whether an earlier release made it from this same StableHLO, though in other stages."""
+    job, manifest = plan.job, bundle.manifest
+    if manifest.job.reader == READER or is_bundle(job.source):
+        return False
+    if plan.source_kind.startswith(LOWERED_FROM_PYTORCH) or not _same_weights(plan, bundle):
+        return False
+    origin, now = read_provenance(bundle), job.files_read(bundle.root)
+    deciding = [name for name in now if name.partition("/")[0] in ("source", "mapping")]
+    if (
+        origin
+        and not factory.is_python(job.source)
+        and all(origin.has_digest(n) and origin.still_holds(n, now[n]) for n in deciding)
+    ):
+        return True
+    try:  # No digest can tell, so it must pass as a conversion of today's source would.
+        again, reference = source_of(bundle, job.source, job.options)
+        prove(bundle, again, reference, job.options, None, False, Crew())
+    except (InputError, ValidationError):
+        return False
+    return True
 
 
 def _was_completed(plan: Plan, bundle: Bundle) -> bool:

@@ -63,6 +63,7 @@ def assemble(
             options=plan.job.settings(),
             versions=versions(),
             recipe=plan.recipe(),
+            reader=format_.READER,
         ),
         functions=dict(plan.programs.functions),
         context_length=context_length(plan.programs.functions),

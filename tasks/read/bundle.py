@@ -11,7 +11,7 @@ from hloflow.spec.errors import InputError, IntegrityError, did_you_mean, some
 from hloflow.spec.options import Options
 from hloflow.storage.bundle.reader import Bundle
 from hloflow.storage.bundle.weights import ModelWeights
-from hloflow.storage.checkpoints.table import open_checkpoint
+from hloflow.storage.checkpoints.table import open_checkpoints
 from hloflow.storage.tensors.lazy import LazyTensor
 from hloflow.storage.tensors.packed import PackedTensor
 from hloflow.storage.tensors.restacked import restacked
@@ -84,7 +84,7 @@ def _with_other_weights(own: Model, bundle: Bundle, url: str, request: ReadReque
                 "Convert the checkpoint itself.",
             )
     else:
-        found, names = open_checkpoint(url), frozenset(wanted)
+        found, names = open_checkpoints(url, request.options.second_checkpoint), frozenset(wanted)
         unused = [name for name in found if name not in own.weights]
         for name, stacking in own.stacked.items():
             if name in found and found[name].shape != stacking.shape:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import importlib
 from collections.abc import Callable
 
+from hloflow.spec.errors import InputError
 from hloflow.storage import hub
-from hloflow.storage.bundle.reader import is_bundle
+from hloflow.storage.bundle.reader import Bundle, is_bundle
 from hloflow.storage.fs import files
 from hloflow.tasks.job import Job
 from hloflow.tasks.locate import factory
-from hloflow.tasks.locate.model_folder import is_model_folder
+from hloflow.tasks.locate.model_folder import CONFIG, is_model_folder
 from hloflow.tasks.model import Model, ReadRequest
 from hloflow.tasks.process import child, progress
 
@@ -36,5 +37,13 @@ def read(job: Job, *, weightless: bool = False) -> Model:
 
 def _read(request: ReadRequest) -> Model:
     name = next(name for recognises, name in _READERS if recognises(request.source))
+    takes_arguments = name == "stablehlo.reader" or (
+        name == "bundle" and not Bundle.open(request.source).asset(CONFIG)
+    )
+    if request.options.second_checkpoint and not takes_arguments:
+        raise InputError(
+            "only a StableHLO export, or its bundle, takes a second --checkpoint",
+            "Give one checkpoint that has all the weights.",
+        )
     model: Model = importlib.import_module(f"{__package__}.{name}").read(request)
     return model

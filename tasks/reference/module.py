@@ -31,6 +31,7 @@ from hloflow.storage.formats.protobuf import Message
 from hloflow.storage.fs import files
 from hloflow.storage.tensors.encodings import SplatTensor
 from hloflow.storage.tensors.lazy import HeldTensor, InlineTensor, LazyTensor, as_bytes
+from hloflow.storage.tensors.packed import PackedTensor
 from hloflow.storage.tensors.restacked import restacked
 from hloflow.storage.tensors.weights import Weights
 from hloflow.tasks.model import Oracle, Query
@@ -67,6 +68,7 @@ class ModuleOracle(Oracle):
             for a in origin.arguments
         )
         self._unpacked: dict[str, LazyTensor] = {}
+        self._substitutes: dict[str, LazyTensor] = {}
         self._splits: dict[frozenset[str], dataflow.Dataflow[pieces.Step]] = {}
         self._xla = StockXla(Weights(self.weights), exact_rounding=True)
 
@@ -93,9 +95,7 @@ class ModuleOracle(Oracle):
         }
         with xla.compile_errors(CPU, origin.container.name):
             untouched, known = self._stock_reading() if self.fits_whole and runs else (None, {})
-            weights = Weights(
-                {n: self.quantised.get(n) or self._stored(n, known) for n in self.weights}
-            )
+            weights = Weights({n: self._in_use(n, known) for n in self.weights})
             # Once --dtype has changed a weight, the untouched module computes something else.
             rounded = any(t.dtype != origin.weights[n].dtype for n, t in self.weights.items())
             whole = None if rounded or self.quantised else untouched
@@ -131,14 +131,22 @@ class ModuleOracle(Oracle):
         return found
 
     def close(self) -> None:
-        self._unpacked.clear()
+        self._unpacked, self._substitutes = {}, {}
+
+    def _in_use(self, name: str, known: Arrays) -> LazyTensor:
+        if (other := self.quantised.get(name)) is None:
+            return self._stored(name, known)
+        if name not in self._origin.unpacked or isinstance(other, PackedTensor):
+            return other
+        if name not in self._substitutes:
+            self._substitutes[name] = HeldTensor.of(other.mapped())
+        return self._substitutes[name]
 
     def _stored(self, name: str, known: Arrays) -> LazyTensor:
         """A stack whose layers can't be read one at a time is read once, into a temporary file."""
         tensor, stacking = self.weights[name], self._origin.stacked.get(name)
         if name in known:
-            held = HeldTensor.of(known[name])
-            return HeldTensor.of(restacked(held, stacking).mapped())
+            return HeldTensor.of(restacked(HeldTensor.of(known[name]), stacking).mapped())
         if name not in self._origin.unpacked:
             return tensor
         if name not in self._unpacked:

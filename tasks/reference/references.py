@@ -88,9 +88,18 @@ def reference_for(model: Model) -> Reference | StoredValues | None:
     if isinstance(origin, CheckpointOrigin):
         saved = replace(origin, cast_to=None, profile=origin.profile.replace(dtype="float32"))
         original = partial(_start, saved, shipped, whole, packed, {})
+    module = origin.lowered if isinstance(origin, JaxOrigin) else origin
+    unpacked = module.unpacked if isinstance(module, ModuleOrigin) and not whole else ()
     start = partial(_start, origin, shipped, whole, packed, model.tied)
     return Reference(
-        description, peak, start, resumes, layers, original, rounding=rounding_of(model)
+        description,
+        peak,
+        start,
+        resumes,
+        layers,
+        original,
+        rounding=rounding_of(model),
+        unpacked_bytes=sum(model.weights[name].nbytes for name in unpacked),
     )
 
 

@@ -17,6 +17,7 @@ from hloflow.spec.options import Options
 from hloflow.spec.signature import TOKEN, TensorSpec
 from hloflow.spec.wiring import StagedFunction
 from hloflow.storage.formats.tensor_files import read_arrays
+from hloflow.tasks.validate import sequences
 
 USER = "user's"
 _SMALL_INTEGERS = 8
@@ -48,7 +49,9 @@ def make_cases(
             for variant, case in enumerate(names):
                 rng = np.random.default_rng([options.seed, variant])
                 drawn = {
-                    s.name: _draw(s, rng, variant) for s in function.inputs if s.dtype != TOKEN
+                    s.name: _draw(s, rng, variant, function.inputs)
+                    for s in function.inputs
+                    if s.dtype != TOKEN
                 }
                 cases.append(InputCase(name, case, arguments.bind(function.inputs, drawn)))
         elif not own:
@@ -60,7 +63,7 @@ def make_cases(
         cases += [own] if own else []
         if context and options.whole_length:
             whole, rng = with_length(function, context), np.random.default_rng([options.seed, 2])
-            text = {spec.name: _draw(spec, rng, 1) for spec in whole.inputs}
+            text = {spec.name: _draw(spec, rng, 1, whole.inputs) for spec in whole.inputs}
             cases.append(InputCase(name, "whole length", text, long=True))
     return cases
 
@@ -78,6 +81,7 @@ def _users_case(
     if not options.inputs and any(spec.dtype != TOKEN for spec in function.inputs):
         raise InputError("--expected needs --inputs", "Pass the inputs that give those outputs.")
     own = read_arrays(options.inputs) if options.inputs else {}
+    own = arguments.by_name(own, function.inputs, "input", function.ignored)
     count = own[IDS].shape[-1] if IDS in own and own[IDS].ndim else 0
     if long := bool(context) and count > (function.inputs[0].shape[-1] or 0):
         function = with_length(function, min(count, context or 0))
@@ -91,14 +95,16 @@ def _users_case(
     given = read_arrays(options.expected) if options.expected else {}
     if options.expected and not given:
         raise InputError(f"{options.expected} holds no arrays", "Save the outputs by name.")
-    arguments.refuse_unknown(list(given), function.outputs, "output")
+    given = arguments.by_name(given, function.outputs, "output")
     expected = {
         s.name: arguments.shaped(s, given[s.name]) for s in function.outputs if s.name in given
     }
     return InputCase(name, USER, inputs, expected, padded=shortened, long=long)
 
 
-def _draw(spec: TensorSpec, rng: np.random.Generator, variant: int) -> Array:
+def _draw(
+    spec: TensorSpec, rng: np.random.Generator, variant: int, inputs: Sequence[TensorSpec]
+) -> Array:
     """The second variant is unpadded and positive, for functions such as log that need that."""
     dtype, shape = dtypes.named(spec.dtype), spec.static_shape or ()
     values: Array
@@ -107,6 +113,8 @@ def _draw(spec: TensorSpec, rng: np.random.Generator, variant: int) -> Array:
     elif dtype.inexact:
         draw = partial(rng.uniform, 0.1, 1, shape) if variant else partial(rng.normal, size=shape)
         values = np.asarray(draw() + 1j * draw() if dtype.kind == "complex" else draw())
+    elif (meant := sequences.draw(spec, variant, inputs)) is not None:
+        values = meant
     else:
         most = 2 ** (dtype.bits - (dtype.kind == "int"))
         limit = min(spec.limit or _SMALL_INTEGERS, most)

@@ -18,6 +18,7 @@ from hloflow.storage.tensors.packed import packed_among
 from hloflow.tasks.job import Job, recorded_options
 from hloflow.tasks.model import Reference
 from hloflow.tasks.process import progress
+from hloflow.tasks.read.stablehlo.as_stored import as_stored_in
 from hloflow.tasks.reference.references import reference_for
 from hloflow.tasks.transform.pipeline import read_model
 from hloflow.tasks.validate.devices import against_stored
@@ -48,7 +49,7 @@ def source_of(bundle: Bundle, source: str, given: Options) -> tuple[Job, Referen
     bundle.verify_for_validation()
     options = recorded_options(bundle.manifest)
     job = Job.prepare(source, options.replace(**given.model_dump(exclude_unset=True)))
-    model = read_model(job)
+    model = as_stored_in(read_model(job), bundle.manifest)
     progress.report("read", finished=True)
     if not isinstance(reference := reference_for(model), Reference):
         raise InputError(

@@ -3,7 +3,9 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
+from hloflow.ir import mlir
 from hloflow.ir.rewrite import blocks, retype
+from hloflow.ir.shard import shardings
 from hloflow.runtime import xla
 from hloflow.spec.dtypes import Array
 from hloflow.spec.wiring import Stage
@@ -17,7 +19,7 @@ _MOST_COMPILES = 2
 class WideStages:
     def __init__(self, bundle: Bundle) -> None:
         self._bundle = bundle
-        self._split = bundle.manifest.layout.tensor_parallel > 1  # Each device upcasts its part.
+        self._split = bundle.manifest.layout.tensor_parallel > 1
         self._compiled: dict[tuple[str, tuple[int, ...]], Future[xla.Loaded]] = {}
 
     def prepare(self, stages: Iterable[Stage]) -> None:
@@ -32,17 +34,30 @@ class WideStages:
         return tuple(i for i, a in taken if stored[a.name].dtype in blocks.PASSED_AS)
 
     def _compile(self, program: str, halves: tuple[int, ...]) -> xla.Loaded:
-        widen = retype.widen_program if self._split else blocks.widen_in_blocks
-        return xla.load_on_cpu(widen(self._bundle.program(program), halves), stock=False)
+        stored = self._bundle.program(program)
+        if not self._split:
+            return xla.load_on_cpu(blocks.widen_in_blocks(stored, halves), stock=False)
+        with mlir.parsed(stored) as module:
+            if shardings.has_code_for_each_device(module):
+                return xla.load_on_cpu(retype.widen_program(stored, halves), stock=False)
+            # Annotations change no value, and with them the devices would upcast whole weights.
+            shardings.forget(module)
+            shardings.set_partitions(module, 1)
+            return xla.load_on_cpu(
+                blocks.widen_in_blocks(mlir.to_bytecode(module), halves), stock=False
+            )
 
     def of(self, stage: Stage, weights: Mapping[int, xla.Buffer]) -> StageCall:
         """From the stored program, or a fault in that would escape. No weight is copied."""
         self.prepare([stage])
         loaded = self._compiled[stage.program, (halves := self._halves(stage))].result()
-        bits: dict[int, xla.Buffer] = {
-            i: loaded.place(
-                i, xla.to_host(weights[i]).view(blocks.PASSED_AS[weights[i].dtype.name])
-            )
-            for i in (() if self._split else halves)
-        }
-        return lambda given: loaded.on_host(list((dict(enumerate(given)) | bits).values()))
+        own: dict[int, xla.Buffer] = {}
+        for i, operand in stage.weights.items() if len(loaded.devices) == 1 else ():
+            if self._split or i in halves:
+                held = (
+                    self._bundle.weights.read(operand) if self._split else xla.to_host(weights[i])
+                )
+                own[i] = loaded.place(
+                    i, held.view(blocks.PASSED_AS.get(held.dtype.name, held.dtype))
+                )
+        return lambda given: loaded.on_host(list((dict(enumerate(given)) | own).values()))

@@ -7,17 +7,17 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from hloflow.ir.read.names import path_of
 from hloflow.spec import dtypes
 from hloflow.spec.errors import InputError, did_you_mean, some
-from hloflow.spec.signature import TensorSpec
-from hloflow.storage.checkpoints.table import open_checkpoint
+from hloflow.spec.signature import TensorSpec, path_of
+from hloflow.storage.checkpoints.table import open_checkpoints
 from hloflow.storage.checkpoints.wrappers import WRAPPERS, wrapper_notes
 from hloflow.storage.tensors.encodings import ExactTensor
 from hloflow.storage.tensors.lazy import LazyTensor
 from hloflow.tasks.model import ReadRequest
 from hloflow.tasks.read.leftovers import account_for
-from hloflow.tasks.read.stablehlo.mapping_file import ask_for_mapping, read_mapping
+from hloflow.tasks.read.stablehlo.mapping_file import ask_for_mapping, ask_to_confirm, read_mapping
+from hloflow.tasks.read.stablehlo.proposals import Scopes, propose
 
 KeyPath = tuple[str, ...]
 
@@ -35,9 +35,11 @@ class BoundWeights:
     notes: tuple[str, ...]
 
 
-def bind(arguments: Sequence[TensorSpec], url: str, request: ReadRequest) -> BoundWeights:
+def bind(
+    arguments: Sequence[TensorSpec], url: str, request: ReadRequest, scopes: Scopes | None = None
+) -> BoundWeights:
     """Bind by `--mapping`, then by name. A shape only suggests: an input may have a weight's."""
-    tensors = open_checkpoint(url)
+    tensors = open_checkpoints(url, request.options.second_checkpoint)
     specs = {spec.name: spec for spec in arguments if spec.dtype in dtypes.BY_NAME}
     mapping = request.options.mapping
     decided = read_mapping(mapping, specs, tensors) if mapping else {}
@@ -55,12 +57,9 @@ def bind(arguments: Sequence[TensorSpec], url: str, request: ReadRequest) -> Bou
         raise InputError(
             f"{url} has no weight for {some(missing)}, though it has the others like it",
             did_you_mean(".".join(_plain(missing[0])[1:]), spare),
-            "Pass the whole checkpoint, or a --mapping file that gives each of these a weight, "
-            "or null to keep it an input.",
+            "Pass the whole checkpoint, or a second --checkpoint that has these, or a --mapping "
+            "file that gives each of them a weight, or null to keep it an input.",
         )
-    if not keys:
-        doubts = _by_shape([specs[name] for name in unbound], spare)
-        raise ask_for_mapping(request.source, url, specs, keys, doubts, some(tensors))
     try:
         notes = account_for(
             spare,
@@ -72,12 +71,20 @@ def bind(arguments: Sequence[TensorSpec], url: str, request: ReadRequest) -> Bou
             known={key: "random-number state" for key in spare if _RANDOM_STATE.search(key)},
         )
     except InputError as refusal:
-        unexplained = {key: spare[key] for key in refusal.details["unused"]}
-        if doubts := _by_shape([specs[name] for name in unbound], unexplained):
+        unexplained = {key: spare[key] for key in spare if key in refusal.details["unused"]}
+        left = [specs[name] for name in unbound]
+        if proposal := propose(left, unexplained, scopes or {}):
+            found = keys | proposal.keys
+            raise ask_to_confirm(request.source, url, specs, found, proposal.evidence) from None
+        if keys and (doubts := _by_shape(left, unexplained)):
             error = ask_for_mapping(request.source, url, specs, keys, doubts)
             leave_out = str(refusal).rpartition("\n")[2].strip()
             raise InputError(str(error), leave_out, **error.details) from None
-        raise
+        if keys:
+            raise
+    if not keys:
+        doubts = _by_shape([specs[name] for name in unbound], spare)
+        raise ask_for_mapping(request.source, url, specs, keys, doubts, some(tensors))
     weights = {}
     for name in (name for name in specs if name in keys):
         weights[keys[name]] = _fitted(specs[name], keys[name], tensors[keys[name]], url, request)

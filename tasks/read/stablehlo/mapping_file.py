@@ -8,10 +8,12 @@ import os
 import posixpath
 import tempfile
 from collections.abc import Collection, Mapping, Sequence
+from functools import partial
 
 from hloflow.spec import dtypes
 from hloflow.spec.errors import InputError, did_you_mean, some
-from hloflow.spec.signature import TensorSpec
+from hloflow.spec.signature import TensorSpec, plain_name
+from hloflow.spec.text_files import decode_text, one_value_each
 from hloflow.storage.fs import files
 
 _UNDECIDED = "?"
@@ -24,11 +26,15 @@ def read_mapping(
     url: str, arguments: Collection[str], keys: Collection[str]
 ) -> dict[str, str | None]:
     try:
-        mapping = json.loads(files.read_bytes(files.require(url).url))
+        text = decode_text(files.read_bytes(files.require(url).url), url)
+        mapping = json.loads(text, object_pairs_hook=partial(one_value_each, url))
     except (ValueError, RecursionError) as error:
         raise InputError(f"{url} isn't JSON: {error}", _FORMAT) from None
     if not isinstance(mapping, dict) or {type(k) for k in mapping.values()} - {str, type(None)}:
         raise InputError(f"{url} isn't a mapping of arguments to weights", _FORMAT)
+    spelt = {plain_name(name): name for name in arguments}
+    named = (n if n in arguments else spelt.get(plain_name(n), n) for n in map(str, mapping))
+    mapping = one_value_each(url, zip(named, mapping.values(), strict=True))
     undecided = [n for n, k in mapping.items() if k and k.startswith(_UNDECIDED) and k not in keys]
     if undecided:
         raise InputError(
@@ -62,18 +68,38 @@ def ask_for_mapping(
     for name, choices in doubts.items():
         described = dtypes.describe(arguments[name].dtype, arguments[name].shape)
         entries[name] = f"{_UNDECIDED} {described}: null, or one of {some(choices, _MOST_CHOICES)}"
-    text = json.dumps(entries, indent=2) + "\n"
-    path, lines, first = _write(source, text), text.splitlines(), next(iter(doubts), None)
+    (path, lines), first = _offered(source, entries), next(iter(doubts), None)
     return InputError(
         f"can't tell which weights of {url} the arguments {some(doubts)} take: "
         f"{first} could be {some(doubts[first])}, or an input"
         if first
         else f"no weight of {url} ({held}) has the name or the shape of an argument "
         f"({some(arguments) or 'there are none'})",
-        *(lines if len(entries) <= _MOST_SHOWN else [*lines[: _MOST_SHOWN + 1], "  ..."]),
+        *lines,
         f"Fill in {path}, which holds that, then run this again with --mapping {path}",
         mapping=path,
     )
+
+
+def ask_to_confirm(
+    source: str, url: str, arguments: Collection[str], keys: Mapping[str, str], evidence: str
+) -> InputError:
+    """A refusal with a mapping that is finished."""
+    path, lines = _offered(source, {name: keys.get(name) for name in arguments})
+    return InputError(
+        f"the arguments' names don't say which weights of {url} they take, but {evidence}:",
+        *lines,
+        f"Check {path}, which holds that, then run this again with --mapping {path}",
+        mapping=path,
+    )
+
+
+def _offered(source: str, entries: Mapping[str, str | None]) -> tuple[str, list[str]]:
+    """Write a mapping. Gives its path, and its first lines."""
+    text = json.dumps(entries, indent=2) + "\n"
+    lines = text.splitlines()
+    shown = lines if len(entries) <= _MOST_SHOWN else [*lines[: _MOST_SHOWN + 1], "  ..."]
+    return _write(source, text), shown
 
 
 def _write(source: str, text: str) -> str:

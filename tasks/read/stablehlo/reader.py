@@ -3,37 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hloflow.ir import edits, effects, mlir, stacks
 from hloflow.ir.mlir import Module, Op
 from hloflow.ir.read import entry, names, ranges, shapes
 from hloflow.ir.read.lift import lift
 from hloflow.ir.read.load import load
-from hloflow.ir.read.rows import take_rows
-from hloflow.ir.read.stacked_weights import Sliced, slice_weights
-from hloflow.ir.read.unroll import Unrolled, WholeLoop, number_bodies, unroll
-from hloflow.ir.rewrite import edges, inline, tuples, weight_products
-from hloflow.ir.shard import shardings
+from hloflow.ir.rewrite import edges, inline, tuples
 from hloflow.spec import dtypes
 from hloflow.spec.errors import InputError, some
 from hloflow.spec.options import Options
-from hloflow.spec.signature import TOKEN, TensorSpec
-from hloflow.spec.sizes import format_size
+from hloflow.spec.signature import TOKEN, TensorSpec, plain_name
 from hloflow.spec.wiring import Operand
-from hloflow.storage.tensors.lazy import LazyTensor
-from hloflow.storage.tensors.restacked import restacked
-from hloflow.storage.tensors.weights import Weights
 from hloflow.tasks.model import Function, Model, Pending, ReadRequest, shipped_type
 from hloflow.tasks.origin import Container, Invocation, ModuleOrigin
 from hloflow.tasks.process import progress
 from hloflow.tasks.read.leftovers import account_for
 from hloflow.tasks.read.stablehlo.binding import BoundWeights, bind
 from hloflow.tasks.read.stablehlo.containers import opened
+from hloflow.tasks.read.stablehlo.layering import by_layer
 from hloflow.tasks.read.stablehlo.saved_model import changes_state
-
-_WORTH_A_NOTE = 0.05
-"""The share of the weights that a loop must hold for its being whole to matter."""
 
 
 @dataclass(frozen=True)
@@ -76,8 +66,11 @@ def _read_module(source: Container, request: ReadRequest) -> Model:
         entry.fix_platform(main, platform, source.name)
     tuples.flatten_signature(main)
     signature = _signature(module, source)
-    binding = _bind(signature, source, request)
-    wanted = _container_shapes(signature, source) | options.shapes
+    binding = _bind(module, signature, source, request)
+    signature = _with_plain_inputs(signature, binding)
+    inputs_named = {spec.name for spec in signature.arguments}
+    asked = {n if n in inputs_named else plain_name(n): s for n, s in options.shapes.items()}
+    wanted = _container_shapes(signature, source) | asked
     fixed = shapes.choose_shapes(signature.arguments, wanted)
     module = shapes.refine(module, fixed, source.name)
 
@@ -107,18 +100,9 @@ def _read_module(source: Container, request: ReadRequest) -> Model:
             "to run it, pass load(..., callbacks=...)."
         )
     rolled = mlir.to_bytecode(module)
-    unrolled, sliced = _by_layer(module, arguments)
-    stacked = {name: how for name, how in sliced.stacks.items() if how.reorders}
-    stored = {name: restacked(tensor, stacked.get(name)) for name, tensor in weights.items()}
-    notes += _whole_loop_notes(unrolled.whole, Weights(weights))
-    taken_whole = (
-        Weights(stored).bytes_of([operand])
-        for value, operand in zip(mlir.body(main).arguments, sliced.arguments, strict=True)
-        if not weight_products.is_only_multiplied(value)
-    )
-    largest_whole = max(taken_whole, default=0)
+    layering = by_layer(module, arguments, weights)
     shipped = {name: shipped_type(t.dtype, options.weight_dtype) for name, t in weights.items()}
-    conversions = edges.store_weights_as(main, sliced.arguments, shipped)
+    conversions = edges.store_weights_as(main, layering.arguments, shipped)
     module.operation.verify()
     origin = ModuleOrigin(
         container=source,
@@ -127,10 +111,10 @@ def _read_module(source: Container, request: ReadRequest) -> Model:
         arguments=tuple(arguments),
         declared=len(declared),
         outputs=tuple(results),
-        loops=frozenset(unrolled.loops),
-        layered=frozenset(sliced.stacks),
-        stacked=stacked,
-        largest_whole=largest_whole,
+        loops=layering.loops,
+        layered=layering.layered,
+        stacked=layering.stacked,
+        largest_whole=layering.largest_whole,
         conversions=conversions,
         weights=weights,
         payloads=loaded.payloads,
@@ -140,45 +124,19 @@ def _read_module(source: Container, request: ReadRequest) -> Model:
         bound=frozenset(binding.weights),
     )
     function = Function(
-        mlir.to_bytecode(module), tuple(sliced.arguments), inputs, outputs, ignored=source.ignored
+        mlir.to_bytecode(module), layering.arguments, inputs, outputs, ignored=source.ignored
     )
     trained = origin.bound if options.checkpoint else frozenset()
     return Model(
         kind=source.kind or loaded.kind,
         functions={chosen: function},
-        weights=stored,
-        stacked=stacked,
+        weights=layering.weights,
+        stacked=layering.stacked,
         origin=origin,
         pending=Pending(castable=frozenset(weights), trained=trained),
-        notes=(*notes, *binding.notes),
+        whole_loops=layering.whole_loops,
+        notes=(*notes, *layering.whole_loops, *binding.notes),
     )
-
-
-def _by_layer(module: Module, arguments: Sequence[Operand]) -> tuple[Unrolled, Sliced]:
-    """Give each layer its own ops, and only its own rows of what is stacked."""
-    main = mlir.main(module)
-    number_bodies(main)
-    if shardings.partitions(module) == 1 and any(map(stacks.is_annotation, mlir.walk(main))):
-        shardings.forget(module)  # They would stand between the ops that take a layer's weights.
-    taken = zip(mlir.body(main).arguments, arguments, strict=True)
-    weights = {value: operand.name for value, operand in taken if operand.kind == "weight"}
-    unrolled = unroll(main, weights)
-    if unrolled.loops:
-        take_rows(main, set(weights), unrolled.counters)
-    return unrolled, slice_weights(main, arguments)
-
-
-def _whole_loop_notes(loops: Sequence[WholeLoop], weights: Weights[LazyTensor]) -> list[str]:
-    notes = []
-    for loop in dict.fromkeys(loops):
-        size = sum(weights[name].nbytes for name in loop.weights)
-        if size >= _WORTH_A_NOTE * weights.nbytes:
-            notes.append(
-                f"The loop over {some(sorted(loop.weights), most=3)} can't be cut into layers, since "
-                f"{loop.reason}. One stage needs all {format_size(size)} of them at once, on one "
-                "device, and neither --stages nor --tensor-parallel can split it."
-            )
-    return notes
 
 
 def _platform(platforms: Sequence[str], options: Options, notes: list[str]) -> int:
@@ -225,6 +183,14 @@ def _signature(module: Module, source: Container) -> _Declaration:
     )
 
 
+def _with_plain_inputs(signature: _Declaration, binding: BoundWeights) -> _Declaration:
+    """Inputs are spelt as outputs are, unless two would then have one name."""
+    specs = signature.arguments
+    plain = [s if s.name in binding.keys else s.replace(name=plain_name(s.name)) for s in specs]
+    distinct = len({spec.name for spec in plain}) == len(specs)
+    return replace(signature, arguments=plain) if distinct else signature
+
+
 def _container_shapes(signature: _Declaration, source: Container) -> dict[str, tuple[int, ...]]:
     """A SavedModel's signature may fix dimensions that its module leaves open."""
     specs = list(enumerate(signature.arguments[signature.tokens :]))
@@ -233,7 +199,9 @@ def _container_shapes(signature: _Declaration, source: Container) -> dict[str, t
     return {name: source.shapes[index] for index, name in dynamic.items()} if known else {}
 
 
-def _bind(signature: _Declaration, source: Container, request: ReadRequest) -> BoundWeights:
+def _bind(
+    module: Module, signature: _Declaration, source: Container, request: ReadRequest
+) -> BoundWeights:
     options = request.options
     if source.bound and options.checkpoint and not source.arrays:
         raise InputError(
@@ -246,7 +214,8 @@ def _bind(signature: _Declaration, source: Container, request: ReadRequest) -> B
     given = BoundWeights({}, {}, ())
     if options.checkpoint:
         free = [spec for index, spec in enumerate(specs) if index not in source.bound]
-        given = bind(free, options.checkpoint, request)
+        scopes = zip(signature.arguments, names.argument_scopes(module), strict=True)
+        given = bind(free, options.checkpoint, request, {s.name: own for s, own in scopes})
     for index, key in source.bound.items():
         spec, tensor = specs[index], source.variables[key]
         if (spec.dtype, spec.shape) != (tensor.dtype, tensor.shape):
@@ -303,6 +272,6 @@ def _inputs(main: Op, arguments: Sequence[Operand]) -> tuple[TensorSpec, ...]:
         if kind in ("bool", "int", "uint") and "mask" in spec.name.lower() and spec.shape:
             spec = spec.replace(mask=True)
         elif kind in ("int", "uint"):
-            spec = spec.replace(limit=ranges.index_limit(value))
+            spec = spec.replace(limit=ranges.index_limit(value), holds=ranges.content_of(value))
         specs.append(spec)
     return tuple(specs)

@@ -15,6 +15,9 @@ PROBE = "hloflow.probe"
 EARLY, LATE = "hloflow.early", "hloflow.late"
 """Marks for the cutter. Such an op isn't part of a layer: it runs as soon as its operands exist,
 or only where its result is used."""
+TRIP = "hloflow.trip"
+"""Which trip of which unrolled loop an op is from."""
+MARKS = (PROBE, EARLY, LATE, TRIP)
 CONTROL_FLOW = ("stablehlo.while", "stablehlo.if", "stablehlo.case")
 """The ops whose regions may use any value from outside."""
 
@@ -27,8 +30,7 @@ def producer(value: Value) -> Op | None:
 
 
 def trip_of(op: Op) -> str:
-    """For an op of an unrolled loop, what its probe shares with the rest of that trip."""
-    return str(mlir.attribute(op, PROBE) or "").rpartition(".")[0]
+    return str(mlir.attribute(op, TRIP) or "")
 
 
 def users(value: Value) -> list[tuple[Op, int]]:

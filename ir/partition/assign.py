@@ -118,7 +118,7 @@ def _found_layers(
     weights: Mapping[int, Operand],
     widths: Sequence[float],
 ) -> tuple[list[int], dict[int, str]]:
-    """Cuts at repeats, unless the weights show other layers; and the layers' names by position."""
+    """Cuts at repeats, unless loops or weights show other layers; and their names by position."""
     nodes, fingerprints = [graph.nodes[index] for index in trunk], _fingerprints(graph, trunk)
     heavy = [node.name in _HEAVY for node in nodes]
     trips = [edits.trip_of(node.op) for node in nodes]
@@ -133,11 +133,11 @@ def _found_layers(
     )
     if not 1 < sum(group.is_layer for group in groups) <= boundaries.MAX_REPEAT_STAGES:
         return cuts, {}
-    if not layers.are_apart(groups, cuts):
-        starts = {p for p in range(1, len(trips)) if trips[p] and trips[p] != trips[p - 1]}
+    borders = {p for p in range(1, len(trips)) if trips[p] != trips[p - 1]}
+    if borders or not layers.are_apart(groups, cuts):
         others = [group for group in groups if not group.is_layer]
         kept = (cut for cut in cuts if any(g.first < cut <= g.last for g in others))
-        cuts = sorted({*kept, *layers.between(groups, fingerprints, widths, starts)})
+        cuts = sorted({*kept, *layers.between(groups, fingerprints, widths, borders)})
     return cuts, layers.titles(groups)
 
 
@@ -247,7 +247,7 @@ def _fingerprints(graph: Graph, trunk: Sequence[int]) -> list[int]:
 def _shape_of(node: OpNode) -> object:
     def describe(op: Op) -> object:
         # Complex constants can't be read through the bindings, and a value is not a shape anyway.
-        kept = (name for name in op.attributes if name not in (edits.PROBE, "value"))
+        kept = (name for name in op.attributes if name not in (*edits.MARKS, "value"))
         attributes = tuple((name, op.attributes[name]) for name in kept)
         return op.name, attributes, tuple(value.type for value in (*op.operands, *op.results))
 

@@ -168,7 +168,7 @@ def _module_of(piece: _Piece, graph: Graph, source: Module) -> Module:
             node = graph.nodes[index]
             copy = node.op.clone().operation
             for op in (copy, *mlir.walk(copy)):
-                edits.discard(op, edits.PROBE, edits.EARLY, edits.LATE)
+                edits.discard(op, *edits.MARKS)
                 for position, value in enumerate(op.operands):
                     if (number := graph.numbers.get(value)) is not None:
                         op.operands[position] = copies[number]

@@ -115,9 +115,9 @@ def between(
     groups: Sequence[Group],
     fingerprints: Sequence[int],
     widths: Sequence[float],
-    starts: Collection[int],
+    borders: Collection[int],
 ) -> list[int]:
-    """Cuts around each layer, where the fewest bytes are live. A loop's trips begin at `starts`."""
+    """Cuts around each layer: at the `borders` of a loop's trips, or where least is live."""
     end = len(fingerprints)
     ends = [Group([replace(groups[0].reads[0], position=at)], False) for at in (-1, end)]
     edges = [ends[0], *groups, ends[1]]
@@ -125,16 +125,17 @@ def between(
     for before, after in itertools.pairwise(edges):
         if not (before.is_layer or after.is_layer):
             continue
-        gap = range(before.last + 1, after.first + 1)
+        gap: Sequence[int] = range(before.last + 1, after.first + 1)
+        gap = (known := [position for position in gap if position in borders]) or gap
         least = min(widths[position] for position in gap)
         narrowest = [position for position in gap if widths[position] == least]
         if after.is_layer:
-            cut = next((p for p in narrowest if p in starts), narrowest[-1])
+            cut = narrowest[-1]
             tails += [fingerprints[before.last : cut]] * before.is_layer
         else:  # It ends as an earlier layer does, so that the two are one program.
             ahead = fingerprints[before.last : after.first]
             alike = (before.last + len(tail) for tail in tails if ahead[: len(tail)] == tail)
-            cut = max(alike, default=narrowest[0])
+            cut = narrowest[0] if known else max(alike, default=narrowest[0])
         cuts.append(cut)
     return [cut for cut in cuts if 0 < cut < end and widths[cut] < math.inf]
 

@@ -198,19 +198,11 @@ class _Rows:
     def _join_results_late(self) -> None:
         """So too whatever only arranges the layers' rows into a result."""
         *ops, last = mlir.operations(self._block)
-        late = {last}
         for op in reversed(ops):
-            joins = op.name == "stablehlo.concatenate"
-            if not (joins or (len(op.operands) == 1 and stacks.rearranges(op))):
-                continue
-            users = [user for user, _ in edits.users(op.result)]
-            if edits.EARLY in op.attributes or not late.issuperset(users):
-                continue
-            if edits.LATE in op.attributes or op.name != "stablehlo.convert":
-                late.add(op)
-        # Only what follows a join waits: a single row is as well made by its own layer.
-        for op in (op for op in ops if op in late):
-            makers = (edits.producer(value) for value in op.operands)
-            after = any(maker is not None and edits.LATE in maker.attributes for maker in makers)
-            if after or op.name == "stablehlo.concatenate":
-                op.attributes[edits.LATE] = ir.UnitAttr.get()
+            moves = (
+                len(op.operands) == 1 and op.name != "stablehlo.convert" and stacks.rearranges(op)
+            )
+            if (moves or op.name == "stablehlo.concatenate") and edits.EARLY not in op.attributes:
+                users = (user for user, _ in edits.users(op.result))
+                if all(user == last or edits.LATE in user.attributes for user in users):
+                    op.attributes[edits.LATE] = ir.UnitAttr.get()

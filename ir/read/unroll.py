@@ -202,6 +202,7 @@ def _expand(loop: Op, trips: list[Counters], counters: set[Value]) -> list[Op]:
             made.append(copy := edits.clone(op, point, values))
             position = op.attributes[edits.PROBE].value
             copy.attributes[edits.PROBE] = ir.StringAttr.get(f"{name}.{trip}.{position}")
+            copy.attributes[edits.TRIP] = ir.StringAttr.get(f"{name}.{trip}")
         carried = [values.get(value, value) for value in last.operands]
     edits.replace(loop, carried)
     return made

@@ -22,7 +22,7 @@ from hloflow.spec.wiring import Operand
 from hloflow.storage.tensors.lazy import LazyTensor, aligned_empty
 from hloflow.storage.tensors.weights import Weights
 
-_MOST_READ_BYTES = 256 * MIB
+_MOST_READ_BYTES = 512 * MIB
 """More of one weight than this is mapped, and kept for the next block that is taken from it."""
 
 

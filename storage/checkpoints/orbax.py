@@ -16,13 +16,13 @@ from typing import Any
 import numpy as np
 
 from hloflow.spec import digests, dtypes
-from hloflow.spec.dtypes import Array
 from hloflow.spec.errors import InputError, missing_extra, some
 from hloflow.spec.sizes import MIB
 from hloflow.storage.fs import files
 from hloflow.storage.fs.backend import FileInfo
 from hloflow.storage.fs.relay import relayed
-from hloflow.storage.tensors.lazy import HeldTensor, LazyTensor, as_bytes
+from hloflow.storage.tensors.lazy import Box, LazyTensor, as_bytes
+from hloflow.storage.tensors.restacked import in_order
 
 _TREE = "_METADATA"
 _DATABASE = "manifest.ocdbt"
@@ -61,7 +61,7 @@ def key_value_store(folder: str, database: bool) -> Iterator[Any]:
 
 
 @contextmanager
-def decoding(chunk_bytes: int) -> Iterator[None]:
+def _in_turn(chunk_bytes: int) -> Iterator[None]:
     """A machine's processes take turns at large chunks, since decoding takes twice their size."""
     with ExitStack() as stack:
         if chunk_bytes > _LARGE_CHUNK_BYTES:
@@ -110,16 +110,33 @@ class OrbaxTensor(LazyTensor):
         shape = (stop - start, *self.shape[1:])
         return replace(self, shape=shape, first_row=self.first_row + start)
 
-    def open(self, stored: Any) -> Any:
+    def open(self, stored: Any, cache_bytes: int = 0) -> Any:
         import tensorstore
 
         spec = {"driver": self.driver, "fill_missing_data_reads": self.sparse}
-        return tensorstore.open(spec, kvstore=stored / f"{self.path}/", read=True).result()
+        spec["recheck_cached_data"] = False
+        context = tensorstore.Context({"cache_pool": {"total_bytes_limit": cache_bytes}})
+        kvstore = stored / f"{self.path}/"
+        return tensorstore.open(spec, kvstore=kvstore, context=context, read=True).result()
 
-    def fill(self, array: Array) -> None:
-        if array.shape != self.shape or self.band_bytes <= BAND_BYTES:
-            return super().fill(array)
-        first, *_ = origin = (self.first_row, *[0] * (len(self.shape) - 1))
+    def parts_of(self, stored: Any, box: tuple[slice, ...]) -> Iterator[Box]:
+        """A box within one chunk, which tensorstore keeps decoded while it is copied in parts."""
+        with _in_turn(self.chunk_bytes):
+            whole = self.open(stored, 2 * self.chunk_bytes)[box]
+            axis = next((n for n, size in enumerate(whole.shape) if size > 1), 0)
+            step = max(
+                _BLOCK_BYTES * whole.shape[axis] // dtypes.byte_size(self.dtype, whole.shape), 1
+            )
+            for start in range(box[axis].start, box[axis].stop, step):
+                part = whole[(*box[:axis], slice(start, min(start + step, box[axis].stop)))]
+                yield part.origin, part.read().result()
+            del whole, part
+
+    def boxes(self, shape: tuple[int, ...]) -> Iterator[Box]:
+        if shape != self.shape or self.band_bytes <= BAND_BYTES:
+            yield from super().boxes(shape)
+            return
+        origin = (self.first_row, *[0] * (len(shape) - 1))
         sides = [
             [
                 slice(max(at, low), min(at + size, low + n))
@@ -128,18 +145,15 @@ class OrbaxTensor(LazyTensor):
             for low, n, size in zip(origin, self.shape, self.chunk, strict=True)
         ]
         with key_value_store(self.folder, self.database) as stored:
-            store = self.open(stored)
-            for rows, *rest in itertools.product(*sides):
-                with decoding(self.chunk_bytes):
-                    place = slice(rows.start - first, rows.stop - first), *rest
-                    array[place] = store[rows, *rest].read().result()
-        return None
+            for box in itertools.product(*sides):
+                for (row, *rest), values in self.parts_of(stored, box):
+                    yield (row - self.first_row, *rest), values
 
     def chunks(self) -> Iterator[memoryview]:
         if not self.nbytes:
             return
         if self.band_bytes > BAND_BYTES:
-            yield from HeldTensor.of(self.mapped()).chunks()
+            yield from in_order(self).chunks()
             return
         with key_value_store(self.folder, self.database) as stored:
             store = self.open(stored)

@@ -26,14 +26,14 @@ from hloflow.storage.checkpoints.stock_safetensors import read_rows
 from hloflow.storage.checkpoints.stock_tiles import tiled_rows
 from hloflow.storage.fs import files
 from hloflow.storage.tensors.lazy import (
+    Box,
     Elementwise,
     HeldTensor,
     LazyTensor,
     RawTensor,
     as_bytes,
-    temporary_array,
 )
-from hloflow.storage.tensors.restacked import Restacked
+from hloflow.storage.tensors.restacked import Restacked, in_order
 from hloflow.storage.tensors.tiles import TiledTensor
 
 BLOCK_BYTES = 64 * MIB
@@ -74,12 +74,13 @@ class StockTensor(LazyTensor):
         element = dtypes.named(self.dtype).numpy
         return (as_bytes(b.astype(element, copy=False)) for b in blocks(self.stored, self.name))
 
-    def fill(self, array: Array) -> None:
+    def boxes(self, shape: tuple[int, ...]) -> Iterator[Box]:
         stored = as_stored(self.stored)
-        if isinstance(stored, OrbaxTensor) and array.shape == self.shape:
-            _orbax_into(stored, array)
-        else:
-            super().fill(array)
+        is_wide = isinstance(stored, OrbaxTensor) and stored.band_bytes > orbax.BAND_BYTES
+        if isinstance(stored, OrbaxTensor) and is_wide and shape == stored.shape:
+            element = dtypes.named(self.dtype).numpy
+            return ((at, own.astype(element, copy=False)) for at, own in _orbax_boxes(stored))
+        return super().boxes(shape)
 
     def rows(self, start: int, stop: int) -> LazyTensor:
         """Layers of a stack are read our way. The checksum of the whole vouches for that."""
@@ -123,27 +124,21 @@ def _row_ranges(tensor: LazyTensor, height: int = 1) -> list[Rows]:
     return [slice(start, min(start + step, count)) for start in range(0, count, step)]
 
 
-def _orbax_into(tensor: OrbaxTensor, array: Array) -> None:
-    """A stored chunk at a time, or as many small ones as make a block."""
+def _orbax_boxes(tensor: OrbaxTensor) -> Iterator[Box]:
     with key_value_store(tensor.folder, tensor.database) as stored:
         store = tensor.open(stored)
-        sizes = list(store.chunk_layout.read_chunk.shape)
-        for axis in reversed(range(len(sizes))):
-            more = max(BLOCK_BYTES // dtypes.byte_size(tensor.dtype, sizes), 1)
-            sizes[axis] = min(sizes[axis] * more, array.shape[axis])
-        for place in np.ndindex(
-            *(-(-n // size) for n, size in zip(array.shape, sizes, strict=True))
-        ):
-            edges = zip(place, sizes, array.shape, strict=True)
-            box = tuple(slice(at * size, min(at * size + size, n)) for at, size, n in edges)
-            with orbax.decoding(tensor.chunk_bytes):
-                array[box] = store[box].read().result()
+        sizes = list(zip(store.chunk_layout.read_chunk.shape, store.shape, strict=True))
+        for place in np.ndindex(*(-(-whole // size) for size, whole in sizes)):
+            edges = zip(place, sizes, strict=True)
+            box = tuple(slice(at * size, min(at * size + size, n)) for at, (size, n) in edges)
+            yield from tensor.parts_of(stored, box)
 
 
 def _orbax(tensor: OrbaxTensor) -> Iterator[Array]:
     if tensor.band_bytes > orbax.BAND_BYTES:
-        _orbax_into(tensor, whole := temporary_array(tensor.shape, tensor.dtype))
-        yield from (whole[rows or slice(None)] for rows in _row_ranges(tensor))
+        whole = in_order(StockTensor(tensor.dtype, tensor.shape, tensor, tensor.path))
+        for rows in (rows or slice(0, tensor.shape[0]) for rows in _row_ranges(tensor)):
+            yield whole.rows(rows.start, rows.stop).read()
         return
     with key_value_store(tensor.folder, tensor.database) as stored:
         store = tensor.open(stored)

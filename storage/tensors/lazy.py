@@ -6,11 +6,9 @@ They are small, frozen and picklable, so they travel through the scheduler while
 from __future__ import annotations
 
 import math
-import mmap
-import os
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -18,11 +16,14 @@ import numpy as np
 
 from hloflow.spec import digests, dtypes
 from hloflow.spec.dtypes import Array
-from hloflow.spec.sizes import MIB, format_size
-from hloflow.storage.fs import files
+from hloflow.spec.sizes import MIB
+from hloflow.storage.fs import files, local
 from hloflow.storage.fs.backend import FileInfo
 
-_BAND_BYTES = 16 * MIB
+_BOX_BYTES = 64 * MIB
+
+Box = tuple[tuple[int, ...], Array]
+"""A part of a tensor with all its axes, after the index of its first element."""
 
 
 def as_bytes(array: Array) -> memoryview:
@@ -40,16 +41,16 @@ def aligned_empty(shape: tuple[int, ...], dtype: str) -> Array:
     return raw[start : start + size].view(dtypes.named(dtype).numpy).reshape(shape)
 
 
-def temporary_array(shape: tuple[int, ...], dtype: str) -> Array:
-    """An array whose pages are those of a nameless file, so that it may be larger than memory."""
-    size, folder = dtypes.byte_size(dtype, shape), tempfile.gettempdir()
-    verb = f"unpack a weight of {format_size(size)} in TMPDIR, which is"
-    with files.explained(verb, folder), tempfile.TemporaryFile() as file:
-        file.truncate(size)
-        if hasattr(os, "posix_fallocate"):  # Or a full disk would kill the process.
-            os.posix_fallocate(file.fileno(), 0, size)
-        pages = mmap.mmap(file.fileno(), size)
-    return np.frombuffer(pages, dtypes.named(dtype).numpy).reshape(shape)
+def spilled(parts: Iterable[memoryview]) -> Array:
+    """These bytes, mapped from a nameless file, so that they may be more than memory holds.
+
+    It is written front to back. Scattered writes to a mapping took ten times as long.
+    """
+    folder = tempfile.gettempdir()
+    with files.explained("unpack a weight in TMPDIR,", folder), tempfile.TemporaryFile() as file:
+        file.writelines(parts)
+        file.flush()
+        return local.mapped(file.fileno(), 0, file.tell())
 
 
 @dataclass(frozen=True)
@@ -114,19 +115,21 @@ class LazyTensor(ABC):
         if filled:
             yield first, band[: self.shape[0] - first]
 
-    def fill(self, array: Array) -> None:
-        """Copy its elements, in order, into an array of any strides that has as many."""
-        sizes = (dtypes.byte_size(self.dtype, array.shape[n:]) for n in range(1, array.ndim + 1))
-        outer, row_bytes = next((n, size) for n, size in enumerate(sizes, 1) if size <= _BAND_BYTES)
-        rows = _Reshaped(self.dtype, (math.prod(array.shape[:outer]), *array.shape[outer:]), self)
-        for first, band in rows.bands(_BAND_BYTES // row_bytes):
-            array[np.unravel_index(np.arange(first, first + len(band)), array.shape[:outer])] = band
+    def boxes(self, shape: tuple[int, ...]) -> Iterator[Box]:
+        """All of it, reshaped, in whatever parts are quickest to read. Each is valid until the next."""
+        sizes = (dtypes.byte_size(self.dtype, shape[n + 1 :]) for n in range(len(shape)))
+        axis, size = next((n, size) for n, size in enumerate(sizes) if size <= _BOX_BYTES)
+        height = min(shape[axis], _BOX_BYTES // size)
+        while math.prod(shape[:axis]) > 1 and shape[axis] % height:  # None may cross an outer axis.
+            height -= 1
+        rows = _Reshaped(self.dtype, (math.prod(shape[: axis + 1]), *shape[axis + 1 :]), self)
+        for first, band in rows.bands(height):
+            corner = np.unravel_index(first * math.prod(shape[axis + 1 :]), shape)
+            yield tuple(map(int, corner)), band[(None,) * axis]
 
     def mapped(self) -> Array:
         """The whole tensor, without taking memory for it."""
-        array = temporary_array(self.shape, self.dtype)
-        self.fill(array)
-        return array
+        return spilled(self.chunks()).view(dtypes.named(self.dtype).numpy).reshape(self.shape)
 
     def checksum(self) -> str:
         return digests.checksum(self.chunks())

@@ -32,7 +32,7 @@ from hloflow.storage.fs import files
 from hloflow.storage.tensors.encodings import SplatTensor
 from hloflow.storage.tensors.lazy import HeldTensor, InlineTensor, LazyTensor, as_bytes
 from hloflow.storage.tensors.packed import PackedTensor
-from hloflow.storage.tensors.restacked import restacked
+from hloflow.storage.tensors.restacked import by_layers, restacked
 from hloflow.storage.tensors.weights import Weights
 from hloflow.tasks.model import Oracle, Query
 from hloflow.tasks.origin import Container, ModuleOrigin
@@ -139,14 +139,14 @@ class ModuleOracle(Oracle):
         if name not in self._origin.unpacked or isinstance(other, PackedTensor):
             return other
         if name not in self._substitutes:
-            self._substitutes[name] = HeldTensor.of(other.mapped())
+            self._substitutes[name] = by_layers(other)
         return self._substitutes[name]
 
     def _stored(self, name: str, known: Arrays) -> LazyTensor:
         """A stack whose layers can't be read one at a time is read once, into a temporary file."""
         tensor, stacking = self.weights[name], self._origin.stacked.get(name)
         if name in known:
-            return HeldTensor.of(restacked(HeldTensor.of(known[name]), stacking).mapped())
+            return HeldTensor.of(restacked(HeldTensor.of(known[name]), stacking).read())
         if name not in self._origin.unpacked:
             return tensor
         if name not in self._unpacked:
@@ -156,7 +156,7 @@ class ModuleOracle(Oracle):
                 tensor = stock_readers.StockTensor(tensor.dtype, tensor.shape, stored, name)
             elif self._blocks(name) is not None:
                 tensor = _Blocks(tensor.dtype, tensor.shape, functools.partial(self._blocks, name))
-            self._unpacked[name] = HeldTensor.of(restacked(tensor, stacking).mapped())
+            self._unpacked[name] = by_layers(restacked(tensor, stacking))
         return self._unpacked[name]
 
     def _shipped(self, name: str, values: Array) -> Array:

@@ -13,8 +13,8 @@ from hloflow.spec.dtypes import Arrays
 from hloflow.spec.wiring import all_stages
 from hloflow.storage.bundle.reader import Bundle
 from hloflow.storage.checkpoints.stock_readers import StockTensor, seeks_rows
-from hloflow.storage.tensors.lazy import HeldTensor, LazyTensor
-from hloflow.storage.tensors.restacked import restacked
+from hloflow.storage.tensors.lazy import LazyTensor
+from hloflow.storage.tensors.restacked import by_layers, restacked
 from hloflow.storage.tensors.weights import Weights
 from hloflow.tasks.model import Oracle, Query
 
@@ -32,7 +32,7 @@ class ProgramsOracle(Oracle):
                 StockTensor(shipped[name].dtype, tensor.shape, tensor, name), stacked.get(name)
             )
             unpack = name in stacked or (name in layered and not seeks_rows(tensor))
-            self._weights[name] = HeldTensor.of(own.mapped()) if unpack else own
+            self._weights[name] = by_layers(own) if unpack else own
 
     def checksums(self, names: Collection[str] | None = None, last: bool = True) -> dict[str, str]:
         return {name: tensor.checksum() for name, tensor in self._weights.items()}

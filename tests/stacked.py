@@ -155,3 +155,15 @@ def write_pattern(folder, name, seed=0):
         return {"logits": run(params["embed"][ids], params["stack"]) @ params["head"]}
 
     return *write(folder, model, params | {"stack": save(params["stack"])}, IDS), params
+
+
+def write_stateful(folder):
+    """A step with a nested input that is also an output, and an argument that it doesn't use."""
+
+    def step(params, state, noise):
+        x = scan(state["x"], _swap(params))
+        return {"x": x, "total": state["total"] + x.sum(), "logits": x[0]}
+
+    x = weights()["embed"][:2]
+    state = {"x": x, "total": np.float32(0), "logits": x[0]}
+    return write(folder, step, _swap(weights()["stack"]), state, np.zeros(5, np.float32))

@@ -3,6 +3,7 @@
 import json
 import os
 import runpy
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -11,13 +12,17 @@ import torch
 
 from hloflow.runtime import load
 from hloflow.runtime.generate import session
+from hloflow.spec.errors import InputError
+from tests import stacked
 from tests.checkpoints import tiny_checkpoint, tiny_model
 from tests.pipeline import convert_directly
 
 BUNDLES = Path(__file__).with_name("bundles")
 
 
-@pytest.mark.parametrize("name", ["v1-safetensors", "v1-zarr", "v2-chunks", "v3-packed"])
+@pytest.mark.parametrize(
+    "name", ["v1-safetensors", "v1-zarr", "v2-chunks", "v3-packed", "v1-stacked", "v4-stacked"]
+)
 def test_it_verifies_and_matches_the_reference_values_that_it_carries(name, hloflow):
     assert hloflow("verify", BUNDLES / name).code == 0
     for trust in ([], ["--no-executables"]):
@@ -67,3 +72,27 @@ def test_format_1_with_no_recorded_length_is_still_that_jobs_bundle(tmp_path, hl
         os.utime(source / "model.safetensors")  # So that its content has to be compared.
         again = convert_directly(source, made.dest, target="none", no_validate=True, **length)
         assert again.up_to_date
+
+
+@pytest.mark.parametrize("name", ["v1-stacked", "v4-stacked"])
+def test_stacked_export_runs_in_either_order_and_by_either_spelling(name):
+    params = stacked.weights() | {"head": np.eye(stacked.WIDTH, dtype="f4")}
+    loaded, x = load(BUNDLES / name), params["embed"][:2]
+    for names in (("state['x']", "state['total']"), ("state.x", "state.total"), ("x", "total")):
+        found = loaded.run(dict(zip(names, (x, 0.0), strict=True)))["x"]
+        np.testing.assert_allclose(found, stacked.expected(params, np.arange(2)), atol=2e-5)
+    np.testing.assert_array_equal(loaded.weights["up"][:, 3], params["stack"]["up"][3])
+
+
+def test_export_that_is_now_cut_otherwise_is_still_its_old_bundles_source(tmp_path):
+    """The stored source has the recorded digest. One that is exported again must be validated."""
+    dest = shutil.copytree(BUNDLES / "v1-stacked", tmp_path / "bundle")
+    stored = BUNDLES.with_name("fixtures") / "stacked"
+    again, checkpoint = stacked.write_stateful(tmp_path / "again")
+    for source in (stored / "model.jaxexport", again):
+        assert convert_directly(source, dest, checkpoint=checkpoint, target="none").up_to_date
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(stacked.jnp, "tanh", stacked.jnp.sin)
+        changed = stacked.write_stateful(tmp_path / "changed")[0]
+    with pytest.raises(InputError, match="a bundle of another source"):
+        convert_directly(changed, dest, checkpoint=checkpoint, target="none")

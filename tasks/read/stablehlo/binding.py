@@ -24,6 +24,8 @@ KeyPath = tuple[str, ...]
 # Under these names weights and inputs stand side by side, so an unbound one isn't a missing weight.
 _MIXED_ROOTS = ("args", "kwargs", "args_flat", "flat_args", "inputs")
 _MOST_DROPPED = 3
+_KERAS_VARIABLE = re.compile(r"(^|/)vars/\d+$")
+"""Its number counts within one layer, and so isn't that of an item in a list of all weights."""
 _RANDOM_STATE = re.compile(r"(^|[./_])rngs?([./]|$)")
 
 
@@ -112,7 +114,7 @@ def _by_name(
     known = set(keys)
     found = {name: name for name in names if name in known}
     endings: dict[KeyPath, list[tuple[KeyPath, str]]] = defaultdict(list)
-    for key in (key for key in keys if key not in found):
+    for key in (key for key in keys if key not in found and not _KERAS_VARIABLE.search(key)):
         path = _plain(key)
         for start in range(min(len(path), _MOST_DROPPED + 1)):
             endings[path[start:]].append((path[:start], key))

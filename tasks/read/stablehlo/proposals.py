@@ -30,17 +30,16 @@ def propose(
     specs: Sequence[TensorSpec], tensors: Mapping[str, LazyTensor], scopes: Scopes
 ) -> Proposal | None:
     """It gives each of the `tensors` an argument of just its shape and type."""
+    specs = [spec for spec in specs if _NUMBER.search(spec.name)]
     if len(keys := _by_scope(specs, tensors, scopes)) == len(tensors):
         return Proposal(keys, "each is used in the layer that its weight is named after")
     order = _own_order(tensors)
     kinds = [(tensors[key].dtype, tensors[key].shape) for key in order]
     taken = [(spec.dtype, spec.shape) for spec in specs]
-    starts = [n for n in range(len(specs)) if order and taken[n : n + len(order)] == kinds]
-    # An input beside the list may have the shape of its first or last item.
-    listed = [n for n in starts if all(_NUMBER.search(s.name) for s in specs[n : n + len(order)])]
-    if len(listed) != 1:
+    starts = [n for n in range(len(specs)) if taken[n : n + len(order)] == kinds]
+    if len(order) < 2 or len(starts) != 1:
         return None
-    in_order = {spec.name: key for spec, key in zip(specs[listed[0] :], order, strict=False)}
+    in_order = {spec.name: key for spec, key in zip(specs[starts[0] :], order, strict=False)}
     if not keys.items() <= in_order.items():
         return None
     return Proposal(in_order, "every shape and type agrees in the checkpoint's own order")

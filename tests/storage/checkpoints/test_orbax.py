@@ -9,8 +9,10 @@ import pytest
 import tensorstore
 
 from hloflow.spec.errors import InputError, TransientStorageError
-from hloflow.storage.checkpoints import stock_readers
+from hloflow.spec.stacking import Stacking
+from hloflow.storage.checkpoints import orbax, stock_readers
 from hloflow.storage.checkpoints.table import open_checkpoint
+from hloflow.storage.tensors.restacked import by_layers, restacked
 
 HALF_ZEROS = np.concatenate([np.zeros((4, 3)), np.arange(1, 13).reshape(4, 3)]).astype("float32")
 
@@ -65,3 +67,27 @@ def test_relay_gives_nothing_without_its_secret(tmp_path):
         for wrong in (f"{address[:-32]}f", f"{address[:-32]}{'0' * 32}/f"):
             with pytest.raises(urllib.error.HTTPError, match="403"):
                 urllib.request.urlopen(wrong)
+
+
+@pytest.mark.parametrize("driver", ["zarr", "zarr3"])
+def test_layers_along_axis_1_take_one_pass_over_the_chunks(driver, s3, tmp_path, monkeypatch):
+    whole = np.random.default_rng(0).standard_normal((96, 8, 500), np.float32)
+    layout = tensorstore.ChunkLayout(chunk_shape=(48, 8, 200))
+    kvstore = {"driver": "ocdbt", "base": f"file://{tmp_path}/", "path": "w/"}
+    spec = {"driver": driver, "kvstore": kvstore}
+    how = {"dtype": "float32", "shape": whole.shape, "chunk_layout": layout}
+    tensorstore.open(spec, create=True, **how).result().write(whole).result()
+    (tmp_path / "_METADATA").write_text("{}")
+    stored = sum(path.stat().st_size for path in tmp_path.rglob("*") if path.is_file())
+    for name in ("BAND_BYTES", "_BLOCK_BYTES", "_LARGE_CHUNK_BYTES"):
+        monkeypatch.setattr(orbax, name, 100_000)
+    ours = open_checkpoint(s3.upload(tmp_path, "run"))["w"]
+    stacking = Stacking(shape=whole.shape, grid=whole.shape, axes=(1,))
+    for tensor in (ours, stock_readers.StockTensor(ours.dtype, ours.shape, ours, "w")):
+        before, layers = s3.sent, by_layers(restacked(tensor, stacking))
+        for n in reversed(range(8)):
+            np.testing.assert_array_equal(layers.read_row(n)[0], whole[:, n])
+        assert s3.sent - before < 1.1 * stored
+        np.testing.assert_array_equal(tensor.read(), whole)
+        assert max(values.nbytes for _, values in tensor.boxes(whole.shape)) <= 100_000
+    np.testing.assert_array_equal(ours.rows(40, 60).read(), whole[40:60])

@@ -57,9 +57,10 @@ def every_value(model: Model, **inputs: np.ndarray) -> Arrays:
         values = {
             f"{op.attributes['hloflow.probe'].value}#{index}": value
             for op in ops
+            if edits.PROBE in op.attributes
             for index, value in enumerate(op.results)
         }
-        assert len(values) == sum(len(op.results) for op in ops)
+        assert all(edits.PROBE in op.attributes for op in mlir.find(main, "stablehlo.tanh"))
         edits.insert(last, "func.return", [], list(values.values()))
         last.erase()
         edits.refresh_signature(main, results=[])
@@ -95,8 +96,10 @@ def test_iterations_are_the_same_op_for_op(tmp_path: Path) -> None:
         module = mlir.parse(model.functions["main"].module)
         main = mlir.functions(module)["main"]
         for op in mlir.operations(mlir.body(main))[:-1]:
-            _, *place = op.attributes["hloflow.probe"].value.split(".")
-            attributes = [str(op.attributes[key]) for key in op.attributes if key != edits.PROBE]
+            _, *place = edits.trip_of(op).split(".")
+            attributes = [
+                str(op.attributes[key]) for key in op.attributes if key not in edits.MARKS
+            ]
             if place:
                 iterations.setdefault(place[0], []).append((op.name, attributes))
     assert len(iterations) == 5 and all(ops == iterations["0"] for ops in iterations.values())

@@ -5,11 +5,15 @@ from __future__ import annotations
 import json
 from pathlib import Path
 
+import h5py
+import jax
+import ml_dtypes
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
 from hloflow.spec.errors import InputError
+from hloflow.storage.checkpoints.table import open_checkpoint
 from hloflow.tasks.model import Query
 from tests import exports
 from tests.exports import IDS, read_model, run_model
@@ -104,6 +108,7 @@ def test_doubt_leaves_a_mapping_file_that_settles_it(tmp_path: Path) -> None:
         ("[]", "isn't a mapping"),
         ('{"x": "a"}', "names x"),
         ('{"w": "z"}', "lacks"),
+        ('{"w": "a", "w": null}', "gives w twice"),
     ],
 )
 def test_bad_mapping_is_refused(text: str, cause: str) -> None:
@@ -152,3 +157,81 @@ def test_scanned_model_runs_on_its_checkpoint(form: str, tmp_path: Path) -> None
         np.testing.assert_allclose(
             found["logits"], exports.transformer(params, IDS)["logits"], atol=1e-5
         )
+
+
+WEIGHTS = [np.random.default_rng(n).standard_normal((4, 4), np.float32) for n in range(3)]
+LAYERS = ("query", "key", "value")
+
+
+def listed(scoped: bool) -> Path:
+    """Keras passes the weights as a list, and runs each layer in a scope of its name."""
+
+    def model(variables, x):
+        for name, weight in zip(LAYERS, variables, strict=True):
+            with jax.named_scope(f"model/{name}" if scoped else "model"):
+                x = jax.numpy.tanh(x @ weight)
+        return x
+
+    return exports.write_module(Path("m").absolute(), model, WEIGHTS, WEIGHTS[0], kind="jax.export")
+
+
+def save_as_keras(path: str) -> None:
+    """It names groups after attributes, and writes them in the order of those names."""
+    with h5py.File(path, "w") as root:
+        for name, weight in sorted(zip(LAYERS, WEIGHTS, strict=True), key=lambda pair: pair[0]):
+            root[f"layers/_{name}_dense/vars/0"] = weight
+            root[f"layers/_{name}_dense/vars"].attrs["name"] = name
+        root["optimizer/vars/0"] = np.int32(7)
+
+
+@pytest.mark.parametrize("form", ["npz", "numbered", "scopes", "h5"])
+def test_list_of_weights_gets_a_finished_mapping_to_confirm(form: str) -> None:
+    source, named = listed(form in ("scopes", "h5")), dict(zip(LAYERS, WEIGHTS, strict=True))
+    with open("saved", "wb") as file:
+        np.savez(file, **named)
+    if form == "h5":
+        save_as_keras("saved")
+    elif form == "scopes":
+        save_file({f"{name}/kernel": weight for name, weight in named.items()}, "saved")
+    elif form == "numbered":
+        save_file({f"w{n}": weight for n, weight in enumerate(WEIGHTS, 9)}, "saved")
+    with pytest.raises(InputError, match=r"Check .*m\.mapping\.json") as refusal:
+        read_model(source, checkpoint="saved")
+    model = read_model(source, checkpoint="saved", mapping=refusal.value.details["mapping"])
+    x = expected = WEIGHTS[0]
+    for weight in WEIGHTS:
+        expected = np.tanh(expected @ weight)
+    np.testing.assert_allclose(run_model(model, x=x)["out0"], expected, atol=1e-5)
+    assert oracle_of(model).checksums() == {n: w.checksum() for n, w in model.weights.items()}
+
+
+def test_order_of_a_format_that_sorts_its_names_is_never_offered() -> None:
+    save_file(dict(zip(LAYERS, WEIGHTS, strict=True)), "saved")
+    with pytest.raises(InputError, match="Fill in"):
+        read_model(listed(scoped=False), checkpoint="saved")
+
+
+def test_hdf5_holds_bfloat16_as_keras_writes_it_and_no_other_file(tmp_path: Path) -> None:
+    half = WEIGHTS[0].astype(ml_dtypes.bfloat16)
+    with h5py.File("w.h5", "w") as root:
+        root.create_dataset("w", data=half.view("V2")).attrs["dtype"] = "bfloat16"
+    assert open_checkpoint("w.h5")["w"].rows(1, 3).read().tobytes() == half[1:3].tobytes()
+    Path("cut.h5").write_bytes(Path("w.h5").read_bytes()[:-10])
+    with pytest.raises(InputError, match="truncated or damaged HDF5"):
+        open_checkpoint("cut.h5")
+    with h5py.File("w.h5", "w") as root:
+        root.create_dataset("w", (4,), "u1", external=[("cut.h5", 0, 4)])
+    with pytest.raises(InputError, match="kept in another file"):
+        open_checkpoint("w.h5")
+
+
+def test_second_checkpoint_adds_a_table_that_the_first_lacks(hloflow, llama) -> None:
+    with pytest.raises(InputError, match="a second --checkpoint"):
+        bound({"p['w']": 2, "p['inv_freq']": 3}, {"w": 2})
+    np.savez("table", inv_freq=np.ones(3, "f4"))
+    both = "--checkpoint", "weights", "--checkpoint", "table.npz"
+    assert hloflow("inspect", "m.mlir", *both, "--json").json["weights"].keys() == {"w", "inv_freq"}
+    assert "second --checkpoint" in hloflow("plan", llama, *both).err
+    assert "may be given twice" in hloflow("plan", "m.mlir", *both, "--checkpoint", "m.mlir").err
+    np.savez("table", w=np.ones(2, "f4"))
+    assert "both " in hloflow("plan", "m.mlir", *both).err

@@ -31,7 +31,8 @@ def propose(
 ) -> Proposal | None:
     """It gives each of the `tensors` an argument of just its shape and type."""
     specs = [spec for spec in specs if _NUMBER.search(spec.name)]
-    if len(keys := _by_scope(specs, tensors, scopes)) == len(tensors):
+    keys = _by_scope(specs, tensors, scopes)
+    if sorted(keys.values()) == sorted(tensors):
         return Proposal(keys, "each is used in the layer that its weight is named after")
     order = _own_order(tensors)
     kinds = [(tensors[key].dtype, tensors[key].shape) for key in order]
@@ -65,6 +66,8 @@ def _by_scope(
     for key, tensor in tensors.items():
         layer = tensor.scope if isinstance(tensor, Hdf5Tensor) else path_of(key)[:-1]
         held[layer, tensor.dtype, tensor.shape].append(key)
+        if isinstance(tensor, Hdf5Tensor):  # A backbone's embedding is also called from outside it.
+            held[layer[1:], tensor.dtype, tensor.shape].append(key)
     takers: dict[object, list[str]] = defaultdict(list)
     for spec in specs:
         runs = {

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import os
+import posixpath
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -220,8 +220,9 @@ def _from_weights(weights: Sequence[Operand]) -> str:
     paths = [weight.name for weight in weights]
     numbered = [match[1] for path in paths if (match := _NUMBERED_PREFIX.match(path))]
     owners = [re.split(r"[./](?=[^./]*$)", path)[0] for path in paths if re.search("[./]", path)]
-    shared = os.path.commonprefix([f"{owner}/" for owner in owners]).rpartition("/")[0]
-    return _range(numbered) or (shared if len(set(owners)) > 2 else "") or _range(owners)
+    folders = {owner.strip("/") for owner in owners}
+    shared = posixpath.commonpath(list(folders)) if len(folders) > 2 else ""
+    return _range(numbered) or shared or _range(owners)
 
 
 def _from_scopes(ops: Sequence[Op]) -> str:

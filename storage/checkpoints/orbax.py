@@ -21,7 +21,7 @@ from hloflow.spec.sizes import MIB
 from hloflow.storage.fs import files
 from hloflow.storage.fs.backend import FileInfo
 from hloflow.storage.fs.relay import relayed
-from hloflow.storage.tensors.lazy import Box, LazyTensor, as_bytes
+from hloflow.storage.tensors.lazy import Box, HeldTensor, LazyTensor, as_bytes
 from hloflow.storage.tensors.restacked import in_order
 
 _TREE = "_METADATA"
@@ -32,8 +32,8 @@ _BLOCK_BYTES = 32 * MIB
 _LARGE_CHUNK_BYTES = 512 * MIB
 _UNFINISHED = ".orbax-checkpoint-tmp"
 
-BAND_BYTES = 256 * MIB
-"""If the chunks that lie side by side take more than this, they go through a temporary file."""
+BAND_BYTES = 128 * MIB
+"""If the chunks that lie side by side take more than this, they are read one at a time."""
 
 
 def _damaged(folder: str, cause: str) -> InputError:
@@ -106,6 +106,11 @@ class OrbaxTensor(LazyTensor):
     def band_bytes(self) -> int:
         return dtypes.byte_size(self.dtype, (*self.chunk[:1], *self.shape[1:]))
 
+    @property
+    def has_whole_rows(self) -> bool:
+        """Whether its chunks, one after another, are its bytes in order."""
+        return self.chunk[1:] == self.shape[1:]
+
     def rows(self, start: int, stop: int) -> OrbaxTensor:
         shape = (stop - start, *self.shape[1:])
         return replace(self, shape=shape, first_row=self.first_row + start)
@@ -153,7 +158,9 @@ class OrbaxTensor(LazyTensor):
         if not self.nbytes:
             return
         if self.band_bytes > BAND_BYTES:
-            yield from in_order(self).chunks()
+            parts = (HeldTensor.of(part) for _, part in self.boxes(self.shape))
+            for tensor in parts if self.has_whole_rows else [in_order(self)]:
+                yield from tensor.chunks()
             return
         with key_value_store(self.folder, self.database) as stored:
             store = self.open(stored)

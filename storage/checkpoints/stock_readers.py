@@ -104,7 +104,9 @@ def decoding_bytes(tensor: LazyTensor) -> int:
         tensor = tensor.source
     if not isinstance(tensor, OrbaxTensor):
         return 0
-    return 2 * (tensor.band_bytes if tensor.band_bytes <= orbax.BAND_BYTES else tensor.chunk_bytes)
+    return (
+        3 * tensor.band_bytes if tensor.band_bytes <= orbax.BAND_BYTES else 2 * tensor.chunk_bytes
+    )
 
 
 def read(tensor: LazyTensor, name: str) -> Array:
@@ -135,6 +137,9 @@ def _orbax_boxes(tensor: OrbaxTensor) -> Iterator[Box]:
 
 
 def _orbax(tensor: OrbaxTensor) -> Iterator[Array]:
+    if tensor.band_bytes > orbax.BAND_BYTES and tensor.has_whole_rows:
+        yield from (part for _, part in _orbax_boxes(tensor))
+        return
     if tensor.band_bytes > orbax.BAND_BYTES:
         whole = in_order(StockTensor(tensor.dtype, tensor.shape, tensor, tensor.path))
         for rows in (rows or slice(0, tensor.shape[0]) for rows in _row_ranges(tensor)):

@@ -116,7 +116,7 @@ class LazyTensor(ABC):
             yield first, band[: self.shape[0] - first]
 
     def boxes(self, shape: tuple[int, ...]) -> Iterator[Box]:
-        """All of it, reshaped, in whatever parts are quickest to read. Each is valid until the next."""
+        """All of it, reshaped, in the parts that are quickest to read, each until the next."""
         sizes = (dtypes.byte_size(self.dtype, shape[n + 1 :]) for n in range(len(shape)))
         axis, size = next((n, size) for n, size in enumerate(sizes) if size <= _BOX_BYTES)
         height = min(shape[axis], _BOX_BYTES // size)

@@ -69,10 +69,12 @@ def test_relay_gives_nothing_without_its_secret(tmp_path):
                 urllib.request.urlopen(wrong)
 
 
-@pytest.mark.parametrize("driver", ["zarr", "zarr3"])
-def test_layers_along_axis_1_take_one_pass_over_the_chunks(driver, s3, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("driver", "width"), [("zarr", 200), ("zarr3", 200), ("zarr3", 500)])
+def test_layers_along_axis_1_take_one_pass_over_the_chunks(
+    driver, width, s3, tmp_path, monkeypatch
+):
     whole = np.random.default_rng(0).standard_normal((96, 8, 500), np.float32)
-    layout = tensorstore.ChunkLayout(chunk_shape=(48, 8, 200))
+    layout = tensorstore.ChunkLayout(chunk_shape=(48, 8, width))
     kvstore = {"driver": "ocdbt", "base": f"file://{tmp_path}/", "path": "w/"}
     spec = {"driver": driver, "kvstore": kvstore}
     how = {"dtype": "float32", "shape": whole.shape, "chunk_layout": layout}

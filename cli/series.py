@@ -78,7 +78,7 @@ def list_(
     entries = list(filter(wanted, found))
     if html is not None:
         _require_replaceable(page := files.destination(html), html_list.TITLE)
-        files.write_bytes(page, html_list.render(url, entries))
+        files.write_bytes(page, html_list.render(url, entries, page))
     listed = [{**each.model_dump(mode="json"), "series": each.series} for each in entries]
     lines = [*_list_lines(url, entries), *([f"Wrote {html}"] if html else [])]
     return Output({"root": url, "bundles": listed}, lines)

@@ -35,8 +35,9 @@ class Measure(Record):
         return self.error / self.bound if self.bound else 0.0
 
     @property
-    def severity(self) -> tuple[bool, float]:
-        return not self.passed, self.share
+    def severity(self) -> tuple[bool, float, float]:
+        """Where nothing is allowed, every share is 0, and the errors themselves decide."""
+        return not self.passed, self.share, self.error
 
     @property
     def fault(self) -> str:

@@ -28,7 +28,7 @@ from hloflow.tasks.locate.training import step_of
 from hloflow.tasks.plan.plan import Plan
 from hloflow.tasks.publish import provenance
 from hloflow.tasks.stream import Streamed
-from hloflow.tasks.validate.html_report import render
+from hloflow.tasks.validate.html_report import Subject, render
 
 RUN_RECORD, VALIDATION_RECORD = "reports/run.json", "reports/validation.json"
 REPORT = "reports/report.html"
@@ -110,10 +110,11 @@ def publish(
             "Run the command again once it is fully written.",
         )
     now, options = datetime.now(UTC), job.options
+    subject = Subject(job.source, options.checkpoint, step_of(job.source, options, workspace.dest))
     draft = draft.changed(
         run=format_.Run(
             source=job.source,
-            step=step_of(job.source, options, workspace.dest),
+            step=subject.step,
             finished=now,
             seconds=timeline.elapsed,
             labels=options.labels,
@@ -132,7 +133,7 @@ def publish(
     reports = {
         RUN_RECORD: json.dumps(run, indent=1).encode(),
         provenance.PROVENANCE: provenance.statement(job, manifest, sources, run_id),
-        REPORT: render(manifest, draft.report, seconds),
+        REPORT: render(subject, manifest, draft.report, seconds),
     }
     if draft.report:
         reports[VALIDATION_RECORD] = draft.report.model_dump_json(indent=1).encode()

@@ -19,12 +19,13 @@ from hloflow.storage.bundle.store import write_recorded
 from hloflow.storage.formats.tensor_files import encode_arrays
 from hloflow.storage.fs import files
 from hloflow.tasks.dest.draft import Draft
+from hloflow.tasks.locate.training import step_of
 from hloflow.tasks.model import StoredValues
 from hloflow.tasks.plan.wavefront import Part
 from hloflow.tasks.process import progress
 from hloflow.tasks.validate.bench import Bench
 from hloflow.tasks.validate.check import chained, run_alone
-from hloflow.tasks.validate.html_report import render
+from hloflow.tasks.validate.html_report import Subject, render
 from hloflow.tasks.validate.long_texts import check_long
 from hloflow.tasks.validate.reproducer import write_reproducer
 
@@ -88,7 +89,9 @@ def _with_reproducer(bench: Bench, report: Report) -> Report:
         checker = run_alone(bench, index, Findings())[0]
     report = write_reproducer(bench, report, checker)
     if report.reproducer:
-        page = render(loaded.manifest, report, {})
+        source, options = bench.errand.source, bench.brief.options
+        subject = Subject(source, options.checkpoint, step_of(source, options, report.reproducer))
+        page = render(subject, loaded.manifest, report, {})
         files.write_bytes(files.join(report.reproducer, "report.html"), page)
     return report
 

@@ -3,13 +3,32 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
-from hloflow.spec.manifest import Manifest, Quality
+from hloflow.spec.credentials import redact
+from hloflow.spec.errors import some
+from hloflow.spec.layout import WARNING
+from hloflow.spec.manifest import NOT_RUN, Manifest, Quality
 from hloflow.spec.report import Comparison, Report
 from hloflow.spec.sizes import format_size
 from hloflow.spec.wiring import all_stages
-from hloflow.tasks.page import BLUE, ORANGE, PURPLE, TEAL, Dot, Html, document, plot, table, tag
+from hloflow.tasks.page import (
+    BLUE,
+    ORANGE,
+    PURPLE,
+    TEAL,
+    Dot,
+    Html,
+    box,
+    document,
+    plot,
+    quiet,
+    table,
+    tag,
+    target_badge,
+)
 
 _SERIES = {
     "logic": (BLUE, "alone, in f32"),
@@ -19,15 +38,48 @@ _SERIES = {
 }
 
 
-def render(manifest: Manifest, report: Report | None, seconds: Mapping[str, float]) -> bytes:
-    status = report.status if report else "skipped"
-    size = format_size(manifest.weight_bytes)
+_NEAR_THE_BOUND = 0.8
+
+
+@dataclass(frozen=True)
+class Subject:
+    """Which model a report is for."""
+
+    source: str
+    checkpoint: str | None
+    step: int | None
+
+    @property
+    def title(self) -> str:
+        place = re.sub(r"@[0-9a-f]{40}", "", redact(self.source))
+        name = "/".join(place.rstrip("/").split("/")[-2:])
+        return name if self.step is None else f"{name}, step {self.step}"
+
+
+def render(
+    subject: Subject, manifest: Manifest, report: Report | None, seconds: Mapping[str, float]
+) -> bytes:
+    """The first screen has the verdict, each target's status, and what most needs attention."""
+    status, statuses = report.status if report else "skipped", _statuses(manifest, report)
+    when = manifest.run and f"{manifest.run.finished:%Y-%m-%d %H:%M} UTC"
+    targets = (
+        tag("li", tag("span", name), target_badge(own), class_="line")
+        for name, own in statuses.items()
+    )
+    places = (("Source", subject.source), ("Checkpoint", subject.checkpoint))
     parts = [
-        tag("h1", "Validation ", tag("span", status, class_=status)),
-        tag("p", f"{manifest.job.source_kind}: {len(manifest.weights)} weights, {size}."),
-        *(tag("p", note) for note in manifest.notes),
-        *(_validation(manifest, report) if report else []),
+        quiet("hloflow validation report"),
+        tag("h1", subject.title),
+        quiet(manifest.job.source_kind, f"{format_size(manifest.weight_bytes)} of weights", when),
+        _verdict(report),
+        tag("ul", *targets),
+        *_concern(manifest, report, statuses),
+        *(_plots(manifest, report) if report else []),
         *(_quality(manifest.quality) if manifest.quality else []),
+        tag("h2", "What was compared"),
+        *(tag("p", f"{role}: {redact(url)}") for role, url in places if url),
+        *(_evidence(manifest, report) if report else []),
+        *(tag("p", note) for note in manifest.notes),
         *_stages(manifest),
     ]
     if seconds:
@@ -37,10 +89,61 @@ def render(manifest: Manifest, report: Report | None, seconds: Mapping[str, floa
             tag("h2", "Where the time went"),
             table(("Step", "Time", "Steps overlap"), rows),
         ]
-    return document(f"hloflow: validation {status}", *parts)
+    return document(f"Validation {status}: {subject.title}", *parts)
 
 
-def _validation(manifest: Manifest, report: Report) -> list[Html]:
+def _statuses(manifest: Manifest, report: Report | None) -> dict[str, str]:
+    failed = {report.target: "run and failed"} if report and report.status == "failed" else {}
+    return manifest.validation.targets | failed
+
+
+def _verdict(report: Report | None) -> Html:
+    if report is None:
+        return box("doubt", "Not validated", "Nothing was compared with the source.")
+    if report.status == "passed":
+        worst = f" Its worst error is {report.worst_share:.0%} of what is allowed."
+        return box("good", "Validation passed", f"The bundle computes what its source does.{worst}")
+    failed = (c for c in report.comparisons if not c.passed and c.stage == report.layer)
+    cause = report.weight and f"The weight {report.weight} differs from the source's."
+    if not cause and (first := next(failed, None)):
+        cause = f"Run {_SERIES[first.check][1]}, {first.value} {first.fault}."
+    return box("bad", f"Validation failed at {report.layer or report.first_failure}", cause)
+
+
+def _concern(manifest: Manifest, report: Report | None, statuses: Mapping[str, str]) -> list[Html]:
+    """The one thing to look into, if there is any. A failure has said it already."""
+    if report is None or report.status == "failed":
+        return []
+    found = [note.removeprefix(WARNING) for note in manifest.notes if note.startswith(WARNING)]
+    if report.worst and report.worst.share > _NEAR_THE_BOUND:
+        found.append(f"{report.worst.stage} came close to failing.")
+    if unrun := [name for name, status in statuses.items() if status == NOT_RUN]:
+        found.append(
+            f"no executable has run on {some(unrun)}. Run hloflow validate on that device before "
+            "you serve from it."
+        )
+    return [tag("p", tag("b", "To check: "), each, class_="box plain") for each in found[:1]]
+
+
+def _plots(manifest: Manifest, report: Report) -> list[Html]:
+    """The function with the worst error is shown, and the others are folded."""
+    if not (worst := report.worst):
+        return []
+    plots = {}
+    for name, function in manifest.functions.items():
+        if own := [c for c in report.comparisons if c.function == name]:
+            plots[name] = own, _plot([stage.name for stage in function.stages], own)
+    shown = plots.pop(worst.function)[1]
+    parts = [tag("h2", "Each layer's error, against its bound"), _worst("The worst stage", worst)]
+    others = (
+        tag("div", tag("h3", name), _worst("The worst", max(own, key=lambda c: c.severity)), drawn)
+        for name, (own, drawn) in plots.items()
+    )
+    folded = tag("details", tag("summary", f"The other functions: {some(plots)}"), *others)
+    return [*parts, shown, *([folded] if plots else [])]
+
+
+def _evidence(manifest: Manifest, report: Report) -> list[Html]:
     equal = report.weights_compared - len(report.differing_weights)
     ran = len(report.executables_run)
     parts = [
@@ -51,19 +154,6 @@ def _validation(manifest: Manifest, report: Report) -> list[Html]:
             f"{equal} of {report.weights_compared} weights compared are the source's, bit for bit.",
         ),
     ]
-    if report.worst:
-        parts.insert(0, _worst("The worst stage", report.worst))
-    if report.first_failure:
-        parts.insert(
-            0, tag("p", "First failure: ", tag("b", report.first_failure), class_="failed")
-        )
-    for name, function in manifest.functions.items():
-        own = [c for c in report.comparisons if c.function == name]
-        stages = [stage.name for stage in function.stages]
-        if own:
-            title = tag("h2", f"Error against its bound, by layer of {name}")
-            worst = max(own, key=lambda c: c.severity)
-            parts += [title, _worst("The worst here", worst), _plot(stages, own)]
     if report.agreement:
         head = ("Inputs", "KL (nats)", "Top-1", "Framework's own KL", "Framework's own top-1")
         rows = (
@@ -76,7 +166,7 @@ def _validation(manifest: Manifest, report: Report) -> list[Html]:
             )
             for a in report.agreement
         )
-        parts += [tag("h2", "Next-token agreement with the f32 reference"), table(head, rows)]
+        parts += [tag("h3", "Next-token agreement with the f32 reference"), table(head, rows)]
     listed = (
         (c.stage, c.check, c.case, c.problem or f"{c.error:.2e}", f"{c.bound:.2e}", c.metric)
         for c in report.comparisons
@@ -103,7 +193,7 @@ def _plot(stages: Sequence[str], comparisons: Sequence[Comparison]) -> Html:
         Dot(
             (index + 0.5) / len(stages),
             y(worst[check, stage]),
-            f"{stage}, {_SERIES[check][1]}: {worst[check, stage]:.3g} of the bound",
+            f"{stage}, {_SERIES[check][1]}: {worst[check, stage]:.3g} times the bound",
             _SERIES[check][0],
             2 + (len(shown) - slot) * 0.9,  # Later dots mustn't hide equal ones.
         )
@@ -117,7 +207,7 @@ def _plot(stages: Sequence[str], comparisons: Sequence[Comparison]) -> Html:
 
 
 def _worst(lead: str, c: Comparison) -> Html:
-    how = f"{c.value} {c.problem}" if c.problem else f"its error is {c.share:.1%} of its bound"
+    how = f"its error is {c.share:.1%} of its bound" if c.passed else f"{c.value} {c.fault}"
     where = f" of {c.function}, run {_SERIES[c.check][1]}"
     return tag("p", f"{lead} is ", tag("b", c.stage), f"{where}: {how}.")
 
@@ -153,13 +243,12 @@ def _stages(manifest: Manifest) -> list[Html]:
         rows.append(
             (
                 executable.target,
-                manifest.validation.targets[executable.target],
                 users[0] + (f" and {len(users) - 1} more" if len(users) > 1 else ""),
                 *map(
                     format_size, (memory.argument_bytes, memory.temporary_bytes, memory.total_bytes)
                 ),
             )
         )
-    head = ("Target", "Status", "Stages", "Arguments", "Temporaries", "In all")
+    head = ("Target", "Stages", "Arguments", "Temporaries", "In all")
     title = f"{len(stages)} stages from {len(manifest.programs)} programs, and their memory"
-    return [tag("h2", title), table(head, rows)]
+    return [tag("h2", title), table(head, rows)] if rows else []

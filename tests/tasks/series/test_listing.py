@@ -103,12 +103,26 @@ def test_page_plots_each_series_and_keeps_users_text_as_text(shelf, hloflow, tmp
     for _ in range(2):
         assert hloflow("list", shelf.root, "--html", page).code == 0
     text = page.read_text()
-    assert len(re.findall("<h2>", text)) == 2 and len(re.findall("● perplexity", text)) == 2
+    assert text.count("<h2>") == 2 and text.count("● perplexity") == 1  # One point is no plot.
     assert "<img" not in text and "<script" not in text and "&lt;script&gt;" in text
     page.write_text("my own page")
     assert (
         hloflow("list", shelf.root, "--html", page).code == 2 and page.read_text() == "my own page"
     )
+
+
+def test_page_starts_with_what_is_served_and_what_was_refused(shelf, hloflow):
+    gated = Options(promote="prod", baseline="prod", eval_text="t")
+    for step, loss in ((40, 1), (60, 1 + np.log(167))):
+        dest = shelf.add(step, loss=loss)
+        promotion.promote_job(dest, gated, lambda url, _: Bundle.open(url).manifest.quality)
+    page = Path(shelf.root).parent / "list.html"
+    assert hloflow("list", shelf.root, "--html", page).code == 0
+    first, bundles = page.read_text().split("<h2>")
+    assert re.search(r"box bad.*prod is step 40\..*Step 60 was refused: .*167 times", first)
+    assert re.findall(r'class="badge \w+">(\w+)', bundles) == ["refused", "prod", "passed"]
+    links = re.findall('href="(.*?)"', bundles)
+    assert len(links) == 2 and all((page.parent / link).is_file() for link in links)
 
 
 def test_mistakes_are_named(shelf, hloflow):

@@ -79,8 +79,7 @@ def _as_matrix(tensor: LazyTensor) -> LazyTensor | None:
 def _filled(tensor: LazyTensor, start: int, stop: int) -> Array:
     """For these rows, which elements have a bit set."""
     rows = tensor.rows(max(start, 0), min(stop, tensor.shape[0])).read()
-    filled: Array = rows[..., None].view(np.uint8).any(axis=-1)
-    return filled
+    return np.asarray(rows[..., None].view(np.uint8).any(axis=-1))
 
 
 def _is_hole(matrix: LazyTensor, first: int, stop: int) -> bool:

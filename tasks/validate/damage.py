@@ -59,7 +59,7 @@ def require_undamaged(bench: Bench, found: Arrays) -> None:
             "Keep the weights that matter most with --unquantized, or use a smaller --group-size "
             "or a wider scheme."
             if scheme
-            else "Leave --dtype out. If the weights are too small for f16, bf16 has the range of f32.",
+            else "Leave --dtype out, or use bf16 for weights that are too small for f16.",
             f"To accept that, pass --allow {ROUNDING}.",
             first_failure="rounding",
         )
@@ -161,4 +161,4 @@ def _error(ours: Array, theirs: Array) -> float:
     finite, was_finite = np.isfinite(ours), np.isfinite(theirs)
     both = [np.where(finite & was_finite, each, 0) for each in map(dtypes.widened, (ours, theirs))]
     lost = (~finite & was_finite).any(axis=1).mean()
-    return 1.0 if lost > 0.25 else Rule("float16").shipped(*both, None).error
+    return 1.0 if lost > 0.25 else Rule("float16").shipped(both[0], both[1], None).error

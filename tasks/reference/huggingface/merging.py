@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache, partial
 
 import torch
@@ -81,7 +81,7 @@ def _column_lengths(layer: Module, own: Own, base: Tensor) -> Tensor:
 
 
 def _with_whole_columns(
-    layer: Module, own: Own, base: Tensor, lengths: partial[Tensor], start: int, stop: int
+    layer: Module, own: Own, base: Tensor, lengths: Callable[[], Tensor], start: int, stop: int
 ) -> Tensor:
     """DoRA gives each column of the band the whole magnitude, of which only a share is its own."""
     share = _band_lengths(layer, own, base, start, stop) / lengths()

@@ -1,4 +1,4 @@
-"""A rounded bundle matches a source that is rounded alike, so it is compared with the original too."""
+"""A rounded bundle matches a source that is rounded alike, so the original is run too."""
 
 import numpy as np
 import pytest

@@ -94,7 +94,8 @@ def _with_other_weights(own: Model, bundle: Bundle, url: str, request: ReadReque
                     _ONE_MODEL,
                 )
         saved, found = found, {n: restacked(t, own.stacked.get(n)) for n, t in found.items()}
-        pending = Pending(castable=names, trained=names)
+        cast = frozenset(n for n in names if wanted[n].dtype == request.options.weight_dtype)
+        pending = Pending(castable=cast, trained=names)
         _refuse_misfits(wanted, found, pending, unused, request.options)
         notes = account_for(unused, request.options.leave_out, url, user="the bundle")
         new = {name: found[name] for name in wanted}
@@ -121,7 +122,8 @@ def _refuse_misfits(
     if missing := [name for name in wanted if name not in new]:
         raise InputError(f"{url} lacks {some(missing)}", did_you_mean(missing[0], unused, 0.8), fix)
     for name, old in wanted.items():
-        dtype = shipped_type(new[name].dtype, options.weight_dtype)
+        asked = options.weight_dtype if name in pending.castable else None
+        dtype = shipped_type(new[name].dtype, asked)
         shape = pending.replacements.get(name, new[name]).shape
         if (dtype, shape) != (old.dtype, old.shape):
             theirs, ours = dtypes.describe(dtype, shape), dtypes.describe(old.dtype, old.shape)

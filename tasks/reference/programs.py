@@ -22,7 +22,10 @@ from hloflow.tasks.model import Oracle, Query
 class ProgramsOracle(Oracle):
     """The bundle's portable programs, which passed against their source, on the new weights."""
 
-    def __init__(self, bundle: Bundle, swapped: Mapping[str, LazyTensor]) -> None:
+    def __init__(
+        self, bundle: Bundle, swapped: Mapping[str, LazyTensor], replaced: Mapping[str, LazyTensor]
+    ) -> None:
+        """The `replaced` values are in f32, and are laid out as the bundle's weights are."""
         self.bundle, shipped = bundle, bundle.manifest.weights
         stacked, stages = bundle.manifest.stacked, all_stages(bundle.manifest.functions)
         layered = {a.name for s in stages for a in s.weights.values() if a.index is not None}
@@ -33,6 +36,7 @@ class ProgramsOracle(Oracle):
             )
             unpack = name in stacked or (name in layered and not seeks_rows(tensor))
             self._weights[name] = by_layers(own) if unpack else own
+        self._weights |= replaced
 
     def checksums(self, names: Collection[str] | None = None, last: bool = True) -> dict[str, str]:
         return {name: tensor.checksum() for name, tensor in self._weights.items()}

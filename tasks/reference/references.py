@@ -123,7 +123,7 @@ def _start(
     if isinstance(origin, BundleOrigin):
         from hloflow.tasks.reference.programs import ProgramsOracle
 
-        return ProgramsOracle(origin.bundle, origin.swapped or {})
+        return ProgramsOracle(origin.bundle, origin.swapped or {}, quantised)
     from hloflow.tasks.reference.module import ModuleOracle
 
     if isinstance(origin, ModuleOrigin):

@@ -1,6 +1,7 @@
 """The reference's parts of a proof: asking the source framework. This runs in a child process."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
@@ -158,9 +159,9 @@ def settle_doubts(bench: Bench, part: Part) -> Finished:
     try:
         _refuse_only_nan(bench, found)
         _refuse_constant(bench, found)
-        require_undamaged(bench, found)
+        damage = _damage(bench, found)
         if fault := bench.given[shorts].padding_fault:
-            return Finished(padding_fault=refused(fault, bench.cases))
+            return Finished(padding_fault=refused(fault, bench.cases), damage=damage)
         samples = short_samples(brief.main[1], bench.cases, brief.thorough)
         answers = under("short/answer", bench.unpack(shorts, "carried"))
         pairs = [(sample, under(str(n), answers)) for n, sample in enumerate(samples)]
@@ -169,7 +170,17 @@ def settle_doubts(bench: Bench, part: Part) -> Finished:
     except ValidationError as error:
         return Finished(refusal=(str(error), error.details))
     parcels = {"long": bench.pack(part, "long", texts)} if (texts := long_answers(bench)) else {}
-    return Finished(padding_fault=fault and refused(fault, bench.cases), parcels=parcels)
+    return Finished(
+        padding_fault=fault and refused(fault, bench.cases), parcels=parcels, damage=damage
+    )
+
+
+def _damage(bench: Bench, found: Arrays) -> tuple[str, dict[str, Any]] | None:
+    try:
+        require_undamaged(bench, found)
+    except ValidationError as error:
+        return str(error), error.details
+    return None
 
 
 def _refuse_only_nan(bench: Bench, found: Arrays) -> None:

@@ -60,7 +60,10 @@ def conclude(bench: Bench) -> Draft:
     if report.status == "failed":
         unloaded = report.first_failure in report.executables_passed_over
         raise failure(report if unloaded else _with_reproducer(bench, report))
-    fault = bench.given[Part("doubts", brief.spans[-1].leg)].padding_fault
+    doubts = bench.given[Part("doubts", brief.spans[-1].leg)]
+    if doubts.damage:
+        raise ValidationError(doubts.damage[0], **doubts.damage[1])
+    fault = doubts.padding_fault
     if fault and not candidate.is_draft:
         raise ValidationError(
             f"the bundle pads short inputs, and {fault}",

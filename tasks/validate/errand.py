@@ -87,6 +87,8 @@ class Finished(Record):
     padding_fault: str | None = None
     refusal: tuple[str, dict[str, Any]] | None = None
     """The message and details of a validation error, for when no weight turns out to be NaN."""
+    damage: tuple[str, dict[str, Any]] | None = None
+    """The same for what rounding did, which is reported only if the bundle matches its source."""
     comparisons: tuple[Comparison, ...] = ()
     agreement: tuple[Agreement, ...] = ()
     executables: tuple[set[str], dict[str, str], dict[str, str]] = (set(), {}, {})

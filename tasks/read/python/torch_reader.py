@@ -51,6 +51,7 @@ def read_module(made: UserModel, request: ReadRequest) -> Model:
     saved = persistent if made.checkpoint else set()
     found: dict[str, LazyTensor] = {}
     computed: set[str] = set()
+    buffers, kept = dict(model.module.named_buffers(remove_duplicate=False)), set[str]()
 
     def bind(slots: Mapping[str, set[str]]) -> dict[str, Binding]:
         bindings = {}
@@ -71,9 +72,9 @@ def read_module(made: UserModel, request: ReadRequest) -> Model:
             found[key] = stored.get(key) or AbsentTensor(dtype_name(tensor), tuple(tensor.shape))
             if slot not in persistent:
                 computed.add(key)
-            dtype = shipped_type(
-                found[key].dtype, None if key in computed else options.weight_dtype
-            )
+            if slot not in persistent or (slot in buffers and options.dtype != "f32"):
+                kept.add(key)
+            dtype = shipped_type(found[key].dtype, None if key in kept else options.weight_dtype)
             bindings[slot] = Binding((TensorSpec(name=key, dtype=dtype, shape=found[key].shape),))
         return bindings
 
@@ -105,7 +106,7 @@ def read_module(made: UserModel, request: ReadRequest) -> Model:
         functions={FORWARD: _with_limits(function, model, enforced)},
         weights=found,
         origin=origin,
-        pending=Pending(castable=trained, trained=trained),
+        pending=Pending(castable=trained - kept, trained=trained),
         buffers=frozenset(computed),
         notes=tuple(notes),
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -11,6 +12,7 @@ from hloflow.ir.read import entry, names, ranges, shapes
 from hloflow.ir.read.lift import lift
 from hloflow.ir.read.load import load
 from hloflow.ir.rewrite import edges, inline, tuples
+from hloflow.ir.rewrite.multiplied import multiplied
 from hloflow.spec import dtypes
 from hloflow.spec.errors import InputError, some
 from hloflow.spec.options import Options
@@ -24,6 +26,10 @@ from hloflow.tasks.read.stablehlo.binding import BoundWeights, bind
 from hloflow.tasks.read.stablehlo.containers import opened
 from hloflow.tasks.read.stablehlo.layering import by_layer
 from hloflow.tasks.read.stablehlo.saved_model import changes_state
+
+_NOT_TRAINED = re.compile(
+    r"(^|[./])(batch_stats[./]|((running_|moving_)?(mean|var|variance)|inv_freq)([./]value)?(:0)?$)"
+)
 
 
 @dataclass(frozen=True)
@@ -101,7 +107,9 @@ def _read_module(source: Container, request: ReadRequest) -> Model:
         )
     rolled = mlir.to_bytecode(module)
     layering = by_layer(module, arguments, weights)
-    shipped = {name: shipped_type(t.dtype, options.weight_dtype) for name, t in weights.items()}
+    castable = frozenset(weights) - _untrained(module, layering.arguments, binding, options)
+    asked_of = dict.fromkeys(castable, options.weight_dtype)
+    shipped = {name: shipped_type(t.dtype, asked_of.get(name)) for name, t in weights.items()}
     conversions = edges.store_weights_as(main, layering.arguments, shipped)
     module.operation.verify()
     origin = ModuleOrigin(
@@ -133,10 +141,22 @@ def _read_module(source: Container, request: ReadRequest) -> Model:
         weights=layering.weights,
         stacked=layering.stacked,
         origin=origin,
-        pending=Pending(castable=frozenset(weights), trained=trained),
+        pending=Pending(castable=castable, trained=trained),
         whole_loops=layering.whole_loops,
         notes=(*notes, *layering.whole_loops, *binding.notes),
     )
+
+
+def _untrained(
+    module: Module, arguments: Sequence[Operand], binding: BoundWeights, options: Options
+) -> set[str]:
+    """What --dtype doesn't round: statistics, and the tables beside a checkpoint's weights."""
+    if options.weight_dtype not in dtypes.HALF_PRECISION:
+        return set()
+    names = {at: each.name for at, each in enumerate(arguments) if each.kind == "weight"}
+    constants = {*names.values()} - binding.weights.keys() if binding.weights else set()
+    tables = constants and constants - multiplied(module, names)
+    return tables | {name for name in names.values() if _NOT_TRAINED.search(name)}
 
 
 def _platform(platforms: Sequence[str], options: Options, notes: list[str]) -> int:

@@ -64,13 +64,13 @@ def test_f16_spares_the_layers_that_transformers_does(tmp_path):
 @pytest.mark.slow
 def test_a_checkpoint_that_rounding_damages_is_refused(tmp_path):
     """The two biases nearly cancel, and what is left of them is what the model has learned."""
-    folder, offset = tiny_checkpoint(tmp_path / "a", "gpt2", layers=1), 1000 + torch.randn(32)
+    folder, offset = tiny_checkpoint(tmp_path / "a", "gpt2", layers=1), 100 + torch.randn(32)
     plain = convert_directly(folder, tmp_path / "plain", dtype="bf16", **SHORT)
     assert plain.validation.status == "passed"
 
     def shifted(own):
         table, bias = "transformer.wpe.weight", "transformer.h.0.attn.c_proj.bias"
-        return own | {table: own[table] + 1000, bias: own[bias] - offset}
+        return own | {table: own[table] + 100, bias: own[bias] - offset}
 
     edit_weights(folder, shifted)
     with pytest.raises(
@@ -95,6 +95,15 @@ def in_jax(phases=phases):
         return jnp.cos(x @ own["first"] + own["bias"] + own["phases"]) @ own["second"]
 
     return model, (x,), {"first": first, "second": second, "bias": small, "phases": phases}
+
+
+def with_statistics_and_a_table():
+    import jax.numpy as jnp
+
+    def model(own, x):
+        return jnp.cos(x @ own["params"]["w"] - own["batch_stats"]["norm"]["mean"] + phases)
+
+    return model, (x,), {"params": {"w": first}, "batch_stats": {"norm": {"mean": phases[0]}}}
 
 
 def gently():
@@ -162,6 +171,16 @@ def test_a_modules_buffers_are_not_rounded(factories, tmp_path):
     assert types == {"first.weight": "bfloat16", "first.bias": "bfloat16", "phases": "float32"}
 
 
+def test_a_functions_statistics_and_tables_are_not_rounded(factories, tmp_path):
+    convert_directly(f"{factories}:with_statistics_and_a_table", tmp_path / "b", dtype="bf16")
+    weights = load(tmp_path / "b").manifest.weights
+    assert sorted((w.shape, w.dtype) for w in weights.values()) == [
+        ((8, 32), "float32"),
+        ((32,), "float32"),
+        ((32, 32), "bfloat16"),
+    ]
+
+
 @pytest.mark.slow
 def test_an_exports_constants_and_a_bundles_new_weights_are_judged_too(tmp_path):
     import jax
@@ -187,6 +206,6 @@ def test_quantising_that_ruins_a_model_with_no_text_is_refused(factories, tmp_pa
 
 @pytest.mark.slow
 def test_weights_that_underflow_are_refused(factories, tmp_path):
-    with pytest.raises(ValidationError, match=r"--dtype f16 damages this model: .* moves by 1 "):
+    with pytest.raises(ValidationError, match=r"--dtype f16 damages this model: out0 moves by"):
         convert_directly(f"{factories}:with_tiny_weights", tmp_path / "b", dtype="f16")
     convert_directly(f"{factories}:with_tiny_weights", tmp_path / "c", dtype="bf16")

@@ -93,12 +93,13 @@ def _breaks_off(rows: Array, tensor: LazyTensor) -> bool:
     """Whether dense rows end in zeros, in columns that the row before has values in."""
     if not len(rows) or not rows[-1].any():
         return False
-    zeros = int(rows[-1, ::-1].argmax())
-    if zeros < max(_FEWEST_ZEROS, _SAMPLE_BYTES // dtypes.named(tensor.dtype).itemsize):
+    if not (zeros := int(rows[-1, ::-1].argmax())):
         return False
-    above = rows[:-1, -zeros:]
-    dense = rows.reshape(-1)[:-zeros].mean() >= _DENSE
-    return bool(dense and (not above.size or above.mean() >= _DENSE))
+    above, rest = rows[:-1, -zeros:], rows.reshape(-1)[:-zeros]
+    if zeros < max(_FEWEST_ZEROS, _SAMPLE_BYTES // dtypes.named(tensor.dtype).itemsize):
+        # So few tell only among floats that are never zero otherwise.
+        return bool(tensor.dtype in dtypes.CASTABLE and above.size and rest.all())
+    return bool(rest.mean() >= _DENSE and (not above.size or above.mean() >= _DENSE))
 
 
 def hole_at_the_end(tensors: Mapping[str, RawTensor]) -> str | None:

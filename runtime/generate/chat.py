@@ -53,8 +53,9 @@ class Template:
             except Exception as error:
                 raise _failed(f"failed: {type(error).__name__}: {error}") from None
 
-        messages = _in_accepted_form(messages, render)
-        return _up_to_last_word(messages, render) if unfinished else render(messages)
+        if unfinished:
+            return _up_to_last_word(messages, render)
+        return render(_in_accepted_form(messages, render))
 
 
 def _failed(cause: str) -> InputError:
@@ -90,7 +91,8 @@ def _in_accepted_form(messages: Messages, render: Render) -> Messages:
                 break
     asked = {n for n in markers if messages[n]["role"] == "user"}
     if best is None or (asked and asked.isdisjoint(best[0])):
-        raise failures[0] if failures else _failed("leaves the prompt out")
+        # The second form is plain text, whose failure says the most about a template's rules.
+        raise failures[:2][-1] if failures else _failed("leaves the prompt out")
     return best[1]
 
 
@@ -120,7 +122,8 @@ def _ending_in(message: Message, ending: str, **more: str) -> Message:
 def _up_to_last_word(messages: Messages, render: Render) -> str:
     """The chat without whatever the template puts after the last message's text."""
     *earlier, last = messages
-    text = render([*earlier, _ending_in(last, f"{_END} ")]) if texts_of(last) else ""
+    marked = [*earlier, _ending_in(last, f"{_END} ")] if texts_of(last) else None
+    text = render(_in_accepted_form(marked, render)) if marked else ""
     before, found, after = text.rpartition(_END)
     if not found:
         raise InputError(

@@ -148,7 +148,8 @@ def checks(traced: Traced, enforced: Mapping[str, int]) -> list[Check]:
 
 def _faults(node: Node, bounds: Mapping[Node, Bounds]) -> Iterator[_Fault]:
     name, ranges, ignored = name_of(node), list(_ranges(node)), None
-    first, second = (*node.args, None, None)[:2]
+    operands: tuple[Any, ...] = (*node.args, None, None)
+    first, second = operands[:2]
     if name in _LOSSES and is_whole(second):
         scores, ignored = first.meta["val"], argument(node, 4, "ignore_index", -100)
         ranges = [Range(second, 0, scores.shape[min(scores.ndim - 1, 1)])]

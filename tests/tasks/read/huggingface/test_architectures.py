@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import numpy as np
 import pytest
+import transformers
 
 from hloflow.ir import mlir
 from hloflow.spec.errors import InputError
@@ -11,6 +12,7 @@ from tests.pipeline import oracle_of
 from tests.tasks.read.huggingface.running import (
     ask,
     assert_agrees_with_reference,
+    assert_computes,
     example_inputs,
     plain_model,
     plain_output,
@@ -96,6 +98,29 @@ def test_program_and_reference_give_what_transformers_gives(tmp_path, architectu
         assert ours.dtype.name == theirs.dtype.name == dtype
         noise = [np.median(abs(each.astype("f4") - truth)) for each in (ours, theirs)]
         assert noise[0] < 2 * noise[1]
+
+
+_MAMBA = {"mamba_d_ssm": 32, "mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 4}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "config"),
+    [
+        ("ErgoForCausalLM", {}),  # It computes in float64.
+        # Its model fills a buffer of each layer.
+        ("FalconH1ForCausalLM", {**_MAMBA, "ssm_multipliers": [0.5, 2.0, 0.7, 1.5, 0.9]}),
+    ],
+)
+def test_unusual_architectures_give_what_transformers_gives(tmp_path, name, config):
+    folder = tiny_checkpoint(tmp_path / "model", name, layers=2, **config)
+    assert_computes(read_model(folder, tmp_path / "cache"), plain_model(folder))
+
+
+def test_a_buffer_that_loading_leaves_unset_is_refused(llama, tmp_path, monkeypatch):
+    monkeypatch.setattr(transformers.LlamaPreTrainedModel, "_init_weights", lambda *_: None)
+    with pytest.raises(InputError, match=r"the buffer model\.rotary_emb\.inv_freq"):
+        read_model(llama, tmp_path / "cache")
 
 
 @pytest.mark.slow

@@ -200,3 +200,39 @@ def test_a_job_file_finds_a_factory_beside_itself(tmp_path):
     job = Job.prepare(entry.source, entry.options)
     assert (job.source, job.options.entry) == (f"{tmp_path}/nets/small.py", "nets.small:build")
     assert Job.prepare(job.source, job.options) == job
+
+
+ENCODER = """
+import torch
+
+def build():
+    layer = torch.nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+    padding = torch.arange(6) >= torch.tensor([[4], [6]])
+    inputs = {"src": torch.randn(2, 6, 16), "src_key_padding_mask": padding}
+    return torch.nn.TransformerEncoder(layer, 2), inputs
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_stock_transformer_encoder_takes_a_padding_mask(tmp_path):
+    convert_directly(factory(tmp_path, ENCODER), tmp_path / "b")
+    torch.manual_seed(0)
+    model, inputs = runpy.run_path(str(tmp_path / "model.py"))["build"]()
+    ours = load(tmp_path / "b")(**{name: each.numpy() for name, each in inputs.items()})["out0"]
+    np.testing.assert_allclose(ours, model.eval()(**inputs).detach(), atol=1e-5)
+    real = ~inputs["src_key_padding_mask"]
+    with torch.no_grad():  # Its fast path.
+        np.testing.assert_allclose(ours[real], model(**inputs)[real], atol=1e-5)
+
+
+@pytest.mark.parametrize("result", ["x[x > 0][x[0].long()]", "x[x > 0].gather(0, x[0].long())"])
+def test_a_shape_that_depends_on_the_data_is_refused_by_its_op(tmp_path, result):
+    code = f"""
+        import torch
+        class Net(torch.nn.Module):
+            def forward(self, x): return {result}
+        def build(): return Net(), torch.ones(3, 4)
+    """
+    with pytest.raises(InputError, match=r"aten\.index\.Tensor.*depends on the data"):
+        convert_directly(factory(tmp_path, code), tmp_path / "b")

@@ -199,6 +199,15 @@ def test_ops_give_what_pytorch_gives(case):
         np.testing.assert_allclose(got, want.numpy(), 1e-5, 1e-5, err_msg=f"#{index}", strict=True)
 
 
+def test_float64_arithmetic_takes_python_numbers():
+    def scaled(x, y, i):
+        return (x * 0.1 + 3) ** 2, torch.where(y > 0.5, y, 1e-12)
+
+    inputs = tensors(torch.float64)
+    for got, want in zip(on_xla(scaled, inputs), scaled(**inputs), strict=True):
+        np.testing.assert_allclose(got, want.numpy(), 1e-14, strict=True)
+
+
 def test_widened_half_program_keeps_the_digits_of_its_literals():
     def scaled(x, y, i):
         return x * 0.123456 + torch.tensor(7**0.5, dtype=x.dtype) * torch.full_like(y, 1 / 3)

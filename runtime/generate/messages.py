@@ -83,7 +83,7 @@ def _refuse_media(fields: Message, number: int) -> None:
 def _not_text(number: int, what: str) -> InputError:
     return InputError(
         f"message {number} has {what}, and the bundle takes only text",
-        "Take it out: the model would answer without having seen it.",
+        'Take it out, since the model would never see it. A text part has the type "text".',
     )
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from hloflow.runtime import padding
 from hloflow.runtime.generate import settings
-from hloflow.runtime.generate.chat import continues
+from hloflow.runtime.generate.chat import CONTINUE, NEW_TURN, continues
 from hloflow.runtime.generate.context import Context, Decoder
 from hloflow.runtime.generate.messages import is_messages
 from hloflow.runtime.generate.penalties import penalised
@@ -173,6 +173,9 @@ def _require_read(variables: Mapping[str, Any], text: Text, is_chat: bool) -> No
                 f"{name} must be a list of objects, and is {value!r:.60}",
                 "Describe each one as JSON, in the form that the model's card shows.",
             )
+    for name in variables.keys() & {"enable_thinking", CONTINUE, NEW_TURN}:
+        if isinstance(variables[name], str):  # To a template, any text is true.
+            raise InputError(f"{name} can't be {variables[name]!r:.60}", "Write true or false.")
     read = text.template(tools=variables.get("tools") is not None).variables if is_chat else ()
     for name, value in variables.items():
         if name not in read and value not in (None, []):

@@ -26,6 +26,7 @@ _NOT_SUPPORTED: dict[str, tuple[str, Any]] = {
     "guidance_scale": ("classifier-free guidance", 1),
     "watermarking_config": ("watermarking", None),
     "token_healing": ("token healing", False),
+    "cache_implementation": ("a quantized KV cache", None),
     "max_time": ("a time limit", None),
     "num_return_sequences": ("several texts for one prompt", 1),
 }
@@ -86,4 +87,6 @@ def _checkpoint_settings(bundle: Assets) -> tuple[str, dict[str, Any]]:
     }
     if found.get("max_length") == _LIBRARY_LENGTH:
         del found["max_length"]
+    if found.get("cache_implementation", "quantized") != "quantized":
+        del found["cache_implementation"]  # The others all give the same text.
     return f"the bundle's {name}", found

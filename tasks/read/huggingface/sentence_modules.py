@@ -47,7 +47,10 @@ def _encoder_file(folder: str) -> tuple[str, str]:
 
 
 def encoder_settings(folder: str) -> dict[str, Any]:
-    return model_folder.read_settings(*_encoder_file(folder))
+    """Those of the transformer, and the prompts that its texts get."""
+    whole = model_folder.read_settings(folder, SENTENCE_SETTINGS)
+    prompts = {name: whole.get(name) for name in ("prompts", "default_prompt_name")}
+    return model_folder.read_settings(*_encoder_file(folder)) | prompts
 
 
 def read_pipeline(folder: str) -> SentencePipeline | None:

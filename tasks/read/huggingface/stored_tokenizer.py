@@ -7,6 +7,7 @@ anew for every call, so the file holds whatever the last call before saving left
 from __future__ import annotations
 
 import json
+import re
 import tempfile
 from collections.abc import Mapping
 from contextlib import suppress
@@ -138,12 +139,12 @@ def _loading_arguments(encoder: Fields) -> dict[str, Any]:
 
 
 def _for_sentences(stored: Any, loaded: Any, config: Fields, encoder: Fields) -> None:
-    """sentence-transformers may lower the case. It cuts each text, and pads to the longest."""
+    """sentence-transformers may lower the case and add a prompt. It truncates and pads."""
     from tokenizers import normalizers
 
     if encoder.get("do_lower_case"):
-        after = [] if stored.normalizer is None else [stored.normalizer]
-        stored.normalizer = normalizers.Sequence([normalizers.Lowercase(), *after])
+        _normalise_first(stored, normalizers.Lowercase())
+    _add_default_prompt(stored, encoder)
     processing = encoder.get("processing_kwargs") or {}
     call: dict[str, Any] = {"truncation": True, "padding": True}
     call |= {**(processing.get("text") or {}), **(processing.get("common") or {})}
@@ -165,6 +166,27 @@ def _for_sentences(stored: Any, loaded: Any, config: Fields, encoder: Fields) ->
             length=limit if call["padding"] == "max_length" else None,
             pad_to_multiple_of=call.get("pad_to_multiple_of"),
         )
+
+
+def _add_default_prompt(stored: Any, encoder: Fields) -> None:
+    """A text that starts with one of the model's prompts has had its own put there already."""
+    from tokenizers import Regex, normalizers
+
+    prompts = encoder.get("prompts") or {}
+    if not (default := prompts.get(encoder.get("default_prompt_name"))):
+        return
+    if any(token.content in default for token in stored.get_added_tokens_decoder().values()):
+        raise NotExpressibleError("sentence-transformers adds a prompt with a special token.")
+    any_prompt = "|".join(map(re.escape, filter(None, prompts.values())))
+    doubled = Regex(rf"\A{re.escape(default)}(?={any_prompt})")
+    _normalise_first(stored, normalizers.Prepend(default), normalizers.Replace(doubled, ""))
+
+
+def _normalise_first(stored: Any, *steps: Any) -> None:
+    from tokenizers import normalizers
+
+    after = [] if stored.normalizer is None else [stored.normalizer]
+    stored.normalizer = normalizers.Sequence([*steps, *after])
 
 
 def _positions(fields: Fields) -> int:

@@ -139,6 +139,7 @@ def asking(*parts, **more):
         (asking({"type": "text", "content": "a"}), "a part with no text"),
         ({"messages": CHAT, "tools": TOOLS}, "tools isn't a generation setting"),
         ({"messages": CHAT, "tools": TOOLS[0]}, "tools must be a list"),
+        ({"messages": CHAT, "enable_thinking": "no"}, "Write true or false"),
         ({"messages": CHAT, "frequency_penalty": 1}, "frequency_penalty isn't"),
         ('[{"role": "user", "content": "a", "content": "b"}]', "gives content twice"),
         ([*CHAT, {"role": "assistant", "tool_calls": TOOLS}], "can't be continued"),

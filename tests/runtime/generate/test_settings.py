@@ -69,7 +69,9 @@ REPEATS = {"sequence_bias": [[[70], 9.0], [[71], 9.0], [[72], 9.0]]}
 def test_greedy_tokens_are_those_of_transformers(theirs, ours, carrying, name):
     free = theirs({}, max_new_tokens=30)
     stored = {key: make(free) for key, make in SETTINGS.items() if name in (key, "all")}
-    carrying({FILE: {**stored, "do_sample": True, "temperature": 5.0, "custom": 1}})
+    carrying(
+        {FILE: {**stored, "do_sample": True, "temperature": 5.0, "cache_implementation": "hybrid"}}
+    )
     assert ours(PROMPT, 30) == theirs(stored, max_new_tokens=30) != free
 
 
@@ -126,6 +128,7 @@ def test_sampling_starts_from_the_checkpoints_settings(theirs, ours, carrying):
         {"num_beams": 4},
         {"guidance_scale": 1.5},
         {"penalty_alpha": 0.6},
+        {"cache_implementation": "quantized"},
         {"watermarking_config": {"bias": 2.0}},
         {"repetition_penalty": "high"},
         {"bad_words_ids": [[5000]]},

@@ -83,6 +83,20 @@ def test_stored_tokenizer_cuts_and_pads_as_the_library_does(
     assert_tokenizes_like_the_library(copy, stored, ["Short", "A Long One " * 20])
 
 
+def test_stored_tokenizer_adds_the_default_prompt_unless_a_text_has_one(
+    source, tmp_path, export_cache
+):
+    copy = shutil.copytree(source, tmp_path / "copy")
+    prompts = {"query": "Find (it):\n ", "document": "text: "}
+    settings = {"prompts": prompts, "default_prompt_name": "query"}
+    edit_json(copy / "config_sentence_transformers.json", **settings)
+    ours = Tokenizer.from_buffer(read_model(copy, export_cache).assets["tokenizer.json"])
+    theirs = SentenceTransformer(str(copy), device="cpu")
+    for name in (None, *prompts):
+        [features] = theirs.encode(["a b"], prompt_name=name, output_value=None)
+        assert ours.encode(prompts.get(name, "") + "a b").ids == features["input_ids"].tolist()
+
+
 def test_no_tokenizer_is_stored_where_it_would_give_other_ids(source, tmp_path, export_cache):
     copy = shutil.copytree(source, tmp_path / "copy")
     call = {"text": {"add_special_tokens": False}}

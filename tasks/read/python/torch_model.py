@@ -6,7 +6,7 @@ Tracing and the reference both call it this way.
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from hloflow.spec.dtypes import Arrays
 from hloflow.spec.errors import InputError
 from hloflow.spec.signature import TensorSpec
 from hloflow.storage.checkpoints.wrappers import plain_names
+from hloflow.tasks.process.attributes import swapped
 from hloflow.tasks.read.python.state import Snapshot, changes_state
 from hloflow.tasks.read.python.user_model import UserModel, named_results, path_name
 from hloflow.tasks.read.torch.arrays import Module, Tensor, to_numpy
@@ -83,6 +84,14 @@ def _no_fast_path() -> Iterator[None]:
         torch.backends.mha.set_fastpath_enabled(was)
 
 
+def _masks_as_given() -> AbstractContextManager[None]:
+    """PyTorch's transformers read a mask's values to see if it is causal, only to save time."""
+    return swapped(
+        torch.nn.modules.transformer,
+        _detect_is_causal_mask=lambda mask, is_causal=None, size=None: is_causal is True,
+    )
+
+
 def snapshot(module: Module) -> Snapshot:
     def attributes() -> Iterator[tuple[str, dict[str, Any]]]:
         for path, owner in module.named_modules():
@@ -97,7 +106,7 @@ def trace_stateless(model: TorchModel, inputs: Sequence[TensorSpec], name: str) 
 
     def call(module: Module, given: Mapping[str, Tensor]) -> dict[str, Tensor]:
         before, tensors = snapshot(module), (*module.named_parameters(), *module.named_buffers())
-        with _DataEdits() as edits:
+        with _DataEdits() as edits, _masks_as_given():
             outputs = model.call(module, given)
         del outputs[FAILED_CHECK]  # Lowering computes it.
         edited = edits.targets()

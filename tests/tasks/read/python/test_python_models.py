@@ -226,6 +226,26 @@ def test_stock_transformer_encoder_takes_a_padding_mask(tmp_path):
         np.testing.assert_allclose(ours[real], model(**inputs)[real], atol=1e-5)
 
 
+CAUSAL = """
+import torch
+
+def build():
+    mask = torch.nn.Transformer.generate_square_subsequent_mask(6)
+    inputs = {"src": torch.randn(2, 6, 16), "tgt": torch.randn(2, 6, 16)}
+    model = torch.nn.Transformer(16, 2, 1, 1, 32, batch_first=True)
+    return model, inputs | {"src_mask": mask, "tgt_mask": mask.clone()}
+"""
+
+
+@pytest.mark.slow
+def test_stock_transformer_takes_a_causal_mask(tmp_path):
+    convert_directly(factory(tmp_path, CAUSAL), tmp_path / "b")
+    torch.manual_seed(0)
+    model, inputs = runpy.run_path(str(tmp_path / "model.py"))["build"]()
+    ours = load(tmp_path / "b")(**{name: each.numpy() for name, each in inputs.items()})["out0"]
+    np.testing.assert_allclose(ours, model.eval()(**inputs).detach(), atol=1e-5)
+
+
 @pytest.mark.parametrize("result", ["x[x > 0][x[0].long()]", "x[x > 0].gather(0, x[0].long())"])
 def test_a_shape_that_depends_on_the_data_is_refused_by_its_op(tmp_path, result):
     code = f"""

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import math
 
-import numpy as np
-
 from hloflow.spec.dtypes import Array
 from hloflow.spec.signature import Record
 
@@ -36,7 +34,9 @@ class Stacking(Record):
     def as_grid(self, stored: Array) -> Array:
         """A view of the stored array, with its elements in the source's order."""
         apart = stored.reshape(*(self.grid[axis] for axis in self.axes), *stored.shape[1:])
-        return np.moveaxis(apart, range(len(self.axes)), self.axes)
+        rest = (axis for axis in range(len(self.grid)) if axis not in self.axes)
+        order = [*self.axes, *rest]
+        return apart.transpose([order.index(axis) for axis in range(len(order))])
 
     def as_source(self, stored: Array) -> Array:
         return self.as_grid(stored).reshape(self.shape)

@@ -142,8 +142,8 @@ def _orbax(tensor: OrbaxTensor) -> Iterator[Array]:
         return
     if tensor.band_bytes > orbax.BAND_BYTES:
         whole = in_order(StockTensor(tensor.dtype, tensor.shape, tensor, tensor.path))
-        for rows in (rows or slice(0, tensor.shape[0]) for rows in _row_ranges(tensor)):
-            yield whole.rows(rows.start, rows.stop).read()
+        for band in (rows or slice(0, tensor.shape[0]) for rows in _row_ranges(tensor)):
+            yield whole.rows(band.start, band.stop).read()
         return
     with key_value_store(tensor.folder, tensor.database) as stored:
         store = tensor.open(stored)

@@ -23,7 +23,7 @@ p { margin: .5em 0 } a { color: #1a5fb4 } .quiet { color: #55616f; font-size: .9
 .box { background: var(--tint); border-left: 5px solid var(--ink); border-radius: 6px;
   padding: .6em .9em; margin: .8em 0 }
 .box > strong { display: block; color: var(--ink); font-size: 1.3em; line-height: 1.25 }
-.box p { margin: .2em 0 0 }
+.box p { margin: .3em 0 0 } .quiet span { display: inline-block }
 .badge { background: var(--tint); color: var(--ink); border-radius: 1em; padding: .1em .7em;
   font-size: .9em; font-weight: 600; display: inline-block }
 ul { list-style: none; margin: .6em 0; padding: 0 }
@@ -68,7 +68,8 @@ def badge(tone: Tone, text: str) -> Html:
 
 
 def quiet(*parts: object) -> Html:
-    return tag("p", " · ".join(str(each) for each in parts if each), class_="quiet")
+    facts = (tag("span", each) for each in parts if each)
+    return tag("p", Html(" · ".join(facts)), class_="quiet")
 
 
 def target_badge(status: str, name: str = "") -> Html:

@@ -84,10 +84,11 @@ def _summary(series: str, entries: Sequence[Entry]) -> Html:
     headline = " ".join(f"{name} is {_called(entry)}." for entry in named for name in entry.names)
     latest = f"Step {newest.step}" if newest.step is not None else newest.name
     targets = (target_badge(status, name) for name, status in shown.targets.items())
+    outcome, _, cause = said.rstrip(".").partition(": ")
     return box(
         tone,
-        headline or f"{latest} is the newest, and has no name.",
-        f"{latest} {said.rstrip('.')}.",
+        f"{headline} {latest} {outcome}.".strip(),
+        cause and f"{cause[0].upper()}{cause[1:]}.",
         Html(" ".join(targets)),
         tag("span", series, class_="quiet"),
     )

@@ -52,8 +52,7 @@ class Subject:
     @property
     def title(self) -> str:
         place = re.sub(r"@[0-9a-f]{40}", "", redact(self.source))
-        name = "/".join(place.rstrip("/").split("/")[-2:])
-        return name if self.step is None else f"{name}, step {self.step}"
+        return "/".join(place.rstrip("/").split("/")[-2:])
 
 
 def render(
@@ -62,6 +61,8 @@ def render(
     """The first screen has the verdict, each target's status, and what most needs attention."""
     status, statuses = report.status if report else "skipped", _statuses(manifest, report)
     when = manifest.run and f"{manifest.run.finished:%Y-%m-%d %H:%M} UTC"
+    step = subject.step is not None and f"step {subject.step}"
+    size = f"{format_size(manifest.weight_bytes)} of weights"
     targets = (
         tag("li", tag("span", name), target_badge(own), class_="line")
         for name, own in statuses.items()
@@ -70,7 +71,7 @@ def render(
     parts = [
         quiet("hloflow validation report"),
         tag("h1", subject.title),
-        quiet(manifest.job.source_kind, f"{format_size(manifest.weight_bytes)} of weights", when),
+        quiet(step, manifest.job.source_kind, size, when),
         _verdict(report),
         tag("ul", *targets),
         *_concern(manifest, report, statuses),
@@ -101,7 +102,7 @@ def _verdict(report: Report | None) -> Html:
     if report is None:
         return box("doubt", "Not validated", "Nothing was compared with the source.")
     if report.status == "passed":
-        worst = f" Its worst error is {report.worst_share:.0%} of what is allowed."
+        worst = f" Its worst error is {report.worst_share:.1%} of what is allowed."
         return box("good", "Validation passed", f"The bundle computes what its source does.{worst}")
     failed = (c for c in report.comparisons if not c.passed and c.stage == report.layer)
     cause = report.weight and f"The weight {report.weight} differs from the source's."
@@ -134,9 +135,9 @@ def _plots(manifest: Manifest, report: Report) -> list[Html]:
         if own := [c for c in report.comparisons if c.function == name]:
             plots[name] = own, _plot([stage.name for stage in function.stages], own)
     shown = plots.pop(worst.function)[1]
-    parts = [tag("h2", "Each layer's error, against its bound"), _worst("The worst stage", worst)]
+    parts = [tag("h2", "Each layer's error, against its bound"), _worst(worst)]
     others = (
-        tag("div", tag("h3", name), _worst("The worst", max(own, key=lambda c: c.severity)), drawn)
+        tag("div", tag("h3", name), _worst(max(own, key=lambda c: c.severity)), drawn)
         for name, (own, drawn) in plots.items()
     )
     folded = tag("details", tag("summary", f"The other functions: {some(plots)}"), *others)
@@ -206,10 +207,12 @@ def _plot(stages: Sequence[str], comparisons: Sequence[Comparison]) -> Html:
     return plot(legend, dots, _ends(stages), up | {y(1): "bound"}, limit=y(1))
 
 
-def _worst(lead: str, c: Comparison) -> Html:
+def _worst(c: Comparison) -> Html:
+    """A fault shows in the stages after it too, so the largest error needn't be at its cause."""
+    lead = "The worst stage is " if c.passed else "The largest error is in "
     how = f"its error is {c.share:.1%} of its bound" if c.passed else f"{c.value} {c.fault}"
     where = f" of {c.function}, run {_SERIES[c.check][1]}"
-    return tag("p", f"{lead} is ", tag("b", c.stage), f"{where}: {how}.")
+    return tag("p", lead, tag("b", c.stage), f"{where}: {how}.")
 
 
 def _quality(quality: Quality) -> list[Html]:

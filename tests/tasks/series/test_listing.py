@@ -119,7 +119,7 @@ def test_page_starts_with_what_is_served_and_what_was_refused(shelf, hloflow):
     page = Path(shelf.root).parent / "list.html"
     assert hloflow("list", shelf.root, "--html", page).code == 0
     first, bundles = page.read_text().split("<h2>")
-    assert re.search(r"box bad.*prod is step 40\..*Step 60 was refused: .*167 times", first)
+    assert re.search(r"box bad.*prod is step 40\..*Step 60 was refused.*167 times", first)
     assert re.findall(r'class="badge \w+">(\w+)', bundles) == ["refused", "prod", "passed"]
     links = re.findall('href="(.*?)"', bundles)
     assert len(links) == 2 and all((page.parent / link).is_file() for link in links)

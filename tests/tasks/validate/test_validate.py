@@ -97,19 +97,16 @@ def test_bundle_of_an_export_fails_against_a_module_with_another_op(example, tmp
     shutil.rmtree(caught.value.details["reproducer"])
 
 
-def test_failed_report_starts_with_its_model_its_verdict_and_its_worst_stage(tmp_path):
-    weights = [np.eye(16, dtype="float32") * scale + X[0] for scale in (1, 300)]
-    model = jax.jit(lambda x: jax.nn.gelu(x @ weights[0]) @ weights[1])
-    (source := tmp_path / "step-40.mlir").write_text(model.lower(X).as_text())
-    np.savez(inputs := tmp_path / "in.npz", arg0=X)
-    np.savez(expected := tmp_path / "out.npz", out0=np.asarray(model(X)) * 1.001)
+def test_failed_report_starts_with_its_model_its_verdict_and_its_targets(tmp_path):
+    source = tiny_checkpoint(tmp_path / "checkpoint-40", layers=1)
     with pytest.raises(ValidationError) as caught:
-        convert_directly(source, tmp_path / "b", inputs=inputs, expected=expected, rtol=0, atol=0)
+        convert_directly(source, tmp_path / "b", rtol=0, atol=0, seq_len=8, forward_only=True)
     page = Path(caught.value.details["reproducer"], "report.html").read_text()
     first = page.split("<h2>")[0]
-    assert "step-40.mlir, step 40" in first and "Validation failed at stage1" in first
-    assert "run and failed" in first and "compiled, not run" not in page
-    assert "The worst stage is <b>stage1</b>" in page and "0.0% of its bound" not in page
+    assert "/checkpoint-40</h1>" in first and "step 40" in first
+    assert "Validation failed at model.layers.0" in first and "run and failed" in first
+    assert "compiled, not run" not in page and "0.0% of its bound" not in page
+    assert "The largest error is in <b>model.embed_tokens" not in page
 
 
 def test_report_keeps_names_from_the_model_as_text(tmp_path):

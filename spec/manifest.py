@@ -22,7 +22,7 @@ FORMAT_VERSION = 4
 """The newest that is read. A bundle is written in the oldest that can hold it."""
 
 READER = 2
-"""Rises when a StableHLO source is cut or named otherwise than before."""
+"""Rises when some source is read, cut or named otherwise than before."""
 
 MANIFEST = "manifest.json"
 
@@ -176,7 +176,7 @@ class Job(Record):
     recipe: str
     """A digest of the options, programs and weight types: all but the weights' values."""
     reader: int = optional(1)
-    """`READER` at the time. Under another, one StableHLO source may have another recipe."""
+    """`READER` at the time. Under another, the same source may have another recipe."""
 
     @property
     def products(self) -> Products:

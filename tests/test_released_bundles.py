@@ -13,9 +13,11 @@ import torch
 from hloflow.runtime import load
 from hloflow.runtime.generate import session
 from hloflow.spec.errors import InputError
+from hloflow.storage.bundle.reader import Bundle
+from hloflow.tasks.job import Job
 from tests import stacked
 from tests.checkpoints import tiny_checkpoint, tiny_model
-from tests.pipeline import convert_directly
+from tests.pipeline import convert_directly, reseal
 
 BUNDLES = Path(__file__).with_name("bundles")
 
@@ -96,3 +98,19 @@ def test_export_that_is_now_cut_otherwise_is_still_its_old_bundles_source(tmp_pa
         changed = stacked.write_stateful(tmp_path / "changed")[0]
     with pytest.raises(InputError, match="a bundle of another source"):
         convert_directly(changed, dest, checkpoint=checkpoint, target="none")
+
+
+def test_older_bundle_whose_config_was_misread_is_no_longer_up_to_date(tmp_path, monkeypatch):
+    """The fixed fingerprint stands for files that were the same when that release read them."""
+    monkeypatch.setattr(Job, "fingerprint", lambda *_: "untouched")
+    source = tiny_checkpoint(tmp_path / "m", "qwen3", layers=1)
+    quick = {"seq_len": 8, "forward_only": True, "target": "none", "no_validate": True}
+    made = Bundle.open(convert_directly(source, tmp_path / "b", **quick).dest)
+    reseal(made, job=made.manifest.job.replace(reader=1))
+    assert convert_directly(source, made.root, **quick).up_to_date
+    config = json.loads((source / "config.json").read_text())
+    config["rope_parameters"]["rope_theta"] = 1e6
+    config["rope_scaling"] = {"rope_type": "yarn", "factor": 4.0}
+    (source / "config.json").write_text(json.dumps(config))
+    with pytest.raises(InputError, match="rope_theta"):
+        convert_directly(source, made.root, **quick)

@@ -82,7 +82,8 @@ class Plan:
 
     @property
     def format_version(self) -> int:
-        if self.stacked:
+        outputs = (spec for each in self.programs.functions.values() for spec in each.outputs)
+        if self.stacked or any(spec.errors for spec in outputs):
             return 4
         if self.packed:
             return 3

@@ -27,6 +27,7 @@ from hloflow.tasks.plan.plan import Plan
 from hloflow.tasks.plan.planner import make_plan
 from hloflow.tasks.process import child, progress
 from hloflow.tasks.publish.difference import read_provenance
+from hloflow.tasks.publish.known_faults import may_be_wrong
 from hloflow.tasks.publish.publisher import RUN_RECORD
 from hloflow.tasks.quality.text import lacks_quality
 from hloflow.tasks.transform.pipeline import read_model
@@ -121,7 +122,8 @@ def done_by_fingerprint(job: Job, dest: str, *, quick: bool = False) -> Summary 
         with suppress(IntegrityError):
             fingerprint = job.fingerprint(dest)
             recorded = json.loads(bundle.read(RUN_RECORD))["source_fingerprint"]
-            if recorded == fingerprint or job.cache.get("exports", _match(bundle, fingerprint)):
+            is_same = recorded == fingerprint and not may_be_wrong(bundle.manifest, job)
+            if is_same or job.cache.get("exports", _match(bundle, fingerprint)):
                 return _intact(job, bundle, quick or files.is_remote(dest))
     return None
 
@@ -164,7 +166,9 @@ def done_by_content(plan: Plan, dest: str, fingerprint: str) -> Summary | None:
             plan.job.cache.put("exports", _match(bundle, fingerprint), b"same")
         return _intact(plan.job, bundle)
     if not _was_completed(plan, bundle):
-        _occupied(plan.job, dest, "a bundle of another source, or of this one before it changed")
+        other = "a bundle of another source, or of this one before it changed"
+        faulty = ", or one that an earlier release got wrong (CHANGELOG.md lists those)"
+        _occupied(plan.job, dest, other if made.reader == READER else other + faulty)
     return None
 
 

@@ -15,7 +15,6 @@ from hloflow.tasks.model import Query, Reference
 from hloflow.tasks.plan.wavefront import Part
 from hloflow.tasks.validate.bench import CASES, Bench
 from hloflow.tasks.validate.cases import USER, make_cases
-from hloflow.tasks.validate.damage import require_undamaged
 from hloflow.tasks.validate.errand import Brief, Finished
 from hloflow.tasks.validate.late_cases import END, late_cases
 from hloflow.tasks.validate.long_texts import long_answers
@@ -176,6 +175,8 @@ def settle_doubts(bench: Bench, part: Part) -> Finished:
 
 
 def _damage(bench: Bench, found: Arrays) -> tuple[str, dict[str, Any]] | None:
+    from hloflow.tasks.validate.damage import require_undamaged
+
     try:
         require_undamaged(bench, found)
     except ValidationError as error:

@@ -19,7 +19,8 @@ def test_help_imports_nothing_heavy_and_shows_every_option():
         "assert not {'numpy', 'jax', 'torch', 'prefect', 'dask'} & set(sys.modules)"
     )
     text = subprocess.check_output([sys.executable, "-c", script], text=True)
-    assert all("--" + name.replace("_", "-") in text for name in Options.model_fields)
+    flagged = Options.model_fields.keys() - {"second_checkpoint"}  # It is --checkpoint again.
+    assert all("--" + name.replace("_", "-") in text for name in flagged)
 
 
 def test_finished_job_is_answered_without_slow_imports(example, tmp_path):

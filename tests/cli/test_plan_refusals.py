@@ -85,7 +85,8 @@ def test_model_too_large_for_its_devices_is_shown_with_a_layout(flags, cause, wo
     assert cause in shown.err and "streamed" not in shown.err
     offered = re.search(r"It would fit with (.*)\.", shown.err)[1].split()
     assert offered[:2] == ["--devices", "2"]
-    assert hloflow(*words(3 * MIB), *flags, *offered).code == 0
+    kept = [] if flags[0] in offered else flags
+    assert hloflow(*words(3 * MIB), *kept, *offered).code == 0
 
 
 def test_no_layout_and_too_little_memory_are_both_told_beside_the_plan(words, hloflow):

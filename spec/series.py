@@ -13,6 +13,9 @@ from hloflow.spec.signature import Record
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
 NAME_RULE = "a name has up to 64 letters, digits and ._-, and starts with a letter or digit"
 
+NAMES_FILE = "hloflow-names.txt"
+"""Lies beside the bundles of a folder that has names. Copies that skip hidden files take it."""
+
 _DATE = re.compile(r"(?<!\d)20\d\d(-?)[01]\d\1[0-3]\d(?:[T_-]\d\d(?:[:-]?\d\d){1,2})?(?!\d)")
 _STEP = re.compile(
     r"(?i)(?:(?<![a-z])(?:checkpoint|ckpt|step|iter|iteration)[-_=.]?|^(?=\d+$))"

@@ -21,6 +21,7 @@ from hloflow.spec.options import (
     Options,
     flag_of,
 )
+from hloflow.spec.series import NAMES_FILE
 from hloflow.storage.bundle import ledger
 from hloflow.storage.bundle.reader import Bundle, is_bundle
 from hloflow.storage.cache import Cache, default_root
@@ -96,8 +97,8 @@ class Job:
 
     def files_read(self, dest: str) -> dict[str, FileInfo]:
         """By their names in the provenance. DEST may lie inside a source, and is no part of it."""
-        beside = files.join(ledger.split(dest)[0], ledger.SERIES, "")
-        ours = () if self.source == dest else (f"{dest}/", f"{dest}.failed-", beside)
+        beside = (files.join(ledger.split(dest)[0], n) for n in (f"{ledger.SERIES}/", NAMES_FILE))
+        ours = () if self.source == dest else (f"{dest}/", f"{dest}.failed-", *beside)
         listed = inventory.files_read(self.source, self.reading, "base" if self.base else None)
         return {name: file for name, file in listed.items() if not file.url.startswith(ours)}
 

@@ -1,6 +1,7 @@
 """A folder's ledger, which is read without a lock and changed atomically.
 
     FOLDER/.hloflow-series/ledger/0000000012.json    the highest number is the ledger
+    FOLDER/hloflow-names.txt                         shows that there are names, if that is lost
     FOLDER/.hloflow-series/failed/NAME.json          the last failed attempt at FOLDER/NAME
     FOLDER/.hloflow-series/failed/NAME/              its report and reproducer
 
@@ -10,14 +11,15 @@ writer that is killed has either made the whole change or none of it.
 
 from __future__ import annotations
 
+import os
 import re
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import TypeVar
 
-from hloflow.spec.errors import IntegrityError, StorageError, TransientStorageError
-from hloflow.spec.series import NAME, Ledger
+from hloflow.spec.errors import IntegrityError, StorageError, TransientStorageError, some
+from hloflow.spec.series import NAME, NAMES_FILE, Ledger
 from hloflow.storage.fs import files
 from hloflow.storage.fs.ownership import Owned
 
@@ -27,6 +29,8 @@ SERIES = ".hloflow-series"
 
 _VERSION = re.compile(r"\d{10}\.json")
 _KEPT_VERSIONS = 16
+_LISTED = re.compile(rf"(?m)^({NAME.pattern}) -> ([^/\r\n]+)")
+_HEADING = f"# hloflow's names for these bundles. It reads them from {SERIES}/, so copy that too."
 
 
 def split(url: str) -> tuple[str, str]:
@@ -53,9 +57,14 @@ def _newest(folder: str) -> tuple[int, Ledger]:
         try:
             return int(numbered[-1].removesuffix(".json")), Ledger.model_validate_json(data)
         except ValueError:
+            otherwise = (
+                "delete that file to go back to before the last change"
+                if numbered[1:]
+                else "delete that file and make each name again with `hloflow promote`"
+            )
             raise IntegrityError(
                 f"{url}, which holds the names of {folder}, is damaged or from a newer hloflow",
-                "Upgrade hloflow, or delete that file to go back to before the last change.",
+                f"Upgrade hloflow, restore the file from a backup, or {otherwise}.",
                 damaged=[url],
             ) from None
     return 0, Ledger()
@@ -83,6 +92,59 @@ def resolve(url: str) -> str:
     return files.join(folder, name.now.bundle) if name else url
 
 
+def listed_names(folder: str) -> dict[str, str]:
+    """By name, its bundle as `NAMES_FILE` has it. That file is written after the ledger."""
+    data = files.fetch(files.join(folder, NAMES_FILE)) or b""
+    return dict(_LISTED.findall(data.decode(errors="replace")))
+
+
+def _list_names(folder: str, names: Mapping[str, str]) -> None:
+    if names:
+        lines = [_HEADING, *(f"{name} -> {bundle}" for name, bundle in sorted(names.items())), ""]
+        files.write_bytes(files.join(folder, NAMES_FILE), "\n".join(lines).encode(errors="replace"))
+    else:
+        Owned.listed(folder, [NAMES_FILE]).remove(NAMES_FILE)
+
+
+def unlist_name(folder: str, name: str) -> str | None:
+    """Take a name out of `NAMES_FILE`, and give the bundle that it had there."""
+    if bundle := (listed := listed_names(folder)).pop(name, None):
+        _list_names(folder, listed)
+    return bundle
+
+
+def _list_moves(folder: str, old: Ledger, new: Ledger) -> None:
+    """Only a move changes a line, so the file still tells of a change that the ledger has lost."""
+    listed, now = listed_names(folder), {n: each.now.bundle for n, each in new.names.items()}
+    moved = {name: now[name] for name in now if new.names[name] != old.names.get(name)}
+    if (wanted := now | listed | moved) != listed:
+        _list_names(folder, wanted)
+
+
+def require_nothing_lost(folder: str) -> None:
+    """Raise if the folder shows that it had names which its ledger no longer has."""
+    listed, (number, known) = listed_names(folder), _newest(folder)
+    versions, names_file = _versions(folder).root, files.join(folder, NAMES_FILE)
+    restore = f"Copy {SERIES}/ from the original folder or a backup."
+    if lost := [name for name in listed if name not in known.names]:
+        raise IntegrityError(
+            f"{folder} has lost the record of its names: "
+            + some(f"{name} pointed to {listed[name]}" for name in lost),
+            restore,
+            f"Or name it again: hloflow promote {files.join(folder, listed[lost[0]])} {lost[0]}",
+            f"Or give the name up: hloflow promote --remove {files.join(folder, lost[0])}",
+            damaged=[versions],
+        )
+    emptied = os.path.isdir(versions) and not files.top_level(versions)
+    if not number and (emptied or files.stat(names_file)) and not _newest(folder)[0]:
+        raise IntegrityError(
+            f"{folder} has lost the record of its names",
+            f"{restore} Or make each name again with `hloflow promote`.",
+            f"If it needs no names, delete {versions if emptied else names_file}.",
+            damaged=[versions],
+        )
+
+
 def update(folder: str, change: Callable[[Ledger], tuple[Ledger, T]]) -> T:
     """`change` is called again if another writer came first."""
     versions = _versions(folder)
@@ -96,7 +158,8 @@ def update(folder: str, change: Callable[[Ledger], tuple[Ledger, T]]) -> T:
         files.write_if_absent(url, data)
         # The number may also be free because it is so old that it was deleted.
         if files.fetch(url) == data and _newest(folder)[0] <= number + _KEPT_VERSIONS:
-            with suppress(StorageError):
+            with suppress(StorageError):  # The change is made, and the next one does these again.
+                _list_moves(folder, old, new)
                 _trim(versions, number + 1)
             return result
 

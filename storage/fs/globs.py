@@ -9,6 +9,7 @@ import posixpath
 import re
 
 from hloflow.spec.errors import InputError
+from hloflow.spec.series import NAMES_FILE
 from hloflow.storage.fs import files
 
 _WILDCARD = re.compile(r"[*?]|\[.+\]")
@@ -64,6 +65,7 @@ def matches(pattern: str, folder: str) -> list[str]:
         found = ["/".join(head) for head in heads if _fits(head, parts)]
     else:
         found = glob.glob("/".join(parts), root_dir=root)
+    found = [path for path in found if posixpath.basename(path) != NAMES_FILE]
     return [files.join(root, path) for path in sorted(found) if not FAILURE_REPORT.search(path)]
 
 

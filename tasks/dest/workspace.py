@@ -29,6 +29,7 @@ from hloflow.spec.errors import (
     some,
 )
 from hloflow.spec.manifest import MANIFEST, Manifest, seal_of
+from hloflow.spec.series import NAMES_FILE
 from hloflow.storage.bundle import folder, ledger
 from hloflow.storage.bundle.folder import FOLDERS, NEXT, STATE
 from hloflow.storage.bundle.reader import Bundle, is_bundle, matches
@@ -99,7 +100,7 @@ def existing_bundle(dest: str) -> Bundle | IntegrityError | None:
         except IntegrityError as damage:
             return damage
     begun = (*FOLDERS, SIGNATURE) if files.stat(files.join(dest, STATE, "owner")) else ()
-    others = files.top_level(dest) - {STATE, ledger.SERIES, "lost+found", *begun}
+    others = files.top_level(dest) - {STATE, ledger.SERIES, NAMES_FILE, "lost+found", *begun}
     if foreign := sorted(name for name in others if not is_litter(name)):
         raise InputError(
             f"{dest} isn't empty, and isn't a bundle: it holds {some(foreign)}",

@@ -143,6 +143,7 @@ def promote_jobs(
 
     for folder, entries in folders.items():
         try:
+            ledger.require_nothing_lost(folder)  # With no baseline, any bundle would pass.
             ledger.update(folder, functools.partial(change, entries))
         except HloflowError as error:
             decided |= {entry.dest: error for entry in entries}
@@ -240,6 +241,9 @@ def undo(url: str) -> Promotion:
 def remove(url: str) -> str:
     """Delete a name, and give the bundle that it pointed to, which stays."""
     folder, name = ledger.split(url)
+    lost = name not in ledger.read(folder).names
+    if (listed := ledger.unlist_name(folder, name)) and lost:
+        return files.join(folder, listed)
 
     def change(known: Ledger) -> tuple[Ledger, str]:
         was, rest = _existing(url, known), {n: e for n, e in known.names.items() if n != name}

@@ -14,7 +14,7 @@ from datetime import UTC, datetime
 
 from hloflow.spec.errors import HloflowError, first_line
 from hloflow.spec.manifest import MANIFEST, seal_of
-from hloflow.spec.series import Ledger, Pruned
+from hloflow.spec.series import NAMES_FILE, Ledger, Pruned
 from hloflow.spec.signature import Record
 from hloflow.storage.bundle import ledger
 from hloflow.storage.fs import files, globs
@@ -94,6 +94,8 @@ def prune(
     for entry in entries:
         folders[ledger.split(entry.dest)[0]].append(entry)
     fates: dict[str, list[Fate]] = {"removed": [], "kept": [], "failed": []}
+    for folder in folders:
+        ledger.require_nothing_lost(folder)
     for folder, own in folders.items():
         reasons = _mark(folder, own, keep, dry_run, spared or {})
         with progress.aside("prune", total=reasons.count(""), unit="bundles") as advance:
@@ -113,12 +115,15 @@ def _mark(
     folder: str, entries: Sequence[Entry], keep: int, dry_run: bool, spared: Mapping[str, str]
 ) -> list[str]:
     linked, now = _linked(folder), datetime.now(UTC)
+    listed = {bundle: name for name, bundle in ledger.listed_names(folder).items()}
 
     def change(known: Ledger) -> tuple[Ledger, list[str]]:
         reasons, pruned = reasons_to_keep(entries, known, keep), dict(known.pruned)
         for index, entry in enumerate(entries):
             if not reasons[index] and os.path.realpath(entry.dest) in linked:
                 reasons[index] = "a link points to it"
+            elif not reasons[index] and entry.is_bundle and entry.name in listed:
+                reasons[index] = f"{NAMES_FILE} says that {listed[entry.name]} points to it"
             elif not reasons[index] and entry.dest in spared:
                 reasons[index] = spared[entry.dest]
             elif not reasons[index] and entry.digest and entry.verdict != "unfinished":

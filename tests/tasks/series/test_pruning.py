@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from hloflow.runtime import load
 from hloflow.spec.errors import InputError, IntegrityError
 from hloflow.spec.options import Options
-from hloflow.spec.series import Ledger, Name
+from hloflow.spec.series import NAMES_FILE, Ledger, Name
 from hloflow.storage.bundle import ledger
 from hloflow.storage.bundle.reader import Bundle
 from hloflow.storage.fs import files, lease
@@ -41,7 +41,7 @@ def test_last_ones_and_named_ones_stay_and_a_dry_run_deletes_nothing(shelf, hlof
         100,
     ]
     kept = {"checkpoint-80", "checkpoint-900", "checkpoint-1000"}
-    assert files.top_level(shelf.root) == {*kept, ledger.SERIES}
+    assert files.top_level(shelf.root) == {*kept, ledger.SERIES, NAMES_FILE}
     assert "was pruned" in hloflow("verify", shelf / "checkpoint-90").err
 
 

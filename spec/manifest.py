@@ -192,6 +192,8 @@ class Run(Record):
     finished: datetime
     seconds: float | None = None
     """From the start of reading the source."""
+    saved: datetime | None = optional()
+    """When the last of the source's files was written."""
     labels: dict[str, str] = Field(default_factory=dict)
     worst_share: float | None = None
     """The largest validation error, as a share of its bound."""

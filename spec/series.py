@@ -21,6 +21,12 @@ _STEP = re.compile(
     r"(?i)(?:(?<![a-z])(?:checkpoint|ckpt|step|iter|iteration)[-_=.]?|^(?=\d+$))"
     r"(\d{1,15})(?!\d|-\d\d-\d\d)"
 )
+_EPOCH = re.compile(r"(?i)(?:^epoch[-_]?|(?<![a-z])epoch=)(\d+)")
+_METRIC = re.compile(
+    r"(?i)(?<![a-z])(?:loss|acc|accuracy|ppl|perplexity|f1|auc|wer|cer|bleu|score|consumed_samples)"
+    r"(?:_epoch|_step)?=(-?\d+(?:\.\d+)?(?:e[-+]?\d+)?|nan|inf)"
+)
+"""Lightning writes what it monitors into a name. A setting such as `lr=0.1` is no metric."""
 
 Child = Annotated[str, StringConstraints(pattern=r"^[^/]*[^/.][^/]*$")]
 """The last part of a bundle's path. It is relative, so that the folder can be moved."""
@@ -35,12 +41,15 @@ def step_in(name: str) -> int | None:
 def series_of(name: str, step: int | None) -> tuple[str, tuple[int, ...]]:
     """A bundle's name with `*` for what counts up in it, and those numbers.
 
-    That is its step and any date, or else a number at its end. Names that differ in anything else
-    may be of unrelated models.
+    That is its step, its epoch and any date, or else a number at its end. A metric is starred
+    too, and orders nothing. Names that differ in anything else may be of unrelated models.
     """
+    name = _METRIC.sub(lambda found: found[0].removesuffix(found[1]) + "*", name)
     steps = [found.span() for found in re.finditer(r"\d+", name) if int(found[0]) == step][-1:]
     dates = [found.span() for found in _DATE.finditer(name)]
     spans = steps + [(a, b) for a, b in dates if not any(a <= start < b for start, _ in steps)]
+    epochs = [found.span(1) for found in _EPOCH.finditer(name)]
+    spans += [(a, b) for a, b in epochs if not any(start <= a < end for start, end in spans)]
     spans = sorted(spans) or [found.span() for found in re.finditer(r"\d+$", name)]
     numbers = tuple(int(re.sub(r"\D", "", name[start:end])) for start, end in spans)
     for start, end in reversed(spans):
@@ -135,6 +144,8 @@ class Promotion(Record):
     previous: str | None = None
     """Where the name pointed before."""
     reason: str = ""
+    stalled: bool = False
+    """It is `older`, though it is newer work than the name's bundle, as after a run restarts."""
 
     def __str__(self) -> str:
         there, before = (url and url.rpartition("/")[2] for url in (self.bundle, self.previous))

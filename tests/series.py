@@ -28,13 +28,15 @@ class Shelf:
     def __truediv__(self, name):
         return f"{self.root}/{name}"
 
-    def add(self, name, loss=None, labels=None, **changes):
+    def add(self, name, loss=None, labels=None, run=(), **changes):
         name = f"checkpoint-{name}" if isinstance(name, int) else name
         manifest, now = self._template.manifest, datetime.now(UTC)
-        run = Run(source=f"/runs/{name}", step=step_in(name), finished=now, labels=labels or {})
+        ran = Run(source=f"/runs/{name}", step=step_in(name), finished=now, labels=labels or {})
         for path in manifest.files:
             files.write_bytes(self / f"{name}/{path}", self._template.read(path))
-        changed = manifest.replace(run=run, quality=loss and quality(loss), **changes)
+        changed = manifest.replace(
+            run=ran.replace(**dict(run)), quality=loss and quality(loss), **changes
+        )
         files.write_bytes(self / f"{name}/manifest.json", changed.encode())
         return self / name
 

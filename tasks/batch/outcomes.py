@@ -16,7 +16,7 @@ class Outcome(Record):
     source: str
     dest: str
     status: Literal["converted", "skipped", "waiting", "refused", "failed"]
-    """`refused` is a bundle that is published, and too much worse than its baseline."""
+    """`refused` is a bundle that is published, and too much worse or behind its name's step."""
     detail: str = ""
     """Why it waits, or its error."""
     seconds: float = 0.0
@@ -30,13 +30,13 @@ class Outcome(Record):
     """What its `[[job]]` pruned. A glob's last match has that."""
 
     def after_promoting(self, decided: Sequence[Promotion]) -> Outcome:
-        """What was decided on an earlier night isn't repeated."""
+        """What was decided on an earlier night isn't repeated, unless the name is stalled."""
         fresh = self.status == "converted"
-        news = [each for each in decided if fresh or each.status in ("promoted", "refused")]
+        news = [p for p in decided if fresh or p.stalled or p.status in ("promoted", "refused")]
         told = self.replace(
             promotions=tuple(news), detail="; ".join([self.detail, *map(str, news)])
         )
-        if any(each.status == "refused" for each in news):
+        if any(each.stalled or each.status == "refused" for each in news):
             return told.replace(status="refused", exit_code=ValidationError.exit_code)
         return told
 

@@ -117,6 +117,7 @@ def publish(
             step=subject.step,
             finished=now,
             seconds=timeline.elapsed,
+            saved=datetime.fromtimestamp(job.modified(workspace.dest), UTC),
             labels=options.labels,
             worst_share=draft.report.worst_share if draft.report else None,
         )

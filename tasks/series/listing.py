@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import Literal, get_args
 
 from pydantic import Field
@@ -42,6 +42,7 @@ class Entry(Record):
     step: int | None = None
     finished: datetime | None = None
     seconds: float | None = None
+    saved: datetime | None = Field(default=None, exclude=True)
     bytes: int = 0
     targets: dict[str, str] = Field(default_factory=dict)
     labels: dict[str, str] = Field(default_factory=dict)
@@ -76,6 +77,17 @@ class Entry(Record):
     def note(self) -> str:
         held = (f"not for {name}, since {reason}" for name, reason in self.held.items())
         return "; ".join([*(self.error or "").splitlines()[:1], *held])
+
+    @property
+    def recency(self) -> tuple[datetime, datetime]:
+        return self.saved or self.finished or _LONG_AGO, self.finished or _LONG_AGO
+
+    def is_newer_work_than(self, other: Entry) -> bool:
+        """Whatever their steps. Of conversions that overlap, either may be published first."""
+        if self.saved and other.saved and self.saved > other.saved:
+            return True
+        began = self.finished and self.finished - timedelta(seconds=self.seconds or 0)
+        return bool(began and other.finished and began > other.finished)
 
     @property
     def pointer(self) -> Pointer:

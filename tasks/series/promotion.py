@@ -53,12 +53,26 @@ def _awaits(known: Ledger, name: str, to: Pointer) -> bool:
     return not passed and not known.hold_on(name, to)
 
 
+def _is_stalled(known: Ledger, name: str, entry: Entry) -> bool:
+    """Whether the name stays on a higher step, though this bundle is newer work."""
+    to, was = entry.pointer, known.names.get(name)
+    if not was or not to.is_older_than(was.now) or known.hold_on(name, to):
+        return False
+    if any((move.bundle, move.weights) == (to.bundle, to.weights) for move in was.moves):
+        return False
+    named = entry_at(files.join(ledger.split(entry.dest)[0], was.now.bundle))
+    return bool(named and entry.is_newer_work_than(named))
+
+
 def is_due(dest: str, options: Options) -> bool:
     """It may be so for a bundle that is up to date, as when its job was killed just too soon."""
     if not options.promote or not (entry := entry_at(dest)):
         return False
     known = ledger.read(ledger.split(dest)[0])
-    waiting = (_awaits(known, name, entry.pointer) for name in options.promote)
+    waiting = (
+        _awaits(known, name, entry.pointer) or _is_stalled(known, name, entry)
+        for name in options.promote
+    )
     return not known.has_pruned(entry.name, entry.digest) and any(waiting)
 
 
@@ -81,7 +95,7 @@ def _after(known: Ledger, name: str, to: Pointer) -> tuple[Pointer, ...]:
     return (*known.names[name].moves, to) if name in known.names else (to,)
 
 
-def _result(dest: str, name: str, known: Ledger, to: Pointer, **fields: str) -> Promotion:
+def _result(dest: str, name: str, known: Ledger, to: Pointer, **fields: object) -> Promotion:
     folder, was = ledger.split(dest)[0], known.names.get(name)
     previous = files.join(folder, was.now.bundle) if was else None
     given = {"name": name, "bundle": files.join(folder, to.bundle), "previous": previous}
@@ -102,6 +116,7 @@ def _decide(
     to, changed, results = _passed(entry).pointer, known, []
     due = [name for name in options.promote if _awaits(known, name, to)]
     refused = refusal(entry.dest, options, known, measure) if due else None
+    said: dict[str, object]
     for name in options.promote:
         if name in due and refused:
             changed = _held(changed, name, [to], refused)
@@ -114,6 +129,12 @@ def _decide(
             said = {"status": "held", "reason": hold.reason}
         elif (now := known.names[name].now).bundle == to.bundle:
             said = {"status": "unchanged"}
+        elif _is_stalled(known, name, entry):
+            reason = (
+                f"{_why_older(to, now)}. If the run has restarted, give it a folder of its own, "
+                f"or run: hloflow promote {entry.dest} {name} --allow-older"
+            )
+            said = {"status": "older", "reason": reason, "stalled": True}
         else:
             said = {"status": "older", "reason": _why_older(to, now)}
         results.append(_result(entry.dest, name, known, to, **said))

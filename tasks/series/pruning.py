@@ -60,6 +60,11 @@ def reasons_to_keep(entries: Sequence[Entry], known: Ledger, keep: int) -> list[
         for group in groups.values()
         for entry in group[-keep:]
     }
+    for *earlier, top in groups.values():
+        # A run that restarts counts from a low step again.
+        newer = (entry for entry in earlier if entry.is_newer_work_than(top))
+        for entry in sorted(newer, key=lambda entry: entry.recency)[-keep:]:
+            last.setdefault(id(entry), f"it is newer work than {top.name}")
 
     def reason(entry: Entry) -> str:
         if entry.verdict != "failed":

@@ -70,10 +70,10 @@ def standing(summary: Summary, options: Options) -> Summary:
 
 def promoted(summary: Summary, promotions: tuple[Promotion, ...]) -> Summary:
     """A conversion that was to be promoted, and is turned down, fails however often it is run."""
-    if refused := [each for each in promotions if each.status in ("refused", "held")]:
+    if refused := [p for p in promotions if p.stalled or p.status in ("refused", "held")]:
         raise ValidationError(
             f"{summary.dest} is published, but {refused[0]}",
-            "To use this bundle all the same, run `hloflow promote`.",
+            "" if refused[0].stalled else "To use this bundle all the same, run `hloflow promote`.",
             **summary.replace(promotions=promotions).model_dump(mode="json"),
         )
     return summary.replace(promotions=promotions)

@@ -26,6 +26,8 @@ from hloflow.tasks.series.release import Release
 from tests.pipeline import convert_directly, tree
 from tests.series import dying_at, everywhere
 
+OVERLAPPING = {"seconds": 3600}
+
 
 @everywhere
 def test_last_ones_and_named_ones_stay_and_a_dry_run_deletes_nothing(shelf, hloflow):
@@ -151,7 +153,7 @@ def test_pruned_bundle_is_not_converted_again_unless_its_source_changes(shelf, e
 )
 def test_number_in_a_name_counts_before_the_time_of_publishing(shelf, names):
     for name in names:
-        promotion.promote_job(shelf.add(name), Options(promote="latest"), None)
+        promotion.promote_job(shelf.add(name, run=OVERLAPPING), Options(promote="latest"), None)
     prune(entries_in(shelf.root), 1)
     assert shelf.names() == list(names[:2]) and shelf.at("latest") == names[1]
 
@@ -174,7 +176,7 @@ def test_unrelated_models_are_never_one_series(shelf, mlp_bundle):
 
 def test_bundle_that_was_served_before_a_batch_of_many_stays(shelf, monkeypatch):
     promotion.promote(shelf.add(1), "prod")
-    tonight = {shelf.add(step): Options(promote="prod") for step in (5, 2, 4, 3)}
+    tonight = {shelf.add(step, run=OVERLAPPING): Options(promote="prod") for step in (5, 2, 4, 3)}
     promotion.promote_jobs(tonight, None)
     assert len(files.list_files(shelf / ledger.SERIES)) == 2
     prune(entries_in(shelf.root), 1)

@@ -66,11 +66,11 @@ def inspect(
     ] = None,
 ) -> Output:
     """Describe a bundle or a source."""
-    from hloflow.storage.bundle.ledger import resolve
+    from hloflow.storage.bundle.ledger import pointer_of
     from hloflow.storage.bundle.reader import Bundle, is_bundle
     from hloflow.storage.fs import files
 
-    if is_bundle(url := files.absolute(path)) or is_bundle(url := resolve(url)):
+    if is_bundle(url := files.absolute(path)) or pointer_of(url):
         document = tables.describe_bundle(Bundle.open(url).manifest)
         lines = tables.bundle_lines(path, document)
     else:

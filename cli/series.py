@@ -22,12 +22,14 @@ Root = Annotated[str, argument("ROOT", "A folder or URL that holds bundles.")]
 
 def _entries(root: str, thorough: bool = False) -> tuple[str, list[Entry]]:
     from hloflow.storage.bundle import ledger
+    from hloflow.storage.bundle.reader import Bundle
     from hloflow.storage.fs import files
     from hloflow.tasks.series.listing import entries_in
 
     if not root.strip() or files.scheme(root) == "hf":
         raise InputError(f"ROOT can't be {root or 'empty'}", "Name a folder that holds bundles.")
-    url = ledger.resolve(files.absolute(root))
+    if ledger.pointer_of(url := files.absolute(root)):
+        url = Bundle.open(url).root
     entries = entries_in(url, thorough=thorough)
     if not entries and not (os.path.isdir(url) or files.list_folders(url)):
         cause = "is a file" if files.stat(url) else "doesn't exist"

@@ -168,7 +168,9 @@ def locate(source: str, options: Options) -> tuple[str, Options]:
 
         return hub.resolve(source), options
     url = files.absolute(source)
-    if not source or not (_exists(url) or _exists(url := ledger.resolve(url))):
+    if source and not _exists(url) and ledger.pointer_of(url):
+        return Bundle.open(url).root, options
+    if not source or not _exists(url):
         raise InputError(
             f"{source or 'an empty SOURCE'} doesn't exist",
             "Pass a StableHLO file, a checkpoint's folder, a bundle, or a hub name like org/model.",

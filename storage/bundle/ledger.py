@@ -19,7 +19,7 @@ from contextlib import suppress
 from typing import TypeVar
 
 from hloflow.spec.errors import IntegrityError, StorageError, TransientStorageError, some
-from hloflow.spec.series import NAME, NAMES_FILE, Ledger
+from hloflow.spec.series import NAME, NAMES_FILE, Ledger, Pointer
 from hloflow.storage.fs import files
 from hloflow.storage.fs.ownership import Owned
 
@@ -85,11 +85,17 @@ def beside(dest: str) -> Ledger:
     return Ledger()
 
 
-def resolve(url: str) -> str:
-    """The bundle that a name points to, if the URL ends in one. Else the URL itself."""
-    folder, last = split(url)
+def pointer_of(url: str) -> Pointer | None:
+    """What the ledger has for the name that the URL ends in, if it ends in one."""
+    last = split(url)[1]
     name = beside(url).names.get(last) if NAME.fullmatch(last) else None
-    return files.join(folder, name.now.bundle) if name else url
+    return name.now if name else None
+
+
+def resolve(url: str) -> str:
+    """Where a name points, or else the URL itself. `Bundle.open` also checks what lies there."""
+    pointer = pointer_of(url)
+    return files.join(split(url)[0], pointer.bundle) if pointer else url
 
 
 def listed_names(folder: str) -> dict[str, str]:

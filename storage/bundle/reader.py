@@ -11,6 +11,7 @@ import blake3
 
 from hloflow.spec.errors import InputError, IntegrityError, did_you_mean, some
 from hloflow.spec.manifest import MANIFEST, FileRecord
+from hloflow.spec.series import Pointer
 from hloflow.storage.bundle import folder, ledger, signature
 from hloflow.storage.bundle.weights import STORES, StoredWeights
 from hloflow.storage.fs import files
@@ -20,6 +21,7 @@ Advance = Callable[[int], None]
 """Told of bytes as they are read, from any thread."""
 
 _SWAP_SECONDS = 30
+_RENAME = "Put the promoted bundle back, or choose the name's bundle with `hloflow promote`."
 
 
 def _unheard(_: int) -> None: ...
@@ -50,7 +52,9 @@ class Bundle(folder.BundleFolder):
     def open(cls, path: str | os.PathLike[str]) -> Bundle:
         """`path` may end in a name, such as `prod`. The bundle stays the one that it named."""
         root = files.absolute(os.fspath(path))
-        if not is_bundle(root) and not is_bundle(root := ledger.resolve(root)):
+        if not is_bundle(root):
+            if pointer := ledger.pointer_of(root):
+                return cls.named(root, pointer)
             if ledger.split(root)[1] in (known := ledger.beside(root)).pruned:
                 raise InputError(f"{root} was pruned", "Convert its source again.")
             there = files.is_remote(root) or os.path.exists(root)
@@ -59,6 +63,23 @@ class Bundle(folder.BundleFolder):
             fix = near or "Pass the DEST of a finished `hloflow convert`."
             raise InputError(f"{root} {cause}", fix)
         return cls(root, folder.read_manifest(root))
+
+    @classmethod
+    def named(cls, url: str, pointer: Pointer) -> Bundle:
+        """The bundle that the name at `url` was given to, and no other that has taken its place."""
+        parent, name = ledger.split(url)
+        if not is_bundle(root := files.join(parent, pointer.bundle)):
+            raise InputError(f"{name} points to {root}, where there is no bundle", _RENAME)
+        manifest = folder.read_manifest(root)
+        if manifest.weights_digest != pointer.weights:
+            cause = "has other weights than the one that was promoted"
+        elif manifest.validation.status != "passed":
+            cause = "wasn't validated, unlike the one that was promoted"
+        else:
+            return cls(root, manifest)
+        raise IntegrityError(
+            f"{name} points to {root}, and the bundle there {cause}", _RENAME, damaged=[MANIFEST]
+        )
 
     @property
     def weights(self) -> StoredWeights:

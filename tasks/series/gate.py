@@ -29,7 +29,7 @@ def find_baseline(dest: str, options: Options, known: Ledger) -> str | None:
     folder = ledger.split(dest)[0]
     where, last = ledger.split(url := baseline_url(folder, options))
     if where == folder and last in known.names:
-        return files.join(folder, known.names[last].now.bundle)
+        return Bundle.named(url, known.names[last].now).root
     if where == folder and last in options.promote:
         return None
     try:

@@ -78,6 +78,11 @@ class Entry(Record):
         held = (f"not for {name}, since {reason}" for name, reason in self.held.items())
         return "; ".join([*(self.error or "").splitlines()[:1], *held])
 
+    def is_at(self, pointer: Pointer) -> bool:
+        """Whether it is the bundle that was promoted, and not another at the same path."""
+        same = (self.name, self.weights_digest) == (pointer.bundle, pointer.weights)
+        return same and self.verdict == "passed"
+
     @property
     def recency(self) -> tuple[datetime, datetime]:
         return self.saved or self.finished or _LONG_AGO, self.finished or _LONG_AGO
@@ -224,7 +229,11 @@ def _named(entry: Entry, known: Ledger | None) -> Entry:
         return entry.replace(verdict="unfinished", error="it is half deleted: prune again")
     holds = ((name, known.hold_on(name, entry.pointer)) for name in known.held)
     held = {name: hold.reason for name, hold in holds if hold}
-    return entry.replace(names=tuple(known.names_of(entry.name)), held=held)
+    names = known.names_of(entry.name)
+    if entry.is_bundle and (astray := [n for n in names if not entry.is_at(known.names[n].now)]):
+        error = f"it has taken the place of the bundle that {' and '.join(astray)} pointed to"
+        entry, names = entry.replace(error=error), [n for n in names if n not in astray]
+    return entry.replace(names=tuple(names), held=held)
 
 
 def attempts_in(folder: str) -> Iterator[Entry]:

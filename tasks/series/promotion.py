@@ -70,7 +70,9 @@ def is_due(dest: str, options: Options) -> bool:
         return False
     known = ledger.read(ledger.split(dest)[0])
     waiting = (
-        _awaits(known, name, entry.pointer) or _is_stalled(known, name, entry)
+        _awaits(known, name, entry.pointer)
+        or _is_stalled(known, name, entry)
+        or (name in known.names_of(entry.name) and not entry.is_at(known.names[name].now))
         for name in options.promote
     )
     return not known.has_pruned(entry.name, entry.digest) and any(waiting)
@@ -128,6 +130,7 @@ def _decide(
         elif hold := known.hold_on(name, to):
             said = {"status": "held", "reason": hold.reason}
         elif (now := known.names[name].now).bundle == to.bundle:
+            Bundle.named(files.join(ledger.split(entry.dest)[0], name), now)
             said = {"status": "unchanged"}
         elif _is_stalled(known, name, entry):
             reason = (
@@ -208,18 +211,31 @@ def _require_kept(entry: Entry, known: Ledger) -> None:
         raise InputError(f"{entry.dest} has been pruned", "Convert its source again.")
 
 
+def _behind_link(url: str) -> str:
+    """A name records a link's bundle, so that changing the link doesn't move the name."""
+    if files.is_remote(url) or not os.path.islink(url):
+        return url
+    folder, (real_folder, real) = ledger.split(url)[0], ledger.split(os.path.realpath(url))
+    if real_folder != os.path.realpath(folder):
+        raise InputError(
+            f"{url} is a link to another folder, and a name points only to a bundle beside it",
+            f"Promote {files.join(real_folder, real)} in its own folder, or copy it here.",
+        )
+    return files.join(folder, real)
+
+
 def promote(url: str, name: str, allow_older: bool = False) -> Promotion:
     """By hand, which passes over a baseline."""
-    entry = _ready(url)
+    entry = _ready(_behind_link(files.absolute(url)))
     require_free(entry.dest, name)
     dest, to = entry.dest, entry.pointer
 
     def change(known: Ledger) -> tuple[Ledger, Promotion]:
         _require_kept(entry, known)
         was, changed = known.names.get(name), known
-        if was and was.now.bundle == to.bundle:
+        if was and entry.is_at(was.now):
             return known, _result(dest, name, known, to, status="unchanged")
-        if was and to.is_older_than(was.now):
+        if was and was.now.bundle != to.bundle and to.is_older_than(was.now):
             if not allow_older:
                 why = _why_older(to, was.now)
                 return known, _result(dest, name, known, to, status="older", reason=why)

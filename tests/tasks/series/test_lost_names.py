@@ -17,7 +17,8 @@ ALL = ["checkpoint-1", "checkpoint-2", "checkpoint-3"]
 
 @pytest.fixture
 def named(shelf):
-    promotion.promote([shelf.add(name) for name in ALL][0], "prod")
+    first, *_ = map(shelf.add, ALL)
+    promotion.promote(first, "prod")
     return shelf
 
 

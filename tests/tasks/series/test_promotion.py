@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from hloflow.runtime import load
-from hloflow.spec.errors import InputError
+from hloflow.spec.errors import InputError, IntegrityError
 from hloflow.spec.options import Options
 from hloflow.storage.bundle import ledger
 from hloflow.storage.bundle.reader import Bundle
@@ -166,3 +166,30 @@ def test_overwrite_cannot_put_other_weights_behind_a_name(shelf, example):
         convert_directly(example, dest, overwrite=True, min_lift_bytes=1 << 20)
     assert Bundle.open(dest).manifest == before
     assert convert_directly(example, dest, overwrite=True, store="zarr").store == "zarr"
+
+
+@everywhere
+def test_name_does_not_serve_another_bundle_at_its_path(shelf, hloflow, mlp_bundle):
+    promotion.promote(dest := shelf.add(1), "prod")
+    weights = Bundle.open(mlp_bundle).manifest.weights
+    shelf.add(1, weights={name: w.replace(checksum="0" * 32) for name, w in weights.items()})
+    for command in ("verify", "inspect", "list", "plan"):
+        refused = hloflow(command, shelf / "prod")
+        assert refused.code == 3 and "has other weights" in refused.err, command
+    assert hloflow("list", shelf.root, "--json").json["bundles"][0]["names"] == []
+    assert promotion.is_due(dest, Options(promote="prod"))
+    for job in (lambda: by_job(dest), lambda: by_job(shelf.add(2, loss=1), **GATED)):
+        with pytest.raises(IntegrityError, match="has other weights"):
+            job()
+    assert promotion.promote(dest, "prod").status == "promoted"
+    assert shelf.at("prod") == "checkpoint-1"
+
+
+def test_promoting_a_link_names_the_bundle_behind_it(shelf, mlp_bundle):
+    os.symlink(shelf.add(1), link := shelf / "best")
+    promotion.promote(link, "prod")
+    os.remove(link)
+    os.symlink(mlp_bundle, link)
+    assert shelf.at("prod") == "checkpoint-1"
+    with pytest.raises(InputError, match="a link to another folder"):
+        promotion.promote(link, "prod")

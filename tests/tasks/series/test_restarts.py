@@ -31,7 +31,8 @@ def night(dest, status="converted"):
 def test_new_work_stays_and_fails_the_job_until_the_name_can_move(shelf):
     assert [night(shelf.add(step)) for step in (800, 900, 100, 200, 300)] == [0, 0, 3, 3, 3]
     assert [each.step for each in entries_in(shelf.root)] == [200, 300, 800, 900]
-    assert promotion.is_due(last := shelf / "checkpoint-300", JOB) and night(last, "skipped") == 3
+    last = shelf / "checkpoint-300"
+    assert promotion.is_due(last, JOB) and night(last, "skipped") == 3
     promotion.promote(last, "prod", allow_older=True)
     assert [night(each.dest, "skipped") for each in entries_in(shelf.root)] == [0] * 4
     assert night(shelf.add(400)) == 0 and shelf.at("prod") == "checkpoint-400"

@@ -110,7 +110,7 @@ def run(
     from hloflow.storage.formats import tensor_files
     from hloflow.storage.fs import files
 
-    opened = open_bundle(bundle, key)
+    opened = open_bundle(bundle, key).for_serving()
     tensor_files.check_suffix(out)
     given = tensor_files.read_arrays(files.absolute(inputs)) if inputs else {}
     # One call needs each weight once, so none is kept.

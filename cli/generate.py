@@ -67,7 +67,7 @@ def generate(
     pairs = [(name, value) for name, value in flags.items() if value is not None]
     given = one_value_each("the command", [*pairs, *map(_setting, settings or ())])
     asked, from_file = _read(messages) if messages else (prompt, {})
-    opened = open_bundle(bundle, key)
+    opened = open_bundle(bundle, key).for_serving()
     session.require_generation(opened.manifest)
     writing = session.Writing(Text(opened), opened.manifest, asked, chat, from_file | given)
     loaded = LoadedBundle(opened, target=target, executables=not no_executables)

@@ -34,4 +34,4 @@ def load(
 
     host = Bound(callbacks)
     bundle = Bundle.open(path) if key is None else Bundle.open_signed(path, key)
-    return LoadedBundle(bundle, target=target, executables=executables, host=host)
+    return LoadedBundle(bundle.for_serving(), target=target, executables=executables, host=host)

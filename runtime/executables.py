@@ -86,7 +86,8 @@ class Executables:
                 entry.put(xla.serialised(loaded.executable))
             return loaded
 
-        if cached := entry.get():
+        # No signature vouches for the machine code in the cache.
+        if not self._bundle.is_signed and (cached := entry.get()):
             with suppress(xla.XlaError):
                 loaded = xla.load_executable(cached.raw, target, devices, program)
                 return self._on_trial(key, loaded, afresh, lambda cause: None)

@@ -222,7 +222,7 @@ class LoadedBundle:
         if tensor.record.split and tensor.record.chunks and operand.index is None:
             # Each chunk has its own digest, and lies within one device's part.
             buffer = loaded.place_parts(position, tensor.shape, tensor.__getitem__)
-        else:  # From a local safetensors file this is a mapping, so a device copies only its part.
+        else:  # The whole tensor is checked on the host, and a device copies only its part.
             buffer = loaded.place(position, self._stored.read(operand))
         if self.resident:
             self._held[key] = buffer

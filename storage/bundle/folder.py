@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from hloflow.spec import digests
 from hloflow.spec.errors import HloflowError, InputError, IntegrityError, StorageError
 from hloflow.spec.manifest import MANIFEST, Manifest, Weight, reads_as_ours
+from hloflow.storage.bundle.vouched import Vouched
 from hloflow.storage.fs import files
 from hloflow.storage.fs.backend import FileInfo
 from hloflow.storage.fs.ownership import Owned
@@ -103,6 +104,25 @@ class BundleFolder:
     manifest: Manifest = field(repr=False)
     learnt_blocks: dict[str, str] = field(default_factory=dict, repr=False, compare=False)
     """By a weight's checksum, those of its blocks, where the manifest has none."""
+    vouched: Vouched = field(default_factory=Vouched, repr=False, compare=False)
+    serving: bool = field(default=False, compare=False)
+    """Whether its answers go to users, so that nothing may change once it is read and checked."""
+
+    @property
+    def is_signed(self) -> bool:
+        """Whether it was opened with a key."""
+        return bool(self.vouched.blocks)
+
+    @property
+    def maps_weights(self) -> bool:
+        """A mapping takes no memory, but follows changes to its file, and faults if that is cut."""
+        return not (self.serving or self.is_signed)
+
+    def require_vouched(self, path: str, offset: int, data: memoryview) -> None:
+        """For bytes that were read from a part of a file."""
+        url = files.join(self.root, path)
+        if self.is_signed and not self.vouched.covers(path, url, offset, data):
+            raise self.damaged(path, "has changed since its signature was checked")
 
     def locate(self, path: str) -> FileInfo:
         """A listed file, known to be inside the bundle and of the recorded size."""

@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import blake3
 
@@ -80,6 +81,10 @@ class Bundle(folder.BundleFolder):
         raise IntegrityError(
             f"{name} points to {root}, and the bundle there {cause}", _RENAME, damaged=[MANIFEST]
         )
+
+    def for_serving(self) -> Bundle:
+        """The same bundle, whose weights are read into this process's own memory."""
+        return replace(self, serving=True)
 
     @property
     def weights(self) -> StoredWeights:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import json
+import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import xxhash
 
@@ -23,8 +25,7 @@ from hloflow.storage.bundle.store import (
 )
 from hloflow.storage.formats.safetensors_format import encode_header
 from hloflow.storage.fs import files, local
-from hloflow.storage.fs.backend import FileInfo
-from hloflow.storage.tensors.lazy import AbsentTensor, LazyTensor, RawTensor, aligned_empty
+from hloflow.storage.tensors.lazy import AbsentTensor, LazyTensor, aligned_empty
 
 BLOCK_BYTES = MIB
 """A part of a tensor is checked by the blocks of this size that hold it. Part of the format."""
@@ -33,6 +34,7 @@ WORTH_RECORDING_BYTES = 32 * MIB
 """A smaller tensor is soon read once, which spares every conversion a second hash of its bytes."""
 
 _CHARACTERS = 16
+_PIECE_BYTES = 32 * MIB
 
 
 class _BlockChecksums:
@@ -104,20 +106,23 @@ class SafetensorsStore(Store):
         return {"weights/model.safetensors.index.json": text.encode()}
 
     def chunks(self, bundle: BundleFolder, weight: Weight) -> Iterator[memoryview]:
-        return files.read_chunks(bundle.locate(weight.path).url, weight.offset or 0, weight.nbytes)
+        url, offset = bundle.locate(weight.path).url, weight.offset or 0
+        for chunk in files.read_chunks(url, offset, weight.nbytes):
+            bundle.require_vouched(weight.path, offset, chunk)
+            offset += len(chunk)
+            yield chunk
 
     def read(self, bundle: BundleFolder, weight: Weight, region: Region) -> Array:
-        file, offset = bundle.locate(weight.path), weight.offset or 0
         dtype, shape = dtypes.named(weight.dtype).numpy, tuple(map(len, region))
         if 0 in shape:
             return aligned_empty(shape, weight.dtype)
         if shape == weight.shape:
-            return _bytes(file, offset, weight.nbytes).view(dtype).reshape(shape)
+            return _bytes(bundle, weight, 0, weight.nbytes).view(dtype).reshape(shape)
         row_bytes = weight.nbytes // weight.shape[0]
         start, stop = region[0].start * row_bytes, region[0].stop * row_bytes
         first, last = start - start % BLOCK_BYTES, min(stop + -stop % BLOCK_BYTES, weight.nbytes)
         checksums = weight.blocks or self._learn_blocks(bundle, weight)
-        raw = _bytes(file, offset + first, last - first)
+        raw = _bytes(bundle, weight, first, last - first)
         blocks = (raw.data[at : at + BLOCK_BYTES] for at in range(0, len(raw), BLOCK_BYTES))
         found = "".join(map(xxhash.xxh3_64_hexdigest, blocks))
         if not checksums.startswith(found, first // BLOCK_BYTES * _CHARACTERS):
@@ -150,9 +155,22 @@ class SafetensorsStore(Store):
         return set(filter(implied, shards))
 
 
-def _bytes(file: FileInfo, offset: int, size: int) -> Array:
-    """Mapped where the file is local or spooled."""
-    if (path := files.mappable(file.url, offset, size)) is None:
-        return RawTensor("uint8", (size,), file, offset).read()
-    with files.explained("read", file.url):
-        return local.mapped(path, offset, size)
+def _bytes(bundle: BundleFolder, weight: Weight, start: int, size: int) -> Array:
+    """Some of a tensor's. They are mapped where the bundle allows it and the file is at hand."""
+    file, offset = bundle.locate(weight.path), (weight.offset or 0) + start
+    if bundle.maps_weights and (path := files.mappable(file.url, offset, size)) is not None:
+        with files.explained("read", file.url):
+            return local.mapped(path, offset, size)
+    raw = aligned_empty((size,), "uint8")
+
+    def fill(first: int) -> None:
+        piece = raw[first : first + _PIECE_BYTES].data
+        files.read_into(file.url, offset + first, piece)
+        bundle.require_vouched(weight.path, offset + first, piece)
+
+    if size <= _PIECE_BYTES:
+        fill(0)
+    else:
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
+            list(pool.map(fill, range(0, size, _PIECE_BYTES)))
+    return raw

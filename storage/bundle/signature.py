@@ -182,7 +182,8 @@ def _faults(
         if path not in present:
             return "is missing"
         hasher = _HASHERS[signed[path].algorithm]()
-        for chunk in files.read_chunks(inside(bundle.root, path), 0, present[path].size):
+        chunks = files.read_chunks(inside(bundle.root, path), 0, present[path].size)
+        for chunk in bundle.vouched.learning(path, chunks):
             hasher.update(chunk)
             advance(len(chunk))
         return None if hasher.digest() == signed[path].digest_value else "has changed"

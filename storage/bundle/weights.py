@@ -156,7 +156,8 @@ class StoredWeights(Weights[StoredTensor]):
         if not files.is_remote(self.bundle.root):
             root, records = self.bundle.root, (self[name].record for name in names)
             placed = (record for record in records if record.offset is not None)
-            local.read_ahead([(inside(root, r.path), r.offset or 0, r.nbytes) for r in placed])
+            spans = [(inside(root, r.path), r.offset or 0, r.nbytes) for r in placed]
+            local.read_ahead(spans, self.bundle.maps_weights)
 
 
 class ModelWeights(Weights[StoredTensor | StoredPacked]):

@@ -90,16 +90,27 @@ def mapped(path: str | int, offset: int, length: int) -> Array:
     return np.frombuffer(pages, np.uint8, offset=lead)
 
 
-def read_ahead(spans: Sequence[tuple[str, int, int]]) -> None:
+def read_ahead(spans: Sequence[tuple[str, int, int]], mapping: bool) -> None:
     """Touch, in the background, each path's pages from an offset and for a length.
 
+    Without `mapping` that is slower, but a file that is cut short meanwhile can't end the process.
     `posix_fadvise` would fill small pages, and leave a virtual machine's own faults for later.
     """
+
+    def discard(path: str, offset: int, length: int) -> None:
+        with open(path, "rb", buffering=0) as file, open(os.devnull, "wb") as nowhere:
+            while length and (
+                count := os.sendfile(nowhere.fileno(), file.fileno(), offset, length)
+            ):
+                offset, length = offset + count, length - count
 
     def touch() -> None:
         for span in spans:
             with suppress(OSError, ValueError):
-                mapped(*span)[:: mmap.PAGESIZE].max()
+                if mapping:
+                    mapped(*span)[:: mmap.PAGESIZE].max()
+                else:
+                    discard(*span)
 
     if sum(length for _, _, length in spans) >= _WORTH_A_THREAD_BYTES:
         threading.Thread(target=touch, daemon=True).start()

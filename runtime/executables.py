@@ -36,6 +36,13 @@ class Executables:
         self.broken: dict[str, str] = {}
         """The same for each that should work here, and doesn't load or fails on its first call."""
 
+    @property
+    def paths(self) -> list[str]:
+        """The bundle's files that `load` may read."""
+        manifest, name = self._bundle.manifest, self._target.name
+        stored = (e.path for e in manifest.executables if self._use_stored and e.target == name)
+        return [*manifest.programs.values(), *stored]
+
     def load(self, key: str, devices: Devices) -> xla.Loaded:
         def compiled() -> xla.Loaded:
             return self.compiled(key, self._bundle.program(key), devices)

@@ -14,7 +14,7 @@ from hloflow.runtime.generate.messages import Messages
 from hloflow.runtime.generate.tokenizer import Text
 from hloflow.runtime.hosting import find_hosting, weights_fit
 from hloflow.spec import dataflow
-from hloflow.spec.dtypes import Arrays
+from hloflow.spec.dtypes import Array, Arrays
 from hloflow.spec.errors import InputError
 from hloflow.spec.generation import DECODE, FORWARD, PREFILL, long_steps
 from hloflow.spec.signature import TOKEN
@@ -52,6 +52,8 @@ class LoadedBundle:
         self._ready: dict[tuple[str, int], dict[int, xla.Buffer]] = {}
         """By function and stage, the resident weights by their position among its arguments."""
         self._dataflows: dict[str, tuple[dataflow.Dataflow[int], list[Operand]]] = {}
+        self._unplaced: dict[tuple[str, int | None, Devices], Array] = {}
+        """The weights that only functions take which haven't run yet."""
 
     @classmethod
     def to_check(cls, bundle: Bundle, target: str | None, executables: bool) -> LoadedBundle:
@@ -149,6 +151,8 @@ class LoadedBundle:
     ) -> None:
         """Take runs through a function's stages: all, or some after those that they have passed."""
         function, staged = self._function(function)
+        if not self._dataflows and self.resident and self.bundle.serving:
+            self._keep_the_rest(function)
         if function not in self._dataflows:
             self._dataflows[function] = dataflow.of_stages(staged, lambda number: number)
         held: dict[int, dict[int, xla.Buffer]] = {}
@@ -181,6 +185,23 @@ class LoadedBundle:
         stages = range(len(staged.stages)) if stages is None else stages
         order = _interleaved(staged, runs, stages) if runs[1:] else ((n, runs) for n in stages)
         evaluate(*self._dataflows[function], runs, self._stored.read, call_stage, order)
+
+    def _keep_the_rest(self, first: str) -> None:
+        """Read what later calls may need beyond the first one's weights, so pruning can't take it."""
+        assets = (path for path in self.manifest.files if path.startswith("assets/"))
+        self.bundle.keep([*self.executables.paths, *assets])
+        own = self._weights_of(first)
+        for function in self.manifest.functions:
+            for key, operand in self._weights_of(function).items():
+                if key not in own and key not in self._unplaced:
+                    self._unplaced[key] = self._stored.read(operand)
+
+    def _weights_of(self, function: str) -> dict[tuple[str, int | None, Devices], Operand]:
+        return {
+            (a.name, a.index, self._groups[self.manifest.layout.group_of(function, number)]): a
+            for number, stage in enumerate(self.manifest.functions[function].stages)
+            for a in stage.weights.values()
+        }
 
     def _stage_weights(
         self, function: str, number: int, loaded: xla.Loaded
@@ -219,7 +240,9 @@ class LoadedBundle:
         if key in self._held:
             return loaded.place(position, self._held[key])
         tensor = self._stored[operand.name]
-        if tensor.record.split and tensor.record.chunks and operand.index is None:
+        if key in self._unplaced:
+            buffer = loaded.place(position, self._unplaced.pop(key))
+        elif tensor.record.split and tensor.record.chunks and operand.index is None:
             # Each chunk has its own digest, and lies within one device's part.
             buffer = loaded.place_parts(position, tensor.shape, tensor.__getitem__)
         else:  # The whole tensor is checked on the host, and a device copies only its part.

@@ -5,7 +5,8 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
@@ -14,7 +15,7 @@ from hloflow.spec.errors import HloflowError, InputError, IntegrityError, Storag
 from hloflow.spec.manifest import MANIFEST, Manifest, Weight, reads_as_ours
 from hloflow.storage.bundle.vouched import Vouched
 from hloflow.storage.fs import files
-from hloflow.storage.fs.backend import FileInfo
+from hloflow.storage.fs.backend import REQUESTS_AT_ONCE, FileInfo
 from hloflow.storage.fs.ownership import Owned
 
 FOLDERS = ("programs", "weights", "executables", "reference", "reports", "assets")
@@ -107,6 +108,8 @@ class BundleFolder:
     vouched: Vouched = field(default_factory=Vouched, repr=False, compare=False)
     serving: bool = field(default=False, compare=False)
     """Whether its answers go to users, so that nothing may change once it is read and checked."""
+    kept: dict[str, bytes] = field(default_factory=dict, repr=False, compare=False)
+    """By path, the files that `keep` has read."""
 
     @property
     def is_signed(self) -> bool:
@@ -143,7 +146,19 @@ class BundleFolder:
             if digests.digest(buffer) != self.manifest.files[path].digest:
                 raise self.damaged(path, "doesn't match its digest")
 
+    def keep(self, paths: Iterable[str]) -> None:
+        """Hold small files in memory. One that can't be read fails only when it is needed."""
+
+        def hold(path: str) -> None:
+            with suppress(HloflowError):
+                self.kept[path] = self.read(path)
+
+        with ThreadPoolExecutor(REQUESTS_AT_ONCE if files.is_remote(self.root) else 1) as pool:
+            list(pool.map(hold, paths))
+
     def read(self, path: str) -> bytes:
+        if path in self.kept:
+            return self.kept[path]
         with self.reading(path):
             buffer = bytearray(self.locate(path).size)
         self.read_into(path, memoryview(buffer))

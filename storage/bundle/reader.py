@@ -84,7 +84,7 @@ class Bundle(folder.BundleFolder):
 
     def for_serving(self) -> Bundle:
         """The same bundle, whose weights are read into this process's own memory."""
-        return replace(self, serving=True)
+        return replace(self, serving=True, kept={})
 
     @property
     def weights(self) -> StoredWeights:

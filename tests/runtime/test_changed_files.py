@@ -76,3 +76,13 @@ def test_with_a_key_no_machine_code_comes_from_the_cache(bundle, keys, monkeypat
     monkeypatch.delattr(xla, "load_executable")
     model = load(bundle, executables=False, key=keys["ours"].public)
     np.testing.assert_equal(model(**INPUT), expected)
+
+
+@pytest.mark.parametrize("executables", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_server_that_has_run_once_needs_no_file(executables, long_bundle, tmp_path):
+    model = load(copy := shutil.copytree(long_bundle, tmp_path / "b"), executables=executables)
+    model(input_ids=[[3, 4, 5]])
+    shutil.rmtree(copy)
+    intact = load(long_bundle, executables=executables)
+    for prompt in ("ab" * 600, [{"role": "user", "content": "Hello"}]):
+        assert list(model.generate(prompt, 3)) == list(intact.generate(prompt, 3))

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import logging
 import os
+import random
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,7 +15,7 @@ from typing import Any
 
 from hloflow.spec.errors import InputError, TransientStorageError
 from hloflow.storage.fs.backend import REQUESTS_AT_ONCE
-from hloflow.storage.fs.objects import ObjectBackend
+from hloflow.storage.fs.objects import ObjectBackend, causes
 
 _PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
 
@@ -31,6 +32,14 @@ def _s3_attempts() -> int:
     while seconds > 0:
         seconds, attempts = seconds - min(2 ** (attempts - 1), 20) / 2, attempts + 1
     return attempts
+
+
+def _is_conflict(error: BaseException) -> bool:
+    """S3's answer to a conditional write that overlaps another request for the same object."""
+    from botocore.exceptions import ClientError
+
+    code = error.response.get("Error", {}).get("Code") if isinstance(error, ClientError) else None
+    return code == "ConditionalRequestConflict"
 
 
 class S3(ObjectBackend):
@@ -60,8 +69,20 @@ class S3(ObjectBackend):
         if isinstance(error, exceptions.ClientError):
             status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode")
             code = error.response.get("Error", {}).get("Code")
-            return status in _PASSING_STATUSES or code in ("NoSuchUpload", "RequestTimeout")
+            passing = code in ("NoSuchUpload", "RequestTimeout") or _is_conflict(error)
+            return status in _PASSING_STATUSES or passing
         return isinstance(error, (exceptions.ConnectionError, *S3_RETRYABLE_ERRORS))
+
+    def put_new(self, filesystem: Any, url: str, data: bytes) -> None:
+        """AWS says to retry a conflict, and botocore doesn't."""
+        for attempt in range(_s3_attempts() - 1):
+            try:
+                return super().put_new(filesystem, url, data)
+            except OSError as error:
+                if not any(map(_is_conflict, causes(error))):
+                    raise
+            time.sleep(random.uniform(0, min(2**attempt, 20)))
+        return super().put_new(filesystem, url, data)
 
     def tidy(self, url: str, ours: Callable[[str], bool]) -> None:
         """Drop the parts that killed writers left: they are invisible, and still billed."""

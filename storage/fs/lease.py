@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import fcntl
 import json
 import os
@@ -10,22 +11,35 @@ import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import psutil
 
 from hloflow.spec.errors import StorageError
 from hloflow.storage.fs import files
+from hloflow.storage.fs.ownership import Owned
 
 RENEW_SECONDS = 4.0
 EXPIRY_SECONDS = 20.0
-_SETTLE_SECONDS = 0.5
+_NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EINVAL)
 
 
-def exclusive(url: str, folder: str) -> AbstractContextManager[Callable[[], None]]:
-    """Hold the lock file at `url`. Yields a function that raises if the lock was lost."""
-    return _lease(url, folder) if files.is_remote(url) else _flock(url, folder)
+@contextmanager
+def exclusive(url: str, folder: str) -> Iterator[Callable[[], None]]:
+    """Hold the lock file at `url`, and then delete it. Yields a function that raises if it is lost."""
+    with ExitStack() as stack:
+        if files.is_remote(url):
+            yield stack.enter_context(_lease(url, folder))
+        else:
+            flocked = stack.enter_context(_flock(url, folder))
+            yield flocked or stack.enter_context(_lease(f"{url}.lease", folder))
+
+
+def _remove(url: str) -> None:
+    folder, _, name = url.rpartition("/")
+    with suppress(StorageError):  # The next job takes over a lock that is left.
+        Owned.listed(folder, [name]).remove(name)
 
 
 def _busy(folder: str) -> StorageError:
@@ -37,8 +51,8 @@ def _busy(folder: str) -> StorageError:
 
 
 @contextmanager
-def _flock(path: str, folder: str) -> Iterator[Callable[[], None]]:
-    """The kernel releases this lock when its process dies."""
+def _flock(path: str, folder: str) -> Iterator[Callable[[], None] | None]:
+    """The kernel releases this lock when its process dies. None where the file system has none."""
     with files.explained("write", folder):
         os.makedirs(os.path.dirname(path), exist_ok=True)
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
@@ -49,14 +63,33 @@ def _flock(path: str, folder: str) -> Iterator[Callable[[], None]]:
             raise _busy(folder)
 
     try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise _busy(folder) from None
+        with files.explained("lock", folder):
+            locked = _try_flock(descriptor, folder)
+        if not locked:
+            _remove(path)
+            yield None
+            return
         confirm()
-        yield confirm
+        try:
+            yield confirm
+        finally:
+            with suppress(StorageError):
+                confirm()
+                _remove(path)
     finally:
         os.close(descriptor)
+
+
+def _try_flock(descriptor: int, folder: str) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise _busy(folder) from None
+    except OSError as error:
+        if error.errno not in _NO_FLOCK:
+            raise
+        return False
+    return True
 
 
 def _read(url: str) -> dict[str, Any] | None:
@@ -85,21 +118,34 @@ def _has_ended(holder: dict[str, Any]) -> bool:
         return True
 
 
-@contextmanager
-def _lease(url: str, folder: str) -> Iterator[Callable[[], None]]:
-    """An object that its holder keeps rewriting. We watch it change, so no clocks are compared."""
-    holder = _read(url)
+def _take(url: str, folder: str, ours: dict[str, Any]) -> None:
+    """Of jobs that try together, a conditional write lets just one succeed."""
+    data = json.dumps(ours).encode()
+    while (holder := _read(url)) is None:
+        files.write_if_absent(url, data)
+    if holder == ours:
+        return
+    # We watch it change, so no clocks are compared.
     deadline = time.monotonic() + EXPIRY_SECONDS
-    while holder is not None and not _has_ended(holder) and time.monotonic() < deadline:
+    while not _has_ended(holder) and time.monotonic() < deadline:
         time.sleep(RENEW_SECONDS / 4)
         if _read(url) != holder:
             raise _busy(folder)
+    # The right to replace a dead holder's lease is itself a lease, since its holder may die too.
+    _take(turn := f"{url}.next", folder, ours)
+    try:
+        if _read(url) != holder:
+            raise _busy(folder)
+        files.write_bytes(url, data)
+    finally:
+        _remove(turn)
 
+
+@contextmanager
+def _lease(url: str, folder: str) -> Iterator[Callable[[], None]]:
+    """A file that its holder keeps rewriting."""
     ours = {"token": uuid.uuid4().hex, "machine": _machine(), "pid": os.getpid()}
     leaving = threading.Event()
-
-    def write(**more: object) -> None:
-        files.write_bytes(url, json.dumps({**ours, "beat": time.time(), **more}).encode())
 
     def confirm() -> None:
         if (_read(url) or {}).get("token") != ours["token"]:
@@ -109,11 +155,9 @@ def _lease(url: str, folder: str) -> Iterator[Callable[[], None]]:
         while not leaving.wait(RENEW_SECONDS):
             with suppress(StorageError):
                 confirm()
-                write()
+                files.write_bytes(url, json.dumps({**ours, "beat": time.time()}).encode())
 
-    write()
-    time.sleep(_SETTLE_SECONDS)  # Of two jobs that start together, the later write wins.
-    confirm()
+    _take(url, folder, ours)
     renewer = threading.Thread(target=renew, daemon=True)
     renewer.start()
     try:
@@ -123,4 +167,4 @@ def _lease(url: str, folder: str) -> Iterator[Callable[[], None]]:
         renewer.join()
         with suppress(StorageError):
             confirm()
-            write(released=True)
+            _remove(url)

@@ -17,7 +17,7 @@ PART_BYTES = 32 * MIB
 """S3 allows 10,000 parts of at least 5 MiB, so one object can hold 312 GiB."""
 
 
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
+def causes(error: BaseException | None) -> Iterator[BaseException]:
     """fsspec's back ends wrap their SDKs' errors."""
     while error:
         yield error
@@ -102,6 +102,10 @@ class ObjectBackend(Backend):
         """Return only once `dest` is whole."""
         self.filesystem().cp_file(source, dest)
 
+    def put_new(self, filesystem: Any, url: str, data: bytes) -> None:
+        """A write that fails if the object is there."""
+        filesystem.pipe_file(url, data, mode="create")
+
     @contextmanager
     def using(self, url: str) -> Iterator[Any]:
         """The filesystem. What its SDK gives up on is explained, and may fail only one task."""
@@ -114,7 +118,7 @@ class ObjectBackend(Backend):
         except Exception as error:  # Each cloud's library has a family of errors of its own.
             said = " ".join(str(error).split()) or type(error).__name__
             lost = (ConnectionError, TimeoutError)
-            if any(isinstance(each, lost) or self.is_transient(each) for each in _causes(error)):
+            if any(isinstance(each, lost) or self.is_transient(each) for each in causes(error)):
                 raise TransientStorageError(
                     f"can't reach {url}: {said}",
                     "Check the endpoint and the network, then run the same command: "
@@ -160,7 +164,7 @@ class ObjectBackend(Backend):
     def write_if_absent(self, url: str, data: bytes) -> None:
         try:
             with self.using(url) as filesystem:
-                filesystem.pipe_file(url, data, mode="create")
+                self.put_new(filesystem, url, data)
         except StorageError:  # Each store has errors of its own for a race that was lost.
             if not self.stat(url):
                 raise

@@ -182,14 +182,9 @@ def _locked(dest: str) -> AbstractContextManager[Callable[[], None]]:
 
 
 def _leave(dest: str, afterwards: ExitStack) -> None:
-    """The lock goes last and alone, once it is released, since the next job may be starting."""
-    afterwards.callback(_unlock, dest)
+    """The lock's file goes last, as the lock is released."""
+    afterwards.callback(remove_if_empty, files.join(dest, STATE))
     _state(dest).clear(keep={"lock"})
-
-
-def _unlock(dest: str) -> None:
-    _state(dest).remove("lock")
-    remove_if_empty(files.join(dest, STATE))
 
 
 def _clear_abandoned(workspace: Workspace, shards: Sequence[Shard]) -> int:
@@ -283,5 +278,5 @@ def delete_bundle(dest: str, digest: str) -> None:
             _remove_signature(dest)
             _state(dest).clear(keep={"lock"})
             Owned.listed(dest, [MANIFEST]).remove(MANIFEST)
-        afterwards.callback(_unlock, dest)
+        afterwards.callback(remove_if_empty, files.join(dest, STATE))
     remove_if_empty(dest)  # The user's own files stay, and so does their folder.

@@ -38,7 +38,8 @@ root, doomed, name, when, count, *words = sys.argv[1:]
 kind, seen = type(files.backend(root)), []
 real = getattr(kind, name)
 def mortal(self, url, *rest):
-    ours = name != "remove" or url.startswith(doomed + "/") and ".hloflow" not in url
+    of_doomed = url.startswith(doomed + "/") and ".hloflow" not in url
+    ours = of_doomed if name == "remove" else "/ledger/" in url
     seen.extend([url] * ours)
     due = ours and len(seen) == int(count)
     if not (due and when == "before"):

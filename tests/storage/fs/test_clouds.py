@@ -210,3 +210,15 @@ def test_azure_takes_service_principals_and_workload_identity_but_no_metadata(
     files.stat("az://bucket/a")
     assert {"EnvironmentCredential", "WorkloadIdentityCredential"} <= set(chain)
     assert "ManagedIdentityCredential" not in chain
+
+
+def test_s3_conflict_of_conditional_writes_is_tried_again(scripted, monkeypatch):
+    conflict = 409, {}, b"<Error><Code>ConditionalRequestConflict</Code></Error>"
+    answers = [conflict, conflict, (200, {}, b"")]
+    scripted.script = lambda method: answers.pop(0) if method == "PUT" else (404, {}, b"")
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{scripted.server_port}")
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.setenv(name, "tests")
+    monkeypatch.setattr("random.uniform", lambda *_: 0)
+    files.write_if_absent("s3://bucket/1.json", b"{}")
+    assert not answers

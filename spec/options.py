@@ -178,7 +178,9 @@ class Options(Record):
     )
     expected: str | None = option(None, "FILE", "The outputs that --inputs must give.")
     publish_inputs: bool = option(
-        False, None, "Store --inputs, and what the source gave for them, in the bundle."
+        False,
+        None,
+        "Store --inputs or a model's example inputs, and the source's values, in the bundle.",
     )
     whole_length: bool = option(
         False, None, "Also validate one text that fills the context. Its time grows as the square."

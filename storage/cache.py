@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import stat
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -41,6 +42,20 @@ class Cache:
 
     root: str
 
+    def place(self, kind: str, name: str) -> str:
+        """Where to write an entry. Entries hold weights, so a new folder is its owner's alone.
+
+        In a root that the user has made writable for a group, it is that group's.
+        """
+        if not files.is_remote(self.root):
+            with files.explained("write", self.root):
+                os.makedirs(self.root, 0o700, exist_ok=True)
+                shared = os.stat(self.root).st_mode & (stat.S_IWGRP | stat.S_ISVTX) == stat.S_IWGRP
+                os.makedirs(
+                    os.path.join(self.root, kind), 0o770 if shared else 0o700, exist_ok=True
+                )
+        return files.join(self.root, kind, name)
+
     def get(self, kind: str, key: str) -> bytes | None:
         """The entry, or None if it is absent or damaged."""
         url = files.join(self.root, kind, key)
@@ -59,7 +74,7 @@ class Cache:
         """Store an entry. A cache that is full or read-only costs time, never the job."""
         with suppress(StorageError, DoesNotFitError):
             entry = digests.digest(content).encode() + content
-            files.write_bytes(files.join(self.root, kind, key), entry)
+            files.write_bytes(self.place(kind, key), entry)
 
     def entries(self, kind: str) -> list[FileInfo]:
         return list(Owned.named(self.root, _NAMES, (kind,)).present().values())

@@ -19,7 +19,7 @@ from hloflow.spec.wiring import StagedFunction
 from hloflow.storage.formats.tensor_files import read_arrays
 from hloflow.tasks.validate import sequences
 
-USER = "user's"
+USER, EXAMPLE = "user's", "example"
 _SMALL_INTEGERS = 8
 
 
@@ -59,7 +59,7 @@ def make_cases(
         shapes = {spec.name: spec.shape for spec in function.inputs if spec.dtype != TOKEN}
         # `--input-shape` may have left the examples behind.
         if position == 0 and examples and shapes == {n: a.shape for n, a in examples.items()}:
-            cases.append(InputCase(name, "example", arguments.bind(function.inputs, examples)))
+            cases.append(InputCase(name, EXAMPLE, arguments.bind(function.inputs, examples)))
         cases += [own] if own else []
         if context and options.whole_length:
             whole, rng = with_length(function, context), np.random.default_rng([options.seed, 2])

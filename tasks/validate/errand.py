@@ -18,7 +18,7 @@ from hloflow.tasks.dest.draft import Draft
 from hloflow.tasks.model import Reference, StoredValues
 from hloflow.tasks.plan.spans import THOROUGH_BYTES, Span
 from hloflow.tasks.plan.wavefront import Part, Visit
-from hloflow.tasks.validate.cases import USER
+from hloflow.tasks.validate.cases import EXAMPLE, USER
 from hloflow.tasks.validate.parcels import Parcel
 
 T = TypeVar("T")
@@ -59,7 +59,7 @@ class Candidate:
     def may_store(self, case: str, inputs: Collection[object]) -> bool:
         """A user's inputs may be their customers' words, and the values made from them tell too."""
         asked = self.is_draft and self.bundle.manifest.job.options.get("publish_inputs")
-        return case != USER or not inputs or bool(asked)
+        return case not in (USER, EXAMPLE) or not inputs or bool(asked)
 
 
 class Sealed(Generic[T]):

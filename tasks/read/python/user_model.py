@@ -121,7 +121,7 @@ def check_shapes(options: Options, inputs: Iterable[str], name: str) -> None:
 def keep(parts: Sequence[bytes | memoryview], suffix: str, cache: Cache) -> str:
     """Put in the cache what is only in this process, named by content for a second run to find."""
     key = digests.digest_of([digests.digest(part) for part in parts])
-    url = files.join(cache.root, "unpacked", key + suffix)
+    url = cache.place("unpacked", key + suffix)
     if files.stat(url) is None:
         with files.create(url) as writer:
             for part in parts:

@@ -136,7 +136,7 @@ def _unpacked(
 ) -> FileInfo:
     """A seekable copy in the cache, so that workers can each decode their own ranges."""
     path = f"unpacked/{digests.digest_of(file.url, file.size, file.version)}"
-    url = files.join(request.cache.root, path)
+    url = request.cache.place(*path.split("/"))
     if files.stat(url) is None:
         with closing(content):
             first = next(content, b"")

@@ -42,6 +42,19 @@ def test_they_are_validated_with_and_published_only_if_asked(example, inputs, tm
     assert not reveals(tmp_path / "copy")
 
 
+def test_a_factorys_examples_are_published_only_if_asked(tmp_path, inputs):
+    (tmp_path / "model.py").write_text(
+        "import jax.numpy as jnp, numpy as np\n"
+        "def build():\n"
+        f"    examples = (np.load({str(inputs)!r})['arg0'],)\n"
+        "    return (lambda p, x: jnp.tanh(x @ p['w'])), examples, {'w': np.eye(16, dtype='f')}\n"
+    )
+    convert_directly(source := f"{tmp_path}/model.py:build", tmp_path / "b")
+    assert not reveals(tmp_path / "b")
+    convert_directly(source, tmp_path / "asked", publish_inputs=True)
+    assert reveals(tmp_path / "asked")
+
+
 def test_a_failed_validation_leaves_its_reproducer_to_the_user_alone(
     example, tmp_path, monkeypatch
 ):

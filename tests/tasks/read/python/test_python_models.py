@@ -40,7 +40,8 @@ def test_torch_module_is_cut_at_its_blocks(tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
     summary = convert_directly("examples.torch_module:build", tmp_path / "b")
     assert (summary.validation.status, summary.stages, summary.programs) == ("passed", 5, 3)
-    assert "example" in [case.name for case in summary.validation.cases]
+    assert "example" not in [case.name for case in summary.validation.cases]
+    assert '"example"' in (tmp_path / "b/reports/validation.json").read_text()
     assert_tags_like_pytorch(tmp_path / "b")
 
 

@@ -98,17 +98,22 @@ def plan(
     ] = False,
 ) -> Output:
     """Print what `convert` would do and need, reading no weights."""
+    from hloflow.tasks.batch.admission import require_readable
     from hloflow.tasks.job import Job
     from hloflow.tasks.plan.planner import preview
     from hloflow.tasks.plan.room import memory_refusal
     from hloflow.tasks.process.memory import local_workers, sized_for
+    from hloflow.tasks.quality import gate
+    from hloflow.tasks.quality.text import read_eval_text
     from hloflow.tasks.transform.pipeline import read_model
 
     with showing_progress(quiet=True):
-        job = Job.prepare(source, options)
+        require_readable(job := Job.prepare(source, options))
         model, sized = read_model(job, weightless=True), sized_for(job.source, job.options)
         measure = measure or options.devices == "auto"
         planned, misfit = preview(model, job, measure)
+        if gate.needs_text(job.options):
+            gate.prepare(planned, read_eval_text(job.options.eval_text))
         document = describe_plan(planned, local_workers(sized)[0])
     show_warnings(planned.notes)
     refusals = [each for each in (misfit, memory_refusal(planned.projection, sized)) if each]

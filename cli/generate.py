@@ -13,7 +13,7 @@ from hloflow.cli.bundles import Key, NoExecutables, TargetName, open_bundle
 from hloflow.cli.flags import BundlePath, command, flag
 from hloflow.cli.output import Output, complain, printable
 from hloflow.spec.errors import InputError
-from hloflow.spec.text_files import decode_text, one_value_each
+from hloflow.spec.text_files import MOST_TYPED_BYTES, decode_text, one_value_each
 
 _OTHER_NAMES = {"max_tokens": "max_new_tokens", "max_completion_tokens": "max_new_tokens"}
 _NO_EFFECT = ("model", "id", "stream", "stream_options", "user", "metadata", "store")
@@ -117,7 +117,8 @@ def _read(path: str) -> tuple[object, dict[str, Any]]:
     """A file's messages, and the settings that stand beside them."""
     from hloflow.storage.fs import files
 
-    text = decode_text(files.read_bytes(files.absolute(path)), path)
+    data = files.read_limited(files.absolute(path), MOST_TYPED_BYTES, "--messages")
+    text = decode_text(data, path)
     try:
         found = json_format.loads(text, object_pairs_hook=lambda p: one_value_each(path, p))
     except (ValueError, RecursionError) as error:

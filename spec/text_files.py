@@ -6,6 +6,13 @@ from collections.abc import Iterable
 from typing import Any
 
 from hloflow.spec.errors import InputError
+from hloflow.spec.sizes import MIB
+
+MOST_TYPED_BYTES = 16 * MIB
+"""The limit for a job file, `--messages` and `--mapping`."""
+
+MOST_SAVED_BYTES = 256 * MIB
+"""The limit for a checkpoint's config, index or tokenizer, and its other files of settings."""
 
 
 def decode_text(data: bytes, name: str) -> str:

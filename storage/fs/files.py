@@ -12,7 +12,7 @@ from contextlib import contextmanager
 
 from hloflow.spec import credentials
 from hloflow.spec.errors import DoesNotFitError, InputError, StorageError
-from hloflow.spec.sizes import MIB
+from hloflow.spec.sizes import MIB, format_size
 from hloflow.storage.fs.backend import Backend, FileInfo, RemoteReader, Writer
 from hloflow.storage.fs.spool import Spool
 
@@ -157,6 +157,19 @@ def read_bytes(url: str, offset: int = 0, length: int = -1) -> bytes:
     with explained("read", url), open_read(url) as reader:
         reader.seek(offset)
         return reader.read(length)
+
+
+def read_limited(url: str, most: int, what: str) -> bytes:
+    """A whole file that the user named as `what`. One of more than `most` bytes isn't read."""
+    size = file.size if (file := stat(url)) else 0
+    data = read_bytes(url, 0, (size or most) + 1) if size <= most else b""  # A device has no size.
+    if max(size, len(data)) > most:
+        raise InputError(
+            f"{url} is too large for {what}: the limit is {format_size(most)}"
+            + (f", and it has {format_size(size)}" if size else ""),
+            "Check that this is the file that you meant.",
+        )
+    return data
 
 
 def fetch(url: str) -> bytes | None:

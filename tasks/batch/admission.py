@@ -16,8 +16,8 @@ from hloflow.tasks.series.promotion import require_promotable
 from hloflow.tasks.series.pruning import finish_pruning
 
 
-def require_usable(job: Job, dest: str) -> None:
-    """Refuse now what the job would otherwise meet only at its end."""
+def require_readable(job: Job) -> None:
+    """Refuse now a text or a key that the job would otherwise read only at its end."""
     if job.options.quantize:
         evaluation = read_eval_text(job.options.eval_text)
         require_separate(read_eval_text(job.options.calibration_text, CALIBRATION), evaluation)
@@ -25,6 +25,10 @@ def require_usable(job: Job, dest: str) -> None:
         read_eval_text(job.options.eval_text)
     if job.options.sign:
         signer(job.options.sign)
+
+
+def require_usable(job: Job, dest: str) -> None:
+    require_readable(job)
     require_promotable(dest, job.options)
 
 

@@ -21,6 +21,7 @@ from hloflow.spec.job_file import (
 )
 from hloflow.spec.options import Options
 from hloflow.spec.series import NAME, step_in
+from hloflow.spec.text_files import MOST_TYPED_BYTES
 from hloflow.storage.fs import files, globs
 from hloflow.tasks.batch.outcomes import Outcome
 from hloflow.tasks.dest.attempts import record_failure
@@ -74,7 +75,8 @@ class BatchJob:
 
 def read_job_file(path: str, overrides: Mapping[str, Any] | None = None) -> JobFile:
     url = files.require(files.absolute(path)).url
-    job_file = parse_job_file(files.read_bytes(url), posixpath.basename(url), overrides)
+    data = files.read_limited(url, MOST_TYPED_BYTES, "a job file")
+    job_file = parse_job_file(data, posixpath.basename(url), overrides)
     for table in job_file.jobs:
         try:
             find_targets(_targets(table.options, folder_of(url)))

@@ -16,6 +16,7 @@ from hloflow.spec.errors import InputError, first_line
 from hloflow.spec.generation import SOURCE_FILES
 from hloflow.spec.manifest import MANIFEST
 from hloflow.spec.options import ZEROS
+from hloflow.spec.text_files import MOST_SAVED_BYTES
 from hloflow.storage.bundle.folder import STATE
 from hloflow.storage.checkpoints import distributed
 from hloflow.storage.formats.safetensors_format import MAX_HEADER_BYTES, read_header
@@ -62,7 +63,8 @@ def unfinished(url: str, *, needs_weights: bool = True, needs_config: bool = Tru
     for name in present:
         if name in (*_CONFIGS, MODULES) or name.endswith(".index.json"):
             try:
-                documents[name] = json.loads(files.read_bytes(present[name].url))
+                data = files.read_limited(present[name].url, MOST_SAVED_BYTES, "a file of settings")
+                documents[name] = json.loads(data)
             except (ValueError, RecursionError) as error:
                 return f"{name} is cut short" if _ends_early(error) else None
     # transformers reads a whole model's file first, and leaves older shards beside it.

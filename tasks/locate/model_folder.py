@@ -16,7 +16,7 @@ from typing import Any
 from hloflow.spec.errors import InputError
 from hloflow.spec.generation import ENCODER_FILES, SOURCE_FILES, TOKENIZER
 from hloflow.spec.options import Options, is_named
-from hloflow.spec.text_files import one_value_each
+from hloflow.spec.text_files import MOST_SAVED_BYTES, one_value_each
 from hloflow.storage import hub
 from hloflow.storage.checkpoints import distributed
 from hloflow.storage.checkpoints.table import weight_map
@@ -52,7 +52,7 @@ class ModelFolders:
 
 def read_text(url: str) -> str:
     """A small text file, less any byte-order mark."""
-    content = files.read_bytes(files.require(url).url)
+    content = files.read_limited(files.require(url).url, MOST_SAVED_BYTES, "a file of settings")
     refuse_lfs_pointer(url, content)
     try:
         return content.decode("utf-8-sig")

@@ -21,6 +21,7 @@ from hloflow.spec.generation import (
     named_template,
 )
 from hloflow.spec.options import is_named
+from hloflow.spec.text_files import MOST_SAVED_BYTES
 from hloflow.storage.formats.safetensors_format import refuse_lfs_pointer
 from hloflow.storage.fs import files
 from hloflow.tasks.locate.model_folder import CONFIG, ModelFolders, has, parse_json, read_text
@@ -98,7 +99,8 @@ def _read(folder: str, names: Collection[str]) -> dict[str, _File]:
     for name in (name for name in names if has(folder, name)):
         url = files.join(folder, name)
         if name.endswith(".model"):
-            refuse_lfs_pointer(url, content := files.read_bytes(url))
+            content = files.read_limited(url, MOST_SAVED_BYTES, "a tokenizer")
+            refuse_lfs_pointer(url, content)
             found[name] = _File(url, content, {})
         else:
             text = read_text(url)

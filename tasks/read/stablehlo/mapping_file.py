@@ -13,7 +13,7 @@ from functools import partial
 from hloflow.spec import dtypes
 from hloflow.spec.errors import InputError, did_you_mean, some
 from hloflow.spec.signature import TensorSpec, plain_name
-from hloflow.spec.text_files import decode_text, one_value_each
+from hloflow.spec.text_files import MOST_TYPED_BYTES, decode_text, one_value_each
 from hloflow.storage.fs import files
 
 _UNDECIDED = "?"
@@ -26,7 +26,8 @@ def read_mapping(
     url: str, arguments: Collection[str], keys: Collection[str]
 ) -> dict[str, str | None]:
     try:
-        text = decode_text(files.read_bytes(files.require(url).url), url)
+        data = files.read_limited(files.require(url).url, MOST_TYPED_BYTES, "--mapping")
+        text = decode_text(data, url)
         mapping = json.loads(text, object_pairs_hook=partial(one_value_each, url))
     except (ValueError, RecursionError) as error:
         raise InputError(f"{url} isn't JSON: {error}", _FORMAT) from None

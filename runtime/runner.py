@@ -187,7 +187,7 @@ class LoadedBundle:
         evaluate(*self._dataflows[function], runs, self._stored.read, call_stage, order)
 
     def _keep_the_rest(self, first: str) -> None:
-        """Read what later calls may need beyond the first one's weights, so pruning can't take it."""
+        """Read now what only later calls need, since the bundle may be pruned by then."""
         assets = (path for path in self.manifest.files if path.startswith("assets/"))
         self.bundle.keep([*self.executables.paths, *assets])
         own = self._weights_of(first)

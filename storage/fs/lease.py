@@ -27,7 +27,7 @@ _NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP, errno.
 
 @contextmanager
 def exclusive(url: str, folder: str) -> Iterator[Callable[[], None]]:
-    """Hold the lock file at `url`, and then delete it. Yields a function that raises if it is lost."""
+    """Hold the lock file at `url`, then delete it. Yields a function that raises if it is lost."""
     with ExitStack() as stack:
         if files.is_remote(url):
             yield stack.enter_context(_lease(url, folder))

@@ -107,6 +107,8 @@ class Scripted(BaseHTTPRequestHandler):
         pass
 
     def answer(self):
+        if self.headers["Expect"]:  # S3's client sends no body until it hears this.
+            self.wfile.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         self.rfile.read(int(self.headers["Content-Length"] or 0))
         status, headers, body = self.server.script(self.command)
         self.send_response(status)

@@ -6,11 +6,12 @@ import os
 import time
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 
 import blake3
 
-from hloflow.spec.errors import InputError, IntegrityError, did_you_mean, some
+from hloflow.spec.errors import InputError, IntegrityError, StorageError, did_you_mean, some
 from hloflow.spec.manifest import MANIFEST, FileRecord
 from hloflow.spec.series import Pointer
 from hloflow.storage.bundle import folder, ledger, signature
@@ -58,6 +59,10 @@ class Bundle(folder.BundleFolder):
                 return cls.named(root, pointer)
             if ledger.split(root)[1] in (known := ledger.beside(root)).pruned:
                 raise InputError(f"{root} was pruned", "Convert its source again.")
+            with suppress(StorageError):  # Credentials may reach only the bundle.
+                parent, name = ledger.split(root)
+                if files.scheme(root) != "hf" and name in ledger.listed_names(parent):
+                    ledger.require_nothing_lost(parent)
             there = files.is_remote(root) or os.path.exists(root)
             cause = f"isn't a bundle: it has no {MANIFEST}" if there else "doesn't exist"
             near = did_you_mean(ledger.split(root)[1], known.names)

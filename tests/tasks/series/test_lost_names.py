@@ -44,6 +44,7 @@ def test_copy_without_hidden_files_is_pruned_only_once_the_name_is_given_up(
 ):
     subprocess.run("mkdir new && cp -r run/* new/", shell=True, cwd=tmp_path, check=True)
     assert hloflow("prune", new := tmp_path / "new", "--keep", 1).code == 3
+    assert "has lost the record" in hloflow("verify", new / "prod").err
     assert [Path(each).name for each in globs.matches("*", str(new))] == ALL
     assert hloflow("promote", "--remove", new / "prod").code == 0
     assert hloflow("prune", new, "--keep", 1).code == 0

@@ -10,7 +10,6 @@ from contextlib import suppress
 
 from hloflow.spec.errors import HloflowError
 from hloflow.spec.options import ZEROS
-from hloflow.spec.series import series_of
 from hloflow.storage.bundle.reader import is_bundle
 from hloflow.storage.fs import files, globs
 from hloflow.tasks.batch.admission import require_usable, seconds_to_settle
@@ -68,24 +67,21 @@ def queues(entries: Sequence[BatchJob]) -> list[list[BatchJob]]:
     """The jobs of one queue run in turn, and queues side by side.
 
     Bundles with no step may be ranked by when they were published. So where a name is to point to
-    the newest, they are converted in the order in which their sources were saved. The others
-    start in order of step, since a lower step that starts later is taken for a restarted run.
+    the newest, they are converted in the order in which their sources were saved.
     """
     alone, in_turn = [], defaultdict(list)
     for entry in entries:
-        saved = step = None
+        saved = None
         with suppress(HloflowError):  # Its conversion will say so.
-            if entry.from_glob:
-                step = step_of(entry.source, entry.options, entry.dest)
-            if entry.from_glob and entry.options.promote and step is None:
+            ranked = entry.from_glob and entry.options.promote
+            if ranked and step_of(entry.source, entry.options, entry.dest) is None:
                 saved = Job.prepare(entry.source, entry.options).modified(entry.dest)
         if saved is None:
-            alone.append(((step or 0, series_of(entry.dest, step)[1]), entry))
+            alone.append([entry])
         else:
             in_turn[entry.where].append((saved, entry))
-    alone.sort(key=lambda pair: pair[0])
     ordered = (sorted(pairs, key=lambda pair: pair[0]) for pairs in in_turn.values())
-    return [*([entry for _, entry in pairs] for pairs in ordered), *([entry] for _, entry in alone)]
+    return [*([entry for _, entry in pairs] for pairs in ordered), *alone]
 
 
 def releases(entries: Sequence[BatchJob], outcomes: Sequence[Outcome]) -> list[Release]:

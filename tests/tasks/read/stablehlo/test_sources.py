@@ -97,7 +97,7 @@ def test_pallas_kernel_is_kept_and_its_weight_lifted(tmp_path: Path) -> None:
         assert "@tpu_custom_call" in str(mlir.parse(model.functions["main"].module))
 
 
-def test_effects_and_shardings_are_kept(tmp_path: Path) -> None:
+def test_effects_are_kept_and_shardings_for_one_device_are_not(tmp_path: Path) -> None:
     mesh = jax.sharding.Mesh(jax.devices()[:1], ("model",))
     split = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec(None, "model"))
 
@@ -112,7 +112,7 @@ def test_effects_and_shardings_are_kept(tmp_path: Path) -> None:
     assert list(read.weights) == ["const0"]
     with mlir.context():
         text = str(mlir.parse(function.module))
-    assert all(part in text for part in ("sdy.mesh", "sdy.sharding_constraint", "callback"))
+    assert "callback" in text and "sdy.mesh" not in text and "sdy.sharding_constraint" not in text
     assert "callback0" in read.notes[0]
 
 

@@ -14,7 +14,7 @@ from hloflow.flows import artifacts, release
 from hloflow.flows.cluster.connection import connect
 from hloflow.flows.cluster.workers import Workers
 from hloflow.flows.conversion import convert
-from hloflow.flows.declaration import Location, ended, flow, scrub_stored_parameters
+from hloflow.flows.declaration import Location, ended, flow, begin_run
 from hloflow.flows.exporting import export
 from hloflow.flows.schedules import read_jobs
 from hloflow.spec.errors import HloflowError, InputError
@@ -40,7 +40,7 @@ def batch(jobs: Location, overrides: Options = Options()) -> list[Outcome]:  # n
         jobs: A job file's path or URL.
         overrides: Options that win over the file's, where they differ from their defaults.
     """
-    scrub_stored_parameters()
+    begin_run()
     job_file, entries = read_jobs(jobs, overrides)
     settled = list(map(settle, entries))
     outcomes = list(filter(None, settled))

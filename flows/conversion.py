@@ -9,7 +9,7 @@ from dataclasses import replace
 from hloflow.flows import artifacts, steps
 from hloflow.flows.cluster.connection import connect
 from hloflow.flows.cluster.workers import Workers
-from hloflow.flows.declaration import Location, ended, flow, scrub_stored_parameters
+from hloflow.flows.declaration import Location, ended, flow, begin_run
 from hloflow.flows.release import release
 from hloflow.spec.manifest import Quality
 from hloflow.spec.options import Options
@@ -44,7 +44,7 @@ def convert(source: Location, dest: Location, options: Options = Options()) -> S
         dest: The bundle's folder or URL.
         options: How to convert.
     """
-    scrub_stored_parameters()
+    begin_run()
     job, dest, done = admit(source, dest, options)
     with artifacts.result(dest) as tell:
         if done and is_finished(job, done):

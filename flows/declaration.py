@@ -10,6 +10,7 @@ from prefect.context import FlowRunContext
 from prefect.states import Completed
 from pydantic import WithJsonSchema
 
+from hloflow.flows.abandoned import tie_to_service
 from hloflow.flows.server import configured_server, lasting_server
 from hloflow.spec import credentials
 
@@ -65,10 +66,13 @@ def short(location: str) -> str:
     return "/".join(credentials.redact(location).rstrip("/").split("/")[-2:])
 
 
-def scrub_stored_parameters() -> None:
+def begin_run() -> None:
     """A form's options reach the server before us, so a secret among them is struck out there."""
     context = FlowRunContext.get()
-    run = context.flow_run if context else None
-    if run and (clean := credentials.scrub(run.parameters)) != run.parameters:
+    if not (run := context.flow_run if context else None):
+        return
+    if (clean := credentials.scrub(run.parameters)) != run.parameters:
         with get_client(sync_client=True) as client:
             client.update_flow_run(run.id, parameters=clean)
+    if run.deployment_id:
+        tie_to_service(run)

@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 import asyncio
+import os
 import posixpath
 import re
 import signal
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from datetime import UTC, datetime
+from typing import Any, cast
+from uuid import UUID
 
+import httpx
 from prefect import settings
 from prefect.client.schemas.objects import ConcurrencyLimitConfig, ConcurrencyLimitStrategy
 from prefect.deployments.runner import RunnerDeployment
+from prefect.exceptions import ObjectNotFound
 from prefect.runner import Runner
 from prefect.schedules import Cron
 from prefect.types.entrypoint import EntrypointType
 
+from hloflow.flows import abandoned
 from hloflow.flows.batching import batch
 from hloflow.flows.cluster.cluster_class import cluster_arguments
 from hloflow.flows.conversion import convert
@@ -30,6 +37,7 @@ from hloflow.storage.fs import files, globs
 from hloflow.tasks.batch.jobs import folder_of
 
 _POLL_SECONDS = 3
+_SWEEP_SECONDS = 10
 _ONE_AT_A_TIME = ConcurrencyLimitConfig(
     limit=1, collision_strategy=ConcurrencyLimitStrategy.CANCEL_NEW
 )
@@ -55,22 +63,46 @@ def serve(
         server.wait()
         chosen = settings.get_current_settings().runner
         polled = chosen.poll_frequency if "poll_frequency" in chosen.model_fields_set else None
-        runner = Runner(name="hloflow", query_seconds=polled or _POLL_SECONDS, prefetch_seconds=0)
-        for deployment in wanted:
-            runner.add_deployment(deployment)
+        runner = Runner(
+            name="hloflow",
+            query_seconds=polled or _POLL_SECONDS,
+            prefetch_seconds=0,
+            heartbeat_seconds=abandoned.HEARTBEAT_SECONDS,
+        )
+        ids = [cast(UUID, runner.add_deployment(deployment)) for deployment in wanted]
+        os.environ[abandoned.SERVICE_VARIABLE] = str(os.getpid())
+        began, own = datetime.now(UTC), server.process is not None
+
+        def sweep(before: datetime = began, *, recount: bool = False) -> None:
+            # The next sweep does what this one couldn't.
+            with suppress(httpx.HTTPError, ObjectNotFound):
+                if abandoned.end_abandoned(ids, before, own_server=own) or recount:
+                    abandoned.recount_slots(ids)
+
+        sweep(recount=True)
         ui_url = None if server.process else settings.get_current_settings().ui_url
         listed = {f"{each.flow_name}/{each.name}": _in_words(each) for each in wanted}
         ui_url = redact(ui_url or server.url.removesuffix("/api"))
         ready(Service(ui_url, redact(server.url), listed, server.password_file))
-        asyncio.run(_until_signalled(runner))
+        asyncio.run(_until_signalled(runner, sweep))
+        sweep(datetime.now(UTC))
 
 
-async def _until_signalled(runner: Runner) -> None:
-    """Being told to stop is how a service ends, so it pauses its schedules and exits with 0."""
-    running = asyncio.ensure_future(runner.start())
+async def _until_signalled(runner: Runner, sweep: Callable[[], None]) -> None:
+    """Told to stop, a service cancels its runs, pauses its schedules and exits with 0."""
+    running, told = asyncio.ensure_future(runner.start()), asyncio.Event()
     await asyncio.sleep(0)  # The runner installs a handler of its own as it starts.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, running.cancel)
+    hangup = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
+    for number in (signal.SIGINT, signal.SIGTERM, *hangup):
+        asyncio.get_running_loop().add_signal_handler(number, told.set)
+    ends = [running, asyncio.ensure_future(told.wait())]
+    while not any(each.done() for each in ends):
+        await asyncio.to_thread(sweep)
+        await asyncio.wait(ends, timeout=_SWEEP_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+    if runner.started:
+        await runner.astop()
+    else:
+        running.cancel()
     await asyncio.wait([running])
     if not running.cancelled():
         running.result()

@@ -9,7 +9,7 @@ from hloflow.flows import artifacts, steps
 from hloflow.flows.cluster.connection import connect
 from hloflow.flows.cluster.step import Step
 from hloflow.flows.cluster.workers import Workers
-from hloflow.flows.declaration import Location, flow
+from hloflow.flows.declaration import Location, begin_run, flow
 from hloflow.runtime.targets.target import CPU, find_target
 from hloflow.spec.errors import HloflowError, InputError
 from hloflow.spec.options import Options
@@ -47,6 +47,7 @@ def validate(
         eval_text: Also compare the bundle's predictions of this text with those of `against`.
         max_kl: Fail if their mean KL divergence is above this. By default, the bundle's own limit.
     """
+    begin_run()
     if (eval_text or max_kl is not None) and not against:
         raise InputError("eval_text and max_kl need against", "Give the bundle's source there.")
     urls, target = find_bundles(bundle), find_target(target).name

@@ -8,13 +8,16 @@ import json
 import os
 import re
 import tempfile
+import threading
+import time
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import dask
-from distributed import Scheduler
+from dask.utils import parse_timedelta
+from distributed import Scheduler, SpecCluster
 from distributed.deploy import Cluster
 
 from hloflow.flows import dashboard
@@ -112,4 +115,36 @@ def started(name: str, options: Options) -> Iterator[Any]:
         # dask-jobqueue starts with no workers.
         if options.workers or getattr(made, "worker_spec", None) == {}:
             made.scale(options.workers or 1)
+            if isinstance(made, SpecCluster):
+                held.enter_context(_replacing_ended_jobs(made, options.workers or 1))
         yield made
+
+
+@contextmanager
+def _replacing_ended_jobs(cluster: Any, workers: int) -> Iterator[None]:
+    """`scale` counts a job that was preempted or ran out of time, so it never starts another."""
+    patience = parse_timedelta(dask.config.get("distributed.deploy.lost-worker-timeout"))
+    seen: dict[Any, float] = {}
+    leaving = threading.Event()
+
+    def replace_ended() -> None:
+        names = {str(each["name"]) for each in cluster.scheduler_info["workers"].values()}
+        for job, spec in list(cluster.worker_spec.items()):
+            if any(f"{job}{suffix}" in names for suffix in spec.get("group", [""])):
+                seen[job] = time.monotonic()
+            elif job in seen and time.monotonic() - seen[job] > patience:
+                cluster.worker_spec.update(cluster.new_worker_spec())
+                del cluster.worker_spec[job], seen[job]
+                cluster.scale(workers)
+
+    def keep_looking() -> None:
+        while not leaving.wait(1):
+            cluster.loop.add_callback(replace_ended)  # Its state changes only on its own loop.
+
+    looking = threading.Thread(target=keep_looking, daemon=True)
+    looking.start()
+    try:
+        yield
+    finally:
+        leaving.set()
+        looking.join()

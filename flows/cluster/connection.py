@@ -15,6 +15,8 @@ from prefect_dask import DaskTaskRunner
 
 from hloflow.flows import artifacts, dashboard
 from hloflow.flows.cluster import preflight, start
+from hloflow.flows.cluster.step import StoppedError
+from hloflow.flows.cluster.watch import Watch
 from hloflow.flows.cluster.workers import Workers
 from hloflow.spec.errors import InputError
 from hloflow.spec.options import Options
@@ -22,23 +24,27 @@ from hloflow.spec.timeline import News
 from hloflow.tasks.process import progress
 from hloflow.tasks.process.memory import local_workers
 
-_WAIT_FOR_WORKERS_SECONDS = 120
-_WAIT_FOR_QUEUED_WORKERS_SECONDS = 3600
-
 _connected: ContextVar[Workers | None] = ContextVar("workers", default=None)
 
 
 @contextmanager
 def connect(options: Options) -> Iterator[Workers]:
     """Workers for the current flow run. Their progress goes to the current listener."""
-    more_jobs = _connected.get() is not None or not options.local_cluster
+    nested = _connected.get() is not None
+    more_jobs = nested or not options.local_cluster
     with _connection(options) as shared:
-        topic, listener = f"hloflow-{uuid.uuid4().hex}", progress.current_listener()
-        shared.client.subscribe_topic(topic, lambda event: listener(News(*event[1])))
-        if artifacts.watched() and (link := dashboard.link(shared.client)):
-            artifacts.dashboard(link)
-        limit = min(shared.memory_limit, options.memory_limit or shared.memory_limit)
-        yield replace(shared, topic=topic, memory_limit=limit, more_jobs=more_jobs)
+        try:
+            with shared.watch.explaining():
+                topic, listener = f"hloflow-{uuid.uuid4().hex}", progress.current_listener()
+                shared.client.subscribe_topic(topic, lambda event: listener(News(*event[1])))
+                if artifacts.watched() and (link := dashboard.link(shared.client)):
+                    artifacts.dashboard(link)
+                limit = min(shared.memory_limit, options.memory_limit or shared.memory_limit)
+                yield replace(shared, topic=topic, memory_limit=limit, more_jobs=more_jobs)
+        except Exception:
+            if nested and shared.halted.is_set():  # Its tasks were cancelled with the batch.
+                raise StoppedError from None
+            raise
 
 
 @contextmanager
@@ -52,19 +58,10 @@ def _connection(options: Options) -> Iterator[Workers]:
         start.scheduler(options, dashboard=artifacts.watched()) as address,
         DaskTaskRunner(**start.how_to_connect(address)) as runner,
     ):
-        client, tracked = _with_a_worker(runner, address, options), True
-        if not options.local_cluster:
-            preflight.require_our_versions(client)
-            tracked = preflight.all_reach_prefect(client, api_url)
-        if not tracked:
-            get_run_logger().warning(
-                "Workers can't reach this server, so their tasks aren't shown."
-            )
-        limit = local_workers(options)[1] if options.local_cluster else options.memory_limit
-        client.register_plugin(start.Resources(limit))
-        workers = Workers(
-            client, "", limit or _largest_limit(client), options.local_cluster, tracked
-        )
+        client = _client(runner, address)
+        watch = Watch(client, options, get_run_logger())
+        with watch.explaining():
+            workers = _ready(client, watch, options, api_url)
         token = _connected.set(workers)
         try:
             yield workers
@@ -84,20 +81,33 @@ def _named_server() -> Iterator[str]:
         yield api_url
 
 
-def _with_a_worker(runner: Any, address: str, options: Options) -> Any:
-    try:
-        patience = _WAIT_FOR_WORKERS_SECONDS
+def _ready(client: Any, watch: Watch, options: Options, api_url: str) -> Workers:
+    if options.local_cluster:
         with progress.aside("start", "waiting for a worker"):
-            runner.client.wait_for_workers(
-                1, timeout=_WAIT_FOR_QUEUED_WORKERS_SECONDS if options.cluster_class else patience
-            )
+            watch.wait_for_a_worker()
+        limit = local_workers(options)[1]
+        watch.during(lambda: client.register_plugin(start.Resources(limit)))
+        return Workers(client, watch, "", limit, local=True, tracked=True)
+    # An adaptive cluster starts a worker only for a task, and keeps one while it holds the result.
+    waking = client.submit(bytes, 1, key=f"wake-{uuid.uuid4().hex}")
+    watch.wait_for_a_worker()
+    watch.during(lambda: preflight.require_our_versions(client))
+    if not (tracked := watch.during(lambda: preflight.all_reach_prefect(client, api_url))):
+        get_run_logger().warning("Workers can't reach this server, so their tasks aren't shown.")
+    watch.during(lambda: client.register_plugin(start.Resources(options.memory_limit)))
+    limit = options.memory_limit or watch.during(lambda: _largest_limit(client))
+    return Workers(client, watch, "", limit, local=False, tracked=tracked, held=waking)
+
+
+def _client(runner: Any, address: str) -> Any:
+    try:
+        return runner.client
     except Exception as error:  # Dask raises five kinds for an address or TLS settings at fault.
         raise InputError(
             f"can't use the Dask scheduler at {address}: {error}",
             "Start it and its workers, or leave --scheduler out to use a local cluster.",
             "For TLS, the address starts with tls:// and distributed.comm.tls names your keys.",
         ) from None
-    return runner.client
 
 
 def _largest_limit(client: Any) -> int:

@@ -56,6 +56,7 @@ _DASHBOARD_ROUTES = ["distributed.http.statics", "distributed.http.scheduler.inf
 _LOCAL_CONFIG = {
     "distributed.worker.profile.enabled": False,
     "distributed.admin.tick.limit": "1h",
+    "distributed.scheduler.worker-ttl": "2 minutes",  # It restarts a stopped one before we give up.
     # At their defaults these timers take a tenth of two cores.
     "distributed.admin.tick.interval": "1s",
     "distributed.admin.system-monitor.interval": "5s",

@@ -14,8 +14,9 @@ from prefect import State
 
 from hloflow.flows.cluster import preflight, start
 from hloflow.flows.cluster.step import P, R, Step, StoppedError, Work, perform_untracked, stop
+from hloflow.flows.cluster.watch import KEPT, ClusterError, Needs, Watch
 from hloflow.flows.declaration import short
-from hloflow.spec.errors import DoesNotFitError
+from hloflow.spec.errors import DoesNotFitError, HloflowError
 from hloflow.spec.options import Options
 from hloflow.tasks.plan.projection import idle_child_bytes
 from hloflow.tasks.process import child
@@ -28,6 +29,7 @@ _MOST_JOBS_AT_ONCE = 32
 @dataclass
 class Workers:
     client: Any
+    watch: Watch
     topic: str
     """Where their progress goes."""
     memory_limit: int
@@ -38,6 +40,8 @@ class Workers:
     """Whether they reach the Prefect server, so that each task is a run there."""
     more_jobs: bool = True
     """Whether other jobs may follow, and find a use for the frameworks that this one imported."""
+    held: Any = None
+    """A future that keeps an adaptive cluster from giving up its last worker between steps."""
     # The runs of a batch share these two.
     halted: threading.Event = field(default_factory=threading.Event)
     futures: weakref.WeakValueDictionary[str, Any] = field(
@@ -55,6 +59,7 @@ class Workers:
     def _begin(self) -> None:
         """A failure stops the steps that were submitted before it, and no later ones."""
         self._run, self._pending = uuid.uuid4().hex, distributed.as_completed(loop=self.client.loop)
+        self._needs: dict[str, Needs] = {}
 
     def run(self, step: Step[P, R], *arguments: P.args, **named: P.kwargs) -> R:
         return self.submit(step, *arguments, **named).result()
@@ -86,6 +91,7 @@ class Workers:
             self._anchor(-1, "hloflow.runtime.xla", resources={start.PROCESSES: 1})
         pending = Pending[R](self._wait)
         self.futures[future.key], self._settle[future.key] = future, pending.settle
+        self._needs[future.key] = tuple(needs.items())
         self._pending.add(future)
         return pending
 
@@ -104,14 +110,16 @@ class Workers:
         """How many workers there are. Those that have no lane yet are each given one."""
         addresses = sorted(self.client.nthreads())
         if len(addresses) > 2 and self._anchors.keys() == {0, -1}:
-            self.client.gather(ends := list(self._anchors.values()))
+            ends = list(self._anchors.values())
+            self.watch.during(lambda: self.client.gather(ends))
             taken = {holders[0] for holders in self.client.who_has(ends).values() if holders}
             for lane, address in enumerate(sorted(set(addresses) - taken), 1):
                 self._anchor(lane, workers=[address], allow_other_workers=True)
                 if lane < len(addresses) - 1:
                     self._anchors[lane - len(addresses)] = self._anchors[lane]
             # Dask never runs a loosely placed task again if no worker was alive when it was lost.
-            self.client.gather(marks := list(self._anchors.values()))
+            marks = list(self._anchors.values())
+            self.watch.during(lambda: self.client.gather(marks))
             freed: dict[str, list[str]] = {mark.key: [] for mark in marks}
             self.client.run_on_scheduler(
                 lambda dask_scheduler: dask_scheduler.set_restrictions(freed)
@@ -120,20 +128,34 @@ class Workers:
 
     def _wait(self) -> None:
         try:
+            while not (self._pending.has_ready() or self._pending.is_empty()):
+                self.watch.check(self._needs.values())
+                with self._pending.thread_condition:
+                    if not self._pending.has_ready():
+                        self._pending.thread_condition.wait(0.1)
             future = next(self._pending)
-            made = future.result()
+            made = self.watch.during(future.result)
             made = made.result() if isinstance(made, State) else made
             future.release()  # Or Dask would run it again if its worker died.
+            del self._needs[future.key]
             self._settle.pop(future.key)(made)
         except BaseException as error:
             self._stop()
             if isinstance(error, distributed.KilledWorker):
-                step = error.task.rpartition("-")[0]
-                raise DoesNotFitError(
-                    f"workers kept dying in {step}, probably out of memory",
-                    "Lower --workers and run the same command again; finished work is kept.",
-                ) from None
+                raise self._lost_workers(error.task.rpartition("-")[0]) from None
             raise
+
+    def _lost_workers(self, step: str) -> HloflowError:
+        if self.local:
+            return DoesNotFitError(
+                f"workers kept dying in {step}, probably out of memory",
+                f"Lower --workers and {KEPT}",
+            )
+        return ClusterError(
+            f"one worker after another was lost during {step}",
+            "The cluster's logs say whether they were preempted, ran out of time or were killed.",
+            f"Once that is mended, {KEPT}",
+        )
 
     @contextmanager
     def stopping_on_failure(self) -> Iterator[None]:
@@ -147,17 +169,21 @@ class Workers:
         """End the steps under way. DEST is cleaned up next, so none may still write to it."""
         with suppress(Exception):
             self.client.cancel(list(self._pending.futures))
-            self.client.run(stop, self._run)
+            if answering := self.watch.answering():
+                self.watch.during(lambda: self.client.run(stop, self._run, workers=answering))
         self._begin()
 
     def require_reach(self, sources: Sequence[str], dest: str | None) -> None:
         if not self.local:
-            preflight.require_reach(self.client, sources, dest)
+            self.watch.during(lambda: preflight.require_reach(self.client, sources, dest))
 
     def find_devices(self, options: Options, needed: int) -> list[str]:
         """The job's accelerators that some worker has `needed` devices of."""
-        targets, ask = accelerators(options), start.advertise_devices
-        answers = self.client.run(ask, targets, on_error="ignore").values() if targets else ()
+        targets = accelerators(options)
+        ask = functools.partial(
+            self.client.run, start.advertise_devices, targets, on_error="ignore"
+        )
+        answers = self.watch.during(ask).values() if targets else ()
         offered = {t.name: max((each[t.name] for each in answers), default=0) for t in targets}
         self._devices = choose_devices(options, needed, offered)
         return list(self._devices)

@@ -163,7 +163,12 @@ def _take() -> _Child:
 
 def _death(child: _Child, doing: str) -> HloflowError:
     status = child.process.wait()
-    if status in (-signal.SIGKILL, -signal.SIGTERM):
+    if status == -signal.SIGTERM:  # For want of memory, the kernel sends SIGKILL.
+        return ChildKilledError(
+            f"a process was told to stop while {doing}, as when its machine is preempted",
+            "Run the same command again; finished work is kept.",
+        )
+    if status == -signal.SIGKILL:
         return ChildKilledError(
             f"a process was killed while {doing}, probably for lack of memory",
             "Free some memory or lower --workers, then run the same command again.",

@@ -5,13 +5,17 @@ import subprocess
 import time
 
 import distributed
+import numpy as np
 import psutil
 import pytest
 from prefect.settings import get_current_settings
+from safetensors.numpy import save_file
 
 from hloflow.flows.cluster.start import how_to_connect, scheduler
 from hloflow.flows.server import prefect_server
 from hloflow.spec.options import Options
+from tests.flows.shards import LAYERS, SHARD_BYTES, WIDTH, module
+from tests.pipeline import convert_directly, tree
 
 
 @pytest.fixture(scope="package")
@@ -35,6 +39,19 @@ def client(cluster):
     with distributed.Client(*how_to_connect(cluster).values(), set_as_default=False) as connected:
         connected.wait_for_workers(2, timeout=120)  # On a busy machine one may be starting again.
         yield connected
+
+
+@pytest.fixture(scope="package")
+def job(tmp_path_factory):
+    """A source of twelve shards, its arguments, and the bytes of an undisturbed run."""
+    folder, rng = tmp_path_factory.mktemp("job"), np.random.default_rng(0)
+    (folder / "m.mlir").write_text(module(LAYERS, WIDTH, WIDTH))
+    weights = {f"w{n}": rng.standard_normal((WIDTH, WIDTH), "float32") / 45 for n in range(LAYERS)}
+    save_file(weights, folder / "w.safetensors")
+    options = {"checkpoint": folder / "w.safetensors", "shard_size": SHARD_BYTES}
+    convert_directly(folder / "m.mlir", folder / "calm", **options)
+    flags = ["--checkpoint", options["checkpoint"], "--shard-size", SHARD_BYTES, "--json"]
+    return folder / "m.mlir", flags, options, tree(folder / "calm", "programs", "weights")
 
 
 class Running:

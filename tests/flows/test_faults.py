@@ -17,42 +17,11 @@ from safetensors.numpy import save_file
 from benchmarks.checkpoint_files import write_checkpoint
 from hloflow.storage.bundle.reader import Bundle
 from hloflow.tasks.process.memory import PeakMemory, anonymous_bytes
+from tests.flows.shards import LAYERS, SHARD_BYTES, module, named, receipts
 from tests.pipeline import convert_directly, plan_for, tree
 from tests.tasks.validate.test_divided import findings, read
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("flows")]
-
-LAYERS, WIDTH = 12, 2048
-SHARD_BYTES = 4 * WIDTH * WIDTH
-
-
-def module(layers, rows, columns):
-    vector, matrix = f"tensor<1x{rows}xf32>", f"tensor<{rows}x{columns}xf32>"
-    result = f"tensor<1x{columns}xf32>"
-    weights = "".join(f', %w{n}: {matrix} loc("w{n}")' for n in range(layers))
-    body = "".join(
-        f"%x{n + 1} = stablehlo.dot %x{n}, %w{n} : ({vector}, {matrix}) -> {result}\n"
-        for n in range(layers)
-    )
-    head = f'func.func @main(%x0: {vector} loc("x"){weights}) -> {result}'
-    return f"{head} {{\n{body}return %x{layers} : {result}\n}}"
-
-
-@pytest.fixture(scope="module")
-def job(tmp_path_factory):
-    """A source of twelve shards, its arguments, and the bytes of an undisturbed run."""
-    folder, rng = tmp_path_factory.mktemp("job"), np.random.default_rng(0)
-    (folder / "m.mlir").write_text(module(LAYERS, WIDTH, WIDTH))
-    weights = {f"w{n}": rng.standard_normal((WIDTH, WIDTH), "float32") / 45 for n in range(LAYERS)}
-    save_file(weights, folder / "w.safetensors")
-    options = {"checkpoint": folder / "w.safetensors", "shard_size": SHARD_BYTES}
-    convert_directly(folder / "m.mlir", folder / "calm", **options)
-    flags = ["--checkpoint", options["checkpoint"], "--shard-size", SHARD_BYTES, "--json"]
-    return folder / "m.mlir", flags, options, tree(folder / "calm", "programs", "weights")
-
-
-def receipts(dest):
-    return [path for path in dest.glob(".hloflow/receipts/*") if not path.name.startswith(".")]
 
 
 def writer_of(running, dest):
@@ -140,15 +109,6 @@ def test_signal_while_a_process_starts_is_quiet_and_leaves_nothing(
     os.killpg(running.process.pid, number)
     assert running.wait() == 128 + number and "Traceback" not in running.err, running.err
     assert not running.survivors() and not list(temporary.glob("hloflow*"))
-
-
-def named(running, word):
-    """The command's living processes that have this word in their command line."""
-    found = []
-    for process in running.family():
-        with contextlib.suppress(psutil.Error):
-            found += [process] * (word in " ".join(process.cmdline()))
-    return found
 
 
 def test_killed_prefect_server_does_not_fail_or_hang_the_job(job, start, tmp_path):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from tests.flows.test_faults import LAYERS, SHARD_BYTES, WIDTH, module
+from tests.flows.shards import LAYERS, SHARD_BYTES, WIDTH, module
 from tests.stack import Stack
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("flows")]

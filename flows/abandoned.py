@@ -100,18 +100,26 @@ def _runs(state: dict[str, Any], **more: Any) -> FlowRunFilter:
 
 def _is_gone(client: SyncPrefectClient, run: FlowRun, before: datetime, own_server: bool) -> bool:
     now, changed = datetime.now(UTC), run.state.timestamp if run.state else before
-    host = (run.infrastructure_pid or "").rpartition(":")[0]
-    is_local = host == socket.gethostname() or (own_server and not host)
-    if is_local and changed < before:
+    host, _, pid = (run.infrastructure_pid or "").rpartition(":")
+    in_sight = host == socket.gethostname() and not _is_another_users(pid) if host else own_server
+    if in_sight and changed < before:
         return not _has_process(run)
     if now - changed < _SILENCE or _has_process(run):
         return False
     heard = {
-        "occurred": {"since": (now - _SILENCE).isoformat()},
+        "occurred": {"since": (now - _SILENCE).isoformat(), "until": (now + _SILENCE).isoformat()},
         "resource": {"id": [f"prefect.flow-run.{run.id}"]},
     }
     found = client.request("POST", "/events/filter", json={"filter": heard, "limit": 1})
     return not found.json()["events"]
+
+
+def _is_another_users(pid: str) -> bool:
+    try:
+        psutil.Process(int(pid)).environ()
+    except (psutil.Error, ValueError) as error:
+        return isinstance(error, psutil.AccessDenied)
+    return False
 
 
 def _has_process(run: FlowRun) -> bool:

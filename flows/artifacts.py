@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar, copy_context
@@ -12,25 +13,27 @@ from uuid import UUID
 
 import httpx
 from prefect import artifacts, get_client
-from prefect.client.schemas.actions import ArtifactUpdate
+from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterId
+from prefect.client.schemas.objects import FlowRun
 from prefect.context import FlowRunContext
 from prefect.events import emit_event
 from prefect.settings import get_current_settings
 
 from hloflow.flows.declaration import short
-from hloflow.spec.errors import HloflowError, IntegrityError, ValidationError
-from hloflow.spec.report import Report, Summary
+from hloflow.spec.errors import IntegrityError, ValidationError
+from hloflow.spec.report import Report
 from hloflow.spec.series import Promotion
 from hloflow.spec.timeline import Tally, Timeline
-from hloflow.storage.fs import files
 from hloflow.tasks import markdown
 from hloflow.tasks.process import progress
-from hloflow.tasks.publish.publisher import REPORT
 
 VALIDATION_FAILED = "hloflow.validation.failed"
 PROMOTED, PROMOTION_REFUSED = "hloflow.promotion.succeeded", "hloflow.promotion.refused"
 
 _UPDATE_SECONDS = 2.0
+"""Between two updates of progress, of all the runs in this process. Prefect Cloud limits calls."""
+
+_turns, _last_turn = threading.Lock(), 0.0
 
 _posted: ContextVar[dict[str, UUID] | None] = ContextVar("artifacts", default=None)
 
@@ -58,7 +61,7 @@ def artifact(key: str, about: str, render: Callable[..., str], *subject: Any) ->
         description = f"{key.capitalize()} of {markdown.text(short(about))}"
         with suppress(httpx.HTTPError):  # A server's bad minute mustn't cost a conversion.
             given = render(*subject), key, description
-            made = _create(artifacts.create_markdown_artifact, *given, first=key == "result")
+            made = _create(artifacts.create_markdown_artifact, *given)
             if (posted := _posted.get()) is not None:
                 posted[key] = made
 
@@ -69,37 +72,30 @@ def run_id() -> str | None:
 
 
 @contextmanager
-def result(dest: str) -> Iterator[Callable[[Summary], None]]:
-    """The run's first artifact, which says in the end what became of DEST."""
-    posted: dict[str, UUID] = {}
-
-    def show(line: str, report: str | None = None) -> None:
-        checks = posted.get("validation")
-        page = f"../../artifacts/artifact/{checks}" if checks else None
-        words = markdown.of_result(line, report, page)
-        if "result" in posted:
-            update = ArtifactUpdate(data=words, description=markdown.text(line))
-            with suppress(httpx.HTTPError), get_client(sync_client=True) as client:
-                client.update_artifact(posted["result"], update)
-
-    def tell(summary: Summary) -> None:
-        show(markdown.verdict(summary), files.join(dest, REPORT))
-
-    token = _posted.set(posted)
+def of_attempt(run: FlowRun) -> Iterator[None]:
+    """A run that is retried shows only the artifacts of its last attempt."""
+    if run.run_count > 1 and watched():
+        its = FlowRunFilter(id=FlowRunFilterId(any_=[run.id]))
+        with suppress(httpx.HTTPError), get_client(sync_client=True) as client:
+            while earlier := client.read_artifacts(flow_run_filter=its):
+                for each in earlier:
+                    client.delete_artifact(each.id)
+    token = _posted.set({})
     try:
-        artifact("result", dest, markdown.text, f"{dest} is being converted")
-        yield tell
-    except BaseException as error:
-        cause = str(error).partition("\n")[0] or "the run was stopped"
-        details = error.details if isinstance(error, HloflowError) else {}
-        if "promotions" in details:
-            show(cause, files.join(dest, REPORT))
-        else:
-            kept = details.get("reproducer")
-            show(f"Nothing was published at {dest}: {cause}", kept and f"{kept}/report.html")
-        raise
+        yield
     finally:
         _posted.reset(token)
+
+
+def result(line: str, report: str | None, detail: str) -> None:
+    """The run's first artifact. `report` is where report.html lies."""
+    if watched():
+        checks = (_posted.get() or {}).get("validation") if not detail else None
+        page = f"../../artifacts/artifact/{checks}" if checks else None
+        words = f"{markdown.of_result(line, report, page)}\n\n{detail}".rstrip()
+        with suppress(httpx.HTTPError):
+            given = words, "result", markdown.text(line)
+            _create(artifacts.create_markdown_artifact, *given, first=True)
 
 
 def _emit(event: str, bundle: str, payload: dict[str, Any]) -> None:
@@ -143,6 +139,15 @@ def _caption(step: str, tally: Tally) -> str:
     return markdown.text(f"{step}: {tally.count}{doing}")
 
 
+def _seconds_to_turn() -> float:
+    """Take the next free moment for an update."""
+    global _last_turn
+    with _turns:
+        now = time.monotonic()
+        _last_turn = max(_last_turn, now) + _UPDATE_SECONDS
+        return _last_turn - now
+
+
 @contextmanager
 def progress_bars() -> Iterator[Timeline]:
     """A progress artifact for each step whose size is known.
@@ -150,32 +155,42 @@ def progress_bars() -> Iterator[Timeline]:
     News comes on Dask's event loop, which mustn't wait for the server, so a thread posts it.
     """
     posted: dict[str, tuple[Any, str]] = {}
+    """The step that was updated longest ago comes first."""
     leaving = threading.Event()
 
-    def post(complete: bool = False) -> None:
-        for step, tally in list(timeline.items()) if watched() else ():
-            if not tally.total or tally.minor:
-                continue
-            now = replace(tally, done=tally.total) if complete else tally
-            share, words = round(100 * now.done / tally.total, 1), _caption(step, now)
-            identity, shown = posted.get(step, (None, None))
-            with suppress(httpx.HTTPError):
-                if identity is None:
-                    identity = _create(artifacts.create_progress_artifact, share, description=words)
-                elif words != shown:
-                    artifacts.update_progress_artifact(identity, share, description=words)
-                posted[step] = identity, words
+    def sized() -> dict[str, Tally]:
+        return {s: each for s, each in list(timeline.items()) if each.total and not each.minor}
+
+    def post(step: str, tally: Tally) -> None:
+        share, words = round(100 * tally.done / (tally.total or 1), 1), _caption(step, tally)
+        identity, shown = posted.get(step, (None, None))
+        with suppress(httpx.HTTPError):
+            if identity is None:
+                identity = _create(artifacts.create_progress_artifact, share, description=words)
+            elif words != shown:
+                artifacts.update_progress_artifact(identity, share, description=words)
+            posted.pop(step, None)
+            posted[step] = identity, words
 
     def keep_posting() -> None:
-        while not leaving.wait(_UPDATE_SECONDS):
-            post()
+        while not leaving.wait(_seconds_to_turn()):
+            steps = sized()
+            new = [step for step in steps if step not in posted]
+            changed = [s for s in posted if s in steps and posted[s][1] != _caption(s, steps[s])]
+            for step in [*new, *changed][:1]:
+                post(step, steps[step])
 
     poster = threading.Thread(target=copy_context().run, args=[keep_posting], daemon=True)
     with progress.timed() as timeline:
+        if not watched():
+            yield timeline
+            return
         poster.start()
         try:
             yield timeline
         finally:
             leaving.set()
             poster.join()
-    post(complete=True)
+    for step, tally in sized().items():
+        if step in posted:
+            post(step, replace(tally, done=tally.total or 0))

@@ -9,13 +9,16 @@ from typing import TypeVar
 
 import httpx
 from prefect import Flow
+from prefect.exceptions import CancelledRun
 
 from hloflow.flows import artifacts, release
 from hloflow.flows.cluster.connection import connect
+from hloflow.flows.cluster.step import StoppedError
 from hloflow.flows.cluster.workers import Workers
 from hloflow.flows.conversion import convert
-from hloflow.flows.declaration import Location, ended, flow, begin_run
+from hloflow.flows.declaration import Location, flow
 from hloflow.flows.exporting import export
+from hloflow.flows.results import Result, concluded, unfinished
 from hloflow.flows.schedules import read_jobs
 from hloflow.spec.errors import HloflowError, InputError
 from hloflow.spec.options import Options
@@ -40,25 +43,46 @@ def batch(jobs: Location, overrides: Options = Options()) -> list[Outcome]:  # n
         jobs: A job file's path or URL.
         overrides: Options that win over the file's, where they differ from their defaults.
     """
-    begin_run()
+    known: dict[str, Outcome] = {}
+
+    def failed(error: BaseException) -> Result:
+        ended = [f"jobs that had ended: {tally(list(known.values()))}"] if known else []
+        if isinstance(error, HloflowError) and "jobs" in error.details:
+            ended = [tally([Outcome(**each) for each in error.details["jobs"]])]
+        return Result(unfinished(error, *ended))
+
+    return concluded(
+        batch,
+        lambda: _batch(jobs, overrides, known),
+        lambda outcomes: Result(f"Done: {tally(outcomes)}"),
+        failed,
+    )
+
+
+def _batch(jobs: str, overrides: Options, known: dict[str, Outcome]) -> list[Outcome]:
+    """Each job's outcome is added to `known`, by its dest, as soon as there is one."""
     job_file, entries = read_jobs(jobs, overrides)
     settled = list(map(settle, entries))
     outcomes = list(filter(None, settled))
+    known.update((each.dest, each) for each in outcomes)
     if len(outcomes) < len(entries) or is_due(entries, outcomes):
         with artifacts.progress_bars(), connect(job_file.cluster) as workers:
-            outcomes = _batch_on(workers, entries, settled)
+            outcomes = _batch_on(workers, entries, settled, known)
     artifacts.artifact("jobs", jobs, markdown.of_batch, outcomes)
     require_success(outcomes)
-    return ended(batch, outcomes, tally(outcomes))
+    return outcomes
 
 
 def _batch_on(
-    workers: Workers, entries: list[BatchJob], settled: list[Outcome | None]
+    workers: Workers,
+    entries: list[BatchJob],
+    settled: list[Outcome | None],
+    known: dict[str, Outcome],
 ) -> list[Outcome]:
     """Names move after all the conversions, so each bundle meets the baseline before it."""
-    pending = [entry for entry, outcome in zip(entries, settled, strict=True) if not outcome]
-    converted = _side_by_side(workers, pending) if pending else {}
-    outcomes = [old or converted[entry.dest] for entry, old in zip(entries, settled, strict=True)]
+    if pending := [entry for entry, old in zip(entries, settled, strict=True) if not old]:
+        _side_by_side(workers, pending, known)
+    outcomes = [old or known[entry.dest] for entry, old in zip(entries, settled, strict=True)]
     places = {entry.dest: index for index, entry in enumerate(entries) if not entry.unmatched}
     jobs = releases(entries, outcomes)
     good = {dest: entries[places[dest]].options for job in jobs for dest in job.dests}
@@ -68,7 +92,7 @@ def _batch_on(
             outcomes[places[dest]] = entry.failure(decided, outcome.seconds)
         else:
             artifacts.promotions(decided, fresh=outcome.status == "converted")
-            outcomes[places[dest]] = outcome.after_promoting(decided)
+            known[dest] = outcomes[places[dest]] = outcome.after_promoting(decided)
     for job in jobs:
         index = places[job.dests[-1]]
         try:
@@ -78,14 +102,21 @@ def _batch_on(
     return outcomes
 
 
-def _side_by_side(workers: Workers, entries: list[BatchJob]) -> dict[str, Outcome]:
+def _side_by_side(workers: Workers, entries: list[BatchJob], known: dict[str, Outcome]) -> None:
     """Threads only wait here. Dask starts a task once a worker has the memory for it."""
+
+    def in_turn(queue: list[BatchJob]) -> None:
+        for entry in queue:
+            if not workers.halted.is_set():
+                known[entry.dest] = _run(entry)
+
     progress.report("jobs", total=len(entries), unit="jobs")
     progress.report("jobs")
     with ThreadPoolExecutor(workers.jobs_at_once()) as pool:
         try:
-            started = [pool.submit(copy_context().run, _in_turn, each) for each in queues(entries)]
-            return {outcome.dest: outcome for queue in started for outcome in queue.result()}
+            started = [pool.submit(copy_context().run, in_turn, each) for each in queues(entries)]
+            for queue in started:
+                queue.result()
         except BaseException:
             pool.shutdown(wait=False, cancel_futures=True)
             workers.halt()
@@ -110,16 +141,14 @@ def _child_run(child: Flow[..., T], *arguments: object) -> T:
     )
 
 
-def _in_turn(entries: list[BatchJob]) -> list[Outcome]:
-    return list(map(_run, entries))
-
-
 def _run(entry: BatchJob) -> Outcome:
     start = time.monotonic()
     try:
         with progress.listening(lambda _: None):  # Many jobs' steps would be one jumble.
             summary = _child_run(convert, entry.source, entry.dest, entry.converting)
             exported = [_child_run(export, entry.dest, e.dest, e.options) for e in entry.exports]
+    except (StoppedError, CancelledRun):  # The batch was stopped, so the job hasn't failed.
+        raise StoppedError from None
     except Exception as error:
         return entry.failed_attempt(error, round(time.monotonic() - start, 2))
     finally:

@@ -5,17 +5,21 @@ from __future__ import annotations
 from collections import ChainMap
 from collections.abc import Sequence
 from dataclasses import replace
+from datetime import UTC, datetime
 
 from hloflow.flows import artifacts, steps
 from hloflow.flows.cluster.connection import connect
 from hloflow.flows.cluster.workers import Workers
-from hloflow.flows.declaration import Location, ended, flow, begin_run
+from hloflow.flows.declaration import Location, flow
 from hloflow.flows.release import release
+from hloflow.flows.results import Result, concluded, state_of, unfinished
+from hloflow.spec.errors import HloflowError, first_line
 from hloflow.spec.manifest import Quality
 from hloflow.spec.options import Options
 from hloflow.spec.report import Summary
 from hloflow.spec.timeline import Timeline
 from hloflow.storage.bundle.reader import is_bundle
+from hloflow.storage.fs import files
 from hloflow.tasks import markdown
 from hloflow.tasks.batch.admission import admit
 from hloflow.tasks.dest.draft import Draft
@@ -44,19 +48,38 @@ def convert(source: Location, dest: Location, options: Options = Options()) -> S
         dest: The bundle's folder or URL.
         options: How to convert.
     """
-    begin_run()
+    began = datetime.now(UTC)
+    return concluded(
+        convert,
+        lambda: _convert(source, dest, options),
+        lambda made: Result(f"Done: {markdown.verdict(made)}", files.join(made.dest, REPORT)),
+        lambda error: _failure(error, dest, began),
+    )
+
+
+def _convert(source: str, dest: str, options: Options) -> Summary:
     job, dest, done = admit(source, dest, options)
-    with artifacts.result(dest) as tell:
-        if done and is_finished(job, done):
-            summary = standing(done, job.options)
-        else:
-            with artifacts.progress_bars() as timeline, connect(job.options) as workers:
-                with artifacts.failed_validation(dest, job.source):
-                    workers.require_reach(job.locations, dest)
-                    summary = done or convert_on(workers, job, dest, timeline)
-                summary = release(workers, summary, job)
-        tell(summary)
-    return ended(convert, summary, f"{markdown.verdict(summary)}. Report: {dest}/{REPORT}")
+    if done and is_finished(job, done):
+        return standing(done, job.options)
+    with artifacts.progress_bars() as timeline, connect(job.options) as workers:
+        with artifacts.failed_validation(dest, job.source):
+            workers.require_reach(job.locations, dest)
+            summary = done or convert_on(workers, job, dest, timeline)
+        return release(workers, summary, job)
+
+
+def _failure(error: BaseException, dest: str, began: datetime) -> Result:
+    try:
+        dest = files.destination(dest)
+    except HloflowError:
+        return Result(unfinished(error))
+    details = error.details if isinstance(error, HloflowError) else {}
+    if "promotions" in details:
+        return Result(f"Refused: {first_line(error)}", files.join(dest, REPORT))
+    state, published = state_of(dest, began)
+    kept = details.get("reproducer")
+    report = files.join(dest, REPORT) if published else kept and f"{kept}/report.html"
+    return Result(unfinished(error, state), report)
 
 
 def convert_on(workers: Workers, job: Job, dest: str, timeline: Timeline) -> Summary:

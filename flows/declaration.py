@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Annotated, Any, ParamSpec, TypeVar, cast
+from typing import Annotated, Any, ParamSpec, TypeVar
 
 from prefect import Flow, get_client
 from prefect.context import FlowRunContext
-from prefect.states import Completed
 from pydantic import WithJsonSchema
 
 from hloflow.flows.abandoned import tie_to_service
@@ -35,9 +34,21 @@ class _DiscreetFlow(Flow[P, R]):
         changed.__class__ = type(self)  # Prefect's copy is a plain flow.
         return changed
 
+    def validate_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
+        return super().validate_parameters(_without_line_ends(parameters))
+
     def serialize_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
         stored: dict[str, Any] = credentials.scrub(super().serialize_parameters(parameters))
         return stored
+
+
+def _without_line_ends(value: Any) -> Any:
+    """Each text field of a form takes Enter as a part of its value."""
+    if isinstance(value, dict):
+        return {key: _without_line_ends(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_without_line_ends, value))
+    return value.strip("\r\n") if isinstance(value, str) else value
 
 
 def flow(name: str, *subjects: str) -> Callable[[Callable[P, R]], Flow[P, R]]:
@@ -51,14 +62,6 @@ def flow(name: str, *subjects: str) -> Callable[[Callable[P, R]], Flow[P, R]]:
     return lambda function: _DiscreetFlow(
         function, name=name, flow_run_name=run_name, persist_result=False
     )
-
-
-def ended(own: Flow[..., R], result: R, words: str) -> R:
-    """What a flow returns to have these words in its final state, and so in its last log line."""
-    context = FlowRunContext.get()
-    if context and context.flow and context.flow.fn is own.fn:  # Prefect unwraps the state.
-        return cast(R, Completed(message=credentials.redact(words), data=result))
-    return result
 
 
 def short(location: str) -> str:

@@ -22,6 +22,7 @@ from prefect.exceptions import ObjectNotFound
 from prefect.runner import Runner
 from prefect.schedules import Cron
 from prefect.types.entrypoint import EntrypointType
+from prefect.utilities.callables import ParameterSchema
 
 from hloflow.flows import abandoned
 from hloflow.flows.batching import batch
@@ -38,6 +39,7 @@ from hloflow.tasks.batch.jobs import folder_of
 
 _POLL_SECONDS = 3
 _SWEEP_SECONDS = 10
+_USUAL_OPTIONS = {"options": ("target", "dtype", "overwrite"), "overrides": ("overwrite",)}
 _ONE_AT_A_TIME = ConcurrencyLimitConfig(
     limit=1, collision_strategy=ConcurrencyLimitStrategy.CANCEL_NEW
 )
@@ -118,9 +120,13 @@ def deployments(jobs: str | None, name: str | None, given: Options) -> list[Runn
         cluster, batch_parameters["jobs"] = job_file.cluster, files.absolute(jobs)
         for schedule in job_file.schedules:
             if schedule.validate:
-                bundle = globs.resolve(schedule.validate, folder)
-                only_programs = {"no_executables": True} if schedule.no_executables else {}
-                checks.append(_cron(schedule, bundle=bundle, **only_programs))
+                asked: dict[str, object] = {"bundle": globs.resolve(schedule.validate, folder)}
+                asked |= {"no_executables": True} if schedule.no_executables else {}
+                if schedule.key:
+                    asked["key"] = globs.resolve(schedule.key, folder)
+                elif schedule.key is None and any(job.options.sign for job in job_file.jobs):
+                    asked["signed_by_jobs"] = files.absolute(jobs)
+                checks.append(_cron(schedule, **asked))
             else:
                 batches.append(_cron(schedule))
     cluster_arguments(cluster)  # It refuses secrets, which would be stored with the deployments.
@@ -130,9 +136,11 @@ def deployments(jobs: str | None, name: str | None, given: Options) -> list[Runn
     def deploy(flow: Any, parameters: Any, schedules: Sequence[Any], **more: Any) -> Any:
         common = {"entrypoint_type": EntrypointType.MODULE_PATH, "schedules": schedules}
         summary = flow.description.partition("\n")[0]
-        return flow.to_deployment(
+        made = flow.to_deployment(
             name, parameters=parameters, description=summary, **common, **more
         )
+        made._parameter_openapi_schema = _short_form(flow.parameters, parameters)
+        return made
 
     form = cluster.model_dump(mode="json", exclude_defaults=True)
     return [
@@ -142,6 +150,19 @@ def deployments(jobs: str | None, name: str | None, given: Options) -> list[Runn
         ),
         deploy(validate, {"scheduler": cluster.scheduler}, checks),
     ]
+
+
+def _short_form(schema: ParameterSchema, given: dict[str, Any]) -> ParameterSchema:
+    """The form opens with the usual options and those that are `given`. A tab has them all."""
+    schema = schema.model_copy(deep=True)
+    for name, usual in _USUAL_OPTIONS.items():
+        if field := schema.properties.get(name):
+            every = schema.definitions["Options"] | {"title": "All options"}
+            shown = {key: every["properties"][key] for key in (*usual, *given[name])}
+            few = every | {"title": "Usual options", "properties": shown}
+            kept = {key: field[key] for key in ("title", "description", "position") if key in field}
+            schema.properties[name] = kept | {"anyOf": [few, every]}
+    return schema
 
 
 def _cron(schedule: Schedule, **parameters: object) -> Any:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from hloflow.flows import steps
 from hloflow.flows.cluster.connection import connect
 from hloflow.flows.declaration import Location, flow
+from hloflow.flows.results import Result, concluded, unfinished
 from hloflow.spec.export import ExportOptions, ExportSummary, parse_export_options
 from hloflow.spec.options import Options
 from hloflow.storage.bundle.reader import Bundle
@@ -24,6 +25,20 @@ def export(
         options: The format, and how to write it.
         scheduler: Run on this Dask scheduler and not on a local cluster.
     """
+    return concluded(
+        export,
+        lambda: _export(bundle, dest, options, scheduler),
+        _result,
+        lambda error: Result(unfinished(error)),
+    )
+
+
+def _result(made: ExportSummary) -> Result:
+    state = "is up to date" if made.up_to_date else "is written"
+    return Result(f"Done: {made.dest} {state}; validation {made.validation}")
+
+
+def _export(bundle: str, dest: str, options: ExportOptions, scheduler: str | None) -> ExportSummary:
     bundle, dest = Bundle.open(bundle).root, files.destination(dest)
     options = parse_export_options(options.model_dump())
     with connect(Options(scheduler=scheduler, workers=1)) as workers:

@@ -2,6 +2,7 @@
 
 from hloflow.flows.cluster.step import Step
 from hloflow.flows.cluster.workers import Workers
+from hloflow.storage.bundle.signature import require_signed_by_one
 from hloflow.tasks.compile import compile_program
 from hloflow.tasks.export import exporter
 from hloflow.tasks.plan.planner import make_plan
@@ -70,11 +71,14 @@ validate_on_device = Step(
     lambda target, *_: target,
     target=lambda target, *_: target,
 )
+check_signature = Step(
+    "check signature", require_signed_by_one, lambda bundle, _: bundle.root, in_child=False
+)
 validate_published = Step(
     "validate bundle",
     published.validate_published,
-    lambda url, *_: url,
-    target=lambda url, target, *_: target,
+    lambda bundle, *_: bundle.root,
+    target=lambda bundle, target, *_: target,
 )
 export = {
     name: Step(f"export to {name}", exporter.export, lambda bundle, dest, options: dest)

@@ -9,7 +9,7 @@ import tomllib
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from hloflow.spec import credentials
 from hloflow.spec.errors import InputError, did_you_mean
@@ -26,7 +26,7 @@ _PLACES = ("source", "dest")
 _EXPORT = "export"
 _LABELS = ("label", "labels")
 _NAMED_VALUES = ("input_shape", "cluster_arg")
-_SCHEDULE_KEYS = ("cron", "timezone", "validate", "no_executables")
+_SCHEDULE_KEYS = ("cron", "timezone", "validate", "no_executables", "key")
 _FLAG = re.compile(r"(?:^|(?<=needs )|(?<=with ))--([\w-]+)")
 _ESCAPE_IN_PATH = re.compile(r"[\x00-\x1f]")
 _FORWARD_SLASHES = "Write / between a path's parts, and not \\."
@@ -78,6 +78,8 @@ class Schedule:
     validate: str | None = None
     """Bundles to validate again at these times. Otherwise the jobs are run."""
     no_executables: bool = False
+    key: str | Literal[False] | None = None
+    """The public key that must have signed them, or False for none. By default, the jobs' own."""
 
 
 @dataclass(frozen=True)
@@ -262,12 +264,15 @@ def _schedule(table: Mapping[str, Any], where: str) -> Schedule:
     bundles = _location(table, "validate", where) if "validate" in table else None
     if not isinstance(switch := table.get("no_executables", False), bool):
         raise InputError(f"{where}: no_executables can't be {switch!r}", "Write true or false.")
-    if switch and not bundles:
+    key = table.get("key")
+    if key is not None and key is not False:
+        key = _location(table, "key", where)
+    if (switch or key is not None) and not bundles:
         raise InputError(
-            f"{where}: no_executables is for a schedule that validates",
+            f"{where}: {'no_executables' if switch else 'key'} is for a schedule that validates",
             'Add validate = "bundles/*", or take it out.',
         )
-    return Schedule(where, cron, timezone, bundles, switch)
+    return Schedule(where, cron, timezone, bundles, switch, key)
 
 
 def _shared_cluster(jobs: tuple[JobTable, ...]) -> Options:

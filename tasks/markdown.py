@@ -14,6 +14,7 @@ from hloflow.tasks.batch.outcomes import Outcome
 from hloflow.tasks.plan.plan import Plan
 
 _MOST_ROWS = 1000
+_WIDEST_CELL = 24
 _PUNCTUATION = re.compile(r"[!-/:-@\[-`{-~]")
 
 
@@ -93,5 +94,17 @@ def of_result(line: str, report: str | None, checks: str | None) -> str:
 
 def of_batch(outcomes: Sequence[Outcome]) -> str:
     first = sorted(outcomes, key=lambda each: (not each.exit_code, each.status == "skipped"))
-    rows = ((o.status, o.source, o.dest, f"{o.seconds:.1f}", o.detail) for o in first)
-    return f"## Jobs\n\n{table(['status', 'source', 'dest', 'seconds', 'detail'], rows)}"
+    # Prefect's page doesn't wrap a cell, so whole paths and errors come below the table.
+    rows = ((o.status, _tail(o.source), _tail(o.dest), f"{o.seconds:.1f}") for o in first)
+    details = (
+        f"- **{o.status}** {text(o.source)} to {text(o.dest)}: {text(o.detail)}"
+        for o in first[:_MOST_ROWS]
+        if o.status != "skipped" or o.promotions or o.pruned
+    )
+    return f"## Jobs\n\n{table(['status', 'source', 'dest', 'seconds'], rows)}\n\n" + "\n".join(
+        details
+    )
+
+
+def _tail(path: str) -> str:
+    return path if len(path) <= _WIDEST_CELL else f"…{path[1 - _WIDEST_CELL :]}"

@@ -121,6 +121,7 @@ class Bundle(folder.BundleFolder):
             faults = {path: cause for path, cause in found if cause}
         # Stock tools would read a stray shard or chunk as part of the weights.
         foreign = folder.owned(self.root, self.manifest).foreign()
+        foreign = [path for path in foreign if path.partition("/")[0] not in signature.GIT_NAMES]
         if every := faults | dict.fromkeys(foreign, folder.FOREIGN):
             listed = some((f"{path} {cause}" for path, cause in every.items()), most=10)
             raise IntegrityError(

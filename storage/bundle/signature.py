@@ -11,9 +11,10 @@ import hashlib
 import json
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -28,6 +29,8 @@ SIGNATURE = "model.sig"
 PASSWORD_VARIABLE = "HLOFLOW_KEY_PASSWORD"
 
 _SUBJECT = "hloflow bundle"
+GIT_NAMES = (".git", ".gitattributes", ".github", ".gitignore")
+"""What a repository adds at the top of a bundle. The stock tool passes over these too."""
 _HASHERS: dict[str, Callable[[], Any]] = {
     "blake3": blake3.blake3,
     "sha256": hashlib.sha256,
@@ -70,6 +73,33 @@ def _verifier(key: str) -> Any:
         from model_signing._signing import sign_ec_key
 
         return sign_ec_key.Verifier(path)
+
+
+@dataclass(frozen=True)
+class PublicKey:
+    """A key that can be sent to a worker, which doesn't have its file."""
+
+    path: str
+    pem: bytes
+
+    @classmethod
+    def read(cls, path: str) -> PublicKey:
+        return cls._of(path, _verifier(path)._public_key)
+
+    @classmethod
+    def of_private(cls, path: str) -> PublicKey:
+        return cls._of(path, signer(path)._private_key.public_key())
+
+    @classmethod
+    def _of(cls, path: str, key: Any) -> PublicKey:
+        from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
+
+        return cls(path, key.public_bytes(Encoding.PEM, PublicFormat.SubjectPublicKeyInfo))
+
+    def verifier(self) -> Any:
+        with tempfile.NamedTemporaryFile(buffering=0) as copy:
+            copy.write(self.pem)
+            return _verifier(copy.name)
 
 
 def sha256_of(root: str, records: Mapping[str, FileRecord]) -> dict[str, bytes]:
@@ -152,18 +182,29 @@ def _signed(bundle: BundleFolder, key: str, verifier: Any) -> dict[str, Any]:
 
 def is_signed_with(bundle: BundleFolder, private_key: str) -> bool:
     """Whether that key's signature covers the manifest. No other file is read."""
-    public = signer(private_key)._private_key.public_key()
-    from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
+    return _is_signed(bundle, PublicKey.of_private(private_key))
 
-    with tempfile.NamedTemporaryFile(buffering=0) as copy, suppress(IntegrityError):
-        copy.write(public.public_bytes(Encoding.PEM, PublicFormat.SubjectPublicKeyInfo))
-        return bool(_signed(bundle, private_key, _verifier(copy.name)))
+
+def _is_signed(bundle: BundleFolder, key: PublicKey) -> bool:
+    with suppress(IntegrityError):
+        return bool(_signed(bundle, key.path, key.verifier()))
     return False
 
 
 def require_signed(bundle: BundleFolder, key: str, advance: Callable[[int], None]) -> None:
     """Read every file, and raise unless the folder holds just what the key signed."""
-    verifier = _verifier(key)
+    _require_signed(bundle, key, _verifier(key), advance)
+
+
+def require_signed_by_one(bundle: BundleFolder, keys: Sequence[PublicKey]) -> None:
+    """`require_signed`, for whichever of these keys signed it."""
+    key = next((each for each in keys if _is_signed(bundle, each)), keys[0])
+    _require_signed(bundle, key.path, key.verifier(), lambda _: None)
+
+
+def _require_signed(
+    bundle: BundleFolder, key: str, verifier: Any, advance: Callable[[int], None]
+) -> None:
     with bundle.reading(SIGNATURE):
         faults = _faults(bundle, _signed(bundle, key, verifier), advance)
         if faults:
@@ -188,8 +229,9 @@ def _faults(
         return None if hasher.digest() == signed[path].digest_value else "has changed"
 
     links = owned(bundle.root, bundle.manifest).foreign()  # A listing has no links to folders.
-    own = (path for path in present if PurePosixPath(path).parts[0] not in (STATE, SIGNATURE))
-    paths = sorted({*own, *links, *signed, *bundle.manifest.files} - {MANIFEST})
+    passed_over = (STATE, SIGNATURE, *GIT_NAMES)
+    own = (path for path in (*present, *links) if PurePosixPath(path).parts[0] not in passed_over)
+    paths = sorted({*own, *signed, *bundle.manifest.files} - {MANIFEST})
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
         found = zip(paths, pool.map(fault, paths), strict=True)
         return {path: cause for path, cause in found if cause}

@@ -71,6 +71,8 @@ def destination(url: str) -> str:
     """`absolute`, for a place to write to: an empty one must not mean the current folder."""
     if not url.strip():
         raise InputError("DEST is empty", "Name the folder that the bundle should go in.")
+    if "\n" in url or "\r" in url:
+        raise InputError(f"DEST has a line break: {url!r}", "Take it out.")
     if scheme(url) == "hf":
         raise InputError("DEST can't be on the hub", "Use a local path, s3://, gs:// or az://.")
     return absolute(url)

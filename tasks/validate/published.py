@@ -36,9 +36,8 @@ def find_bundles(pattern: str) -> list[str]:
     raise InputError(f"no bundle matches {pattern}", "Check the pattern.")
 
 
-def validate_published(url: str, target: str, given: Options, executables: bool) -> Report:
+def validate_published(bundle: Bundle, target: str, given: Options, executables: bool) -> Report:
     """Check a bundle's files against its manifest, and then its numbers against its own values."""
-    bundle = Bundle.open(url)
     bundle.verify_for_validation()
     return against_stored(bundle, target, given, executables)
 

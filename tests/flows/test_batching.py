@@ -99,6 +99,26 @@ def test_one_bad_bundle_does_not_keep_the_next_from_being_validated(
 
 
 @pytest.mark.slow
+def test_validate_flow_runs_only_the_machine_code_that_a_key_vouches_for(
+    cluster, example, keys, tmp_path
+):
+    jobs, ours = tmp_path / "jobs.toml", keys["ours"]
+    job = f"[[job]]\nsource = '{example}'\n"
+    jobs.write_text(f"{job}dest = 'out/signed'\nsign = '{ours.private}'\n{job}dest = 'out/plain'")
+    convert_directly(example, tmp_path / "out/signed", sign=ours.private)
+    shutil.copytree(tmp_path / "out/signed", tmp_path / "out/plain")
+    (tmp_path / "out/plain/model.sig").unlink()
+    asked = {"bundle": str(tmp_path / "out/*"), "scheduler": cluster}
+    plain, signed = validate(**asked, signed_by_jobs=str(jobs))
+    assert signed.executables_run and not plain.executables_run
+    with pytest.raises(IntegrityError, match="plain isn't signed"):
+        validate(**asked, key=str(ours.public))
+    shutil.copytree(tmp_path / "out/plain", tmp_path / "out/other")
+    with pytest.raises(IntegrityError, match="other isn't signed"):
+        validate(**asked, signed_by_jobs=str(jobs))
+
+
+@pytest.mark.slow
 def test_validate_flow_takes_a_hub_name_as_the_command_does(server, llama, llama_bundle, tmp_path):
     # In a process of its own, whose workers start after the environment has named our hub.
     call = f"validate({str(llama_bundle)!r}, against={NAME!r})[0].weights_compared"

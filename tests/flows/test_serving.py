@@ -3,6 +3,7 @@ import re
 import signal
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import psutil
@@ -11,8 +12,10 @@ from markdown_it import MarkdownIt
 
 from hloflow.flows import artifacts
 from hloflow.flows.deployments import deployments
+from hloflow.spec.errors import InputError
 from hloflow.spec.options import Options
 from hloflow.tasks import markdown
+from hloflow.tasks.batch.outcomes import Outcome
 from hloflow.tasks.process import progress
 from tests.stack import PATIENCE, Api, Stack, tool, turns_away_strangers
 
@@ -64,6 +67,35 @@ def test_schedule_passes_no_executables_to_its_validations(example, tmp_path):
     assert weekly.parameters["no_executables"] is True
 
 
+def test_schedule_asks_for_the_signature_of_the_jobs_unless_it_has_a_key(keys, tmp_path):
+    def asked(more):
+        job = f'[[job]]\nsource = "a*"\ndest = "b/{{name}}"\nsign = "{keys["ours"].private}"'
+        schedule = '[[schedule]]\ncron = "0 2 * * *"\nvalidate = "b/*"'
+        (tmp_path / "j.toml").write_text(f"{job}\n{schedule}\n{more}")
+        (weekly,) = deployments(str(tmp_path / "j.toml"), None, Options())[2].schedules
+        return {name: value for name, value in weekly.parameters.items() if name != "bundle"}
+
+    assert asked("") == {"signed_by_jobs": str(tmp_path / "j.toml")}
+    assert asked(f'key = "{keys["theirs"].public}"') == {"key": str(keys["theirs"].public)}
+    assert asked("key = false") == {}
+    with pytest.raises(InputError, match=r"schedule 1: the public key .*absent\.pub isn't a file"):
+        asked('key = "absent.pub"')
+
+
+def test_runs_of_a_batch_share_one_rate_of_progress_updates(monkeypatch):
+    monkeypatch.setattr(artifacts, "_last_turn", 0.0)
+    monkeypatch.setattr(artifacts, "time", SimpleNamespace(monotonic=lambda: 100.0))
+    assert [artifacts._seconds_to_turn() for _ in range(32)] == list(range(2, 66, 2))
+
+
+def test_jobs_table_is_narrow_and_the_whole_paths_follow_it():
+    source, dest = (f"s3://bucket/{kind * 80}/checkpoint-900" for kind in "sd")
+    failed = Outcome(source=source, dest=dest, status="failed", detail="why " * 50, exit_code=2)
+    page = MarkdownIt().enable("table").render(markdown.of_batch([failed]))
+    assert sum(map(len, re.findall(r"<td>(.*)</td>", page))) < 64
+    assert all(words in page for words in (source, dest, failed.detail.strip()))
+
+
 def test_progress_artifact_says_in_words_how_far_its_step_is(monkeypatch):
     posted, seen = [], threading.Event()
 
@@ -74,6 +106,7 @@ def test_progress_artifact_says_in_words_how_far_its_step_is(monkeypatch):
         return "its id"
 
     monkeypatch.setattr(artifacts, "watched", lambda: True)
+    monkeypatch.setattr(artifacts, "_last_turn", 0.0)
     monkeypatch.setattr(artifacts, "_UPDATE_SECONDS", 0.01)
     for name in ("create_progress_artifact", "update_progress_artifact"):
         monkeypatch.setattr(artifacts.artifacts, name, post)
@@ -125,15 +158,21 @@ def test_conversion_started_from_the_form_shows_its_validation_table(command, ex
         page.get_by_role("button", name="Login").click()
         page.get_by_role("link", name="Deployments").first.wait_for()
         page.goto(f"{ui}/v2/deployments/deployment/{api.deployment('convert/hloflow')['id']}/run")
+        submit, dest = page.get_by_role("button", name="Submit"), page.get_by_label("dest").first
+        page.get_by_text("What to compile for").wait_for()
+        assert not page.get_by_text("The most tokens that a").count()
+        page.get_by_text("All options").click()
         for words in (
             "The most tokens that a",
             "Store the matmul weights",
             "the mean KL divergence",
         ):
             page.get_by_text(words).wait_for()
+        page.get_by_text("Usual options").click()
         page.get_by_label("source").first.fill("mlp.mlir")
-        page.get_by_label("dest").first.fill("out/mlp")
-        page.get_by_role("button", name="Submit").click()
+        dest.fill("out/mlp")
+        dest.press("Enter")
+        submit.click()
         (run,) = stack.until(lambda: api.post("/flow_runs/filter"))
         assert stack.until(lambda: api.ended(run["id"]))["type"] == "COMPLETED", api.logs(run["id"])
         assert (tmp_path / "out/mlp/manifest.json").exists()

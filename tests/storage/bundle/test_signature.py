@@ -52,6 +52,17 @@ def test_stock_tools_signature_is_accepted_and_never_deleted(signed, keys, examp
     assert (signed / "model.sig").exists()
 
 
+def test_files_of_a_repository_are_passed_over_as_the_stock_tool_does(signed, keys, hloflow):
+    (signed / ".git").mkdir()
+    for name in (".gitattributes", ".gitignore", ".git/HEAD"):
+        (signed / name).write_text("*.safetensors filter=lfs")
+    assert stock("verify", signed, "--public_key", keys["ours"].public) == 0
+    for verb in ("verify", "validate"):
+        assert hloflow(verb, signed, "--key", keys["ours"].public).code == 0
+    (signed / "weights/.gitattributes").touch()
+    assert hloflow("verify", signed, "--key", keys["ours"].public).code == 3
+
+
 def change_a_byte(bundle, keys):
     shard = next((bundle / "weights").glob("*.safetensors"))
     shard.write_bytes((data := shard.read_bytes())[:-1] + bytes([data[-1] ^ 1]))

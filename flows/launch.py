@@ -79,7 +79,8 @@ def _services(options: Options) -> Iterator[None]:
             from hloflow.flows.cluster.start import scheduler
 
             if not os.environ.get(VERBOSE_VARIABLE):
-                logging.getLogger("distributed").setLevel(logging.CRITICAL)
+                for name in ("distributed", "distributed.client"):  # Each has a level of its own.
+                    logging.getLogger(name).setLevel(logging.CRITICAL)
             running.enter_context(scheduler(options, dashboard=server.process is None))
             import hloflow.flows.conversion  # noqa: F401  (slow, so done while the server starts)
 

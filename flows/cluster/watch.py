@@ -28,6 +28,7 @@ Needs = tuple[tuple[str, int], ...]
 
 KEPT = "run the same command again; finished work is kept."
 
+_EVERY_WORKER: Needs = (("every worker", 1),)
 _PATIENCE_SECONDS = 300
 _QUEUE_PATIENCE_SECONDS = 3600
 _PATIENCE_SETTING = "distributed.scheduler.no-workers-timeout"
@@ -75,17 +76,24 @@ class Watch:
                 self._look()
             for each in set(needs) if self._offers(()) else [()]:
                 if not self._offers(each):
-                    self._lack(each)
+                    self._lack(each, self._describe(each))
 
-    def _lack(self, needs: Needs) -> None:
+    def _lack(self, needs: Needs, what: str) -> None:
         waited = time.monotonic() - self._lacking.setdefault(needs, time.monotonic())
         if waited >= self._patience:
-            raise self._giving_up(self._describe(needs))
+            raise self._giving_up(what)
         if needs not in self._said and waited >= min(_QUIET_SECONDS, self._patience / 2):
             self._said.add(needs)
-            doing = f"waiting for {self._describe(needs)}, for up to {_duration(self._patience)}"
+            doing = f"waiting for {what}, for up to {_duration(self._patience)}"
             self._tell(News("cluster", doing=doing, minor=True))
             self._log.warning("The run is %s.", doing)
+
+    def _lack_no_more(self, needs: Needs) -> None:
+        with self._lock:
+            self._lacking.pop(needs, None)
+            if self._said == {needs}:
+                self._tell(News("cluster", finished=True))
+            self._said.discard(needs)
 
     def wait_for_a_worker(self) -> None:
         while not self._look():
@@ -103,11 +111,13 @@ class Watch:
                 answer.set_exception(error)
 
         threading.Thread(target=copy_context().run, args=[ask], daemon=True).start()
-        began = time.monotonic()
         while not wait([answer], timeout=0.1).done:
-            self.check()
-            if time.monotonic() - began >= self._patience and (silent := self.silent()):
-                raise self._giving_up(f"the worker {silent[0]} to answer")
+            with self._lock:
+                self.check()
+                if self._offers(()) and (silent := self.silent()):
+                    self._lack(_EVERY_WORKER, f"the worker {silent[0]} to answer")
+        if not self.silent():
+            self._lack_no_more(_EVERY_WORKER)
         return answer.result()
 
     def silent(self) -> list[str]:
@@ -152,10 +162,7 @@ class Watch:
             }
             self._workers = found
             for needs in list(filter(self._offers, self._lacking)):
-                del self._lacking[needs]
-                if self._said == {needs}:
-                    self._tell(News("cluster", finished=True))
-                self._said.discard(needs)
+                self._lack_no_more(needs)
             return set(found)
 
     def _offers(self, needs: Needs) -> bool:

@@ -125,10 +125,6 @@ class Watch:
         with self._lock:
             return [a for a, at in self._heard.items() if self._looked - at > _SILENT_SECONDS]
 
-    def answering(self) -> list[str]:
-        with self._lock:
-            return [] if self._is_lost() else sorted(self._look() - set(self.silent()))
-
     @contextmanager
     def explaining(self) -> Iterator[None]:
         """Without its scheduler, Dask's client raises errors of many kinds."""

@@ -169,8 +169,9 @@ class Workers:
         """End the steps under way. DEST is cleaned up next, so none may still write to it."""
         with suppress(Exception):
             self.client.cancel(list(self._pending.futures))
-            if answering := self.watch.answering():
-                self.watch.during(lambda: self.client.run(stop, self._run, workers=answering))
+            silent = self.watch.silent()
+            asked = sorted(set(self.client.nthreads()) - set(silent)) if silent else None
+            self.watch.during(lambda: self.client.run(stop, self._run, workers=asked))
         self._begin()
 
     def require_reach(self, sources: Sequence[str], dest: str | None) -> None:

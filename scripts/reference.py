@@ -19,6 +19,7 @@ VARIABLES = {
     "HLOFLOW_BUILDER_ID": "What the provenance calls the builder, such as a CI workflow's URL. By "
     "default, the account and the host.",
     "HLOFLOW_VERBOSE": "If it is set, child processes show their logs. `-v` sets it.",
+    "HLOFLOW_SERVICE_PID": "`serve` sets it for its runs, so that they end with it.",
     "PREFECT_API_URL": "The Prefect server that records runs and gets events. By default, a "
     "temporary one.",
     "PREFECT_API_AUTH_STRING, PREFECT_API_KEY": "That server's password or key.",

@@ -69,7 +69,10 @@ def test_relay_gives_nothing_without_its_secret(tmp_path):
                 urllib.request.urlopen(wrong)
 
 
-@pytest.mark.parametrize(("driver", "width"), [("zarr", 200), ("zarr3", 200), ("zarr3", 500)])
+@pytest.mark.parametrize(
+    ("driver", "width"),
+    [("zarr3", 500), *(pytest.param(d, 200, marks=pytest.mark.slow) for d in ("zarr", "zarr3"))],
+)
 def test_layers_along_axis_1_take_one_pass_over_the_chunks(
     driver, width, s3, tmp_path, monkeypatch
 ):

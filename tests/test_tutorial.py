@@ -88,7 +88,7 @@ def require_pages_fit_a_phone(*pages):
         page = browser.new_page(viewport={"width": 390, "height": 800})
         for path in pages:
             page.goto(Path(path).as_uri())
-            labels = [each.bounding_box() for each in page.locator("svg text").all()]
+            labels = [each.bounding_box() for each in page.locator("svg text:visible").all()]
             assert labels and all(box["height"] >= 12 and box["x"] >= 0 for box in labels)
             assert all(
                 box["height"] < 40

@@ -127,15 +127,16 @@ def _concern(manifest: Manifest, report: Report | None, statuses: Mapping[str, s
 
 
 def _plots(manifest: Manifest, report: Report) -> list[Html]:
-    """The function with the worst error is shown, and the others are folded."""
+    """The function that failed is shown, or else the main one. The others are folded."""
     if not (worst := report.worst):
         return []
     plots = {}
     for name, function in manifest.functions.items():
         if own := [c for c in report.comparisons if c.function == name]:
             plots[name] = own, _plot([stage.name for stage in function.stages], own)
-    shown = plots.pop(worst.function)[1]
-    parts = [tag("h2", "Each layer's error, against its bound"), _worst(worst)]
+    first = next(iter(plots)) if worst.passed else worst.function
+    shown = plots.pop(first)[1]
+    parts = [tag("h2", "Each layer's error, against its bound"), _worst(worst), tag("h3", first)]
     others = (
         tag("div", tag("h3", name), _worst(max(own, key=lambda c: c.severity)), drawn)
         for name, (own, drawn) in plots.items()

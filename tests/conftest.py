@@ -162,3 +162,11 @@ def keys(tmp_path_factory):
 
     folder = tmp_path_factory.mktemp("keys")
     return {name: make_keys(folder / name) for name in ("ours", "theirs")}
+
+
+@pytest.fixture(scope="session")
+def signed_original(example, keys, tmp_path_factory):
+    """Tests must not change it."""
+    dest = tmp_path_factory.mktemp("signed") / "bundle"
+    convert_directly(example, dest, sign=keys["ours"].private)
+    return dest

@@ -11,7 +11,6 @@ import pytest
 from hloflow.runtime import load, xla
 from hloflow.spec.errors import IntegrityError
 from hloflow.storage.bundle import vouched, weights
-from tests.pipeline import convert_directly
 
 INPUT = {"arg0": np.ones((2, 16), "float32")}
 
@@ -26,16 +25,9 @@ assert (before == after).all()
 """
 
 
-@pytest.fixture(scope="module")
-def original(example, keys, tmp_path_factory):
-    dest = tmp_path_factory.mktemp("signed") / "bundle"
-    convert_directly(example, dest, sign=keys["ours"].private)
-    return dest
-
-
 @pytest.fixture
-def bundle(original, tmp_path):
-    return Path(shutil.copytree(original, tmp_path / "copy"))
+def bundle(signed_original, tmp_path):
+    return Path(shutil.copytree(signed_original, tmp_path / "copy"))
 
 
 def zero_a_weight(model):

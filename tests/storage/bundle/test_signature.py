@@ -18,16 +18,9 @@ from tests.series import make_keys
 INPUT = {"arg0": np.ones((2, 16), "float32")}
 
 
-@pytest.fixture(scope="module")
-def original(example, keys, tmp_path_factory):
-    dest = tmp_path_factory.mktemp("signed") / "bundle"
-    convert_directly(example, dest, sign=keys["ours"].private)
-    return dest
-
-
 @pytest.fixture
-def signed(original, tmp_path):
-    return Path(shutil.copytree(original, tmp_path / "moved"))
+def signed(signed_original, tmp_path):
+    return Path(shutil.copytree(signed_original, tmp_path / "moved"))
 
 
 def stock(verb, bundle, *words):

@@ -47,13 +47,6 @@ def loop_body(loop: Op) -> ir.Block:
     return loop.regions[1].blocks[0]
 
 
-def unchanged_carries(loop: Op) -> dict[Value, Value]:
-    """The body's arguments that a `while` only passes on, with what each starts as."""
-    body = loop_body(loop)
-    carries = zip(body.arguments, edits.terminator(body).operands, loop.operands, strict=True)
-    return {argument: start for argument, passed, start in carries if argument == passed}
-
-
 def convert_after_slicing(main: Op) -> None:
     """Rewrite `convert(stack)[i]` as `convert(stack[i])`, so that no whole stack is computed.
 

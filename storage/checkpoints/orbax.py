@@ -107,6 +107,11 @@ class OrbaxTensor(LazyTensor):
         return dtypes.byte_size(self.dtype, (*self.chunk[:1], *self.shape[1:]))
 
     @property
+    def is_wide(self) -> bool:
+        """Whether its chunks are read one at a time."""
+        return self.band_bytes > BAND_BYTES
+
+    @property
     def has_whole_rows(self) -> bool:
         """Whether its chunks, one after another, are its bytes in order."""
         return self.chunk[1:] == self.shape[1:]
@@ -138,7 +143,7 @@ class OrbaxTensor(LazyTensor):
             del whole, part
 
     def boxes(self, shape: tuple[int, ...]) -> Iterator[Box]:
-        if shape != self.shape or self.band_bytes <= BAND_BYTES:
+        if shape != self.shape or not self.is_wide:
             yield from super().boxes(shape)
             return
         origin = (self.first_row, *[0] * (len(shape) - 1))
@@ -157,7 +162,7 @@ class OrbaxTensor(LazyTensor):
     def chunks(self) -> Iterator[memoryview]:
         if not self.nbytes:
             return
-        if self.band_bytes > BAND_BYTES:
+        if self.is_wide:
             parts = (HeldTensor.of(part) for _, part in self.boxes(self.shape))
             for tensor in parts if self.has_whole_rows else [in_order(self)]:
                 yield from tensor.chunks()

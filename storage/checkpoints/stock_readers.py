@@ -19,7 +19,7 @@ import numpy as np
 from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Array
 from hloflow.spec.sizes import MIB
-from hloflow.storage.checkpoints import hdf5, orbax
+from hloflow.storage.checkpoints import hdf5
 from hloflow.storage.checkpoints.npz import NpzTensor
 from hloflow.storage.checkpoints.orbax import OrbaxTensor, key_value_store
 from hloflow.storage.checkpoints.stock_safetensors import read_rows
@@ -76,8 +76,7 @@ class StockTensor(LazyTensor):
 
     def boxes(self, shape: tuple[int, ...]) -> Iterator[Box]:
         stored = as_stored(self.stored)
-        is_wide = isinstance(stored, OrbaxTensor) and stored.band_bytes > orbax.BAND_BYTES
-        if isinstance(stored, OrbaxTensor) and is_wide and shape == stored.shape:
+        if isinstance(stored, OrbaxTensor) and stored.is_wide and shape == stored.shape:
             element = dtypes.named(self.dtype).numpy
             return ((at, own.astype(element, copy=False)) for at, own in _orbax_boxes(stored))
         return super().boxes(shape)
@@ -104,9 +103,7 @@ def decoding_bytes(tensor: LazyTensor) -> int:
         tensor = tensor.source
     if not isinstance(tensor, OrbaxTensor):
         return 0
-    return (
-        3 * tensor.band_bytes if tensor.band_bytes <= orbax.BAND_BYTES else 2 * tensor.chunk_bytes
-    )
+    return 2 * tensor.chunk_bytes if tensor.is_wide else 3 * tensor.band_bytes
 
 
 def read(tensor: LazyTensor, name: str) -> Array:
@@ -137,10 +134,10 @@ def _orbax_boxes(tensor: OrbaxTensor) -> Iterator[Box]:
 
 
 def _orbax(tensor: OrbaxTensor) -> Iterator[Array]:
-    if tensor.band_bytes > orbax.BAND_BYTES and tensor.has_whole_rows:
+    if tensor.is_wide and tensor.has_whole_rows:
         yield from (part for _, part in _orbax_boxes(tensor))
         return
-    if tensor.band_bytes > orbax.BAND_BYTES:
+    if tensor.is_wide:
         whole = in_order(StockTensor(tensor.dtype, tensor.shape, tensor, tensor.path))
         for band in (rows or slice(0, tensor.shape[0]) for rows in _row_ranges(tensor)):
             yield whole.rows(band.start, band.stop).read()

@@ -72,9 +72,8 @@ def run_alone(bench: Bench, index: int, findings: Findings) -> tuple[StageChecke
 def check_alone(bench: Bench, part: Part) -> Finished:
     ours = run_alone(bench, part.span, findings := Findings())[1]
     loaded, own = bench.loaded, set(bench.brief.spans[part.span].weights)
-    packed = packed_among(
-        {n: ModelWeights(loaded.bundle)[n] for n in loaded.manifest.packed if part_name(n) in own}
-    )
+    weights = ModelWeights(loaded.bundle)
+    packed = packed_among({n: weights[n] for n in loaded.manifest.packed if part_name(n) in own})
     decoded = {part_name(n): tensor.as_type("float32").checksum() for n, tensor in packed.items()}
     return _finished(bench, part, findings, ours=ours).replace(decoded=decoded)
 

@@ -53,6 +53,7 @@ main(words)
 READER = """
 import os, sys, time
 from hloflow.runtime import load
+os.nice(10)  # It never rests, and would halve the speed of the jobs.
 while not os.path.exists(sys.argv[3]):
     model = load(sys.argv[1], key=sys.argv[2])
     assert model(input_ids=[[1, 2, 3]])["logits"].shape == (1, 3, 256)

@@ -28,10 +28,10 @@ from hloflow.runtime import load, xla
 from hloflow.runtime.targets.target import TARGETS, Target
 from hloflow.spec.options import Options
 from hloflow.spec.sizes import format_size
-from hloflow.tasks.job import Job
-from hloflow.tasks.plan.planner import make_plan
-from hloflow.tasks.process.memory import cores
-from hloflow.tasks.transform.pipeline import read_model
+from hloflow.tasks.base.job import Job
+from hloflow.tasks.base.process.memory import cores
+from hloflow.tasks.sources.transform.pipeline import read_model
+from hloflow.tasks.steps.plan.planner import make_plan
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROUNDS = 25

@@ -29,7 +29,7 @@ from benchmarks.measuring import (
     warm,
 )
 from hloflow.spec.sizes import GIB, format_size
-from hloflow.tasks.process.memory import total_bytes
+from hloflow.tasks.base.process.memory import total_bytes
 
 
 def floor(source: Path) -> tuple[float, float]:

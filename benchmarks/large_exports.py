@@ -16,7 +16,7 @@ from benchmarks.export_files import SIZES, write_export
 from benchmarks.measuring import discard, hloflow, measure
 from benchmarks.stream_speed import compare
 from hloflow.spec.sizes import format_size
-from hloflow.tasks.process.memory import total_bytes
+from hloflow.tasks.base.process.memory import total_bytes
 
 EXPORTS = {
     "7b-tenth": (replace(SIZES["7b"], layers=2), {}),

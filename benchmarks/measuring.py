@@ -19,7 +19,7 @@ import psutil
 
 from hloflow.runtime.targets.target import find_target
 from hloflow.spec.sizes import format_size
-from hloflow.tasks.process.memory import PeakMemory
+from hloflow.tasks.base.process.memory import PeakMemory
 
 TARGETS = tuple(name for name in ("cpu", "tpu:v5e") if find_target(name).installed)
 SHORT = "--seq-len=128"

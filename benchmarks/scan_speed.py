@@ -26,8 +26,8 @@ from hloflow.spec.sizes import format_size
 from hloflow.storage.cache import Cache
 from hloflow.storage.formats.safetensors_format import encode_header
 from hloflow.storage.fs import files
-from hloflow.tasks.model import ReadRequest
-from hloflow.tasks.read.stablehlo.reader import read
+from hloflow.tasks.base.model import ReadRequest
+from hloflow.tasks.sources.read.stablehlo.reader import read
 
 _SMALL_MODULE = "func.func @f() { %0 = stablehlo.create_token : !stablehlo.token return }"
 

@@ -27,13 +27,13 @@ OTHERS = ("safetensors load + save", "zarr-python", "Orbax")
 
 def _stream(store: str, source: Path, dest: Path) -> float:
     """The flow's stream tasks, as many at once as its local cluster runs."""
-    from hloflow.tasks.dest.workspace import claim
-    from hloflow.tasks.job import Job
-    from hloflow.tasks.plan.planner import make_plan
-    from hloflow.tasks.process import child
-    from hloflow.tasks.process.memory import local_workers
-    from hloflow.tasks.stream import stream_shard
-    from hloflow.tasks.transform.pipeline import read_model
+    from hloflow.tasks.base.job import Job
+    from hloflow.tasks.base.process import child
+    from hloflow.tasks.base.process.memory import local_workers
+    from hloflow.tasks.sources.transform.pipeline import read_model
+    from hloflow.tasks.steps.dest.workspace import claim
+    from hloflow.tasks.steps.plan.planner import make_plan
+    from hloflow.tasks.steps.stream import stream_shard
 
     job = Job.prepare(str(source), Options(store=store, no_validate=True))
     plan = make_plan(read_model(job), job)

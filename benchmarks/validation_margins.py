@@ -21,7 +21,7 @@ from safetensors.torch import load_file, save_file
 from hloflow.spec.errors import ValidationError
 from hloflow.spec.options import Options
 from hloflow.storage.bundle.reader import Bundle
-from hloflow.tasks.quality.against import validate_against
+from hloflow.tasks.operations.audit.against import validate_against
 from tests.pipeline import convert_directly
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -20,7 +20,7 @@ from benchmarks.checkpoint_files import write_checkpoint
 from benchmarks.measuring import SHORT, hloflow, measure, warm
 from hloflow.spec.options import Options
 from hloflow.storage.bundle.reader import Bundle
-from hloflow.tasks.validate.cases import make_cases
+from hloflow.tasks.steps.validate.cases import make_cases
 
 
 def run(folder: Path, model: str) -> None:

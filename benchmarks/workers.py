@@ -23,8 +23,8 @@ import psutil
 
 from benchmarks.checkpoint_files import write_checkpoint
 from benchmarks.measuring import SHORT, discard, warm
-from hloflow.tasks.plan.estimate import estimate, simulate, spans_of, writing_seconds
-from hloflow.tasks.plan.wavefront import Part, Wavefront
+from hloflow.tasks.steps.plan.estimate import estimate, simulate, spans_of, writing_seconds
+from hloflow.tasks.steps.plan.wavefront import Part, Wavefront
 from tests.pipeline import plan_for
 from tests.s3 import S3Server
 

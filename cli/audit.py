@@ -30,8 +30,8 @@ def diff(
 ) -> Output:
     """Say what differs between two bundles, and how far apart each layer is."""
     from hloflow.storage.bundle.reader import Bundle
-    from hloflow.tasks.publish.difference import compare
-    from hloflow.tasks.publish.distance import measure
+    from hloflow.tasks.operations.audit.difference import compare
+    from hloflow.tasks.operations.audit.distance import measure
 
     bundles = Bundle.open(a), Bundle.open(b)
     found = compare(*bundles).model_dump(mode="json")
@@ -93,8 +93,8 @@ def reproduce(
     """Rebuild a bundle from its provenance, and report any program or weight that differs."""
     from hloflow.flows.launch import run_convert
     from hloflow.storage.bundle.reader import Bundle
-    from hloflow.tasks.publish.difference import CALIBRATED_ON, compare, job_to_rebuild
-    from hloflow.tasks.publish.freshness import require_intact
+    from hloflow.tasks.operations.audit.difference import CALIBRATED_ON, compare, job_to_rebuild
+    from hloflow.tasks.steps.publish.freshness import require_intact
 
     original = Bundle.open(bundle)
     source, options = job_to_rebuild(original, source, options)

@@ -74,9 +74,9 @@ def inspect(
         document = tables.describe_bundle(Bundle.open(url).manifest)
         lines = tables.bundle_lines(path, document)
     else:
-        from hloflow.tasks.job import Job
-        from hloflow.tasks.plan.planner import make_plan
-        from hloflow.tasks.transform.pipeline import read_model
+        from hloflow.tasks.base.job import Job
+        from hloflow.tasks.sources.transform.pipeline import read_model
+        from hloflow.tasks.steps.plan.planner import make_plan
 
         options = options.replace(target=["none"], no_validate=True)
         with showing_progress(quiet=True):
@@ -170,7 +170,7 @@ def validate(
     try:
         opened = open_bundle(bundle, key)
         if against:
-            from hloflow.tasks.quality.against import validate_against
+            from hloflow.tasks.operations.audit.against import validate_against
 
             with showing_progress():
                 report = validate_against(opened, against, options, target, not no_executables)

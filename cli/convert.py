@@ -42,7 +42,7 @@ def convert(
     """Cut, stream, compile and validate SOURCE, and publish it as a bundle at DEST."""
     started = time.monotonic()
     from hloflow.flows.launch import run_convert
-    from hloflow.tasks.process.memory import PeakMemory
+    from hloflow.tasks.base.process.memory import PeakMemory
 
     with PeakMemory(interval=0.25) as memory, showing_progress():
         summary = run_convert(source, dest, options)
@@ -98,14 +98,14 @@ def plan(
     ] = False,
 ) -> Output:
     """Print what `convert` would do and need, reading no weights."""
-    from hloflow.tasks.batch.admission import require_readable
-    from hloflow.tasks.job import Job
-    from hloflow.tasks.plan.planner import preview
-    from hloflow.tasks.plan.room import memory_refusal
-    from hloflow.tasks.process.memory import local_workers, sized_for
-    from hloflow.tasks.quality import gate
-    from hloflow.tasks.quality.text import read_eval_text
-    from hloflow.tasks.transform.pipeline import read_model
+    from hloflow.tasks.base.job import Job
+    from hloflow.tasks.base.process.memory import local_workers, sized_for
+    from hloflow.tasks.operations.batch.admission import require_readable
+    from hloflow.tasks.sources.transform.pipeline import read_model
+    from hloflow.tasks.steps.plan.planner import preview
+    from hloflow.tasks.steps.plan.room import memory_refusal
+    from hloflow.tasks.steps.quality import gate
+    from hloflow.tasks.steps.quality.text import read_eval_text
 
     with showing_progress(quiet=True):
         require_readable(job := Job.prepare(source, options))

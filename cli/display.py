@@ -186,7 +186,7 @@ def showing(*, quiet: bool = False) -> Iterator[Listener]:
 @contextmanager
 def showing_progress(*, quiet: bool = False) -> Iterator[None]:
     """Show what the block's steps report."""
-    from hloflow.tasks.process import progress
+    from hloflow.tasks.base.process import progress
 
     with showing(quiet=quiet) as listener, progress.listening(listener):
         yield

@@ -32,7 +32,7 @@ def export(
     options: ExportOptions,
 ) -> Output:
     """Write a bundle in another format, checked against its reference values."""
-    from hloflow.tasks.export import exporter
+    from hloflow.tasks.operations.export import exporter
 
     with showing_progress():
         made = exporter.export(bundle, dest, options)
@@ -65,7 +65,7 @@ def ops(
     out: Annotated[str, flag("FOLDER", "For failures' modules.")] = "failed-ops",
 ) -> Output:
     """Compile each distinct op alone, and report those that fail, crash, hang or miscompute."""
-    from hloflow.tasks.ops.trials import OpsFailedError, OpsRequest, try_ops
+    from hloflow.tasks.operations.ops.trials import OpsFailedError, OpsRequest, try_ops
 
     if not 0 < timeout < math.inf:
         raise InputError(f"--timeout can't be {timeout:g}", "Give a number of seconds above 0.")

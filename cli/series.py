@@ -15,7 +15,7 @@ from hloflow.spec.errors import InputError, StorageError, did_you_mean, some
 from hloflow.spec.sizes import format_size
 
 if TYPE_CHECKING:
-    from hloflow.tasks.series.listing import Entry
+    from hloflow.tasks.operations.series.listing import Entry
 
 Root = Annotated[str, argument("ROOT", "A folder or URL that holds bundles.")]
 
@@ -24,7 +24,7 @@ def _entries(root: str, thorough: bool = False) -> tuple[str, list[Entry]]:
     from hloflow.storage.bundle import ledger
     from hloflow.storage.bundle.reader import Bundle
     from hloflow.storage.fs import files
-    from hloflow.tasks.series.listing import entries_in
+    from hloflow.tasks.operations.series.listing import entries_in
 
     if not root.strip() or files.scheme(root) == "hf":
         raise InputError(f"ROOT can't be {root or 'empty'}", "Name a folder that holds bundles.")
@@ -57,8 +57,8 @@ def list_(
 ) -> Output:
     """List the bundles below a folder, and the attempts that failed."""
     from hloflow.storage.fs import files
-    from hloflow.tasks.series import html_list
-    from hloflow.tasks.series.listing import VERDICTS
+    from hloflow.tasks.operations.series import html_list
+    from hloflow.tasks.operations.series.listing import VERDICTS
 
     for word in set(verdict or ()) - set(VERDICTS):
         raise InputError(f"there is no verdict {word}", did_you_mean(word, VERDICTS, cutoff=0))
@@ -141,7 +141,7 @@ def promote(
     """Point a name such as prod at a bundle, atomically, or undo its last move."""
     from hloflow.flows.launch import announce
     from hloflow.storage.fs import files
-    from hloflow.tasks.series import promotion
+    from hloflow.tasks.operations.series import promotion
 
     if undo + remove + allow_older > 1 or not (name or undo or remove):
         raise InputError(
@@ -174,7 +174,7 @@ def prune(
     ] = False,
 ) -> Output:
     """Delete all but the last bundles of each series, and those that names need."""
-    from hloflow.tasks.series import pruning
+    from hloflow.tasks.operations.series import pruning
 
     with showing_progress(quiet=True):
         done = pruning.prune(_entries(root)[1], keep, dry_run=dry_run)

@@ -22,7 +22,7 @@ from hloflow.spec.sizes import format_size
 from hloflow.spec.wiring import StagedFunction
 
 if TYPE_CHECKING:
-    from hloflow.tasks.plan.plan import Plan
+    from hloflow.tasks.steps.plan.plan import Plan
 
 Document = dict[str, Any]
 
@@ -33,8 +33,8 @@ def describe_bundle(manifest: Manifest) -> Document:
 
 
 def describe_plan(plan: Plan, workers: int) -> Document:
-    from hloflow.tasks.plan.estimate import estimate
-    from hloflow.tasks.process.memory import cores
+    from hloflow.tasks.base.process.memory import cores
+    from hloflow.tasks.steps.plan.estimate import estimate
 
     projection = plan.projection
     weights: Document = {n: {"dtype": t.dtype, "shape": t.shape} for n, t in plan.weights.items()}

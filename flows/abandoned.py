@@ -25,7 +25,7 @@ from prefect.client.schemas.objects import FlowRun
 from prefect.client.schemas.sorting import FlowRunSort
 from prefect.states import Cancelled, Crashed
 
-from hloflow.tasks import markdown
+from hloflow.tasks.operations import markdown
 
 SERVICE_VARIABLE = "HLOFLOW_SERVICE_PID"
 HEARTBEAT_SECONDS = 30

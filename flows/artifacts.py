@@ -24,8 +24,8 @@ from hloflow.spec.errors import IntegrityError, ValidationError
 from hloflow.spec.report import Report
 from hloflow.spec.series import Promotion
 from hloflow.spec.timeline import Tally, Timeline
-from hloflow.tasks import markdown
-from hloflow.tasks.process import progress
+from hloflow.tasks.base.process import progress
+from hloflow.tasks.operations import markdown
 
 VALIDATION_FAILED = "hloflow.validation.failed"
 PROMOTED, PROMOTION_REFUSED = "hloflow.promotion.succeeded", "hloflow.promotion.refused"

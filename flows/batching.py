@@ -22,13 +22,13 @@ from hloflow.flows.results import Result, concluded, unfinished
 from hloflow.flows.schedules import read_jobs
 from hloflow.spec.errors import HloflowError, InputError
 from hloflow.spec.options import Options
-from hloflow.tasks import markdown
-from hloflow.tasks.batch.agenda import is_due, queues, releases, settle
-from hloflow.tasks.batch.jobs import BatchJob
-from hloflow.tasks.batch.outcomes import Outcome, require_success, tally
-from hloflow.tasks.dest.attempts import forget_failure
-from hloflow.tasks.process import progress
-from hloflow.tasks.series.promotion import promote_jobs
+from hloflow.tasks.base.process import progress
+from hloflow.tasks.operations import markdown
+from hloflow.tasks.operations.batch.agenda import is_due, queues, releases, settle
+from hloflow.tasks.operations.batch.jobs import BatchJob
+from hloflow.tasks.operations.batch.outcomes import Outcome, require_success, tally
+from hloflow.tasks.operations.series.promotion import promote_jobs
+from hloflow.tasks.steps.dest.attempts import forget_failure
 
 T = TypeVar("T")
 

@@ -20,23 +20,23 @@ from hloflow.spec.report import Summary
 from hloflow.spec.timeline import Timeline
 from hloflow.storage.bundle.reader import is_bundle
 from hloflow.storage.fs import files
-from hloflow.tasks import markdown
-from hloflow.tasks.batch.admission import admit
-from hloflow.tasks.dest.draft import Draft
-from hloflow.tasks.dest.workspace import Workspace, claim, codes_folder
-from hloflow.tasks.job import Job
-from hloflow.tasks.plan.plan import Plan
-from hloflow.tasks.plan.planner import announce
-from hloflow.tasks.process.pending import Pending, R
-from hloflow.tasks.publish.provenance import source_groups
-from hloflow.tasks.publish.publisher import REPORT, assemble, publish
-from hloflow.tasks.publish.signing import file_groups
-from hloflow.tasks.quality import gate
-from hloflow.tasks.quality.text import read_eval_text
-from hloflow.tasks.quantise.step import shares, with_record
-from hloflow.tasks.series.release import is_finished, standing
-from hloflow.tasks.validate.devices import with_devices
-from hloflow.tasks.validate.proof import Proof
+from hloflow.tasks.base.job import Job
+from hloflow.tasks.base.process.pending import Pending, R
+from hloflow.tasks.operations import markdown
+from hloflow.tasks.operations.batch.admission import admit
+from hloflow.tasks.operations.series.release import is_finished, standing
+from hloflow.tasks.steps.dest.draft import Draft
+from hloflow.tasks.steps.dest.workspace import Workspace, claim, codes_folder
+from hloflow.tasks.steps.plan.plan import Plan
+from hloflow.tasks.steps.plan.planner import announce
+from hloflow.tasks.steps.publish.provenance import source_groups
+from hloflow.tasks.steps.publish.publisher import REPORT, assemble, publish
+from hloflow.tasks.steps.publish.signing import file_groups
+from hloflow.tasks.steps.quality import gate
+from hloflow.tasks.steps.quality.text import read_eval_text
+from hloflow.tasks.steps.quantise.step import shares, with_record
+from hloflow.tasks.steps.validate.devices import with_devices
+from hloflow.tasks.steps.validate.proof import Proof
 
 
 @flow("convert", "source", "dest")

@@ -35,7 +35,7 @@ from hloflow.spec.credentials import redact
 from hloflow.spec.job_file import Schedule
 from hloflow.spec.options import Options
 from hloflow.storage.fs import files, globs
-from hloflow.tasks.batch.jobs import folder_of
+from hloflow.tasks.operations.batch.jobs import folder_of
 
 _POLL_SECONDS = 3
 _SWEEP_SECONDS = 10

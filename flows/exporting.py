@@ -10,7 +10,7 @@ from hloflow.spec.export import ExportOptions, ExportSummary, parse_export_optio
 from hloflow.spec.options import Options
 from hloflow.storage.bundle.reader import Bundle
 from hloflow.storage.fs import files
-from hloflow.tasks.export.exporter import memory_needed
+from hloflow.tasks.operations.export.exporter import memory_needed
 
 
 @flow("export", "bundle", "dest")

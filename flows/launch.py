@@ -15,13 +15,13 @@ from hloflow.spec.options import Options
 from hloflow.spec.report import Summary
 from hloflow.spec.series import Promotion
 from hloflow.storage.fs import files
-from hloflow.tasks.batch.admission import admit
-from hloflow.tasks.batch.agenda import is_due, settle
-from hloflow.tasks.batch.outcomes import Outcome, require_success
-from hloflow.tasks.process import progress
-from hloflow.tasks.process.child import VERBOSE_VARIABLE
-from hloflow.tasks.process.memory import sized_for, uncollected
-from hloflow.tasks.series.release import is_finished, standing
+from hloflow.tasks.base.process import progress
+from hloflow.tasks.base.process.child import VERBOSE_VARIABLE
+from hloflow.tasks.base.process.memory import sized_for, uncollected
+from hloflow.tasks.operations.batch.admission import admit
+from hloflow.tasks.operations.batch.agenda import is_due, settle
+from hloflow.tasks.operations.batch.outcomes import Outcome, require_success
+from hloflow.tasks.operations.series.release import is_finished, standing
 
 
 def run_convert(source: str, dest: str, options: Options) -> Summary:

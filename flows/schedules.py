@@ -12,7 +12,7 @@ from hloflow.spec.job_file import PLACEHOLDER, JobFile
 from hloflow.spec.options import Options
 from hloflow.storage.bundle.signature import PublicKey
 from hloflow.storage.fs import globs
-from hloflow.tasks.batch.jobs import BatchJob, expand, folder_of, read_job_file
+from hloflow.tasks.operations.batch.jobs import BatchJob, expand, folder_of, read_job_file
 
 
 def read_jobs(path: str, overrides: Options) -> tuple[JobFile, list[BatchJob]]:

@@ -14,8 +14,8 @@ from http import HTTPStatus
 from typing import Any
 from urllib.parse import urlsplit
 
-from hloflow.tasks.process.child import VERBOSE_VARIABLE
-from hloflow.tasks.process.memory import uncollected
+from hloflow.tasks.base.process.child import VERBOSE_VARIABLE
+from hloflow.tasks.base.process.memory import uncollected
 
 _STOP_SECONDS = 10
 _LIVES = 3

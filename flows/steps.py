@@ -3,21 +3,21 @@
 from hloflow.flows.cluster.step import Step
 from hloflow.flows.cluster.workers import Workers
 from hloflow.storage.bundle.signature import require_signed_by_one
-from hloflow.tasks.compile import compile_program
-from hloflow.tasks.export import exporter
-from hloflow.tasks.plan.planner import make_plan
-from hloflow.tasks.process.pending import Pending
-from hloflow.tasks.publish.freshness import done_by_content
-from hloflow.tasks.publish.provenance import describe_sources
-from hloflow.tasks.publish.signing import digest_files
-from hloflow.tasks.quality import gate
-from hloflow.tasks.quality.perplexity import measure
-from hloflow.tasks.quantise.step import quantise_share
-from hloflow.tasks.stream import stream_shard
-from hloflow.tasks.transform.pipeline import read_model
-from hloflow.tasks.validate import devices, published, visits
-from hloflow.tasks.validate.errand import Errand, Visited
-from hloflow.tasks.validate.proof import Crew
+from hloflow.tasks.base.process.pending import Pending
+from hloflow.tasks.operations.export import exporter
+from hloflow.tasks.sources.transform.pipeline import read_model
+from hloflow.tasks.steps.compile import compile_program
+from hloflow.tasks.steps.plan.planner import make_plan
+from hloflow.tasks.steps.publish.freshness import done_by_content
+from hloflow.tasks.steps.publish.provenance import describe_sources
+from hloflow.tasks.steps.publish.signing import digest_files
+from hloflow.tasks.steps.quality import gate
+from hloflow.tasks.steps.quality.perplexity import measure
+from hloflow.tasks.steps.quantise.step import quantise_share
+from hloflow.tasks.steps.stream import stream_shard
+from hloflow.tasks.steps.validate import devices, published, visits
+from hloflow.tasks.steps.validate.errand import Errand, Visited
+from hloflow.tasks.steps.validate.proof import Crew
 
 _PARTS = {
     "weights": "checksums",

@@ -20,10 +20,10 @@ from hloflow.spec.report import Report
 from hloflow.storage.bundle.reader import Bundle
 from hloflow.storage.bundle.signature import PublicKey
 from hloflow.storage.fs import files
-from hloflow.tasks import markdown
-from hloflow.tasks.job import locate
-from hloflow.tasks.quality.against import validate_against
-from hloflow.tasks.validate.published import find_bundles
+from hloflow.tasks.base.job import locate
+from hloflow.tasks.operations import markdown
+from hloflow.tasks.operations.audit.against import validate_against
+from hloflow.tasks.steps.validate.published import find_bundles
 
 
 @flow("validate", "bundle")

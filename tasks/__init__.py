@@ -1,1 +1,1 @@
-"""The steps of a job, one sub-package each, as plain functions that know no Prefect or Dask."""
+"""What hloflow does, as plain functions that know no Prefect or Dask, in four floors."""

@@ -23,9 +23,9 @@ from hloflow.spec.dtypes import Arrays
 from hloflow.spec.options import Options
 from hloflow.spec.signature import TOKEN
 from hloflow.storage.cache import Cache
-from hloflow.tasks.model import Model, ReadRequest
-from hloflow.tasks.read.stablehlo.reader import read
-from hloflow.tasks.transform.pipeline import transform
+from hloflow.tasks.base.model import Model, ReadRequest
+from hloflow.tasks.sources.read.stablehlo.reader import read
+from hloflow.tasks.sources.transform.pipeline import transform
 
 jax.config.update("jax_platforms", "cpu")
 

@@ -5,11 +5,11 @@ from pathlib import Path
 
 from hloflow.spec.options import Options
 from hloflow.storage.fs import files
-from hloflow.tasks.job import Job
-from hloflow.tasks.process import progress
-from hloflow.tasks.process.pending import Pending
-from hloflow.tasks.publish.freshness import done_by_fingerprint
-from hloflow.tasks.reference.references import reference_for
+from hloflow.tasks.base.job import Job
+from hloflow.tasks.base.process import progress
+from hloflow.tasks.base.process.pending import Pending
+from hloflow.tasks.sources.reference.references import reference_for
+from hloflow.tasks.steps.publish.freshness import done_by_fingerprint
 
 
 class InThisProcess:

@@ -12,7 +12,7 @@ from hloflow.spec.manifest import Quality, Run
 from hloflow.spec.series import step_in
 from hloflow.storage.bundle.reader import Bundle
 from hloflow.storage.fs import files
-from hloflow.tasks.series.listing import entries_in
+from hloflow.tasks.operations.series.listing import entries_in
 
 everywhere = pytest.mark.parametrize("shelf", ["folder", "s3"], indirect=True)
 

@@ -14,7 +14,7 @@ from hloflow.runtime import load
 from hloflow.runtime.generate import session
 from hloflow.spec.errors import InputError
 from hloflow.storage.bundle.reader import Bundle
-from hloflow.tasks.job import Job
+from hloflow.tasks.base.job import Job
 from tests import stacked
 from tests.checkpoints import tiny_checkpoint, tiny_model
 from tests.pipeline import convert_directly, reseal

@@ -21,8 +21,8 @@ from hloflow.flows.cluster.workers import Workers
 from hloflow.spec.errors import InputError
 from hloflow.spec.options import Options
 from hloflow.spec.timeline import News
-from hloflow.tasks.process import progress
-from hloflow.tasks.process.memory import local_workers
+from hloflow.tasks.base.process import progress
+from hloflow.tasks.base.process.memory import local_workers
 
 _connected: ContextVar[Workers | None] = ContextVar("workers", default=None)
 

@@ -11,7 +11,7 @@ from typing import Any
 import httpx
 
 from hloflow.spec.errors import InputError
-from hloflow.tasks.dest import guards
+from hloflow.tasks.steps.dest import guards
 
 _SAME_IMAGE = "Start the workers from the same image or environment as this command."
 _REQUIRED = ("hloflow", "jax", "jaxlib", "prefect", "prefect-dask", "pydantic")

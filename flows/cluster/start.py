@@ -27,11 +27,11 @@ from hloflow.runtime.targets.target import Target
 from hloflow.spec import credentials
 from hloflow.spec.errors import InputError
 from hloflow.spec.options import Options
-from hloflow.tasks.plan.projection import WORKER_BYTES
-from hloflow.tasks.process.child import VERBOSE_VARIABLE, import_modules, preload
-from hloflow.tasks.process.memory import local_workers, total_bytes
-from hloflow.tasks.process.shutdown import leave_tidily_on_signals, signals_held
-from hloflow.tasks.validate.devices import devices_here
+from hloflow.tasks.base.process.child import VERBOSE_VARIABLE, import_modules, preload
+from hloflow.tasks.base.process.memory import local_workers, total_bytes
+from hloflow.tasks.base.process.shutdown import leave_tidily_on_signals, signals_held
+from hloflow.tasks.steps.plan.projection import WORKER_BYTES
+from hloflow.tasks.steps.validate.devices import devices_here
 
 MEMORY = "hloflow-memory"
 """A Dask resource: the bytes that a worker has for its tasks."""

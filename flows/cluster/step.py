@@ -15,7 +15,7 @@ from prefect.context import TaskRunContext
 
 from hloflow.spec.errors import TransientStorageError
 from hloflow.spec.timeline import News
-from hloflow.tasks.process import child, progress
+from hloflow.tasks.base.process import child, progress
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -20,7 +20,7 @@ from hloflow.spec.errors import HloflowError
 from hloflow.spec.options import Options
 from hloflow.spec.sizes import format_size
 from hloflow.spec.timeline import News
-from hloflow.tasks.process import progress
+from hloflow.tasks.base.process import progress
 
 T = TypeVar("T")
 Needs = tuple[tuple[str, int], ...]

@@ -18,10 +18,10 @@ from hloflow.flows.cluster.watch import KEPT, ClusterError, Needs, Watch
 from hloflow.flows.declaration import short
 from hloflow.spec.errors import DoesNotFitError, HloflowError
 from hloflow.spec.options import Options
-from hloflow.tasks.plan.projection import idle_child_bytes
-from hloflow.tasks.process import child
-from hloflow.tasks.process.pending import Pending
-from hloflow.tasks.validate.devices import accelerators, choose_devices
+from hloflow.tasks.base.process import child
+from hloflow.tasks.base.process.pending import Pending
+from hloflow.tasks.steps.plan.projection import idle_child_bytes
+from hloflow.tasks.steps.validate.devices import accelerators, choose_devices
 
 _MOST_JOBS_AT_ONCE = 32
 

@@ -7,15 +7,15 @@ from hloflow.spec.options import Options
 from hloflow.spec.report import Summary
 from hloflow.spec.timeline import Timeline
 from hloflow.storage.fs import files
-from hloflow.tasks.compile import compile_program
-from hloflow.tasks.dest.workspace import claim, codes_folder
-from hloflow.tasks.job import Job
-from hloflow.tasks.plan.planner import make_plan
-from hloflow.tasks.publish.publisher import assemble, publish
-from hloflow.tasks.quantise.step import quantise_share, shares, with_record
-from hloflow.tasks.stream import stream_shard
-from hloflow.tasks.transform.pipeline import read_model
-from hloflow.tasks.validate.proof import Crew, Proof
+from hloflow.tasks.base.job import Job
+from hloflow.tasks.sources.transform.pipeline import read_model
+from hloflow.tasks.steps.compile import compile_program
+from hloflow.tasks.steps.dest.workspace import claim, codes_folder
+from hloflow.tasks.steps.plan.planner import make_plan
+from hloflow.tasks.steps.publish.publisher import assemble, publish
+from hloflow.tasks.steps.quantise.step import quantise_share, shares, with_record
+from hloflow.tasks.steps.stream import stream_shard
+from hloflow.tasks.steps.validate.proof import Crew, Proof
 
 
 def convert(source: Path, dest: str, **options: Any) -> Summary:

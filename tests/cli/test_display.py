@@ -6,7 +6,7 @@ import pytest
 from hloflow.cli import display
 from hloflow.spec.timeline import News, Timeline
 from hloflow.storage.bundle.reader import Bundle
-from hloflow.tasks.process import progress
+from hloflow.tasks.base.process import progress
 from tests.pipeline import convert_directly
 
 

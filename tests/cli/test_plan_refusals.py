@@ -12,8 +12,8 @@ from hloflow.runtime.targets.target import TARGETS
 from hloflow.spec.errors import DoesNotFitError
 from hloflow.spec.options import Options
 from hloflow.spec.sizes import GIB, MIB
-from hloflow.tasks.plan.projection import WORKER_BYTES, Projection
-from hloflow.tasks.plan.room import memory_refusal
+from hloflow.tasks.steps.plan.projection import WORKER_BYTES, Projection
+from hloflow.tasks.steps.plan.room import memory_refusal
 from tests.pipeline import plan_for
 
 needs_cuda = pytest.mark.skipif(not TARGETS["cuda:h100"].installed, reason="no CUDA compiler")
@@ -64,7 +64,7 @@ def test_job_too_large_for_a_worker_is_shown_with_a_limit_that_fits(example, hlo
     ],
 )
 def test_offer_suits_the_machine(gib, options, offer, monkeypatch):
-    monkeypatch.setattr("hloflow.tasks.process.memory.total_bytes", lambda: 32 * GIB)
+    monkeypatch.setattr("hloflow.tasks.base.process.memory.total_bytes", lambda: 32 * GIB)
     tasks = {"stream": 100 * MIB, "validate": gib * GIB - WORKER_BYTES}
     assert offer in str(
         memory_refusal(Projection(task_bytes=tasks, disk_bytes=0), Options(**options))
@@ -115,7 +115,7 @@ def test_stage_that_the_compiler_refuses_is_shown_as_not_fitting(words, hloflow,
 @needs_cuda
 def test_host_that_runs_out_of_memory_is_not_taken_for_a_full_device(example, monkeypatch):
     starved = DoesNotFitError("ran out of memory", "Free some, or lower --workers.")
-    monkeypatch.setattr("hloflow.tasks.plan.layouts.build", Mock(side_effect=starved))
+    monkeypatch.setattr("hloflow.tasks.steps.plan.layouts.build", Mock(side_effect=starved))
     with pytest.raises(DoesNotFitError) as raised:
         plan_for(example, target=["cuda:h100"], devices="auto")
     assert raised.value is starved

@@ -45,7 +45,7 @@ def hold():
 """
 CALLING = """
 import signal, holding
-from hloflow.tasks.process import child
+from hloflow.tasks.base.process import child
 signal.signal(signal.SIGINT, signal.default_int_handler)
 child.call(holding.hold, doing="holding")
 """

@@ -11,7 +11,7 @@ from hloflow.flows.cluster import connection, preflight
 from hloflow.flows.cluster.start import MEMORY, scheduler
 from hloflow.spec.errors import DoesNotFitError, InputError
 from hloflow.storage.bundle.reader import Bundle
-from hloflow.tasks.process.memory import total_bytes
+from hloflow.tasks.base.process.memory import total_bytes
 from tests.stack import listening, turns_away_strangers
 
 pytestmark = pytest.mark.xdist_group("flows")

@@ -16,10 +16,10 @@ from safetensors.numpy import save_file
 
 from benchmarks.checkpoint_files import write_checkpoint
 from hloflow.storage.bundle.reader import Bundle
-from hloflow.tasks.process.memory import PeakMemory, anonymous_bytes
+from hloflow.tasks.base.process.memory import PeakMemory, anonymous_bytes
 from tests.flows.shards import LAYERS, SHARD_BYTES, module, named, receipts
 from tests.pipeline import convert_directly, plan_for, tree
-from tests.tasks.validate.test_divided import findings, read
+from tests.tasks.steps.validate.test_divided import findings, read
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("flows")]
 

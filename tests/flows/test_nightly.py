@@ -16,7 +16,7 @@ from hloflow.flows import artifacts
 from hloflow.flows.cluster.start import scheduler
 from hloflow.spec.options import Options
 from hloflow.storage.fs import files
-from hloflow.tasks.series.listing import entries_in
+from hloflow.tasks.operations.series.listing import entries_in
 from tests.series import everywhere
 
 pytestmark = pytest.mark.xdist_group("flows")

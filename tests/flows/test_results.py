@@ -15,7 +15,7 @@ from hloflow.flows.cluster.workers import Workers
 from hloflow.spec.errors import InputError, IntegrityError
 from hloflow.storage.bundle.ledger import failure_folder
 from hloflow.storage.fs import files
-from hloflow.tasks import markdown
+from hloflow.tasks.operations import markdown
 from tests.pipeline import convert_directly
 
 pytestmark = pytest.mark.xdist_group("flows")

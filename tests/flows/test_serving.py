@@ -14,9 +14,9 @@ from hloflow.flows import artifacts
 from hloflow.flows.deployments import deployments
 from hloflow.spec.errors import InputError
 from hloflow.spec.options import Options
-from hloflow.tasks import markdown
-from hloflow.tasks.batch.outcomes import Outcome
-from hloflow.tasks.process import progress
+from hloflow.tasks.base.process import progress
+from hloflow.tasks.operations import markdown
+from hloflow.tasks.operations.batch.outcomes import Outcome
 from tests.stack import PATIENCE, Api, Stack, tool, turns_away_strangers
 
 pytestmark = pytest.mark.xdist_group("flows")

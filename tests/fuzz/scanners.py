@@ -20,8 +20,8 @@ with atheris.instrument_imports(include=["hloflow"]):
     from hloflow.spec.errors import InputError
     from hloflow.spec.options import Options
     from hloflow.storage.cache import Cache
-    from hloflow.tasks.model import ReadRequest
-    from hloflow.tasks.read.stablehlo.containers import opened
+    from hloflow.tasks.base.model import ReadRequest
+    from hloflow.tasks.sources.read.stablehlo.containers import opened
 
 from tests import exports
 

@@ -12,7 +12,7 @@ import sys
 from hloflow.runtime.compile_cache import CacheEntry
 from hloflow.runtime.targets.target import CPU
 from hloflow.spec.options import Options
-from hloflow.tasks.read.huggingface.export_cache import Blueprint, cache_key
+from hloflow.tasks.sources.read.huggingface.export_cache import Blueprint, cache_key
 print(CacheEntry.of(None, b"program", CPU, "full").key)
 print(cache_key(Blueprint({}, None, None, None), Options()))
 assert not {"jax", "torch"} & set(sys.modules)
@@ -39,8 +39,8 @@ def unedited(tmp_path_factory):
     ("edited", "changed"),
     [
         ("ir/rewrite/one_token.py", [True, True]),
-        ("tasks/read/torch/lowering/products.py", [False, True]),
-        ("tasks/markdown.py", [False, False]),
+        ("tasks/sources/read/torch/lowering/products.py", [False, True]),
+        ("tasks/operations/markdown.py", [False, False]),
     ],
 )
 def test_cache_keys_follow_the_code_that_decides_the_result(edited, changed, unedited, tmp_path):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from hloflow.runtime import xla
-from hloflow.tasks.read.torch.lowering.graph import to_stablehlo
+from hloflow.tasks.sources.read.torch.lowering.graph import to_stablehlo
 
 
 def attention(extra):

@@ -13,9 +13,9 @@ from hloflow.runtime.targets.target import TARGETS
 from hloflow.spec.options import Options
 from hloflow.storage.bundle.reader import Bundle
 from hloflow.storage.tensors.weights import Weights
-from hloflow.tasks.process import child
-from hloflow.tasks.quality.against import validate_against
-from hloflow.tasks.validate.bench import Bench
+from hloflow.tasks.base.process import child
+from hloflow.tasks.operations.audit.against import validate_against
+from hloflow.tasks.steps.validate.bench import Bench
 from tests.checkpoints import tiny_checkpoint
 from tests.pipeline import convert_directly
 

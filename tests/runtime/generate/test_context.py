@@ -12,12 +12,12 @@ from hloflow.runtime.generate import session
 from hloflow.runtime.generate.context import schedule
 from hloflow.spec.errors import InputError
 from hloflow.spec.generation import long_steps
-from hloflow.tasks.read.huggingface.chunks import long_steps_for
+from hloflow.tasks.sources.read.huggingface.chunks import long_steps_for
 from tests.checkpoints import VOCABULARY, tiny_checkpoint
 from tests.pipeline import convert_directly, plan_for
 from tests.runtime.generate.test_session import CAUSAL, their_tokens
-from tests.tasks.read.huggingface.running import plain_model
-from tests.tasks.read.huggingface.test_architectures import OTHERS
+from tests.tasks.sources.read.huggingface.running import plain_model
+from tests.tasks.sources.read.huggingface.test_architectures import OTHERS
 
 
 def text(count, seed=0):
@@ -167,7 +167,7 @@ def test_every_causal_architecture_takes_a_long_prompt(tmp_path, name):
 @pytest.mark.slow
 @pytest.mark.parametrize("crew", [1, 6])
 def test_layers_that_share_a_cache_and_pass_on_several_states(tmp_path, monkeypatch, crew):
-    monkeypatch.setattr("hloflow.tasks.plan.spans.SMALLEST_BYTES", 1)
+    monkeypatch.setattr("hloflow.tasks.steps.plan.spans.SMALLEST_BYTES", 1)
     config = {
         "max_position_embeddings": 300,
         "vocab_size_per_layer_input": VOCABULARY,

@@ -20,11 +20,11 @@ from hloflow.runtime.generate.sampling import Sampling
 from hloflow.runtime.generate.tokenizer import Text
 from hloflow.spec.errors import InputError, ValidationError
 from hloflow.storage.bundle.reader import Bundle
-from hloflow.tasks.read.readers import read
+from hloflow.tasks.sources.read.readers import read
 from tests.checkpoints import ARCHITECTURES, tiny_checkpoint
 from tests.pipeline import convert_directly, job_for, plan_for
-from tests.tasks.read.huggingface.running import edit_json, plain_model
-from tests.tasks.read.huggingface.test_architectures import OTHERS, ROPES
+from tests.tasks.sources.read.huggingface.running import edit_json, plain_model
+from tests.tasks.sources.read.huggingface.test_architectures import OTHERS, ROPES
 from tests.tokenizer import save_tokenizer
 
 LENGTH = 24

@@ -11,7 +11,7 @@ from hloflow.runtime import load
 from hloflow.runtime.generate import session
 from hloflow.spec.errors import InputError
 from tests.pipeline import convert_directly
-from tests.tasks.read.huggingface.running import edit_json, plain_model
+from tests.tasks.sources.read.huggingface.running import edit_json, plain_model
 
 FILE, PROMPT = "generation_config.json", "abcab"
 

@@ -18,8 +18,8 @@ from hloflow.storage.checkpoints.wrappers import unwrapped
 from hloflow.storage.fs import files
 from hloflow.storage.tensors.lazy import HeldTensor
 from hloflow.storage.tensors.tiles import Tile, TiledTensor
-from hloflow.tasks.batch.readiness import unfinished
-from hloflow.tasks.transform.pipeline import read_model
+from hloflow.tasks.operations.batch.readiness import unfinished
+from hloflow.tasks.sources.transform.pipeline import read_model
 from tests.checkpoints import tiny_checkpoint
 from tests.distributed import write_by_two_ranks
 from tests.pipeline import convert_directly, job_for, tree

@@ -14,7 +14,7 @@ from hloflow.spec.errors import InputError, StorageError
 from hloflow.storage.bundle.reader import Bundle
 from hloflow.storage.fs import files
 from tests.pipeline import convert_directly, tree
-from tests.tasks.dest.test_workspace import half_done
+from tests.tasks.steps.dest.test_workspace import half_done
 
 FOREIGN = ["weights/best.ckpt", "reports/eval.json", "assets/logo.png", "programs/old/notes.txt"]
 
@@ -137,8 +137,8 @@ def test_prune_leaves_others_files_in_the_caches_folders(example, tmp_path, empt
 
 AS_NOBODY = """
 import os, sys
-from hloflow.tasks.job import Job, Options
-from hloflow.tasks.publish.freshness import done_by_fingerprint
+from hloflow.tasks.base.job import Job, Options
+from hloflow.tasks.steps.publish.freshness import done_by_fingerprint
 
 job = Job.prepare(sys.argv[1], Options())
 job.settings()

@@ -1,0 +1,1 @@
+"""What is done with whole jobs and with published bundles."""

@@ -1,0 +1,1 @@
+"""Checking a published bundle: against its source, or against another bundle."""

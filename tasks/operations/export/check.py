@@ -1,0 +1,136 @@
+"""Holding an export's outputs to the bundle's reference values, by the bundle's own rule."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from hloflow.ir.partition.join import Edge
+from hloflow.runtime.check.chain import measure_end_to_end, stored_cases
+from hloflow.runtime.check.reference_values import ReferenceValues
+from hloflow.runtime.check.tolerance import Rule, bundle_rule
+from hloflow.runtime.effects import Recorder
+from hloflow.spec import dtypes
+from hloflow.spec.dtypes import Arrays
+from hloflow.spec.errors import InputError, first_line, some
+from hloflow.spec.options import Options
+from hloflow.spec.wiring import StagedFunction
+from hloflow.storage.tensors.lazy import LazyTensor
+from hloflow.tasks.operations.export import open_shapes, replay
+from hloflow.tasks.operations.export.function import ExportedFunction
+from hloflow.tasks.operations.export.replay import failure, load, rule_of_programs, share
+from hloflow.tasks.steps.validate.cases import make_cases
+
+
+@dataclass(frozen=True)
+class Expectation:
+    name: str
+    inputs: Arrays
+    values: ReferenceValues
+    shapes: Mapping[str, tuple[int | None, ...]]
+    """Those of the outputs."""
+
+
+@dataclass(frozen=True)
+class Expected:
+    cases: list[Expectation]
+    rule: Rule
+    origin: str
+
+
+def expected_of(subject: ExportedFunction) -> Expected:
+    """The stored values; or for a bundle that has none, what it gives itself."""
+    validation = subject.bundle.manifest.validation
+    declared = {spec.name: spec.shape for spec in subject.outputs}
+    if not subject.function.cache and any(c.function == subject.name for c in validation.cases):
+        cases = [
+            Expectation(name, given, values, declared)
+            for f, name, given, values in stored_cases(subject.bundle)
+            if f == subject.name
+        ]
+        origin = f"the bundle's reference values ({some(case.name for case in cases)})"
+        return Expected(cases, bundle_rule(subject.bundle.manifest), origin)
+    rule, cases = rule_of_programs(subject), []
+    try:
+        is_open = open_shapes.open_inputs(subject)
+        for name, inputs, made in _at_two_sizes(subject) if is_open else _as_it_is(subject):
+            cases.append(own_answer(subject, rule, name, inputs, made))
+    except InputError as error:
+        raise InputError(
+            "the export can't be checked: the bundle has no reference values, and doesn't run here",
+            first_line(error),
+            "Pass --no-validate to publish it unchecked.",
+        ) from None
+    origin = f"the bundle's own on XLA ({some(case.name for case in cases)})"
+    return Expected(cases, rule, f"{origin}, as it has no reference values")
+
+
+def own_answer(
+    subject: ExportedFunction, rule: Rule, name: str, inputs: Arrays, made: Arrays
+) -> Expectation:
+    """What the bundle `made` of these inputs, as the values to match."""
+    values = ReferenceValues({}, made) if rule.precision else ReferenceValues(made, {})
+    shapes = {output: array.shape for output, array in made.items()}
+    return Expectation(name, inputs, values.reduced(subject.inputs, inputs), shapes)
+
+
+def _drawn(subject: ExportedFunction, function: StagedFunction) -> Iterator[tuple[str, Arrays]]:
+    for case in make_cases({subject.name: function.replace(cache=())}, Options()):
+        yield case.name, {spec.name: case.inputs[spec.name] for spec in subject.inputs}
+
+
+def _as_it_is(subject: ExportedFunction) -> Iterator[tuple[str, Arrays, Arrays]]:
+    loaded = load(subject, Recorder())
+    for name, inputs in _drawn(subject, subject.function):
+        yield name, inputs, loaded.run_stored(inputs, subject.name)
+
+
+def _at_two_sizes(subject: ExportedFunction) -> Iterator[tuple[str, Arrays, Arrays]]:
+    """One size couldn't show that an export's dimensions are still open."""
+    sized = list(itertools.islice(open_shapes.accepted(subject), 2))
+    if not sized:
+        raise InputError("No size that we tried suits all of its open dimensions at once.")
+    function = subject.function
+    [stage] = function.stages
+    edge = Edge(stage.arguments, stage.makes)
+    results = function.values
+    program = subject.bundle.program(stage.program)
+    for size, fixed in sized:
+        for name, inputs in _drawn(subject, fixed):
+            ran = replay.run_on_xla(subject, program, edge, subject.weights, [inputs])
+            [made] = ran.outputs
+            outputs = {spec.name: made[results[spec.name]] for spec in subject.outputs}
+            yield f"{name} at size {size}", inputs, outputs
+
+
+def judge(
+    subject: ExportedFunction, expected: Expected, ran: Sequence[Arrays], *, in_f32: bool
+) -> float:
+    """The largest error as a share of its bound. Raises if any is beyond that."""
+    rule, depth, shares = expected.rule, len(subject.function.stages), [0.0]
+    for case, outputs in zip(expected.cases, ran, strict=True):
+        values = case.values
+        for spec in subject.outputs:
+            name, array = spec.name, outputs.get(spec.name)
+            if array is None or array.shape != case.shapes[name]:
+                raise failure(name, f"is missing, or isn't of the shape {list(case.shapes[name])}")
+            if name not in values.truth and name not in values.native:
+                raise failure(name, "has no reference values in the bundle")
+            measures, _ = measure_end_to_end(
+                rule, case.name, name, array, values, depth, in_f32=in_f32
+            )
+            shares += (share(each, name, case.name) for _, each in measures)
+    return max(shares)
+
+
+def require_same_weights(ours: Mapping[str, LazyTensor], read: Mapping[str, LazyTensor]) -> None:
+    """A tolerance would miss a few wrong values among billions."""
+    for name, tensor in ours.items():
+        back = read.get(name)
+        if back is None or (back.dtype, back.shape) != (tensor.dtype, tensor.shape):
+            found = dtypes.describe(back.dtype, back.shape) if back else "nothing"
+            raise failure(name, f"reads back as {found}")
+        record = getattr(tensor, "record", None)
+        if back.checksum() != (record.checksum if record else tensor.checksum()):
+            raise failure(name, "reads back with other values")

@@ -1,0 +1,126 @@
+"""Export: a bundle's function in another format, checked before it is published."""
+
+from __future__ import annotations
+
+import importlib.util
+from dataclasses import dataclass
+
+from hloflow.runtime.targets.toolkit import installed_version
+from hloflow.spec import digests
+from hloflow.spec.errors import InputError, missing_extra
+from hloflow.spec.export import ExportOptions, ExportSummary
+from hloflow.spec.sizes import GIB
+from hloflow.storage.bundle.reader import Bundle
+from hloflow.storage.fs import files
+from hloflow.tasks.base.process import child, progress
+from hloflow.tasks.operations.export.function import ExportedFunction
+from hloflow.tasks.steps.dest.export_destination import Destination
+
+
+@dataclass(frozen=True)
+class ExportFormat:
+    """Its module in this package has `write` and `run`."""
+
+    title: str
+    extra: str | None = None
+    packages: tuple[str, ...] = ()
+    suffixes: tuple[str, ...] = ("",)
+    landmark: str | None = None
+    """A file that every folder of this format has. None where the export is one file."""
+
+
+FORMATS = {
+    "stablehlo": ExportFormat("StableHLO module", suffixes=(".mlir", ".mlirbc")),
+    "savedmodel": ExportFormat(
+        "SavedModel", "tensorflow", ("tensorflow",), landmark="saved_model.pb"
+    ),
+    "orbax": ExportFormat(
+        "Orbax export",
+        "orbax",
+        ("orbax", "tensorstore", "flatbuffers"),
+        landmark="program.jaxexport",
+    ),
+    "coreml": ExportFormat(
+        "Core ML package",
+        "coreml",
+        ("coremltools", "stablehlo_coreml"),
+        (".mlpackage",),
+        "Manifest.json",
+    ),
+}
+
+
+def require_suffix(dest: str, options: ExportOptions) -> None:
+    kind = FORMATS[options.to]
+    if not dest.endswith(kind.suffixes):
+        raise InputError(
+            f"{dest} can't be a {kind.title}", f"End DEST in {' or '.join(kind.suffixes)}."
+        )
+
+
+def _prepare(
+    bundle: str, dest: str, options: ExportOptions
+) -> tuple[ExportedFunction, Destination]:
+    subject, dest = ExportedFunction.of(Bundle.open(bundle), options), files.destination(dest)
+    require_suffix(dest, options)
+    kind = FORMATS[options.to]
+    key = digests.digest_of(
+        subject.name,
+        subject.function.model_dump(mode="json"),
+        subject.bundle.manifest.weights_digest,
+        options.model_dump(exclude={"overwrite", "function"}),
+        installed_version("hloflow"),
+    )
+    place = Destination(dest, key[:32], kind.title, kind.landmark)
+    place.require_apart_from(subject.bundle.root)
+    return subject, place
+
+
+def is_exported(bundle: str, dest: str, options: ExportOptions) -> bool:
+    """Whether DEST looks like this very export, without reading a folder's files."""
+    return _holds_export(_prepare(bundle, dest, options)[1], options, quick=True)
+
+
+def _holds_export(place: Destination, options: ExportOptions, *, quick: bool = False) -> bool:
+    """One that was never checked will do only for a job that declines the check."""
+    checked = options.no_validate or _verdict(place, options)["validation"] == "passed"
+    return checked and place.is_current(quick=quick)
+
+
+def memory_needed(bundle: str, options: ExportOptions) -> int:
+    """Roughly, for scheduling: the libraries, and the copies of what is held at once."""
+    size = ExportedFunction.of(Bundle.open(bundle), options).weight_bytes
+    whole = options.to == "coreml" or options.weights == "inline"
+    return GIB + (10 * size if whole else min(4 * size, GIB))
+
+
+def export(bundle: str, dest: str, options: ExportOptions) -> ExportSummary:
+    """Write a bundle in another format, check that against its reference values, and publish."""
+    subject, place = _prepare(bundle, dest, options)
+    made = ExportSummary(dest=place.url, format=options.to, function=subject.name)
+    if _holds_export(place, options):
+        return made.replace(up_to_date=True, **_verdict(place, options))
+    place.require_free(options.overwrite)
+    kind = FORMATS[options.to]
+    if kind.extra and not all(map(importlib.util.find_spec, kind.packages)):
+        raise missing_extra(kind.extra, f"exporting to {options.to}")
+    with place.staging() as path:
+        doing = f"exporting to {options.to}"
+        made = child.call(_build, subject, path, made, doing=doing)
+        place.require_free(options.overwrite)
+        size = place.publish(path, made.validation, made.checked)
+    progress.report("check", finished=True)
+    return made.replace(bytes=size)
+
+
+def _verdict(place: Destination, options: ExportOptions) -> dict[str, str]:
+    """What was found when DEST was made. One file is always checked, unless that was declined."""
+    if receipt := place.receipt():
+        return {"validation": receipt.validation, "checked": receipt.checked}
+    return {"validation": "skipped" if options.no_validate else "passed"}
+
+
+def _build(subject: ExportedFunction, path: str, made: ExportSummary) -> ExportSummary:
+    from hloflow.tasks.operations.export.builder import build
+
+    return build(subject, path, made)

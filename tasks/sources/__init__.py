@@ -1,0 +1,1 @@
+"""From a source to a `Model`, and the reference that runs the same source independently."""

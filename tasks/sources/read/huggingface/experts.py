@@ -1,0 +1,58 @@
+"""A mixture of experts with static shapes: every expert is computed for every token.
+
+transformers' own loop over the chosen experts can't be traced, and its batched form copies an
+expert's weights for each token. As a program for a few tokens is compiled, `ir/rewrite/routing.py`
+recognises this form, and the experts that no token chose are left out.
+"""
+
+from __future__ import annotations
+
+import torch
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+from hloflow.tasks.sources.read.torch.arrays import Module, Tensor
+from hloflow.tasks.sources.read.torch.exporter import define_op
+
+DENSE = "hloflow_dense"
+
+
+def _expert_linear(x: Tensor, weights: Tensor, transposed: bool) -> Tensor:
+    return torch.matmul(x, weights if transposed else weights.mT)
+
+
+# One op for all experts keeps the graph small, and lets the lowering use per-expert weights as
+# they are stored.
+_SIGNATURE = "expert_linear(Tensor x, Tensor weights, bool transposed) -> Tensor"
+_OP = define_op(_SIGNATURE, _expert_linear, _expert_linear)
+
+
+def _project(experts: Module, name: str, x: Tensor) -> Tensor:
+    projected = _OP(x, getattr(experts, name), experts.is_transposed)
+    return projected + getattr(experts, f"{name}_bias")[:, None] if experts.has_bias else projected
+
+
+def _dense(experts: Module, tokens: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    if experts.has_gate:
+        hidden = experts._apply_gate(_project(experts, "gate_up_proj", tokens))
+    else:
+        hidden = experts.act_fn(_project(experts, "up_proj", tokens))
+    outputs = _project(experts, "down_proj", hidden)
+    ids = torch.arange(len(outputs))
+    if getattr(experts, "has_post_expert_norm", False):  # transformers 5.17 has no such models.
+        owners = ids.repeat_interleave(len(tokens))
+        outputs = experts._apply_post_expert_norm(outputs.flatten(0, 1), owners).view_as(outputs)
+    chosen = top_k_index == ids[:, None, None]
+    shares = (chosen * top_k_weights).sum(-1, keepdim=True)
+    # An expert may overflow on a token that isn't its own, and zero times infinity is NaN.
+    return torch.where(chosen.any(-1, keepdim=True), outputs * shares, 0).sum(0).to(tokens.dtype)
+
+
+ALL_EXPERTS_FUNCTIONS.register(DENSE, _dense)
+
+
+def are_experts(module: Module) -> bool:
+    return hasattr(module, "has_gate") and hasattr(module, "is_transposed")
+
+
+def has_experts(model: Module) -> bool:
+    return any(map(are_experts, model.modules()))

@@ -1,0 +1,192 @@
+"""A transformers model's functions: `forward`, and where it can be done `prefill` and `decode`.
+
+One trace gives both `forward` and `prefill`, which only returns more, so they share their programs.
+For a long context they stay short, and `decode` is traced again for each size of chunk and cache.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from hloflow.spec.errors import InputError, first_line
+from hloflow.spec.generation import (
+    DECODE,
+    FORWARD,
+    IDS,
+    LOGITS,
+    MASK,
+    POSITIONS,
+    PREFILL,
+    SHORT,
+    Step,
+)
+from hloflow.spec.options import Options
+from hloflow.spec.signature import TensorSpec
+from hloflow.tasks.base import repeats
+from hloflow.tasks.base.model import Function, Repeat
+from hloflow.tasks.base.process import progress
+from hloflow.tasks.sources.read.huggingface import chunks, kv_cache
+from hloflow.tasks.sources.read.huggingface.inputs import (
+    call_forward,
+    counts_from_padding_row,
+    fix_rope,
+    model_inputs,
+    own_context,
+    paddable_lengths,
+    require_suited,
+    rope_switch,
+)
+from hloflow.tasks.sources.read.torch.arrays import Module
+from hloflow.tasks.sources.read.torch.exporter import Bind, Call, lower, trace
+
+_KEYS_AND_VALUES = {"full_attention", "sliding_attention", "chunked_attention", "dummy"}
+
+
+def export_functions(
+    model: Module, options: Options, dtype: str, bind: Bind
+) -> tuple[dict[str, Function], list[str]]:
+    """The functions by name, and notes on why a model that generates has fewer than it might."""
+    notes, reason = list[str](), None
+    generating = model.can_generate() and not options.forward_only
+    context = options.seq_len or SHORT
+    usual = model_inputs(model, options, dtype, options.seq_len or 1)
+    may_chunk = generating and not (options.no_chunks or options.shapes or _obstacle(model, usual))
+    if may_chunk and not options.seq_len:
+        context = min(chunks.DEFAULT_CONTEXT, own_context(model) or chunks.DEFAULT_CONTEXT)
+    inputs = model_inputs(model, options, dtype, context)
+    fix_rope(model, inputs)
+    if options.inputs:
+        require_suited(inputs, options.inputs)
+    if may_chunk and context > SHORT:
+        functions, reason = _attempted(model, options, bind, inputs, chunked=True)
+        if functions:
+            return functions, []
+        inputs = model_inputs(model, options, dtype, options.seq_len or SHORT)
+        length = inputs[0].shape[-1]
+        notes = [f"The model can't run in chunks, so a call computes {length} positions: {reason}."]
+    if generating:
+        functions, reason = _attempted(model, options, bind, inputs, chunked=False)
+        if functions:
+            return functions, notes
+    progress.report("read", doing=f"tracing {FORWARD}")
+    forward = lower(trace(model, inputs, call_forward), bind)
+    forward = replace(forward, lengths=paddable_lengths(model, inputs, forward.outputs))
+    note = f"The bundle has only forward, with no prefill, decode or chunks: {reason}."
+    return {FORWARD: forward}, [note] if reason else []
+
+
+def _attempted(
+    model: Module, options: Options, bind: Bind, inputs: Sequence[TensorSpec], *, chunked: bool
+) -> tuple[dict[str, Function], str | None]:
+    """The functions, or why there are none. If `forward` is at fault too, it fails again later."""
+    try:
+        if reason := _obstacle(model, inputs):
+            return {}, reason
+        return _with_cache(model, options, bind, inputs, chunked=chunked), None
+    except MemoryError:
+        raise
+    except Exception as error:
+        return {}, first_line(error).rstrip(".")
+
+
+def _obstacle(model: Module, inputs: Sequence[TensorSpec]) -> str | None:
+    """What would make a token at a time differ from `forward`, or can't be expressed."""
+    config = model.config.get_text_config(decoder=True)
+    if model.config.is_encoder_decoder:
+        return "it is an encoder-decoder, and only causal language models get a KV cache"
+    if [spec.name for spec in inputs] != [IDS, MASK] or inputs[0].shape != inputs[1].shape:
+        return f"its inputs aren't just {IDS} and an {MASK} of the same shape"
+    both_ways = getattr(config, "use_bidirectional_attention", 0) in (True, "all")
+    if both_ways or not getattr(config, "is_causal", True):
+        return "its attention isn't causal"
+    if not kv_cache.cache_argument(model):
+        return "its forward takes no KV cache"
+    try:
+        kinds = kv_cache.layer_kinds(model)
+    except (AttributeError, TypeError):
+        return "its config doesn't say which layers it has"
+    if others := sorted(set(kinds) - _KEYS_AND_VALUES):
+        return f"its {others[0]} layers keep a state other than keys and values"
+    if counts_from_padding_row(model):
+        return "it numbers positions by the tokens before them, which decode doesn't see"
+    length = inputs[0].shape[-1] or 0
+    if (switch := rope_switch(model)) and length > switch:
+        return f"its RoPE changes scale after {switch} positions; use --seq-len {switch} or less"
+    for name, buffer in model.named_buffers():
+        square = buffer.ndim > 1 and buffer.shape[-1] == buffer.shape[-2] >= length
+        known = square and buffer.dtype == torch.bool and type(buffer) is torch.Tensor
+        if known and not buffer.is_meta and not buffer[..., length - 1, :length].all():
+            return (
+                f"the window in {name} takes every query to be the last; lower --seq-len to fit it"
+            )
+    return None
+
+
+def _with_cache(
+    model: Module, options: Options, bind: Bind, inputs: Sequence[TensorSpec], *, chunked: bool
+) -> dict[str, Function]:
+    batch, context = inputs[0].static_shape or ()
+    length = SHORT if chunked and context > chunks.LONGEST_WHOLE else context
+    inputs = [spec.replace(shape=(batch, length)) for spec in inputs]
+    progress.report("read", doing=f"tracing {PREFILL}")
+    whole = trace(model, inputs, kv_cache.prefill)
+    prefill = lower(whole, bind)
+    cache = [spec for spec in prefill.outputs if spec.name.startswith(kv_cache.PREFIX)]
+    own = prefill.outputs[: len(prefill.outputs) - len(cache)]
+    if not cache or any((spec.shape[0], spec.shape[2]) != (batch, length) for spec in cache):
+        raise InputError("it doesn't keep a key and a value for each token")
+    if [spec.shape[:2] for spec in own if spec.name == LOGITS] != [(batch, length)]:
+        raise InputError(f"it doesn't give {LOGITS} for each token")
+    names, padding = tuple(spec.name for spec in cache), paddable_lengths(model, inputs, own)
+
+    steps, alike = [Step(DECODE, 1, length)], tuple[Repeat, ...]()
+    if length < context:
+        if len(own) > 1 or not padding:
+            raise InputError(f"it gives more than {LOGITS}, or its inputs can't be padded")
+        text = model.config.get_text_config(decoder=True)
+        heads = batch * getattr(text, "num_attention_heads", 1)
+        steps += chunks.long_steps_for(context, getattr(text, "hidden_size", 0), heads)
+        if options.stages is None:
+            alike = repeats.find_repeats(repeats.staged(prefill)[0], prefill.layers)
+    skips = bool(whole.layers) and MASK in whole.inputs_behind(whole.layers[0].input)
+    call = functools.partial(kv_cache.decode, skips_padding=skips)
+    return {
+        FORWARD: replace(prefill, outputs=own, probes=(*names, *prefill.probes), lengths=padding),
+        PREFILL: replace(prefill, cache=names, lengths=padding),
+        **{step.name: _step(model, step, call, bind, inputs, cache, alike) for step in steps},
+    }
+
+
+def _step(
+    model: Module,
+    step: Step,
+    call: Call,
+    bind: Bind,
+    inputs: Sequence[TensorSpec],
+    cache: Sequence[TensorSpec],
+    alike: tuple[Repeat, ...],
+) -> Function:
+    (ids, mask), batch = inputs, inputs[0].shape[0]
+    taken = (
+        ids.replace(shape=(batch, step.tokens)),
+        ids.replace(name=POSITIONS, shape=(batch, 1), limit=step.slots - step.tokens + 1),
+        mask.replace(shape=(batch, step.slots)),
+    )
+    cache = [spec.replace(shape=(*spec.shape[:2], step.slots, *spec.shape[3:])) for spec in cache]
+    untraced = {name for repeat in alike for name in repeat.names.values()}
+    kept = [spec for spec in cache if spec.name not in untraced]
+    progress.report("read", doing=f"tracing {step.name}")
+    made = lower(trace(model, [*taken, *kept], call, {each.layer for each in alike}), bind)
+    if list(made.outputs[-len(kept) :]) != kept:
+        raise InputError("its cache for one token isn't laid out as it is for many")
+    return replace(
+        made,
+        inputs=(*taken, *cache),
+        outputs=(*made.outputs[: -len(kept)], *cache),
+        cache=tuple(spec.name for spec in cache),
+        repeats=alike,
+    )

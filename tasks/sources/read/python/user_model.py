@@ -1,0 +1,134 @@
+"""What a factory returned or a `.pt2` file holds, sorted out, and kept for workers to stream."""
+
+from __future__ import annotations
+
+import importlib.util
+import inspect
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from hloflow.spec import digests
+from hloflow.spec.dtypes import Array
+from hloflow.spec.errors import InputError, did_you_mean, missing_extra, some
+from hloflow.spec.options import Options
+from hloflow.storage.cache import Cache
+from hloflow.storage.formats.safetensors_format import encode_header
+from hloflow.storage.fs import files
+from hloflow.storage.tensors.lazy import AbsentTensor, as_bytes
+from hloflow.tasks.base.locate import factory
+
+
+@dataclass(frozen=True)
+class UserModel:
+    name: str
+    """What messages call it."""
+    model: Any
+    inputs: Any
+    """One example, a tuple of positional ones, or a dict of keyword ones."""
+    parameters: Any
+    checkpoint: str | None
+
+    @property
+    def is_torch(self) -> bool:
+        return "torch" in sys.modules and isinstance(self.model, sys.modules["torch"].nn.Module)
+
+    def arguments(self, function: Callable[..., Any], skip: int = 0) -> Arguments:
+        """The examples, named as `function` names its parameters after the first `skip`."""
+        if isinstance(self.inputs, Arguments):
+            return self.inputs
+        if isinstance(self.inputs, Mapping):
+            return Arguments({str(name): value for name, value in self.inputs.items()}, 0)
+        values = self.inputs if isinstance(self.inputs, tuple | list) else (self.inputs,)
+        try:
+            declared = list(inspect.signature(function).parameters.values())[skip:]
+        except (TypeError, ValueError):
+            declared = []
+        names = [p.name for p in declared if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        names += (f"arg{index}" for index in range(len(names), len(values)))
+        return Arguments(dict(zip(names, values, strict=False)), len(values))
+
+
+@dataclass(frozen=True)
+class Arguments:
+    values: dict[str, Any]
+    positional: int
+
+    def apply(self, function: Callable[..., Any], values: Mapping[str, Any]) -> Any:
+        """Call with other values of the same names."""
+        names = list(self.values)
+        keywords = {name: values[name] for name in names[self.positional :]}
+        return function(*(values[name] for name in names[: self.positional]), **keywords)
+
+
+@contextmanager
+def user_model(source: str, options: Options) -> Iterator[UserModel]:
+    if not factory.is_python(source):
+        if not importlib.util.find_spec("torch"):
+            raise missing_extra("torch", "Reading a .pt2 file")
+        from hloflow.tasks.sources.read.python.archive import load
+
+        module, examples, positional = load(source, options)
+        yield UserModel(source, module, Arguments(examples, positional), None, options.checkpoint)
+        return
+    name = options.entry or ""
+    with factory.called(source, name) as result:
+        if not isinstance(result, tuple) or not 2 <= len(result) <= 4 or not callable(result[0]):
+            raise InputError(
+                f"{name} returned a {type(result).__name__}, and not a model with its inputs",
+                "Return (model, example_inputs), and then its parameters or a checkpoint's path.",
+            )
+        model, inputs, *rest = result
+        paths = [os.fspath(each) for each in rest if isinstance(each, str | os.PathLike)]
+        trees = [each for each in rest if not isinstance(each, str | os.PathLike)]
+        checkpoint = options.checkpoint or (files.absolute(paths[0]) if paths else None)
+        yield UserModel(name, model, inputs, trees[0] if trees else None, checkpoint)
+
+
+def path_name(path: Iterable[Any]) -> str:
+    """A pytree's key path, JAX's or PyTorch's, joined with dots."""
+    fields = ("key", "idx", "name")
+    return ".".join(str(next(getattr(k, f) for f in fields if hasattr(k, f))) for k in path)
+
+
+def named_results(found: Iterable[tuple[Iterable[Any], Any]]) -> dict[str, Any]:
+    """A model's results by their key paths, or as `out0…` where those are only positions."""
+    named = ((path_name(path), value) for path, value in found)
+    return {
+        name if any(map(str.isalpha, name)) else f"out{index}": value
+        for index, (name, value) in enumerate(named)
+    }
+
+
+def check_shapes(options: Options, inputs: Iterable[str], name: str) -> None:
+    known = list(inputs)
+    for given in options.shapes:
+        if given not in known:
+            raise InputError(
+                f"--input-shape names {given}, but the inputs of {name} are {some(known)}",
+                did_you_mean(given, known),
+            )
+    if {"batch", "seq_len"} & options.model_dump(exclude_defaults=True).keys():
+        raise InputError(
+            f"--batch and --seq-len don't apply to {name}, whose example inputs give its shapes",
+            "Change the examples, or pass --input-shape NAME=2x128.",
+        )
+
+
+def keep(parts: Sequence[bytes | memoryview], suffix: str, cache: Cache) -> str:
+    """Put in the cache what is only in this process, named by content for a second run to find."""
+    key = digests.digest_of([digests.digest(part) for part in parts])
+    url = cache.place("unpacked", key + suffix)
+    if files.stat(url) is None:
+        with files.create(url) as writer:
+            for part in parts:
+                writer.write(part)
+    return url
+
+
+def keep_arrays(arrays: Mapping[str, Array], cache: Cache) -> str:
+    header = encode_header({n: AbsentTensor(a.dtype.name, a.shape) for n, a in arrays.items()})
+    return keep([header, *map(as_bytes, arrays.values())], ".safetensors", cache)

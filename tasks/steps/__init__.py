@@ -1,0 +1,1 @@
+"""The steps of a conversion, from a `Model` to a published bundle."""

@@ -1,0 +1,103 @@
+"""What a job will do, as data."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from hloflow.spec import digests
+from hloflow.spec.generation import generates
+from hloflow.spec.layout import Layout
+from hloflow.spec.manifest import Quality, Quantised
+from hloflow.spec.packing import Packing
+from hloflow.spec.stacking import Stacking
+from hloflow.spec.wiring import StagedFunction
+from hloflow.storage.bundle.store import Shard
+from hloflow.storage.tensors.lazy import LazyTensor
+from hloflow.storage.tensors.packed import as_parts
+from hloflow.tasks.base.executables import CompileJob
+from hloflow.tasks.base.job import Job
+from hloflow.tasks.base.model import Programs, Reference, StoredValues
+from hloflow.tasks.steps.plan.placement import Fit
+from hloflow.tasks.steps.plan.projection import Projection
+from hloflow.tasks.steps.plan.quantising import Quantising
+
+
+@dataclass(frozen=True)
+class Plan:
+    job: Job
+    source_kind: str
+    programs: Programs
+    weights: Mapping[str, LazyTensor] = field(repr=False)
+    """As they are stored, so with the parts of those that are `packed`."""
+    packed: Mapping[str, Packing] = field(repr=False)
+    stacked: Mapping[str, Stacking] = field(repr=False)
+    buffers: frozenset[str]
+    shards: tuple[Shard, ...] = field(repr=False)
+    compile_jobs: tuple[CompileJob, ...]
+    reference: Reference | StoredValues | None = field(repr=False)
+    assets: Mapping[str, bytes] = field(repr=False)
+    notes: tuple[str, ...]
+    projection: Projection
+    layout: Layout
+    splits: Mapping[str, tuple[int, ...]] = field(repr=False)
+    """For each weight that is split over devices, the parts along each dimension."""
+    fits: tuple[Fit, ...] = field(repr=False)
+    """What each device would hold, for each target."""
+    quantising: Quantising | None = field(repr=False)
+    quantised: Quantised | None = field(repr=False)
+    """Where quantised weights came from: a source bundle's record, or the quantiser's."""
+    quality: Quality | None = field(repr=False)
+    """What they cost, if a source bundle says so."""
+
+    def with_codes_in(self, folder: str) -> Plan:
+        """The plan once it is known where the quantiser will leave its codes."""
+        if not self.quantising:
+            return self
+        quantising, reference = replace(self.quantising, folder=folder), self.reference
+        assert isinstance(reference, Reference)
+        weights = {**self.weights, **as_parts(quantising.packed())}
+        values = {name: quantising.unpacked(name) for name in quantising.packings}
+        return replace(
+            self,
+            quantising=quantising,
+            weights=weights,
+            shards=tuple(
+                replace(s, tensors={n: weights[n] for n in s.tensors}) for s in self.shards
+            ),
+            reference=reference.on(values, quantising.weights),
+        )
+
+    @property
+    def main(self) -> StagedFunction:
+        return next(iter(self.programs.functions.values()))
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.weights.values())
+
+    @property
+    def validates(self) -> bool:
+        return not self.job.options.no_validate
+
+    @property
+    def format_version(self) -> int:
+        outputs = (spec for each in self.programs.functions.values() for spec in each.outputs)
+        if self.stacked or any(spec.errors for spec in outputs):
+            return 4
+        if self.packed:
+            return 3
+        return 2 if generates(self.programs.functions) and not self.job.options.no_chunks else 1
+
+    def recipe(
+        self, settings: Mapping[str, object] | None = None, assets: Mapping[str, str] | None = None
+    ) -> str:
+        """A digest of all that the bundle will hold, but for the weights' values.
+
+        With another bundle's `settings` or digests of `assets`, it is what it would be with those.
+        """
+        functions = {name: f.model_dump(mode="json") for name, f in self.programs.functions.items()}
+        types = {name: (tensor.dtype, tensor.shape) for name, tensor in self.weights.items()}
+        if assets is None:
+            assets = {name: digests.digest(content) for name, content in self.assets.items()}
+        return digests.digest_of(settings or self.job.settings(), functions, types, assets)

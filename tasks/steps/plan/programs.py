@@ -1,0 +1,102 @@
+"""Cutting a model's functions. This runs in a child process, since it loads MLIR."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from hloflow.spec import digests
+from hloflow.spec.packing import part_name
+from hloflow.spec.wiring import StagedFunction, all_stages
+from hloflow.storage.tensors.packed import PackedTensor
+from hloflow.tasks.base import repeats
+from hloflow.tasks.base.model import Function, Programs
+from hloflow.tasks.base.process import progress
+from hloflow.tasks.base.survey import survey
+
+T = TypeVar("T")
+
+
+def cut_functions(
+    functions: Mapping[str, Function], count: int | None, packed: Mapping[str, PackedTensor]
+) -> Programs:
+    """Functions that differ only in how many of one module's results they give share its stages."""
+    staged, portable, plain = {}, {}, {}
+    done: dict[object, StagedFunction] = {}
+    for name, function in sorted(functions.items(), key=lambda item: -len(item[1].outputs)):
+        key = function.module, function.arguments
+        if key not in done:
+            progress.report("read", doing=f"cutting {name} into stages")
+            done[key], programs = repeats.staged(function, count)
+            portable.update(programs)
+            plain.update(programs)
+            done[key] = _with_parts(done[key], packed, portable)
+        results = done[key].results[: len(function.outputs)]
+        own = done[key].replace(
+            outputs=function.outputs,
+            results=results,
+            cache=function.cache,
+            lengths=function.lengths,
+            ignored=function.ignored,
+        )
+        staged[name] = _in_place(own, portable)
+    staged = {name: staged[name] for name in functions}
+    used = (stage.program for stage in all_stages(staged))
+    surveyed = survey(staged, {key: portable[key] for key in used})
+    # The type of a scale says nothing of what the model computes in.
+    return replace(surveyed, precision=survey({}, plain).precision) if packed else surveyed
+
+
+def _with_parts(
+    function: StagedFunction, packed: Mapping[str, PackedTensor], portable: dict[str, bytes]
+) -> StagedFunction:
+    """With each stage taking the parts of its packed weights. Layers that are alike stay so."""
+    from hloflow.ir.rewrite import packed_arguments
+
+    keys: dict[object, str] = {}
+    stages = []
+    for stage in function.stages:
+        taken = {at: a for at, a in stage.weights.items() if a.name in packed}
+        own = {at: _as_taken(packed[a.name], a.index) for at, a in taken.items()}
+        types = [(at, t.packing, *(p.dtype for p in t.parts.values())) for at, t in own.items()]
+        if (use := (stage.program, *types)) not in keys and own:
+            keys[use] = _edited(portable, stage.program, packed_arguments.take_parts, own)
+        kept = [a for at, a in enumerate(stage.arguments) if at not in taken]
+        kept += (
+            a.replace(name=part_name(a.name, p)) for n, a in taken.items() for p in own[n].parts
+        )
+        stages.append(stage.replace(program=keys.get(use, stage.program), arguments=tuple(kept)))
+    return function.replace(stages=tuple(stages))
+
+
+def _edited(portable: dict[str, bytes], key: str, edit: Callable[[Any, T], None], how: T) -> str:
+    """Add a changed copy of a program, and give its key."""
+    from hloflow.ir import mlir
+
+    with mlir.parsed(portable[key]) as module:
+        edit(module, how)
+        program = mlir.to_portable(module)
+    portable[new := digests.digest(program)[:32]] = program
+    return new
+
+
+def _as_taken(tensor: PackedTensor, index: int | None) -> PackedTensor:
+    layer = tensor if index is None else tensor.rows(index, index + 1)
+    assert isinstance(layer, PackedTensor), "a stack is packed a layer at a time"
+    return layer
+
+
+def _in_place(function: StagedFunction, portable: dict[str, bytes]) -> StagedFunction:
+    """With the programs that update a cache replaced by ones that reuse its memory."""
+    from hloflow.ir.rewrite import edges
+
+    keys: dict[object, str] = {}
+    stages = []
+    for stage in function.stages:
+        updates = function.updates(stage)
+        use = stage.program, tuple(updates.items())
+        if updates and use not in keys:
+            keys[use] = _edited(portable, stage.program, edges.donate, updates)
+        stages.append(stage.replace(program=keys.get(use, stage.program)))
+    return function.replace(stages=tuple(stages))

@@ -1,0 +1,215 @@
+"""Whether DEST already holds this very job's bundle."""
+
+from __future__ import annotations
+
+import json
+from contextlib import suppress
+from dataclasses import replace
+
+from hloflow.runtime.targets.target import CPU, target_in
+from hloflow.spec import digests
+from hloflow.spec.errors import InputError, IntegrityError, ValidationError
+from hloflow.spec.generation import SHORT
+from hloflow.spec.manifest import LOWERED_FROM_PYTORCH, MANIFEST, READER, Executable
+from hloflow.spec.options import flag_of
+from hloflow.spec.report import Summary
+from hloflow.storage.bundle.reader import Bundle, is_bundle
+from hloflow.storage.bundle.signature import SIGNATURE, is_signed_with
+from hloflow.storage.fs import files
+from hloflow.storage.tensors.restacked import restacked
+from hloflow.storage.tensors.weights import Weights
+from hloflow.tasks.base.job import Job
+from hloflow.tasks.base.locate import factory
+from hloflow.tasks.base.process import child, progress
+from hloflow.tasks.sources.transform.pipeline import read_model
+from hloflow.tasks.steps.dest.draft import Draft
+from hloflow.tasks.steps.dest.guards import require_overwrite, require_writable
+from hloflow.tasks.steps.dest.workspace import existing_bundle, recover
+from hloflow.tasks.steps.plan.plan import Plan
+from hloflow.tasks.steps.plan.planner import make_plan
+from hloflow.tasks.steps.publish.known_faults import may_be_wrong
+from hloflow.tasks.steps.publish.provenance import read_provenance
+from hloflow.tasks.steps.publish.publisher import RUN_RECORD
+from hloflow.tasks.steps.quality.text import lacks_quality
+from hloflow.tasks.steps.validate.proof import Crew
+from hloflow.tasks.steps.validate.published import prove, source_of
+
+
+def _occupied(job: Job, dest: str, what: str) -> None:
+    require_overwrite(job.options.overwrite, dest, what)
+
+
+def _candidate(job: Job, dest: str) -> Bundle | None:
+    """The bundle at DEST, if it was made with this job's options."""
+    bundle = existing_bundle(dest)
+    if isinstance(bundle, IntegrityError):
+        _occupied(job, dest, "a bundle whose manifest is damaged")
+    elif bundle:
+        ours, theirs = job.settings(), dict(bundle.manifest.job.options)
+        for side in (ours, theirs) if bundle.manifest.format_version == 1 else ():
+            side.pop("no_chunks", None)  # Format 1 has none, and is short unless it says otherwise.
+            side.setdefault("seq_len", SHORT)
+        differing = sorted(n for n in ours.keys() | theirs.keys() if ours.get(n) != theirs.get(n))
+        if differing:
+            flags = ", ".join(map(flag_of, differing))
+            _occupied(job, dest, f"a bundle made with other options ({flags})")
+        elif job.options.sign and not is_signed_with(bundle, job.options.sign):
+            # Signing it as it lies would vouch for whatever anyone had put there.
+            _occupied(job, dest, "a bundle that the key of --sign didn't sign")
+        elif not lacks_quality(bundle.manifest.quality, job.options):
+            return bundle
+        elif job.options.kl_limit is not None and not is_bundle(job.source):
+            _occupied(job, dest, "a bundle that wasn't judged on this --eval-text")
+        elif not job.options.overwrite:
+            return bundle
+    return None
+
+
+def _untouched(bundle: Bundle) -> bool:
+    """Whether each file has its size and is no newer than the manifest, which was written last."""
+    present = files.list_files(bundle.root)
+    published = present[MANIFEST].modified
+    return published > 0 and all(
+        (file := present.get(path)) and file.size == record.size and file.modified <= published
+        for path, record in bundle.manifest.files.items()
+    )
+
+
+def require_intact(bundle: Bundle, quick: bool = False) -> None:
+    if not (quick and _untouched(bundle)):
+        with progress.aside("verify", total=bundle.file_bytes, unit="bytes") as advance:
+            bundle.verify(advance)
+
+
+def _intact(job: Job, bundle: Bundle, quick: bool = False) -> Summary | None:
+    try:
+        require_intact(bundle, quick)
+    except IntegrityError as damage:
+        _occupied(job, bundle.root, f"a damaged bundle ({damage.details['damaged'][0]})")
+        return None
+    stored = bundle.manifest.executables
+    early = [each for each in stored if each.target != CPU.name and not each.build.products]
+    if early and (fault := child.call(_fault, bundle, early, doing=f"reading {bundle.root}")):
+        _occupied(job, bundle.root, f"a bundle with {fault}")
+        return None
+    return Draft(bundle).summary().replace(up_to_date=True)
+
+
+def _fault(bundle: Bundle, executables: list[Executable]) -> str | None:
+    """Among the first release's, which a bundle of the same job would no longer have."""
+    from hloflow.runtime import xla
+
+    for each in executables:
+        program, target = bundle.program(each.program), target_in(bundle.manifest, each.target)
+        if fault := xla.first_release_fault(program, target, bundle.manifest.job.products):
+            return f"a {each.target} executable that can't be used: {fault}"
+    return None
+
+
+def done_by_fingerprint(job: Job, dest: str, *, quick: bool = False) -> Summary | None:
+    """The answer for source files that nothing has touched. It also refuses a taken DEST.
+
+    If `quick`, a bundle that looks untouched isn't read. Nor is one in an object store, whose
+    weights would pass through the driver.
+    """
+    recover(dest)
+    # Code may read any file, so only what it makes can tell.
+    runs_code = factory.is_python(job.source) or job.options.trust_remote_code
+    bundle = _candidate(job, dest)
+    if bundle is None and job.options.overwrite and is_bundle(dest):
+        require_writable(dest)
+    if bundle and not runs_code:
+        with suppress(IntegrityError):
+            fingerprint = job.fingerprint(dest)
+            recorded = json.loads(bundle.read(RUN_RECORD))["source_fingerprint"]
+            is_same = recorded == fingerprint and not may_be_wrong(bundle.manifest, job)
+            if is_same or job.cache.get("exports", _match(bundle, fingerprint)):
+                return _intact(job, bundle, quick or files.is_remote(dest))
+    return None
+
+
+def _match(bundle: Bundle, fingerprint: str) -> str:
+    return digests.digest_of(
+        bundle.manifest.job.recipe, bundle.manifest.weights_digest, fingerprint
+    )
+
+
+def _same_weights(plan: Plan, bundle: Bundle) -> bool:
+    """Those that are to be quantised are compared as they are before that."""
+    weights = plan.quantising.weights if plan.quantising else plan.weights
+    known, stacked = bundle.manifest.checksums, bundle.manifest.stacked
+    with progress.aside("compare", total=Weights(weights).nbytes, unit="bytes") as advance:
+        for name, tensor in weights.items():
+            own = tensor if plan.stacked == stacked else restacked(tensor, stacked.get(name))
+            if own.checksum() != known.get(name):
+                return False
+            advance(tensor.nbytes)
+    return True
+
+
+def done_by_content(plan: Plan, dest: str, fingerprint: str) -> Summary | None:
+    """The sure answer, for a source that was copied or saved again. It reads the weights.
+
+    A published bundle never changes, so the cache notes that files with this `fingerprint` hold its
+    model, and they needn't be read again.
+    """
+    bundle = _candidate(plan.job, dest)
+    if bundle is None:
+        return None
+    made = bundle.manifest.job
+    if (bundle.manifest.format_version, plan.format_version) == (1, 2):
+        job = replace(plan.job, options=plan.job.options.replace(no_chunks=True))
+        plan = make_plan(read_model(job), job)
+    same_recipe = plan.recipe(made.options) == made.recipe
+    if _same_weights(plan, bundle) if same_recipe else _was_cut_otherwise(plan, bundle):
+        if plan.job.fingerprint(dest) == fingerprint:
+            plan.job.cache.put("exports", _match(bundle, fingerprint), b"same")
+        return _intact(plan.job, bundle)
+    if not _was_completed(plan, bundle):
+        other = "a bundle of another source, or of this one before it changed"
+        faulty = ", or one that an earlier release got wrong (CHANGELOG.md lists those)"
+        _occupied(plan.job, dest, other if made.reader == READER else other + faulty)
+    return None
+
+
+def _was_cut_otherwise(plan: Plan, bundle: Bundle) -> bool:
+    """Whether an earlier release made it from this same StableHLO, though in other stages."""
+    job, manifest = plan.job, bundle.manifest
+    if manifest.job.reader == READER or is_bundle(job.source):
+        return False
+    if plan.source_kind.startswith(LOWERED_FROM_PYTORCH) or not _same_weights(plan, bundle):
+        return False
+    origin, now = read_provenance(bundle), job.files_read(bundle.root)
+    deciding = [name for name in now if name.partition("/")[0] in ("source", "mapping")]
+    if (
+        origin
+        and not factory.is_python(job.source)
+        and all(origin.has_digest(n) and origin.still_holds(n, now[n]) for n in deciding)
+    ):
+        return True
+    try:  # No digest can tell, so it must pass as a conversion of today's source would.
+        again, reference = source_of(bundle, job.source, job.options)
+        prove(bundle, again, reference, job.options, None, False, Crew())
+    except (InputError, ValidationError):
+        return False
+    return True
+
+
+def _was_completed(plan: Plan, bundle: Bundle) -> bool:
+    """Whether the source has only gained files, such as its tokenizer, and is the same model."""
+    made, origin = bundle.manifest, read_provenance(bundle)
+    assets = {
+        path.removeprefix("assets/"): record.digest
+        for path, record in made.files.items()
+        if path.startswith("assets/")
+    }
+    loses_signature = not plan.job.options.sign and files.stat(files.join(bundle.root, SIGNATURE))
+    if not origin or loses_signature or not assets.keys() <= plan.assets.keys():
+        return False
+    now = plan.job.files_read(bundle.root)
+    return (
+        plan.recipe(made.job.options, assets) == made.job.recipe != plan.recipe(made.job.options)
+        and bool(now.keys() - origin.sources.keys())
+        and all(origin.still_holds(name, now[name]) for name in now.keys() & origin.sources.keys())
+        and _same_weights(plan, bundle)
+    )

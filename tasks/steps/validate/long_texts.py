@@ -1,0 +1,86 @@
+"""Texts that go through the runtime's loop from their first token: the user's, or a whole context.
+
+Each side needs every layer's cache at once, so each runs on one worker.
+"""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from hloflow.spec.dtypes import Array, Arrays
+from hloflow.spec.generation import IDS, LOGITS, MASK
+from hloflow.spec.sizes import MIB
+from hloflow.tasks.base.model import Query
+from hloflow.tasks.base.process import progress
+from hloflow.tasks.steps.plan.wavefront import Part
+from hloflow.tasks.steps.validate.bench import Bench
+from hloflow.tasks.steps.validate.cases import InputCase
+
+if TYPE_CHECKING:
+    from hloflow.runtime.check.verdict import Findings
+    from hloflow.runtime.runner import LoadedBundle
+
+_LONG_BYTES = 64 * MIB
+"""Of the logits that are compared for one text."""
+
+
+def long_answers(bench: Bench) -> Arrays:
+    """The logits at evenly spread positions of each long text. It takes the whole model's cache."""
+    found, (name, function), half = Arrays(), bench.brief.main, bool(bench.brief.rule.precision)
+    for case in (case for case in bench.every_case if case.long):
+        batch, count = case.inputs[IDS].shape
+        room = _LONG_BYTES // (4 * batch * (function.outputs[0].shape[-1] or 1))
+        filled = case.inputs[MASK].any(axis=0)
+        real = np.flatnonzero(filled) if filled.any() else np.arange(count)
+        rows = real[np.unique(np.linspace(0, len(real) - 1, max(room, 8)).astype(int))]
+        found[f"rows/{case.name}"] = rows
+        for group in ("truth", "native")[: 1 + half]:
+            query = Query(name, case.inputs, half and group == "truth")
+            found[f"{group}/{case.name}"] = bench.oracle.read_through(query, rows)
+    return found
+
+
+def check_long(bench: Bench, findings: Findings) -> None:
+    """Only this side imports XLA."""
+    from hloflow.runtime.check.chain import measure_end_to_end
+    from hloflow.runtime.check.reference_values import ReferenceValues
+    from hloflow.runtime.check.rounding import rounds, with_rounding
+
+    (name, function), rule, loaded = bench.brief.main, bench.brief.rule, bench.loaded
+    found = bench.unpack(Part("doubts", bench.brief.spans[-1].leg), "long")
+    rule = replace(rule, rounds_products=rounds(loaded, rule))
+    for case in (case for case in bench.every_case if case.long):
+        rows = found[f"rows/{case.name}"]
+        keys = f"truth/{case.name}", f"native/{case.name}"
+        truth, native = ({LOGITS: _real(case, rows, found[k])} if k in found else {} for k in keys)
+        expected = {n: _real(case, rows, given[:, rows]) for n, given in case.expected.items()}
+        values = ReferenceValues(truth, native, expected)
+        run = functools.partial(_logits, case, rows)
+        values = with_rounding(loaded, run, values) if rule.rounds_products else values
+        given = LOGITS, run(loaded)[LOGITS][None], values, len(function.stages)
+        measures, agreement = measure_end_to_end(rule, case.name, *given)
+        findings.agreement += [agreement] if agreement else []
+        for check, measure in measures:
+            findings.add(measure, check, name, case.name, function.stages[-1].name, LOGITS)
+
+
+def _logits(case: InputCase, rows: Array, loaded: LoadedBundle) -> Arrays:
+    from hloflow.runtime.generate.context import Context
+
+    found: dict[int, Array] = {}  # The last chunk may give a position again.
+    for start, own in Context(loaded).read(case.inputs[IDS], case.inputs[MASK]):
+        progress.report("validate", doing=f"at token {start} of a long text")
+        found |= {
+            row: own[:, row - start].copy() for row in rows if 0 <= row - start < own.shape[1]
+        }
+    return {LOGITS: _real(case, rows, np.stack(list(found.values()), axis=1))}
+
+
+def _real(case: InputCase, rows: Array, logits: Array) -> Array:
+    mask = case.inputs[MASK][:, rows]
+    real: Array = logits[mask == mask.max()]
+    return real

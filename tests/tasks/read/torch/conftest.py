@@ -1,3 +1,0 @@
-from tests.tasks.read.huggingface.conftest import one_thread
-
-__all__ = ["one_thread"]

@@ -1,3 +1,0 @@
-from tests.tasks.read.huggingface.conftest import clean_llama, export_cache, llama, one_thread
-
-__all__ = ["clean_llama", "export_cache", "llama", "one_thread"]

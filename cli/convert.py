@@ -100,20 +100,20 @@ def plan(
     """Print what `convert` would do and need, reading no weights."""
     from hloflow.tasks.base.job import Job
     from hloflow.tasks.base.process.memory import local_workers, sized_for
+    from hloflow.tasks.base.text.documents import read_eval_text
     from hloflow.tasks.operations.batch.admission import require_readable
     from hloflow.tasks.sources.transform.pipeline import read_model
     from hloflow.tasks.steps.plan.planner import preview
     from hloflow.tasks.steps.plan.room import memory_refusal
-    from hloflow.tasks.steps.quality import gate
-    from hloflow.tasks.steps.quality.text import read_eval_text
+    from hloflow.tasks.steps.quality.measurement import asks_for_quality, plan_measurement
 
     with showing_progress(quiet=True):
         require_readable(job := Job.prepare(source, options))
         model, sized = read_model(job, weightless=True), sized_for(job.source, job.options)
         measure = measure or options.devices == "auto"
         planned, misfit = preview(model, job, measure)
-        if gate.needs_text(job.options):
-            gate.prepare(planned, read_eval_text(job.options.eval_text))
+        if asks_for_quality(job.options):
+            plan_measurement(planned, read_eval_text(job.options.eval_text))
         document = describe_plan(planned, local_workers(sized)[0])
     show_warnings(planned.notes)
     refusals = [each for each in (misfit, memory_refusal(planned.projection, sized)) if each]

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 
 from hloflow.flows import artifacts, steps
@@ -14,7 +13,7 @@ from hloflow.flows.declaration import Location, flow
 from hloflow.flows.release import release
 from hloflow.flows.results import Result, concluded, state_of, unfinished
 from hloflow.spec.errors import HloflowError, first_line
-from hloflow.spec.manifest import Quality
+from hloflow.spec.manifest import Quantised
 from hloflow.spec.options import Options
 from hloflow.spec.report import Summary
 from hloflow.spec.timeline import Timeline
@@ -22,19 +21,20 @@ from hloflow.storage.bundle.reader import is_bundle
 from hloflow.storage.fs import files
 from hloflow.tasks.base.job import Job
 from hloflow.tasks.base.process.pending import Pending, R
+from hloflow.tasks.base.text.documents import read_eval_text
 from hloflow.tasks.operations import markdown
 from hloflow.tasks.operations.batch.admission import admit
 from hloflow.tasks.operations.series.release import is_finished, standing
 from hloflow.tasks.steps.dest.draft import Draft
-from hloflow.tasks.steps.dest.workspace import Workspace, claim, codes_folder
+from hloflow.tasks.steps.dest.workspace import Workspace, claim
 from hloflow.tasks.steps.plan.plan import Plan
 from hloflow.tasks.steps.plan.planner import announce
 from hloflow.tasks.steps.publish.provenance import source_groups
 from hloflow.tasks.steps.publish.publisher import REPORT, assemble, publish
 from hloflow.tasks.steps.publish.signing import file_groups
-from hloflow.tasks.steps.quality import gate
-from hloflow.tasks.steps.quality.text import read_eval_text
-from hloflow.tasks.steps.quantise.step import shares, with_record
+from hloflow.tasks.steps.quality.limit import within_limit
+from hloflow.tasks.steps.quality.measurement import Measurement, asks_for_quality
+from hloflow.tasks.steps.quantise.step import merge_records, shares
 from hloflow.tasks.steps.validate.devices import with_devices
 from hloflow.tasks.steps.validate.proof import Proof
 
@@ -85,42 +85,37 @@ def _failure(error: BaseException, dest: str, began: datetime) -> Result:
 def convert_on(workers: Workers, job: Job, dest: str, timeline: Timeline) -> Summary:
     fingerprint = job.fingerprint(dest)
     model = workers.run(steps.read, job)
-    plan = workers.run(steps.plan, model, job)
-    if (outdated := is_bundle(dest)) and (
-        done := workers.run(steps.compare, plan, dest, fingerprint)
-    ):
+    plan = workers.run(steps.plan, model, job, dest)
+    replacing = is_bundle(dest)
+    if replacing and (done := workers.run(steps.compare, plan, dest, fingerprint)):
         return done
-    plan = plan.with_codes_in(codes_folder(dest))
-    text = read_eval_text(job.options.eval_text)
-    trial = (
-        workers.run(steps.read_texts, plan, text) if gate.needs_text(job.options) else gate.Trial()
-    )
-    plan = replace(plan, notes=(*plan.notes, *trial.notes))
-    devices = _accept(plan, dest, workers)
+    measurement = _plan_measurement(workers, plan)
+    devices = _accept(workers, plan, dest)
 
-    with claim(dest, plan, outdated) as workspace, workers.stopping_on_failure():
-        plan = _quantised(workers, plan, trial, workspace)
-        proof = Proof.of(plan, workspace, steps.crew(workers)) if plan.validates else None
+    with claim(dest, plan, replacing) as workspace, workers.stopping_on_failure():
+        quantised = _quantise(workers, plan, workspace)
+
+        reference = _start_reference(workers, plan, workspace)
         streaming = [workers.submit(steps.stream, s, job.options, workspace) for s in plan.shards]
         compiling = [workers.submit(steps.compile, c, job, workspace) for c in plan.compile_jobs]
         digesting = [workers.submit(steps.digest, group) for group in source_groups(job, dest)]
-        draft = assemble(plan, workspace, _results(streaming), _results(compiling))
+        written = assemble(plan, workspace, quantised, _results(streaming), _results(compiling))
 
-        if proof:
-            draft = proof.check(draft, dest)
-            running = [workers.submit(steps.validate_on_device, name, draft) for name in devices]
-            draft = with_devices(draft, _results(running), job.options)
-            artifacts.artifact("validation", dest, markdown.of_report, draft.report)
-        if trial.original or job.options.eval_text:
-            quality = workers.run(steps.evaluate, draft.bundle, text, None, trial.original)
-            draft = draft.changed(quality=_judged(quality, draft, job, dest))
-        draft = _ready_to_sign(workers, draft, job)
+        validated = _validate(workers, written, reference, devices, job, dest)
+        measured = _measure_quality(workers, validated, measurement, job, dest)
+        sha256 = _digest_for_signature(workers, measured, job)
         sources, run = _results(digesting), artifacts.run_id()
-        return publish(job, workspace, draft, fingerprint, timeline, sources, run)
+        return publish(job, workspace, measured, fingerprint, timeline, sources, sha256, run)
 
 
-def _accept(plan: Plan, dest: str, workers: Workers) -> list[str]:
-    """Show the plan, and refuse it if no worker has room. Some accelerators may be at hand."""
+def _plan_measurement(workers: Workers, plan: Plan) -> Measurement | None:
+    if not asks_for_quality(options := plan.job.options):
+        return None
+    return workers.run(steps.read_text, plan, read_eval_text(options.eval_text))
+
+
+def _accept(workers: Workers, plan: Plan, dest: str) -> list[str]:
+    """Show the plan, and refuse it if no worker has room. Give the targets that one can run."""
     artifacts.artifact("plan", dest, markdown.of_plan, plan)
     plan.projection.require_memory(workers.memory_limit)
     workers.task_bytes = plan.projection.task_bytes
@@ -128,25 +123,47 @@ def _accept(plan: Plan, dest: str, workers: Workers) -> list[str]:
     return workers.find_devices(plan.job.options, plan.layout.tensor_parallel)
 
 
-def _quantised(workers: Workers, plan: Plan, trial: gate.Trial, workspace: Workspace) -> Plan:
+def _quantise(workers: Workers, plan: Plan, workspace: Workspace) -> Quantised | None:
     if not plan.quantising:
-        return plan
-    step = steps.calibrate if trial.calibration else steps.quantise
-    own = shares(plan.quantising, trial.calibration)
-    return with_record(plan, _results([workers.submit(step, each, workspace) for each in own]))
+        return None
+    step = steps.calibrate if plan.quantising.calibration else steps.quantise
+    running = [workers.submit(step, each, workspace.confirm) for each in shares(plan.quantising)]
+    return merge_records(_results(running))
 
 
-def _judged(quality: Quality, draft: Draft, job: Job, dest: str) -> Quality:
+def _start_reference(workers: Workers, plan: Plan, workspace: Workspace) -> Proof | None:
+    """It needs nothing of the bundle, so it runs while that is written."""
+    return Proof.of(plan, workspace, steps.crew(workers)) if plan.validates else None
+
+
+def _validate(
+    workers: Workers, draft: Draft, reference: Proof | None, devices: list[str], job: Job, dest: str
+) -> Draft:
+    if not reference:
+        return draft
+    on_cpu = reference.check(draft, dest)
+    running = [workers.submit(steps.validate_on_device, name, on_cpu) for name in devices]
+    validated = with_devices(on_cpu, _results(running), job.options)
+    artifacts.artifact("validation", dest, markdown.of_report, validated.report)
+    return validated
+
+
+def _measure_quality(
+    workers: Workers, draft: Draft, asked: Measurement | None, job: Job, dest: str
+) -> Draft:
+    if not asked:
+        return draft
+    quality = workers.run(steps.evaluate, draft.bundle, asked.text, None, asked.original)
     limit = job.options.kl_limit
     if quality.mean_kl is not None:
         artifacts.artifact("quality", dest, markdown.of_quality, quality.replace(max_kl=limit))
-    return gate.judged(quality, limit, draft.bundle.manifest)
+    return draft.changed(quality=within_limit(quality, limit, draft.bundle.manifest))
 
 
-def _ready_to_sign(workers: Workers, draft: Draft, job: Job) -> Draft:
+def _digest_for_signature(workers: Workers, draft: Draft, job: Job) -> Mapping[str, bytes]:
     groups = file_groups(draft) if job.options.sign else []
-    taken = _results([workers.submit(steps.sign, draft.bundle.root, each) for each in groups])
-    return replace(draft, sha256=ChainMap(*taken))
+    running = [workers.submit(steps.sign, draft.bundle.root, each) for each in groups]
+    return ChainMap(*_results(running))
 
 
 def _results(started: Sequence[Pending[R]]) -> list[R]:

@@ -12,10 +12,10 @@ from hloflow.spec.manifest import Quality
 from hloflow.spec.report import Summary
 from hloflow.storage.bundle.reader import Bundle
 from hloflow.tasks.base.job import Job
+from hloflow.tasks.base.text.documents import lacks_quality, read_eval_text
 from hloflow.tasks.operations.series.baseline import Measure
 from hloflow.tasks.operations.series.promotion import promote_job
 from hloflow.tasks.operations.series.release import Release, of_conversion, promoted
-from hloflow.tasks.steps.quality.text import lacks_quality, read_eval_text
 
 
 def measurer(workers: Workers) -> Measure:

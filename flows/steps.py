@@ -11,7 +11,7 @@ from hloflow.tasks.steps.plan.planner import make_plan
 from hloflow.tasks.steps.publish.freshness import done_by_content
 from hloflow.tasks.steps.publish.provenance import describe_sources
 from hloflow.tasks.steps.publish.signing import digest_files
-from hloflow.tasks.steps.quality import gate
+from hloflow.tasks.steps.quality.measurement import plan_measurement
 from hloflow.tasks.steps.quality.perplexity import measure
 from hloflow.tasks.steps.quantise.step import quantise_share
 from hloflow.tasks.steps.stream import stream_shard
@@ -38,7 +38,7 @@ def _visit_label(errand: Errand) -> str:
 
 
 read = Step("read", read_model, lambda job: job.source, lane=lambda *_: 0)
-plan = Step("plan", make_plan, lambda model, job: job.source, lane=lambda *_: 0)
+plan = Step("plan", make_plan, lambda model, job, dest: job.source, lane=lambda *_: 0)
 compare = Step("compare", done_by_content, lambda plan, dest, _: dest)
 stream = Step("stream", stream_shard, lambda shard, *_: shard.name, in_child=False, priority=1)
 compile = Step("compile", compile_program, lambda work, *_: f"{work.stage} for {work.target.name}")
@@ -56,7 +56,7 @@ reference, validate = (
     )
     for name in ("reference", "validate")
 )
-read_texts = Step("read texts", gate.prepare, lambda plan, _: plan.job.source, lane=lambda *_: 0)
+read_text = Step("read text", plan_measurement, lambda plan, _: plan.job.source, lane=lambda *_: 0)
 quantise = Step(
     "quantise", quantise_share, lambda share, _: share.names[0], in_child=False, priority=3
 )

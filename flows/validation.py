@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-import functools
-from typing import Any
-
 from hloflow.flows import artifacts, steps
 from hloflow.flows.cluster.connection import connect
-from hloflow.flows.cluster.step import Step
 from hloflow.flows.cluster.watch import ClusterError
 from hloflow.flows.cluster.workers import Workers
 from hloflow.flows.declaration import Location, flow
@@ -132,16 +128,17 @@ def _validate(
         return workers.run(steps.validate_published, bundle, target, given, executables)
     # To name a target is to insist that its stored executables suit the worker.
     named = None if target == CPU.name else target
-    known: dict[object, Step[..., Any]] = {
-        s.function: s for s in (steps.read_source, steps.evaluate)
-    }
-
-    def run(function: object, *arguments: object) -> Any:
-        return workers.run(known[function], *arguments)
-
     with workers.stopping_on_failure():
-        crew = functools.partial(steps.crew, workers)
-        report = validate_against(bundle, source, given, named, executables, run, crew)
+        report = validate_against(
+            bundle,
+            source,
+            given,
+            named,
+            executables,
+            read=lambda *arguments: workers.run(steps.read_source, *arguments),
+            evaluate=lambda *arguments: workers.run(steps.evaluate, *arguments),
+            crew=lambda: steps.crew(workers),
+        )
     if report.quality:
         artifacts.artifact("quality", bundle.root, markdown.of_quality, report.quality)
     return report

@@ -10,24 +10,24 @@ from hloflow.storage.fs import files
 from hloflow.tasks.base.job import Job
 from hloflow.tasks.sources.transform.pipeline import read_model
 from hloflow.tasks.steps.compile import compile_program
-from hloflow.tasks.steps.dest.workspace import claim, codes_folder
+from hloflow.tasks.steps.dest.workspace import claim
 from hloflow.tasks.steps.plan.planner import make_plan
 from hloflow.tasks.steps.publish.publisher import assemble, publish
-from hloflow.tasks.steps.quantise.step import quantise_share, shares, with_record
+from hloflow.tasks.steps.quantise.step import merge_records, quantise_share, shares
 from hloflow.tasks.steps.stream import stream_shard
 from hloflow.tasks.steps.validate.proof import Crew, Proof
 
 
 def convert(source: Path, dest: str, **options: Any) -> Summary:
     job, dest = Job.prepare(str(source), Options(**options)), files.destination(dest)
-    plan = make_plan(read_model(job), job).with_codes_in(codes_folder(dest))
+    plan = make_plan(read_model(job), job, dest)
     with claim(dest, plan) as workspace:
-        if plan.quantising:
-            own = shares(plan.quantising, ())
-            plan = with_record(plan, [quantise_share(share, workspace) for share in own])
+        own = shares(plan.quantising) if plan.quantising else []
+        records = [quantise_share(share, workspace.confirm) for share in own]
+        quantised = merge_records(records) if records else None
         shards = [stream_shard(shard, job.options, workspace) for shard in plan.shards]
         built = [compile_program(work, job, workspace) for work in plan.compile_jobs]
-        draft = assemble(plan, workspace, shards, built)
+        draft = assemble(plan, workspace, quantised, shards, built)
         if plan.validates:
             draft = Proof.of(plan, workspace, Crew()).check(draft, dest)
-        return publish(job, workspace, draft, job.fingerprint(dest), Timeline(), [])
+        return publish(job, workspace, draft, job.fingerprint(dest), Timeline(), [], {})

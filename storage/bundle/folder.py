@@ -26,6 +26,9 @@ STATE = ".hloflow"
 NEXT = f"{STATE}/next"
 """Where a bundle is built while the one that it replaces is still there."""
 
+CODES = f"{STATE}/codes"
+"""Where --quantize keeps the codes that it has chosen, until they are packed and checked."""
+
 REPAIR = "Copy the bundle again, or convert again with --overwrite."
 FOREIGN = "isn't listed in the manifest"
 

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 from hloflow.spec.errors import InputError
-from hloflow.spec.options import USUAL_MAX_KL, Options, flag_of
+from hloflow.spec.manifest import Quality
+from hloflow.spec.options import Options, flag_of
 from hloflow.spec.report import Report
 from hloflow.storage.bundle.reader import Bundle
-from hloflow.tasks.steps.quality import gate
-from hloflow.tasks.steps.quality.perplexity import measure, require_measurable, why_unmeasurable
-from hloflow.tasks.steps.quality.text import EvalText, read_eval_text
+from hloflow.tasks.base.job import Job
+from hloflow.tasks.base.model import Oracle, Reference
+from hloflow.tasks.base.text.documents import EvalText, read_eval_text
+from hloflow.tasks.base.text.tokens import require_enough, require_measurable, why_unmeasurable
+from hloflow.tasks.steps.quality.limit import recorded_limit, within_limit
+from hloflow.tasks.steps.quality.perplexity import measure
 from hloflow.tasks.steps.validate.proof import Crew
 from hloflow.tasks.steps.validate.published import prove, source_of
 
@@ -22,24 +25,21 @@ def validate_against(
     given: Options,
     target: str | None = None,
     executables: bool = True,
-    run: Callable[..., Any] = lambda function, *arguments: function(*arguments),
+    read: Callable[[Bundle, str, Options], tuple[Job, Reference]] = source_of,
+    evaluate: Callable[[Bundle, EvalText, None, Callable[[], Oracle]], Quality] = measure,
     crew: Callable[[], Crew] = Crew,
 ) -> Report:
-    """In this process, unless a flow gives a `run` that sends steps to workers, and a `crew`."""
+    """In this process, unless a flow gives the last three, which send the steps to workers."""
     text, manifest = _text_for(bundle, given), bundle.manifest
-    job, reference = run(source_of, bundle, source, given)
+    job, reference = read(bundle, source, given)
     report = prove(bundle, job, reference, given, target, executables, crew())
     if not text:
         return report
     if not reference.original:
         raise InputError("quality is measured against a checkpoint", "Pass one to --against.")
-    quality, max_kl = run(measure, bundle, text, None, reference.original), given.max_kl
-    if max_kl is None:
-        usual, own = USUAL_MAX_KL.get(manifest.job.options.get("quantize", "")), manifest.quality
-        max_kl = manifest.job.options.get("max_kl", usual)
-        if max_kl is not None and not (own and own.text == text.digest):
-            max_kl = usual and max(usual, max_kl)  # A strict limit was meant for another text.
-    return report.replace(quality=gate.judged(quality, max_kl, manifest))
+    quality = evaluate(bundle, text, None, reference.original)
+    limit = recorded_limit(manifest, text) if given.max_kl is None else given.max_kl
+    return report.replace(quality=within_limit(quality, limit, manifest))
 
 
 def _text_for(bundle: Bundle, given: Options) -> EvalText | None:
@@ -50,5 +50,5 @@ def _text_for(bundle: Bundle, given: Options) -> EvalText | None:
         require_measurable(functions, bundle, flag_of(asked[0]))
     elif not bundle.manifest.quantised or why_unmeasurable(functions, bundle):
         return None
-    gate.require_enough(bundle, text := read_eval_text(given.eval_text))
+    require_enough(bundle, text := read_eval_text(given.eval_text))
     return text

@@ -10,10 +10,10 @@ from hloflow.storage.bundle.signature import signer
 from hloflow.storage.fs import files
 from hloflow.tasks.base.job import Job
 from hloflow.tasks.base.process import progress
+from hloflow.tasks.base.text.documents import CALIBRATION, read_eval_text, require_separate
 from hloflow.tasks.operations.series.promotion import require_promotable
 from hloflow.tasks.operations.series.pruning import finish_pruning
 from hloflow.tasks.steps.publish.freshness import done_by_fingerprint
-from hloflow.tasks.steps.quality.text import CALIBRATION, read_eval_text, require_separate
 
 
 def require_readable(job: Job) -> None:

@@ -12,11 +12,11 @@ from hloflow.spec.report import Summary
 from hloflow.spec.series import Promotion
 from hloflow.storage.bundle import ledger
 from hloflow.tasks.base.job import Job
+from hloflow.tasks.base.text.documents import lacks_quality
 from hloflow.tasks.operations.series import promotion
 from hloflow.tasks.operations.series.baseline import baseline_url
 from hloflow.tasks.operations.series.listing import entries_in
 from hloflow.tasks.operations.series.pruning import Pruning, prune
-from hloflow.tasks.steps.quality.text import lacks_quality
 
 
 @dataclass(frozen=True)

@@ -19,8 +19,6 @@ class Draft:
     report: Report | None = None
     proof: Mapping[str, object] = field(default_factory=dict)
     """What each part of its validation cost."""
-    sha256: Mapping[str, bytes] = field(default_factory=dict)
-    """By path, for a signature."""
 
     def changed(self, **fields: object) -> Self:
         """With these fields of its manifest replaced."""

@@ -31,7 +31,7 @@ from hloflow.spec.errors import (
 from hloflow.spec.manifest import MANIFEST, Manifest, seal_of
 from hloflow.spec.series import NAMES_FILE
 from hloflow.storage.bundle import folder, ledger
-from hloflow.storage.bundle.folder import FOLDERS, NEXT, STATE
+from hloflow.storage.bundle.folder import CODES, FOLDERS, NEXT, STATE
 from hloflow.storage.bundle.reader import Bundle, is_bundle, matches
 from hloflow.storage.bundle.signature import SIGNATURE, is_ours
 from hloflow.storage.bundle.store import Shard, WrittenShard
@@ -147,7 +147,7 @@ def claim(dest: str, plan: Plan, outdated: bool = False) -> Iterator[Workspace]:
             files.write_bytes(workspace.state("owner"), workspace.token.encode())
             forget_failure(dest)
             needed = plan.projection.disk_bytes - _clear_abandoned(workspace, plan.shards)
-            needed -= Owned.private(codes_folder(dest)).clear(keep=_code_files(plan))
+            needed -= Owned.private(files.join(dest, CODES)).clear(keep=_code_files(plan))
             require_disk(dest, "the bundle", needed, ", or store smaller weights with --dtype")
             yield workspace
             confirm_lock()
@@ -166,10 +166,6 @@ def claim(dest: str, plan: Plan, outdated: bool = False) -> Iterator[Workspace]:
                 _leave(dest, afterwards)
             raise
         _leave(dest, afterwards)
-
-
-def codes_folder(dest: str) -> str:
-    return files.join(dest, STATE, "codes")
 
 
 def _code_files(plan: Plan) -> set[str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from hloflow.spec import digests
 from hloflow.spec.generation import generates
@@ -14,13 +14,12 @@ from hloflow.spec.stacking import Stacking
 from hloflow.spec.wiring import StagedFunction
 from hloflow.storage.bundle.store import Shard
 from hloflow.storage.tensors.lazy import LazyTensor
-from hloflow.storage.tensors.packed import as_parts
 from hloflow.tasks.base.executables import CompileJob
 from hloflow.tasks.base.job import Job
 from hloflow.tasks.base.model import Programs, Reference, StoredValues
 from hloflow.tasks.steps.plan.placement import Fit
 from hloflow.tasks.steps.plan.projection import Projection
-from hloflow.tasks.steps.plan.quantising import Quantising
+from hloflow.tasks.steps.quantise.quantising import Quantising
 
 
 @dataclass(frozen=True)
@@ -46,27 +45,9 @@ class Plan:
     """What each device would hold, for each target."""
     quantising: Quantising | None = field(repr=False)
     quantised: Quantised | None = field(repr=False)
-    """Where quantised weights came from: a source bundle's record, or the quantiser's."""
+    """Where a source bundle's quantised weights came from."""
     quality: Quality | None = field(repr=False)
     """What they cost, if a source bundle says so."""
-
-    def with_codes_in(self, folder: str) -> Plan:
-        """The plan once it is known where the quantiser will leave its codes."""
-        if not self.quantising:
-            return self
-        quantising, reference = replace(self.quantising, folder=folder), self.reference
-        assert isinstance(reference, Reference)
-        weights = {**self.weights, **as_parts(quantising.packed())}
-        values = {name: quantising.unpacked(name) for name in quantising.packings}
-        return replace(
-            self,
-            quantising=quantising,
-            weights=weights,
-            shards=tuple(
-                replace(s, tensors={n: weights[n] for n in s.tensors}) for s in self.shards
-            ),
-            reference=reference.on(values, quantising.weights),
-        )
 
     @property
     def main(self) -> StagedFunction:

@@ -9,11 +9,12 @@ from hloflow.runtime.targets.target import find_targets
 from hloflow.spec.errors import DoesNotFitError, InputError
 from hloflow.spec.layout import WARNING
 from hloflow.spec.manifest import products_for
+from hloflow.storage.bundle.shards import pack
 from hloflow.storage.bundle.weights import STORES
 from hloflow.storage.tensors.packed import as_parts, packed_among
 from hloflow.tasks.base.executables import compile_jobs
 from hloflow.tasks.base.job import Job
-from hloflow.tasks.base.model import Model
+from hloflow.tasks.base.model import Model, Reference, StoredValues
 from hloflow.tasks.base.process import child, progress
 from hloflow.tasks.sources.reference.references import reference_for
 from hloflow.tasks.steps.plan.costs import weight_splits
@@ -21,29 +22,35 @@ from hloflow.tasks.steps.plan.layouts import Arrangement, LayoutSearch
 from hloflow.tasks.steps.plan.plan import Plan
 from hloflow.tasks.steps.plan.programs import cut_functions
 from hloflow.tasks.steps.plan.projection import project
-from hloflow.tasks.steps.plan.quantising import Quantising, plan_quantising
-from hloflow.tasks.steps.plan.shards import pack
+from hloflow.tasks.steps.quantise.planning import plan_quantising
+from hloflow.tasks.steps.quantise.quantising import Quantising
 
 
-def make_plan(model: Model, job: Job) -> Plan:
-    """It takes the compiler's memory figures when --devices asks for a fit."""
-    model, quantising, search = _search(model, job, preview=False)
+def make_plan(model: Model, job: Job, dest: str | None = None) -> Plan:
+    """A plan with no `dest` can be shown or compared, but not carried out.
+
+    It takes the compiler's memory figures when --devices asks for a fit.
+    """
+    model, quantising, search = _search(model, job, dest)
     return _plan(model, job, search.choose(measure=bool(job.options.devices)), quantising)
 
 
 def preview(model: Model, job: Job, measure: bool) -> tuple[Plan, DoesNotFitError | None]:
     """A plan even where the devices can't hold the model, and then the error that says so."""
-    model, quantising, search = _search(model, job, preview=True)
+    model, quantising, search = _search(model, job, None)
     placed = search.choose_or_show(measure)
     return _plan(model, job, placed, quantising), placed.refusal
 
 
-def _search(model: Model, job: Job, preview: bool) -> tuple[Model, Quantising | None, LayoutSearch]:
+def _search(
+    model: Model, job: Job, dest: str | None
+) -> tuple[Model, Quantising | None, LayoutSearch]:
     options = job.options
     if find_targets(options.target) or not options.no_validate:
         for function in model.functions.values():
             require_static(function.inputs)
-    model, quantising = plan_quantising(model, job, preview=preview)
+    if quantising := plan_quantising(model, job, dest):
+        model = replace(model, weights={**model.weights, **quantising.packed()})
     asked = model.functions, options.stages, packed_among(model.weights)
     programs = model.programs or child.call(
         cut_functions, *asked, doing="cutting the model into stages"
@@ -67,7 +74,7 @@ def _plan(model: Model, job: Job, placed: Arrangement, quantising: Quantising | 
     shards = STORES[options.store].lay_out(pack(weights, options.shard_size))
     products = products_for(options.matmul_precision, model.kind)
     kept_notes = (note for note in model.notes if not note.startswith(WARNING))
-    reference = reference_for(replace(model, weights=quantising.weights) if quantising else model)
+    reference = _reference(model, quantising)
     progress.report("read", finished=True)
     return Plan(
         job=job,
@@ -83,7 +90,7 @@ def _plan(model: Model, job: Job, placed: Arrangement, quantising: Quantising | 
         compile_jobs=compile_jobs(programs, targets, products, placed.compiled),
         reference=reference,
         assets=model.assets,
-        notes=(*kept_notes, *placed.notes),
+        notes=(*kept_notes, *placed.notes, *(quantising.notes if quantising else ())),
         layout=placed.layout,
         splits=splits,
         fits=placed.fits,
@@ -94,6 +101,14 @@ def _plan(model: Model, job: Job, placed: Arrangement, quantising: Quantising | 
         quantised=model.quantised,
         quality=model.quality,
     )
+
+
+def _reference(model: Model, quantising: Quantising | None) -> Reference | StoredValues | None:
+    if not quantising:
+        return reference_for(model)
+    unquantised = reference_for(replace(model, weights=quantising.weights))
+    assert isinstance(unquantised, Reference)
+    return quantising.applied_to(unquantised)
 
 
 def announce(plan: Plan) -> None:

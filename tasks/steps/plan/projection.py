@@ -21,9 +21,9 @@ from hloflow.storage.formats.tensor_files import read_arrays
 from hloflow.storage.tensors.lazy import LazyTensor
 from hloflow.storage.tensors.weights import Weights
 from hloflow.tasks.base.model import Programs, Reference, StoredValues
-from hloflow.tasks.steps.plan.quantising import Quantising
 from hloflow.tasks.steps.plan.spans import LARGEST_BYTES, divide
 from hloflow.tasks.steps.plan.wavefront import lanes
+from hloflow.tasks.steps.quantise.quantising import STATISTICS_BYTES, Quantising
 
 DRIVER_BYTES = 400 * MIB
 """The command itself, with Dask's scheduler and a temporary Prefect server."""
@@ -36,9 +36,6 @@ STREAM_BYTES = 128 * MIB
 
 LOGITS_BYTES = 128 * MIB
 """How many of the original's logits are held while a bundle is compared with it."""
-
-STATISTICS_BYTES = 256 * MIB
-"""What calibration may keep of one stage's inputs."""
 
 _COMPILER_BYTES = {"cpu": 300 * MIB, "tpu": 900 * MIB, "cuda": 700 * MIB}
 _FRAMEWORK_BYTES, _CHECKER_BYTES = 600 * MIB, 500 * MIB
@@ -161,15 +158,15 @@ def project(
 
 
 def _quantising_bytes(programs: Programs, quantising: Quantising) -> int:
-    weights, walk = Weights(quantising.weights), quantising.walk
+    weights, calibration = Weights(quantising.weights), quantising.calibration
     # A weight whose rows don't lie together is turned in memory.
     turned = (
         weights[n] for n, p in quantising.packings.items() if list(p.order) != sorted(p.order)
     )
     needed = STREAM_BYTES + 4 * max((tensor.nbytes for tensor in turned), default=0)
-    if not walk:
+    if not calibration:
         return needed
-    stage = max(weights.bytes_of(stage.arguments) for stage in walk.function.stages)
+    stage = max(weights.bytes_of(stage.arguments) for stage in calibration.function.stages)
     return needed + _CHECKER_BYTES + 3 * stage + min(16 * stage, 2 * STATISTICS_BYTES)
 
 

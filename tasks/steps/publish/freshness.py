@@ -21,6 +21,7 @@ from hloflow.storage.tensors.weights import Weights
 from hloflow.tasks.base.job import Job
 from hloflow.tasks.base.locate import factory
 from hloflow.tasks.base.process import child, progress
+from hloflow.tasks.base.text.documents import lacks_quality
 from hloflow.tasks.sources.transform.pipeline import read_model
 from hloflow.tasks.steps.dest.draft import Draft
 from hloflow.tasks.steps.dest.guards import require_overwrite, require_writable
@@ -30,7 +31,6 @@ from hloflow.tasks.steps.plan.planner import make_plan
 from hloflow.tasks.steps.publish.known_faults import may_be_wrong
 from hloflow.tasks.steps.publish.provenance import read_provenance
 from hloflow.tasks.steps.publish.publisher import RUN_RECORD
-from hloflow.tasks.steps.quality.text import lacks_quality
 from hloflow.tasks.steps.validate.proof import Crew
 from hloflow.tasks.steps.validate.published import prove, source_of
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import socket
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 
 from hloflow.runtime.targets.target import find_targets
@@ -12,7 +12,7 @@ from hloflow.runtime.targets.toolkit import versions
 from hloflow.spec import manifest as format_
 from hloflow.spec.errors import InputError, StorageError
 from hloflow.spec.generation import context_length
-from hloflow.spec.manifest import CompiledOnDevice, Executable, Manifest, Validation
+from hloflow.spec.manifest import CompiledOnDevice, Executable, Manifest, Quantised, Validation
 from hloflow.spec.report import Summary
 from hloflow.spec.timeline import Timeline
 from hloflow.storage.bundle import ledger, signature
@@ -35,7 +35,11 @@ REPORT = "reports/report.html"
 
 
 def assemble(
-    plan: Plan, workspace: Workspace, shards: Sequence[Streamed], built: Sequence[Compiled]
+    plan: Plan,
+    workspace: Workspace,
+    quantised: Quantised | None,
+    shards: Sequence[Streamed],
+    built: Sequence[Compiled],
 ) -> Draft:
     """Everything but the manifest is on disk after this; validation reads it through a draft."""
     options = plan.job.options
@@ -87,7 +91,7 @@ def assemble(
         effects=plan.programs.effects,
         notes=plan.notes,
         files=records,
-        quantised=plan.quantised,
+        quantised=quantised or plan.quantised,
         quality=plan.quality,
     )
     fresh = sum(each.fresh for each in built), sum(shard.fresh_bytes for shard in shards)
@@ -101,9 +105,13 @@ def publish(
     fingerprint: str,
     timeline: Timeline,
     sources: Sequence[Sequence[provenance.Descriptor]],
+    sha256: Mapping[str, bytes],
     run_id: str | None = None,
 ) -> Summary:
-    """`fingerprint` is the source's from before it was read, and `run_id` is Prefect's."""
+    """`fingerprint` is the source's from before it was read, and `run_id` is Prefect's.
+
+    `sha256` has the digests of the bundle's files, by path, if it is to be signed.
+    """
     if job.fingerprint(workspace.dest) != fingerprint:
         raise InputError(
             f"{job.source} changed while it was being converted",
@@ -148,7 +156,7 @@ def publish(
             )
     manifest = manifest.replace(files=dict(sorted(records.items())))
     key = options.sign
-    signed = signature.sign(workspace.root, manifest, key, draft.sha256) if key else None
+    signed = signature.sign(workspace.root, manifest, key, sha256) if key else None
     _require_no_name_is_misled(workspace.dest, manifest)
     commit(workspace, manifest.encode(), signed)
     return draft.summary().replace(dest=workspace.dest, seconds=seconds)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, nullcontext
 from typing import TYPE_CHECKING
 
@@ -11,7 +11,7 @@ import numpy as np
 from hloflow.runtime.generate.tokenizer import Text
 from hloflow.spec.dtypes import Array, Arrays
 from hloflow.spec.errors import InputError, ValidationError
-from hloflow.spec.generation import FORWARD, IDS, LOGITS, TOKENIZER, Assets, predicts_text
+from hloflow.spec.generation import FORWARD, IDS, LOGITS
 from hloflow.spec.manifest import Quality
 from hloflow.spec.sizes import MIB
 from hloflow.spec.timeline import News
@@ -19,9 +19,10 @@ from hloflow.spec.wiring import StagedFunction
 from hloflow.storage.bundle.reader import Bundle
 from hloflow.tasks.base.model import Oracle, Query
 from hloflow.tasks.base.process import child, progress
+from hloflow.tasks.base.text.documents import EVALUATION, EvalText
+from hloflow.tasks.base.text.tokens import require_measurable
 from hloflow.tasks.steps.plan.projection import LOGITS_BYTES
 from hloflow.tasks.steps.quality.divergence import Scores, relative_error
-from hloflow.tasks.steps.quality.text import EVALUATION, EvalText
 
 if TYPE_CHECKING:
     from hloflow.runtime.runner import LoadedBundle
@@ -30,27 +31,6 @@ _HELD_BYTES = 256 * MIB
 """Of the values between two stages. The weights are read once for so many windows."""
 
 Windows = Sequence[Sequence[int]]
-
-
-def why_unmeasurable(
-    functions: Mapping[str, StagedFunction], source: Assets
-) -> tuple[str, str] | None:
-    """What text would need of the model, and how to get that."""
-    if not predicts_text(functions, source.asset):
-        return f"a causal language model's checkpoint, and {source.root} isn't one", "Leave it out."
-    if not source.asset(TOKENIZER):
-        return (
-            f"a tokenizer, and {source.root} has none",
-            "Save one beside the checkpoint (tokenizer.save_pretrained), and convert it again.",
-        )
-    return None
-
-
-def require_measurable(
-    functions: Mapping[str, StagedFunction], source: Assets, flag: str = EVALUATION
-) -> None:
-    if why := why_unmeasurable(functions, source):
-        raise InputError(f"{flag} needs {why[0]}", why[1])
 
 
 def measure(

@@ -19,8 +19,7 @@ from hloflow.spec.generation import IDS
 from hloflow.spec.wiring import Stage, StagedFunction
 from hloflow.storage.tensors.weights import Weights
 from hloflow.tasks.base.process import progress
-from hloflow.tasks.steps.plan.projection import STATISTICS_BYTES
-from hloflow.tasks.steps.plan.quantising import Quantising
+from hloflow.tasks.steps.quantise.quantising import STATISTICS_BYTES, Quantising
 
 Moments = list[Array]
 """`x.T @ x` for each run of a weight's columns."""
@@ -31,15 +30,14 @@ _LOUDEST = 16
 
 
 def calibrate(
-    quantising: Quantising,
-    tokens: Sequence[int],
-    finish: Callable[[list[tuple[list[str], Moments]]], None],
+    quantising: Quantising, finish: Callable[[list[tuple[list[str], Moments]]], None]
 ) -> None:
     """After each stage, `finish` gets the weights that share an input, and its statistics."""
-    assert quantising.walk
+    calibration = quantising.calibration
+    assert calibration
     # With no results, no window's logits are kept.
-    function, programs = quantising.walk.function.replace(results=()), quantising.walk.programs
-    weights, runs = Weights(quantising.weights), _runs(function, tokens)
+    function, programs = calibration.function.replace(results=()), calibration.programs
+    weights, runs = Weights(quantising.weights), _runs(function, calibration.tokens)
     compiled: dict[object, tuple[xla.Loaded, list[list[int]]]] = {}
     held: dict[int, Array] = {}
     found: dict[int, Moments] = {}

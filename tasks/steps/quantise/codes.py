@@ -14,7 +14,7 @@ from hloflow.spec.packing import VALUES, Packing
 from hloflow.storage.fs import files
 from hloflow.storage.tensors.lazy import LazyTensor, as_bytes
 from hloflow.storage.tensors.repacking import viewed
-from hloflow.tasks.steps.plan.quantising import CHECKSUM_BYTES, Quantising
+from hloflow.tasks.steps.quantise.quantising import CHECKSUM_BYTES, Quantising
 from hloflow.tasks.steps.quantise.rounding import Guide, quantise
 
 _BAND_ELEMENTS = 1 << 17

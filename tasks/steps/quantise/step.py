@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import os
 import platform
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 
 from hloflow.runtime.targets.target import cpu_facts
 from hloflow.spec.dtypes import Array
 from hloflow.spec.manifest import Quantised
 from hloflow.spec.sizes import GIB
+from hloflow.storage.bundle.shards import pack
 from hloflow.tasks.base.process import child, progress
-from hloflow.tasks.steps.dest.workspace import Workspace
-from hloflow.tasks.steps.plan.plan import Plan
-from hloflow.tasks.steps.plan.quantising import Quantising
-from hloflow.tasks.steps.plan.shards import pack
 from hloflow.tasks.steps.quantise.codes import is_written, original_checksum, write_codes
+from hloflow.tasks.steps.quantise.quantising import Calibration, Quantising
 from hloflow.tasks.steps.quantise.rounding import Guide
 
 _MOST_THREADS = 4
@@ -26,36 +24,36 @@ _MOST_THREADS = 4
 
 @dataclass(frozen=True)
 class Share:
-    """One task's weights. Calibration walks through the whole model, so it has them all."""
+    """One task's weights. Calibration runs the whole model, so it has them all."""
 
     quantising: Quantising
     names: Sequence[str]
-    tokens: Sequence[int] = field(repr=False)
 
 
-def shares(quantising: Quantising, tokens: Sequence[int]) -> list[Share]:
+def shares(quantising: Quantising) -> list[Share]:
     own = {name: quantising.weights[name] for name in quantising.packings}
     progress.report("quantise", total=sum(each.nbytes for each in own.values()), unit="bytes")
-    return [Share(quantising, list(g), tokens) for g in ([own] if tokens else pack(own, GIB))]
+    groups = [own] if quantising.calibration else pack(own, GIB)
+    return [Share(quantising, list(group)) for group in groups]
 
 
-def quantise_share(share: Share, workspace: Workspace) -> Quantised:
+def quantise_share(share: Share, confirm_owner: Callable[[], None]) -> Quantised:
     """Choose the codes of some weights, and leave them for streaming and for the reference."""
-    workspace.confirm()
-    if share.tokens:
-        return child.call(_calibrated, share, doing="calibrating")
+    confirm_owner()
+    if calibration := share.quantising.calibration:
+        return child.call(_calibrated, share, calibration, doing="calibrating")
     _plainly(share, share.names)
     return _record(share)
 
 
-def with_record(plan: Plan, records: Sequence[Quantised]) -> Plan:
-    """Once every share is done."""
+def merge_records(records: Sequence[Quantised]) -> Quantised:
+    """The manifest's record, from those of all the shares."""
     progress.report("quantise", finished=True)
     originals = {name: checksum for each in records for name, checksum in each.originals.items()}
-    return replace(plan, quantised=records[0].replace(originals=originals))
+    return records[0].replace(originals=originals)
 
 
-def _calibrated(share: Share) -> Quantised:
+def _calibrated(share: Share, calibration: Calibration) -> Quantised:
     from threadpoolctl import threadpool_limits
 
     from hloflow.tasks.steps.quantise.calibration import Moments, calibrate
@@ -75,9 +73,9 @@ def _calibrated(share: Share) -> Quantised:
 
     if not all(is_written(share.quantising, name) for name in share.names):
         with threadpool_limits(1, "blas"):  # With more, its sums would depend on their number.
-            calibrate(share.quantising, share.tokens, finish)
+            calibrate(share.quantising, finish)
     _plainly(share, [name for name in share.names if name not in done])
-    return _record(share).replace(calibration_tokens=len(share.tokens), cpu=_cpu())
+    return _record(share).replace(calibration_tokens=len(calibration.tokens), cpu=_cpu())
 
 
 def _plainly(share: Share, names: Iterable[str]) -> None:

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from hloflow.runtime import load
 from hloflow.spec.errors import DoesNotFitError, InputError
 from hloflow.spec.sizes import MIB
+from hloflow.storage.bundle.shards import pack
 from hloflow.storage.formats.safetensors_format import encode_header
 from hloflow.storage.tensors.lazy import AbsentTensor
-from hloflow.tasks.steps.plan.shards import pack
 from tests.checkpoints import tiny_checkpoint
 from tests.pipeline import convert_directly, plan_for
 

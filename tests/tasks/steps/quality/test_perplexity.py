@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from hloflow.spec.errors import InputError
 from hloflow.storage.bundle.reader import Bundle
 from hloflow.storage.bundle.weights import StoredTensor
+from hloflow.tasks.base.text.documents import EvalText, parse_eval_text, read_eval_text
 from hloflow.tasks.steps.quality import perplexity
-from hloflow.tasks.steps.quality.text import EvalText, parse_eval_text, read_eval_text
 from tests.checkpoints import tiny_checkpoint
 from tests.pipeline import convert_directly, tree
 from tests.tasks.sources.read.huggingface.running import plain_model

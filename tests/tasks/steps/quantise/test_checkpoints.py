@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -328,9 +329,10 @@ def test_calibration_keeps_no_logits(tmp_path):
     save_tokenizer(source)
     job = job_for(source, quantize="int8", **SMALL)
     quantising = make_plan(read_model(job), job).quantising
-    held = []
+    held, long = [], replace(quantising.calibration, tokens=(5,) * 3200)
     calibrate(
-        quantising, [5] * 3200, lambda _: held.append(sum(a.nbytes for a in jax.live_arrays()))
+        replace(quantising, calibration=long),
+        lambda _: held.append(sum(a.nbytes for a in jax.live_arrays())),
     )
     assert len(held) == 3 and held[-1] - held[0] < 3200 * 4096
 

@@ -44,7 +44,7 @@ class EvalText:
 def read_eval_text(path: str | None, flag: str = EVALUATION) -> EvalText:
     """With no path, our own text for that flag."""
     if not path:
-        own = Path(__file__).with_name("texts") / _BUILT_IN[flag]
+        own = Path(__file__).with_name(_BUILT_IN[flag])
         return EvalText((own.read_text("utf-8").strip(),), built_in=True)
     file = files.require(files.absolute(path))
     if file.size > MOST_BYTES:

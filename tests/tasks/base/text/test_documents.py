@@ -1,7 +1,12 @@
 import pytest
 
 from hloflow.spec.errors import InputError
-from hloflow.tasks.steps.quality.text import CALIBRATION, EvalText, read_eval_text, require_separate
+from hloflow.tasks.base.text.documents import (
+    CALIBRATION,
+    EvalText,
+    read_eval_text,
+    require_separate,
+)
 
 WORDS = [f"w{n}" for n in range(300)]
 SYSTEM = {"role": "system", "content": " ".join(WORDS)}

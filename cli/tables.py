@@ -9,12 +9,10 @@ from typing import TYPE_CHECKING, Any
 from hloflow.cli.output import columns, complain, count
 from hloflow.spec import dtypes
 from hloflow.spec.generation import (
-    DECODE,
-    FORWARD,
-    PREFILL,
     context_length,
     long_steps,
     with_length,
+    with_role,
 )
 from hloflow.spec.layout import WARNING
 from hloflow.spec.manifest import Manifest, Quality
@@ -88,8 +86,10 @@ def _as_called(stored: Document) -> Document:
     functions = {name: StagedFunction.model_validate(each) for name, each in stored.items()}
     if not (steps := long_steps(functions)):
         return stored
-    called = {name: with_length(functions[name], steps[-1].slots) for name in (FORWARD, PREFILL)}
-    return {n: f.model_dump() for n, f in {**called, DECODE: functions[steps[-1].name]}.items()}
+    whole = (with_role(functions, "forward"), with_role(functions, "prefill"))
+    called = {name: with_length(functions[name], steps[-1].slots) for name in whole}
+    called[with_role(functions, "decode")] = functions[steps[-1].name]
+    return {name: function.model_dump() for name, function in called.items()}
 
 
 def model_lines(title: str, document: Document) -> list[str]:

@@ -69,8 +69,8 @@ class Executables:
                 self._warn("the bundle has none")
             return None
         reason = target.mismatch(stored.build)
-        if not reason and target != CPU and not stored.build.products:
-            reason = xla.first_release_fault(self._bundle.program(key), target, self._products)
+        if not reason and target != CPU and stored.build.products != self._products:
+            reason = "it isn't known to compute f32 products as the bundle asks"
         if reason:
             self.foreign[stored.path] = reason
         elif target.tpu and len(devices) > 1 and devices != self._first_group:

@@ -58,7 +58,7 @@ def _refuse_short(function: StagedFunction, given: Mapping[str, Any]) -> None:
     """A text model with no `lengths` is one for which padding wasn't shown to hold."""
     specs = {spec.name: spec for spec in function.inputs}
     if (
-        not function.cache
+        not function.carried
         and IDS in given
         and IDS in specs
         and any(spec.mask for spec in function.inputs)

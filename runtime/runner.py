@@ -16,7 +16,7 @@ from hloflow.runtime.hosting import find_hosting, weights_fit
 from hloflow.spec import dataflow
 from hloflow.spec.dtypes import Array, Arrays
 from hloflow.spec.errors import InputError
-from hloflow.spec.generation import DECODE, FORWARD, PREFILL, long_steps
+from hloflow.spec.generation import long_steps, with_role
 from hloflow.spec.signature import TOKEN
 from hloflow.spec.wiring import Operand, Stage, StagedFunction, choose_function
 from hloflow.storage.bundle.reader import Bundle
@@ -72,10 +72,10 @@ class LoadedBundle:
 
     def run(self, inputs: Mapping[str, Any], function: str | None = None) -> Arrays:
         """Run a function, the main one by default. In a bundle with chunks, it may be a loop."""
-        function, functions = self._function(function)[0], self.manifest.functions
-        if function == DECODE and long_steps(functions):
+        (function, staged), functions = self._function(function), self.manifest.functions
+        if long_steps(functions) and function == with_role(functions, "decode"):
             function = context.decode_for(functions, inputs)
-        loops = function in (FORWARD, PREFILL) and long_steps(functions)
+        loops = staged.role in ("forward", "prefill") and long_steps(functions)
         looped = context.run_looped(self, function, inputs) if loops else None
         return looped or self.run_stored(inputs, function)
 
@@ -275,4 +275,4 @@ def _interleaved(
 
     A run can go ahead of the one before only when that is done with the tensor it overwrites.
     """
-    return ((n, [run]) for group in function.by_cache(stages) for run in runs for n in group)
+    return ((n, [run]) for group in function.by_state(stages) for run in runs for n in group)

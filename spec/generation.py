@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol
 
 from pydantic import Field
 
 from hloflow.spec.signature import Record, TensorSpec
-from hloflow.spec.wiring import StagedFunction
+from hloflow.spec.wiring import Role, StagedFunction
 
 FORWARD, PREFILL, DECODE = "forward", "prefill", "decode"
+"""The names that a checkpoint's functions are given. What each is for is its `role`."""
+
 IDS, MASK, POSITIONS, LOGITS = "input_ids", "attention_mask", "position_ids", "logits"
 
 SEEDS, GAINS = "seed.token", "seed.gain"
@@ -75,19 +76,21 @@ def named_template(settings: Mapping[str, Any], name: str) -> str | None:
 
 
 def predicts_text(functions: Mapping[str, Any], asset: Callable[[str], bytes | None]) -> bool:
-    """Whether `forward` gives a causal language model's logits. It may not be cut yet."""
+    """Whether the main function gives a causal language model's logits. It may not be cut yet."""
     config = json.loads(asset("config.json") or b"{}")
     names = map(str, config.get("architectures") or ())
     causal = any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in names)
-    cached = PREFILL in functions and functions[PREFILL].cache
-    outputs = functions[FORWARD].outputs if FORWARD in functions else ()
-    return bool(cached or causal) and any(spec.name == LOGITS for spec in outputs)
+    logits = any(spec.name == LOGITS for spec in next(iter(functions.values())).outputs)
+    return logits and (causal or generates(functions))
 
 
-def generates(functions: Mapping[str, StagedFunction]) -> bool:
-    """By the cache and not by names alone: an export's own function may be called `decode`."""
-    named = all(name in functions and functions[name].cache for name in (PREFILL, DECODE))
-    return named and FORWARD in functions and functions[FORWARD].stages == functions[PREFILL].stages
+def with_role(functions: Mapping[str, Any], role: Role) -> str:
+    """The name of the first function that has it."""
+    return next(name for name, function in functions.items() if function.role == role)
+
+
+def generates(functions: Mapping[str, Any]) -> bool:
+    return {"prefill", "decode"} <= {function.role for function in functions.values()}
 
 
 class Step(NamedTuple):
@@ -102,16 +105,13 @@ class Step(NamedTuple):
         return cls(f"chunk.{tokens}.{slots}" if tokens > 1 else f"{DECODE}.{slots}", tokens, slots)
 
 
-def is_long_step(name: str) -> bool:
-    return bool(re.fullmatch(rf"(chunk\.\d+|{DECODE})\.\d+", name))
-
-
 def steps(functions: Mapping[str, StagedFunction]) -> list[Step]:
-    """`decode`, and its like for more tokens or slots: fewest slots first, then most tokens."""
-    found = []
-    for name, function in functions.items() if generates(functions) else ():
-        sizes = {spec.name: spec.shape[-1] or 0 for spec in function.inputs}
-        found += [Step(name, sizes[IDS], sizes[MASK])] if POSITIONS in sizes else []
+    """Each `decode` and `chunk`: fewest slots first, then most tokens."""
+    found = (
+        Step(name, function.sizes["tokens"], function.sizes["slots"])
+        for name, function in functions.items()
+        if function.role in ("chunk", "decode")
+    )
     return sorted(found, key=lambda step: (step.slots, -step.tokens))
 
 
@@ -127,30 +127,33 @@ def context_length(functions: Mapping[str, StagedFunction]) -> int | None:
 
 def with_length(function: StagedFunction, length: int) -> StagedFunction:
     """The signature that `forward` or `prefill` has as a loop over chunks."""
+    carried = function.carried
 
     def longer(spec: TensorSpec) -> TensorSpec:
-        axis = 2 if spec.name in function.cache else 1
-        return spec.replace(shape=(*spec.shape[:axis], length, *spec.shape[axis + 1 :]))
+        if spec.name in carried:
+            return carried[spec.name].with_slots(spec, length)
+        return spec.replace(shape=(spec.shape[0], length, *spec.shape[2:]))
 
     inputs, outputs = (tuple(map(longer, specs)) for specs in (function.inputs, function.outputs))
-    return function.replace(inputs=inputs, outputs=outputs)
+    sizes = function.sizes | {"tokens": length, "slots": length}
+    return function.replace(inputs=inputs, outputs=outputs, sizes=sizes)
 
 
 def cache_values(functions: Mapping[str, StagedFunction]) -> dict[str, str]:
     """For each tensor of the cache, the value of `prefill`'s stages that it is."""
-    prefill = functions[PREFILL]
-    return {name: value for name, value in prefill.values.items() if name in prefill.cache}
+    prefill = functions[with_role(functions, "prefill")]
+    return {name: prefill.values[name] for name in prefill.carried}
 
 
 def decode_turns(
-    functions: Mapping[str, StagedFunction], step: str = DECODE
+    functions: Mapping[str, StagedFunction], step: str
 ) -> tuple[list[int], dict[str, int]]:
     """How a step keeps pace with `prefill`, by the numbers of `prefill`'s stages.
 
     First, after which each of its stages can run. Then, after which each tensor of the cache is
     no longer needed by either function.
     """
-    prefill, cache = functions[PREFILL], cache_values(functions)
+    prefill, cache = functions[with_role(functions, "prefill")], cache_values(functions)
     made = {s.name: number for number, stage in enumerate(prefill.stages) for s in stage.outputs}
     last_use = {value: made[value] for value in cache.values()}
     for number, stage in enumerate(prefill.stages):

@@ -7,24 +7,23 @@ import re
 from datetime import datetime
 from typing import Annotated, Any, Literal
 
-import pydantic
 from pydantic import AfterValidator, Field, model_validator
 
 from hloflow.spec import digests, dtypes
-from hloflow.spec.errors import InputError, IntegrityError
 from hloflow.spec.layout import Layout
 from hloflow.spec.packing import Packing, part_name
 from hloflow.spec.signature import Record, StagedEffect, optional
 from hloflow.spec.stacking import Stacking
 from hloflow.spec.wiring import StagedFunction, all_stages
 
-FORMAT_VERSION = 4
-"""The newest that is read. A bundle is written in the oldest that can hold it."""
+FORMAT_VERSION = 5
+"""The one that is written. `migration.py` reads the earlier ones."""
 
 READER = 2
 """Rises when some source is read, cut or named otherwise than before."""
 
 MANIFEST = "manifest.json"
+RUN_RECORD, VALIDATION_RECORD = "reports/run.json", "reports/validation.json"
 
 PASSED = "run and passed"
 NOT_RUN = "compiled, not run"
@@ -119,7 +118,7 @@ class Build(Record):
     features: tuple[str, ...] = ()
     """For a CPU, the instruction set extensions that the code may use."""
     products: Products | None = optional()
-    """For an accelerator, how f32 products were compiled. The first release didn't record it."""
+    """For an accelerator, how f32 products were compiled."""
 
 
 class Executable(Record):
@@ -172,6 +171,8 @@ class Job(Record):
 
     source_kind: str
     options: dict[str, Any]
+    implied: dict[str, Any] = Field(default_factory=dict, exclude_if=lambda own: not own)
+    """Options that held for the job although `options` doesn't list them."""
     versions: dict[str, str]
     recipe: str
     """A digest of the options, programs and weight types: all but the weights' values."""
@@ -248,7 +249,7 @@ class Quantised(Record):
 
 
 class Manifest(Record):
-    format_version: int = 1
+    format_version: int = FORMAT_VERSION
     job: Job
     functions: dict[str, StagedFunction]
     """The main function comes first."""
@@ -271,7 +272,6 @@ class Manifest(Record):
     validation: Validation
     quality: Quality | None = optional()
     run: Run | None = optional()
-    """The first release kept this under `reports/` alone."""
     effects: tuple[StagedEffect, ...] = ()
     """Each function's side effects, in the order that they are written."""
     notes: tuple[str, ...] = ()
@@ -283,6 +283,15 @@ class Manifest(Record):
             weights = {a.name for a in stage.weights.values()}
             if stage.program not in self.programs or not weights <= self.weights.keys():
                 raise ValueError(f"stage {stage.name} needs what the manifest doesn't list")
+        for name, function in self.functions.items():
+            if function.role != "plain" and not function.sizes.keys() >= {
+                "batch",
+                "tokens",
+                "slots",
+            }:
+                raise ValueError(f"it doesn't give the sizes of {name}")
+            if not function.carried.keys() <= {spec.name for spec in function.outputs}:
+                raise ValueError(f"the state of {name} isn't among its outputs")
         for name, packing in self.packed.items():
             if any(part_name(name, path) not in self.weights for path in packing.paths):
                 raise ValueError(f"it doesn't list every part of {name}")
@@ -326,26 +335,3 @@ class Manifest(Record):
         text = json.dumps(self.model_dump(mode="json"), indent=1) + "\n"
         rest = text.removeprefix("{\n").encode()
         return b'{\n "digest": "%s",\n%s' % (digests.digest(rest).encode(), rest)
-
-    @classmethod
-    def decode(cls, data: bytes, url: str) -> Manifest:
-        if not seal_of(data):
-            raise IntegrityError(
-                f"{url} was changed or damaged: it doesn't match its own digest",
-                "Copy the bundle again, or convert again with --overwrite.",
-                damaged=[MANIFEST],
-            )
-        try:
-            version = json.loads(data)["format_version"]
-            if version > FORMAT_VERSION:
-                raise InputError(
-                    f"{url} has format version {version}; this hloflow reads up to "
-                    f"{FORMAT_VERSION}",
-                    "Upgrade hloflow.",
-                )
-            return cls.model_validate_json(data)
-        except pydantic.ValidationError as error:
-            cause = error.errors()[0]["msg"].removeprefix("Value error, ")
-        except (ValueError, KeyError, TypeError) as error:
-            cause = str(error)
-        raise InputError(f"{url} isn't a valid manifest: {cause}", "Convert the source again.")

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import Literal
+from typing import Any, Literal
+
+from pydantic import Field
 
 from hloflow.spec.errors import InputError, did_you_mean
 from hloflow.spec.signature import Record, TensorSpec, optional
@@ -67,19 +69,66 @@ class Length(Record):
     """The axes of each output that are trimmed again."""
 
 
+Role = Literal["plain", "forward", "prefill", "chunk", "decode"]
+"""What a function is for. All but `plain` are those of a language model that generates.
+
+`forward` gives the logits of a whole text, and `prefill` gives the state after it as well. `chunk`
+takes several more tokens into that state, and `decode` takes one.
+"""
+
+
+class State(Record):
+    """An output that is carried to the next call. An input of its name is updated in place."""
+
+    name: str
+    holds: Literal["keys", "values"]
+    batch_axis: int
+    slot_axis: int | None = None
+    """The axis that has a place for each token, if there is one."""
+    start: Literal["zeros"] = "zeros"
+    """What it is before the first token."""
+
+    def with_slots(self, spec: TensorSpec, slots: int) -> TensorSpec:
+        sizes = (slots if axis == self.slot_axis else n for axis, n in enumerate(spec.shape))
+        return spec.replace(shape=tuple(sizes))
+
+
+class Head(Record):
+    """The last stages, which make each token's logits from that token's hidden state alone."""
+
+    stage: int
+    """The number of the first."""
+    input: str
+    """The earlier stage's output that they take."""
+
+
 class StagedFunction(Record):
     """A function as stages that run in order."""
 
+    role: Role = "plain"
+    sizes: dict[str, int] = Field(default_factory=dict)
+    """For a language model: its `batch`, the `tokens` of a call, and its state's `slots`."""
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
     stages: tuple[Stage, ...]
     results: tuple[str, ...]
     """The stage output that each of `outputs` is."""
-    cache: tuple[str, ...] = optional(())
-    """The outputs that are a KV cache. An input of the same name is updated in place."""
+    state: tuple[State, ...] = optional(())
+    head: Head | None = optional()
     lengths: tuple[Length, ...] = optional(())
     ignored: tuple[tuple[int | None, ...], ...] = optional(())
     """The shapes of arguments that the source took and didn't use. Their names weren't kept."""
+
+    @property
+    def carried(self) -> dict[str, State]:
+        """Its state, by name."""
+        return {each.name: each for each in self.state}
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """What it computes, as stored digests cover it. The rest only describes that."""
+        wiring = self.model_dump(mode="json", exclude={"role", "sizes", "state", "head"})
+        return wiring | ({"cache": list(self.carried)} if self.state else {})
 
     @property
     def weights(self) -> list[str]:
@@ -92,15 +141,16 @@ class StagedFunction(Record):
         return {spec.name: value for spec, value in zip(self.outputs, self.results, strict=True)}
 
     def updates(self, stage: Stage) -> dict[int, int]:
-        """For each of a stage's arguments that is cache, the position of its updated value."""
-        made = {spec.name: p for p, spec in enumerate(stage.outputs) if spec.name in self.cache}
+        """For each of a stage's arguments that is state, the position of its updated value."""
+        carried = self.carried
+        made = {spec.name: p for p, spec in enumerate(stage.outputs) if spec.name in carried}
         taken = enumerate(stage.arguments)
         return {p: made[a.name] for p, a in taken if a.kind == "input" and a.name in made}
 
-    def by_cache(self, stages: range) -> Iterator[range]:
-        """These stages in the smallest groups that share no tensor of the cache."""
-        cache = set(self.cache)
-        touched = [cache & {*(a.name for a in s.arguments), *s.makes} for s in self.stages]
+    def by_state(self, stages: range) -> Iterator[range]:
+        """These stages in the smallest groups that share no state."""
+        state = set(self.carried)
+        touched = [state & {*(a.name for a in s.arguments), *s.makes} for s in self.stages]
         last = {name: number for number, names in enumerate(touched) for name in names}
         start = end = stages.start
         for number in stages:
@@ -108,6 +158,19 @@ class StagedFunction(Record):
             if number == end:
                 yield range(start, end + 1)
                 start = end + 1
+
+
+def find_head(function: StagedFunction, hidden: Collection[str]) -> Head | None:
+    """The stages after the last that updates state, if they take one of the `hidden` values."""
+    stages = function.stages
+    first = next((n + 1 for n in reversed(range(len(stages))) if function.updates(stages[n])), 0)
+    taken = {a.name for stage in stages[first:] for a in stage.arguments if a.kind != "weight"}
+    taken -= {name for stage in stages[first:] for name in stage.makes}
+    rows = function.sizes.get("batch"), function.sizes.get("tokens")
+    for spec in (spec for stage in stages[:first] for spec in stage.outputs):
+        if taken == {spec.name} and spec.name in hidden and spec.shape[:-1] == rows:
+            return Head(stage=first, input=spec.name)
+    return None
 
 
 def all_stages(functions: Mapping[str, StagedFunction]) -> list[Stage]:

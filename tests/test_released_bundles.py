@@ -1,7 +1,6 @@
 """A bundle of each format. Never make these again: a later format gets folders of its own."""
 
 import json
-import os
 import runpy
 import shutil
 from pathlib import Path
@@ -9,12 +8,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from safetensors.numpy import save_file
 
 from hloflow.runtime import load
 from hloflow.runtime.generate import session
 from hloflow.spec.errors import InputError
+from hloflow.spec.export import ExportOptions
 from hloflow.storage.bundle.reader import Bundle
 from hloflow.tasks.base.job import Job
+from hloflow.tasks.operations.export.exporter import is_exported
 from tests import stacked
 from tests.checkpoints import tiny_checkpoint, tiny_model
 from tests.pipeline import convert_directly, reseal
@@ -23,7 +25,16 @@ BUNDLES = Path(__file__).with_name("bundles")
 
 
 @pytest.mark.parametrize(
-    "name", ["v1-safetensors", "v1-zarr", "v2-chunks", "v3-packed", "v1-stacked", "v4-stacked"]
+    "name",
+    [
+        "v1-safetensors",
+        "v1-zarr",
+        "v2-chunks",
+        "v3-packed",
+        "v1-stacked",
+        "v4-stacked",
+        "v5-chunks",
+    ],
 )
 def test_it_verifies_and_matches_the_reference_values_that_it_carries(name, hloflow):
     assert hloflow("verify", BUNDLES / name).code == 0
@@ -66,14 +77,46 @@ def test_packed_bundle_decodes_and_generates_what_its_checkpoints_maker_did():
     assert list(session.greedy(loaded, told["prompt"], 6)) == told["generated"]
 
 
-def test_format_1_with_no_recorded_length_is_still_that_jobs_bundle(tmp_path, hloflow):
-    source = tiny_checkpoint(tmp_path / "m", layers=1, max_position_embeddings=200)
-    made = convert_directly(source, tmp_path / "b", no_chunks=True, target="none", no_validate=True)
-    assert (made.context_length, load(made.dest).manifest.format_version) == (128, 1)
-    for length in ({}, {"seq_len": 128}):
-        os.utime(source / "model.safetensors")  # So that its content has to be compared.
-        again = convert_directly(source, made.dest, target="none", no_validate=True, **length)
-        assert again.up_to_date
+@pytest.mark.parametrize("name", ["v1-safetensors", "v2-chunks"])
+def test_it_is_still_up_to_date_for_its_job(name, tmp_path):
+    """The source is put together again from what the bundle holds."""
+    bundle, source = Bundle.open(shutil.copytree(BUNDLES / name, tmp_path / "b")), tmp_path / "m"
+    shutil.copytree(Path(bundle.root, "assets"), source, ignore=shutil.ignore_patterns("tokens.*"))
+    saved = (n for n, weight in bundle.manifest.weights.items() if not weight.buffer)
+    save_file({n: bundle.weights[n].read() for n in saved}, source / "model.safetensors")
+    options = bundle.manifest.job.options
+    again = options | {"target": options["target"] or "none"}
+    assert convert_directly(source, bundle.root, **again).up_to_date
+
+
+def test_older_manifest_gets_the_record_that_a_conversion_now_writes():
+    old, new = (Bundle.open(BUNDLES / name).manifest for name in ("v2-chunks", "v5-chunks"))
+    assert old.functions == new.functions
+    chunk = old.functions["chunk.16.260"]
+    assert (chunk.role, chunk.sizes) == ("chunk", {"batch": 1, "tokens": 16, "slots": 260})
+    assert [(s.holds, s.batch_axis, s.slot_axis) for s in chunk.state] == [
+        ("keys", 0, 2),
+        ("values", 0, 2),
+    ]
+    assert chunk.head.input == "model.layers.0:out"
+
+
+def test_functions_are_known_by_their_roles_and_not_by_their_names(tmp_path, hloflow):
+    bundle = Bundle.open(shutil.copytree(BUNDLES / "v5-chunks", tmp_path / "b"))
+    prompt, made = list(range(3, 60)), bundle.manifest
+    wanted = list(session.greedy(load(bundle.root), prompt, 4))
+    names = {name: f"f{number}" for number, name in enumerate(made.functions)}
+    cases = tuple(case.replace(function=names[case.function]) for case in made.validation.cases)
+    functions = {names[name]: function for name, function in made.functions.items()}
+    reseal(bundle, functions=functions, validation=made.validation.replace(cases=cases))
+    assert list(session.greedy(load(bundle.root), prompt, 4)) == wanted
+    assert hloflow("validate", bundle.root).code == 0
+
+
+def test_export_of_an_earlier_release_is_still_up_to_date():
+    options = ExportOptions(to="stablehlo", function="decode", weights="arguments")
+    dest = BUNDLES.with_name("fixtures") / "exports" / "0.2.0" / "decode.mlirbc"
+    assert is_exported(str(BUNDLES / "v1-safetensors"), str(dest), options)
 
 
 @pytest.mark.parametrize("name", ["v1-stacked", "v4-stacked"])

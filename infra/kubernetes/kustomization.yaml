@@ -7,7 +7,7 @@ images:
   # Name the image that you built from infra/Dockerfile and pushed.
   - name: hloflow
     newName: hloflow
-    newTag: 0.1.0
+    newTag: 0.3.0
 # Prefect's password travels with each task, and whoever reaches Dask can run code on the workers.
 configMapGenerator:
   - name: dask-tls

@@ -19,7 +19,7 @@ from hloflow.runtime.runner import LoadedBundle
 from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Array, Arrays
 from hloflow.spec.errors import InputError, ValidationError
-from hloflow.spec.generation import FORWARD, LOGITS, PREFILL, SEEDS, generates
+from hloflow.spec.generation import LOGITS, with_role
 from hloflow.spec.report import Agreement, Check, Measure, Report
 from hloflow.spec.signature import TOKEN
 from hloflow.spec.wiring import Stage
@@ -46,7 +46,7 @@ def check_chain(
     staged, stretch = functions[function], stretch or Stretch()
     depths = {stage.name: depth for depth, stage in enumerate(staged.stages, 1)}
     outputs, seen = staged.values, Arrays()
-    prefill = functions[PREFILL] if function == FORWARD and generates(functions) else None
+    prefill = functions[with_role(functions, "prefill")] if staged.role == "forward" else None
 
     def observe(stage: Stage, made: Arrays) -> None:
         seen.update({name: made[name] for name in made if prefill and name in prefill.results})
@@ -138,7 +138,7 @@ def check_stored(
 ) -> Report:
     """Check a bundle on its device against the values that `source` carries."""
     for function, case, inputs, values in stored_cases(source):
-        if SEEDS in inputs and generates(source.manifest.functions):
+        if source.manifest.functions[function].state:
             check_late(loaded, case, inputs, values, rule, findings)
         else:
             check_chain(loaded, function, case, inputs, values, rule, findings)
@@ -165,5 +165,5 @@ def validate_stored(
     rule = bundle_rule(bundle.manifest, rtol, atol)
     report = check_stored(loaded, bundle, rule, Findings(), any_machine=any_machine or not target)
     if report.status == "failed":
-        raise failure(report)
+        raise failure(report, bundle.manifest.functions)
     return report

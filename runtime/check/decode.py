@@ -11,9 +11,10 @@ from hloflow.runtime.check.tolerance import Rule, as_rows
 from hloflow.runtime.check.verdict import Findings
 from hloflow.runtime.runner import LoadedBundle
 from hloflow.spec.dtypes import Array, Arrays
-from hloflow.spec.generation import DECODE, IDS, LOGITS, MASK, POSITIONS, PREFILL
+from hloflow.spec.generation import IDS, LOGITS, MASK, POSITIONS, with_role
 from hloflow.spec.report import Measure
 from hloflow.spec.sizes import GIB
+from hloflow.spec.wiring import State
 
 _STEPS, _STEPS_OF_LARGE = 12, 3
 _LARGE_BYTES = GIB
@@ -31,10 +32,16 @@ def step_inputs(inputs: Arrays, slots: Array) -> Arrays:
     return {IDS: np.take_along_axis(inputs[IDS], slots, 1), POSITIONS: slots, MASK: inputs[MASK]}
 
 
-def spoiled(tensor: Array, slots: Array) -> Array:
+def by_slot(tensor: Array, state: State) -> Array:
+    """A view whose first two axes are the batch and the slots."""
+    assert state.slot_axis is not None
+    return np.moveaxis(tensor, (state.batch_axis, state.slot_axis), (0, 1))
+
+
+def spoiled(tensor: Array, state: State, slots: Array) -> Array:
     """A copy with rubbish in each sequence's `slots`, so that a step must write them to pass."""
-    copy = np.array(tensor)
-    copy[np.arange(len(copy)), :, slots] = RUBBISH
+    view = by_slot(copy := np.array(tensor), state)
+    view[np.arange(len(view)), slots] = RUBBISH
     return copy
 
 
@@ -53,6 +60,7 @@ def check_generation(
     That cache holds the later tokens too, so a step that looks ahead fails.
     """
     functions, mask = loaded.manifest.functions, inputs[MASK]
+    prefill, decode = with_role(functions, "prefill"), with_role(functions, "decode")
     held = values.rows.get(LOGITS, np.flatnonzero(mask if mask.any() else mask == 0))
     # Each step is a pass over the weights, so a large model takes more only to settle a doubt.
     count = _STEPS_OF_LARGE if is_large(loaded) else _STEPS
@@ -75,12 +83,12 @@ def check_generation(
         return measure.replace(bound=max(measure.bound, bounds.get(measure.metric, 0)))
 
     rows, logits = found
-    if not (decoded := measured(DECODE, logits, rows)).passed and count < _STEPS:
-        prefilled = loaded.run_stored(inputs, PREFILL) if stretch.stages else prefilled
+    if not (decoded := measured(decode, logits, rows)).passed and count < _STEPS:
+        prefilled = loaded.run_stored(inputs, prefill) if stretch.stages else prefilled
         rows, logits = _decode(loaded, inputs, prefilled, held, _STEPS, Stretch()) or found
-        decoded = measured(DECODE, logits, rows)
-    whole = measured(PREFILL, as_rows(prefilled[LOGITS])[rows], rows)
-    for name, measure in ((PREFILL, whole), (DECODE, decoded)):
+        decoded = measured(decode, logits, rows)
+    whole = measured(prefill, as_rows(prefilled[LOGITS])[rows], rows)
+    for name, measure in ((prefill, whole), (decode, decoded)):
         findings.add(measure, "chain", name, case, functions[name].stages[-1].name, LOGITS)
 
 
@@ -93,10 +101,13 @@ def _decode(
     stretch: Stretch,
 ) -> tuple[Array, Array] | None:
     """Some of the rows in `held`, and `decode`'s logits for them, if the stretch reaches those."""
-    (batch, length), decode = inputs[MASK].shape, loaded.manifest.functions[DECODE]
+    name = with_role(loaded.manifest.functions, "decode")
+    (batch, length), decode = inputs[MASK].shape, loaded.manifest.functions[name]
     slots, known = _choose(held, inputs[MASK], count)
-    cache = {name: spoiled(prefilled[name], slots) for name in decode.cache if name in prefilled}
-    runs = stretch.run(loaded, DECODE, [step_inputs(inputs, each) for each in slots], cache)
+    cache = {
+        n: spoiled(prefilled[n], s, slots) for n, s in decode.carried.items() if n in prefilled
+    }
+    runs = stretch.run(loaded, name, [step_inputs(inputs, each) for each in slots], cache)
     if LOGITS not in prefilled:
         return None
     position = [spec.name for spec in decode.outputs].index(LOGITS)

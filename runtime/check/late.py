@@ -13,7 +13,7 @@ from dataclasses import replace
 import numpy as np
 
 from hloflow.runtime import xla
-from hloflow.runtime.check.decode import RUBBISH
+from hloflow.runtime.check.decode import RUBBISH, by_slot
 from hloflow.runtime.check.reference_values import ReferenceValues
 from hloflow.runtime.check.rounding import rounds, with_rounding
 from hloflow.runtime.check.stretch import Stretch
@@ -40,16 +40,21 @@ class LateCall:
     `decode` takes the last token, or one that lies `back` from it.
     """
 
-    def __init__(self, step: Step, case: Arrays, back: int = 0) -> None:
+    def __init__(self, function: StagedFunction, case: Arrays, back: int = 0) -> None:
+        tokens, slots, self._state = (
+            function.sizes["tokens"],
+            function.sizes["slots"],
+            function.carried,
+        )
         self._case, self._first = case, int(case[POSITIONS][0, 0])
         batch, count = case[IDS].shape
         self._sequences = np.arange(batch)[:, None]
-        if step.tokens == 1:  # Sequences are out of step with each other, as real ones are.
+        if tokens == 1:  # Sequences are out of step with each other, as real ones are.
             self._tokens = count - 1 - back - self._sequences % 3
             self.starts, self.real = self._first + self._tokens, slice(0, 1)
         else:
-            lead = max(self._first + step.tokens - step.slots, 0)
-            self._tokens = np.tile((np.arange(step.tokens) - lead) % count, (batch, 1))
+            lead = max(self._first + tokens - slots, 0)
+            self._tokens = np.tile((np.arange(tokens) - lead) % count, (batch, 1))
             self.starts, self.real = (
                 np.full((batch, 1), self._first - lead),
                 slice(lead, lead + count),
@@ -61,33 +66,36 @@ class LateCall:
         spread: Array = theirs[self._sequences, self._tokens]
         return spread
 
-    def theirs(self, array: Array) -> Array:
-        """The source's rows for the call's own tokens, of a hidden state, logits or a cache."""
-        return as_rows(
-            self.spread(array.swapaxes(1, 2) if array.ndim == 4 else array)[:, self.real]
-        )
+    def by_token(self, name: str, array: Array) -> Array:
+        """A view whose first two axes are the batch and the tokens or slots."""
+        return by_slot(array, self._state[name]) if name in self._state else array
 
-    def place_in(self, array: Array) -> tuple[Array | slice, ...]:
-        """Where those rows are in a value of ours."""
-        if array.ndim == 4:
-            return self._sequences, slice(None), self._first + self._tokens[:, self.real]
+    def theirs(self, name: str, array: Array) -> Array:
+        """The source's rows for the call's own tokens, of a hidden state, logits or a cache."""
+        return as_rows(self.spread(self.by_token(name, array))[:, self.real])
+
+    def place_in(self, name: str) -> tuple[Array | slice, ...]:
+        """Where those rows are in a value of ours, seen `by_token`."""
+        if name in self._state:
+            return self._sequences, self._first + self._tokens[:, self.real]
         return slice(None), self.real
 
-    def ours(self, array: Array) -> Array:
-        return as_rows(array[self.place_in(array)])
+    def ours(self, name: str, array: Array) -> Array:
+        return as_rows(self.by_token(name, array)[self.place_in(name)])
 
     def cache(self, spec: TensorSpec, truth: Arrays, dtype: str) -> Array:
         """From the call's first slot on it holds rubbish, which must be overwritten or hidden."""
-        (batch, heads, _, width), count = spec.static_shape or (), self._case[IDS].shape[1]
-        new = truth.get(spec.name)
-        if new is None or new.shape != (batch, heads, count, width):  # The source is another model.
-            new = np.zeros((batch, heads, count, width), np.float32)
-        cache: Array = new.take(self._case[SEEDS], axis=2)
-        if spec.name.endswith("value"):
-            cache *= self._case[GAINS][:, None]
-        cache[:, :, self._first : self._first + count] = new
+        state, count = self._state[spec.name], self._case[IDS].shape[1]
+        new, shape = truth.get(spec.name), state.with_slots(spec, count).static_shape or ()
+        if new is None or new.shape != shape:  # The source is another model.
+            new = np.zeros(shape, np.float32)
+        cache: Array = new.take(self._case[SEEDS], axis=state.slot_axis)
+        view = by_slot(cache, state)
+        if state.holds == "values":
+            view *= self._case[GAINS].reshape(-1, *[1] * (view.ndim - 2))
+        view[:, self._first : self._first + count] = by_slot(new, state)
         for sequence, [start] in enumerate(self.starts):
-            cache[sequence, :, start:] = RUBBISH
+            view[sequence, start:] = RUBBISH
         return cache.astype(dtypes.named(dtype).numpy, copy=False)
 
 
@@ -105,12 +113,15 @@ def check_late(
     rule = replace(rule, rounds_products=rounding)
     for step in steps_for(loaded.manifest.functions, inputs):
         noisy = step.tokens == 1 and (rule.precision or rounding)
-        calls = [LateCall(step, inputs, back) for back in range(_NOISY_STEPS if noisy else 1)][::-1]
+        function = loaded.manifest.functions[step.name]
+        calls = [LateCall(function, inputs, back) for back in range(_NOISY_STEPS if noisy else 1)][
+            ::-1
+        ]
 
         def run(on: LoadedBundle, name: str = step.name, calls: list[LateCall] = calls) -> Arrays:
             return dict(_run(on, name, calls, values.truth, stretch))
 
-        found, stages = run(loaded), loaded.manifest.functions[step.name].stages
+        found, stages = run(loaded), function.stages
         theirs = ReferenceValues(*(_rows(calls, g, found) for g in (values.truth, values.native)))
         theirs = with_rounding(loaded, run, theirs) if rounding else theirs
         makers = {spec.name: n for n, stage in enumerate(stages) for spec in stage.outputs}
@@ -124,7 +135,9 @@ def check_late(
 
 def _rows(calls: Sequence[LateCall], group: Arrays, names: Arrays) -> Arrays:
     known = (name for name in names if name in group)
-    return {name: np.concatenate([call.theirs(group[name]) for call in calls]) for name in known}
+    return {
+        name: np.concatenate([call.theirs(name, group[name]) for call in calls]) for name in known
+    }
 
 
 def _run(
@@ -132,14 +145,19 @@ def _run(
 ) -> Iterator[tuple[str, Array]]:
     """A layer at a time, so that only that layer's cache is ever held."""
     function, carried = loaded.manifest.functions[name], stretch.before
-    specs = {spec.name: spec for spec in function.inputs if spec.name in function.cache}
-    for group in function.by_cache(stretch.stages.get(name, range(len(function.stages)))):
+    specs = {spec.name: spec for spec in function.inputs if spec.name in function.carried}
+    for group in function.by_state(stretch.stages.get(name, range(len(function.stages)))):
         made = [value for number in group for value in function.stages[number].makes]
         cache = {n: calls[0].cache(specs[n], truth, specs[n].dtype) for n in made if n in specs}
         part = Stretch({name: group}, carried)
         runs = part.run(loaded, name, [call.inputs for call in calls], cache)
         for value in (value for value in made if value in cache or value == LOGITS):
             own = (cache.get(value, run.values[value]) for run in runs)
-            yield value, np.concatenate(list(map(LateCall.ours, calls, map(xla.to_host, own))))
+            yield (
+                value,
+                np.concatenate(
+                    [c.ours(value, xla.to_host(a)) for c, a in zip(calls, own, strict=True)]
+                ),
+            )
         carried = part.after
     stretch.after |= {key: array for key, array in carried.items() if key.startswith(f"{name}/")}

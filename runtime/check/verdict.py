@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from hloflow.spec.errors import ValidationError, some
-from hloflow.spec.generation import DECODE, FORWARD, PREFILL, is_long_step
+from hloflow.spec.generation import long_steps
 from hloflow.spec.report import Agreement, Check, Comparison, Measure, Report
+from hloflow.spec.wiring import StagedFunction
 
 if TYPE_CHECKING:
     from hloflow.runtime.runner import LoadedBundle
@@ -96,7 +98,7 @@ def first_failed(report: Report) -> Comparison | None:
     return next(failed, None)
 
 
-def failure(report: Report) -> ValidationError:
+def failure(report: Report, functions: Mapping[str, StagedFunction]) -> ValidationError:
     """A failed report as a diagnosis."""
     lines = [f"validation failed at {report.layer or report.first_failure}"]
     if reason := report.executables_passed_over.get(report.first_failure or ""):
@@ -113,10 +115,10 @@ def failure(report: Report) -> ValidationError:
         how = f"{_CHECKS[found.check]} on the {found.case} inputs"
         lines.append(f"{found.value}, {how}, {found.fault}.")
         failing = {c.function for c in report.comparisons if not c.passed}
-        if all(map(is_long_step, failing)):
+        if failing <= {step.name for step in long_steps(functions)}:
             lines.append(f"That is in {found.function}, far into the context. Short texts passed.")
-        elif all(name in (PREFILL, DECODE) or is_long_step(name) for name in failing) and any(
-            c.function == FORWARD for c in report.comparisons
+        elif all(functions[name].state for name in failing) and any(
+            functions[c.function].role == "forward" for c in report.comparisons
         ):
             lines.append(
                 f"That is in {found.function}; forward passed, and --forward-only keeps it."

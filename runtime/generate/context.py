@@ -13,16 +13,14 @@ from hloflow.runtime.evaluate import Run
 from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Array, Arrays
 from hloflow.spec.generation import (
-    DECODE,
-    FORWARD,
     IDS,
     LOGITS,
     MASK,
     POSITIONS,
-    PREFILL,
     Step,
     steps,
     with_length,
+    with_role,
 )
 from hloflow.spec.manifest import Manifest
 from hloflow.spec.wiring import StagedFunction
@@ -71,7 +69,9 @@ class Context:
         every = steps(self._functions)
         self._chunks = [step for step in every if step.tokens > 1]
         self._decodes = [step for step in every if step.tokens == 1]
-        self.batch, self._window = self._functions[PREFILL].inputs[0].static_shape or ()
+        self._prefill = with_role(self._functions, "prefill")
+        sizes = self._functions[self._prefill].sizes
+        self.batch, self._window = sizes["batch"], sizes["tokens"]
         self._cache, self._slots = Buffers(), 0
 
     def start(self, prompts: Sequence[Sequence[int]]) -> Array:
@@ -82,15 +82,17 @@ class Context:
         ids = np.array(
             [np.pad(prompt, (0, longest + 1 - len(prompt)), "edge") for prompt in prompts]
         )
-        ids = arguments.conformed(self._functions[PREFILL].inputs[0].replace(shape=ids.shape), ids)
+        ids = arguments.conformed(
+            self._functions[self._prefill].inputs[0].replace(shape=ids.shape), ids
+        )
         calls = schedule(self._chunks, longest + 1)
         cost = sum(_cost(step.tokens, 1) for step, _ in calls) if self._chunks else math.inf
         if longest >= self._window or cost < _cost(self._window, 1):
             return self._start_in_chunks(ids, ends)
         ids = _padded(ids, self._window)
-        [made] = self._loaded.call(PREFILL, [{IDS: ids, MASK: np.ones_like(ids)}], {})
+        [made] = self._loaded.call(self._prefill, [{IDS: ids, MASK: np.ones_like(ids)}], {})
         logits = xla.to_host(made.pop(LOGITS))
-        self._cache = {name: made[name] for name in self._functions[PREFILL].cache}
+        self._cache = {name: made[name] for name in self._functions[self._prefill].carried}
         self._slots = self._window
         last: Array = logits[np.arange(self.batch), ends]
         return last
@@ -101,18 +103,21 @@ class Context:
         for step, start, inputs in self._calls(ids, None):
             decode = next(each for each in self._decodes if each.slots == step.slots)
             function, run = self._functions[step.name], Run(inputs)
-            hidden, head = _head(self._functions[decode.name])
-            shared = hidden is not None and hidden == _head(function)[0]
-            layers = range(_head(function)[1].start if shared else len(function.stages))
+            head, own = self._functions[decode.name].head, function.head
+            shared = own if head and own and head.input == own.input else None
+            layers = range(shared.stage if shared else len(function.stages))
             self._loaded.advance(step.name, [run], self._cache, stages=layers)
             for row in np.flatnonzero((start <= ends) & (ends < start + step.tokens)):
-                made = xla.to_host(run.values[hidden if shared else LOGITS])
+                made = xla.to_host(run.values[shared.input if shared else LOGITS])
                 rows[int(row)] = made[row, ends[row] - start].copy()
         last = np.stack([rows[row] for row in range(self.batch)])
-        if not shared:
+        if not (head and shared):
             return last
-        run = Run({}, values={hidden: last[:, None]})
-        self._loaded.advance(decode.name, [run], {}, stages=head)
+        run, count = (
+            Run({}, values={head.input: last[:, None]}),
+            len(self._functions[decode.name].stages),
+        )
+        self._loaded.advance(decode.name, [run], {}, stages=range(head.stage, count))
         return xla.to_host(run.values[LOGITS])[:, 0]
 
     def read(self, ids: Array, mask: Array) -> Iterator[tuple[int, Array]]:
@@ -146,27 +151,17 @@ class Context:
     def cache_of(self, step: Step) -> Iterator[tuple[str, Array]]:
         """Moves the cache to the host, at a step's length."""
         function = self._functions[step.name]
-        for spec in (spec for spec in function.inputs if spec.name in function.cache):
+        carried = function.carried
+        for spec in (spec for spec in function.inputs if spec.name in carried):
             longer = np.zeros(spec.static_shape or (), dtypes.named(spec.dtype).numpy)
             if self._slots:
-                longer[:, :, : self._slots] = xla.to_host(self._cache.pop(spec.name))
+                held = carried[spec.name].with_slots(spec, self._slots).shape
+                longer[tuple(map(slice, held))] = xla.to_host(self._cache.pop(spec.name))
             yield spec.name, longer
 
 
 def _padded(rows: Array, width: int) -> Array:
     return np.pad(rows, ((0, 0), (0, width - rows.shape[1])), "edge")
-
-
-def _head(function: StagedFunction) -> tuple[str | None, range]:
-    """The last layer's output, if the stages after that layer take nothing else; and those."""
-    stages = function.stages
-    first = 1 + next(n for n in reversed(range(len(stages))) if function.updates(stages[n]))
-    taken = {a.name for stage in stages[first:] for a in stage.arguments if a.kind != "weight"}
-    earlier = [spec for stage in stages[:first] for spec in stage.outputs if spec.name in taken]
-    later = {spec.name for stage in stages[first:] for spec in stage.outputs}
-    rows = [spec.name for spec in earlier if spec.shape[:-1] == function.inputs[0].shape]
-    alone = len(rows) == 1 and rows[0].endswith(":out") and taken - later == {*rows}
-    return rows[0] if alone else None, range(first, len(stages))
 
 
 def run_looped(loaded: Decoder, name: str, given: Mapping[str, Any]) -> Arrays | None:
@@ -176,18 +171,19 @@ def run_looped(loaded: Decoder, name: str, given: Mapping[str, Any]) -> Arrays |
     padded, trims = padding.pad(whole, given)
     inputs = arguments.bind(whole.inputs, padded)
     count = trims.get(LOGITS, {}).get(1, longest.slots)
-    if name == FORWARD and count <= (functions[name].inputs[0].shape[1] or 0):
+    if whole.role == "forward" and count <= functions[name].sizes["tokens"]:
         return None
     context, spec = Context(loaded), whole.outputs[0]
     logits = np.empty((context.batch, count, spec.shape[2] or 0), dtypes.named(spec.dtype).numpy)
     for start, own in context.read(inputs[IDS][:, :count], inputs[MASK]):
         logits[:, start : start + own.shape[1]] = own
-    return {LOGITS: logits, **dict(context.cache_of(longest) if name == PREFILL else ())}
+    return {LOGITS: logits, **dict(context.cache_of(longest) if whole.role == "prefill" else ())}
 
 
 def decode_for(functions: Mapping[str, StagedFunction], given: Mapping[str, Any]) -> str:
     """The `decode` whose cache is as long as the one given, or else the longest."""
-    name = functions[DECODE].cache[0]
-    slots = arguments.as_array(name, given[name]).shape[2:3] if name in given else ()
     decodes = [step for step in steps(functions) if step.tokens == 1]
+    state = functions[decodes[0].name].state[0]
+    shape = arguments.as_array(state.name, given[state.name]).shape if state.name in given else ()
+    slots = tuple(size for axis, size in enumerate(shape) if axis == state.slot_axis)
     return next((step for step in decodes if (step.slots,) == slots), decodes[-1]).name

@@ -167,17 +167,6 @@ def optimised_hlo(program: bytes, target: Target, products: Products = "full") -
     return _hlo(_compile(program, target, None, products=products)[0])
 
 
-def first_release_fault(program: bytes, target: Target, products: Products) -> str | None:
-    """What is wrong, if anything, with the executable that the first release made of a program."""
-    with mlir.parsed(program) as module:
-        if products == "full" and not precision.is_full(module):
-            return "an earlier hloflow built it to round the operands of f32 products"
-        names = {op.name for op in mlir.walk(module.operation)}
-    if target.gpu and not names.isdisjoint(precision.CONVOLUTIONS):
-        return f"an earlier hloflow built it with no device, and {_NEEDS_DEVICE}"
-    return None
-
-
 def load_executable(
     raw: bytes, target: Target, devices: Sequence[Device], program: bytes | None = None
 ) -> Loaded:

@@ -10,9 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
-from hloflow.spec import digests
+import pydantic
+
+from hloflow.spec import digests, migration
 from hloflow.spec.errors import HloflowError, InputError, IntegrityError, StorageError
-from hloflow.spec.manifest import MANIFEST, Manifest, Weight, reads_as_ours
+from hloflow.spec.manifest import FORMAT_VERSION, MANIFEST, Manifest, Weight, reads_as_ours, seal_of
 from hloflow.storage.bundle.vouched import Vouched
 from hloflow.storage.fs import files
 from hloflow.storage.fs.backend import REQUESTS_AT_ONCE, FileInfo
@@ -80,7 +82,29 @@ def read_manifest(root: str) -> Manifest:
             "To read a bundle, pass its folder. To write one, choose a new or empty folder.",
             occupied=True,
         )
-    return Manifest.decode(data, url)
+    return decode_manifest(data, url)
+
+
+def decode_manifest(data: bytes, url: str) -> Manifest:
+    if not seal_of(data):
+        raise IntegrityError(
+            f"{url} was changed or damaged: it doesn't match its own digest",
+            REPAIR,
+            damaged=[MANIFEST],
+        )
+    try:
+        document = json.loads(data)
+        if (version := document["format_version"]) > FORMAT_VERSION:
+            raise InputError(
+                f"{url} has format version {version}; this hloflow reads up to {FORMAT_VERSION}",
+                "Upgrade hloflow.",
+            )
+        return Manifest.model_validate(migration.upgraded(document))
+    except pydantic.ValidationError as error:
+        cause = error.errors()[0]["msg"].removeprefix("Value error, ")
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        cause = str(error)
+    raise InputError(f"{url} isn't a valid manifest: {cause}", "Convert the source again.")
 
 
 def _is_json(data: bytes) -> bool:

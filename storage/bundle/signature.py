@@ -22,7 +22,7 @@ import blake3
 
 from hloflow.spec.errors import InputError, IntegrityError, missing_extra, some
 from hloflow.spec.manifest import MANIFEST, FileRecord, Manifest
-from hloflow.storage.bundle.folder import STATE, BundleFolder, inside, owned
+from hloflow.storage.bundle.folder import STATE, BundleFolder, decode_manifest, inside, owned
 from hloflow.storage.fs import files
 
 SIGNATURE = "model.sig"
@@ -174,7 +174,7 @@ def _signed(bundle: BundleFolder, key: str, verifier: Any) -> dict[str, Any]:
     hasher = _HASHERS[expected.algorithm]()
     hasher.update(data)
     if hasher.digest() != expected.digest_value or (
-        Manifest.decode(data, files.join(bundle.root, MANIFEST)) != bundle.manifest
+        decode_manifest(data, files.join(bundle.root, MANIFEST)) != bundle.manifest
     ):
         raise _refusal(bundle, key, f"{MANIFEST} has changed since it was signed", MANIFEST)
     return signed

@@ -13,8 +13,6 @@ from hloflow.spec.series import NAMES_FILE
 from hloflow.storage.fs import files
 
 _WILDCARD = re.compile(r"[*?]|\[.+\]")
-FAILURE_REPORT = re.compile(r"\.failed-[0-9a-f]{8}$")
-"""Ends the names of the folders that the first release left beside a DEST that failed."""
 
 
 def resolve(path: str, folder: str) -> str:
@@ -66,7 +64,7 @@ def matches(pattern: str, folder: str) -> list[str]:
     else:
         found = glob.glob("/".join(parts), root_dir=root)
     found = [path for path in found if posixpath.basename(path) != NAMES_FILE]
-    return [files.join(root, path) for path in sorted(found) if not FAILURE_REPORT.search(path)]
+    return [files.join(root, path) for path in sorted(found)]
 
 
 def _fits(names: tuple[str, ...], patterns: list[str]) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 from hloflow.runtime.targets.target import NO_TARGET, find_targets, target_in
 from hloflow.spec import digests
 from hloflow.spec.errors import InputError
-from hloflow.spec.generation import SHORT, context_length, generates
+from hloflow.spec.generation import SHORT, context_length
 from hloflow.spec.manifest import Manifest
 from hloflow.spec.options import (
     CHECKPOINTS,
@@ -98,7 +98,7 @@ class Job:
     def files_read(self, dest: str) -> dict[str, FileInfo]:
         """By their names in the provenance. DEST may lie inside a source, and is no part of it."""
         beside = (files.join(ledger.split(dest)[0], n) for n in (f"{ledger.SERIES}/", NAMES_FILE))
-        ours = () if self.source == dest else (f"{dest}/", f"{dest}.failed-", *beside)
+        ours = () if self.source == dest else (f"{dest}/", *beside)
         listed = inventory.files_read(self.source, self.reading, "base" if self.base else None)
         return {name: file for name, file in listed.items() if not file.url.startswith(ours)}
 
@@ -122,8 +122,8 @@ def recorded_options(manifest: Manifest) -> Options:
         recorded["devices"] = manifest.layout.devices
         if manifest.layout.tensor_parallel > 1:
             recorded["tensor_parallel"] = manifest.layout.tensor_parallel
-    if manifest.format_version == 1 and generates(manifest.functions):
-        recorded["no_chunks"] = True  # That format takes it for granted.
+    if manifest.job.implied.get("no_chunks"):
+        recorded["no_chunks"] = True
     targets = [target_in(manifest, name).spelling for name in manifest.targets]
     return Options(**{**recorded, "target": targets or [NO_TARGET]})
 

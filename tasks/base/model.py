@@ -16,7 +16,7 @@ from hloflow.spec.manifest import Quality, Quantised
 from hloflow.spec.options import Options
 from hloflow.spec.signature import StagedEffect, TensorSpec
 from hloflow.spec.stacking import Stacking
-from hloflow.spec.wiring import Layer, Length, Operand, StagedFunction
+from hloflow.spec.wiring import Layer, Length, Operand, Role, StagedFunction, State
 from hloflow.storage.bundle.reader import Bundle
 from hloflow.storage.cache import Cache
 from hloflow.storage.tensors.lazy import LazyTensor
@@ -64,10 +64,12 @@ class Function:
     """
     layers: tuple[Layer, ...] = ()
     """The source's own layers in running order, where it has them."""
-    cache: tuple[str, ...] = ()
+    role: Role = "plain"
+    sizes: Mapping[str, int] = field(default_factory=dict)
+    state: tuple[State, ...] = ()
     lengths: tuple[Length, ...] = ()
     ignored: tuple[tuple[int | None, ...], ...] = ()
-    """These three are as in `StagedFunction`."""
+    """These five are as in `StagedFunction`."""
     repeats: tuple[Repeat, ...] = ()
     """In running order. Cutting puts them back, with a stage for each."""
 

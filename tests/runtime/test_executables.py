@@ -103,20 +103,19 @@ def test_cache_that_cannot_be_written_costs_only_time(clean, tmp_path, monkeypat
     assert len(compiles) == 2 * len(Bundle.open(clean).manifest.programs)
 
 
-@pytest.mark.parametrize("source", ["export", "checkpoint"])
-def test_first_releases_executable_is_used_only_if_its_products_were_full(
-    source, clean, llama_bundle
-):
+@pytest.mark.parametrize("products", ["full", None])
+def test_accelerators_executable_is_used_only_if_its_products_are_known(products, clean):
     """A CPU under a TPU's name plays the device."""
     from hloflow.runtime.executables import Executables
     from hloflow.runtime.hosting import Hosting
 
-    bundle = Bundle.open(clean if source == "export" else llama_bundle)
+    bundle = Bundle.open(clean)
     target = replace(TARGETS["tpu:v5e"], platform="cpu")
-    stored = bundle.manifest.executables[0].model_copy(update={"target": target.name})
+    stored = bundle.manifest.executables[0]
+    stored = stored.replace(target=target.name, build=stored.build.replace(products=products))
     bundle = Bundle(bundle.root, bundle.manifest.model_copy(update={"executables": (stored,)}))
     devices = tuple(xla.devices_of(CPU)[:1])
     executables = Executables(bundle, Hosting(target, (devices,)), use_stored=True)
     executables.load(stored.program, devices)
-    assert bool(executables.in_use) == (source == "checkpoint")
-    assert all("round the operands" in reason for reason in executables.foreign.values())
+    assert bool(executables.in_use) == bool(products)
+    assert all("f32 products" in reason for reason in executables.foreign.values())

@@ -43,7 +43,7 @@ def expected_of(subject: ExportedFunction) -> Expected:
     """The stored values; or for a bundle that has none, what it gives itself."""
     validation = subject.bundle.manifest.validation
     declared = {spec.name: spec.shape for spec in subject.outputs}
-    if not subject.function.cache and any(c.function == subject.name for c in validation.cases):
+    if not subject.function.carried and any(c.function == subject.name for c in validation.cases):
         cases = [
             Expectation(name, given, values, declared)
             for f, name, given, values in stored_cases(subject.bundle)

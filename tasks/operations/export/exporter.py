@@ -5,7 +5,6 @@ from __future__ import annotations
 import importlib.util
 from dataclasses import dataclass
 
-from hloflow.runtime.targets.toolkit import installed_version
 from hloflow.spec import digests
 from hloflow.spec.errors import InputError, missing_extra
 from hloflow.spec.export import ExportOptions, ExportSummary
@@ -15,6 +14,9 @@ from hloflow.storage.fs import files
 from hloflow.tasks.base.process import child, progress
 from hloflow.tasks.operations.export.function import ExportedFunction
 from hloflow.tasks.steps.dest.export_destination import Destination
+
+_REVISION = "0.1.0"
+"""Part of every export's key. Change it only when earlier exports are known to be wrong."""
 
 
 @dataclass(frozen=True)
@@ -66,10 +68,10 @@ def _prepare(
     kind = FORMATS[options.to]
     key = digests.digest_of(
         subject.name,
-        subject.function.model_dump(mode="json"),
+        subject.function.identity,
         subject.bundle.manifest.weights_digest,
         options.model_dump(exclude={"overwrite", "function"}),
-        installed_version("hloflow"),
+        _REVISION,
     )
     place = Destination(dest, key[:32], kind.title, kind.landmark)
     place.require_apart_from(subject.bundle.root)

@@ -12,7 +12,7 @@ from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Arrays
 from hloflow.spec.errors import DoesNotFitError, InputError, some
 from hloflow.spec.export import ExportOptions
-from hloflow.spec.generation import is_long_step, long_steps
+from hloflow.spec.generation import long_steps
 from hloflow.spec.signature import TOKEN, TensorSpec
 from hloflow.spec.sizes import format_size
 from hloflow.spec.wiring import StagedFunction, choose_function
@@ -30,7 +30,11 @@ class ExportedFunction:
     def of(cls, bundle: Bundle, options: ExportOptions) -> ExportedFunction:
         functions, asked = bundle.manifest.functions, bundle.manifest.job.options.get("seq_len")
         name = choose_function(functions, options.function)
-        if asked and long_steps(functions) and not is_long_step(name):
+        if (
+            asked
+            and long_steps(functions)
+            and name not in [step.name for step in long_steps(functions)]
+        ):
             raise InputError(
                 f"at {asked} tokens, {name} is a loop over chunks, and an export is one program",
                 "Convert the source with --no-chunks, or export a step with --function: "

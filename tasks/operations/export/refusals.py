@@ -27,12 +27,12 @@ def _reports(subject: ExportedFunction) -> list[str]:
 
 def _floats(subject: ExportedFunction) -> list[str]:
     """The outputs that can show a refusal. A KV cache is too large to pass over again."""
-    shown = (spec for spec in subject.outputs if spec.name not in subject.function.cache)
+    shown = (spec for spec in subject.outputs if spec.name not in subject.function.carried)
     return [spec.name for spec in shown if dtypes.named(spec.dtype).inexact and spec.nbytes]
 
 
 def cache_positions(subject: ExportedFunction, edge: join.Edge) -> list[int]:
-    return [at for at, name in enumerate(edge.outputs) if name in subject.function.cache]
+    return [at for at, name in enumerate(edge.outputs) if name in subject.function.carried]
 
 
 def joined(subject: ExportedFunction, weights: Mapping[str, LazyTensor], edge: join.Edge) -> Module:

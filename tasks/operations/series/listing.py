@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import json
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -16,15 +14,15 @@ from pydantic import Field
 from hloflow.spec import digests
 from hloflow.spec.errors import StorageError, TransientStorageError
 from hloflow.spec.manifest import MANIFEST, Quality, Run, reads_as_ours, seal_of
-from hloflow.spec.report import Report
+from hloflow.spec.migration import run_from_reports
 from hloflow.spec.series import Attempt, Ledger, Pointer, series_of, step_in
 from hloflow.spec.signature import Record
 from hloflow.storage.bundle import ledger
 from hloflow.storage.bundle.folder import STATE, has_programs
-from hloflow.storage.fs import files, globs
+from hloflow.storage.fs import files
 from hloflow.storage.fs.backend import REQUESTS_AT_ONCE
 from hloflow.tasks.base.process import progress
-from hloflow.tasks.steps.publish.publisher import REPORT, RUN_RECORD, VALIDATION_RECORD
+from hloflow.tasks.steps.publish.publisher import REPORT
 
 Verdict = Literal["passed", "skipped", "failed", "damaged", "unfinished"]
 VERDICTS = get_args(Verdict)
@@ -66,8 +64,7 @@ class Entry(Record):
     @property
     def series(self) -> str:
         """Its path, with `*` for what counts up."""
-        name = globs.FAILURE_REPORT.sub("", self.name)
-        return files.join(ledger.split(self.dest)[0], series_of(name, self.step)[0])
+        return files.join(ledger.split(self.dest)[0], series_of(self.name, self.step)[0])
 
     @property
     def is_bundle(self) -> bool:
@@ -137,7 +134,9 @@ def entry_at(dest: str, *, thorough: bool = False) -> Entry | None:
     with suppress(ValueError, TypeError):
         if digest := seal_of(data):
             head = _Head.model_validate_json(_without_functions(data))
-            run = head.run or _run_from_reports(dest, thorough)
+            run = head.run or run_from_reports(
+                dest, lambda path: files.fetch(files.join(dest, path)), thorough
+            )
             checksums = {name: weight.checksum for name, weight in head.weights.items()}
             return Entry(
                 dest=dest,
@@ -157,18 +156,6 @@ def entry_at(dest: str, *, thorough: bool = False) -> Entry | None:
     return Entry(dest=dest, verdict="damaged", step=step_in(ledger.split(dest)[1]), error=cause)
 
 
-def _run_from_reports(dest: str, thorough: bool) -> Run:
-    """The first release's manifests don't say where a bundle came from."""
-    record = json.loads(files.fetch(files.join(dest, RUN_RECORD)) or b"")
-    run = Run.model_validate({**record, "seconds": None})  # It has only those of each step.
-    steps = (step_in(url.rpartition("/")[2]) for url in (run.source, dest))
-    found = files.fetch(files.join(dest, VALIDATION_RECORD)) if thorough else None
-    return run.replace(
-        step=next((step for step in steps if step is not None), None),
-        worst_share=Report.model_validate(json.loads(found)).worst_share if found else None,
-    )
-
-
 def entries_in(root: str, *, deep: bool = True, thorough: bool = False) -> list[Entry]:
     """By series, and oldest first. Hidden folders and links aren't followed."""
     found, folders = list[Entry](), list[str]()
@@ -177,8 +164,6 @@ def entries_in(root: str, *, deep: bool = True, thorough: bool = False) -> list[
         try:
             if entry := entry_at(url, thorough=thorough):
                 found.append(entry)
-            elif globs.FAILURE_REPORT.search(url):
-                found.extend(_first_release_attempt(url))
             elif deep or url == root:
                 inside = files.list_folders(url)
                 if STATE in inside and files.stat(files.join(url, STATE, "owner")):
@@ -251,17 +236,3 @@ def attempts_in(folder: str) -> Iterator[Entry]:
                 report=report.url if report else None,
                 **dict(attempt),
             )
-
-
-def _first_release_attempt(url: str) -> Iterator[Entry]:
-    kept = files.list_files(url)
-    if "module.mlir" in kept and (report := kept.get("report.html")):
-        yield Entry(
-            dest=url,
-            verdict="failed",
-            step=step_in(re.sub(globs.FAILURE_REPORT, "", ledger.split(url)[1])),
-            finished=datetime.fromtimestamp(report.modified, UTC),
-            bytes=sum(file.size for file in kept.values()),
-            report=report.url,
-            error="validation failed",
-        )

@@ -7,7 +7,6 @@ files go next and its manifest last, so the next pruning ends what a killed one 
 from __future__ import annotations
 
 import os
-import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import UTC, datetime
@@ -17,14 +16,11 @@ from hloflow.spec.manifest import MANIFEST, seal_of
 from hloflow.spec.series import NAMES_FILE, Ledger, Pruned
 from hloflow.spec.signature import Record
 from hloflow.storage.bundle import ledger
-from hloflow.storage.fs import files, globs
-from hloflow.storage.fs.ownership import Owned
+from hloflow.storage.fs import files
 from hloflow.tasks.base.process import progress
 from hloflow.tasks.operations.series.listing import Entry, in_order
 from hloflow.tasks.steps.dest.attempts import forget_failure
 from hloflow.tasks.steps.dest.workspace import delete_bundle
-
-_REPRODUCER = re.compile(r"module\.mlir|(inputs|expected)\.safetensors|README\.txt|report\.html")
 
 
 class Fate(Record):
@@ -148,8 +144,6 @@ def _mark(
 def _delete(entry: Entry) -> None:
     if entry.digest:
         delete_bundle(entry.dest, entry.digest)
-    elif globs.FAILURE_REPORT.search(entry.dest):
-        Owned.named(entry.dest, _REPRODUCER).clear()
     else:
         forget_failure(entry.dest)
 

@@ -66,7 +66,7 @@ def _costs(plan: Plan, spans: Sequence[Span], staggered: bool) -> dict[Part, flo
     thorough, cases = plan.weight_bytes <= THOROUGH_BYTES, 2 + bool(plan.job.options.inputs)
     shipped = cases if thorough or plan.programs.precision != "bfloat16" else cases - 1
     tokens = generates(functions) * (12 if thorough else 3) * shipped
-    cache = {name for function in functions.values() for name in function.cache}
+    cache = {name for function in functions.values() for name in function.carried}
     steps, short = long_steps(functions), next(iter(main.inputs), None)
     # Each chunk's rows, as passes of the main function. Attention to a long cache isn't counted.
     late = sum(step.tokens / (short.shape[-1] or 1) for step in steps if short)

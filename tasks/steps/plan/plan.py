@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from hloflow.spec import digests
-from hloflow.spec.generation import generates
 from hloflow.spec.layout import Layout
 from hloflow.spec.manifest import Quality, Quantised
 from hloflow.spec.packing import Packing
@@ -61,15 +60,6 @@ class Plan:
     def validates(self) -> bool:
         return not self.job.options.no_validate
 
-    @property
-    def format_version(self) -> int:
-        outputs = (spec for each in self.programs.functions.values() for spec in each.outputs)
-        if self.stacked or any(spec.errors for spec in outputs):
-            return 4
-        if self.packed:
-            return 3
-        return 2 if generates(self.programs.functions) and not self.job.options.no_chunks else 1
-
     def recipe(
         self, settings: Mapping[str, object] | None = None, assets: Mapping[str, str] | None = None
     ) -> str:
@@ -77,7 +67,7 @@ class Plan:
 
         With another bundle's `settings` or digests of `assets`, it is what it would be with those.
         """
-        functions = {name: f.model_dump(mode="json") for name, f in self.programs.functions.items()}
+        functions = {name: f.identity for name, f in self.programs.functions.items()}
         types = {name: (tensor.dtype, tensor.shape) for name, tensor in self.weights.items()}
         if assets is None:
             assets = {name: digests.digest(content) for name, content in self.assets.items()}

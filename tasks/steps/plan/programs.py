@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from hloflow.spec import digests
 from hloflow.spec.packing import part_name
-from hloflow.spec.wiring import StagedFunction, all_stages
+from hloflow.spec.wiring import StagedFunction, all_stages, find_head
 from hloflow.storage.tensors.packed import PackedTensor
 from hloflow.tasks.base import repeats
 from hloflow.tasks.base.model import Function, Programs
@@ -24,6 +24,7 @@ def cut_functions(
     """Functions that differ only in how many of one module's results they give share its stages."""
     staged, portable, plain = {}, {}, {}
     done: dict[object, StagedFunction] = {}
+    hidden = {layer.output for function in functions.values() for layer in function.layers}
     for name, function in sorted(functions.items(), key=lambda item: -len(item[1].outputs)):
         key = function.module, function.arguments
         if key not in done:
@@ -36,11 +37,13 @@ def cut_functions(
         own = done[key].replace(
             outputs=function.outputs,
             results=results,
-            cache=function.cache,
+            role=function.role,
+            sizes=dict(function.sizes),
+            state=function.state,
             lengths=function.lengths,
             ignored=function.ignored,
         )
-        staged[name] = _in_place(own, portable)
+        staged[name] = _in_place(own.replace(head=find_head(own, hidden)), portable)
     staged = {name: staged[name] for name in functions}
     used = (stage.program for stage in all_stages(staged))
     surveyed = survey(staged, {key: portable[key] for key in used})

@@ -120,7 +120,7 @@ def project(
         main = next(iter(programs.functions.values()))
         cases = 3 if options.inputs else 2
         runs = cases * (2 if programs.precision else 1)
-        cache = {s for f in programs.functions.values() for s in f.outputs if s.name in f.cache}
+        cache = {s for f in programs.functions.values() for s in f.outputs if s.name in f.carried}
         late, whole = _long_bytes(programs, options)
 
         def made(numbers: Iterable[int], cached: bool = False) -> int:
@@ -175,14 +175,14 @@ def _long_bytes(programs: Programs, options: Options) -> tuple[int, int]:
     if not (steps := long_steps(programs.functions)):
         return 0, 0
     longest = programs.functions[steps[-1].name]
-    cache = _wide_bytes(spec for spec in longest.outputs if spec.name in longest.cache)
+    cache = _wide_bytes(spec for spec in longest.outputs if spec.name in longest.carried)
     context = context_length(programs.functions) or 1
     tokens = context if options.whole_length else min(_given_tokens(options), context)
     stored = next(iter(programs.functions.values())).inputs[0].shape[-1] or 0
     # The runtime takes the shortest cache that holds the text.
     slots = min(step.slots for step in steps if step.slots >= tokens)
     whole = 2 * cache * slots // context + programs.working_bytes() if tokens > stored else 0
-    return programs.working_bytes(longest) + 6 * cache // len(longest.cache), whole
+    return programs.working_bytes(longest) + 6 * cache // len(longest.carried), whole
 
 
 def _given_tokens(options: Options) -> int:

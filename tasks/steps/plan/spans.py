@@ -4,7 +4,7 @@ import bisect
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from hloflow.spec.generation import FORWARD, LOGITS, decode_turns, steps
+from hloflow.spec.generation import LOGITS, decode_turns, steps
 from hloflow.spec.signature import TOKEN, TensorSpec
 from hloflow.spec.sizes import GIB, MIB
 from hloflow.spec.wiring import Stage, StagedFunction
@@ -117,7 +117,7 @@ def _is_part_of(shape: tuple[int | None, ...], whole: tuple[int, TensorSpec] | N
 
 def _bound_together(functions: Mapping[str, StagedFunction], step: str) -> Iterator[int]:
     """The stages that can't begin a span, since a part of the cache or the logits is still held."""
-    forward, (turns, last_use) = functions[FORWARD], decode_turns(functions, step)
+    forward, (turns, last_use) = next(iter(functions.values())), decode_turns(functions, step)
     last_use[forward.values[LOGITS]] = len(forward.stages) - 1
     for number, stage in enumerate(forward.stages):
         for spec in stage.outputs:

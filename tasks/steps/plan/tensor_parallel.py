@@ -50,7 +50,7 @@ def split_programs(
         for stage in function.stages:
             stages[_use(stage)].append(stage)
             sources = {result: argument for argument, result in function.updates(stage).items()}
-            kept = (p for p, spec in enumerate(stage.outputs) if spec.name in function.cache)
+            kept = (p for p, spec in enumerate(stage.outputs) if spec.name in function.carried)
             caches[_use(stage)].update({result: sources.get(result) for result in kept})
     with mlir.context():
         flows = {}

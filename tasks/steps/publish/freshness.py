@@ -6,11 +6,10 @@ import json
 from contextlib import suppress
 from dataclasses import replace
 
-from hloflow.runtime.targets.target import CPU, target_in
 from hloflow.spec import digests
 from hloflow.spec.errors import InputError, IntegrityError, ValidationError
-from hloflow.spec.generation import SHORT
-from hloflow.spec.manifest import LOWERED_FROM_PYTORCH, MANIFEST, READER, Executable
+from hloflow.spec.generation import long_steps
+from hloflow.spec.manifest import LOWERED_FROM_PYTORCH, MANIFEST, READER, RUN_RECORD
 from hloflow.spec.options import flag_of
 from hloflow.spec.report import Summary
 from hloflow.storage.bundle.reader import Bundle, is_bundle
@@ -20,7 +19,7 @@ from hloflow.storage.tensors.restacked import restacked
 from hloflow.storage.tensors.weights import Weights
 from hloflow.tasks.base.job import Job
 from hloflow.tasks.base.locate import factory
-from hloflow.tasks.base.process import child, progress
+from hloflow.tasks.base.process import progress
 from hloflow.tasks.base.text.documents import lacks_quality
 from hloflow.tasks.sources.transform.pipeline import read_model
 from hloflow.tasks.steps.dest.draft import Draft
@@ -30,7 +29,6 @@ from hloflow.tasks.steps.plan.plan import Plan
 from hloflow.tasks.steps.plan.planner import make_plan
 from hloflow.tasks.steps.publish.known_faults import may_be_wrong
 from hloflow.tasks.steps.publish.provenance import read_provenance
-from hloflow.tasks.steps.publish.publisher import RUN_RECORD
 from hloflow.tasks.steps.validate.proof import Crew
 from hloflow.tasks.steps.validate.published import prove, source_of
 
@@ -45,10 +43,8 @@ def _candidate(job: Job, dest: str) -> Bundle | None:
     if isinstance(bundle, IntegrityError):
         _occupied(job, dest, "a bundle whose manifest is damaged")
     elif bundle:
-        ours, theirs = job.settings(), dict(bundle.manifest.job.options)
-        for side in (ours, theirs) if bundle.manifest.format_version == 1 else ():
-            side.pop("no_chunks", None)  # Format 1 has none, and is short unless it says otherwise.
-            side.setdefault("seq_len", SHORT)
+        made = bundle.manifest.job
+        ours, theirs = made.implied | job.settings(), made.implied | made.options
         differing = sorted(n for n in ours.keys() | theirs.keys() if ours.get(n) != theirs.get(n))
         if differing:
             flags = ", ".join(map(flag_of, differing))
@@ -87,23 +83,7 @@ def _intact(job: Job, bundle: Bundle, quick: bool = False) -> Summary | None:
     except IntegrityError as damage:
         _occupied(job, bundle.root, f"a damaged bundle ({damage.details['damaged'][0]})")
         return None
-    stored = bundle.manifest.executables
-    early = [each for each in stored if each.target != CPU.name and not each.build.products]
-    if early and (fault := child.call(_fault, bundle, early, doing=f"reading {bundle.root}")):
-        _occupied(job, bundle.root, f"a bundle with {fault}")
-        return None
     return Draft(bundle).summary().replace(up_to_date=True)
-
-
-def _fault(bundle: Bundle, executables: list[Executable]) -> str | None:
-    """Among the first release's, which a bundle of the same job would no longer have."""
-    from hloflow.runtime import xla
-
-    for each in executables:
-        program, target = bundle.program(each.program), target_in(bundle.manifest, each.target)
-        if fault := xla.first_release_fault(program, target, bundle.manifest.job.products):
-            return f"a {each.target} executable that can't be used: {fault}"
-    return None
 
 
 def done_by_fingerprint(job: Job, dest: str, *, quick: bool = False) -> Summary | None:
@@ -157,7 +137,7 @@ def done_by_content(plan: Plan, dest: str, fingerprint: str) -> Summary | None:
     if bundle is None:
         return None
     made = bundle.manifest.job
-    if (bundle.manifest.format_version, plan.format_version) == (1, 2):
+    if made.implied.get("no_chunks") and long_steps(plan.programs.functions):
         job = replace(plan.job, options=plan.job.options.replace(no_chunks=True))
         plan = make_plan(read_model(job), job)
     same_recipe = plan.recipe(made.options) == made.recipe

@@ -12,7 +12,15 @@ from hloflow.runtime.targets.toolkit import versions
 from hloflow.spec import manifest as format_
 from hloflow.spec.errors import InputError, StorageError
 from hloflow.spec.generation import context_length
-from hloflow.spec.manifest import CompiledOnDevice, Executable, Manifest, Quantised, Validation
+from hloflow.spec.manifest import (
+    RUN_RECORD,
+    VALIDATION_RECORD,
+    CompiledOnDevice,
+    Executable,
+    Manifest,
+    Quantised,
+    Validation,
+)
 from hloflow.spec.report import Summary
 from hloflow.spec.timeline import Timeline
 from hloflow.storage.bundle import ledger, signature
@@ -30,7 +38,6 @@ from hloflow.tasks.steps.publish import provenance
 from hloflow.tasks.steps.stream import Streamed
 from hloflow.tasks.steps.validate.html_report import Subject, render
 
-RUN_RECORD, VALIDATION_RECORD = "reports/run.json", "reports/validation.json"
 REPORT = "reports/report.html"
 
 
@@ -61,7 +68,6 @@ def assemble(
     chosen = find_targets(options.target)
     targets = tuple(target.name for target in chosen)
     manifest = Manifest(
-        format_version=plan.format_version,
         job=format_.Job(
             source_kind=plan.source_kind,
             options=plan.job.settings(),

@@ -57,7 +57,7 @@ def _measure(
 ) -> Quality:
     from hloflow.runtime.runner import LoadedBundle
 
-    function, tokenizer = bundle.manifest.functions[FORWARD], Text(bundle)
+    function, tokenizer = bundle.manifest.main, Text(bundle)
     batch, longest = next(s.static_shape or () for s in function.inputs if s.name == IDS)
     length = length or longest
     encoded = (tokenizer.encode(each, answered=True) for each in text.documents)
@@ -132,13 +132,20 @@ def _logits(
     from hloflow.runtime import xla
     from hloflow.runtime.evaluate import Run
 
-    function, runs = loaded.manifest.functions[FORWARD], list(map(Run, inputs))
+    function, runs = loaded.manifest.main, list(map(Run, inputs))
     last = len(function.stages) - 1
     loaded.resident = False
-    loaded.advance(FORWARD, runs, {}, lambda *_: advance(1), range(last))
+    loaded.advance(
+        next(iter(loaded.manifest.functions)), runs, {}, lambda *_: advance(1), range(last)
+    )
     loaded.resident = True  # Logits are large, so the last stage keeps its weights and goes singly.
     while runs:
-        loaded.advance(FORWARD, [run := runs.pop(0)], {}, stages=range(last, last + 1))
+        loaded.advance(
+            next(iter(loaded.manifest.functions)),
+            [run := runs.pop(0)],
+            {},
+            stages=range(last, last + 1),
+        )
         advance(1)
         yield xla.to_host(run.results[list(function.values).index(LOGITS)])
 
@@ -150,11 +157,13 @@ def _layer_errors(
     from hloflow.runtime import xla
     from hloflow.runtime.evaluate import Run
 
-    function, run, errors = loaded.manifest.functions[FORWARD], Run(inputs), dict[str, float]()
+    function, run, errors = loaded.manifest.main, Run(inputs), dict[str, float]()
     logits = function.values[LOGITS]
     theirs = theirs | {logits: theirs[LOGITS]}
     for number, stage in enumerate(function.stages):
-        loaded.advance(FORWARD, [run], {}, stages=range(number, number + 1))
+        loaded.advance(
+            next(iter(loaded.manifest.functions)), [run], {}, stages=range(number, number + 1)
+        )
         for name in (name for name in stage.makes if name in theirs and name in run.values):
             ours = xla.to_host(run.values[name])
             pair = (each[0, :count] for each in (ours, theirs[name]))

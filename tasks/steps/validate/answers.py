@@ -82,7 +82,7 @@ def run_leg(bench: Bench, part: Part) -> Finished:
     before = bench.given[previous] if part.span else Finished()
     carried, queries = bench.unpack(previous, "carried") if part.span else {}, _queries(bench, part)
     found = {key: under(f"found/{key}", carried) for key in queries}
-    made = _names(brief, covered)[1] - set(function.cache)
+    made = _names(brief, covered)[1] - set(function.carried)
     probes = frozenset(name for name in made if not name.startswith("%"))
     until = probes.difference(*found.values())
 

@@ -40,7 +40,7 @@ def make_cases(
 ) -> list[InputCase]:
     cases, context = [], context_length(functions) if long_steps(functions) else None
     for position, (name, function) in enumerate(functions.items()):
-        if function.cache:  # `forward`'s cases check it.
+        if function.carried:  # `forward`'s cases check it.
             continue
         own = _users_case(name, function, options, context) if position == 0 else None
         if any(spec.dtype != TOKEN for spec in function.inputs):

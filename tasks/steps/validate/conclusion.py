@@ -60,7 +60,7 @@ def conclude(bench: Bench) -> Draft:
     report = verdict(loaded, findings, brief.reference.description, **strictness)
     if report.status == "failed":
         unloaded = report.first_failure in report.executables_passed_over
-        raise failure(report if unloaded else _with_reproducer(bench, report))
+        raise failure(report if unloaded else _with_reproducer(bench, report), manifest.functions)
     doubts = bench.given[Part("doubts", brief.spans[-1].leg)]
     if doubts.damage:
         raise ValidationError(doubts.damage[0], **doubts.damage[1])
@@ -146,7 +146,7 @@ def _carried_over(bench: Bench, source: Bundle) -> Draft:
         loaded, source, bench.brief.rule, findings, lambda: progress.report("validate", 1)
     )
     if report.status == "failed":
-        raise failure(report)
+        raise failure(report, bundle.manifest.functions)
     takes = {
         n: [s for s in f.inputs if s.dtype != TOKEN] for n, f in source.manifest.functions.items()
     }

@@ -16,7 +16,7 @@ from hloflow.runtime.check.verdict import Findings
 from hloflow.runtime.runner import LoadedBundle
 from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Array, Arrays
-from hloflow.spec.generation import FORWARD, LOGITS, generates
+from hloflow.spec.generation import LOGITS
 from hloflow.spec.report import Check, Measure
 from hloflow.spec.signature import TOKEN, TensorSpec
 from hloflow.spec.wiring import Operand, Stage, StagedFunction
@@ -57,7 +57,7 @@ class StageChecker:
         function = functions[name]
         self.feeds = {(name, case): pair for case, pair in feeds.items()}
         truths = {case: truth for case, (truth, _) in feeds.items() if truth.fed}
-        fills_cache = name == FORWARD and generates(functions)
+        fills_cache = function.role == "forward"
         steps = decodings(functions, truths, late, is_large(self._loaded)) if fills_cache else []
         every = {
             f"{group}/{case}": (pair[side], function, span.stages)

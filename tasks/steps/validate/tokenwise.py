@@ -15,7 +15,15 @@ from hloflow.runtime.check.decode import spoiled, step_inputs
 from hloflow.runtime.check.late import LateCall, steps_for
 from hloflow.runtime.check.tolerance import Rule, as_rows
 from hloflow.spec.dtypes import Array, Arrays
-from hloflow.spec.generation import DECODE, IDS, LOGITS, MASK, Step, cache_values, decode_turns
+from hloflow.spec.generation import (
+    IDS,
+    LOGITS,
+    MASK,
+    Step,
+    cache_values,
+    decode_turns,
+    with_role,
+)
 from hloflow.spec.report import Measure
 from hloflow.spec.wiring import Stage, StagedFunction
 from hloflow.tasks.steps.validate.cases import InputCase
@@ -26,8 +34,11 @@ from hloflow.tasks.steps.validate.late_cases import END, TOKENS
 class Token:
     """One token of each sequence of a case, a `share` of the way along."""
 
-    def __init__(self, case: str, whole: Feed, cache: Mapping[str, str], share: float) -> None:
-        self.case, self._whole, self._cache = case, whole, cache
+    def __init__(
+        self, case: str, whole: Feed, functions: Mapping[str, StagedFunction], share: float
+    ) -> None:
+        self.case, self._whole, self._cache = case, whole, cache_values(functions)
+        self._state = functions[with_role(functions, "decode")].carried
         mask = whole.inputs[MASK]
         real = [np.flatnonzero(row) if row.any() else np.arange(len(row)) for row in mask]
         # The last token always lies ahead, so that a step that looks ahead fails.
@@ -47,7 +58,7 @@ class Token:
     def arguments(self, stage: Stage, weights: dict[int, xla.Buffer]) -> list[Array]:
         cache = self._prefilled()
         for name in (a.name for a in stage.arguments if a.kind == "input" and a.name in cache):
-            self.feed.inputs[name] = spoiled(cache[name], self._slots)
+            self.feed.inputs[name] = spoiled(cache[name], self._state[name], self._slots)
         return self.feed.arguments(stage, weights, wide=True)
 
     def compare(self, made: Arrays, rule: Rule) -> Iterator[tuple[str, Measure]]:
@@ -67,8 +78,8 @@ class LateTokens:
     def __init__(
         self, function: StagedFunction, step: Step, case: InputCase, truth: Arrays
     ) -> None:
-        self.case, self._call = case.name, LateCall(step, case.inputs)
-        self._cache = {spec.name: spec for spec in function.inputs if spec.name in function.cache}
+        self.case, self._call = case.name, LateCall(function, case.inputs)
+        self._cache = {spec.name: spec for spec in function.inputs if spec.name in function.carried}
         self._tokens = step.tokens
         shape = case.inputs[IDS].shape  # For a state of another layout, ours stands in.
         hidden = [n for n, a in truth.items() if a.shape[:-1] == shape]
@@ -88,15 +99,16 @@ class LateTokens:
 
     def compare(self, made: Arrays, rule: Rule) -> Iterator[tuple[str, Measure]]:
         for name in (name for name in made if name in self._truth or name in self._cache):
-            ours = self._call.ours(made[name])
-            theirs = self._call.theirs(self._truth[name]) if name in self._truth else ours[:0]
+            ours = self._call.ours(name, made[name])
+            theirs = self._call.theirs(name, self._truth[name]) if name in self._truth else ours[:0]
             measure = rule.logic(ours, theirs)
-            if name in self._cache and self._strays(made[name], self.feed.inputs[name]):
+            if name in self._cache and self._strays(name, made[name]):
                 measure = measure.replace(problem="is changed outside the slots of its tokens")
             yield name, measure
 
-    def _strays(self, after: Array, before: Array) -> bool:
-        changed = (after != before).any(axis=(1, 3))
+    def _strays(self, name: str, after: Array) -> bool:
+        differs = self._call.by_token(name, after != self.feed.inputs[name])
+        changed = differs.any(axis=tuple(range(2, differs.ndim)))
         offsets = np.arange(changed.shape[1]) - self._call.starts
         return bool(changed[(offsets < 0) | (offsets >= self._tokens)].any())
 
@@ -104,9 +116,9 @@ class LateTokens:
         """The source has no word on a chunk's filling, so ours stands there."""
         wanted = {name: np.array(made[name]) for name in made}
         for name in wanted.keys() & self._truth.keys():
-            place, theirs = self._call.place_in(made[name]), self._call.theirs(self._truth[name])
-            if theirs.size == wanted[name][place].size:
-                wanted[name][place] = theirs.reshape(wanted[name][place].shape)
+            place, theirs = self._call.place_in(name), self._call.theirs(name, self._truth[name])
+            if theirs.size == (view := self._call.by_token(name, wanted[name]))[place].size:
+                view[place] = theirs.reshape(view[place].shape)
         return Feed(dict(self.feed.inputs), wanted, dict(self.feed.values))
 
 
@@ -117,10 +129,9 @@ def decodings(
     large: bool,
 ) -> list[Decoding]:
     """`decode`'s first. A large model's large chunks are run alone only at the border."""
-    cache = cache_values(functions)
     tokens: dict[str, list[Token | LateTokens]] = {
-        DECODE: [
-            Token(case, feed, cache, share)
+        with_role(functions, "decode"): [
+            Token(case, feed, functions, share)
             for case, feed in list(cases.items())[: 1 if large else None]
             for share in ((1,) if large else (0.2, 1))
         ]

@@ -47,7 +47,7 @@ def test_schedule_covers_the_text_in_order_and_never_passes_a_caches_end(seed):
 
 def test_default_context_is_one_to_chat_in(long_bundle, hloflow):
     manifest = json.loads((long_bundle / "manifest.json").read_text())
-    assert (manifest["format_version"], manifest["context_length"]) == (2, 2048)
+    assert manifest["context_length"] == 2048
     assert manifest["validation"]["targets"] == {"cpu": "run and passed"}
     shown = hloflow("inspect", long_bundle).out
     assert "context of 2048 tokens" in shown and "int64[1, 2048]" in shown

@@ -1,7 +1,6 @@
 """What the CUDA compiler is asked for, read from what it makes."""
 
 import re
-import shutil
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +15,7 @@ from hloflow.spec.errors import InputError
 from hloflow.storage.bundle.reader import Bundle
 from tests.checkpoints import tiny_checkpoint
 from tests.executables import architectures, records
-from tests.pipeline import convert_directly, reseal
+from tests.pipeline import convert_directly
 
 H100 = TARGETS["cuda:h100"]
 pytestmark = pytest.mark.skipif(not H100.installed, reason="no CUDA compiler")
@@ -103,17 +102,6 @@ def test_fast_lowers_a_checkpoints_products_but_not_those_that_an_author_raised(
         stored = (records(bundle.read(each.path)) for each in bundle.manifest.executables)
         found.append(any(b"HIGHEST" in each for each in stored))
     assert found == [True, False]
-
-
-def test_first_releases_rounding_executable_is_not_up_to_date(product, product_bundle, tmp_path):
-    bundle = Bundle.open(shutil.copytree(product_bundle, tmp_path / "b"))
-    assert convert_directly(product, bundle.root, target=H100.name).up_to_date
-    [stored] = bundle.manifest.executables
-    early = stored.model_copy(update={"build": stored.build.model_copy(update={"products": None})})
-    reseal(bundle, executables=(early,))
-    with pytest.raises(InputError, match=r"(?s)round the operands.*--overwrite"):
-        convert_directly(product, bundle.root, target=H100.name)
-    assert not convert_directly(product, bundle.root, target=H100.name, overwrite=True).up_to_date
 
 
 def test_no_executable_is_stored_for_a_convolution_and_the_manifest_says_so(tmp_path, hloflow):

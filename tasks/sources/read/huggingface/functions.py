@@ -154,11 +154,16 @@ def _with_cache(
             alike = repeats.find_repeats(repeats.staged(prefill)[0], prefill.layers)
     skips = bool(whole.layers) and MASK in whole.inputs_behind(whole.layers[0].input)
     call = functools.partial(kv_cache.decode, skips_padding=skips)
+    prefill = replace(prefill, sizes=_sizes(inputs, length, length), lengths=padding)
     return {
-        FORWARD: replace(prefill, outputs=own, probes=(*names, *prefill.probes), lengths=padding),
-        PREFILL: replace(prefill, cache=names, lengths=padding),
+        FORWARD: replace(prefill, role="forward", outputs=own, probes=(*names, *prefill.probes)),
+        PREFILL: replace(prefill, role="prefill", state=tuple(map(kv_cache.state_of, names))),
         **{step.name: _step(model, step, call, bind, inputs, cache, alike) for step in steps},
     }
+
+
+def _sizes(inputs: Sequence[TensorSpec], tokens: int, slots: int) -> dict[str, int]:
+    return {"batch": inputs[0].shape[0] or 0, "tokens": tokens, "slots": slots}
 
 
 def _step(
@@ -176,7 +181,8 @@ def _step(
         ids.replace(name=POSITIONS, shape=(batch, 1), limit=step.slots - step.tokens + 1),
         mask.replace(shape=(batch, step.slots)),
     )
-    cache = [spec.replace(shape=(*spec.shape[:2], step.slots, *spec.shape[3:])) for spec in cache]
+    state = tuple(kv_cache.state_of(spec.name) for spec in cache)
+    cache = [each.with_slots(spec, step.slots) for each, spec in zip(state, cache, strict=True)]
     untraced = {name for repeat in alike for name in repeat.names.values()}
     kept = [spec for spec in cache if spec.name not in untraced]
     progress.report("read", doing=f"tracing {step.name}")
@@ -187,6 +193,8 @@ def _step(
         made,
         inputs=(*taken, *cache),
         outputs=(*made.outputs[: -len(kept)], *cache),
-        cache=tuple(spec.name for spec in cache),
+        role="decode" if step.tokens == 1 else "chunk",
+        sizes=_sizes(inputs, step.tokens, step.slots),
+        state=state,
         repeats=alike,
     )

@@ -17,6 +17,7 @@ from transformers import cache_utils
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, causal_mask_function
 
 from hloflow.spec.generation import IDS, MASK, POSITIONS
+from hloflow.spec.wiring import State
 from hloflow.tasks.sources.read.torch.arrays import Module, Tensor
 from hloflow.tasks.sources.read.torch.exporter import define_op
 from hloflow.tasks.sources.read.torch.layers import named_outputs
@@ -114,6 +115,12 @@ class _Cache(cache_utils.Cache):  # type: ignore[misc]
 
 def names_of(layer: int) -> tuple[str, str]:
     return f"{PREFIX}{layer}.key", f"{PREFIX}{layer}.value"
+
+
+def state_of(name: str) -> State:
+    """transformers lays keys and values out as [batch, heads, slots, width]."""
+    holds: Any = f"{name.rpartition('.')[2]}s"
+    return State(name=name, holds=holds, batch_axis=0, slot_axis=2)
 
 
 def layer_kinds(model: Module) -> list[str]:

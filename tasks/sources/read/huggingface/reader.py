@@ -10,7 +10,14 @@ from typing import Any
 
 from hloflow.spec.dtypes import HALF_PRECISION
 from hloflow.spec.errors import InputError, some
-from hloflow.spec.generation import FORWARD, IDS, PREFILL, SOURCE_FILES, TOKENS, TOOL_TEMPLATE
+from hloflow.spec.generation import (
+    FORWARD,
+    IDS,
+    SOURCE_FILES,
+    TOKENS,
+    TOOL_TEMPLATE,
+    generates,
+)
 from hloflow.spec.wiring import StagedFunction, all_stages
 from hloflow.storage.bundle.reader import Bundle
 from hloflow.storage.checkpoints.wrappers import unwrapped, wrapper_notes
@@ -170,7 +177,7 @@ class _Reader:
         notes: list[str] = []
         takes_tokens = any(spec.name.endswith(IDS) for spec in functions[FORWARD].inputs)
         if takes_tokens and not request.weightless:
-            carried, notes = text_assets(folders, self.config, request, needed=PREFILL in functions)
+            carried, notes = text_assets(folders, self.config, request, needed=generates(functions))
             assets |= carried
         stored, names = self._held.values(), frozenset(weights)
         notes += wrapper_notes([*self._held]) or wrapper_notes(

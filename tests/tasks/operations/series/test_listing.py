@@ -41,23 +41,15 @@ def test_bundles_come_in_order_of_step_with_their_labels_and_names(shelf, hloflo
         assert [each["step"] for each in listed(hloflow, shelf.root, *words)] == steps
 
 
-def test_released_bundles_and_their_failures_are_listed_named_and_pruned(tmp_path, hloflow):
+def test_released_bundles_are_listed_named_and_pruned(tmp_path, hloflow):
     for step, name in enumerate(("v1-safetensors", "v1-zarr", "v2-chunks"), 1):
         shutil.copytree(RELEASED / name, tmp_path / f"checkpoint-{step}")
-        (failed := tmp_path / f"checkpoint-{step}0.failed-0123abcd").mkdir()
-        for file in ("module.mlir", "report.html"):
-            (failed / file).write_text("")
     found = listed(hloflow, tmp_path, "--verdict", "passed", "--html", tmp_path / "list.html")
     assert [each["step"] for each in found] == [1, 2, 3]
     assert all(each["source"] and each["finished"] and each["worst_share"] >= 0 for each in found)
-    assert [each["step"] for each in listed(hloflow, tmp_path, "--verdict", "failed")] == [
-        10,
-        20,
-        30,
-    ]
     assert hloflow("promote", tmp_path / "checkpoint-1", "prod").code == 0
     assert hloflow("prune", tmp_path, "--keep", 1).code == 0
-    assert sorted(each["step"] for each in listed(hloflow, tmp_path)) == [1, 3, 30]
+    assert sorted(each["step"] for each in listed(hloflow, tmp_path)) == [1, 3]
 
 
 def test_failed_attempt_is_listed_and_hidden_until_one_succeeds(

@@ -42,7 +42,6 @@ def build():
 def test_id_out_of_range_never_gives_plausible_numbers(tmp_path):
     convert_directly(factory(tmp_path, TABLES), tmp_path / "b")
     loaded = load(tmp_path / "b")
-    assert loaded.manifest.format_version == 4  # An earlier runtime wouldn't raise.
     torch.manual_seed(0)
     exec(TABLES, names := {})
     model = names["Net"]()

@@ -220,7 +220,7 @@ def test_bundle_stores_layers_first_and_shows_the_sources_shape(converted):
     [shard] = (folder / "bundle/weights").glob("*.safetensors")
     np.testing.assert_array_equal(load_file(shard)["stack.up"], params["stack"]["up"])
     loaded = load(folder / "bundle")
-    assert loaded.manifest.format_version == 4 and loaded.weights["stack.up"].shape == saved.shape
+    assert loaded.weights["stack.up"].shape == saved.shape
     np.testing.assert_array_equal(loaded.weights["stack.up"][3, 1], saved[3, 1])
     np.testing.assert_allclose(loaded(ids=IDS)["logits"], stacked.expected(params), atol=2e-5)
 

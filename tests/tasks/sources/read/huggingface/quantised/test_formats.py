@@ -72,7 +72,7 @@ def test_bundle_is_small_validates_and_generates_as_the_maker_does(name, tmp_pat
         FIXTURES / name, tmp_path / "b", seq_len=16, store=store, **typed(name)
     )
     loaded = load(tmp_path / "b")
-    assert (summary.validation.status, loaded.manifest.format_version) == ("passed", 3)
+    assert summary.validation.status == "passed"
     assert summary.weight_bytes <= 1.05 * (FIXTURES / name / "model.safetensors").stat().st_size
     assert list(session.greedy(loaded, told["prompt"], 6)) == told["generated"]
     assert {n: digest(loaded.weights[n].read()) for n in told["weights"]} == told["weights"]
@@ -94,7 +94,7 @@ def test_dequantised_bundle_is_a_plain_one(name, tmp_path):
     options = {"dequantize": True, "forward_only": True, "seq_len": 8, **typed(name)}
     convert_directly(FIXTURES / name, tmp_path / "b", **options)
     loaded, told = load(tmp_path / "b"), expected(name)["weights"]
-    assert loaded.manifest.format_version == 1
+    assert not loaded.manifest.packed
     assert {n: digest(loaded.bundle.weights[n].read()) for n in told} == told
     assert b"quantization_config" not in loaded.bundle.asset("config.json")
 

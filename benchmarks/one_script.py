@@ -20,7 +20,7 @@ from safetensors.torch import save_model
 
 from hloflow.runtime import xla
 from hloflow.runtime.targets.target import CPU, TARGETS
-from hloflow.tasks.sources.read.torch.arrays import to_numpy
+from hloflow.tasks.sources.calling.arrays import to_numpy
 from hloflow.tasks.sources.read.torch.lowering import graph
 from hloflow.tasks.sources.read.torch.lowering.decompose import functional
 

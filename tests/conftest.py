@@ -54,6 +54,14 @@ def empty_cache(tmp_path, monkeypatch):
     return tmp_path / "empty-cache"
 
 
+@pytest.fixture
+def in_one_process(monkeypatch):
+    """Steps run here and not in a child process, so that a test's patches reach them."""
+    monkeypatch.setattr(
+        "hloflow.tasks.base.process.child.call", lambda function, *given, **_: function(*given)
+    )
+
+
 @pytest.fixture(scope="session")
 def example():
     return ROOT / "examples" / "mlp.mlir"

@@ -20,6 +20,9 @@ DTYPES = {
 }  # fmt: skip
 """By TensorFlow's own numbers."""
 
+VARIABLES = "variables/variables"
+"""Where a SavedModel keeps its checkpoint."""
+
 OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
 _FOOTER_BYTES = 48
 _MAGIC = bytes.fromhex("57fb808b247547db")

@@ -23,6 +23,9 @@ from hloflow.tasks.base.locate.model_folder import ModelFolders
 if TYPE_CHECKING:
     from hloflow.ir.scan.skeleton import Payload
 
+EMBEDDING = "sentence_embedding"
+"""The output that a `SentencePipeline` adds."""
+
 
 class SentenceStep(Record):
     """One module after the transformer."""

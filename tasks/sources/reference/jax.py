@@ -15,8 +15,8 @@ from hloflow.storage.checkpoints.table import open_checkpoint
 from hloflow.tasks.base.locate import factory
 from hloflow.tasks.base.model import Oracle, Query
 from hloflow.tasks.base.origin import JaxOrigin
-from hloflow.tasks.sources.read.python.jax_model import JaxModel
-from hloflow.tasks.sources.read.python.user_model import UserModel, user_model
+from hloflow.tasks.sources.calling.jax_model import JaxModel
+from hloflow.tasks.sources.calling.user_model import UserModel, user_model
 from hloflow.tasks.sources.reference.module import ModuleOracle
 
 

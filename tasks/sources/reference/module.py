@@ -26,7 +26,7 @@ from hloflow.spec.errors import ValidationError
 from hloflow.spec.wiring import Operand
 from hloflow.storage.checkpoints import stock_readers
 from hloflow.storage.checkpoints.orbax import OrbaxTensor
-from hloflow.storage.checkpoints.tensorflow import TensorFlowCheckpoint, fails_checksum
+from hloflow.storage.checkpoints.tensorflow import VARIABLES, TensorFlowCheckpoint, fails_checksum
 from hloflow.storage.formats.protobuf import Message
 from hloflow.storage.fs import files
 from hloflow.storage.tensors.encodings import SplatTensor
@@ -37,7 +37,6 @@ from hloflow.storage.tensors.weights import Weights
 from hloflow.tasks.base.model import Oracle, Query
 from hloflow.tasks.base.origin import Container, ModuleOrigin
 from hloflow.tasks.base.process import progress
-from hloflow.tasks.sources.read.stablehlo import saved_model
 from hloflow.tasks.sources.reference import memory
 from hloflow.tasks.sources.transform.cast import cast
 
@@ -278,7 +277,7 @@ def _as_saved(origin: ModuleOrigin, name: str, fits_whole: bool) -> Iterable[Arr
 
 def _variable(source: Container, name: str, fits: bool) -> Iterator[Array]:
     """TensorFlow reads only whole, local variables. For others, the CRC that it saved speaks."""
-    prefix, key = files.join(source.name, saved_model.VARIABLES), source.checkpoint_keys[name]
+    prefix, key = files.join(source.name, VARIABLES), source.checkpoint_keys[name]
     if not fits or files.is_remote(prefix) or not importlib.util.find_spec("tensorflow"):
         element = dtypes.named(source.variables[name].dtype).numpy
         yield np.zeros(0, element)

@@ -16,17 +16,17 @@ from hloflow.spec import digests, dtypes
 from hloflow.spec.dtypes import Array, Arrays
 from hloflow.storage.checkpoints import stock_readers
 from hloflow.storage.checkpoints.table import open_checkpoint
-from hloflow.storage.checkpoints.wrappers import plain_names
 from hloflow.storage.fs import files
 from hloflow.storage.tensors.lazy import LazyTensor, as_bytes
 from hloflow.tasks.base.locate import factory
 from hloflow.tasks.base.model import Oracle, Query
 from hloflow.tasks.base.origin import TorchOrigin
-from hloflow.tasks.sources.read.python.state import changes_state, is_unrepeatable
-from hloflow.tasks.sources.read.python.torch_model import PICKLES, TorchModel, snapshot
-from hloflow.tasks.sources.read.python.user_model import user_model
-from hloflow.tasks.sources.read.torch.arrays import HALVES, Tensor, to_numpy, to_torch
-from hloflow.tasks.sources.read.torch.layers import tapped
+from hloflow.tasks.sources.calling.arrays import HALVES, Tensor, to_numpy, to_torch
+from hloflow.tasks.sources.calling.layers import tapped
+from hloflow.tasks.sources.calling.state import changes_state, is_unrepeatable
+from hloflow.tasks.sources.calling.torch_model import PICKLES, TorchModel, snapshot
+from hloflow.tasks.sources.calling.user_model import user_model
+from hloflow.tasks.sources.reference.unwrapping import without_wrappers
 
 _ORDER_NOISE = 1e-5
 
@@ -105,7 +105,12 @@ class TorchOracle(Oracle):
 
 
 def _names(model: TorchModel, keys: Collection[str]) -> dict[str, str]:
-    return plain_names(keys) if model.sees_through(keys) else {key: key for key in keys}
+    """The module's name for each key. It may itself have a part that is named like a wrapper."""
+    as_saved = {key: key for key in keys}
+    fitting = max(
+        as_saved, without_wrappers(as_saved), key=lambda own: len(own.keys() & model.state)
+    )
+    return {key: name for name, key in fitting.items()}
 
 
 def _repeats(first: Array, second: Array) -> bool:

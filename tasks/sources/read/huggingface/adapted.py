@@ -10,6 +10,7 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from hloflow.spec.signature import TensorSpec
+from hloflow.tasks.sources.calling.arrays import Module, dtype_name
 from hloflow.tasks.sources.read.huggingface.adapter import (
     Adapted,
     AdapterOutline,
@@ -22,7 +23,6 @@ from hloflow.tasks.sources.read.huggingface.parameters import (
     held_by,
     tied_groups,
 )
-from hloflow.tasks.sources.read.torch.arrays import Module, dtype_name
 from hloflow.tasks.sources.read.torch.exporter import spec_of
 from hloflow.tasks.sources.read.torch.lowering.products import Joined
 

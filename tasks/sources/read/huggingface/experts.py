@@ -10,7 +10,7 @@ from __future__ import annotations
 import torch
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-from hloflow.tasks.sources.read.torch.arrays import Module, Tensor
+from hloflow.tasks.sources.calling.arrays import Module, Tensor
 from hloflow.tasks.sources.read.torch.exporter import define_op
 
 DENSE = "hloflow_dense"

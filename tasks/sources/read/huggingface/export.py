@@ -22,6 +22,7 @@ from hloflow.storage.tensors.lazy import AbsentTensor, InlineTensor
 from hloflow.tasks.base.locate.model_folder import CONFIG, ModelFolders
 from hloflow.tasks.base.model import shipped_type
 from hloflow.tasks.base.origin import ModelProfile
+from hloflow.tasks.sources.calling.arrays import Module, Tensor, to_numpy
 from hloflow.tasks.sources.read.huggingface import experts, sentence_head
 from hloflow.tasks.sources.read.huggingface.adapted import adapt, resized
 from hloflow.tasks.sources.read.huggingface.architecture import (
@@ -42,7 +43,6 @@ from hloflow.tasks.sources.read.huggingface.parameters import (
 from hloflow.tasks.sources.read.huggingface.quantised.activations import scale_activations
 from hloflow.tasks.sources.read.huggingface.sentence_modules import ENCODER
 from hloflow.tasks.sources.read.huggingface.spare import explain
-from hloflow.tasks.sources.read.torch.arrays import Module, Tensor, to_numpy
 from hloflow.tasks.sources.read.torch.exporter import Binding
 
 _DENSE_EXPERTS = (

@@ -29,9 +29,15 @@ from hloflow.spec.signature import TensorSpec
 from hloflow.tasks.base import repeats
 from hloflow.tasks.base.model import Function, Repeat
 from hloflow.tasks.base.process import progress
+from hloflow.tasks.sources.calling.arrays import Module
+from hloflow.tasks.sources.calling.transformers_model import (
+    CACHE_PREFIX,
+    cache_argument,
+    call_forward,
+    layer_kinds,
+)
 from hloflow.tasks.sources.read.huggingface import chunks, kv_cache
 from hloflow.tasks.sources.read.huggingface.inputs import (
-    call_forward,
     counts_from_padding_row,
     fix_rope,
     model_inputs,
@@ -40,7 +46,6 @@ from hloflow.tasks.sources.read.huggingface.inputs import (
     require_suited,
     rope_switch,
 )
-from hloflow.tasks.sources.read.torch.arrays import Module
 from hloflow.tasks.sources.read.torch.exporter import Bind, Call, lower, trace
 
 _KEYS_AND_VALUES = {"full_attention", "sliding_attention", "chunked_attention", "dummy"}
@@ -103,10 +108,10 @@ def _obstacle(model: Module, inputs: Sequence[TensorSpec]) -> str | None:
     both_ways = getattr(config, "use_bidirectional_attention", 0) in (True, "all")
     if both_ways or not getattr(config, "is_causal", True):
         return "its attention isn't causal"
-    if not kv_cache.cache_argument(model):
+    if not cache_argument(model):
         return "its forward takes no KV cache"
     try:
-        kinds = kv_cache.layer_kinds(model)
+        kinds = layer_kinds(model)
     except (AttributeError, TypeError):
         return "its config doesn't say which layers it has"
     if others := sorted(set(kinds) - _KEYS_AND_VALUES):
@@ -135,7 +140,7 @@ def _with_cache(
     progress.report("read", doing=f"tracing {PREFILL}")
     whole = trace(model, inputs, kv_cache.prefill)
     prefill = lower(whole, bind)
-    cache = [spec for spec in prefill.outputs if spec.name.startswith(kv_cache.PREFIX)]
+    cache = [spec for spec in prefill.outputs if spec.name.startswith(CACHE_PREFIX)]
     own = prefill.outputs[: len(prefill.outputs) - len(cache)]
     if not cache or any((spec.shape[0], spec.shape[2]) != (batch, length) for spec in cache):
         raise InputError("it doesn't keep a key and a value for each token")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -16,10 +16,10 @@ from hloflow.spec.options import Options
 from hloflow.spec.signature import TensorSpec
 from hloflow.spec.wiring import Length, StagedFunction
 from hloflow.storage.formats.tensor_files import read_arrays
+from hloflow.tasks.base.origin import EMBEDDING
+from hloflow.tasks.sources.calling.arrays import Module
+from hloflow.tasks.sources.calling.transformers_model import call_forward
 from hloflow.tasks.sources.read.huggingface.architecture import Config
-from hloflow.tasks.sources.read.huggingface.sentence_modules import EMBEDDING
-from hloflow.tasks.sources.read.torch.arrays import Module, Tensor
-from hloflow.tasks.sources.read.torch.layers import named_outputs
 
 _DECODER_IDS = "decoder_input_ids"
 _TOKEN_GROUPS = ((IDS, MASK, "token_type_ids"), (_DECODER_IDS,))
@@ -27,12 +27,6 @@ _TOKEN_GROUPS = ((IDS, MASK, "token_type_ids"), (_DECODER_IDS,))
 
 _USUAL_IMAGE_SIZE = 224
 _POSITION_TABLE = re.compile(r"(^|[._])(wpe|pos|position|positions|positional)([._]|$)")
-
-
-def call_forward(model: Module, given: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    accepted = inspect.signature(model.forward).parameters
-    uncached = {"use_cache": False} if "use_cache" in accepted else {}
-    return named_outputs(model(**given, return_dict=True, **uncached))
 
 
 def model_inputs(model: Module, options: Options, dtype: str, length: int) -> list[TensorSpec]:

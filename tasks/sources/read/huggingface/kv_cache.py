@@ -18,9 +18,10 @@ from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, causal_mask
 
 from hloflow.spec.generation import IDS, MASK, POSITIONS
 from hloflow.spec.wiring import State
-from hloflow.tasks.sources.read.torch.arrays import Module, Tensor
+from hloflow.tasks.sources.calling.arrays import Module, Tensor
+from hloflow.tasks.sources.calling.layers import named_outputs
+from hloflow.tasks.sources.calling.transformers_model import cache_argument, layer_kinds, names_of
 from hloflow.tasks.sources.read.torch.exporter import define_op
-from hloflow.tasks.sources.read.torch.layers import named_outputs
 from hloflow.tasks.sources.read.torch.lowering.table import (
     INDEX,
     Result,
@@ -29,8 +30,6 @@ from hloflow.tasks.sources.read.torch.lowering.table import (
     convert,
     rule,
 )
-
-PREFIX = "cache."
 
 _WRITE = define_op(
     "write_slots(Tensor cache, Tensor new, Tensor slots) -> Tensor",
@@ -113,25 +112,10 @@ class _Cache(cache_utils.Cache):  # type: ignore[misc]
         }
 
 
-def names_of(layer: int) -> tuple[str, str]:
-    return f"{PREFIX}{layer}.key", f"{PREFIX}{layer}.value"
-
-
 def state_of(name: str) -> State:
     """transformers lays keys and values out as [batch, heads, slots, width]."""
     holds: Any = f"{name.rpartition('.')[2]}s"
     return State(name=name, holds=holds, batch_axis=0, slot_axis=2)
-
-
-def layer_kinds(model: Module) -> list[str]:
-    """What each layer keeps between tokens, in transformers' words."""
-    text = model.config.get_text_config(decoder=True)
-    return list(cache_utils.get_layer_types_and_kwargs(text)[0])
-
-
-def cache_argument(model: Module) -> str | None:
-    accepted = inspect.signature(model.forward).parameters
-    return next((name for name in ("cache", "past_key_values") if name in accepted), None)
 
 
 def _call(model: Module, cache: _Cache, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -20,7 +20,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from hloflow.spec import dtypes
 from hloflow.spec.errors import InputError, first_line, some
 from hloflow.spec.signature import TensorSpec
-from hloflow.tasks.sources.read.torch.arrays import Module, Tensor, dtype_name, names_of_each
+from hloflow.tasks.sources.calling.arrays import Module, Tensor, dtype_name, names_of_each
 from hloflow.tasks.sources.read.torch.exporter import Binding, spec_of
 from hloflow.tasks.sources.read.torch.lowering import graph
 from hloflow.tasks.sources.read.torch.lowering.decompose import Graph, Node, decompositions

@@ -5,15 +5,14 @@ The reference runs that library's modules instead, so a misreading of its settin
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from hloflow.spec.generation import MASK
 from hloflow.tasks.base.origin import SentencePipeline, SentenceStep
-from hloflow.tasks.sources.read.huggingface.sentence_modules import EMBEDDING, unsupported
-from hloflow.tasks.sources.read.torch.arrays import Module, Tensor
+from hloflow.tasks.sources.calling.arrays import Module, Tensor
+from hloflow.tasks.sources.calling.transformers_model import add_embedding
+from hloflow.tasks.sources.read.huggingface.sentence_modules import unsupported
 
 _FLAGS = {
     "cls": "cls_token",
@@ -24,17 +23,6 @@ _FLAGS = {
     "lasttoken": "lasttoken",
 }
 """Each way to pool, and the flag that older releases saved for it, in the order of results."""
-
-
-def add_embedding(model: Module, embed: Callable[[Tensor, Tensor], Tensor]) -> None:
-    """Have the model return `embed(hidden state, mask)` too."""
-
-    def hook(_: Module, args: Any, given: dict[str, Any], output: Any) -> dict[str, Tensor]:
-        hidden = output["last_hidden_state"]
-        mask = given[MASK] if MASK in given else torch.ones_like(hidden[..., 0], dtype=torch.int64)
-        return {EMBEDDING: embed(hidden, mask), "last_hidden_state": hidden}
-
-    model.register_forward_hook(hook, with_kwargs=True)
 
 
 def attach(model: Module, pipeline: SentencePipeline, folder: str) -> None:

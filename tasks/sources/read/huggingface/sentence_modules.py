@@ -10,10 +10,9 @@ from hloflow.storage.fs import files
 from hloflow.storage.tensors.lazy import LazyTensor
 from hloflow.tasks.base.locate import model_folder
 from hloflow.tasks.base.locate.model_folder import CONFIG, MODULES, SENTENCE_SETTINGS
-from hloflow.tasks.base.origin import SentencePipeline, SentenceStep
+from hloflow.tasks.base.origin import EMBEDDING, SentencePipeline, SentenceStep
 from hloflow.tasks.sources.read.huggingface.checkpoint import read_weights
 
-EMBEDDING = "sentence_embedding"
 ENCODER = "AutoModelForTextEncoding"
 """The library runs a model with no head, and of an encoder-decoder only the encoder."""
 

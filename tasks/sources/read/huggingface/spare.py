@@ -12,9 +12,9 @@ import transformers
 
 from hloflow.spec.errors import InputError
 from hloflow.spec.signature import TensorSpec
+from hloflow.tasks.sources.calling.arrays import Module
 from hloflow.tasks.sources.read.huggingface.architecture import Config, class_in
 from hloflow.tasks.sources.read.huggingface.parameters import CheckpointMatch
-from hloflow.tasks.sources.read.torch.arrays import Module
 
 _DRAFT = "a draft head, which only speeds up decoding"
 _BY_NAME = {

@@ -19,10 +19,11 @@ from hloflow.storage.checkpoints.table import open_checkpoint
 from hloflow.tasks.base.locate import factory
 from hloflow.tasks.base.model import Model, ReadRequest
 from hloflow.tasks.base.origin import JaxOrigin, ModuleOrigin
+from hloflow.tasks.sources.calling.jax_model import JaxModel, inputs_read
+from hloflow.tasks.sources.calling.state import changes_state, is_unrepeatable
+from hloflow.tasks.sources.calling.user_model import UserModel, check_shapes
 from hloflow.tasks.sources.read.leftovers import account_for
-from hloflow.tasks.sources.read.python.jax_model import JaxModel, inputs_read
-from hloflow.tasks.sources.read.python.state import changes_state, is_unrepeatable
-from hloflow.tasks.sources.read.python.user_model import UserModel, check_shapes, keep, keep_arrays
+from hloflow.tasks.sources.read.python.kept import keep, keep_arrays
 from hloflow.tasks.sources.read.stablehlo import reader as stablehlo
 from hloflow.tasks.sources.read.stablehlo.binding import bind
 

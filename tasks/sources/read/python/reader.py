@@ -5,7 +5,7 @@ from __future__ import annotations
 from hloflow.runtime import xla
 from hloflow.runtime.targets.target import CPU
 from hloflow.tasks.base.model import Model, ReadRequest
-from hloflow.tasks.sources.read.python.user_model import user_model
+from hloflow.tasks.sources.calling.user_model import user_model
 
 
 def read(request: ReadRequest) -> Model:

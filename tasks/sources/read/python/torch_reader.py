@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 import torch
@@ -14,16 +14,18 @@ from hloflow.spec.errors import InputError, did_you_mean
 from hloflow.spec.generation import FORWARD
 from hloflow.spec.signature import TensorSpec
 from hloflow.storage.checkpoints.table import NPZ, PYTORCH, open_checkpoint
-from hloflow.storage.checkpoints.wrappers import unwrapped, wrapper_notes
+from hloflow.storage.checkpoints.wrappers import plain_names, unwrapped, wrapper_notes
 from hloflow.storage.tensors.lazy import AbsentTensor, LazyTensor
 from hloflow.tasks.base.locate import factory
 from hloflow.tasks.base.model import Function, Model, Pending, ReadRequest, shipped_type
 from hloflow.tasks.base.origin import TorchOrigin
+from hloflow.tasks.sources.calling.arrays import dtype_name, names_of_each, to_numpy
+from hloflow.tasks.sources.calling.torch_model import PICKLES, TorchModel
+from hloflow.tasks.sources.calling.user_model import UserModel, check_shapes
 from hloflow.tasks.sources.read.leftovers import account_for
 from hloflow.tasks.sources.read.python import torch_indices
-from hloflow.tasks.sources.read.python.torch_model import PICKLES, TorchModel, trace_stateless
-from hloflow.tasks.sources.read.python.user_model import UserModel, check_shapes, keep_arrays
-from hloflow.tasks.sources.read.torch.arrays import dtype_name, names_of_each, to_numpy
+from hloflow.tasks.sources.read.python.kept import keep_arrays
+from hloflow.tasks.sources.read.python.torch_trace import trace_stateless
 from hloflow.tasks.sources.read.torch.exporter import Binding, lower
 
 
@@ -44,7 +46,7 @@ def read_module(made: UserModel, request: ReadRequest) -> Model:
         open_checkpoint(made.checkpoint, PYTORCH if pickled else NPZ) if made.checkpoint else {}
     )
     notes = []
-    if made.checkpoint and model.sees_through(stored):
+    if made.checkpoint and _has_wrappers(model, stored):
         notes, stored = wrapper_notes(stored), unwrapped(stored, made.checkpoint)
     keys = _keys(model, stored)
     persistent = set(model.module.state_dict())
@@ -137,3 +139,8 @@ def _with_limits(function: Function, model: TorchModel, enforced: Mapping[str, i
             limit = enforced.get(name) or ranges.index_limit(arguments[position]) or seen
             inputs[position] = inputs[position].replace(limit=limit, strict=name in enforced)
     return replace(function, inputs=tuple(inputs))
+
+
+def _has_wrappers(model: TorchModel, keys: Collection[str]) -> bool:
+    """Whether a checkpoint's keys fit better without their wrappers' prefixes."""
+    return len(model.state.keys() & plain_names(keys).values()) > len(model.state.keys() & keys)

@@ -15,7 +15,7 @@ import numpy as np
 
 from hloflow.spec import dtypes
 from hloflow.spec.errors import InputError, some
-from hloflow.storage.checkpoints.tensorflow import DTYPES, TensorFlowCheckpoint, shape_of
+from hloflow.storage.checkpoints.tensorflow import DTYPES, VARIABLES, TensorFlowCheckpoint, shape_of
 from hloflow.storage.formats.protobuf import Message
 from hloflow.storage.fs import files
 from hloflow.storage.fs.spans import Span
@@ -31,7 +31,6 @@ from hloflow.tasks.sources.read.stablehlo.tensorflow_graph import (
 )
 
 GRAPH, MAGIC = "saved_model.pb", b"\x08\x01\x12"
-VARIABLES = "variables/variables"
 _DEFAULT_SIGNATURE = "serving_default"
 _VALUE_SUFFIX = "/.ATTRIBUTES/VARIABLE_VALUE"
 _NEWEST_CALL_VERSION = 10

@@ -22,20 +22,19 @@ from hloflow.spec.wiring import Layer, operands
 from hloflow.tasks.base.model import Function
 from hloflow.tasks.base.process.attributes import swapped
 from hloflow.tasks.base.process.memory import uncollected
-from hloflow.tasks.sources.read.torch.arrays import HALVES, Module, Tensor, dtype_name, to_numpy
-from hloflow.tasks.sources.read.torch.layers import (
+from hloflow.tasks.sources.calling.arrays import HALVES, Module, Tensor, dtype_name, to_numpy
+from hloflow.tasks.sources.calling.layers import (
     find_layers,
     layer_named,
     skipped,
     tapped,
     unchanged,
 )
+from hloflow.tasks.sources.calling.torch_model import FAILED_CHECK
 from hloflow.tasks.sources.read.torch.lowering import graph
 from hloflow.tasks.sources.read.torch.lowering.decompose import Node, functional, op_name
 from hloflow.tasks.sources.read.torch.lowering.graph import ROOT, Check
 from hloflow.tasks.sources.read.torch.lowering.table import Value, convert, numpy_type
-
-FAILED_CHECK = "hloflow.failed_check"
 
 
 @dataclass(frozen=True)

@@ -25,12 +25,12 @@ from transformers import core_model_loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from hloflow.spec.errors import InputError, some
-from hloflow.storage.checkpoints.wrappers import unwrapped
 from hloflow.storage.fs import files
-from hloflow.tasks.sources.read.torch.arrays import Module, Tensor
+from hloflow.tasks.sources.calling.arrays import Module, Tensor
 from hloflow.tasks.sources.reference.huggingface.deferred import as_stored, rows, stored
 from hloflow.tasks.sources.reference.huggingface.merging import NAME, merged
 from hloflow.tasks.sources.reference.huggingface.stock_files import open_file
+from hloflow.tasks.sources.reference.unwrapping import without_wrappers
 
 _PREFIX = "base_model.model."
 _ONE_EXPERT = re.compile(r"\.experts\.\d+\.")
@@ -59,7 +59,7 @@ class Adapter:
         self._folder = folder
         self._config = json.loads(files.read_bytes(files.join(folder, "adapter_config.json")))
         urls = (files.join(folder, f"adapter_model.{ending}") for ending in ("safetensors", "bin"))
-        held = unwrapped(open_file(next(filter(files.stat, urls)), scratch), folder).items()
+        held = without_wrappers(open_file(next(filter(files.stat, urls)), scratch)).items()
         self._tensors = {k.removeprefix(_PREFIX): t for k, t in held if k not in left_out}
         self._left_out = {key.removeprefix(_PREFIX) for key in left_out}
         self._paths = {name.partition(".lora_")[0] for name in self._tensors if ".lora_" in name}

@@ -8,9 +8,9 @@ import torch
 from transformers import DynamicCache, DynamicLayer
 
 from hloflow.spec.generation import GAINS, IDS, MASK, POSITIONS, SEEDS
-from hloflow.tasks.sources.read.huggingface.kv_cache import cache_argument, layer_kinds, names_of
-from hloflow.tasks.sources.read.torch.arrays import Module, Tensor
-from hloflow.tasks.sources.read.torch.layers import Tap, named_outputs
+from hloflow.tasks.sources.calling.arrays import Module, Tensor
+from hloflow.tasks.sources.calling.layers import Tap, named_outputs
+from hloflow.tasks.sources.calling.transformers_model import cache_argument, layer_kinds, names_of
 
 _WINDOW = re.compile("window|chunk_size")
 

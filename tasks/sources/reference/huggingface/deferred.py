@@ -15,7 +15,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from hloflow.spec import digests
-from hloflow.tasks.sources.read.torch.arrays import HALVES, Tensor, to_numpy
+from hloflow.tasks.sources.calling.arrays import HALVES, Tensor, to_numpy
 from hloflow.tasks.sources.reference.memory import BLOCK_ELEMENTS
 
 aten = torch.ops.aten
@@ -167,6 +167,14 @@ def as_stored(tensor: Tensor) -> Tensor:
     if isinstance(step, _Application) and step.op in (*_SAME, _CAST):
         return as_stored(step.args[0])
     return tensor
+
+
+def made_from(tensor: Tensor) -> set[int]:
+    """The identities of the stored tensors that loading has made this one from."""
+    step = tensor.origin if isinstance(tensor, Deferred) else None
+    if not isinstance(step, _Application):
+        return {id(step)} if step else set()
+    return set().union(*map(made_from, tree_leaves(step.args)))
 
 
 def widened(tensor: Tensor) -> Tensor:

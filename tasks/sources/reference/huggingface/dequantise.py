@@ -10,8 +10,8 @@ import torch
 
 from hloflow.spec.options import ODD_WEIGHTS
 from hloflow.tasks.base.origin import CheckpointOrigin
+from hloflow.tasks.sources.calling.arrays import Tensor, dtype_name
 from hloflow.tasks.sources.read.huggingface.quantised.table import FORMATS, find_parts
-from hloflow.tasks.sources.read.torch.arrays import Tensor, dtype_name
 from hloflow.tasks.sources.reference.huggingface.deferred import Deferred, Rows, rows, stored
 from hloflow.tasks.sources.reference.huggingface.plausible import require_plausible
 

@@ -13,21 +13,19 @@ from transformers import modeling_utils, utils
 
 from hloflow.spec.errors import InputError, missing_extra
 from hloflow.storage.checkpoints import distributed
-from hloflow.storage.checkpoints.wrappers import unwrapped
 from hloflow.storage.fs import files
 from hloflow.storage.tensors.lazy import LazyTensor
 from hloflow.tasks.base.locate.model_folder import CONFIG, listed_modules, read_text, weights_entry
-from hloflow.tasks.base.origin import CheckpointOrigin, SentencePipeline
+from hloflow.tasks.base.origin import EMBEDDING, CheckpointOrigin, SentencePipeline
 from hloflow.tasks.base.process.attributes import swapped
+from hloflow.tasks.sources.calling.arrays import Module, Tensor
+from hloflow.tasks.sources.calling.transformers_model import add_embedding
 from hloflow.tasks.sources.read.huggingface.architecture import load_architecture
-from hloflow.tasks.sources.read.huggingface.parameters import destinations
 from hloflow.tasks.sources.read.huggingface.quantised.activations import scale_activations
-from hloflow.tasks.sources.read.huggingface.sentence_head import add_embedding
-from hloflow.tasks.sources.read.huggingface.sentence_modules import EMBEDDING
-from hloflow.tasks.sources.read.torch.arrays import Module, Tensor
-from hloflow.tasks.sources.reference.huggingface.deferred import Deferred, rows, stored
+from hloflow.tasks.sources.reference.huggingface.deferred import Deferred, made_from, rows, stored
 from hloflow.tasks.sources.reference.huggingface.dequantise import dequantised
 from hloflow.tasks.sources.reference.huggingface.stock_files import open_distributed, open_file
+from hloflow.tasks.sources.reference.unwrapping import without_wrappers
 
 _SAFETENSORS = (utils.SAFE_WEIGHTS_NAME, utils.SAFE_WEIGHTS_INDEX_NAME)
 _PICKLES = (utils.WEIGHTS_NAME, utils.WEIGHTS_INDEX_NAME)
@@ -98,7 +96,7 @@ def load(
     cast_to = origin.cast_to and getattr(torch, origin.cast_to)
     as_read = {*packed, *origin.profile.kept}
     with torch.no_grad():
-        opened = unwrapped(_open_checkpoint(source.weights, Path(folder)), source.weights)
+        opened = without_wrappers(_open_checkpoint(source.weights, Path(folder)))
         seen = {
             key: _rounded(t, None if key in as_read else dtype if key in origin.packed else cast_to)
             for key, t in dequantised(opened, origin).items()
@@ -143,9 +141,10 @@ def load(
             scale_activations(model, given)
         if adapter:
             state = model.state_dict(keep_vars=True)
-            settled = {id(state[slot]) for _, slot, _ in destinations(model, values) if slot}
+            # The quantised values have the adapter in them already.
+            already_merged = set().union(*map(made_from, values.values()))
             for name, merged in adapter.merged_into(model):
-                if id(state[name]) not in settled:
+                if not made_from(state[name]) & already_merged:
                     replace(model, name, merged)
         if origin.pipeline and source.modules:
             _attach_library(model, origin.pipeline, source.modules, Path(folder), open_url)

@@ -10,7 +10,7 @@ import torch
 from peft.tuners.lora import Embedding, ParamWrapper
 from peft.tuners.trainable_tokens import TrainableTokensLayer
 
-from hloflow.tasks.sources.read.torch.arrays import Module, Tensor
+from hloflow.tasks.sources.calling.arrays import Module, Tensor
 from hloflow.tasks.sources.reference.huggingface.deferred import blocks, rows, stored, whole
 
 NAME = "default"

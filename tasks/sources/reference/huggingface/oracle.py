@@ -22,9 +22,9 @@ from hloflow.storage.tensors.lazy import LazyTensor
 from hloflow.tasks.base.model import Oracle, Query
 from hloflow.tasks.base.origin import CheckpointOrigin
 from hloflow.tasks.base.process import progress
-from hloflow.tasks.sources.read.huggingface.inputs import call_forward
-from hloflow.tasks.sources.read.torch.arrays import HALVES, Module, Tensor, to_numpy, to_torch
-from hloflow.tasks.sources.read.torch.layers import tapped, unchanged
+from hloflow.tasks.sources.calling.arrays import HALVES, Module, Tensor, to_numpy, to_torch
+from hloflow.tasks.sources.calling.layers import tapped, unchanged
+from hloflow.tasks.sources.calling.transformers_model import call_forward
 from hloflow.tasks.sources.reference.huggingface import cached
 from hloflow.tasks.sources.reference.huggingface.deferred import (
     Deferred,

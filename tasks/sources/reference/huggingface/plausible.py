@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from hloflow.spec.errors import InputError
 from hloflow.spec.options import ODD_WEIGHTS
-from hloflow.tasks.sources.read.torch.arrays import Tensor
+from hloflow.tasks.sources.calling.arrays import Tensor
 
 _SAMPLE, _FEWEST = 1 << 16, 1 << 10
 

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from hloflow.spec.dtypes import Arrays, nested, under
-from hloflow.tasks.sources.read.torch.arrays import Module, Tensor, to_numpy, to_torch
+from hloflow.tasks.sources.calling.arrays import Module, Tensor, to_numpy, to_torch
 
 _KINDS = (torch.Tensor, tuple, list)
 

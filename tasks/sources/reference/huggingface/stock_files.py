@@ -18,7 +18,7 @@ from hloflow.storage.checkpoints.stock_tiles import bytes_of, tiled_rows
 from hloflow.storage.fs import files, hub_backend
 from hloflow.storage.fs.backend import FileInfo
 from hloflow.storage.tensors.tiles import TiledTensor
-from hloflow.tasks.sources.read.torch.arrays import Tensor
+from hloflow.tasks.sources.calling.arrays import Tensor
 from hloflow.tasks.sources.reference.huggingface.deferred import Deferred, rows, stored
 
 

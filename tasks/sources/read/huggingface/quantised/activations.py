@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from hloflow.tasks.sources.read.torch.arrays import Module, Tensor
+from hloflow.tasks.sources.calling.arrays import Module, Tensor
 
 _ENDING = ".scales"
 

@@ -16,7 +16,7 @@ from hloflow.runtime import xla
 from hloflow.runtime.targets.target import CPU
 from hloflow.spec import dtypes
 from hloflow.spec.errors import InputError
-from hloflow.tasks.sources.read.torch.arrays import to_numpy
+from hloflow.tasks.sources.calling.arrays import to_numpy
 from hloflow.tasks.sources.read.torch.lowering import products
 from hloflow.tasks.sources.read.torch.lowering.decompose import (
     Graph,

@@ -9,9 +9,9 @@ from torch.nn import functional as F
 
 from hloflow.ir import mlir
 from hloflow.spec.errors import InputError
-from hloflow.tasks.sources.read.torch.arrays import to_numpy
+from hloflow.tasks.sources.calling.arrays import to_numpy
+from hloflow.tasks.sources.calling.layers import named_outputs
 from hloflow.tasks.sources.read.torch.exporter import Binding, lower, spec_of, trace
-from hloflow.tasks.sources.read.torch.layers import named_outputs
 from tests.tasks.sources.read.huggingface.running import run_function
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from hloflow.spec.wiring import Layer
-from hloflow.tasks.sources.read.torch.arrays import Module, Tensor
+from hloflow.tasks.sources.calling.arrays import Module, Tensor
 
 Tap = Callable[[str, Tensor], None]
 """Is shown a probe's name and value."""

@@ -18,8 +18,8 @@ from hloflow.spec import dtypes
 from hloflow.spec.errors import InputError
 from hloflow.storage.checkpoints.table import open_checkpoint
 from hloflow.storage.tensors.lazy import LazyTensor
-from hloflow.tasks.sources.read.python.state import Snapshot, changes_state, draws_random_numbers
-from hloflow.tasks.sources.read.python.user_model import UserModel, named_results, path_name
+from hloflow.tasks.sources.calling.state import Snapshot, changes_state, draws_random_numbers
+from hloflow.tasks.sources.calling.user_model import UserModel, named_results, path_name
 
 Apply = Callable[..., Any]
 """Takes the parameters' tree, and then the model's own arguments."""

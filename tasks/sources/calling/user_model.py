@@ -1,4 +1,4 @@
-"""What a factory returned or a `.pt2` file holds, sorted out, and kept for workers to stream."""
+"""What a factory returned or a `.pt2` file holds: the model, its inputs and its weights."""
 
 from __future__ import annotations
 
@@ -6,19 +6,14 @@ import importlib.util
 import inspect
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from hloflow.spec import digests
-from hloflow.spec.dtypes import Array
 from hloflow.spec.errors import InputError, did_you_mean, missing_extra, some
 from hloflow.spec.options import Options
-from hloflow.storage.cache import Cache
-from hloflow.storage.formats.safetensors_format import encode_header
 from hloflow.storage.fs import files
-from hloflow.storage.tensors.lazy import AbsentTensor, as_bytes
 from hloflow.tasks.base.locate import factory
 
 
@@ -69,7 +64,7 @@ def user_model(source: str, options: Options) -> Iterator[UserModel]:
     if not factory.is_python(source):
         if not importlib.util.find_spec("torch"):
             raise missing_extra("torch", "Reading a .pt2 file")
-        from hloflow.tasks.sources.read.python.archive import load
+        from hloflow.tasks.sources.calling.archive import load
 
         module, examples, positional = load(source, options)
         yield UserModel(source, module, Arguments(examples, positional), None, options.checkpoint)
@@ -116,19 +111,3 @@ def check_shapes(options: Options, inputs: Iterable[str], name: str) -> None:
             f"--batch and --seq-len don't apply to {name}, whose example inputs give its shapes",
             "Change the examples, or pass --input-shape NAME=2x128.",
         )
-
-
-def keep(parts: Sequence[bytes | memoryview], suffix: str, cache: Cache) -> str:
-    """Put in the cache what is only in this process, named by content for a second run to find."""
-    key = digests.digest_of([digests.digest(part) for part in parts])
-    url = cache.place("unpacked", key + suffix)
-    if files.stat(url) is None:
-        with files.create(url) as writer:
-            for part in parts:
-                writer.write(part)
-    return url
-
-
-def keep_arrays(arrays: Mapping[str, Array], cache: Cache) -> str:
-    header = encode_header({n: AbsentTensor(a.dtype.name, a.shape) for n, a in arrays.items()})
-    return keep([header, *map(as_bytes, arrays.values())], ".safetensors", cache)

@@ -48,6 +48,8 @@ lint: $(VENV)/has-test $(VENV)/has-lint
 	@for layer in $(LAYERS); do ln -sfn ../../../$$layer build/src/hloflow/$$layer; done
 	$(BIN)/mypy --strict $(LAYERS:%=-p hloflow.%)
 	$(BIN)/lint-imports
+	@echo "Tests share helper modules, and don't import each other or a conftest"
+	@! grep -rnE --include='*.py' '^ *(from|import) (tests|\.)[a-z_0-9.]*( import .*)?\b(test_|conftest)' tests benchmarks scripts
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 14) and "hloflow needs Python 3.11 to 3.13: run make with PYTHON=python3.11")'

@@ -2,12 +2,12 @@ import json
 import os
 import sys
 from dataclasses import dataclass
-from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
 from tests.checkpoints import tiny_checkpoint
+from tests.paths import ROOT
 from tests.pipeline import convert_directly
 
 os.environ.update(
@@ -21,8 +21,6 @@ os.environ.update(
 os.environ.pop("PREFECT_API_URL", None)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
-
-ROOT = Path(__file__).parent.parent
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -55,7 +53,7 @@ def empty_cache(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def in_one_process(monkeypatch):
+def in_this_process(monkeypatch):
     """Steps run here and not in a child process, so that a test's patches reach them."""
     monkeypatch.setattr(
         "hloflow.tasks.base.process.child.call", lambda function, *given, **_: function(*given)

@@ -26,10 +26,10 @@ from hloflow.storage.cache import Cache
 from hloflow.tasks.base.model import Model, ReadRequest
 from hloflow.tasks.sources.read.stablehlo.reader import read
 from hloflow.tasks.sources.transform.pipeline import transform
+from tests.paths import ROOT
 
 jax.config.update("jax_platforms", "cpu")
 
-ROOT = Path(__file__).resolve().parents[1]
 VOCABULARY, WIDTH, LAYERS = 50, 32, 4
 IDS = np.random.default_rng(1).integers(0, VOCABULARY, (2, 8), dtype=np.int32)
 

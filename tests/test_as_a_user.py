@@ -6,17 +6,16 @@ import shutil
 import site
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from hloflow.runtime import load
+from tests.paths import ROOT
 from tests.pipeline import convert_directly
 
 pytestmark = pytest.mark.slow
 
-ROOT = Path(__file__).parents[1]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 

@@ -16,10 +16,9 @@ import typer
 from hloflow.cli.commands import _prepared, app
 from hloflow.runtime.targets.target import TARGETS
 from hloflow.spec.manifest import Manifest
+from tests.paths import ROOT, TUTORIAL
 
-ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-TUTORIAL = ROOT / "docs" / "tutorial.md"
 SCHEMA = ROOT / "docs" / "manifest.schema.json"
 
 # The reader's own files, hosts and devices, and a server, which the tests of flows start.

@@ -4,16 +4,15 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from tests.checkpoints import tiny_checkpoint
+from tests.paths import ROOT
 
 OTHER = os.environ.get("OTHER_PYTHON")
 pytestmark = pytest.mark.skipif(not OTHER, reason="OTHER_PYTHON names no other environment")
 
-ROOT = Path(__file__).parents[1]
 CONVERT = """
 import sys
 from tests.pipeline import convert_directly

@@ -19,9 +19,8 @@ from hloflow.tasks.base.job import Job
 from hloflow.tasks.operations.export.exporter import is_exported
 from tests import stacked
 from tests.checkpoints import tiny_checkpoint, tiny_model
+from tests.paths import BUNDLES
 from tests.pipeline import convert_directly, reseal
-
-BUNDLES = Path(__file__).with_name("bundles")
 
 
 @pytest.mark.parametrize(

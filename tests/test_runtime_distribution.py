@@ -5,16 +5,15 @@ import shutil
 import subprocess
 import sys
 import tomllib
-from pathlib import Path
 
 import pytest
 
 from hloflow.runtime import load
 from tests.checkpoints import tiny_checkpoint
+from tests.paths import ROOT
 from tests.pipeline import convert_directly
 from tests.tokenizer import save_tokenizer
 
-ROOT = Path(__file__).parents[1]
 FOLDER = "distributions/runtime"
 
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.paths import ROOT, TUTORIAL
 from tests.stack import Api, Stack, tool
-from tests.test_docs import ROOT, TUTORIAL
 
 OFFLINE = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--disable-quic"]
 

@@ -9,8 +9,8 @@ import pytest
 import typer
 
 from hloflow.cli.commands import app
+from tests.paths import BUNDLES
 from tests.pipeline import tree
-from tests.test_released_bundles import BUNDLES
 
 MISTAKES = {
     "convert mlp.mlr out": "Pass a StableHLO file, a checkpoint's folder",

@@ -1,4 +1,5 @@
 import contextlib
+import contextvars
 import os
 import signal
 import subprocess
@@ -11,7 +12,7 @@ import pytest
 from prefect.settings import get_current_settings
 from safetensors.numpy import save_file
 
-from hloflow.flows.cluster.start import how_to_connect, scheduler
+from hloflow.flows.cluster.start import _running, how_to_connect, scheduler
 from hloflow.flows.server import prefect_server
 from hloflow.spec.options import Options
 from tests.flows.shards import LAYERS, SHARD_BYTES, WIDTH, module
@@ -28,10 +29,20 @@ def server():
 
 
 @pytest.fixture(scope="package")
-def cluster(server):
-    """The address of one Dask cluster for all these tests."""
-    with scheduler(Options(workers=2)) as address:
-        yield address
+def shared_cluster(server):
+    """One Dask cluster for all these tests. It starts in a context that no test runs in."""
+    context, running = contextvars.copy_context(), contextlib.ExitStack()
+    context.run(running.enter_context, scheduler(Options(workers=2)))
+    yield context[_running]
+    context.run(running.close)
+
+
+@pytest.fixture
+def cluster(shared_cluster):
+    """Its address. For this test alone, a flow that names no scheduler runs on it too."""
+    token = _running.set(shared_cluster)
+    yield shared_cluster.scheduler_address
+    _running.reset(token)
 
 
 @pytest.fixture

@@ -70,11 +70,10 @@ def test_websocket_needs_the_password_and_our_own_origin(server):
 
 
 @pytest.mark.slow
-def test_dashboard_opens_only_by_its_link(monkeypatch):
+def test_dashboard_opens_only_by_its_link():
     pytest.importorskip("bokeh")
     from hloflow.flows.dashboard import link
 
-    monkeypatch.setattr(clusters, "_running", clusters.ContextVar("none", default=None))
     with (
         clusters.scheduler(Options(workers=1), dashboard=True) as address,
         distributed.Client(*clusters.how_to_connect(address).values()) as client,

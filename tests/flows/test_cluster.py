@@ -78,10 +78,7 @@ def test_validation_for_a_target_goes_to_the_worker_that_advertises_it(
         ({"cluster_class": "distributed.LocalCluster", "cluster_arg": "a=${UNSET_}"}, "isn't set"),
     ],
 )
-def test_bad_cluster_choice_is_one_clear_error(options, said, monkeypatch):
-    from hloflow.flows.cluster import start as cluster
-
-    monkeypatch.setattr(cluster, "_running", cluster.ContextVar("none", default=None))
+def test_bad_cluster_choice_is_one_clear_error(options, said):
     with pytest.raises(InputError, match=said), scheduler(Options(**options)):
         pass
 

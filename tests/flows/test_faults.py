@@ -19,7 +19,7 @@ from hloflow.storage.bundle.reader import Bundle
 from hloflow.tasks.base.process.memory import PeakMemory, anonymous_bytes
 from tests.flows.shards import LAYERS, SHARD_BYTES, module, named, receipts
 from tests.pipeline import convert_directly, plan_for, tree
-from tests.tasks.steps.validate.test_divided import findings, read
+from tests.tasks.steps.validate.findings import findings, read
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("flows")]
 

@@ -34,7 +34,9 @@ def source(llama, tmp_path):
     return folder
 
 
-def test_a_job_file_and_every_command_that_follows(server, source, llama_bundle, hloflow, tmp_path):
+def test_a_job_file_and_every_command_that_follows(
+    cluster, source, llama_bundle, hloflow, tmp_path
+):
     (tmp_path / "jobs.toml").write_text(JOBS)
     (text := tmp_path / "calibration.txt").write_text(
         "Words to calibrate with, and some more. " * 9

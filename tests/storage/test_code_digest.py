@@ -2,11 +2,11 @@ import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[2]
+from tests.paths import ROOT
+
 KEYS = """
 import sys
 from hloflow.runtime.compile_cache import CacheEntry

@@ -20,11 +20,11 @@ from hloflow.spec.errors import ValidationError
 from hloflow.spec.generation import steps
 from hloflow.storage.bundle.reader import Bundle
 from hloflow.storage.cache import Cache
+from tests.architectures import OTHERS
 from tests.checkpoints import tiny_checkpoint, tiny_model
-from tests.ir.rewrite.test_one_token import normal, program_of
+from tests.ir.rewrite.programs import normal, program_of
 from tests.pipeline import convert_directly, plan_for
 from tests.tasks.sources.read.huggingface.running import plain_model
-from tests.tasks.sources.read.huggingface.test_architectures import OTHERS
 
 PROMPTS = [[5, 17, 80, 33, 9], [61, 44, 7]]
 H100 = TARGETS["cuda:h100"]

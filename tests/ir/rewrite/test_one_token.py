@@ -3,17 +3,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from hloflow.ir import mlir
 from hloflow.runtime import xla
 from hloflow.runtime.targets.target import CPU
-
-
-def program_of(function, *arrays):
-    return mlir.to_bytecode(jax.jit(function).lower(*arrays).compiler_ir())
-
-
-def normal(*shape, dtype="float32"):
-    return np.random.default_rng(shape).normal(size=shape).astype(dtype)
+from tests.ir.rewrite.programs import normal, program_of
 
 
 def test_token_times_bf16_weight_is_right_and_copies_no_weight():

@@ -13,7 +13,6 @@ from hloflow.runtime.targets.target import TARGETS
 from hloflow.spec.options import Options
 from hloflow.storage.bundle.reader import Bundle
 from hloflow.storage.tensors.weights import Weights
-from hloflow.tasks.base.process import child
 from hloflow.tasks.operations.audit.against import validate_against
 from hloflow.tasks.steps.validate.bench import Bench
 from tests.checkpoints import tiny_checkpoint
@@ -70,8 +69,9 @@ def test_wrong_weight_is_not_taken_for_noise(fast, monkeypatch):
     assert judged(fast, rounds=TF32, claims=TF32).status == "failed"
 
 
-def test_against_the_source_logic_is_still_held_to_the_f32_bound(fast, example, monkeypatch):
-    monkeypatch.setattr(child, "call", lambda function, *arguments, **_: function(*arguments))
+def test_against_the_source_logic_is_still_held_to_the_f32_bound(
+    fast, example, monkeypatch, in_this_process
+):
     monkeypatch.setattr(Bench, "loaded", device_for(fast, BF16, BF16))
     compared = validate_against(fast, str(example), Options()).comparisons
     assert {c.bound for c in compared if c.check == "logic"} == {LOGIC_BOUND}

@@ -5,7 +5,6 @@ import random
 
 import numpy as np
 import pytest
-import torch
 
 from hloflow.runtime import load
 from hloflow.runtime.generate import session
@@ -13,20 +12,10 @@ from hloflow.runtime.generate.context import schedule
 from hloflow.spec.errors import InputError
 from hloflow.spec.generation import long_steps
 from hloflow.tasks.sources.read.huggingface.chunks import long_steps_for
+from tests.architectures import OTHERS
 from tests.checkpoints import VOCABULARY, tiny_checkpoint
 from tests.pipeline import convert_directly, plan_for
-from tests.runtime.generate.test_session import CAUSAL, their_tokens
-from tests.tasks.sources.read.huggingface.running import plain_model
-from tests.tasks.sources.read.huggingface.test_architectures import OTHERS
-
-
-def text(count, seed=0):
-    return np.random.default_rng(seed).integers(3, VOCABULARY, count).tolist()
-
-
-def their_logits(source, ids, mask=None):
-    mask = None if mask is None else torch.tensor(mask)
-    return plain_model(source)(torch.tensor(ids), attention_mask=mask).logits.detach().numpy()
+from tests.runtime.generate.theirs import CAUSAL, text, their_logits, their_tokens
 
 
 @pytest.mark.parametrize("seed", range(200))

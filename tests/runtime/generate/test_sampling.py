@@ -11,7 +11,7 @@ from hloflow.runtime import load
 from hloflow.runtime.generate.sampling import Sampling
 from hloflow.spec.errors import InputError
 from tests.pipeline import convert_directly
-from tests.runtime.generate.test_session import their_tokens
+from tests.runtime.generate.theirs import their_tokens
 
 CHAT = [
     {"role": "user", "content": "one"},

@@ -21,10 +21,11 @@ from hloflow.runtime.generate.tokenizer import Text
 from hloflow.spec.errors import InputError, ValidationError
 from hloflow.storage.bundle.reader import Bundle
 from hloflow.tasks.sources.read.readers import read
-from tests.checkpoints import ARCHITECTURES, tiny_checkpoint
+from tests.architectures import OTHERS, ROPES
+from tests.checkpoints import tiny_checkpoint
 from tests.pipeline import convert_directly, job_for, plan_for
+from tests.runtime.generate.theirs import CAUSAL, their_tokens
 from tests.tasks.sources.read.huggingface.running import edit_json, plain_model
-from tests.tasks.sources.read.huggingface.test_architectures import OTHERS, ROPES
 from tests.tokenizer import save_tokenizer
 
 LENGTH = 24
@@ -44,14 +45,6 @@ def bundle(source, tmp_path_factory):
     dest = tmp_path_factory.mktemp("bundle") / "b"
     convert_directly(source, dest, seq_len=LENGTH)
     return dest
-
-
-def their_tokens(folder, prompt, count, **settings):
-    ids = torch.tensor([prompt])
-    made = plain_model(folder).generate(
-        ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, do_sample=False, **settings
-    )
-    return made[0, len(prompt) :].tolist()
 
 
 def assert_generates_like_transformers(source, bundle):
@@ -282,10 +275,6 @@ def test_a_gpu_makes_no_f32_copy_of_a_weight_for_one_token(tmp_path):
     for stage in programs.functions["decode"].stages[1:]:
         built = xla.build_ahead(programs.portable[stage.program], target)
         assert built.memory.temporary_bytes < 4096 * 1024 * 4
-
-
-CAUSAL = [n for n in (*ARCHITECTURES, *OTHERS) if n not in ("bert", "vit", "t5")]
-CAUSAL = [name for name in CAUSAL if not name.startswith(("Bart", "Roberta"))]
 
 
 @pytest.mark.slow

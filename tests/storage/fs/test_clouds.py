@@ -21,7 +21,7 @@ from hloflow.storage.checkpoints.table import open_checkpoint
 from hloflow.storage.fs import files, objects
 from tests.pipeline import convert_directly, tree
 from tests.stack import tool
-from tests.storage.checkpoints.test_orbax import HALF_ZEROS, saved
+from tests.storage.checkpoints.orbax_files import HALF_ZEROS, saved
 
 KEY = base64.b64encode(b"not a secret").decode()
 SDKS = {"gs": "gcsfs", "az": "adlfs"}

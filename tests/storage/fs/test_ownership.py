@@ -14,7 +14,7 @@ from hloflow.spec.errors import InputError, StorageError
 from hloflow.storage.bundle.reader import Bundle
 from hloflow.storage.fs import files
 from tests.pipeline import convert_directly, tree
-from tests.tasks.steps.dest.test_workspace import half_done
+from tests.tasks.steps.dest.unfinished import half_done
 
 FOREIGN = ["weights/best.ckpt", "reports/eval.json", "assets/logo.png", "programs/old/notes.txt"]
 

@@ -8,30 +8,17 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch.overrides import TorchFunctionMode
 
 from hloflow.tasks.base.locate import factory
+from tests.tasks.base.process.first_sizes import FirstSizes
 
 FIRST_SIZES = """
 import importlib, json, sys, torch
-from tests.tasks.base.process.test_vector_math import FirstSizes
+from tests.tasks.base.process.first_sizes import FirstSizes
 with FirstSizes() as first:
     importlib.import_module(sys.argv[1])
 print(json.dumps(first.sizes))
 """
-
-
-class FirstSizes(TorchFunctionMode):
-    """How many elements each function had in its first call, for each type."""
-
-    def __init__(self):
-        super().__init__()
-        self.sizes = {}
-
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        if args and isinstance(args[0], torch.Tensor):
-            self.sizes.setdefault(f"{func.__name__} {args[0].dtype}", args[0].numel())
-        return func(*args, **(kwargs or {}))
 
 
 def assert_settled(sizes):
@@ -54,7 +41,7 @@ def test_factory_computes_only_after_each_kernel_was_chosen_on_one_thread(tmp_pa
     [
         "reference.huggingface.loader",
         pytest.param("read.huggingface.export", marks=pytest.mark.slow),
-        pytest.param("read.python.torch_model", marks=pytest.mark.slow),
+        pytest.param("calling.torch_model", marks=pytest.mark.slow),
     ],
 )
 def test_so_does_whatever_runs_a_model(module):

@@ -15,7 +15,7 @@ from hloflow.tasks.operations.batch.agenda import queues, settle
 from hloflow.tasks.operations.batch.jobs import BatchJob
 from hloflow.tasks.operations.series import promotion
 from tests.pipeline import convert_directly
-from tests.tasks.operations.batch.test_batch import checkpoint, entries
+from tests.tasks.operations.batch.job_files import checkpoint, entries
 from tests.tokenizer import save_tokenizer
 
 

@@ -28,11 +28,3 @@ def bundle_of(tmp_path):
         return tmp_path / "bundle"
 
     return convert
-
-
-@pytest.fixture
-def in_this_process(monkeypatch):
-    """Steps run here and not in a child, so that a test's patches reach them."""
-    monkeypatch.setattr(
-        "hloflow.tasks.base.process.child.call", lambda function, *given, **_: function(*given)
-    )

@@ -9,7 +9,7 @@ from hloflow.spec.errors import ValidationError
 from hloflow.spec.export import ExportOptions
 from hloflow.tasks.operations.export.exporter import export
 from tests.pipeline import convert_directly
-from tests.tasks.operations.export.test_frameworks import TENSORFLOW, exported, needs, stock
+from tests.tasks.operations.export.stock import TENSORFLOW, exported, needs, stock
 
 W = np.random.default_rng(0).standard_normal((16, 8), np.float32)
 

@@ -29,7 +29,7 @@ from hloflow.storage.tensors.lazy import LazyTensor, RawTensor
 from hloflow.tasks.sources.reference import memory
 from hloflow.tasks.sources.transform.cast import CastTensor
 from tests import exports
-from tests.ir.scan.test_scan import KINDS, encoded, random_bytes, returning, scanned
+from tests.ir.scan.constants import KINDS, encoded, random_bytes, returning, scanned
 from tests.pipeline import convert_directly
 
 W = np.random.default_rng(0).standard_normal((96, 96), np.float32)
@@ -37,11 +37,7 @@ X = W[:2]
 
 
 @pytest.fixture(autouse=True)
-def _every_source_is_large(monkeypatch):
-    """Steps run here and not in a child, so that the patches reach them."""
-    monkeypatch.setattr(
-        "hloflow.tasks.base.process.child.call", lambda function, *given, **_: function(*given)
-    )
+def _every_source_is_large(monkeypatch, in_this_process):
     monkeypatch.setattr(memory, "WHOLE_BYTES", 0)
     monkeypatch.setattr(memory, "PIECE_BYTES", 1000)
 

@@ -20,7 +20,7 @@ def exchanged(name):
 
 
 @pytest.fixture
-def wrapped(llama, tmp_path, in_one_process, empty_cache):
+def wrapped(llama, tmp_path, in_this_process, empty_cache):
     weights = shutil.copytree(llama, tmp_path / "m") / "model.safetensors"
     save_file({f"module._orig_mod.{k}": t.clone() for k, t in load_file(weights).items()}, weights)
     return weights.parent

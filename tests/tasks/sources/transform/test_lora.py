@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 from hloflow.runtime import load
 from hloflow.spec.errors import InputError
 from hloflow.tasks.sources.reference.huggingface import deferred
+from tests.adapters import save_adapter, train_adapter
 from tests.checkpoints import VOCABULARY, tiny_checkpoint
 from tests.pipeline import convert_directly, oracle_of
 from tests.tasks.sources.read.huggingface.running import (
@@ -29,21 +30,6 @@ from tests.tasks.sources.read.huggingface.running import (
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-
-
-def save_adapter(base, folder, **config):
-    """Returns the merged model."""
-    return train_adapter(plain_model(base), folder, **config).merge_and_unload().eval()
-
-
-def train_adapter(model, folder, **config):
-    model = peft.get_peft_model(model, peft.LoraConfig(r=4, lora_alpha=6, **config))
-    generator = torch.Generator().manual_seed(0)
-    for weight in model.parameters():
-        if weight.requires_grad:
-            weight.data += 0.1 * torch.randn(weight.shape, generator=generator)
-    model.save_pretrained(folder)
-    return model.eval()
 
 
 @pytest.mark.parametrize(

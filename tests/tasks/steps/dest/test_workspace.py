@@ -19,6 +19,7 @@ from hloflow.storage.tensors.lazy import InlineTensor
 from hloflow.tasks.steps.dest import workspace
 from hloflow.tasks.steps.stream import stream_shard
 from tests.pipeline import convert_directly, plan_for, tree
+from tests.tasks.steps.dest.unfinished import half_done
 
 
 @pytest.fixture
@@ -37,15 +38,6 @@ def change_a_weight(source):
 def broken(model):
     wrong = InlineTensor.of(-model.weights["const0"].read())
     return replace(model, weights={**model.weights, "const0": wrong})
-
-
-def half_done(source, dest, count, **options):
-    plan = plan_for(source, shard_size=1, **options)
-    with pytest.raises(KeyboardInterrupt), workspace.claim(str(dest), plan) as held:
-        for shard in plan.shards[:count]:
-            stream_shard(shard, plan.job.options, held)
-        raise KeyboardInterrupt
-    return plan, held
 
 
 def test_same_job_again_does_nothing_even_from_a_copy_of_the_source(source, tmp_path):

@@ -11,9 +11,9 @@ from safetensors.numpy import save_file
 from hloflow.runtime import load
 from hloflow.spec.errors import InputError
 from hloflow.tasks.steps.publish import freshness
+from tests.adapters import save_adapter
 from tests.checkpoints import tiny_checkpoint
 from tests.pipeline import convert_directly, job_for
-from tests.tasks.sources.transform.test_lora import save_adapter
 from tests.tokenizer import save_tokenizer
 
 QUICK = {"seq_len": 16, "no_validate": True, "target": "none"}

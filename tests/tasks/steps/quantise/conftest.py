@@ -3,9 +3,8 @@ import shutil
 import pytest
 
 from tests.pipeline import convert_directly
+from tests.tasks.steps.quantise.options import SMALL
 from tests.tokenizer import save_tokenizer
-
-SMALL = {"seq_len": 32, "forward_only": True}
 
 
 @pytest.fixture(scope="session")

@@ -21,11 +21,11 @@ from hloflow.tasks.sources.transform.pipeline import read_model
 from hloflow.tasks.steps.plan.planner import make_plan
 from hloflow.tasks.steps.quantise import step
 from hloflow.tasks.steps.quantise.calibration import calibrate
+from tests.adapters import save_adapter
 from tests.checkpoints import tiny_checkpoint
 from tests.pipeline import convert_directly, job_for, plan_for, tree
 from tests.tasks.sources.read.huggingface.running import plain_model
-from tests.tasks.sources.transform.test_lora import save_adapter
-from tests.tasks.steps.quantise.conftest import SMALL
+from tests.tasks.steps.quantise.options import SMALL
 from tests.tokenizer import save_tokenizer
 
 slow = pytest.mark.slow

@@ -1,6 +1,5 @@
 """A proof that is dealt round many workers finds just what one worker's would."""
 
-import json
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,7 +17,7 @@ from hloflow.tasks.steps.validate.proof import Crew
 from hloflow.tasks.steps.validate.published import prove, source_of
 from tests.checkpoints import ARCHITECTURES, tiny_checkpoint
 from tests.pipeline import convert_directly
-from tests.tasks.steps.validate.test_planted_faults import (
+from tests.tasks.steps.validate.faults import (
     CONFIG_FAULTS,
     L2,
     altered,
@@ -26,21 +25,13 @@ from tests.tasks.steps.validate.test_planted_faults import (
     failing,
     scaled,
 )
+from tests.tasks.steps.validate.findings import findings, read
 
 
 @pytest.fixture
 def a_span_a_stage(monkeypatch):
     """For a crew of three or more."""
     monkeypatch.setattr(spans, "SMALLEST_BYTES", 1)
-
-
-def read(bundle, report):
-    return json.loads(Path(bundle, "reports", f"{report}.json").read_text())
-
-
-def findings(report):
-    """In any order."""
-    return sorted(json.dumps(each, sort_keys=True) for each in report["comparisons"])
 
 
 def legs(bundle):

@@ -16,7 +16,7 @@ from hloflow.tasks.operations.audit.against import validate_against
 from hloflow.tasks.sources.read.readers import read
 from tests.checkpoints import tiny_checkpoint
 from tests.pipeline import convert_directly, job_for, plan_for, reseal
-from tests.runtime.generate.test_context import text, their_logits
+from tests.runtime.generate.theirs import text, their_logits
 from tests.tasks.sources.read.huggingface.running import edit_json
 
 slow = pytest.mark.slow

@@ -11,7 +11,7 @@ from hloflow.storage.tensors.lazy import InlineTensor
 from tests.checkpoints import tiny_checkpoint
 from tests.pipeline import convert_directly
 from tests.tasks.sources.read.huggingface.running import edit_weights
-from tests.tasks.steps.validate.test_validate import X, export
+from tests.tasks.steps.validate.small_export import X, export
 
 SMALL = {"seq_len": 16, "forward_only": True}
 

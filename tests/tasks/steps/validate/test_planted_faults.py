@@ -1,12 +1,10 @@
 """Every wrong conversion fails, with the right layer named."""
 
-import json
 import shutil
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
-import torch
 from safetensors.torch import load_file, save_file
 
 from hloflow.ir import mlir
@@ -14,11 +12,17 @@ from hloflow.spec.errors import ValidationError
 from hloflow.spec.options import Options
 from hloflow.storage.bundle.reader import Bundle
 from hloflow.tasks.operations.audit.against import validate_against
-from hloflow.tasks.sources.transform.pipeline import read_model
 from tests.checkpoints import tiny_checkpoint
-from tests.pipeline import convert_directly, job_for, tree
-
-L1, L2 = "model.layers.1.", "model.layers.2."
+from tests.pipeline import convert_directly, tree
+from tests.tasks.steps.validate.faults import (
+    CONFIG_FAULTS,
+    L1,
+    L2,
+    altered,
+    as_read_from,
+    failing,
+    scaled,
+)
 
 
 def transposed(w):
@@ -40,10 +44,6 @@ def layers_swapped(w):
 
 def norm_of_ones(w):
     w[L2 + "input_layernorm.weight"].fill_(1)
-
-
-def scaled(w):
-    w[L2 + "self_attn.k_proj.weight"] *= 1.01
 
 
 def block_zeroed(w):
@@ -69,11 +69,6 @@ WEIGHT_FAULTS = {
     other_rope_layout: L1 + "self_attn.",
     unvisited_embedding_zeroed: "model.embed_tokens.weight",
 }
-CONFIG_FAULTS = {
-    "theta": {"rope_parameters": {"rope_type": "default", "rope_theta": 20000.0}},
-    "epsilon": {"rms_norm_eps": 1e-6},
-    "activation": {"hidden_act": "gelu"},
-}
 FAULTS = [
     *(pytest.param(f, where, id=f.__name__) for f, where in WEIGHT_FAULTS.items()),
     *(pytest.param(change, "model.layers.0", id=name) for name, change in CONFIG_FAULTS.items()),
@@ -97,31 +92,6 @@ def good(source, tmp_path_factory):
     dest = tmp_path_factory.mktemp("good") / "bundle"
     convert_directly(source, dest, seq_len=16)
     return Bundle.open(dest)
-
-
-def altered(source, fault, folder):
-    shutil.copytree(source, folder)
-    if isinstance(fault, dict):
-        config = json.loads((folder / "config.json").read_text())
-        (folder / "config.json").write_text(json.dumps(config | fault))
-    else:
-        weights = {k: torch.clone(v) for k, v in load_file(source / "model.safetensors").items()}
-        fault(weights)
-        save_file(weights, folder / "model.safetensors", {"format": "pt"})
-    return folder
-
-
-def failing(source, dest, tamper, **options):
-    with pytest.raises(ValidationError) as caught:
-        convert_directly(source, dest, tamper=tamper, seq_len=16, **options)
-    assert not dest.exists()
-    return caught.value
-
-
-def as_read_from(wrong):
-    """A conversion that makes `wrong`'s programs and weights, and asks the true source."""
-    job = job_for(wrong, seq_len=16)
-    return lambda model: replace(read_model(job), origin=model.origin)
 
 
 @pytest.mark.parametrize(("fault", "where"), FAULTS)

@@ -15,13 +15,7 @@ from hloflow.tasks.operations.audit.against import validate_against
 from hloflow.tasks.steps.validate.cases import make_cases
 from tests.checkpoints import ARCHITECTURES, VOCABULARY, tiny_checkpoint
 from tests.pipeline import convert_directly
-
-X = np.linspace(-1, 1, 32, dtype="float32").reshape(2, 16)
-
-
-def export(function, path, *arguments):
-    path.write_text(jax.jit(function).lower(*arguments).as_text())
-    return path
+from tests.tasks.steps.validate.small_export import X, export
 
 
 @pytest.mark.slow

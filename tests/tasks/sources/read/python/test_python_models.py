@@ -1,7 +1,6 @@
 """Factories and `.pt2` files, each converted and then compared with its own framework."""
 
 import runpy
-import textwrap
 
 import numpy as np
 import pytest
@@ -13,8 +12,9 @@ from hloflow.runtime import load
 from hloflow.spec.errors import InputError, ValidationError
 from hloflow.tasks.base.job import Job
 from hloflow.tasks.operations.batch.jobs import expand, read_job_file
-from tests.conftest import ROOT
+from tests.paths import ROOT
 from tests.pipeline import convert_directly, job_for
+from tests.tasks.sources.read.python.factories import SCALED, TIED, factory
 
 EXAMPLES = ROOT / "examples"
 FEATURES = np.random.default_rng(7).normal(size=(2, 16)).astype("float32")
@@ -22,11 +22,6 @@ FEATURES = np.random.default_rng(7).normal(size=(2, 16)).astype("float32")
 
 def example(name):
     return runpy.run_path(str(EXAMPLES / f"{name}.py"))
-
-
-def factory(folder, code, name="model"):
-    (folder / f"{name}.py").write_text(textwrap.dedent(code))
-    return f"{folder}/{name}:build"
 
 
 def assert_tags_like_pytorch(bundle):
@@ -109,27 +104,6 @@ def test_linen_model_with_its_variables_in_memory_is_rounded_for_dtype(tmp_path)
         np.testing.assert_allclose(ours[name], theirs, atol=0.03)
 
 
-TIED = """
-    import torch
-
-    class Net(torch.nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.a, self.b = torch.nn.Linear(16, 16), torch.nn.Linear(16, 16)
-            self.b.weight = self.a.weight
-            self.norm = torch.nn.BatchNorm1d(16)
-            self.register_buffer("ramp", torch.arange(16.0, device="cpu"), persistent=False)
-
-        def forward(self, pair, scale=1):
-            return self.b(self.norm(self.a(pair[0]))) * scale + (pair[1] * self.ramp).bfloat16()
-
-    def build():
-        with torch.device("meta"):
-            net = Net()
-        return net, {"pair": [torch.ones(2, 16), torch.ones(2, 16)], "scale": 3}
-"""
-
-
 def test_module_on_meta_takes_every_weight_from_its_checkpoint(tmp_path):
     source, path = factory(tmp_path, TIED), tmp_path / "w.safetensors"
     net = runpy.run_path(str(tmp_path / "model.py"))["Net"]().eval()
@@ -144,15 +118,6 @@ def test_module_on_meta_takes_every_weight_from_its_checkpoint(tmp_path):
     assert "a.weight" not in loaded.weights
     ours = loaded.run({"pair.0": FEATURES, "pair.1": 0 * FEATURES})["out0"]
     np.testing.assert_allclose(ours, net([x, 0 * x], 3).detach(), atol=1e-5)
-
-
-SCALED = """
-    import jax, numpy as np
-
-    def build():
-        x, parameters = np.ones((2, 16), "f4"), {{"w": np.eye(16, dtype="f4")}}
-        return lambda p, x: x @ p["w"] * {factor}, x, parameters
-"""
 
 
 def test_a_changed_factory_is_never_up_to_date(tmp_path):

@@ -7,7 +7,7 @@ import torch
 from hloflow.runtime import load
 from hloflow.spec.errors import InputError
 from tests.pipeline import convert_directly
-from tests.tasks.sources.read.python.test_python_models import factory
+from tests.tasks.sources.read.python.factories import factory
 
 X = np.linspace(-1, 1, 8, dtype="float32").reshape(2, 4)
 

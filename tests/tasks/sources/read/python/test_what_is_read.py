@@ -15,7 +15,7 @@ from safetensors.numpy import save_file
 from hloflow.runtime import load
 from hloflow.spec.errors import InputError
 from tests.pipeline import convert_directly, plan_for
-from tests.tasks.sources.read.python.test_python_models import SCALED, TIED, factory
+from tests.tasks.sources.read.python.factories import SCALED, TIED, factory
 
 TABLES = """
 import torch

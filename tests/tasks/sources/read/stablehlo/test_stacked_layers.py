@@ -264,9 +264,8 @@ def test_stacked_weights_go_with_other_options(options, converted, tmp_path, mon
     folder, params = converted
     monkeypatch.setattr(memory, "WHOLE_BYTES", 0)
     given = {"checkpoint": folder / "weights.safetensors", **options}
-    assert (
-        convert_directly(folder / "model.jaxexport", tmp_path / "b", **given).stages == LAYERS + 2
-    )
+    summary = convert_directly(folder / "model.jaxexport", tmp_path / "b", **given)
+    assert summary.stages == LAYERS + 2 and "piecewise" in summary.validation.reference
     weight = ModelWeights(Bundle.open(tmp_path / "b"))["stack.up"].read().astype("f4")
     np.testing.assert_allclose(weight, params["stack"]["up"], atol=0.01)
 

@@ -1,3 +1,3 @@
-from tests.tasks.sources.read.huggingface.conftest import one_thread
+from tests.tasks.sources.fixtures import one_thread
 
 __all__ = ["one_thread"]

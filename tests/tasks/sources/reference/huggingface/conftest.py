@@ -1,4 +1,4 @@
-from tests.tasks.sources.read.huggingface.conftest import (
+from tests.tasks.sources.fixtures import (
     clean_llama,
     export_cache,
     llama,

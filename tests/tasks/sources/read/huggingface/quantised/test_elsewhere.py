@@ -1,7 +1,5 @@
 """Packed weights in the rest of the product: devices, buckets, bundles as sources, and exports."""
 
-import json
-
 import pytest
 
 from hloflow.runtime import load, xla
@@ -9,7 +7,7 @@ from hloflow.runtime.targets.target import CPU, find_target
 from hloflow.spec.errors import InputError
 from hloflow.storage.fs import files
 from tests.pipeline import convert_directly, plan_for, tree
-from tests.tasks.sources.read.huggingface.quantised.test_formats import FIXTURES
+from tests.tasks.sources.read.huggingface.quantised.fixture_files import FIXTURES
 
 pytestmark = pytest.mark.slow
 
@@ -65,7 +63,8 @@ def test_an_export_takes_the_parts_and_decodes_them(to, tmp_path, hloflow):
         to,
         "--json",
     )
-    assert done.code == 0 and "passed" in json.dumps(done.json), done.err
+    assert done.code == 0, done.err
+    assert done.json["validation"] == "passed"
 
 
 @pytest.mark.skipif(not find_target("cuda:h100").installed, reason="needs the CUDA compiler")

@@ -4,7 +4,6 @@ import hashlib
 import json
 import shutil
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,9 +16,9 @@ from hloflow.storage.tensors import packed
 from hloflow.storage.tensors.lazy import InlineTensor
 from hloflow.storage.tensors.packed import packed_among
 from tests.pipeline import convert_directly, oracle_of, plan_for
+from tests.tasks.sources.read.huggingface.quantised.fixture_files import FIXTURES
 from tests.tasks.sources.read.huggingface.running import edit_json, edit_weights, read_model
 
-FIXTURES = Path(__file__).parents[5] / "fixtures" / "quantised"
 NAMES = sorted(path.parent.name for path in FIXTURES.glob("*/expected.json"))
 DOWN = "model.layers.0.mlp.down_proj"
 

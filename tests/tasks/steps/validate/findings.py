@@ -1,0 +1,13 @@
+"""What a bundle's validation found, to compare with another's."""
+
+import json
+from pathlib import Path
+
+
+def read(bundle, report):
+    return json.loads(Path(bundle, "reports", f"{report}.json").read_text())
+
+
+def findings(report):
+    """In any order."""
+    return sorted(json.dumps(each, sort_keys=True) for each in report["comparisons"])

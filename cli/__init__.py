@@ -1,1 +1,1 @@
-"""The command line: parse arguments, show progress and results. Commands import their work late."""
+"""The command line: parse arguments, show progress and results. Each command imports lazily."""

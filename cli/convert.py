@@ -15,7 +15,6 @@ from hloflow.cli.output import Output, columns, complain, count, short_path
 from hloflow.cli.tables import (
     Document,
     describe_plan,
-    plain_notes,
     plan_lines,
     show_warnings,
 )
@@ -52,7 +51,7 @@ def convert(
         "total_seconds": round(elapsed, 2),
         "peak_memory_bytes": memory.peak_bytes,
     }
-    show_warnings(summary.notes)
+    show_warnings(summary.warnings)
     if options.labels.items() - summary.labels.items() or options.step not in (None, summary.step):
         complain("warning: a published bundle keeps the labels and the step that it was made with.")
     return Output(document, _summary_lines(summary, elapsed, memory.peak_bytes))
@@ -76,7 +75,7 @@ def _summary_lines(summary: Summary, elapsed: float, peak: int) -> list[str]:
         *(summary.quality.rows() if summary.quality else []),
         *(("name", each) for each in summary.promotions),
         *([("pruned", some(map(short_path, summary.pruned)))] if summary.pruned else []),
-        *(("note", note) for note in plain_notes(summary.notes)),
+        *(("note", note) for note in summary.notes),
         ("time", f"{elapsed:.1f} s"),
         ("peak memory", f"{format_size(peak)}, all processes on this machine together"),
     ]
@@ -115,7 +114,7 @@ def plan(
         if asks_for_quality(job.options):
             plan_measurement(planned, read_eval_text(job.options.eval_text))
         document = describe_plan(planned, local_workers(sized)[0])
-    show_warnings(planned.notes)
+    show_warnings(planned.warnings)
     refusals = [each for each in (misfit, memory_refusal(planned.projection, sized)) if each]
     return Output(document, plan_lines(source, document), _failure(refusals, document))
 

@@ -14,7 +14,6 @@ from hloflow.spec.generation import (
     with_length,
     with_role,
 )
-from hloflow.spec.layout import WARNING
 from hloflow.spec.manifest import Manifest, Quality
 from hloflow.spec.sizes import format_size
 from hloflow.spec.wiring import StagedFunction
@@ -62,6 +61,7 @@ def describe_plan(plan: Plan, workers: int) -> Document:
         "layout": plan.layout.model_dump(mode="json"),
         "fits": [fit.model_dump(mode="json") for fit in plan.fits],
         "notes": plan.notes,
+        "warnings": plan.warnings,
     }
 
 
@@ -120,17 +120,12 @@ def model_lines(title: str, document: Document) -> list[str]:
             f"{layout['devices']} devices"
             + (f", in {groups}; {count(split, 'weight')} split" if size > 1 else ", in a pipeline")
         )
-    return [*lines, *(f"note: {note}" for note in plain_notes(document["notes"]))]
+    return [*lines, *(f"note: {note}" for note in document["notes"])]
 
 
-def plain_notes(notes: Iterable[str]) -> list[str]:
-    return [note for note in notes if not note.startswith(WARNING)]
-
-
-def show_warnings(notes: Iterable[str]) -> None:
-    for note in notes:
-        if note.startswith(WARNING):
-            complain(note)
+def show_warnings(warnings: Iterable[str]) -> None:
+    for each in warnings:
+        complain(f"warning: {each}")
 
 
 def _fit_lines(fit: Document) -> list[str]:

@@ -1,4 +1,4 @@
-"""After converting: promote through the gate, tell Prefect, and prune."""
+"""After converting: promote if the baseline allows it, tell Prefect, and prune."""
 
 from __future__ import annotations
 
@@ -7,18 +7,17 @@ import functools
 from hloflow.flows import artifacts, steps
 from hloflow.flows.cluster.workers import Workers
 from hloflow.spec.errors import StorageError, some
-from hloflow.spec.layout import WARNING
 from hloflow.spec.manifest import Quality
 from hloflow.spec.report import Summary
 from hloflow.storage.bundle.reader import Bundle
 from hloflow.tasks.base.job import Job
 from hloflow.tasks.base.text.documents import lacks_quality, read_eval_text
-from hloflow.tasks.operations.series.baseline import Measure
+from hloflow.tasks.operations.series.baseline import MeasureQuality
 from hloflow.tasks.operations.series.promotion import promote_job
 from hloflow.tasks.operations.series.release import Release, of_conversion, promoted
 
 
-def measurer(workers: Workers) -> Measure:
+def measurer(workers: Workers) -> MeasureQuality:
     @functools.cache
     def measure(url: str, text: str, window: int | None = None) -> Quality:
         """A bundle that has no figures for this very text is run on it, and isn't changed."""
@@ -45,8 +44,10 @@ def release(workers: Workers, summary: Summary, job: Job) -> Summary:
     """For one conversion."""
     measure, text = measurer(workers), job.options.eval_text
     if text and lacks_quality(summary.quality, job.options):
-        note = f"{WARNING}the perplexity isn't stored in the bundle; pass --overwrite for that."
-        summary = summary.replace(quality=measure(summary.dest, text), notes=(*summary.notes, note))
+        warning = "the perplexity isn't stored in the bundle; pass --overwrite for that."
+        summary = summary.replace(
+            quality=measure(summary.dest, text), warnings=(*summary.warnings, warning)
+        )
     promotions = promote_job(summary.dest, job.options, measure)
     artifacts.promotions(promotions, fresh=not summary.up_to_date)
     pruned = prune(of_conversion(job, summary.dest))

@@ -12,12 +12,12 @@ from hloflow.ir import mlir
 from hloflow.ir.mlir import Module, Op, Type, Value
 
 PROBE = "hloflow.probe"
-EARLY, LATE = "hloflow.early", "hloflow.late"
+HOIST, SINK = "hloflow.hoist", "hloflow.sink"
 """Marks for the cutter. Such an op isn't part of a layer: it runs as soon as its operands exist,
 or only where its result is used."""
 TRIP = "hloflow.trip"
 """Which trip of which unrolled loop an op is from."""
-MARKS = (PROBE, EARLY, LATE, TRIP)
+MARKS = (PROBE, HOIST, SINK, TRIP)
 CONTROL_FLOW = ("stablehlo.while", "stablehlo.if", "stablehlo.case")
 """The ops whose regions may use any value from outside."""
 

@@ -8,9 +8,6 @@ from hloflow.spec.signature import Record
 
 MOST_DEVICES = 1024
 
-WARNING = "warning: "
-"""Marks those of a manifest's notes that are about the layout. Stored bundles have this mark."""
-
 
 class Layout(Record):
     """The devices form equal groups. A stage runs on one group, split over its devices."""

@@ -31,7 +31,9 @@ NOT_RUN = "compiled, not run"
 Products = Literal["full", "as written", "fast"]
 """How f32 products are compiled: never rounded, as each asks, or all at the device's default."""
 
-LOWERED_FROM_PYTORCH = ("Hugging Face", "PyTorch", "torch.export")
+Frontend = Literal["pytorch", "stablehlo"]
+"""Whether hloflow lowered the programs from PyTorch, or was given them as StableHLO."""
+
 _SEAL = re.compile(rb'\A\{\n "digest": "([0-9a-f]{64})",\n')
 _FIELDS = (b'"format_version"', b'"source_kind"', b'"recipe"', b'"weights_digest"')
 
@@ -48,11 +50,11 @@ def seal_of(data: bytes) -> str | None:
     return seal[1].decode() if seal and intact else None
 
 
-def products_for(matmul_precision: str, source_kind: str) -> Products:
+def products_for(matmul_precision: str, frontend: Frontend) -> Products:
     """An export's author may have asked for a precision. A PyTorch model's is only our own."""
     if matmul_precision != "fast":
         return "full"
-    return "fast" if source_kind.startswith(LOWERED_FROM_PYTORCH) else "as written"
+    return "fast" if frontend == "pytorch" else "as written"
 
 
 def _inside(path: str) -> str:
@@ -170,6 +172,8 @@ class Job(Record):
     """What the bundle was made from, without paths, so that a rerun recognises it."""
 
     source_kind: str
+    """For people to read."""
+    frontend: Frontend
     options: dict[str, Any]
     implied: dict[str, Any] = Field(default_factory=dict, exclude_if=lambda own: not own)
     """Options that held for the job although `options` doesn't list them."""
@@ -181,7 +185,7 @@ class Job(Record):
 
     @property
     def products(self) -> Products:
-        return products_for(self.options.get("matmul_precision", "full"), self.source_kind)
+        return products_for(self.options.get("matmul_precision", "full"), self.frontend)
 
 
 class Run(Record):
@@ -275,6 +279,8 @@ class Manifest(Record):
     effects: tuple[StagedEffect, ...] = ()
     """Each function's side effects, in the order that they are written."""
     notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    """What to look into before serving it. A bundle that is made from it doesn't inherit them."""
     files: dict[RelativePath, FileRecord]
 
     @model_validator(mode="after")

@@ -16,6 +16,12 @@ from hloflow.spec.report import Report
 from hloflow.spec.series import step_in
 from hloflow.spec.wiring import StagedFunction, State, find_head
 
+_PYTORCH = ("Hugging Face", "PyTorch", "torch.export")
+"""How `source_kind` began where the frontend was PyTorch."""
+
+_WARNING = "warning: "
+"""How the notes that were warnings began."""
+
 
 def upgraded(manifest: dict[str, Any]) -> dict[str, Any]:
     """It keeps its `format_version`, which says what is on disk."""
@@ -27,7 +33,11 @@ def upgraded(manifest: dict[str, Any]) -> dict[str, Any]:
         functions = {name: _declared(name, each) for name, each in functions.items()}
     if manifest["format_version"] == 1:  # The first release had no chunks, and a short default.
         job = {"implied": {"seq_len": SHORT} | ({"no_chunks": True} if generates else {}), **job}
-    return manifest | {"functions": functions, "job": job}
+    job = job | {"frontend": "pytorch" if job["source_kind"].startswith(_PYTORCH) else "stablehlo"}
+    said = manifest.get("notes", ())
+    notes = [note for note in said if not note.startswith(_WARNING)]
+    warnings = [note.removeprefix(_WARNING) for note in said if note.startswith(_WARNING)]
+    return manifest | {"functions": functions, "job": job, "notes": notes, "warnings": warnings}
 
 
 def _declared(name: str, stored: dict[str, Any]) -> StagedFunction:

@@ -122,6 +122,7 @@ class Summary(Record):
     seconds: dict[str, float] = Field(default_factory=dict)
     """The time that each step took. Steps overlap."""
     notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
     step: int | None = None
     labels: dict[str, str] = Field(default_factory=dict)
     quality: Quality | None = None

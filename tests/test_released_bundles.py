@@ -14,6 +14,8 @@ from hloflow.runtime import load
 from hloflow.runtime.generate import session
 from hloflow.spec.errors import InputError
 from hloflow.spec.export import ExportOptions
+from hloflow.spec.manifest import Manifest
+from hloflow.spec.migration import upgraded
 from hloflow.storage.bundle.reader import Bundle
 from hloflow.tasks.base.job import Job
 from hloflow.tasks.operations.export.exporter import is_exported
@@ -156,3 +158,12 @@ def test_older_bundle_whose_config_was_misread_is_no_longer_up_to_date(tmp_path,
     (source / "config.json").write_text(json.dumps(config))
     with pytest.raises(InputError, match="rope_theta"):
         convert_directly(source, made.root, **quick)
+
+
+def test_an_older_manifests_prose_is_read_as_data():
+    stored = json.loads((BUNDLES / "v2-chunks" / "manifest.json").read_text())
+    stored["notes"] = ["A note.", "warning: it doesn't fit."]
+    manifest = Manifest.model_validate(upgraded(stored))
+    assert (manifest.notes, manifest.warnings) == (("A note.",), ("it doesn't fit.",))
+    assert manifest.job.frontend == "pytorch"
+    assert Bundle.open(BUNDLES / "v1-stacked").manifest.job.frontend == "stablehlo"

@@ -83,7 +83,7 @@ def assign(
         names[bisect.bisect_right(cuts, position)].append(name)
     anchored = {index: bisect.bisect_right(cuts, p) for p, index in enumerate(trunk)}
     outside = [stage for stage, held in enumerate(names) if not held] if spans else []
-    early = {index for index, node in enumerate(graph.nodes) if edits.EARLY in node.op.attributes}
+    early = {index for index, node in enumerate(graph.nodes) if edits.HOIST in node.op.attributes}
     homes = _homes(graph, anchored, pinned, early, outside, len(cuts))
     if rows := set() if spans else _rows_of_stages(graph, homes, weights) - early:
         anchored = {index: stage for index, stage in anchored.items() if index not in rows}
@@ -166,7 +166,7 @@ def _ways_to_float(
     weights_only: set[int] = set()
     placed: set[int] = set()
     for index, node in enumerate(graph.nodes):
-        if edits.EARLY in node.op.attributes or edits.LATE in node.op.attributes:
+        if edits.HOIST in node.op.attributes or edits.SINK in node.op.attributes:
             placed.add(index)
             continue
         if node.effect or not marked.isdisjoint(node.writes):

@@ -23,7 +23,7 @@ _SMALLEST_SHARE = 0.05
 
 
 @dataclass(frozen=True)
-class _Run:
+class _PeriodicRun:
     """`fingerprints[start:stop]` has this period."""
 
     start: int
@@ -53,7 +53,9 @@ def _likely_periods(fingerprints: Sequence[int]) -> list[int]:
     return [period for period, _ in votes.most_common(_PERIODS_TRIED)]
 
 
-def _best_run(fingerprints: Sequence[int], heavy: Sequence[bool], lo: int, hi: int) -> _Run | None:
+def _best_run(
+    fingerprints: Sequence[int], heavy: Sequence[bool], lo: int, hi: int
+) -> _PeriodicRun | None:
     """The tandem repeat that covers most, among those whose unit does real work."""
     part = np.array(fingerprints[lo:hi])
     runs = []
@@ -61,13 +63,13 @@ def _best_run(fingerprints: Sequence[int], heavy: Sequence[bool], lo: int, hi: i
         same = np.concatenate(([False], part[period:] == part[:-period], [False]))
         edges = np.flatnonzero(same[1:] != same[:-1]).reshape(-1, 2)
         start, stop = edges[np.argmax(edges[:, 1] - edges[:, 0])].tolist()
-        run = _Run(lo + start, lo + stop + period, period)
+        run = _PeriodicRun(lo + start, lo + stop + period, period)
         if run.count > 1 and any(heavy[run.start : run.start + period]):
             runs.append(run)
     return max(runs, key=lambda run: (run.count * run.period, -run.period), default=None)
 
 
-def _cuts_of(run: _Run, widths: Sequence[float]) -> list[int]:
+def _cuts_of(run: _PeriodicRun, widths: Sequence[float]) -> list[int]:
     """One cut a period, at the narrowest phase; of equally narrow ones, that with most repeats."""
 
     def cuts(phase: int) -> range:

@@ -19,7 +19,7 @@ from hloflow.ir.scan.bytecode_format import MAGIC, Malformed
 from hloflow.ir.scan.skeleton import MARKER, Payload, Skeleton, literal, type_text
 from hloflow.ir.scan.text import TextScanner
 from hloflow.spec.errors import InputError
-from hloflow.storage.fs.spans import Span
+from hloflow.storage.fs.byte_ranges import ByteRange
 
 _LINE = re.compile(r'"-":(\d+):\d+')
 _TYPED_MARKER = re.compile(MARKER.pattern + r" : tensor<[\dx]*(?:complex<\w+>|\w+)>")
@@ -45,7 +45,7 @@ class ScannedModule:
     """For each payload, its place among the file's constants, in the order they are written."""
 
 
-def scan(span: Span, name: str, newest: str) -> Skeleton:
+def scan(span: ByteRange, name: str, newest: str) -> Skeleton:
     """Text or bytecode, which messages call `name`. `newest` is the last StableHLO we read."""
     try:
         with span.without_bom().open() as reader:
@@ -59,7 +59,7 @@ def scan(span: Span, name: str, newest: str) -> Skeleton:
     raise InputError(cause, "Fetch or export it again.")
 
 
-def load(span: Span, name: str) -> ScannedModule:
+def load(span: ByteRange, name: str) -> ScannedModule:
     """Scan and parse a module, in the current context. Messages call it `name`."""
     skeleton = scan(span, name, stablehlo.get_current_version())
     module = _parse_as_written(skeleton.data, name)
@@ -75,7 +75,7 @@ def load(span: Span, name: str) -> ScannedModule:
     return ScannedModule(skeleton.kind, as_stablehlo(module, name), skeleton.payloads, origins)
 
 
-def parse_whole(span: Span, name: str) -> Module:
+def parse_whole(span: ByteRange, name: str) -> Module:
     """As MLIR's own parser reads it, with no scan: what a reference compares our reading with.
 
     It is as it was written, but with its resources inline, because XLA refuses those.

@@ -38,10 +38,10 @@ class _Written:
 
 
 def take_rows(main: Op, weights: set[Value], counters: set[Value]) -> None:
-    _Rows(main, weights, counters).run()
+    _RowTracker(main, weights, counters).run()
 
 
-class _Rows:
+class _RowTracker:
     def __init__(self, main: Op, weights: set[Value], counters: set[Value]) -> None:
         self._block, self._known = mlir.body(main), scalars.Scalars()
         self._weights, self._counters = set(weights), set(counters)
@@ -72,7 +72,7 @@ class _Rows:
 
     def _make_early(self, op: Op) -> None:
         edits.discard(op, edits.PROBE)  # The reference comes to it only with its layer.
-        op.attributes[edits.EARLY] = ir.UnitAttr.get()
+        op.attributes[edits.HOIST] = ir.UnitAttr.get()
         self._early.add(op.result)
 
     def _narrowed(self, op: Op) -> bool:
@@ -192,7 +192,7 @@ class _Rows:
                 joined = stablehlo.concatenate(
                     [written.rows[n] for n in range(count)], written.axis
                 )
-            joined.owner.attributes[edits.LATE] = ir.UnitAttr.get()
+            joined.owner.attributes[edits.SINK] = ir.UnitAttr.get()
             edits.replace(op, [joined])
 
     def _join_results_late(self) -> None:
@@ -202,7 +202,7 @@ class _Rows:
             moves = (
                 len(op.operands) == 1 and op.name != "stablehlo.convert" and stacks.rearranges(op)
             )
-            if (moves or op.name == "stablehlo.concatenate") and edits.EARLY not in op.attributes:
+            if (moves or op.name == "stablehlo.concatenate") and edits.HOIST not in op.attributes:
                 users = (user for user, _ in edits.users(op.result))
-                if all(user == last or edits.LATE in user.attributes for user in users):
-                    op.attributes[edits.LATE] = ir.UnitAttr.get()
+                if all(user == last or edits.SINK in user.attributes for user in users):
+                    op.attributes[edits.SINK] = ir.UnitAttr.get()

@@ -189,12 +189,12 @@ def _expand(loop: Op, trips: list[Counters], counters: set[Value]) -> list[Op]:
         if start is not None and start.name in (constants.CONSTANT, "stablehlo.broadcast_in_dim"):
             copy = edits.clone(start, point, {})
             edits.discard(copy, edits.PROBE)
-            copy.attributes[edits.EARLY] = ir.UnitAttr.get()
+            copy.attributes[edits.HOIST] = ir.UnitAttr.get()
             carried[n] = copy.result
     for trip, known in enumerate(trips):
         for n in (n for n in changing if known[n] is not None):
             counter = constants.insert_constant(loop, f"dense<{known[n]}> : {carried[n].type}")
-            counter.attributes[edits.EARLY] = ir.UnitAttr.get()
+            counter.attributes[edits.HOIST] = ir.UnitAttr.get()
             counters.add(counter.result)
             carried[n] = counter.result
         values = dict(zip(body.arguments, carried, strict=True))

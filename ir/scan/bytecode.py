@@ -23,7 +23,7 @@ from hloflow.ir.scan.bytecode_format import (
 from hloflow.ir.scan.skeleton import Payload, Skeleton
 from hloflow.spec.dtypes import Shape
 from hloflow.spec.errors import InputError
-from hloflow.storage.fs.spans import SpanReader
+from hloflow.storage.fs.byte_ranges import SpanReader
 from hloflow.storage.tensors.lazy import RawTensor
 
 NEWEST_FORMAT = 6

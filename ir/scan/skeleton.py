@@ -11,7 +11,7 @@ from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Shape
 from hloflow.spec.errors import InputError
 from hloflow.spec.sizes import KIB
-from hloflow.storage.fs.spans import Span
+from hloflow.storage.fs.byte_ranges import ByteRange
 from hloflow.storage.tensors.encodings import BitTensor, HexTensor, NarrowTensor
 from hloflow.storage.tensors.lazy import LazyTensor, RawTensor
 
@@ -30,7 +30,7 @@ class Payload:
 
     tensor: LazyTensor
     encoding: Literal["hex", "list", "bytes"]
-    written: Span
+    written: ByteRange
     """The data for the stock parser, found from where it ends; `tensor` goes by where it starts."""
     name: str | None = None
     """The key of its resource, if it is one."""

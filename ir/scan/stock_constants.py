@@ -19,7 +19,7 @@ from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Array, DType
 from hloflow.spec.errors import InputError
 from hloflow.spec.sizes import MIB
-from hloflow.storage.fs.spans import Span
+from hloflow.storage.fs.byte_ranges import ByteRange
 
 BLOCK_BYTES = MIB
 """How much of the file the parser is given at once. A multiple of 32, the widest element in hex."""
@@ -62,13 +62,13 @@ def _decoded(payload: Payload, dtype: DType) -> Iterator[Array]:
             yield _from_bytecode(bits, f"{8 * len(bits)}xi1")
 
 
-def _parts(span: Span) -> Iterator[bytes]:
+def _parts(span: ByteRange) -> Iterator[bytes]:
     with span.open() as reader:
         for start in range(0, span.size, BLOCK_BYTES):
             yield reader.read(start, BLOCK_BYTES)
 
 
-def _whole_elements(span: Span, dtype: DType) -> Iterator[bytes]:
+def _whole_elements(span: ByteRange, dtype: DType) -> Iterator[bytes]:
     rest = b""
     for part in _parts(span):
         text = rest + part

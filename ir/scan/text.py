@@ -14,7 +14,7 @@ from hloflow.ir.scan.skeleton import Payload, Skeleton
 from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Shape
 from hloflow.spec.errors import InputError
-from hloflow.storage.fs.spans import SpanReader
+from hloflow.storage.fs.byte_ranges import SpanReader
 from hloflow.storage.tensors.encodings import DecimalTensor, HexTensor
 
 _BLOCK_BYTES = 1 << 14

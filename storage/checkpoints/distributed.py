@@ -27,7 +27,7 @@ from hloflow.storage.checkpoints.torch import DAMAGE, read_saved_tensor
 from hloflow.storage.formats.safetensors_format import read_annotated, refuse_lfs_pointer
 from hloflow.storage.fs import files
 from hloflow.storage.fs.backend import FileInfo
-from hloflow.storage.fs.spans import Span, Window
+from hloflow.storage.fs.byte_ranges import ByteRange, Window
 from hloflow.storage.tensors.lazy import LazyTensor
 from hloflow.storage.tensors.tiles import Tile, TiledTensor
 
@@ -115,7 +115,7 @@ def files_of(entry: FileInfo) -> dict[str, FileInfo]:
 class SavedTile(LazyTensor):
     """A tile as a rank wrote it. Where its bytes start is found only when they are wanted."""
 
-    span: Span
+    span: ByteRange
     key: str
 
     @property
@@ -148,7 +148,7 @@ class SavedTile(LazyTensor):
 
 @functools.lru_cache(1024)
 def _starts_as_zip(file: FileInfo, offset: int) -> bool:
-    return Window(Span(file, offset, 4)).read(4) == b"PK\x03\x04"
+    return Window(ByteRange(file, offset, 4)).read(4) == b"PK\x03\x04"
 
 
 _headers = functools.lru_cache(16)(read_annotated)
@@ -182,7 +182,7 @@ def _self_described(
         for tensors, told in pool.map(read_annotated, held.values()):
             placed = json.loads(told["DCP_SHARDING_INFO"])
             for key, raw in tensors.items():
-                tile = SavedTile(raw.dtype, raw.shape, Span.whole(raw.file), key)
+                tile = SavedTile(raw.dtype, raw.shape, ByteRange.whole(raw.file), key)
                 tiles[key].append(Tile(_sizes(placed[key]["saved_offsets"]), tile))
     found: dict[str, TiledTensor] = {}
     for key, own in tiles.items():
@@ -264,7 +264,9 @@ def _sizes(given: Any) -> Shape:
     return tuple(given)
 
 
-def _span(name: str, folder: str, place: Mapping[str, Any], held: Mapping[str, FileInfo]) -> Span:
+def _span(
+    name: str, folder: str, place: Mapping[str, Any], held: Mapping[str, FileInfo]
+) -> ByteRange:
     if transforms := place.get("transform_descriptors"):
         raise InputError(
             f"{name} in {folder} was written through {transforms[0]}, which isn't read",
@@ -278,7 +280,7 @@ def _span(name: str, folder: str, place: Mapping[str, Any], held: Mapping[str, F
             "Copy every rank's file, or wait until the checkpoint is fully written.",
             incomplete=True,
         )
-    return Span(held[path], offset, length)
+    return ByteRange(held[path], offset, length)
 
 
 def _model_names(paths: Mapping[str, Any]) -> dict[str, str]:

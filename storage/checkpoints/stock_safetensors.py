@@ -10,7 +10,7 @@ import safetensors
 from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Array
 from hloflow.storage.fs import files
-from hloflow.storage.fs.spans import Span
+from hloflow.storage.fs.byte_ranges import ByteRange
 from hloflow.storage.tensors.lazy import RawTensor
 
 _EIGHT_BIT_FLOAT = re.compile(rb'("dtype"\s*:\s*)("F8_\w+")')
@@ -24,7 +24,7 @@ def read_rows(tensor: RawTensor, name: str, rows: slice | None, base: int = 0) -
         return _from_file(tensor.file.url, name, rows)
     # The library opens only local files, and its NumPy reader lacks the 8-bit floats. It gets a
     # sparse copy that calls those bytes. If we are wrong about where the rows are, it finds zeros.
-    whole = Span(tensor.file, base, tensor.file.size - base)
+    whole = ByteRange(tensor.file, base, tensor.file.size - base)
     header = whole.part(0, 8 + int.from_bytes(whole.part(0, 8).read(), "little")).read()
     wanted = tensor if rows is None else tensor.rows(rows.start, rows.stop)
     with files.explained("copy", tensor.file.url), tempfile.NamedTemporaryFile() as copy:

@@ -13,7 +13,7 @@ from hloflow.spec.errors import missing_extra
 from hloflow.storage.checkpoints.distributed import SavedTile
 from hloflow.storage.checkpoints.stock_safetensors import read_rows
 from hloflow.storage.fs import files
-from hloflow.storage.fs.spans import Span, Window
+from hloflow.storage.fs.byte_ranges import ByteRange, Window
 from hloflow.storage.tensors.lazy import RawTensor
 from hloflow.storage.tensors.tiles import TiledTensor
 
@@ -41,7 +41,7 @@ def tiled_rows(tensor: TiledTensor, rows: slice | None) -> Array:
 
 
 @functools.lru_cache(1024)
-def _outline(span: Span) -> Any:
+def _outline(span: ByteRange) -> Any:
     try:
         import torch
     except ModuleNotFoundError:

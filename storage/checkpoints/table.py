@@ -25,7 +25,7 @@ _HEADERS_AT_ONCE = 8
 Tensors = dict[str, LazyTensor]
 
 
-class Format(NamedTuple):
+class CheckpointFormat(NamedTuple):
     claims: Callable[[FileInfo], bool]
     read: Callable[[FileInfo], Mapping[str, LazyTensor]]
 
@@ -40,12 +40,12 @@ def _is_pickle(file: FileInfo) -> bool:
     return not file.url.removesuffix(".index.json").endswith(".safetensors")
 
 
-NPZ = Format(_is_npz, npz.read_npz)
-PYTORCH = Format(_is_pickle, torch.read_torch_file)
+NPZ = CheckpointFormat(_is_npz, npz.read_npz)
+PYTORCH = CheckpointFormat(_is_pickle, torch.read_torch_file)
 """Only for a caller whose reference has PyTorch, since `stock_readers` can't read these."""
 
 
-def open_checkpoint(url: str, other: Format = NPZ) -> Tensors:
+def open_checkpoint(url: str, other: CheckpointFormat = NPZ) -> Tensors:
     """The tensors of safetensors, HDF5, Orbax, a distributed one, or what `other` claims."""
     if file := files.stat(url):
         if distributed.is_entry(file):

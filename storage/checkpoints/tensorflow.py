@@ -10,7 +10,7 @@ from hloflow.spec import dtypes
 from hloflow.spec.errors import InputError
 from hloflow.storage.formats.protobuf import Message, read_varint
 from hloflow.storage.fs import files
-from hloflow.storage.fs.spans import Span
+from hloflow.storage.fs.byte_ranges import ByteRange
 from hloflow.storage.tensors.lazy import RawTensor
 
 DTYPES = {
@@ -84,7 +84,7 @@ class TensorFlowCheckpoint:
     def checked_blocks(self, key: str) -> Iterator[bytes]:
         """A tensor's bytes, which end in an error unless they have the CRC that was saved."""
         raw, crc = self._bytes(key), 0
-        with Span(raw.file, raw.offset, raw.nbytes).open() as reader:
+        with ByteRange(raw.file, raw.offset, raw.nbytes).open() as reader:
             for block in reader.blocks(0):
                 crc = google_crc32c.extend(crc, block)
                 yield block

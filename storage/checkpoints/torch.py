@@ -23,7 +23,7 @@ from hloflow.spec.errors import InputError
 from hloflow.storage.formats.safetensors_format import refuse_lfs_pointer
 from hloflow.storage.fs import files
 from hloflow.storage.fs.backend import FileInfo
-from hloflow.storage.fs.spans import Span, Window
+from hloflow.storage.fs.byte_ranges import ByteRange, Window
 from hloflow.storage.tensors.lazy import LazyTensor, RawTensor, as_bytes
 
 _ZIP_MAGIC = b"PK\x03\x04"
@@ -125,7 +125,7 @@ def read_torch_file(file: FileInfo) -> dict[str, LazyTensor]:
     refuse_lfs_pointer(file.url, files.read_bytes(file.url, 0, 32))
     try:
         if is_zip(file):
-            state, extents = _read_zip(Span.whole(file))
+            state, extents = _read_zip(ByteRange.whole(file))
         else:
             with files.explained("read", file.url), files.open_read(file.url) as reader:
                 state, extents = _read_legacy(reader, file)
@@ -144,13 +144,13 @@ def read_torch_file(file: FileInfo) -> dict[str, LazyTensor]:
     return tensors
 
 
-def read_saved_tensor(span: Span) -> LazyTensor:
+def read_saved_tensor(span: ByteRange) -> LazyTensor:
     """One tensor that `torch.save` wrote into a part of a file. Raises any of `DAMAGE`."""
     view, extents = _read_zip(span)
     return _tensor(span.file, view, extents)
 
 
-def _read_zip(span: Span) -> tuple[Any, Extents]:
+def _read_zip(span: ByteRange) -> tuple[Any, Extents]:
     reader, file = Window(span), span.file
     with zipfile.ZipFile(reader) as archive:
         members = {each.filename.partition("/")[2]: each for each in archive.infolist()}

@@ -62,7 +62,7 @@ class Spool:
         return found
 
     def open_read(self, url: str, opener: Opener) -> io.RawIOBase:
-        return _Reader(self, url, opener, self._copy(url, opener).size)
+        return _SpoolReader(self, url, opener, self._copy(url, opener).size)
 
     def _copy(self, url: str, opener: Opener) -> _Copy:
         if url not in self._copies:
@@ -88,7 +88,7 @@ def _fetch(opener: Opener, descriptor: int, start: int, stop: int) -> bool:
     return start == stop
 
 
-class _Reader(RemoteReader):
+class _SpoolReader(RemoteReader):
     def __init__(self, spool: Spool, url: str, opener: Opener, size: int) -> None:
         super().__init__(size)
         self._spool, self._url, self._opener = spool, url, opener

@@ -13,7 +13,7 @@ from hloflow.spec.dtypes import Array, DType
 from hloflow.spec.errors import InputError
 from hloflow.storage.fs import files
 from hloflow.storage.fs.backend import FileInfo
-from hloflow.storage.fs.spans import Span
+from hloflow.storage.fs.byte_ranges import ByteRange
 from hloflow.storage.tensors.lazy import Elementwise, LazyTensor, as_bytes
 
 _HEX_DIGITS = b"0123456789abcdefABCDEF"
@@ -148,7 +148,7 @@ class ExactTensor(Elementwise):
 class DecimalTensor(LazyTensor):
     """Nested lists of numbers, the way MLIR prints them: `[[1.5, 0x7FC00000], [2.0, 3.0]]`."""
 
-    text: Span
+    text: ByteRange
 
     def chunks(self) -> Iterator[memoryview]:
         dtype = dtypes.named(self.dtype)

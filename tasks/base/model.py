@@ -12,7 +12,7 @@ from functools import partial
 
 from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Array, Arrays
-from hloflow.spec.manifest import Quality, Quantised
+from hloflow.spec.manifest import Frontend, Quality, Quantised
 from hloflow.spec.options import Options
 from hloflow.spec.signature import StagedEffect, TensorSpec
 from hloflow.spec.stacking import Stacking
@@ -234,7 +234,7 @@ class TrainedRows:
 
 
 @dataclass(frozen=True)
-class Pending:
+class Transforms:
     """What `transform` has yet to do to a model's weights, which are named here."""
 
     castable: frozenset[str] = frozenset()
@@ -270,7 +270,8 @@ class Model:
     weights: Mapping[str, LazyTensor]
     """Under the source's own names, as stored until `transform` makes them those that ship."""
     origin: Origin = field(repr=False)
-    pending: Pending = field(default=Pending(), repr=False)
+    frontend: Frontend = "stablehlo"
+    transforms: Transforms = field(default=Transforms(), repr=False)
     buffers: frozenset[str] = frozenset()
     """Weights that the model computes and that no checkpoint holds, such as RoPE's frequencies."""
     assets: Mapping[str, bytes] = field(default_factory=dict, repr=False)

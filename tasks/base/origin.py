@@ -16,7 +16,7 @@ from hloflow.spec.wiring import Operand
 from hloflow.storage.bundle.reader import Bundle
 from hloflow.storage.checkpoints.stock_readers import seeks_rows
 from hloflow.storage.fs.backend import FileInfo
-from hloflow.storage.fs.spans import Span
+from hloflow.storage.fs.byte_ranges import ByteRange
 from hloflow.storage.tensors.lazy import LazyTensor
 from hloflow.tasks.base.locate.model_folder import ModelFolders
 
@@ -95,7 +95,7 @@ class Container:
     Positions count the module's arguments after the platform index and JAX's tokens.
     """
 
-    span: Span
+    span: ByteRange
     name: str
     """What messages call it."""
     kind: str | None = None
@@ -112,7 +112,7 @@ class Container:
     outputs: Mapping[int, str] = field(default_factory=dict)
     checkpoint_keys: Mapping[str, str] = field(default_factory=dict)
     """For a SavedModel: what its checkpoint calls each variable."""
-    captured: Mapping[str, Span] = field(default_factory=dict)
+    captured: Mapping[str, ByteRange] = field(default_factory=dict)
     """For a SavedModel: the `TensorProto` of each weight that is a constant of its graph."""
     arrays: Mapping[str, str] = field(default_factory=dict)
     """For torch_xla's folder: the URL of each variable's NumPy file."""

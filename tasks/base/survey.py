@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from hloflow.spec.wiring import StagedFunction
 from hloflow.tasks.base.model import Programs
@@ -13,18 +13,34 @@ _ACCELERATOR_KERNEL = re.compile(
 )
 
 
-def survey(functions: Mapping[str, StagedFunction], portable: Mapping[str, bytes]) -> Programs:
+def compute_precision(programs: Iterable[bytes]) -> str | None:
+    """The half-precision type that they compute in, if any.
+
+    Ask before weights are packed: the type of a scale says nothing of what a model computes in.
+    """
+    from hloflow.ir import mlir
+    from hloflow.ir.rewrite import retype
+
+    halves = set()
+    for program in programs:
+        with mlir.parsed(program) as module:
+            halves.add(retype.half_type(module))
+    return min(filter(None, halves), default=None)  # bfloat16 sorts first, and is coarser.
+
+
+def survey(
+    functions: Mapping[str, StagedFunction], portable: Mapping[str, bytes], precision: str | None
+) -> Programs:
     """What planning needs to know about them."""
     from hloflow.ir import effects, graph, mlir
-    from hloflow.ir.rewrite import retype, weight_products
+    from hloflow.ir.rewrite import weight_products
     from hloflow.ir.shard import shardings
 
-    halves, working, partitions, splits, in_place = set(), {}, 1, {}, {}
+    working, partitions, splits, in_place = {}, 1, {}, {}
     for key, program in portable.items():
         with mlir.parsed(program) as module:
             partitions = max(partitions, shardings.partitions(module))
             splits[key] = shardings.argument_splits(module)
-            halves.add(retype.half_type(module))
             working[key] = graph.working_bytes(module)
             taken = enumerate(mlir.main_block(module).arguments)
             in_place[key] = frozenset(n for n, v in taken if weight_products.is_used_in_place(v))
@@ -32,7 +48,6 @@ def survey(functions: Mapping[str, StagedFunction], portable: Mapping[str, bytes
     found = (name for p in portable.values() for name in _ACCELERATOR_KERNEL.findall(p))
     kernels = tuple(sorted({name.decode() for name in found}))
     staged = effects.of_stages(functions, portable)
-    precision = min(filter(None, halves), default=None)  # bfloat16 sorts first, and is coarser.
     return Programs(
         functions, portable, precision, working, kernels, staged, partitions, splits, in_place
     )

@@ -42,6 +42,7 @@ def of_plan(plan: Plan) -> str:
         ("disk", format_size(plan.projection.disk_bytes)),
         *((f"memory to {step}", format_size(n)) for step, n in plan.projection.task_bytes.items()),
         *(("note", note) for note in plan.notes),
+        *(("warning", each) for each in plan.warnings),
     ]
     return f"## Plan\n\n{table(['what', 'planned'], rows)}"
 

@@ -30,7 +30,7 @@ class Gap(Record):
     max_abs: float | None
 
 
-class Layer(Record):
+class LayerDistance(Record):
     name: str
     """A stage of A's main function."""
     weights: float | None = None
@@ -42,7 +42,7 @@ class Layer(Record):
 class Distances(Record):
     weights: dict[str, Gap]
     """For those that differ, and have one shape."""
-    layers: tuple[Layer, ...]
+    layers: tuple[LayerDistance, ...]
     outputs: dict[str, Gap]
     """Of the main function."""
     notes: tuple[str, ...]
@@ -122,13 +122,13 @@ def measure(a: Bundle, b: Bundle) -> Distances:
     except InputError as error:
         by_stage, outputs, notes = {}, {}, [f"outputs aren't compared: {first_line(error)}"]
 
-    def layer(stage: Stage) -> Layer:
+    def layer(stage: Stage) -> LayerDistance:
         together = _Sums()
         for name in taken[stage.name] & sums.keys():
             together.merge(sums[name])
         complete = taken[stage.name] and taken[stage.name] == every[stage.name]
         weights = together.gap.distance if complete else None
-        return Layer(name=stage.name, weights=weights, outputs=by_stage.get(stage.name))
+        return LayerDistance(name=stage.name, weights=weights, outputs=by_stage.get(stage.name))
 
     gaps = {name: sums[name].gap for name in alike if name in changed}
     return Distances(

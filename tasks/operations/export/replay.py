@@ -22,7 +22,7 @@ from hloflow.spec.report import Measure
 from hloflow.spec.sizes import MIB, format_size
 from hloflow.storage.tensors.lazy import LazyTensor
 from hloflow.storage.tensors.weights import Weights
-from hloflow.tasks.base.survey import survey
+from hloflow.tasks.base.survey import compute_precision
 from hloflow.tasks.operations.export import open_shapes
 from hloflow.tasks.operations.export.function import ExportedFunction, Replay
 from hloflow.tasks.sources.reference.memory import PIECE_BYTES
@@ -83,7 +83,7 @@ def _require_same_calls(subject: ExportedFunction, cases: Sequence[Arrays], ours
 
 
 def rule_of_programs(subject: ExportedFunction) -> Rule:
-    precision = survey({}, subject.programs()).precision
+    precision = compute_precision(subject.programs().values())
     return replace(bundle_rule(subject.bundle.manifest), precision=precision)
 
 

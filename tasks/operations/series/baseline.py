@@ -14,7 +14,7 @@ from hloflow.storage.bundle.reader import Bundle
 from hloflow.storage.fs import files
 
 
-class Measure(Protocol):
+class MeasureQuality(Protocol):
     def __call__(self, url: str, text: str, window: int | None = None) -> Quality:
         """A bundle's quality on the text in a file, by default in windows of its own length."""
 
@@ -47,7 +47,7 @@ def regression(ours: Quality, theirs: Quality) -> float:
     return math.expm1(min(ours.loss * ours.tokens / theirs.tokens - theirs.loss, 700))
 
 
-def refusal(dest: str, options: Options, known: Ledger, measure: Measure) -> str | None:
+def refusal(dest: str, options: Options, known: Ledger, measure: MeasureQuality) -> str | None:
     baseline = find_baseline(dest, options, known) if options.baseline else None
     if baseline is None or baseline == dest:
         return None

@@ -1,4 +1,4 @@
-"""Moving a name: by a job that has passed its gate, or by hand."""
+"""Moving a name: by a job whose bundle passed its baseline, or by hand."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from hloflow.storage.bundle import ledger
 from hloflow.storage.bundle.folder import is_swapping
 from hloflow.storage.bundle.reader import Bundle
 from hloflow.storage.fs import files
-from hloflow.tasks.operations.series.baseline import Measure, find_baseline, refusal
+from hloflow.tasks.operations.series.baseline import MeasureQuality, find_baseline, refusal
 from hloflow.tasks.operations.series.listing import Entry, entries_in, entry_at, in_order
 from hloflow.tasks.steps.publish.freshness import require_intact
 
@@ -111,7 +111,7 @@ def _why_older(to: Pointer, now: Pointer) -> str:
 
 
 def _decide(
-    known: Ledger, seen: Ledger, entry: Entry, options: Options, measure: Measure
+    known: Ledger, seen: Ledger, entry: Entry, options: Options, measure: MeasureQuality
 ) -> tuple[Ledger, Promotions]:
     if known.has_pruned(entry.name, entry.digest):
         return known, ()
@@ -145,7 +145,7 @@ def _decide(
 
 
 def promote_jobs(
-    jobs: Mapping[str, Options], measure: Measure
+    jobs: Mapping[str, Options], measure: MeasureQuality
 ) -> dict[str, Promotions | HloflowError]:
     """Decide on the bundles at these dests, oldest first, each against the baseline before it.
 
@@ -174,7 +174,7 @@ def promote_jobs(
     return decided
 
 
-def promote_job(dest: str, options: Options, measure: Measure) -> Promotions:
+def promote_job(dest: str, options: Options, measure: MeasureQuality) -> Promotions:
     if isinstance(decided := promote_jobs({dest: options}, measure).get(dest, ()), HloflowError):
         raise decided
     return decided

@@ -16,7 +16,7 @@ from hloflow.storage.tensors.lazy import LazyTensor
 from hloflow.storage.tensors.packed import PackedTensor
 from hloflow.storage.tensors.restacked import restacked
 from hloflow.tasks.base.locate.model_folder import CONFIG
-from hloflow.tasks.base.model import Model, Pending, ReadRequest, shipped_type
+from hloflow.tasks.base.model import Model, ReadRequest, Transforms, shipped_type
 from hloflow.tasks.base.origin import BundleOrigin
 from hloflow.tasks.base.survey import survey
 from hloflow.tasks.sources.read.huggingface.reader import read_swapped
@@ -32,11 +32,10 @@ def read(request: ReadRequest) -> Model:
     assets = {
         p.removeprefix("assets/"): bundle.read(p) for p in manifest.files if p.startswith("assets/")
     }
-    programs = survey(manifest.functions, _programs(bundle))
-    if manifest.packed:  # The type of a scale says nothing of what the model computes in.
-        programs = replace(programs, precision=manifest.validation.precision)
+    programs = survey(manifest.functions, _programs(bundle), manifest.validation.precision)
     model = Model(
         kind=manifest.job.source_kind,
+        frontend=manifest.job.frontend,
         functions={},
         programs=programs,
         weights=dict(ModelWeights(bundle)),
@@ -75,9 +74,9 @@ def _with_other_weights(own: Model, bundle: Bundle, url: str, request: ReadReque
         tuned = read_swapped(bundle, own, request)
         new = {name: tensor for name, tensor in tuned.weights.items() if name not in tuned.buffers}
         # Whether the bundle can do without one of two tied weights is for their values to say.
-        tied = {*tuned.pending.ties, *tuned.pending.ties.values()}
+        tied = {*tuned.transforms.ties, *tuned.transforms.ties.values()}
         unused = [name for name in new if name not in wanted and name not in tied]
-        _refuse_misfits(wanted, new, tuned.pending, unused, request.options)
+        _refuse_misfits(wanted, new, tuned.transforms, unused, request.options)
         if unused:
             raise InputError(
                 f"the model in {url} uses {some(unused)}, and the bundle's programs don't",
@@ -95,17 +94,17 @@ def _with_other_weights(own: Model, bundle: Bundle, url: str, request: ReadReque
                 )
         saved, found = found, {n: restacked(t, own.stacked.get(n)) for n, t in found.items()}
         cast = frozenset(n for n in names if wanted[n].dtype == request.options.weight_dtype)
-        pending = Pending(castable=cast, trained=names)
-        _refuse_misfits(wanted, found, pending, unused, request.options)
+        transforms = Transforms(castable=cast, trained=names)
+        _refuse_misfits(wanted, found, transforms, unused, request.options)
         notes = account_for(unused, request.options.leave_out, url, user="the bundle")
         new = {name: found[name] for name in wanted}
         origin = BundleOrigin(bundle, {name: saved[name] for name in wanted})
-        tuned = replace(own, origin=origin, pending=pending, notes=tuple(notes))
+        tuned = replace(own, origin=origin, transforms=transforms, notes=tuple(notes))
     return replace(
         own,
         weights={**own.weights, **new},
         origin=tuned.origin,
-        pending=tuned.pending,
+        transforms=tuned.transforms,
         assets=tuned.assets,
         notes=tuple(dict.fromkeys((*own.notes, *tuned.notes))),
     )
@@ -114,7 +113,7 @@ def _with_other_weights(own: Model, bundle: Bundle, url: str, request: ReadReque
 def _refuse_misfits(
     wanted: Mapping[str, LazyTensor],
     new: Mapping[str, LazyTensor],
-    pending: Pending,
+    transforms: Transforms,
     unused: list[str],
     options: Options,
 ) -> None:
@@ -122,15 +121,15 @@ def _refuse_misfits(
     if missing := [name for name in wanted if name not in new]:
         raise InputError(f"{url} lacks {some(missing)}", did_you_mean(missing[0], unused, 0.8), fix)
     for name, old in wanted.items():
-        asked = options.weight_dtype if name in pending.castable else None
+        asked = options.weight_dtype if name in transforms.castable else None
         dtype = shipped_type(new[name].dtype, asked)
-        shape = pending.replacements.get(name, new[name]).shape
+        shape = transforms.replacements.get(name, new[name]).shape
         if (dtype, shape) != (old.dtype, old.shape):
             theirs, ours = dtypes.describe(dtype, shape), dtypes.describe(old.dtype, old.shape)
             raise InputError(f"{name} is {theirs} in {url}, and {ours} in the bundle", fix)
     patterns = {_NUMBER.sub("#", name) for name in wanted}
     for name, old in wanted.items():
-        plain = options.dequantize or name in {*pending.updates, *pending.replacements}
+        plain = options.dequantize or name in {*transforms.updates, *transforms.replacements}
         if _encoding(old) != (None if plain else _encoding(new[name])):
             raise InputError(f"{name} isn't quantised in {url} as it is in the bundle", fix)
     if deeper := [name for name in unused if _NUMBER.sub("#", name) in patterns]:

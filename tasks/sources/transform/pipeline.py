@@ -9,7 +9,7 @@ from hloflow.spec.options import Options
 from hloflow.storage.tensors.lazy import LazyTensor
 from hloflow.storage.tensors.packed import PackedTensor, packed_among
 from hloflow.tasks.base.job import Job
-from hloflow.tasks.base.model import Model, Pending, shipped_type
+from hloflow.tasks.base.model import Model, Transforms, shipped_type
 from hloflow.tasks.sources.read.readers import read
 from hloflow.tasks.sources.transform.cast import cast, dequantised
 from hloflow.tasks.sources.transform.lora import merged
@@ -28,34 +28,38 @@ def read_model(job: Job, weightless: bool = False) -> Model:
 
 def transform(model: Model, options: Options) -> Model:
     """Cast for --dtype, dequantise, merge an adapter, settle ties, and screen for NaN."""
-    pending, weights, saved = model.pending, dict(model.weights), _before_rounding(model, options)
-    for name in pending.castable:
+    transforms, weights, saved = (
+        model.transforms,
+        dict(model.weights),
+        _before_rounding(model, options),
+    )
+    for name in transforms.castable:
         weights[name] = cast(weights[name], options.weight_dtype, name)
-    packed = packed_among({name: weights[name] for name in pending.castable})
+    packed = packed_among({name: weights[name] for name in transforms.castable})
     for name in packed:
         checked = screened_parts(packed[name], name)
         weights[name] = dequantised(checked, name) if options.dequantize else checked
-    if not options.dequantize and (grown := packed.keys() & pending.updates):
+    if not options.dequantize and (grown := packed.keys() & transforms.updates):
         note = f"The adapter changes {len(grown)} packed weights, which are stored as plain ones."
         model = replace(model, notes=(*model.notes, note))
     # Whole tensors come first: an embedding may be both saved and adapted.
-    for name, tensor in pending.replacements.items():
+    for name, tensor in transforms.replacements.items():
         weights[name] = cast(tensor, weights[name].dtype, name)
-    for name, update in pending.updates.items():
+    for name, update in transforms.updates.items():
         weights[name] = merged(weights[name], update, name)
     model = settle_ties(replace(model, weights=weights), options)
     trained = {
-        name: screened(model.weights[name], name, only_nan=not pending.names_tell_infinities)
-        for name in pending.trained & model.weights.keys()
+        name: screened(model.weights[name], name, only_nan=not transforms.names_tell_infinities)
+        for name in transforms.trained & model.weights.keys()
     }
     saved = {name: tensor for name, tensor in saved.items() if name in model.weights}
     rounded = {
-        n: cast(saved[n], options.weight_dtype, n) for n in pending.rounded_in_use & {*saved}
+        n: cast(saved[n], options.weight_dtype, n) for n in transforms.rounded_in_use & {*saved}
     }
     return replace(
         model,
         weights={**model.weights, **trained},
-        pending=Pending(),
+        transforms=Transforms(),
         unrounded=saved,
         as_computed={name: cast(tensor, "float32", name) for name, tensor in rounded.items()},
     )
@@ -63,12 +67,12 @@ def transform(model: Model, options: Options) -> Model:
 
 def _before_rounding(model: Model, options: Options) -> dict[str, LazyTensor]:
     """In f32 and with the adapter in it, each plain weight that --dtype rounds to a half type."""
-    pending, asked, saved = model.pending, options.weight_dtype, {}
-    for name in pending.castable | pending.rounded_in_use if asked in HALF_PRECISION else ():
-        tensor = pending.replacements.get(name, model.weights[name])
+    transforms, asked, saved = model.transforms, options.weight_dtype, {}
+    for name in transforms.castable | transforms.rounded_in_use if asked in HALF_PRECISION else ():
+        tensor = transforms.replacements.get(name, model.weights[name])
         if shipped_type(tensor.dtype, asked) != tensor.dtype and not isinstance(
             tensor, PackedTensor
         ):
-            tensor, update = cast(tensor, "float32", name), pending.updates.get(name)
+            tensor, update = cast(tensor, "float32", name), transforms.updates.get(name)
             saved[name] = merged(tensor, update, name) if update else tensor
     return saved

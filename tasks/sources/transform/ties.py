@@ -13,14 +13,14 @@ from hloflow.tasks.base.model import Function, Model
 
 
 def settle_ties(model: Model, options: Options) -> Model:
-    ties, weights = model.pending.ties, model.weights
+    ties, weights = model.transforms.ties, model.weights
     if not ties:
         return model
     same = {
         key: owner
         for key, owner in ties.items()
         if {key, owner} <= weights.keys()
-        and _equal(weights[key], weights[owner], compare=model.pending.compare_ties)
+        and _equal(weights[key], weights[owner], compare=model.transforms.compare_ties)
     }
     functions = {name: _renamed(function, same) for name, function in model.functions.items()}
     staged = model.programs.functions.values() if model.programs else ()

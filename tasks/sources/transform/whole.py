@@ -22,7 +22,7 @@ from hloflow.tasks.base.model import LowRankUpdate, Model, TrainedRows
 
 def require_whole(model: Model, options: Options, cache: str) -> Model:
     """With each weight watched for holes. The files in `cache` are of our own writing."""
-    raw, tiled, pending = set[FileInfo](), set[FileInfo](), model.pending
+    raw, tiled, transforms = set[FileInfo](), set[FileInfo](), model.transforms
 
     def watched(name: str, tensor: RawTensor | distributed.SavedTile) -> LazyTensor:
         file = tensor.file if isinstance(tensor, RawTensor) else tensor.span.file
@@ -36,10 +36,10 @@ def require_whole(model: Model, options: Options, cache: str) -> Model:
     def each(named: Mapping[str, Any]) -> dict[str, Any]:
         return {name: _changed(own, partial(watched, name)) for name, own in named.items()}
 
-    names = (pending.trained | pending.castable) & model.weights.keys()
+    names = (transforms.trained | transforms.castable) & model.weights.keys()
     weights = each({name: model.weights[name] for name in names})
-    pending = replace(
-        pending, replacements=each(pending.replacements), updates=each(pending.updates)
+    transforms = replace(
+        transforms, replacements=each(transforms.replacements), updates=each(transforms.updates)
     )
     if MIXED_SAVES not in options.allow:
         distributed.refuse_mixed(tiled)
@@ -50,7 +50,7 @@ def require_whole(model: Model, options: Options, cache: str) -> Model:
             cause := holes.hole_at_the_end(read_header(file))
         ):
             raise holes.refusal(file.url, cause)
-    return replace(model, weights={**model.weights, **weights}, pending=pending)
+    return replace(model, weights={**model.weights, **weights}, transforms=transforms)
 
 
 def _changed(value: Any, change: Callable[[Any], LazyTensor]) -> Any:

@@ -59,6 +59,7 @@ class Draft:
             compiled=self.compiled,
             bytes_streamed=self.bytes_streamed,
             notes=manifest.notes,
+            warnings=manifest.warnings,
             step=manifest.run.step if manifest.run else None,
             labels=manifest.run.labels if manifest.run else {},
             quality=manifest.quality,

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from hloflow.runtime.targets.target import Target, find_targets
 from hloflow.spec.errors import DoesNotFitError, InputError, OverfullError, first_line
-from hloflow.spec.layout import MOST_DEVICES, WARNING, Layout
+from hloflow.spec.layout import MOST_DEVICES, Layout
 from hloflow.spec.manifest import Memory, products_for
 from hloflow.spec.sizes import format_size
 from hloflow.storage.tensors.packed import as_parts, packed_among
@@ -35,6 +35,7 @@ class Arrangement:
     layout: Layout
     fits: tuple[Fit, ...]
     notes: tuple[str, ...]
+    warnings: tuple[str, ...]
     compiled: frozenset[tuple[str, str]]
     """The targets and programs that were compiled on the way, and now wait in the cache."""
     refusal: DoesNotFitError | None = None
@@ -89,9 +90,14 @@ class LayoutSearch:
             layout = self._place(asked.devices or size, size)
         variant = self._variant(layout.tensor_parallel)
         fits = [self._checked(layout, target, measure) for target in self._targets]
-        notes = [*variant.notes, *(note for fit in fits for note in _warnings(fit, layout))]
+        warnings = tuple(each for fit in fits for each in _warnings(fit, layout))
         return Arrangement(
-            variant.programs, layout, tuple(fits), tuple(notes), frozenset(self._compiled)
+            variant.programs,
+            layout,
+            tuple(fits),
+            variant.notes,
+            warnings,
+            frozenset(self._compiled),
         )
 
     def choose_or_show(self, measure: bool) -> Arrangement:
@@ -110,7 +116,7 @@ class LayoutSearch:
             for target in self._targets
         )
         compiled = frozenset(self._compiled)
-        return Arrangement(variant.programs, layout, fits, variant.notes, compiled, refusal)
+        return Arrangement(variant.programs, layout, fits, variant.notes, (), compiled, refusal)
 
     def _variant(self, size: int) -> _Variant:
         if size not in self._variants:
@@ -164,7 +170,7 @@ class LayoutSearch:
     def _measured(self, layout: Layout, target: Target) -> Fit:
         variant = self._variant(layout.tensor_parallel)
         if target.name not in variant.figures:
-            products = products_for(self._job.options.matmul_precision, self._model.kind)
+            products = products_for(self._job.options.matmul_precision, self._model.frontend)
             jobs = compile_jobs(variant.programs, [target], products)
             variant.figures[target.name] = {job.key: self._figures(job, variant) for job in jobs}
         return self._fit(layout, target, variant.figures[target.name])
@@ -287,12 +293,12 @@ def _advised(error: DoesNotFitError, fix: str, details: dict[str, object]) -> Do
 def _warnings(fit: Fit, layout: Layout) -> Iterator[str]:
     if not fit.fits:
         yield (
-            f"{WARNING}the whole model doesn't fit on {fit.target}: a device would need "
+            f"the whole model doesn't fit on {fit.target}: a device would need "
             f"{format_size(fit.fullest.total_bytes)} and has {format_size(fit.memory_bytes or 0)}, "
             "so weights will be streamed stage by stage. --devices auto finds a layout that fits."
         )
     if fit.hosts > 1:
         yield (
-            f"{WARNING}{layout.devices} devices of {fit.target} span {fit.hosts} hosts, and the "
+            f"{layout.devices} devices of {fit.target} span {fit.hosts} hosts, and the "
             "runtime drives one host."
         )

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from hloflow.spec import digests
 from hloflow.spec.layout import Layout
-from hloflow.spec.manifest import Quality, Quantised
+from hloflow.spec.manifest import Frontend, Quality, Quantised
 from hloflow.spec.packing import Packing
 from hloflow.spec.stacking import Stacking
 from hloflow.spec.wiring import StagedFunction
@@ -25,6 +25,7 @@ from hloflow.tasks.steps.quantise.quantising import Quantising
 class Plan:
     job: Job
     source_kind: str
+    frontend: Frontend
     programs: Programs
     weights: Mapping[str, LazyTensor] = field(repr=False)
     """As they are stored, so with the parts of those that are `packed`."""
@@ -36,6 +37,7 @@ class Plan:
     reference: Reference | StoredValues | None = field(repr=False)
     assets: Mapping[str, bytes] = field(repr=False)
     notes: tuple[str, ...]
+    warnings: tuple[str, ...]
     projection: Projection
     layout: Layout
     splits: Mapping[str, tuple[int, ...]] = field(repr=False)

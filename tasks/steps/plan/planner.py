@@ -7,7 +7,6 @@ from dataclasses import replace
 from hloflow.runtime.arguments import require_static
 from hloflow.runtime.targets.target import find_targets
 from hloflow.spec.errors import DoesNotFitError, InputError
-from hloflow.spec.layout import WARNING
 from hloflow.spec.manifest import products_for
 from hloflow.storage.bundle.shards import pack
 from hloflow.storage.bundle.weights import STORES
@@ -72,13 +71,13 @@ def _plan(model: Model, job: Job, placed: Arrangement, quantising: Quantising | 
     weights = {name: stored[name] for name in (*used, *stored)}
     splits = weight_splits(programs, weights)
     shards = STORES[options.store].lay_out(pack(weights, options.shard_size))
-    products = products_for(options.matmul_precision, model.kind)
-    kept_notes = (note for note in model.notes if not note.startswith(WARNING))
+    products = products_for(options.matmul_precision, model.frontend)
     reference = _reference(model, quantising)
     progress.report("read", finished=True)
     return Plan(
         job=job,
         source_kind=model.kind,
+        frontend=model.frontend,
         programs=programs,
         weights=weights,
         packed=packed,
@@ -90,7 +89,8 @@ def _plan(model: Model, job: Job, placed: Arrangement, quantising: Quantising | 
         compile_jobs=compile_jobs(programs, targets, products, placed.compiled),
         reference=reference,
         assets=model.assets,
-        notes=(*kept_notes, *placed.notes, *(quantising.notes if quantising else ())),
+        notes=(*model.notes, *placed.notes, *(quantising.notes if quantising else ())),
+        warnings=(*placed.warnings, *(quantising.warnings if quantising else ())),
         layout=placed.layout,
         splits=splits,
         fits=placed.fits,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Any, TypeVar
 
 from hloflow.spec import digests
@@ -13,7 +12,7 @@ from hloflow.storage.tensors.packed import PackedTensor
 from hloflow.tasks.base import repeats
 from hloflow.tasks.base.model import Function, Programs
 from hloflow.tasks.base.process import progress
-from hloflow.tasks.base.survey import survey
+from hloflow.tasks.base.survey import compute_precision, survey
 
 T = TypeVar("T")
 
@@ -46,9 +45,7 @@ def cut_functions(
         staged[name] = _in_place(own.replace(head=find_head(own, hidden)), portable)
     staged = {name: staged[name] for name in functions}
     used = (stage.program for stage in all_stages(staged))
-    surveyed = survey(staged, {key: portable[key] for key in used})
-    # The type of a scale says nothing of what the model computes in.
-    return replace(surveyed, precision=survey({}, plain).precision) if packed else surveyed
+    return survey(staged, {key: portable[key] for key in used}, compute_precision(plain.values()))
 
 
 def _with_parts(

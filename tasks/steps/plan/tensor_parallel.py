@@ -71,10 +71,12 @@ def split_programs(
         name: f.replace(stages=tuple(s.replace(program=keys[_use(s)]) for s in f.stages))
         for name, f in programs.functions.items()
     }
-    surveyed = survey(functions, {keys[use]: program for use, program in split.items()})
+    surveyed = survey(
+        functions, {keys[use]: program for use, program in split.items()}, programs.precision
+    )
     # Gathering a value on every device doesn't copy it.
     working = {key: programs.working[use[0]] for use, key in keys.items()}
-    return replace(surveyed, working=working, precision=programs.precision), notes
+    return replace(surveyed, working=working), notes
 
 
 def _judge_loops(

@@ -9,7 +9,7 @@ from dataclasses import replace
 from hloflow.spec import digests
 from hloflow.spec.errors import InputError, IntegrityError, ValidationError
 from hloflow.spec.generation import long_steps
-from hloflow.spec.manifest import LOWERED_FROM_PYTORCH, MANIFEST, READER, RUN_RECORD
+from hloflow.spec.manifest import MANIFEST, READER, RUN_RECORD
 from hloflow.spec.options import flag_of
 from hloflow.spec.report import Summary
 from hloflow.storage.bundle.reader import Bundle, is_bundle
@@ -157,7 +157,7 @@ def _was_cut_otherwise(plan: Plan, bundle: Bundle) -> bool:
     job, manifest = plan.job, bundle.manifest
     if manifest.job.reader == READER or is_bundle(job.source):
         return False
-    if plan.source_kind.startswith(LOWERED_FROM_PYTORCH) or not _same_weights(plan, bundle):
+    if plan.frontend == "pytorch" or not _same_weights(plan, bundle):
         return False
     origin, now = read_provenance(bundle), job.files_read(bundle.root)
     deciding = [name for name in now if name.partition("/")[0] in ("source", "mapping")]

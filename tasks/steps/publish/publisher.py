@@ -70,6 +70,7 @@ def assemble(
     manifest = Manifest(
         job=format_.Job(
             source_kind=plan.source_kind,
+            frontend=plan.frontend,
             options=plan.job.settings(),
             versions=versions(),
             recipe=plan.recipe(),
@@ -96,6 +97,7 @@ def assemble(
         ),
         effects=plan.programs.effects,
         notes=plan.notes,
+        warnings=plan.warnings,
         files=records,
         quantised=quantised or plan.quantised,
         quality=plan.quality,
@@ -169,7 +171,7 @@ def publish(
 
 
 def _require_no_name_is_misled(dest: str, manifest: Manifest) -> None:
-    """Replacing the bundle behind a name would put another model in use, past every gate."""
+    """Replacing the bundle behind a name would put another model in use, with no promotion."""
     known = ledger.beside(dest)
     for name in known.names_of(ledger.split(dest)[1]):
         same = known.names[name].now.weights == manifest.weights_digest

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 from hloflow.spec import dtypes
 from hloflow.spec.errors import InputError
 from hloflow.spec.generation import Assets, predicts_text
-from hloflow.spec.layout import WARNING
 from hloflow.spec.options import Options
 from hloflow.spec.packing import Packing
 from hloflow.spec.wiring import StagedFunction
@@ -66,18 +65,20 @@ def plan_quantising(model: Model, job: Job, dest: str | None) -> Quantising | No
     why = why_unmeasurable(model.functions, source)
     # At 8 bits, calibrating a large model would take many times as long as all the rest.
     wanted = options.calibration_text or options.quantize == "int4" or schemes.is_small(own)
-    calibration, notes = None, _unmeasured(why, source, options)
+    calibration, notes = None, list[str]()
     if wanted and not why:
-        tokens, said = _calibration_tokens(source, options)
-        calibration, notes = Calibration(function, programs, tokens), notes + said
+        tokens, notes = _calibration_tokens(source, options)
+        calibration = Calibration(function, programs, tokens)
     elif wanted and not dest and predicts_text(model.functions, source.asset):
         calibration = Calibration(function, programs, ())
-    folder = files.join(dest, CODES) if dest else None
-    return Quantising(model.weights, packings, calibration, folder, tuple(notes) if dest else ())
+    if not dest:
+        return Quantising(model.weights, packings, calibration, None)
+    folder, warnings = files.join(dest, CODES), _unmeasured(why, source, options)
+    return Quantising(model.weights, packings, calibration, folder, (*notes,), (*warnings,))
 
 
 def _unmeasured(why: tuple[str, str] | None, source: Assets, options: Options) -> list[str]:
-    warning = f"{WARNING}what --quantize cost isn't measured"
+    warning = "what --quantize cost isn't measured"
     if why:
         return [f"{warning}, since that needs {why[0].replace(source.root, 'the source')}."]
     return [] if options.compares else [f"{warning}."]

@@ -50,7 +50,8 @@ class Quantising:
     calibration: Calibration | None
     folder: str | None
     """Where the codes will be. A plan with no DEST has none, and its codes are absent."""
-    notes: tuple[str, ...]
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
 
     @cached_property
     def _shared_key(self) -> str:

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 from hloflow.spec.credentials import redact
 from hloflow.spec.errors import some
-from hloflow.spec.layout import WARNING
 from hloflow.spec.manifest import NOT_RUN, Manifest, Quality
 from hloflow.spec.report import Comparison, Report
 from hloflow.spec.sizes import format_size
@@ -81,6 +80,7 @@ def render(
         *(tag("p", f"{role}: {redact(url)}") for role, url in places if url),
         *(_evidence(manifest, report) if report else []),
         *(tag("p", note) for note in manifest.notes),
+        *(tag("p", f"Warning: {each}") for each in manifest.warnings),
         *_stages(manifest),
     ]
     if seconds:
@@ -115,7 +115,7 @@ def _concern(manifest: Manifest, report: Report | None, statuses: Mapping[str, s
     """The one thing to look into, if there is any. A failure has said it already."""
     if report is None or report.status == "failed":
         return []
-    found = [note.removeprefix(WARNING) for note in manifest.notes if note.startswith(WARNING)]
+    found = list(manifest.warnings)
     if report.worst and report.worst.share > _NEAR_THE_BOUND:
         found.append(f"{report.worst.stage} came close to failing.")
     if unrun := [name for name, status in statuses.items() if status == NOT_RUN]:

@@ -12,7 +12,7 @@ from hloflow.ir.read.load import scan
 from hloflow.ir.scan.skeleton import Skeleton, type_text
 from hloflow.spec import dtypes
 from hloflow.storage.fs import files
-from hloflow.storage.fs.spans import Span
+from hloflow.storage.fs.byte_ranges import ByteRange
 from tests import exports
 
 
@@ -54,7 +54,7 @@ def encoded(data: bytes, dtype: dtypes.DType, shape: tuple[int, ...], kind: str)
 
 def scanned(path: Path, content: bytes) -> Skeleton:
     path.write_bytes(content)
-    return scan(Span.whole(files.require(str(path))), "m", stablehlo.get_current_version())
+    return scan(ByteRange.whole(files.require(str(path))), "m", stablehlo.get_current_version())
 
 
 KINDS = ("text", "list", "generic", "bytecode", "portable", "resource", "resource in bytecode")

@@ -17,7 +17,7 @@ from hloflow.storage import hub
 from hloflow.storage.checkpoints.wrappers import unwrapped
 from hloflow.storage.tensors.lazy import LazyTensor
 from hloflow.tasks.base.locate.model_folder import ADAPTER_CONFIG, read_json, weights_entry
-from hloflow.tasks.base.model import LowRankUpdate, Pending, TrainedRows
+from hloflow.tasks.base.model import LowRankUpdate, TrainedRows, Transforms
 from hloflow.tasks.sources.read.huggingface.checkpoint import read_weights
 
 _FACTOR = re.compile(r"(?P<path>.+)\.lora_(?:(?P<side>[AB])\.weight|embedding_(?P<table>[AB]))")
@@ -150,7 +150,7 @@ class Adapter:
             parameters=tuple(map(str, self._config.get("target_parameters") or ())),
         )
 
-    def changes(self, weights: Mapping[str, LazyTensor], adapted: Adapted) -> Pending:
+    def changes(self, weights: Mapping[str, LazyTensor], adapted: Adapted) -> Transforms:
         targets, fused = adapted.targets, adapted.fused
         replacements = {
             key: tensor
@@ -175,7 +175,7 @@ class Adapter:
                 updates[key] = self._rows(name, replacements.get(key, weights[key]), key)
         if not replacements and not updates:
             raise unmergeable(self._folder, "it changes no weight that the model uses")
-        return Pending(replacements=replacements, updates=updates)
+        return Transforms(replacements=replacements, updates=updates)
 
     def _indices(self, name: str) -> Any:
         path, tokens = name.removesuffix(".weight"), self._config.get("trainable_token_indices")

@@ -24,7 +24,7 @@ from hloflow.tasks.sources.calling.transformers_model import cache_argument, lay
 from hloflow.tasks.sources.read.torch.exporter import define_op
 from hloflow.tasks.sources.read.torch.lowering.table import (
     INDEX,
-    Result,
+    ResultType,
     UnsupportedError,
     Value,
     convert,
@@ -46,7 +46,7 @@ _SHARED = define_op(
 
 
 @rule("write_slots")
-def _write_slots(out: Result, cache: Value, new: Value, slots: Value) -> Value:
+def _write_slots(out: ResultType, cache: Value, new: Value, slots: Value) -> Value:
     """An update for each sequence, which every compiler does in place and can split by heads.
 
     One that would pass the cache's end is moved back, so `position_ids` has a strict limit.
@@ -62,7 +62,7 @@ def _write_slots(out: Result, cache: Value, new: Value, slots: Value) -> Value:
 
 
 @rule("shared_position")
-def _shared_position(out: Result, slots: Value) -> Value:
+def _shared_position(out: ResultType, slots: Value) -> Value:
     if slots.size > 1:
         raise UnsupportedError("it keeps one position for a whole batch, so it needs --batch 1")
     return lax.reshape(slots, ())

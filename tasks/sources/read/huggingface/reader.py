@@ -25,7 +25,7 @@ from hloflow.storage.fs import files
 from hloflow.storage.tensors.lazy import LazyTensor, RawTensor
 from hloflow.storage.tensors.packed import packed_among
 from hloflow.tasks.base.locate.model_folder import CONFIG, locate
-from hloflow.tasks.base.model import Function, Model, Pending, ReadRequest
+from hloflow.tasks.base.model import Function, Model, ReadRequest, Transforms
 from hloflow.tasks.base.origin import CheckpointOrigin, ModelProfile
 from hloflow.tasks.base.process import progress
 from hloflow.tasks.base.process.memory import uncollected
@@ -47,12 +47,12 @@ _NOT_COMPUTED_WITH = {
 
 
 def read(request: ReadRequest) -> Model:
-    return _Reader(request).exported()
+    return _OpenCheckpoint(request).exported()
 
 
 def read_swapped(bundle: Bundle, own: Model, request: ReadRequest) -> Model:
     """Another checkpoint, for the bundle that was read as `own`. Its assets fill any gap."""
-    reader = _Reader(replace(request, source=files.join(bundle.root, "assets")))
+    reader = _OpenCheckpoint(replace(request, source=files.join(bundle.root, "assets")))
     folders, stored = reader.folders, reader.stored
     if request.options.no_validate:
         _require_same_config(reader.config, json.loads(own.assets[CONFIG]), folders.folder)
@@ -81,7 +81,7 @@ def read_swapped(bundle: Bundle, own: Model, request: ReadRequest) -> Model:
         kept={n: dtype for n in stored if asked and (dtype := own.weights[n].dtype) != asked},
     )
     buffers = {name: own.weights[name] for name in own.buffers}
-    model = reader.model(profile, functions, stored, buffers, Pending())
+    model = reader.model(profile, functions, stored, buffers, Transforms())
     replaced = (TOKENS, TOOL_TEMPLATE, *SOURCE_FILES)
     kept = {name: data for name, data in own.assets.items() if name not in replaced}
     return replace(model, assets={**kept, **model.assets})
@@ -96,7 +96,7 @@ def _require_same_config(new: Mapping[str, Any], old: Mapping[str, Any], folder:
         )
 
 
-class _Reader:
+class _OpenCheckpoint:
     """A checkpoint's files, opened."""
 
     def __init__(self, request: ReadRequest) -> None:
@@ -149,15 +149,17 @@ class _Reader:
         if self._scheme and self._absent:
             for name in weights.keys() & export.projections:
                 weights[name] = self._scheme.planned(name, weights[name].shape) or weights[name]
-        pending = Pending()
+        transforms = Transforms()
         if self._adapter:
-            pending = self._adapter.changes(weights, export.adapted)
-            count = len({*pending.replacements, *pending.updates})
+            transforms = self._adapter.changes(weights, export.adapted)
+            count = len({*transforms.replacements, *transforms.updates})
             notes.append(f"A LoRA adapter is merged into {count} weights of {folders.weights}.")
             if self._adapter.left_out:
                 notes.append(f"Left out of the adapter, as asked: {some(self._adapter.left_out)}.")
-        pending = replace(pending, ties=export.ties, compare_ties=not self._request.weightless)
-        model = self.model(export.profile, export.functions, weights, export.buffers, pending)
+        transforms = replace(
+            transforms, ties=export.ties, compare_ties=not self._request.weightless
+        )
+        model = self.model(export.profile, export.functions, weights, export.buffers, transforms)
         notes = [*export.notes, *notes, *model.notes]
         return replace(model, functions=export.functions, notes=tuple(notes))
 
@@ -167,7 +169,7 @@ class _Reader:
         functions: Mapping[str, Function | StagedFunction],
         weights: Mapping[str, LazyTensor],
         buffers: Mapping[str, LazyTensor],
-        pending: Pending,
+        transforms: Transforms,
     ) -> Model:
         """All but the functions, which are the export's or a bundle's."""
         request, folders, changed = self._request, self.folders, profile.config != self.config
@@ -195,20 +197,21 @@ class _Reader:
             cast_to=request.options.weight_dtype,
             files=frozenset(tensor.file for tensor in stored if isinstance(tensor, RawTensor)),
             buffers=frozenset(buffers),
-            adapted=frozenset((*pending.replacements, *pending.updates)),
+            adapted=frozenset((*transforms.replacements, *transforms.updates)),
             left_out=tuple(self._adapter.left_out if self._adapter else ()),
             versions=export_cache.library_versions(),
             allowed=tuple(request.options.allow),
         )
         halved = (key for key, dtype in profile.kept.items() if dtype in HALF_PRECISION)
-        pending = replace(pending, rounded_in_use=names.intersection(halved))
+        transforms = replace(transforms, rounded_in_use=names.intersection(halved))
         return Model(
             kind=f"Hugging Face {self.config.get('model_type', 'model')}",
+            frontend="pytorch",
             functions={},
             weights={**weights, **packed, **buffers},
             origin=origin,
-            pending=replace(
-                pending,
+            transforms=replace(
+                transforms,
                 castable=names.difference(profile.kept),
                 trained=names,
                 names_tell_infinities=True,

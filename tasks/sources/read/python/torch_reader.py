@@ -17,7 +17,7 @@ from hloflow.storage.checkpoints.table import NPZ, PYTORCH, open_checkpoint
 from hloflow.storage.checkpoints.wrappers import plain_names, unwrapped, wrapper_notes
 from hloflow.storage.tensors.lazy import AbsentTensor, LazyTensor
 from hloflow.tasks.base.locate import factory
-from hloflow.tasks.base.model import Function, Model, Pending, ReadRequest, shipped_type
+from hloflow.tasks.base.model import Function, Model, ReadRequest, Transforms, shipped_type
 from hloflow.tasks.base.origin import TorchOrigin
 from hloflow.tasks.sources.calling.arrays import dtype_name, names_of_each, to_numpy
 from hloflow.tasks.sources.calling.torch_model import PICKLES, TorchModel
@@ -105,10 +105,11 @@ def read_module(made: UserModel, request: ReadRequest) -> Model:
     trained = frozenset(found.keys() - computed)
     return Model(
         kind="PyTorch module" if factory.is_python(request.source) else "torch.export archive",
+        frontend="pytorch",
         functions={FORWARD: _with_limits(function, model, enforced)},
         weights=found,
         origin=origin,
-        pending=Pending(castable=trained - kept, trained=trained),
+        transforms=Transforms(castable=trained - kept, trained=trained),
         buffers=frozenset(computed),
         notes=tuple(notes),
     )

@@ -18,8 +18,8 @@ from hloflow.storage.checkpoints import distributed
 from hloflow.storage.formats.safetensors_format import refuse_lfs_pointer
 from hloflow.storage.fs import files
 from hloflow.storage.fs.backend import FileInfo
+from hloflow.storage.fs.byte_ranges import ByteRange
 from hloflow.storage.fs.ownership import Owned
-from hloflow.storage.fs.spans import Span
 from hloflow.tasks.base.locate.inventory import is_torch_xla
 from hloflow.tasks.base.model import ReadRequest
 from hloflow.tasks.base.origin import Container
@@ -76,8 +76,8 @@ def _open(request: ReadRequest, written: list[str]) -> Container:
         if _head(file).startswith(magic):
             file = _unpacked(file, request, unpack(file), written)
     if _is_module(url, _head(file), file.size > _HEAD_BYTES):
-        return Container(Span.whole(file), url)
-    return jax_export.open_exported(Span.whole(file), url)
+        return Container(ByteRange.whole(file), url)
+    return jax_export.open_exported(ByteRange.whole(file), url)
 
 
 def _is_module(url: str, head: bytes, goes_on: bool) -> bool:
@@ -166,7 +166,7 @@ def _gunzip(file: FileInfo) -> Generator[bytes]:
 def _as_utf8(file: FileInfo) -> Generator[bytes]:
     """Windows PowerShell writes UTF-16 when output is redirected."""
     try:
-        for text in codecs.iterdecode(map(bytes, Span.whole(file).chunks()), "utf-16"):
+        for text in codecs.iterdecode(map(bytes, ByteRange.whole(file).chunks()), "utf-16"):
             yield text.encode()
     except UnicodeDecodeError as error:
         raise InputError(

@@ -9,7 +9,7 @@ import struct
 
 from hloflow.ir.scan.bytecode_format import MAGIC
 from hloflow.spec.errors import InputError
-from hloflow.storage.fs.spans import Span, SpanReader
+from hloflow.storage.fs.byte_ranges import ByteRange, SpanReader
 from hloflow.tasks.base.origin import Container
 
 # Where each field's offset is in the root's table of fields. A flatbuffer never moves one.
@@ -31,7 +31,7 @@ def looks_like(head: bytes) -> bool:
     return bool(4 <= fields < root and _KEPT_ARGUMENTS < size <= root and module)
 
 
-def open_exported(span: Span, name: str) -> Container:
+def open_exported(span: ByteRange, name: str) -> Container:
     with span.open() as reader:
         root = _Root(reader, name)
         start, size = root.vector(_MODULE, 1)

@@ -18,7 +18,7 @@ from hloflow.spec.errors import InputError, some
 from hloflow.spec.options import Options
 from hloflow.spec.signature import TOKEN, TensorSpec, plain_name
 from hloflow.spec.wiring import Operand
-from hloflow.tasks.base.model import Function, Model, Pending, ReadRequest, shipped_type
+from hloflow.tasks.base.model import Function, Model, ReadRequest, Transforms, shipped_type
 from hloflow.tasks.base.origin import Container, Invocation, ModuleOrigin
 from hloflow.tasks.base.process import progress
 from hloflow.tasks.sources.read.leftovers import account_for
@@ -141,7 +141,7 @@ def _read_module(source: Container, request: ReadRequest) -> Model:
         weights=layering.weights,
         stacked=layering.stacked,
         origin=origin,
-        pending=Pending(castable=castable, trained=trained),
+        transforms=Transforms(castable=castable, trained=trained),
         whole_loops=layering.whole_loops,
         notes=(*notes, *layering.whole_loops, *binding.notes),
     )

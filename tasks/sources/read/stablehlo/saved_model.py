@@ -18,7 +18,7 @@ from hloflow.spec.errors import InputError, some
 from hloflow.storage.checkpoints.tensorflow import DTYPES, VARIABLES, TensorFlowCheckpoint, shape_of
 from hloflow.storage.formats.protobuf import Message
 from hloflow.storage.fs import files
-from hloflow.storage.fs.spans import Span
+from hloflow.storage.fs.byte_ranges import ByteRange
 from hloflow.storage.tensors.lazy import InlineTensor, LazyTensor, RawTensor
 from hloflow.tasks.base.origin import Container
 from hloflow.tasks.sources.read.stablehlo.tensorflow_graph import (
@@ -48,7 +48,7 @@ _LISTED_INTEGERS = {
 
 
 def open_saved_model(folder: str, signature: str | None) -> Container:
-    span = Span.whole(files.require(files.join(folder, GRAPH)))
+    span = ByteRange.whole(files.require(files.join(folder, GRAPH)))
     try:
         with span.open() as reader:
             graphs = Message(reader.read, 0, span.size).all(2)
@@ -63,7 +63,7 @@ def open_saved_model(folder: str, signature: str | None) -> Container:
 
 
 class _SavedModel:
-    def __init__(self, folder: str, span: Span, meta_graph: Message) -> None:
+    def __init__(self, folder: str, span: ByteRange, meta_graph: Message) -> None:
         self.folder, self.span, self.meta_graph = folder, span, meta_graph
         self.objects, self.functions = meta_graph.get(7).all(1), meta_graph.get(7).map(2)
         holder = self._children(self.objects[0]).get("signatures") if self.objects else None
@@ -155,7 +155,7 @@ class _SavedModel:
             for value in saved.keys() - taken.keys():
                 name = paths[value].removesuffix(_VALUE_SUFFIX)
                 unused[name] = _kind(name, saved[value], value.node in elsewhere)
-        captured: dict[str, Span] = {}
+        captured: dict[str, ByteRange] = {}
         graph = {node.get(1).text(): node for node in self.meta_graph.get(2).all(1)}
         for position, operand in held.items():
             if operand not in names:

@@ -12,7 +12,7 @@ from hloflow.spec.wiring import choose_function
 from hloflow.storage.checkpoints.npz import read_npy
 from hloflow.storage.fs import files
 from hloflow.storage.fs.backend import FileInfo
-from hloflow.storage.fs.spans import Span
+from hloflow.storage.fs.byte_ranges import ByteRange
 from hloflow.tasks.base.locate.model_folder import read_json
 from hloflow.tasks.base.origin import Container
 
@@ -21,7 +21,7 @@ def open_folder(url: str, listed: Mapping[str, FileInfo], options: Options) -> C
     described = (path.removeprefix("functions/") for path in listed if path.endswith(".meta"))
     names = sorted((path.removesuffix(".meta") for path in described), key="forward".__ne__)
     path = f"functions/{choose_function(names, options.entry)}"
-    module = Span.whole(files.require(files.join(url, f"{path}.bytecode")))
+    module = ByteRange.whole(files.require(files.join(url, f"{path}.bytecode")))
     try:
         return _container(url, module, read_json(url, f"{path}.meta"), listed, options)
     except (LookupError, TypeError, ValueError, RecursionError) as error:
@@ -33,7 +33,7 @@ def open_folder(url: str, listed: Mapping[str, FileInfo], options: Options) -> C
 
 
 def _container(
-    url: str, module: Span, meta: Any, listed: Mapping[str, FileInfo], options: Options
+    url: str, module: ByteRange, meta: Any, listed: Mapping[str, FileInfo], options: Options
 ) -> Container:
     given, inputs, bound, paths = _input_names(meta.get("input_pytree_spec")), {}, {}, {}
     for index, place in enumerate(meta["input_locations"]):

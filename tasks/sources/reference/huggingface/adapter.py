@@ -54,7 +54,7 @@ class _Change:
         return base
 
 
-class Adapter:
+class PeftAdapter:
     def __init__(self, folder: str, left_out: Collection[str], scratch: Path) -> None:
         self._folder = folder
         self._config = json.loads(files.read_bytes(files.join(folder, "adapter_config.json")))

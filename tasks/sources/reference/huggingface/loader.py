@@ -74,10 +74,10 @@ def _refuse(name: str, url: str, start: int, stop: int) -> Tensor:
 
 def _open_adapter(url: str, origin: CheckpointOrigin, scratch: Path) -> Any:
     try:
-        from hloflow.tasks.sources.reference.huggingface.adapter import Adapter
+        from hloflow.tasks.sources.reference.huggingface.adapter import PeftAdapter
     except ModuleNotFoundError:
         raise missing_extra("torch", "Validating a LoRA adapter") from None
-    return Adapter(url, origin.left_out, scratch)
+    return PeftAdapter(url, origin.left_out, scratch)
 
 
 def load(

@@ -11,8 +11,7 @@ from hloflow.spec.errors import InputError, IntegrityError
 from hloflow.spec.options import Options
 from hloflow.storage.bundle import ledger
 from hloflow.storage.bundle.reader import Bundle
-from hloflow.tasks.operations.series import baseline as gate
-from hloflow.tasks.operations.series import promotion
+from hloflow.tasks.operations.series import baseline, promotion
 from tests.pipeline import convert_directly, job_for
 from tests.series import dying_at, everywhere, quality
 
@@ -111,7 +110,7 @@ def test_gate_refuses_what_is_worse_by_more_than_the_share_and_only_once(shelf, 
 
 
 def test_gate_compares_whole_texts_where_tokenizers_differ():
-    assert gate.regression(quality(1, tokens=200), quality(2, tokens=100)) == 0
+    assert baseline.regression(quality(1, tokens=200), quality(2, tokens=100)) == 0
 
 
 def test_gate_measures_both_sides_in_the_shorter_window(shelf):

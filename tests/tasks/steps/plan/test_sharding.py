@@ -86,7 +86,8 @@ def test_checkpoint_passes_validation_on_any_layout(devices, size, tmp_path):
     source = tiny_checkpoint(tmp_path / "m", num_attention_heads=8, num_key_value_heads=8, layers=6)
     options = {"seq_len": 16, "devices": devices, "tensor_parallel": size}
     summary = convert_directly(source, tmp_path / "b", **options)
-    assert summary.validation.targets == {"cpu": "run and passed"} and not summary.notes
+    assert summary.validation.targets == {"cpu": "run and passed"}
+    assert not summary.notes and not summary.warnings
 
 
 def test_stored_layer_has_two_all_reduces_and_half_the_weights(combined, llama_bundle):

@@ -137,7 +137,7 @@ def test_models_that_predict_no_text_say_that_the_cost_is_unknown(tmp_path, arch
     source = tiny_checkpoint(tmp_path / "m", architecture, layers=2)
     summary = convert_directly(source, tmp_path / "b", quantize="int8", seq_len=8)
     assert summary.quality is None
-    assert any("isn't measured" in note for note in summary.notes)
+    assert any("isn't measured" in each for each in summary.warnings)
     packed = Bundle.open(tmp_path / "b").manifest.packed
     assert len(packed) > 10
     assert not any("position" in name or "relative" in name for name in packed)

@@ -20,7 +20,7 @@ _NIBBLE_OF_ROW = [0, 4, 1, 5, 2, 6, 3, 7]
 
 
 @dataclass(frozen=True)
-class _Rows(Turned):
+class _AwqRows(Turned):
     two_to_a_byte: bool
 
     def rewrite(self, band: Array) -> Array:
@@ -54,9 +54,9 @@ class Awq(Format):
         scales = parts.get(".scales", FLOATS, count := -(-width // group), height)
         zeros = parts.get(".qzeros", ["int32"], count, height // 8)
         own = {
-            "values": _Rows("uint8", (height, -(-width // 2)), codes, True),
+            "values": _AwqRows("uint8", (height, -(-width // 2)), codes, True),
             "scales": Turned(scales.dtype, (height, count), scales),
-            "zeros": _Rows("uint8", (height, count), zeros, False),
+            "zeros": _AwqRows("uint8", (height, count), zeros, False),
         }
         return PackedTensor.of((height, width), "uint4", (1, group), own)
 

@@ -44,7 +44,7 @@ _UNPACKED: dict[str, Code] = {"int8": "int8", **fp8.CODES}
 
 
 @dataclass(frozen=True)
-class _Zeros(Rewritten):
+class _PackedZeros(Rewritten):
     """A word holds the zero points of several rows."""
 
     bits: int
@@ -142,7 +142,7 @@ class CompressedTensors(Format):
     def _zeros(self, parts: Parts, shape: Shape, bits: int, in_words: bool) -> LazyTensor:
         if in_words:
             words = parts.get("_zero_point", ["int32"], -(-shape[0] * bits // 32), shape[1])
-            return _Zeros("uint8", shape, words, bits)
+            return _PackedZeros("uint8", shape, words, bits)
         scales = parts.tensors["_scale"]
         return viewed(parts.get("_zero_point", ["int8", *FLOATS], *scales.shape), shape)
 

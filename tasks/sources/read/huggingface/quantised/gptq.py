@@ -34,7 +34,7 @@ _CODES: dict[int, Code] = {4: "uint4", 8: "uint8"}
 
 
 @dataclass(frozen=True)
-class _Zeros(Turned):
+class _GptqZeros(Turned):
     bits: int
     more: int
 
@@ -117,7 +117,7 @@ class Gptq(Format):
             points = _Middles("uint8", (height, count), zeros, bits, f"{parts.stem}.qzeros")
         else:
             more = _ONES[self._bits if self._early else bits] * self._first_version
-            points = _Zeros("uint8", (height, count), zeros, bits, more)
+            points = _GptqZeros("uint8", (height, count), zeros, bits, more)
         own = {
             "values": Turned("uint8", (height, 4 * words), parts.tensors[".qweight"]),
             "scales": Turned(scales.dtype, (height, count), scales),

@@ -16,7 +16,7 @@ from hloflow.tasks.sources.read.torch.lowering.table import (
     BOOL,
     RULES,
     DType,
-    Result,
+    ResultType,
     Value,
     is_float,
     numpy_type,
@@ -85,11 +85,11 @@ def _common_type(values: tuple[Value, ...]) -> DType:
     return numpy_type(torch.result_type(stand_ins[0], stand_ins[-1]))
 
 
-def _arithmetic(function: Callable[..., Value], out: Result, *values: Value) -> Value:
+def _arithmetic(function: Callable[..., Value], out: ResultType, *values: Value) -> Value:
     return function(*operands(out, *values))
 
 
-def _test(function: Callable[..., Value], out: Result, *values: Value) -> Value:
+def _test(function: Callable[..., Value], out: ResultType, *values: Value) -> Value:
     return function(*operands(out, *values, dtype=_common_type(values)))
 
 
@@ -98,7 +98,7 @@ RULES.update({name: partial(_test, function) for name, function in _TESTS.items(
 
 
 @rule("add")
-def _add(out: Result, x: Value, y: Value, alpha: Any = 1) -> Value:
+def _add(out: ResultType, x: Value, y: Value, alpha: Any = 1) -> Value:
     x, y = operands(out, x, y)
     if out.dtype == BOOL:
         return lax.bitwise_or(x, y)
@@ -106,13 +106,13 @@ def _add(out: Result, x: Value, y: Value, alpha: Any = 1) -> Value:
 
 
 @rule("sub")
-def _sub(out: Result, x: Value, y: Value, alpha: Any = 1) -> Value:
+def _sub(out: ResultType, x: Value, y: Value, alpha: Any = 1) -> Value:
     x, y = operands(out, x, y)
     return lax.sub(x, y if alpha == 1 else y * alpha)
 
 
 @rule("div")
-def _div(out: Result, x: Value, y: Value, rounding_mode: str | None = None) -> Value:
+def _div(out: ResultType, x: Value, y: Value, rounding_mode: str | None = None) -> Value:
     x, y = operands(out, x, y)
     if rounding_mode == "floor":
         return jnp.floor_divide(x, y)
@@ -120,7 +120,7 @@ def _div(out: Result, x: Value, y: Value, rounding_mode: str | None = None) -> V
 
 
 @rule("pow")
-def _pow(out: Result, x: Value, y: Value) -> Value:
+def _pow(out: ResultType, x: Value, y: Value) -> Value:
     base, exponent = operands(out, x, y)
     if isinstance(y, int | float):
         if float(y).is_integer() and abs(y) <= 8:
@@ -131,12 +131,12 @@ def _pow(out: Result, x: Value, y: Value) -> Value:
 
 
 @rule("where.self")
-def _where(out: Result, condition: Value, x: Value, y: Value) -> Value:
+def _where(out: ResultType, condition: Value, x: Value, y: Value) -> Value:
     return lax.select(*operands(out, condition, dtype=BOOL), *operands(out, x, y, dtype=out.dtype))
 
 
 @rule("clamp")
-def _clamp(out: Result, x: Value, min: Value = None, max: Value = None) -> Value:
+def _clamp(out: ResultType, x: Value, min: Value = None, max: Value = None) -> Value:
     [x] = operands(out, x, dtype=out.dtype)
     if min is not None:
         x = lax.max(x, *operands(out, min, dtype=out.dtype))
@@ -144,21 +144,21 @@ def _clamp(out: Result, x: Value, min: Value = None, max: Value = None) -> Value
 
 
 @rule("leaky_relu")
-def _leaky_relu(out: Result, x: Value, negative_slope: float = 0.01) -> Value:
+def _leaky_relu(out: ResultType, x: Value, negative_slope: float = 0.01) -> Value:
     x, zero, slope = operands(out, x, 0, negative_slope)
     return lax.select(lax.gt(x, zero), x, lax.mul(x, slope))
 
 
 @rule("elu")
 def _elu(
-    out: Result, x: Value, alpha: float = 1, scale: float = 1, input_scale: float = 1
+    out: ResultType, x: Value, alpha: float = 1, scale: float = 1, input_scale: float = 1
 ) -> Value:
     [x] = operands(out, x)
     return lax.select(x > 0, x * scale, lax.expm1(x * input_scale) * (alpha * scale))
 
 
 @rule("gelu")
-def _gelu(out: Result, x: Value, approximate: str = "none") -> Value:
+def _gelu(out: ResultType, x: Value, approximate: str = "none") -> Value:
     [x] = operands(out, x)
     if approximate == "tanh":
         return 0.5 * x * (1 + lax.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
@@ -166,7 +166,7 @@ def _gelu(out: Result, x: Value, approximate: str = "none") -> Value:
 
 
 @rule("complex")
-def _complex(out: Result, real: Value, imaginary: Value) -> Value:
+def _complex(out: ResultType, real: Value, imaginary: Value) -> Value:
     return lax.complex(*operands(out, real, imaginary, dtype=real.dtype))
 
 

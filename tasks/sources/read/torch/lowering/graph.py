@@ -27,7 +27,7 @@ from hloflow.tasks.sources.read.torch.lowering.decompose import (
 )
 from hloflow.tasks.sources.read.torch.lowering.products import Joined
 from hloflow.tasks.sources.read.torch.lowering.table import (
-    Result,
+    ResultType,
     UnsupportedError,
     Value,
     convert,
@@ -124,10 +124,10 @@ def require_fixed_shapes(graph: Graph, results: Sequence[Node]) -> None:
         )
 
 
-def _result(example: Any) -> Result:
+def _result(example: Any) -> ResultType:
     if not isinstance(example, torch.Tensor) or not _is_fixed(example):
         raise UnsupportedError(_DEPENDS_ON_DATA)
-    return Result(tuple(example.shape), numpy_type(example.dtype))
+    return ResultType(tuple(example.shape), numpy_type(example.dtype))
 
 
 def _typed(value: Value, example: Any) -> Value:

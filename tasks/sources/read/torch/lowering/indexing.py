@@ -11,7 +11,7 @@ from jax import lax
 from hloflow.tasks.sources.read.torch.lowering.table import (
     BOOL,
     INDEX,
-    Result,
+    ResultType,
     UnsupportedError,
     Value,
     axis,
@@ -25,7 +25,7 @@ _COMBINE |= {"amax": "max", "amin": "min", "mean": "add"}
 
 
 @rule("embedding")
-def _embedding(out: Result, table: Value, ids: Value, *_: Any) -> Value:
+def _embedding(out: ResultType, table: Value, ids: Value, *_: Any) -> Value:
     numbers = lax.GatherDimensionNumbers((ids.ndim,), (0,), (0,))
     rows = lax.expand_dims(convert(ids, INDEX), [ids.ndim])
     # StableHLO's gather clamps by definition, so nothing need be added to keep that promise.
@@ -33,12 +33,12 @@ def _embedding(out: Result, table: Value, ids: Value, *_: Any) -> Value:
 
 
 @rule("index_select")
-def _index_select(out: Result, x: Value, dim: int, index: Value) -> Value:
+def _index_select(out: ResultType, x: Value, dim: int, index: Value) -> Value:
     return lax.reshape(jnp.take(x, index, axis(dim, x), mode="clip"), out.shape)
 
 
 @rule("gather")
-def _gather(out: Result, x: Value, dim: int, index: Value, sparse_grad: bool = False) -> Value:
+def _gather(out: ResultType, x: Value, dim: int, index: Value, sparse_grad: bool = False) -> Value:
     dim = axis(dim, x)
     limits = [x.shape[d] if d == dim else size for d, size in enumerate(index.shape)]
     return jnp.take_along_axis(lax.slice(x, [0] * x.ndim, limits), index, dim, mode="clip")
@@ -51,13 +51,17 @@ def _subscript(indices: Sequence[Value | None]) -> tuple[Any, ...]:
 
 
 @rule("index", "_unsafe_index")
-def _index(out: Result, x: Value, indices: Sequence[Value | None]) -> Value:
+def _index(out: ResultType, x: Value, indices: Sequence[Value | None]) -> Value:
     return jnp.asarray(x).at[_subscript(indices)].get(mode="clip")
 
 
 @rule("index_put", "_unsafe_index_put")
 def _index_put(
-    out: Result, x: Value, indices: Sequence[Value | None], values: Value, accumulate: bool = False
+    out: ResultType,
+    x: Value,
+    indices: Sequence[Value | None],
+    values: Value,
+    accumulate: bool = False,
 ) -> Value:
     values = convert(values, out.dtype)
     *skipped, mask = indices
@@ -85,14 +89,14 @@ def _scattered(x: Value, dim: int, index: Value, source: Value, combine: str) ->
 
 @rule("scatter")
 def _scatter(
-    out: Result, x: Value, dim: int, index: Value, source: Value, reduce: str | None = None
+    out: ResultType, x: Value, dim: int, index: Value, source: Value, reduce: str | None = None
 ) -> Value:
     return _scattered(x, dim, index, source, _COMBINE[reduce] if reduce else "set")
 
 
 @rule("scatter_reduce", "scatter_add")
 def _scatter_reduce(
-    out: Result,
+    out: ResultType,
     x: Value,
     dim: int,
     index: Value,
@@ -113,19 +117,21 @@ def _scatter_reduce(
 
 
 @rule("select_scatter")
-def _select_scatter(out: Result, x: Value, source: Value, dim: int, index: int) -> Value:
+def _select_scatter(out: ResultType, x: Value, source: Value, dim: int, index: int) -> Value:
     row = convert(source, out.dtype)
     return lax.dynamic_update_index_in_dim(x, row, index % x.shape[dim], axis(dim, x))
 
 
 @rule("masked_scatter")
-def _masked_scatter(out: Result, x: Value, mask: Value, source: Value) -> Value:
+def _masked_scatter(out: ResultType, x: Value, mask: Value, source: Value) -> Value:
     mask = broadcast(mask, out.shape)
     taken = jnp.take(source.ravel(), jnp.cumsum(mask.ravel()) - 1, mode="clip")
     return lax.select(mask, taken.reshape(out.shape), broadcast(x, out.shape))
 
 
 @rule("bucketize")
-def _bucketize(out: Result, x: Value, boundaries: Value, right: bool = False, **_: Any) -> Value:
+def _bucketize(
+    out: ResultType, x: Value, boundaries: Value, right: bool = False, **_: Any
+) -> Value:
     side = "right" if right else "left"
     return jnp.searchsorted(boundaries, x, side=side, method="compare_all")

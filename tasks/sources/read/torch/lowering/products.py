@@ -14,7 +14,7 @@ from jax import lax
 
 from hloflow.tasks.sources.read.torch.lowering.table import (
     F32,
-    Result,
+    ResultType,
     Value,
     broadcast,
     convert,
@@ -66,13 +66,13 @@ def _dot(x: Value, y: Value, contracted: tuple[int, int], batch: int = 0) -> Val
 
 
 @rule("linear")
-def _linear(out: Result, x: Value, weight: Value, bias: Value | None = None) -> Value:
+def _linear(out: ResultType, x: Value, weight: Value, bias: Value | None = None) -> Value:
     product = _dot(x, weight, (x.ndim - 1, weight.ndim - 1))
     return product if bias is None else lax.add(product, *operands(out, bias))
 
 
 @rule("matmul", "mm", "bmm", "mv", "dot")
-def _matmul(out: Result, x: Value, y: Value) -> Value:
+def _matmul(out: ResultType, x: Value, y: Value) -> Value:
     """Every batch dimension stays its own, so that attention can be split by heads."""
     if y.ndim <= 2 or x.ndim == 1:
         return _dot(x, y, (x.ndim - 1, max(y.ndim - 2, 0)))
@@ -82,7 +82,9 @@ def _matmul(out: Result, x: Value, y: Value) -> Value:
 
 
 @rule("addmm", "baddbmm", "addmv")
-def _addmm(out: Result, bias: Value, x: Value, y: Value, beta: Any = 1, alpha: Any = 1) -> Value:
+def _addmm(
+    out: ResultType, bias: Value, x: Value, y: Value, beta: Any = 1, alpha: Any = 1
+) -> Value:
     product = _matmul(out, x, y)
     product = product if alpha == 1 else product * alpha
     if beta == 0:
@@ -92,7 +94,7 @@ def _addmm(out: Result, bias: Value, x: Value, y: Value, beta: Any = 1, alpha: A
 
 
 @rule("expert_linear")
-def _expert_linear(out: Result, x: Value, weights: Value, transposed: bool) -> Value:
+def _expert_linear(out: ResultType, x: Value, weights: Value, transposed: bool) -> Value:
     """Each expert's `linear`, of tokens that they share (2-d) or of its own (3-d)."""
     inner = 0 if transposed else 1
 
@@ -114,7 +116,7 @@ def _each(sizes: Sequence[int] | int, count: int) -> list[int]:
 
 @rule("convolution")
 def _convolution(
-    out: Result,
+    out: ResultType,
     x: Value,
     kernel: Value,
     bias: Value | None,
@@ -158,7 +160,7 @@ class _Window:
     ) -> _Window:
         return cls(*(_each(sizes, rank) for sizes in (size, stride or size, padding, dilation)))
 
-    def reduce(self, out: Result, x: Value, start: Any, combine: Any) -> Value:
+    def reduce(self, out: ResultType, x: Value, start: Any, combine: Any) -> Value:
         """The far edge is padded to give `out`, which is all that `ceil_mode` means."""
         lead = out.ndim - len(self.size)
         pads = [(0, 0)] * lead
@@ -171,7 +173,7 @@ class _Window:
         return lax.reduce_window(x, start, combine, size, stride, pads, None, dilation)
 
 
-def _max_pool(rank: int, out: Result, x: Value, *arguments: Any) -> list[Value]:
+def _max_pool(rank: int, out: ResultType, x: Value, *arguments: Any) -> list[Value]:
     window, x = _Window.of(rank, *arguments[:4]), convert(x, out.math)
     lowest = np.array(-np.inf if is_float(x.dtype) else np.iinfo(x.dtype).min, x.dtype)
     area = x.shape[-rank:]
@@ -188,7 +190,7 @@ def _max_pool(rank: int, out: Result, x: Value, *arguments: Any) -> list[Value]:
 
 def _average_pool(
     rank: int,
-    out: Result,
+    out: ResultType,
     x: Value,
     size: Any,
     stride: Any = (),
@@ -214,7 +216,7 @@ for _rank in (2, 3):
 
 
 @rule("_adaptive_avg_pool2d", "_adaptive_avg_pool3d")
-def _adaptive_average_pool(out: Result, x: Value, sizes: Sequence[int]) -> Value:
+def _adaptive_average_pool(out: ResultType, x: Value, sizes: Sequence[int]) -> Value:
     x = convert(x, out.math)
     for dim, count in enumerate(sizes, x.ndim - len(sizes)):
         length = x.shape[dim]

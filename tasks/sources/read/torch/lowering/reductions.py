@@ -14,7 +14,7 @@ from hloflow.tasks.sources.read.torch.lowering.table import (
     BOOL,
     INDEX,
     RULES,
-    Result,
+    ResultType,
     Value,
     axis,
     convert,
@@ -36,19 +36,21 @@ def _mean(x: Value, axes: Sequence[int]) -> Value:
     return lax.expand_dims(lax.div(lax.reduce_sum(x, axes), convert(count, x.dtype)), axes)
 
 
-def _reduce(how: Any, out: Result, x: Value, dim: Dims = None, *_: Any, **__: Any) -> Value:
+def _reduce(how: Any, out: ResultType, x: Value, dim: Dims = None, *_: Any, **__: Any) -> Value:
     return lax.reshape(how(convert(x, out.math), _axes(x, dim)), out.shape)
 
 
-def _position(how: Any, out: Result, x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
+def _position(
+    how: Any, out: ResultType, x: Value, dim: Dims = None, keepdim: bool = False
+) -> Value:
     return lax.reshape(how(widened(x), dim), out.shape)
 
 
-def _extreme(name: str, out: Result, x: Value, dim: int, keepdim: bool = False) -> list[Value]:
+def _extreme(name: str, out: ResultType, x: Value, dim: int, keepdim: bool = False) -> list[Value]:
     return [RULES[f"a{name}"](out, x, dim), RULES[f"arg{name}"](out, x, dim)]
 
 
-def _running(how: Any, out: Result, x: Value, dim: int, **_: Any) -> Value:
+def _running(how: Any, out: ResultType, x: Value, dim: int, **_: Any) -> Value:
     return how(convert(x, out.math), axis(dim, x))
 
 
@@ -71,25 +73,29 @@ RULES.update(cumsum=partial(_running, lax.cumsum), cumprod=partial(_running, lax
 
 @rule("var.correction")
 def _var(
-    out: Result, x: Value, dim: Dims = None, correction: float | None = None, keepdim: bool = False
+    out: ResultType,
+    x: Value,
+    dim: Dims = None,
+    correction: float | None = None,
+    keepdim: bool = False,
 ) -> Value:
     lost = 1 if correction is None else correction
     return lax.reshape(jnp.var(widened(x), _axes(x, dim), ddof=lost), out.shape)
 
 
 @rule("var_mean.correction")
-def _var_mean(out: Result, x: Value, dim: Dims = None, **options: Any) -> list[Value]:
+def _var_mean(out: ResultType, x: Value, dim: Dims = None, **options: Any) -> list[Value]:
     return [_var(out, x, dim, **options), RULES["mean"](out, x, dim)]
 
 
 @rule("linalg_vector_norm")
-def _norm(out: Result, x: Value, ord: float = 2, dim: Dims = None, *_: Any, **__: Any) -> Value:
+def _norm(out: ResultType, x: Value, ord: float = 2, dim: Dims = None, *_: Any, **__: Any) -> Value:
     return _reduce(lambda x, axes: jnp.linalg.vector_norm(x, axis=axes, ord=ord), out, x, dim)
 
 
 @rule("sort")
 def _sort(
-    out: Result, x: Value, dim: int = -1, descending: bool = False, stable: bool | None = None
+    out: ResultType, x: Value, dim: int = -1, descending: bool = False, stable: bool | None = None
 ) -> list[Value]:
     dim, x = axis(dim, x), convert(x, INDEX) if x.dtype == BOOL else widened(x)
     order = lax.broadcasted_iota(INDEX, x.shape, dim)
@@ -102,7 +108,7 @@ def _sort(
 
 @rule("topk")
 def _topk(
-    out: Result, x: Value, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+    out: ResultType, x: Value, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
 ) -> list[Value]:
     return [lax.slice_in_dim(part, 0, k, axis=axis(dim, x)) for part in _sort(out, x, dim, largest)]
 
@@ -112,14 +118,14 @@ def _less_maximum(x: Value, dim: int) -> Value:
 
 
 @rule("_softmax")
-def _softmax(out: Result, x: Value, dim: int, half_to_float: bool) -> Value:
+def _softmax(out: ResultType, x: Value, dim: int, half_to_float: bool) -> Value:
     dim = axis(dim, x)
     weights = lax.exp(_less_maximum(convert(x, out.math), dim))
     return lax.div(weights, lax.expand_dims(lax.reduce_sum(weights, [dim]), [dim]))
 
 
 @rule("_log_softmax")
-def _log_softmax(out: Result, x: Value, dim: int, half_to_float: bool) -> Value:
+def _log_softmax(out: ResultType, x: Value, dim: int, half_to_float: bool) -> Value:
     dim = axis(dim, x)
     shifted = _less_maximum(convert(x, out.math), dim)
     return shifted - lax.expand_dims(lax.log(lax.reduce_sum(lax.exp(shifted), [dim])), [dim])
@@ -144,7 +150,7 @@ def _affine(x: Value, weight: Value | None, bias: Value | None, dims: Sequence[i
 
 @rule("native_layer_norm")
 def _layer_norm(
-    out: Result, x: Value, shape: Sequence[int], weight: Value, bias: Value, eps: float
+    out: ResultType, x: Value, shape: Sequence[int], weight: Value, bias: Value, eps: float
 ) -> list[Value]:
     axes = tuple(range(x.ndim - len(shape), x.ndim))
     normal, mean, scale = _standardised(widened(x), axes, eps)
@@ -152,14 +158,16 @@ def _layer_norm(
 
 
 @rule("native_group_norm")
-def _group_norm(out: Result, x: Value, weight: Value, bias: Value, *sizes: Any) -> list[Value]:
+def _group_norm(out: ResultType, x: Value, weight: Value, bias: Value, *sizes: Any) -> list[Value]:
     batch, *_, groups, eps = sizes
     normal, mean, scale = _standardised(widened(x).reshape(batch, groups, -1), [2], eps)
     return [_affine(normal.reshape(out.shape), weight, bias, [1]), mean[..., 0], scale[..., 0]]
 
 
 @rule("_native_batch_norm_legit_no_training")
-def _batch_norm(out: Result, x: Value, weight: Value, bias: Value, *running: Any) -> list[Value]:
+def _batch_norm(
+    out: ResultType, x: Value, weight: Value, bias: Value, *running: Any
+) -> list[Value]:
     x, (mean, variance, _, eps) = widened(x), running
     normal = (x - _along(x, mean, [1])) * _along(x, lax.rsqrt(widened(variance) + eps), [1])
     return [_affine(normal, weight, bias, [1]), jnp.zeros(0), jnp.zeros(0)]
@@ -167,7 +175,13 @@ def _batch_norm(out: Result, x: Value, weight: Value, bias: Value, *running: Any
 
 @rule("_native_batch_norm_legit.no_stats")
 def _batch_norm_of_batch(
-    out: Result, x: Value, weight: Value, bias: Value, training: bool, momentum: float, eps: float
+    out: ResultType,
+    x: Value,
+    weight: Value,
+    bias: Value,
+    training: bool,
+    momentum: float,
+    eps: float,
 ) -> list[Value]:
     normal, mean, scale = _standardised(widened(x), [0, *range(2, x.ndim)], eps)
     return [_affine(normal, weight, bias, [1]), mean.ravel(), scale.ravel()]

@@ -13,7 +13,7 @@ from jax import lax
 from hloflow.tasks.sources.read.torch.lowering.table import (
     INDEX,
     RULES,
-    Result,
+    ResultType,
     UnsupportedError,
     Value,
     axis,
@@ -37,17 +37,17 @@ RULES["view.dtype"] = lambda out, x, _: jnp.asarray(x).view(out.dtype)
 
 
 @rule("clone", "alias", "detach", "lift_fresh_copy", "_to_copy", "convert_element_type")
-def _same_values(out: Result, x: Value, *_: Any, **__: Any) -> Value:
+def _same_values(out: ResultType, x: Value, *_: Any, **__: Any) -> Value:
     return x
 
 
 @rule("copy", "fill", "full", "full_like")
-def _filled(out: Result, like: Any, source: Value, *_: Any, **__: Any) -> Value:
+def _filled(out: ResultType, like: Any, source: Value, *_: Any, **__: Any) -> Value:
     return operands(out, source, dtype=out.dtype)[0]
 
 
 @rule("view.default", "_unsafe_view", "squeeze", "unsqueeze")
-def _reshape(out: Result, x: Value, *_: Any) -> Value:
+def _reshape(out: ResultType, x: Value, *_: Any) -> Value:
     return lax.reshape(x, out.shape)
 
 
@@ -57,7 +57,7 @@ def _span(x: Value, dim: int = 0, start: Any = None, end: Any = None, step: int 
 
 
 @rule("slice")
-def _slice(out: Result, x: Value, *bounds: Any, **named: Any) -> Value:
+def _slice(out: ResultType, x: Value, *bounds: Any, **named: Any) -> Value:
     if x.shape == out.shape:
         return x
     dim, span = _span(x, *bounds, **named)
@@ -65,7 +65,7 @@ def _slice(out: Result, x: Value, *bounds: Any, **named: Any) -> Value:
 
 
 @rule("slice_scatter")
-def _slice_scatter(out: Result, x: Value, source: Value, *bounds: Any, **named: Any) -> Value:
+def _slice_scatter(out: ResultType, x: Value, source: Value, *bounds: Any, **named: Any) -> Value:
     (dim, span), source = _span(x, *bounds, **named), convert(source, out.dtype)
     if source.shape == x.shape:
         return source
@@ -75,7 +75,7 @@ def _slice_scatter(out: Result, x: Value, source: Value, *bounds: Any, **named: 
 
 
 @rule("split_with_sizes")
-def _split(out: Result, x: Value, sizes: Sequence[int], dim: int = 0) -> list[Value]:
+def _split(out: ResultType, x: Value, sizes: Sequence[int], dim: int = 0) -> list[Value]:
     ends = np.cumsum(sizes).tolist()
     return [
         lax.slice_in_dim(x, end - size, end, axis=axis(dim, x))
@@ -84,20 +84,20 @@ def _split(out: Result, x: Value, sizes: Sequence[int], dim: int = 0) -> list[Va
 
 
 @rule("cat")
-def _cat(out: Result, parts: Sequence[Value], dim: int = 0) -> Value:
+def _cat(out: ResultType, parts: Sequence[Value], dim: int = 0) -> Value:
     # PyTorch lets an empty 1-d tensor stand for nothing, whatever the others' shape.
     kept = [convert(part, out.dtype) for part in parts if part.size]
     return lax.concatenate(kept, axis(dim, out)) if kept else _zeros(out)
 
 
 @rule("stack")
-def _stack(out: Result, parts: Sequence[Value], dim: int = 0) -> Value:
+def _stack(out: ResultType, parts: Sequence[Value], dim: int = 0) -> Value:
     return _cat(out, [lax.expand_dims(part, [axis(dim, out)]) for part in parts], dim)
 
 
 @rule("as_strided")
 def _as_strided(
-    out: Result, x: Value, size: Sequence[int], stride: Sequence[int], offset: int | None = None
+    out: ResultType, x: Value, size: Sequence[int], stride: Sequence[int], offset: int | None = None
 ) -> Value:
     """Only for a contiguous `x`, which the interpreter checks: strides address its memory."""
     positions = lax.full(out.shape, offset or 0, INDEX)
@@ -107,7 +107,7 @@ def _as_strided(
 
 
 @rule("unfold")
-def _unfold(out: Result, x: Value, dim: int, size: int, step: int) -> Value:
+def _unfold(out: ResultType, x: Value, dim: int, size: int, step: int) -> Value:
     dim = axis(dim, x)
     positions = jnp.arange(out.shape[dim])[:, None] * step + jnp.arange(size)
     return jnp.moveaxis(jnp.take(x, positions, dim, mode="clip"), dim + 1, -1)
@@ -119,11 +119,11 @@ def _pad_widths(x: Value, pad: Sequence[int]) -> list[tuple[int, int]]:
 
 
 @rule("constant_pad_nd")
-def _constant_pad(out: Result, x: Value, pad: Sequence[int], value: float = 0) -> Value:
+def _constant_pad(out: ResultType, x: Value, pad: Sequence[int], value: float = 0) -> Value:
     return lax.pad(x, convert(value, out.dtype), [(*width, 0) for width in _pad_widths(x, pad)])
 
 
-def _pad_from_edges(mode: str, out: Result, x: Value, pad: Sequence[int]) -> Value:
+def _pad_from_edges(mode: str, out: ResultType, x: Value, pad: Sequence[int]) -> Value:
     if min(pad) < 0:
         raise UnsupportedError("negative padding")
     return jnp.pad(x, _pad_widths(x, pad), mode)
@@ -135,12 +135,12 @@ for _rank in (1, 2, 3):
 
 
 @rule("empty", "empty_strided", "empty_permuted", "empty_like")
-def _zeros(out: Result, *_: Any, **__: Any) -> Value:
+def _zeros(out: ResultType, *_: Any, **__: Any) -> Value:
     return lax.full(out.shape, 0, out.dtype)
 
 
 @rule("arange")
-def _arange(out: Result, *bounds: float, **_: Any) -> Value:
+def _arange(out: ResultType, *bounds: float, **_: Any) -> Value:
     start, step = (bounds[0] if len(bounds) > 1 else 0), (bounds[2] if len(bounds) > 2 else 1)
     if is_float(out.dtype) and not (float(start).is_integer() and float(step).is_integer()):
         # PyTorch computes each element in f64, which accelerators lack.

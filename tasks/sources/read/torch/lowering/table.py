@@ -37,7 +37,7 @@ class UnsupportedError(Exception):
 
 
 @dataclass(frozen=True)
-class Result:
+class ResultType:
     """The type of an op's result, or of the first of several."""
 
     shape: tuple[int, ...]
@@ -116,7 +116,7 @@ def broadcast(value: Value, shape: Sequence[int]) -> Value:
     return lax.broadcast_in_dim(value, shape, range(len(shape) - value.ndim, len(shape)))
 
 
-def operands(out: Result, *values: Value, dtype: DType | None = None) -> list[Value]:
+def operands(out: ResultType, *values: Value, dtype: DType | None = None) -> list[Value]:
     """The values at the result's shape, in `dtype` or else the type that it is computed in."""
     dtype = out.math if dtype is None else dtype
     return [broadcast(convert(value, dtype), out.shape) for value in values]

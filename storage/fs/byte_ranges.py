@@ -14,7 +14,7 @@ from hloflow.storage.fs.backend import FileInfo, RemoteReader
 
 
 @dataclass(frozen=True)
-class Span:
+class ByteRange:
     """Some consecutive bytes of a file."""
 
     file: FileInfo
@@ -22,13 +22,13 @@ class Span:
     size: int
 
     @classmethod
-    def whole(cls, file: FileInfo) -> Span:
+    def whole(cls, file: FileInfo) -> ByteRange:
         return cls(file, 0, file.size)
 
-    def part(self, start: int, size: int) -> Span:
-        return Span(self.file, self.offset + start, size)
+    def part(self, start: int, size: int) -> ByteRange:
+        return ByteRange(self.file, self.offset + start, size)
 
-    def without_bom(self) -> Span:
+    def without_bom(self) -> ByteRange:
         """Less the byte-order mark that some editors put before UTF-8."""
         size = len(codecs.BOM_UTF8)
         marked = self.size >= size and self.part(0, size).read() == codecs.BOM_UTF8
@@ -51,7 +51,7 @@ class Window(RemoteReader):
 
     _END_BYTES = 1 << 12
 
-    def __init__(self, span: Span) -> None:
+    def __init__(self, span: ByteRange) -> None:
         super().__init__(span.size)
         self._span = span
         starts = {0, max(span.size - self._END_BYTES, 0)}
@@ -74,7 +74,7 @@ class Window(RemoteReader):
 class SpanReader:
     """Random access to a span. Positions count from its start, and reads stop at its end."""
 
-    def __init__(self, span: Span, stream: io.BufferedReader) -> None:
+    def __init__(self, span: ByteRange, stream: io.BufferedReader) -> None:
         self.span = span
         self.size = span.size
         self._stream = stream

@@ -76,7 +76,7 @@ def own_answer(
 
 
 def _drawn(subject: ExportedFunction, function: StagedFunction) -> Iterator[tuple[str, Arrays]]:
-    for case in make_cases({subject.name: function.replace(cache=())}, Options()):
+    for case in make_cases({subject.name: function.replace(role="plain", state=())}, Options()):
         yield case.name, {spec.name: case.inputs[spec.name] for spec in subject.inputs}
 
 

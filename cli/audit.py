@@ -125,7 +125,7 @@ def reproduce(
 
 @contextmanager
 def _cache_at(folder: str) -> Iterator[None]:
-    """An export that came from the cache would prove nothing."""
+    """Use another cache, since a rebuild must trace the model again to prove anything."""
     before = os.environ.get("HLOFLOW_CACHE_DIR", "")
     os.environ["HLOFLOW_CACHE_DIR"] = folder
     try:

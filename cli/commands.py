@@ -141,7 +141,7 @@ def run(arguments: Sequence[str], signals: Signals) -> int:
         code, message, details = error.exit_code, str(error), error.details
     except KeyboardInterrupt:
         code, message = 128 + signals.first, "interrupted; the same command resumes from here"
-    except BrokenPipeError:  # Our reader has seen enough, as `head` does.
+    except BrokenPipeError:  # The pipe's reader has closed it, as `head` does.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     except Exception as error:

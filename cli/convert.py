@@ -120,7 +120,7 @@ def plan(
 
 
 def _failure(refusals: list[DoesNotFitError], document: Document) -> DoesNotFitError | None:
-    """Where two have figures of one name, the first's stand."""
+    """One error for all the refusals. Of two details with one name, the first is kept."""
     if not refusals:
         return None
     details = ChainMap(*(each.details for each in refusals), document)

@@ -44,7 +44,7 @@ def _describe(step: Tally, now: float) -> str:
     if step.ended:
         return ", ".join([*parts, f"done in {elapsed:.1f} s"])
     parts += [step.doing] if step.doing else []
-    # A step's first moments go on starting up, and say little of its pace.
+    # A step's first moments are start-up time, so they are left out of its rate.
     if step.total and step.done and elapsed >= (1 if step.done > step.total / 5 else 30):
         parts.append(f"{elapsed * (step.total / step.done - 1):.0f} s left")
     else:
@@ -59,7 +59,7 @@ class _Display:
         self._quiet, self._clock, self._timeline = quiet, clock, Timeline(clock)
         self._began, self._lock = clock(), threading.RLock()
         self._between = Tally(started=self._began)
-        """Stands in while no step runs, and says what one does after its count is full."""
+        """The step that is shown while no other runs, or after one's count is complete."""
 
     def hear(self, news: News) -> None:
         if news.step:
@@ -110,12 +110,12 @@ class Lines(_Display):
 
     def _print(self, name: str, step: Tally) -> None:
         self._last_line = self._printed[name, step.started] = now = self._clock()
-        with suppress(OSError):  # A log that can't be written mustn't cost the job.
+        with suppress(OSError):  # A log that can't be written must not fail the job.
             print(f"{printable(name)}: {_describe(step, now)}", file=sys.stderr, flush=True)
 
 
 class Bars(_Display):
-    """Those of minor steps go once they have ended."""
+    """The bars of minor steps are removed once they have ended."""
 
     _live: Live | None = None
     _closed = False
@@ -165,7 +165,7 @@ class Bars(_Display):
 
 @contextmanager
 def showing(*, quiet: bool = False) -> Iterator[Listener]:
-    """Show the news that is given to the listener. It needs only the runtime's layers."""
+    """Show the progress that is reported to the listener. It needs only the runtime's layers."""
     redraws = sys.stderr.isatty() and os.environ.get("TERM") not in ("dumb", "unknown")
     display, leaving = Bars(quiet) if redraws else Lines(quiet), threading.Event()
 

@@ -1,4 +1,4 @@
-"""The `hloflow` command. It imports next to nothing until Ctrl-C is taken care of."""
+"""The `hloflow` command. It installs its signal handlers before any slow import."""
 
 from __future__ import annotations
 

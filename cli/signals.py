@@ -14,12 +14,12 @@ _USUAL = {
 
 
 class Signals:
-    """Notes signals from the start. Inside a `with` block, they raise `KeyboardInterrupt`."""
+    """Records signals from the start. Inside a `with` block, they raise `KeyboardInterrupt`."""
 
     def __init__(self) -> None:
         self._received: list[int] = []
         self._raising = False
-        # Our caller's choices stand: `nohup`, for one, has SIGHUP ignored.
+        # Keep a handler that our caller set: `nohup`, for one, has SIGHUP ignored.
         found = {number: signal.getsignal(number) for number in _USUAL}
         self._ours = {number: was for number, was in found.items() if was == _USUAL[number]}
         try:

@@ -59,7 +59,7 @@ def _create(make: Callable[..., Any], *given: Any, first: bool = False, **named:
 def artifact(key: str, about: str, render: Callable[..., str], *subject: Any) -> None:
     if watched():
         description = f"{key.capitalize()} of {markdown.text(short(about))}"
-        with suppress(httpx.HTTPError):  # A server's bad minute mustn't cost a conversion.
+        with suppress(httpx.HTTPError):  # A server error must not fail a conversion.
             given = render(*subject), key, description
             made = _create(artifacts.create_markdown_artifact, *given)
             if (posted := _posted.get()) is not None:
@@ -106,7 +106,7 @@ def _emit(event: str, bundle: str, payload: dict[str, Any]) -> None:
 
 
 def promotions(decided: Iterable[Promotion], *, fresh: bool) -> None:
-    """That a name has passed a bundle is news only when that is `fresh`, and not every night."""
+    """Emit the events. One for a bundle that was passed over is emitted only if it is `fresh`."""
     for each in decided:
         if each.status in ("promoted", "refused") or (each.status == "older" and fresh):
             event = PROMOTED if each.status == "promoted" else PROMOTION_REFUSED
@@ -140,7 +140,7 @@ def _caption(step: str, tally: Tally) -> str:
 
 
 def _seconds_to_turn() -> float:
-    """Take the next free moment for an update."""
+    """Reserve the next time at which an update may be sent, and give the wait until then."""
     global _last_turn
     with _turns:
         now = time.monotonic()
@@ -152,7 +152,7 @@ def _seconds_to_turn() -> float:
 def progress_bars() -> Iterator[Timeline]:
     """A progress artifact for each step whose size is known.
 
-    News comes on Dask's event loop, which mustn't wait for the server, so a thread posts it.
+    Progress arrives on Dask's event loop, which must not wait for the server, so a thread posts it.
     """
     posted: dict[str, tuple[Any, str]] = {}
     """The step that was updated longest ago comes first."""

@@ -79,7 +79,7 @@ def _batch_on(
     settled: list[Outcome | None],
     known: dict[str, Outcome],
 ) -> list[Outcome]:
-    """Names move after all the conversions, so each bundle meets the baseline before it."""
+    """Names move after all the conversions, so each bundle is compared with the one before it."""
     if pending := [entry for entry, old in zip(entries, settled, strict=True) if not old]:
         _side_by_side(workers, pending, known)
     outcomes = [old or known[entry.dest] for entry, old in zip(entries, settled, strict=True)]
@@ -144,7 +144,8 @@ def _child_run(child: Flow[..., T], *arguments: object) -> T:
 def _run(entry: BatchJob) -> Outcome:
     start = time.monotonic()
     try:
-        with progress.listening(lambda _: None):  # Many jobs' steps would be one jumble.
+        # The progress of many jobs at once would be unreadable.
+        with progress.listening(lambda _: None):
             summary = _child_run(convert, entry.source, entry.dest, entry.converting)
             exported = [_child_run(export, entry.dest, e.dest, e.options) for e in entry.exports]
     except (StoppedError, CancelledRun):  # The batch was stopped, so the job hasn't failed.
@@ -154,7 +155,7 @@ def _run(entry: BatchJob) -> Outcome:
     finally:
         progress.report("jobs", 1)
     seconds = round(time.monotonic() - start, 2)
-    if entry.exports:  # It may have been one of them that failed last time.
+    if entry.exports:  # An export may be what failed last time.
         forget_failure(entry.dest)
     news = [f"exported to {each.format}" for each in exported if not each.up_to_date]
     if summary.up_to_date and not news:

@@ -115,7 +115,10 @@ def _plan_measurement(workers: Workers, plan: Plan) -> Measurement | None:
 
 
 def _accept(workers: Workers, plan: Plan, dest: str) -> list[str]:
-    """Show the plan, and refuse it if no worker has room. Give the targets that one can run."""
+    """Show the plan, and refuse it if no worker has room.
+
+    It returns the job's accelerators for which some worker has a device.
+    """
     artifacts.artifact("plan", dest, markdown.of_plan, plan)
     plan.projection.require_memory(workers.memory_limit)
     workers.task_bytes = plan.projection.task_bytes

@@ -1,4 +1,4 @@
-"""A lock on the HTTP port that every Dask scheduler and worker opens, and that TLS doesn't cover.
+"""Authentication for the HTTP port of Dask's scheduler and workers, which TLS doesn't cover.
 
 This module is a Dask preload: `dask scheduler --preload hloflow.flows.dashboard`.
 """
@@ -49,7 +49,7 @@ class _Door(web.RequestHandler):
 
 
 def dask_setup(node: Any) -> None:
-    """Lock a scheduler's or a worker's pages. Only the scheduler's key is ever told to anyone."""
+    """Lock a scheduler's or a worker's pages. Only the scheduler's key is ever shown."""
     server = getattr(node, "http_server", None)  # A worker's nanny has none.
     if server and not isinstance(server.request_callback, _Lock):
         server.request_callback = _Lock(server)

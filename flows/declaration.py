@@ -1,4 +1,4 @@
-"""What our flows have in common: a server, telling names, and parameters stored without secrets."""
+"""What our flows have in common: a server, descriptive run names, and no stored secrets."""
 
 from __future__ import annotations
 
@@ -70,7 +70,7 @@ def short(location: str) -> str:
 
 
 def begin_run() -> None:
-    """A form's options reach the server before us, so a secret among them is struck out there."""
+    """A form's options reach the server before us, so a secret among them is redacted there."""
     context = FlowRunContext.get()
     if not (run := context.flow_run if context else None):
         return

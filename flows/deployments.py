@@ -76,7 +76,7 @@ def serve(
         began, own = datetime.now(UTC), server.process is not None
 
         def sweep(before: datetime = began, *, recount: bool = False) -> None:
-            # The next sweep does what this one couldn't.
+            # The next periodic check tries again.
             with suppress(httpx.HTTPError, ObjectNotFound):
                 if abandoned.end_abandoned(ids, before, own_server=own) or recount:
                     abandoned.recount_slots(ids)

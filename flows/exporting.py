@@ -43,7 +43,7 @@ def _export(bundle: str, dest: str, options: ExportOptions, scheduler: str | Non
     options = parse_export_options(options.model_dump())
     with connect(Options(scheduler=scheduler, workers=1)) as workers:
         workers.require_reach([bundle], f"{dest}.hloflow-probe")
-        # The exporter itself refuses what its machine can't hold; this keeps others off it.
+        # The exporter refuses what its machine can't hold. This reserves that memory for it.
         memory = min(memory_needed(bundle, options), workers.memory_limit // 2)
         workers.task_bytes = {"export": memory}
         return workers.run(steps.export[options.to], bundle, dest, options)

@@ -50,7 +50,7 @@ def run_batch(jobs: str, overrides: Options) -> list[Outcome]:
 
 
 def announce(promotion: Promotion) -> None:
-    """Tell the Prefect server of a promotion by hand, if one is configured."""
+    """Report a manual promotion to the Prefect server, if one is configured."""
     _quieten_prefect()
     from hloflow.flows.server import configured_server
 
@@ -72,7 +72,8 @@ def _services(options: Options) -> Iterator[None]:
     _quieten_prefect()
     from hloflow.flows.server import prefect_server
 
-    atexit.register(gc.freeze)  # Or Python's exit would look through all that Prefect imported.
+    # Otherwise Python's exit would scan all the objects that Prefect imported.
+    atexit.register(gc.freeze)
     with ExitStack() as running:
         with progress.aside("start", "Prefect and Dask"), uncollected():
             server = running.enter_context(prefect_server(local=options.local_cluster))

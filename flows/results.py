@@ -58,7 +58,7 @@ def concluded(
     passed: Callable[[R], Result],
     failed: Callable[[BaseException], Result],
 ) -> R:
-    """Do a flow's work and tell its result, however it ends. The flow returns what this does."""
+    """Do a flow's work and report its result, however it ends. The flow returns what this does."""
     context = FlowRunContext.get()
     if not (context and context.flow_run and context.flow and context.flow.fn is own.fn):
         return work()  # It is a part of another run.

@@ -65,7 +65,7 @@ class Server:
                     f"can't use the Prefect server at {self.url}: {error}",
                     "Start it, or unset PREFECT_API_URL to use a temporary one.",
                 )
-            try:  # Its health is told to anyone.
+            try:  # The health endpoint needs no password.
                 client.read_flows(limit=1)
             except httpx.HTTPStatusError as refusal:
                 raise InputError(

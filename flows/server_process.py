@@ -85,7 +85,10 @@ class ServerProcess:
         self._turn_away()
 
     def _turn_away(self) -> None:
-        """Prefect's clients would try a closed port for minutes. This answer they take as final."""
+        """Answer with an error that isn't retried.
+
+        Prefect's clients retry a closed port for minutes.
+        """
         with suppress(OSError):
             self._listener.setblocking(True)
             while not self._stopping:

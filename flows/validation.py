@@ -105,7 +105,7 @@ def _result(
 
 
 def _is_trusted(workers: Workers, bundle: Bundle, signers: Signers) -> bool:
-    """Whether its stored machine code may run. It raises if a signature is wanting."""
+    """Whether its stored machine code may run. It raises if a required signature is missing."""
     try:
         if signers.keys:
             workers.run(steps.check_signature, bundle, signers.keys)
@@ -126,7 +126,7 @@ def _validate(
 ) -> Report:
     if not source:
         return workers.run(steps.validate_published, bundle, target, given, executables)
-    # To name a target is to insist that its stored executables suit the worker.
+    # If a target is named, its stored executables must suit the worker.
     named = None if target == CPU.name else target
     with workers.stopping_on_failure():
         report = validate_against(

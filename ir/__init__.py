@@ -1,1 +1,1 @@
-"""StableHLO itself: scan, lift, cut, canonicalise and serialise. The one home of MLIR."""
+"""StableHLO itself: scan, lift, cut, canonicalise and serialise. Only this layer uses MLIR."""

@@ -125,7 +125,7 @@ class Decoded:
 
     @classmethod
     def behind(cls, value: Value) -> Decoded | None:
-        """The ops that it adds, for one layer of a stack, go where new ops now do."""
+        """The decoded weight that `value` is, if any. For a layer of a stack, it inserts ops."""
         op = edits.producer(value)
         if op is None:
             return None

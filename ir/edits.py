@@ -1,4 +1,4 @@
-"""Small edits and questions that the passes over a source's module share."""
+"""Small edits and queries that the passes over a source's module share."""
 
 from __future__ import annotations
 
@@ -13,8 +13,10 @@ from hloflow.ir.mlir import Module, Op, Type, Value
 
 PROBE = "hloflow.probe"
 HOIST, SINK = "hloflow.hoist", "hloflow.sink"
-"""Marks for the cutter. Such an op isn't part of a layer: it runs as soon as its operands exist,
-or only where its result is used."""
+"""Marks for the cutter, on ops that belong to no layer.
+
+A hoisted op runs as soon as its operands exist, and a sunk one only where its result is used.
+"""
 TRIP = "hloflow.trip"
 """Which trip of which unrolled loop an op is from."""
 MARKS = (PROBE, HOIST, SINK, TRIP)

@@ -17,7 +17,7 @@ from hloflow.spec.dtypes import Shape
 from hloflow.spec.errors import InputError
 from hloflow.spec.signature import TOKEN, TensorSpec
 
-# The bindings' own annotations are partial, so these names document more than they check.
+# The bindings' annotations are incomplete, so mypy doesn't check these aliases.
 Module = Any
 Op = Any
 Value = Any

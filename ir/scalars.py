@@ -1,4 +1,4 @@
-"""Working out the integers that steer a program: counters, bounds and indices."""
+"""Evaluating the integers that control a program: counters, bounds and indices."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Recognising credentials, so that they are refused in locations and struck from messages."""
+"""Recognising credentials, so that they are refused in locations and redacted from messages."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _SECRET_NAME = re.compile(
 )
 _ASSIGNMENT = re.compile(r"""([\w-]+)["']?\s*[=:]\s*(?=["']?(\$\{|.))""")
 _SHORTEST_SECRET = 8
-"""Striking out shorter values, such as `1` or `false`, would garble ordinary words."""
+"""Redacting shorter values, such as `1` or `false`, would garble ordinary words."""
 
 PLAIN_LOCATION = rf"^(?!.*{_PASSWORD})(?!.*://.*{_SIGNED})"
 """A JSON Schema pattern for a path or URL that holds no credentials."""

@@ -1,4 +1,4 @@
-"""Names for content.
+"""Digests and checksums of content.
 
 Files and jobs are named by BLAKE3, which `b3sum` can check. Each tensor also has an XXH3-128
 checksum of its bytes: fast enough to check on every load, and the same in either store.

@@ -113,7 +113,7 @@ def describe(dtype: str, shape: Sequence[int | None]) -> str:
 
 
 def nested(prefix: str, arrays: Arrays) -> Arrays:
-    """Named so that several sets can travel as one. `under` takes a set out again."""
+    """The arrays under a prefix, so that several sets fit in one dict. `under` reverses it."""
     return {f"{prefix}/{name}": array for name, array in arrays.items()}
 
 

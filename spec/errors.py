@@ -33,7 +33,7 @@ class StorageError(HloflowError):
 
 
 class TransientStorageError(StorageError):
-    """An object store that may well answer if the task is tried again."""
+    """An object store's failure that a retry of the task may get past."""
 
 
 class ValidationError(HloflowError):

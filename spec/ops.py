@@ -1,4 +1,4 @@
-"""A function op by op, and what a compiler made of each."""
+"""A function op by op, and the result of compiling each."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class Ops:
 
 
 class Trial(Record):
-    """What became of one variant."""
+    """The result of compiling and running one variant."""
 
     signature: str
     count: int

@@ -32,7 +32,7 @@ _NEEDS = (
 )
 
 USUAL_MAX_KL = {"int8": 0.02, "fp8": 0.1, "int4": 0.3}
-"""For each scheme, a few times what it costs the smallest models, which it costs most."""
+"""For each scheme, a few times the divergence of the smallest models, which lose the most."""
 
 ZEROS, MIXED_SAVES, ODD_WEIGHTS, ROUNDING = CHECKS = (
     "zeros",
@@ -350,7 +350,7 @@ class Options(Record):
 
     @property
     def labels(self) -> dict[str, str]:
-        """`label`, parsed. Of two with one key, the later stands."""
+        """`label`, parsed. Of two with one key, the later wins."""
         return dict(label.split("=", 1) for label in self.label)
 
     def require_consistent(self) -> None:

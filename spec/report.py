@@ -23,7 +23,7 @@ class Measure(Record):
     max_abs: float = 0.0
     """The largest difference of one element: the smallest `--atol` that passes."""
     problem: str | None = None
-    """A difference that no tolerance excuses, such as NaN in other places."""
+    """A difference that fails at any tolerance, such as NaN in other places."""
 
     @property
     def passed(self) -> bool:

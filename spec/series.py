@@ -58,7 +58,7 @@ def series_of(name: str, step: int | None) -> tuple[str, tuple[int, ...]]:
 
 
 class Pointer(Record):
-    """A bundle, as a name remembers it."""
+    """A bundle that a name points to, or pointed to."""
 
     bundle: Child
     weights: str
@@ -67,7 +67,7 @@ class Pointer(Record):
     finished: datetime
 
     def is_older_than(self, other: Pointer) -> bool:
-        """By the first that tells: steps, the numbers in names of one series, and times."""
+        """By steps, or else by the numbers in names of one series, or else by times."""
         if self.step is not None and other.step is not None and self.step != other.step:
             return self.step < other.step
         ours, theirs = (series_of(each.bundle, each.step) for each in (self, other))
@@ -102,7 +102,7 @@ class Pruned(Record):
 
 
 class Ledger(Record):
-    """One document for a folder, so that promoting and pruning can't cross."""
+    """One document for a folder, so that promoting and pruning can't race."""
 
     format_version: Literal[1] = 1
     change: str = ""
@@ -134,12 +134,12 @@ class Attempt(Record):
 
 
 class Promotion(Record):
-    """What became of the wish to point a name at a bundle."""
+    """The result of trying to point a name at a bundle."""
 
     name: str
     bundle: str
     status: Literal["promoted", "unchanged", "older", "refused", "held"]
-    """`refused` is a bundle that is too much worse, and `held` one that was turned down before."""
+    """`refused` is a bundle that is too much worse, and `held` one that was rejected before."""
     step: int | None
     previous: str | None = None
     """Where the name pointed before."""

@@ -1,4 +1,4 @@
-"""What steps say of their progress, and how far each has got."""
+"""The progress that steps report, and how far each has got."""
 
 import sys
 import time
@@ -25,7 +25,7 @@ Listener = Callable[[News], None]
 
 @dataclass
 class Tally:
-    """How far one step has got, and when it was first and last heard of."""
+    """How far one step has got, and when it first and last reported."""
 
     done: int = 0
     total: int | None = None

@@ -1,1 +1,1 @@
-"""Bytes at rest: local and remote files, lazy tensors, the weight stores and the cache."""
+"""Stored bytes: local and remote files, lazy tensors, the weight stores and the cache."""

@@ -71,7 +71,7 @@ class Cache:
         return entry[_DIGEST_CHARACTERS:]
 
     def put(self, kind: str, key: str, content: bytes) -> None:
-        """Store an entry. A cache that is full or read-only costs time, never the job."""
+        """Store an entry. A cache that is full or read-only slows a job, but never fails it."""
         with suppress(StorageError, DoesNotFitError):
             entry = digests.digest(content).encode() + content
             files.write_bytes(self.place(kind, key), entry)

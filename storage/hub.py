@@ -114,7 +114,7 @@ def download(url: str, announce: Callable[[str], None] = lambda _: None) -> None
 
 
 def _module_folders(url: str) -> list[str]:
-    """Those of a sentence-transformers model. Its reader explains a list that makes no sense."""
+    """The folders of a sentence-transformers model. Its reader reports a malformed list."""
     place = HubPath.of(url)
     if _fetch(place, posixpath.join(place.path, _MODULES)):
         with suppress(ValueError, KeyError, TypeError):

@@ -1,4 +1,4 @@
-"""Teaches zarr-python the element types that it lacks, under the zarr extensions' names.
+"""Registers the element types that zarr-python lacks, under the zarr extensions' names.
 
 zarr imports this through hloflow's entry points; nothing of ours does.
 """

@@ -1,1 +1,1 @@
-"""What hloflow does, as plain functions that know no Prefect or Dask, in four floors."""
+"""What hloflow does, as plain functions that use neither Prefect nor Dask, in four sub-layers."""

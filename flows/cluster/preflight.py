@@ -1,4 +1,4 @@
-"""Questions for the workers of a cluster that we didn't start on this machine."""
+"""Checks of the workers of a cluster that we didn't start on this machine."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def ask(client: Any, question: Callable[..., Any], *arguments: object) -> dict[s
         return await asyncio.to_thread(question, *arguments)
 
     answers = client.run(in_thread, on_error="return")
-    # A worker that has just died is the scheduler's business.
+    # The scheduler deals with a worker that has just died.
     answers = {name: each for name, each in answers.items() if not isinstance(each, OSError)}
     for name, answer in answers.items():
         if isinstance(answer, Exception):

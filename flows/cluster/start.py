@@ -181,7 +181,8 @@ def _local(options: Options, dashboard: bool) -> Iterator[Any]:
 def dask_setup(worker: Any) -> None:
     """Runs in each local worker as it starts."""
     leave_tidily_on_signals()
-    atexit.register(gc.freeze)  # Or Python's exit would look through all that Prefect imported.
+    # Otherwise Python's exit would scan all the objects that Prefect imported.
+    atexit.register(gc.freeze)
     if dask.config.get(_ALONE, False):  # Of several workers, some may only stream.
         _warming.append(worker.loop.run_in_executor(None, preload, ["hloflow.runtime.xla"]))
     worker.loop.run_in_executor(None, import_modules, [_STEPS])

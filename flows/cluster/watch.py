@@ -40,7 +40,7 @@ _SILENT_SECONDS = 15
 
 
 class ClusterError(HloflowError):
-    """The cluster failed, and the job isn't at fault. So its work is kept, and it isn't blamed."""
+    """The cluster failed and not the job, so the job's work is kept and no failure is recorded."""
 
     exit_code = 2
 
@@ -121,7 +121,7 @@ class Watch:
         return answer.result()
 
     def silent(self) -> list[str]:
-        """The workers that the scheduler lists, though it no longer hears from them."""
+        """The workers that the scheduler lists, though their heartbeats have stopped."""
         with self._lock:
             return [a for a, at in self._heard.items() if self._looked - at > _SILENT_SECONDS]
 
@@ -132,7 +132,7 @@ class Watch:
             yield
         except HloflowError:
             raise
-        except (NoWorkerError, NoValidWorkerError):  # The scheduler's own patience ended first.
+        except (NoWorkerError, NoValidWorkerError):  # The scheduler's own timeout expired first.
             raise self._giving_up("a worker") from None
         except Exception as error:
             if isinstance(error, OSError):

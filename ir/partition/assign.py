@@ -56,7 +56,7 @@ def assign(
         possible = [p for p in range(1, len(trunk)) if widths[p] < math.inf]
         if trunk and len(possible) + 1 >= (count or 1):
             break
-    if math.inf in graph.sizes[: graph.arguments]:  # Dynamic shapes tie all the ops together.
+    if math.inf in graph.sizes[: graph.arguments]:  # A function with dynamic shapes can't be cut.
         return Assignment([0] * len(graph.nodes), [[]])
 
     def after(value: int) -> int:

@@ -36,7 +36,7 @@ class _PeriodicRun:
 
 
 def _likely_periods(fingerprints: Sequence[int]) -> list[int]:
-    """The commonest distances between equal windows. Wide ones see past a layer's own repeats."""
+    """The commonest distances between equal windows. Wide windows skip repeats inside a layer."""
     votes: Counter[int] = Counter()
     windows, width = list(fingerprints), 1
     while len(windows) > 1:
@@ -76,7 +76,7 @@ def _cuts_of(run: _PeriodicRun, widths: Sequence[float]) -> list[int]:
         return range(run.start + phase, run.stop + 1, run.period)
 
     def merit(phase: int) -> tuple[float, int]:
-        # The same repeat is measured for every phase, as values may pile up from layer to layer.
+        # The same repeat is measured for every phase, as live values may grow from layer to layer.
         return widths[run.start + (phase or run.period)], -len(cuts(phase))
 
     usable = [phase for phase in range(run.period) if len(cuts(phase)) > 2]

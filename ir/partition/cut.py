@@ -81,7 +81,8 @@ def cut(
             if partitions > 1:
                 shardings.set_partitions(part, partitions)
                 shardings.close_edges(part, {}, {})
-            if (plain := mlir.to_bytecode(part)) not in portable:  # Equal layers are equal bytes.
+            # Equal layers serialise to equal bytes, and so share a program.
+            if (plain := mlir.to_bytecode(part)) not in portable:
                 portable[plain] = mlir.to_portable(part)
             program = portable[plain]
             key = digests.digest(program)[:32]

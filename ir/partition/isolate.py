@@ -88,7 +88,7 @@ class _Isolator:
             self._functions[name].clone(ip=ir.InsertionPoint(module.body))
         tuples.flatten_signature(mlir.main(module))
         plain = all(mlir.static_type(value.type) for value in (*taken, *made))
-        # An effect would wait for its host, and random numbers are each compiler's own.
+        # An effect would wait for its host, and random numbers differ between compilers.
         repeatable = not any(
             graph.has_effect(each) or effects.effect_of(each) or "stablehlo.rng" in each.name
             for each in (op, *inner)

@@ -62,7 +62,7 @@ def make_main(module: Module, entry: str, name: str) -> Op:
             )
         _end_with_return(function, key, name)
     main = functions[entry]
-    # The caller's buffers are never given up, and stages have other results to alias.
+    # The caller's buffers are never donated, and stages have other results to alias.
     attributes = [
         {key: value for key, value in listed.items() if key not in _DONATIONS}
         for listed in edits.argument_attributes(main)

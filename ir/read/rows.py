@@ -58,7 +58,7 @@ class _RowTracker:
                 self._follow(op)
         for value, written in reversed(self._written.items()):
             self._join(value, written)
-        self._join_results_late()
+        self._sink_result_joins()
 
     def _counts(self, op: Op) -> bool:
         return op.name in scalars.ARITHMETIC and self._known.value(op.result) is not None
@@ -71,7 +71,7 @@ class _RowTracker:
                 self._make_early(op)
 
     def _make_early(self, op: Op) -> None:
-        edits.discard(op, edits.PROBE)  # The reference comes to it only with its layer.
+        edits.discard(op, edits.PROBE)  # The reference computes it only inside its layer.
         op.attributes[edits.HOIST] = ir.UnitAttr.get()
         self._early.add(op.result)
 
@@ -102,7 +102,7 @@ class _RowTracker:
         return True
 
     def _is_stack(self, op: Op) -> bool:
-        """Not so what a layer computes for itself."""
+        """Whether a value is stacked by layer. One that a layer computes for itself is not."""
         if len(op.results) != 1 or not mlir.static_type((value := op.operands[0]).type):
             return False
         if value in self._written or value in self._weights or value in self._early:
@@ -195,8 +195,8 @@ class _RowTracker:
             joined.owner.attributes[edits.SINK] = ir.UnitAttr.get()
             edits.replace(op, [joined])
 
-    def _join_results_late(self) -> None:
-        """So too whatever only arranges the layers' rows into a result."""
+    def _sink_result_joins(self) -> None:
+        """Mark the ops that only arrange the layers' rows into a result, so that they run last."""
         *ops, last = mlir.operations(self._block)
         for op in reversed(ops):
             moves = (

@@ -177,7 +177,7 @@ def _counted(loop: Op, most: int) -> list[Counters] | None:
 def _expand(loop: Op, trips: list[Counters], counters: set[Value]) -> list[Op]:
     """Replace a loop by copies of its body, and give those.
 
-    Whatever one trip would otherwise hold as a constant of its own is marked to be made early and
+    Whatever one trip would otherwise hold as a constant of its own is marked to be hoisted and
     passed in, so that all the trips are the same program.
     """
     body, name = stacks.loop_body(loop), loop.attributes[edits.PROBE].value

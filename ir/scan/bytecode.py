@@ -23,7 +23,7 @@ from hloflow.ir.scan.bytecode_format import (
 from hloflow.ir.scan.skeleton import Payload, Skeleton
 from hloflow.spec.dtypes import Shape
 from hloflow.spec.errors import InputError
-from hloflow.storage.fs.byte_ranges import SpanReader
+from hloflow.storage.fs.byte_ranges import RangeReader
 from hloflow.storage.tensors.lazy import RawTensor
 
 NEWEST_FORMAT = 6
@@ -58,7 +58,7 @@ def _newer(name: str, found: str, newest: str) -> InputError:
 class BytecodeScanner:
     """Raises `Malformed`."""
 
-    def __init__(self, reader: SpanReader, name: str) -> None:
+    def __init__(self, reader: RangeReader, name: str) -> None:
         self._reader = reader
         self._name = name
         self._sections: dict[int, tuple[int, int]] = {}

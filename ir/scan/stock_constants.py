@@ -1,6 +1,6 @@
 """One constant as MLIR's own parser decodes it, a block at a time.
 
-Nothing here uses our decoders, so a reference can hold them to it. A context never frees an
+Nothing here uses our decoders, so a reference can check them against it. A context never frees an
 attribute, so each block gets one of its own.
 """
 

@@ -14,7 +14,7 @@ from hloflow.ir.scan.skeleton import Payload, Skeleton
 from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Shape
 from hloflow.spec.errors import InputError
-from hloflow.storage.fs.byte_ranges import SpanReader
+from hloflow.storage.fs.byte_ranges import RangeReader
 from hloflow.storage.tensors.encodings import DecimalTensor, HexTensor
 
 _BLOCK_BYTES = 1 << 14
@@ -42,7 +42,7 @@ _ALIGNMENT_DIGITS = 8
 
 
 class TextScanner:
-    def __init__(self, reader: SpanReader, name: str) -> None:
+    def __init__(self, reader: RangeReader, name: str) -> None:
         self._reader = reader
         self._name = name
         self._position = 0

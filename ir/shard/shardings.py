@@ -149,7 +149,7 @@ def close_edges(module: Module, axes: Mapping[int, int], results: Mapping[int, i
 
 
 def forget(module: Module) -> None:
-    """Drop the annotations of a module for one device, where they say nothing."""
+    """Drop the annotations of a module for one device, where they have no effect."""
     for op in list(mlir.walk(module.operation)):
         if op.name in _CONSTRAINTS or mlir.call_target(op) == "Sharding":
             edits.replace(op, list(op.operands))

@@ -15,7 +15,7 @@ import pydantic
 from hloflow.spec import digests, migration
 from hloflow.spec.errors import HloflowError, InputError, IntegrityError, StorageError
 from hloflow.spec.manifest import FORMAT_VERSION, MANIFEST, Manifest, Weight, reads_as_ours, seal_of
-from hloflow.storage.bundle.vouched import Vouched
+from hloflow.storage.bundle.signed_blocks import SignedBlocks
 from hloflow.storage.fs import files
 from hloflow.storage.fs.backend import REQUESTS_AT_ONCE, FileInfo
 from hloflow.storage.fs.ownership import Owned
@@ -75,7 +75,7 @@ def read_manifest(root: str) -> Manifest:
     """Another tool's manifest is bad input, and a broken one of ours is damage."""
     url = inside(root, MANIFEST)
     data = files.read_bytes(url)
-    # One that is cut short or zeroed says nothing of itself, so the files beside it must.
+    # A truncated or zeroed manifest can't be recognised, so go by the files beside it.
     if not reads_as_ours(data) and (_is_json(data) or not has_programs(root)):
         raise InputError(
             f"{root} isn't a bundle: its {MANIFEST} isn't an hloflow manifest",
@@ -120,7 +120,7 @@ def has_programs(root: str) -> bool:
 
 
 def is_swapping(root: str) -> bool:
-    """Whether a complete new bundle is on its way over the one at `root`."""
+    """Whether a complete new bundle is being moved over the one at `root`."""
     return files.stat(files.join(root, NEXT, MANIFEST)) is not None
 
 
@@ -132,7 +132,7 @@ class BundleFolder:
     manifest: Manifest = field(repr=False)
     learnt_blocks: dict[str, str] = field(default_factory=dict, repr=False, compare=False)
     """By a weight's checksum, those of its blocks, where the manifest has none."""
-    vouched: Vouched = field(default_factory=Vouched, repr=False, compare=False)
+    signed_blocks: SignedBlocks = field(default_factory=SignedBlocks, repr=False, compare=False)
     serving: bool = field(default=False, compare=False)
     """Whether its answers go to users, so that nothing may change once it is read and checked."""
     kept: dict[str, bytes] = field(default_factory=dict, repr=False, compare=False)
@@ -141,17 +141,17 @@ class BundleFolder:
     @property
     def is_signed(self) -> bool:
         """Whether it was opened with a key."""
-        return bool(self.vouched.blocks)
+        return bool(self.signed_blocks.blocks)
 
     @property
     def maps_weights(self) -> bool:
         """A mapping takes no memory, but follows changes to its file, and faults if that is cut."""
         return not (self.serving or self.is_signed)
 
-    def require_vouched(self, path: str, offset: int, data: memoryview) -> None:
+    def require_signed_bytes(self, path: str, offset: int, data: memoryview) -> None:
         """For bytes that were read from a part of a file."""
         url = files.join(self.root, path)
-        if self.is_signed and not self.vouched.covers(path, url, offset, data):
+        if self.is_signed and not self.signed_blocks.covers(path, url, offset, data):
             raise self.damaged(path, "has changed since its signature was checked")
 
     def locate(self, path: str) -> FileInfo:
@@ -193,7 +193,7 @@ class BundleFolder:
 
     @contextmanager
     def reading(self, path: str) -> Iterator[None]:
-        """Tell a read that fails because of `--overwrite` from one that meets damage."""
+        """Distinguish a read that fails because of `--overwrite` from one of a damaged file."""
         try:
             yield
         except (IntegrityError, InputError, StorageError, ValueError):

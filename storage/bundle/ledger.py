@@ -120,7 +120,7 @@ def unlist_name(folder: str, name: str) -> str | None:
 
 
 def _list_moves(folder: str, old: Ledger, new: Ledger) -> None:
-    """Only a move changes a line, so the file still tells of a change that the ledger has lost."""
+    """Only a move changes a line, so the file still records a change that the ledger has lost."""
     listed, now = listed_names(folder), {n: each.now.bundle for n, each in new.names.items()}
     moved = {name: now[name] for name in now if new.names[name] != old.names.get(name)}
     if (wanted := now | listed | moved) != listed:
@@ -171,7 +171,7 @@ def update(folder: str, change: Callable[[Ledger], tuple[Ledger, T]]) -> T:
 
 
 def _trim(versions: Owned, newest: int) -> None:
-    """Old versions go, and with them what writers that were killed in their time have left."""
+    """Delete old versions, and the partial files that killed writers left at their time."""
     present = versions.present()
     if oldest := present.get(name := f"{newest - _KEPT_VERSIONS + 1:010}.json"):
         for path, file in present.items():

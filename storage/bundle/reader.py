@@ -20,7 +20,7 @@ from hloflow.storage.fs import files
 from hloflow.storage.fs.backend import FileInfo
 
 Advance = Callable[[int], None]
-"""Told of bytes as they are read, from any thread."""
+"""Called with a count of bytes as they are read, from any thread."""
 
 _SWAP_SECONDS = 30
 _RENAME = "Put the promoted bundle back, or choose the name's bundle with `hloflow promote`."

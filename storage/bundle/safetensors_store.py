@@ -31,7 +31,7 @@ BLOCK_BYTES = MIB
 """A part of a tensor is checked by the blocks of this size that hold it. Part of the format."""
 
 WORTH_RECORDING_BYTES = 32 * MIB
-"""A smaller tensor is soon read once, which spares every conversion a second hash of its bytes."""
+"""A smaller tensor has no stored checksums of blocks, since reading it whole is quick."""
 
 _CHARACTERS = 16
 _PIECE_BYTES = 32 * MIB
@@ -108,7 +108,7 @@ class SafetensorsStore(Store):
     def chunks(self, bundle: BundleFolder, weight: Weight) -> Iterator[memoryview]:
         url, offset = bundle.locate(weight.path).url, weight.offset or 0
         for chunk in files.read_chunks(url, offset, weight.nbytes):
-            bundle.require_vouched(weight.path, offset, chunk)
+            bundle.require_signed_bytes(weight.path, offset, chunk)
             offset += len(chunk)
             yield chunk
 
@@ -166,7 +166,7 @@ def _bytes(bundle: BundleFolder, weight: Weight, start: int, size: int) -> Array
     def fill(first: int) -> None:
         piece = raw[first : first + _PIECE_BYTES].data
         files.read_into(file.url, offset + first, piece)
-        bundle.require_vouched(weight.path, offset + first, piece)
+        bundle.require_signed_bytes(weight.path, offset + first, piece)
 
     if size <= _PIECE_BYTES:
         fill(0)

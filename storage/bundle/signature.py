@@ -154,7 +154,7 @@ def _refusal(bundle: BundleFolder, key: str, cause: str, *damaged: str) -> Integ
 
 
 def _signed(bundle: BundleFolder, key: str, verifier: Any) -> dict[str, Any]:
-    """By path, the digests that the key vouches for. They cover the manifest that we hold."""
+    """By path, the digests that the key signed. They cover the manifest that we hold."""
     from model_signing._signing.sign_sigstore_pb import Signature
 
     if (data := files.fetch(inside(bundle.root, SIGNATURE))) is None:
@@ -163,7 +163,7 @@ def _signed(bundle: BundleFolder, key: str, verifier: Any) -> dict[str, Any]:
         with tempfile.NamedTemporaryFile(buffering=0) as copy:
             copy.write(data)
             listed = verifier.verify(Signature.read(Path(copy.name)))
-    except Exception as error:  # Whatever is wrong with it, it vouches for nothing.
+    except Exception as error:  # A signature that fails in any way covers nothing.
         another = "Key mismatch" in str(error)
         cause = "another key signed it" if another else f"its {SIGNATURE} isn't valid"
         raise _refusal(bundle, key, cause) from None
@@ -224,7 +224,7 @@ def _faults(
             return "is missing"
         hasher = _HASHERS[signed[path].algorithm]()
         chunks = files.read_chunks(inside(bundle.root, path), 0, present[path].size)
-        for chunk in bundle.vouched.learning(path, chunks):
+        for chunk in bundle.signed_blocks.learning(path, chunks):
             hasher.update(chunk)
             advance(len(chunk))
         return None if hasher.digest() == signed[path].digest_value else "has changed"

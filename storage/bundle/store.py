@@ -66,7 +66,7 @@ class Store(ABC):
     def read(self, bundle: BundleFolder, weight: Weight, region: Region) -> Array:
         """A box of a stored tensor, reading as little else as the format allows.
 
-        Less than the whole is checked here, since the tensor's checksum can't tell of it.
+        A part of a tensor is checked here, since the tensor's checksum covers only the whole.
         """
 
     @abstractmethod

@@ -90,7 +90,10 @@ def refuse_unfinished(url: str, listed: Iterable[str]) -> None:
 
 
 def refuse_mixed(data: Iterable[FileInfo]) -> None:
-    """The ranks write together. Nothing in a rank's file says which save it is of, but its time."""
+    """Refuse ranks' files of different saves.
+
+    Only their times show that, as ranks write together.
+    """
     for earlier, later in itertools.pairwise(sorted(data, key=lambda file: file.modified)):
         pause = later.modified - earlier.modified
         if earlier.modified and pause > _LONGEST_PAUSE + later.size / _SLOWEST_COPY:

@@ -82,7 +82,7 @@ class StockTensor(LazyTensor):
         return super().boxes(shape)
 
     def rows(self, start: int, stop: int) -> LazyTensor:
-        """Layers of a stack are read our way. The checksum of the whole vouches for that."""
+        """Layers of a stack are read by our own reader. The whole tensor's checksum covers them."""
         own = self.stored.rows(start, stop).read()
         return HeldTensor.of(own.astype(dtypes.named(self.dtype).numpy, copy=False))
 

@@ -36,7 +36,7 @@ def _is_npz(file: FileInfo) -> bool:
 
 
 def _is_pickle(file: FileInfo) -> bool:
-    """By its name, as transformers tells, so that the reference takes it for what we do."""
+    """By its name, as transformers decides, so that the reference treats it as we do."""
     return not file.url.removesuffix(".index.json").endswith(".safetensors")
 
 

@@ -81,7 +81,7 @@ class Backend(ABC):
 
     @abstractmethod
     def create(self, url: str, *, durable: bool = True) -> AbstractContextManager[Writer]:
-        """A writer whose file appears whole, and only when the block ends well."""
+        """A writer whose file appears whole, and only if the block doesn't raise."""
 
     def sync(self, urls: Sequence[str]) -> None:  # noqa: B027
         """Make files durable that were created without that."""

@@ -1,4 +1,4 @@
-"""A range of a file, read here and there: what scanners and container formats work on."""
+"""A range of a file with random access: what scanners and container formats work on."""
 
 from __future__ import annotations
 
@@ -41,13 +41,16 @@ class ByteRange:
         return files.read_chunks(self.file.url, self.offset, self.size)
 
     @contextmanager
-    def open(self) -> Iterator[SpanReader]:
+    def open(self) -> Iterator[RangeReader]:
         with files.explained("read", self.file.url), files.open_read(self.file.url) as stream:
-            yield SpanReader(self, stream)
+            yield RangeReader(self, stream)
 
 
 class Window(RemoteReader):
-    """A span as a file, for a library that reads an archive. Its two ends are fetched only once."""
+    """A range as a file, for a library that reads an archive.
+
+    Its two ends are fetched only once.
+    """
 
     _END_BYTES = 1 << 12
 
@@ -71,8 +74,8 @@ class Window(RemoteReader):
         return count
 
 
-class SpanReader:
-    """Random access to a span. Positions count from its start, and reads stop at its end."""
+class RangeReader:
+    """Random access to a range. Positions count from its start, and reads stop at its end."""
 
     def __init__(self, span: ByteRange, stream: io.BufferedReader) -> None:
         self.span = span
@@ -86,7 +89,7 @@ class SpanReader:
         return self._stream.read(min(count, self.size - start))
 
     def blocks(self, start: int) -> Iterator[bytes]:
-        """The rest of the span, in blocks that grow, so that a short search reads little."""
+        """The rest of the range, in blocks that grow, so that a short search reads little."""
         count = 1 << 12
         while block := self.read(start, count):
             yield block

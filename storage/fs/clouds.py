@@ -21,7 +21,7 @@ _PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
 
 
 def _s3_attempts() -> int:
-    """As many as botocore's back-off spreads, on average, over the user's patience."""
+    """As many attempts as botocore's back-off fits, on average, into the configured time."""
     text = os.environ.get("HLOFLOW_STORAGE_PATIENCE") or "60"
     try:
         seconds, attempts = min(float(text), 86400), 1

@@ -219,7 +219,7 @@ def _fill(reader: io.RawIOBase, buffer: memoryview, url: str) -> None:
 
 @contextmanager
 def create(url: str, *, durable: bool = True) -> Iterator[Writer]:
-    """A writer whose file appears whole, and only when the block ends well.
+    """A writer whose file appears whole, and only if the block doesn't raise.
 
     Many files are faster made without `durable`, and then given to `sync` together.
     """

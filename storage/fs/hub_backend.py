@@ -60,7 +60,7 @@ def cache_folder() -> str:
 
 
 def is_offline() -> bool:
-    """Only this lets the cache stand in for the hub: a failed request never does."""
+    """The cache is used in place of the hub only then, and never after a failed request."""
     asked = os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE")
     return asked or bool(library().is_offline_mode())
 

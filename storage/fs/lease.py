@@ -102,7 +102,7 @@ def _read(url: str) -> dict[str, Any] | None:
 
 
 def _machine() -> str:
-    """Where process ids mean what they mean to us: containers may share a host name."""
+    """An id for our namespace of process ids, since containers may share a host name."""
     namespace = "/proc/self/ns/pid"
     return f"{socket.gethostname()} {os.readlink(namespace) if os.path.exists(namespace) else ''}"
 

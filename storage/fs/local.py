@@ -33,7 +33,7 @@ _LIBC = ctypes.CDLL(None, use_errno=True) if sys.platform == "linux" else None
 def _sync_range(descriptor: int, start: int, length: int, how: int) -> None:
     span = ctypes.c_int64(start), ctypes.c_int64(length)
     failed = _LIBC and _LIBC.sync_file_range(descriptor, *span, how)
-    # A failed write is reported once, so `fsync` wouldn't tell of it again.
+    # A failed write is reported only once, so a later `fsync` would succeed.
     if failed and (number := ctypes.get_errno()) not in _UNSUPPORTED:
         raise OSError(number, os.strerror(number))
 

@@ -96,7 +96,7 @@ class ObjectBackend(Backend):
 
     @abstractmethod
     def is_transient(self, error: BaseException) -> bool:
-        """Whether what the SDK gave up on may yet pass."""
+        """Whether an error that the SDK stopped retrying may still be temporary."""
 
     def copy(self, source: str, dest: str) -> None:
         """Return only once `dest` is whole."""

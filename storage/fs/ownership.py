@@ -12,15 +12,15 @@ from hloflow.storage.fs import files, local
 from hloflow.storage.fs.backend import FileInfo
 
 _PRIVATE = re.compile(r"/\.hloflow(-[0-9a-f]{16}|-series)?(/|$)")
-_LITTER = re.compile(
+_SYSTEM_FILES = re.compile(
     r"\.DS_Store|\._.+|Thumbs\.db|[Dd]esktop\.ini|\.directory|\.gitkeep"
     r"|\.nfs[0-9a-f]+|\.fuse_hidden[0-9a-f]+"
 )
 
 
-def is_litter(path: str) -> bool:
-    """What file managers and file systems leave about. It is neither deleted nor objected to."""
-    return bool(_LITTER.fullmatch(os.path.basename(path)))
+def is_system_file(path: str) -> bool:
+    """A file that a file manager or file system makes. It is neither deleted nor refused."""
+    return bool(_SYSTEM_FILES.fullmatch(os.path.basename(path)))
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Owned:
 
     def foreign(self) -> list[str]:
         """Whatever else is there. A link to a folder is never ours, nor is what it leads to."""
-        others = (path for path in self._listing() if path not in self and not is_litter(path))
+        others = (path for path in self._listing() if path not in self and not is_system_file(path))
         return sorted({*others, *self._links()})
 
     def require_nothing_foreign(self) -> None:

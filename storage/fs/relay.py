@@ -1,7 +1,7 @@
 """A remote folder over HTTP on loopback, for a library that can't be handed our files.
 
 tensorstore has clients of its own for S3 and GCS, which ignore the storage settings and ask
-metadata addresses for credentials, and none for Azure. Through this it reads as the rest of us do.
+metadata addresses for credentials, and none for Azure. Through this it uses our storage layer.
 """
 
 from __future__ import annotations

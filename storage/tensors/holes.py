@@ -41,7 +41,7 @@ def refusal(url: str, cause: str) -> InputError:
 
 
 @dataclass(frozen=True)
-class Watched(Elementwise):
+class HoleChecked(Elementwise):
     """Another tensor, unchanged, unless it has a hole. Only the start of each row is looked at."""
 
     name: str
@@ -97,7 +97,7 @@ def _breaks_off(rows: Array, tensor: LazyTensor) -> bool:
         return False
     above, rest = rows[:-1, -zeros:], rows.reshape(-1)[:-zeros]
     if zeros < max(_FEWEST_ZEROS, _SAMPLE_BYTES // dtypes.named(tensor.dtype).itemsize):
-        # So few tell only among floats that are never zero otherwise.
+        # So few zeros are evidence only among floats that are never zero otherwise.
         return bool(tensor.dtype in dtypes.CASTABLE and above.size and rest.all())
     return bool(rest.mean() >= _DENSE and (not above.size or above.mean() >= _DENSE))
 

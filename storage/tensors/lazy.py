@@ -57,7 +57,7 @@ def spilled(parts: Iterable[memoryview]) -> Array:
 class LazyTensor(ABC):
     """A weight that hasn't been read. Its class is its encoding, and its fields are the parts.
 
-    A part is a span of a file, or another such tensor, so encodings nest: a cast of a merged
+    A part is a range of a file, or another such tensor, so encodings nest: a cast of a merged
     adapter of three raw tensors. `chunks` decodes any of them.
 
     Its `repr` is its identity: equal reprs must mean equal bytes, because finished shards are

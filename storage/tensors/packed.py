@@ -17,7 +17,7 @@ from hloflow.spec.packing import VALUES, Code, Packing, part_name
 from hloflow.storage.tensors.lazy import AbsentTensor, LazyTensor, as_bytes
 
 _BAND_ELEMENTS = 1 << 17
-"""So many stay in the CPU's cache while they are decoded."""
+"""A band of this size fits in the CPU's cache while it is decoded."""
 
 
 @dataclass(frozen=True)

@@ -73,7 +73,7 @@ class Nibbles(Rewritten):
 
 
 @dataclass(frozen=True)
-class Turned(Rewritten):
+class TransposedCodes(Rewritten):
     """As `Rewritten`, from the transpose of a matrix. A large one is read several times."""
 
     def rewrite(self, band: Array) -> Array:

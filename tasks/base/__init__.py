@@ -1,1 +1,1 @@
-"""What every floor above shares: a job, a model, their files, and the processes that work."""
+"""What the rest of `tasks` shares: a job, a model, their files, and child processes."""

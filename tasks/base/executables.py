@@ -25,7 +25,7 @@ class CompileJob:
     """The first stage that runs it, to name it by."""
     products: Products
     compiled: bool = False
-    """Whether planning compiled it for its figures, so that it waits in the cache."""
+    """Whether planning compiled it for its memory figures, so that it is in the cache already."""
 
 
 def compile_jobs(
@@ -43,7 +43,7 @@ def compile_jobs(
 
 
 def build(work: CompileJob, job: Job) -> tuple[Built, bool]:
-    """What the compiler makes of the program, and whether it had to be asked."""
+    """The compiled program, and whether it was compiled now and not found in the cache."""
     target = work.target
     target.require_compiler()
     entry = CacheEntry.of(job.cache, work.program, target, work.products)

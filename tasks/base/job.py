@@ -50,7 +50,7 @@ class Job:
         options.require_consistent()
         targets = find_targets(options.target)
         if any(target.spelling != target.name for target in targets):
-            # A GPU's description travels as text, so that workers needn't see its file.
+            # A GPU's description is passed as text, so that workers needn't see its file.
             options = options.replace(target=[t.spelling for t in targets])
         size = options.tensor_parallel or 1
         if isinstance(options.devices, int) and options.devices % size:

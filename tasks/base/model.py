@@ -86,7 +86,10 @@ class Query:
 
 
 class Oracle(ABC):
-    """The source framework's word on what is right. It lives in a child process."""
+    """Runs the source in its own framework, for the expected values.
+
+    It lives in a child process.
+    """
 
     def examples(self) -> Arrays | None:
         """Inputs of the main function that came with the source, if it has any."""
@@ -127,7 +130,7 @@ class Oracle(ABC):
         """
 
     def close(self) -> None:  # noqa: B027
-        """Let go of what was kept between calls."""
+        """Release what was kept between calls."""
 
 
 @dataclass(frozen=True)
@@ -247,11 +250,11 @@ class Transforms:
     ties: Mapping[str, str] = field(default_factory=dict)
     """Those that the config ties to another, and that other. Only their values can confirm it."""
     compare_ties: bool = True
-    """A plan reads no weights, and takes the config's word."""
+    """A plan reads no weights, so it assumes that the config's ties hold."""
     trained: frozenset[str] = frozenset()
-    """Those in which a NaN can't be meant."""
+    """The trained weights, in which a NaN is always an error."""
     names_tell_infinities: bool = False
-    """Only a transformers model has names that tell which infinities are meant."""
+    """Only a transformers model's names show which weights may be infinite."""
 
 
 def shipped_type(stored: str, asked: str | None) -> str:
@@ -285,7 +288,7 @@ class Model:
     stacked: Mapping[str, Stacking] = field(default_factory=dict, repr=False)
     """The weights whose layers are brought together, which changes their shapes."""
     whole_loops: tuple[str, ...] = ()
-    """Those of the `notes` that tell of a loop over layers which no stage can be cut from."""
+    """Those of the `notes` that describe a loop over layers which no stage can be cut from."""
     unrounded: Mapping[str, LazyTensor] = field(default_factory=dict, repr=False)
     as_computed: Mapping[str, LazyTensor] = field(default_factory=dict, repr=False)
     """`Rounding.saved` and `Rounding.as_computed`."""

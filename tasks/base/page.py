@@ -1,4 +1,4 @@
-"""Pages with no scripts and no outside resources, which read as well on a phone as on a desk."""
+"""HTML pages with no scripts and no outside resources, for screens of any width."""
 
 from __future__ import annotations
 

@@ -10,7 +10,7 @@ import pytest
 
 from hloflow.runtime import load, xla
 from hloflow.spec.errors import IntegrityError
-from hloflow.storage.bundle import vouched, weights
+from hloflow.storage.bundle import signed_blocks, weights
 
 INPUT = {"arg0": np.ones((2, 16), "float32")}
 
@@ -53,7 +53,7 @@ def test_model_that_has_run_outlives_a_truncated_file(bundle):
 
 @pytest.mark.parametrize("block", [64, 1 << 18])
 def test_with_a_key_a_matching_checksum_is_not_enough(block, bundle, keys, monkeypatch):
-    monkeypatch.setattr(vouched, "BLOCK_BYTES", block)
+    monkeypatch.setattr(signed_blocks, "BLOCK_BYTES", block)
     np.testing.assert_equal(load(bundle, key=keys["ours"].public)(**INPUT), load(bundle)(**INPUT))
     model = load(bundle, key=keys["ours"].public)
     weight = model.weights[zero_a_weight(model)]

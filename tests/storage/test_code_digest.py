@@ -12,9 +12,9 @@ import sys
 from hloflow.runtime.compile_cache import CacheEntry
 from hloflow.runtime.targets.target import CPU
 from hloflow.spec.options import Options
-from hloflow.tasks.sources.read.huggingface.export_cache import Blueprint, cache_key
+from hloflow.tasks.sources.read.huggingface.export_cache import TraceInputs, cache_key
 print(CacheEntry.of(None, b"program", CPU, "full").key)
-print(cache_key(Blueprint({}, None, None, None), Options()))
+print(cache_key(TraceInputs({}, None, None, None), Options()))
 assert not {"jax", "torch"} & set(sys.modules)
 """
 

@@ -38,7 +38,7 @@ class ModelFolders:
     """The places that a model comes from."""
 
     folders: tuple[str, ...]
-    """Each folder that may have a say, the latest training first: adapter, fine-tune, base."""
+    """Each folder that may hold settings, the latest training first: adapter, fine-tune, base."""
     folder: str
     """The one whose config describes the model."""
     weights: str

@@ -12,7 +12,7 @@ from hloflow.storage.fs import files
 
 
 def step_of(source: str, options: Options, dest: str) -> int | None:
-    """The first that tells: the option, the trainer's record, and the names of the places."""
+    """From the option, or else the trainer's record, or else the names of the folders."""
     weights, name = options.checkpoint or source, dest.rpartition("/")[2]
     if files.scheme(weights) == "hf":
         told = [step_in(name)]

@@ -1,1 +1,1 @@
-"""What a worker process needs around a step: a child, memory, progress and a way to end."""
+"""What a worker process needs around a step: a child, memory, progress and shutdown."""

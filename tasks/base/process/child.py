@@ -36,7 +36,7 @@ _PULSE_SECONDS = 0.2
 _LEAVING_SECONDS = 3
 _ENVIRONMENT = {
     "JAX_PLATFORMS": "cpu",
-    "OMP_WAIT_POLICY": "PASSIVE",  # Spinning threads starve the other workers.
+    "OMP_WAIT_POLICY": "PASSIVE",  # Spinning threads take CPU time from the other workers.
     "DO_NOT_TRACK": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "TOKENIZERS_PARALLELISM": "false",
@@ -48,7 +48,7 @@ class ChildFailure(RuntimeError):
 
 
 class ChildKilledError(DoesNotFitError):
-    """Killed from outside, most often by the kernel for want of memory. Worth one more try."""
+    """Killed from outside, most often by the kernel when memory runs out. It is retried."""
 
 
 class ChildTimeoutError(InputError):
@@ -78,7 +78,7 @@ class _Child:
         return (fatal or [""])[-1][:400]
 
     def stop(self, *, busy: bool = False) -> None:
-        """One that is `busy` may have temporary files, so it is first asked to leave."""
+        """A `busy` child may have temporary files, so it gets a signal to clean up first."""
         with suppress(subprocess.TimeoutExpired):
             self.process.communicate(timeout=_LEAVING_SECONDS if busy else 0)
         self.process.kill()
@@ -138,7 +138,7 @@ def call(
 
 
 def preload(modules: Sequence[str]) -> None:
-    """Have a child import these ahead of need. What goes wrong is left for that need to report."""
+    """Have a child import these in advance. A failure is reported by the call that needs them."""
     if modules:
         with suppress(HloflowError, ChildFailure):
             call(import_modules, modules, doing="starting")
@@ -163,7 +163,7 @@ def _take() -> _Child:
 
 def _death(child: _Child, doing: str) -> HloflowError:
     status = child.process.wait()
-    if status == -signal.SIGTERM:  # For want of memory, the kernel sends SIGKILL.
+    if status == -signal.SIGTERM:  # When memory runs out, the kernel sends SIGKILL.
         return ChildKilledError(
             f"a process was told to stop while {doing}, as when its machine is preempted",
             "Run the same command again; finished work is kept.",

@@ -17,7 +17,7 @@ from hloflow.spec.sizes import GIB
 _USABLE_SHARE = 0.85
 _COMFORTABLE_BYTES = 6 * GIB
 _MOST_WORKERS = 8
-"""More than this only queue for the disk."""
+"""More workers than this only wait for the disk."""
 _SMALL_BYTES = 1 << 18
 _LEADING_ELSEWHERE = (".py", ".json")
 """A factory, an index or a config is small, whatever the size of its model."""
@@ -87,7 +87,8 @@ def uncollected() -> Iterator[None]:
         yield
     finally:
         if collecting:
-            gc.freeze()  # With unfreeze, this makes them old without a look at any of them.
+            # With unfreeze, this moves them to the oldest generation without scanning them.
+            gc.freeze()
             gc.unfreeze()
             gc.enable()
 

@@ -1,4 +1,4 @@
-"""How steps say what they have done, without knowing who listens."""
+"""How steps report their progress, to whichever listener is set."""
 
 import threading
 import time
@@ -31,13 +31,19 @@ def report(
 
 
 def pulse() -> None:
-    """No news: a long wait calls this now and then, so that the listener can raise to stop it."""
+    """Report nothing.
+
+    A long wait calls this regularly, so that the listener can raise to stop it.
+    """
     report("")
 
 
 @contextmanager
 def advancing(step: str, *, to_its_end: bool = False) -> Iterator[Callable[[int], None]]:
-    """Any thread may advance the step, as often as it likes. The listener hears now and then."""
+    """Any thread may advance the step, as often as it likes.
+
+    The listener is called at intervals.
+    """
     listener, lock, unreported, last = current_listener(), threading.Lock(), 0, time.monotonic()
 
     def advance(count: int) -> None:
@@ -75,7 +81,7 @@ def listening(listener: Listener) -> Iterator[None]:
 
 @contextmanager
 def timed() -> Iterator[Timeline]:
-    """Keep a timeline of the block's news, and pass it on to the outer listener."""
+    """Keep a timeline of the block's progress, and pass that on to the outer listener."""
     timeline, outer = Timeline(), current_listener()
 
     def listen(news: News) -> None:

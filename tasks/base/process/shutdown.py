@@ -15,13 +15,13 @@ from typing import NoReturn
 _STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 _leaving = threading.RLock()
-"""A signal and the parent's end may come together, and neither may cut the other's work short."""
+"""A signal and the parent's exit may come together, and only one may do the cleaning up."""
 
 
 def leave_tidily() -> NoReturn:
-    """End at once, but for deleting the temporary files that open `with` blocks hold.
+    """Exit at once, after deleting the temporary files that open `with` blocks hold.
 
-    Unwinding them isn't possible, since their thread may be minutes deep in a compiler.
+    Unwinding them isn't possible, since their thread may be in a compiler for minutes.
     """
     with suppress(Exception):
         _delete_temporary_files()
@@ -71,7 +71,7 @@ def leave_tidily_on_signals() -> None:
 
 
 def _delete_temporary_files() -> None:
-    _leaving.acquire()  # For good, since the process ends next.
+    _leaving.acquire()  # It is never released, since the process ends next.
     # An instance refers to its class. This one call holds the GIL, so the task gets no further.
     for each in gc.get_referrers(tempfile.TemporaryDirectory, tempfile._TemporaryFileWrapper):
         with suppress(OSError):

@@ -30,7 +30,7 @@ class SourceAssets:
 def why_unmeasurable(
     functions: Mapping[str, Function | StagedFunction], source: Assets
 ) -> tuple[str, str] | None:
-    """What text would need of the model, and how to get that."""
+    """What the model lacks to be run on a text, and how to fix that. None if it lacks nothing."""
     if not predicts_text(functions, source.asset):
         return f"a causal language model's checkpoint, and {source.root} isn't one", "Leave it out."
     if not source.asset(TOKENIZER):

@@ -1,4 +1,4 @@
-"""`validate --against`: a published bundle's proof afresh, and then its quality."""
+"""`validate --against`: a published bundle's validation afresh, and then its quality."""
 
 from __future__ import annotations
 

@@ -33,7 +33,7 @@ def require_usable(job: Job, dest: str) -> None:
 
 
 def seconds_to_settle(job: Job, dest: str) -> float:
-    """A file that is dated far ahead says nothing of when it was written."""
+    """How much longer the source must stay unchanged. Files dated in the future are ignored."""
     age = time.time() - job.modified(dest) if job.options.settle else 0
     return max(job.options.settle - age, 0) if age > -job.options.settle else 0
 

@@ -1,4 +1,4 @@
-"""What a batch has to do tonight: which jobs need work, in what order, and what follows them."""
+"""What a run of a batch has to do: which jobs need work, in what order, and what follows them."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from hloflow.tasks.operations.batch.admission import require_usable, seconds_to_
 from hloflow.tasks.operations.batch.jobs import BatchJob
 from hloflow.tasks.operations.batch.outcomes import Outcome
 from hloflow.tasks.operations.batch.readiness import (
-    LATE_SECONDS,
+    GRACE_SECONDS,
     ends_in_zeros,
     lagging,
     unfinished,
@@ -63,7 +63,7 @@ def _unsettled(entry: BatchJob, job: Job, dest: str) -> str | None:
     roles = ("checkpoint", "base", *([] if is_bundle(job.source) else ["source"]))
     if cause := ends_in_zeros(file for name, file in read.items() if name.startswith(roles)):
         return cause
-    if entry.before and abs(time.time() - job.modified(dest)) < LATE_SECONDS:
+    if entry.before and abs(time.time() - job.modified(dest)) < GRACE_SECONDS:
         return lagging(entry.source, entry.before)
     return None
 
@@ -77,7 +77,7 @@ def queues(entries: Sequence[BatchJob]) -> list[list[BatchJob]]:
     alone, in_turn = [], defaultdict(list)
     for entry in entries:
         saved = None
-        with suppress(HloflowError):  # Its conversion will say so.
+        with suppress(HloflowError):  # Its conversion will report the error.
             ranked = entry.from_glob and entry.options.promote
             if ranked and step_of(entry.source, entry.options, entry.dest) is None:
                 saved = Job.prepare(entry.source, entry.options).modified(entry.dest)
@@ -107,5 +107,6 @@ def is_due(entries: Sequence[BatchJob], outcomes: Sequence[Outcome]) -> bool:
     """Whether a name is to be moved or a bundle pruned, though nothing is to be converted."""
     try:
         return any(each.is_due() for each in releases(entries, outcomes))
-    except HloflowError:  # Trying it blames the one job, where raising would stop them all.
+    # Running it then fails only this job, where raising here would stop them all.
+    except HloflowError:
         return True

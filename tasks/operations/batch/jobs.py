@@ -65,7 +65,7 @@ class BatchJob:
         return self.outcome("failed", str(error), seconds=seconds, **known)
 
     def failed_attempt(self, error: Exception, seconds: float = 0.0) -> Outcome:
-        """Nobody may be watching, so it is also recorded where `hloflow list` finds it."""
+        """The failure is also recorded where `hloflow list` finds it, for unattended runs."""
         outcome = self.failure(error, seconds)
         busy = isinstance(error, HloflowError) and error.details.get("busy")
         if not (outcome.occupied or busy or isinstance(error, TransientStorageError)):

@@ -30,7 +30,7 @@ class Outcome(Record):
     """What its `[[job]]` pruned. A glob's last match has that."""
 
     def after_promoting(self, decided: Sequence[Promotion]) -> Outcome:
-        """What was decided on an earlier night isn't repeated, unless the name is stalled."""
+        """What an earlier run decided isn't reported again, unless the name is stalled."""
         fresh = self.status == "converted"
         news = [p for p in decided if fresh or p.stalled or p.status in ("promoted", "refused")]
         told = self.replace(
@@ -62,7 +62,7 @@ class SomeFailedError(HloflowError):
 def require_success(outcomes: Sequence[Outcome]) -> None:
     """Raise, with every outcome among the details, if any job failed."""
     if failed := [outcome for outcome in outcomes if outcome.exit_code]:
-        # A taken DEST is bad usage in a batch too, and no rerun mends it.
+        # An occupied DEST is bad usage in a batch too, and no rerun fixes it.
         kind = InputError if all(outcome.occupied for outcome in failed) else SomeFailedError
         refused = ", or were refused promotion" * any(each.status == "refused" for each in failed)
         raise kind(

@@ -27,7 +27,7 @@ from hloflow.storage.tensors.holes import hole_at_the_end
 from hloflow.tasks.base.locate.inventory import is_torch_xla
 from hloflow.tasks.base.locate.model_folder import ADAPTER_CONFIG, CONFIG, MODULES, listed_modules
 
-LATE_SECONDS = 600
+GRACE_SECONDS = 600
 """How long a new checkpoint is given to get the tokenizer that the one before it has."""
 
 _CONFIGS = (CONFIG, ADAPTER_CONFIG)
@@ -41,7 +41,7 @@ _MODULE_HAS_WEIGHTS = {"Transformer": True, "Dense": True, "Pooling": False}
 
 
 def unfinished(url: str, *, needs_weights: bool = True, needs_config: bool = True) -> str | None:
-    """Why the checkpoint isn't whole yet; None if it is, or if waiting wouldn't mend it."""
+    """Why the checkpoint isn't whole yet; None if it is, or if waiting wouldn't help."""
     if files.scheme(url) == "hf":
         return None
     if file := files.stat(url):

@@ -1,4 +1,4 @@
-"""Holding an export's outputs to the bundle's reference values, by the bundle's own rule."""
+"""Comparing an export's outputs with the bundle's reference values, by the bundle's own rule."""
 
 from __future__ import annotations
 

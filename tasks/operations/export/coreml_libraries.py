@@ -1,4 +1,4 @@
-"""coremltools and stablehlo-coreml, imported without the frameworks that they would drag in."""
+"""coremltools and stablehlo-coreml, imported without the frameworks that they would import."""
 
 from __future__ import annotations
 

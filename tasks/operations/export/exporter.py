@@ -27,20 +27,20 @@ class ExportFormat:
     extra: str | None = None
     packages: tuple[str, ...] = ()
     suffixes: tuple[str, ...] = ("",)
-    landmark: str | None = None
+    marker_file: str | None = None
     """A file that every folder of this format has. None where the export is one file."""
 
 
 FORMATS = {
     "stablehlo": ExportFormat("StableHLO module", suffixes=(".mlir", ".mlirbc")),
     "savedmodel": ExportFormat(
-        "SavedModel", "tensorflow", ("tensorflow",), landmark="saved_model.pb"
+        "SavedModel", "tensorflow", ("tensorflow",), marker_file="saved_model.pb"
     ),
     "orbax": ExportFormat(
         "Orbax export",
         "orbax",
         ("orbax", "tensorstore", "flatbuffers"),
-        landmark="program.jaxexport",
+        marker_file="program.jaxexport",
     ),
     "coreml": ExportFormat(
         "Core ML package",
@@ -73,7 +73,7 @@ def _prepare(
         options.model_dump(exclude={"overwrite", "function"}),
         _REVISION,
     )
-    place = Destination(dest, key[:32], kind.title, kind.landmark)
+    place = Destination(dest, key[:32], kind.title, kind.marker_file)
     place.require_apart_from(subject.bundle.root)
     return subject, place
 

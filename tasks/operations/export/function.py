@@ -107,7 +107,7 @@ class Retyped(Elementwise):
 
 @dataclass(frozen=True)
 class Translation:
-    """What a format's `write` has to tell."""
+    """What a format's `write` returns."""
 
     notes: tuple[str, ...] = ()
     op_counts: tuple[int, int] | None = None

@@ -62,7 +62,10 @@ def require_same(
 
 
 def _large_inputs(subject: ExportedFunction, usual: Arrays) -> Iterator[Arrays]:
-    """With each integer input near its limit. One from examples is no promise, and is passed."""
+    """With each integer input near its limit.
+
+    A limit that only the examples suggest is exceeded.
+    """
     specs = [spec for spec in subject.inputs if is_whole(spec) and not spec.mask]
     random = np.random.default_rng(0)
     for size in _SIZES if specs else ():

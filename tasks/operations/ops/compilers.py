@@ -1,4 +1,4 @@
-"""Compiling one module where it can do no harm: in a process of its own, with a time limit."""
+"""Compiling one module in a process of its own, with a time limit."""
 
 from __future__ import annotations
 
@@ -117,7 +117,7 @@ class Command:
         return os.path.basename(self.words[0])
 
     def compile(self, module: str) -> tuple[Status, str]:
-        """The status, and for a failure the compiler's own words."""
+        """The status, and for a failure the compiler's own message."""
         with (
             tempfile.TemporaryDirectory(prefix="hloflow-") as folder,
             tempfile.TemporaryFile() as log,

@@ -1,4 +1,4 @@
-"""Running ops alone, on the values that they meet in their function. This runs in a child."""
+"""Running ops alone, on the operands that they get in their function. This runs in a child."""
 
 from __future__ import annotations
 

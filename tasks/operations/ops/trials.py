@@ -100,7 +100,7 @@ def _compile_all(variants: Sequence[Variant], compiler: Xla | Command) -> list[T
             compiler.stop()
             raise
 
-    # A loop isn't to blame for an op in its body, which is reported on its own.
+    # A loop isn't reported for an op in its body, which is reported on its own.
     pairs = list(zip(variants, trials, strict=True))
     failed = {(v.name, v.signature) for v, trial in pairs if trial.status != "ok"}
     for number, (variant, trial) in enumerate(pairs):

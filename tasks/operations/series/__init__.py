@@ -1,1 +1,1 @@
-"""A folder of bundles as a whole: what is there, its names, and what may go."""
+"""A folder of bundles as a whole: listing it, its names, and pruning."""

@@ -25,7 +25,7 @@ def baseline_url(folder: str, options: Options) -> str:
 
 
 def find_baseline(dest: str, options: Options, known: Ledger) -> str | None:
-    """None on the first night, when the name that the job is to make isn't there yet."""
+    """None on the first run, when the name that the job is to make isn't there yet."""
     folder = ledger.split(dest)[0]
     where, last = ledger.split(url := baseline_url(folder, options))
     if where == folder and last in known.names:
@@ -53,7 +53,8 @@ def refusal(dest: str, options: Options, known: Ledger, measure: MeasureQuality)
         return None
     text = options.eval_text or ""
     ours, theirs = measure(dest, text), measure(baseline, text)
-    if ours.window != theirs.window:  # A longer one would flatter its side.
+    # Use one window for both, since a longer window gives a lower perplexity.
+    if ours.window != theirs.window:
         window = min(ours.window, theirs.window)
         ours, theirs = measure(dest, text, window), measure(baseline, text, window)
     if (worse := regression(ours, theirs)) <= options.max_regression:

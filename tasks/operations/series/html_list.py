@@ -65,7 +65,7 @@ def render(root: str, entries: Sequence[Entry], page: str) -> bytes:
 
 
 def _standing(entry: Entry) -> tuple[Tone, str, str]:
-    """A word for it, and the end of a sentence about it."""
+    """Its status as a word, and as the end of a sentence."""
     if entry.held and not entry.names and entry.verdict == "passed":
         return "bad", "refused", f"was refused: {next(iter(entry.held.values()))}"
     tone, word, said = _VERDICTS[entry.verdict]

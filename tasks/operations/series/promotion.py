@@ -24,7 +24,7 @@ Promotions = tuple[Promotion, ...]
 
 
 def require_free(dest: str, name: str) -> None:
-    """A name stands where a bundle's folder would, so nothing else may be there."""
+    """A name has the path that a bundle's folder would have, so nothing else may be there."""
     folder, own = ledger.split(dest)
     url = files.join(folder, name)
     if not NAME.fullmatch(name):
@@ -79,7 +79,7 @@ def is_due(dest: str, options: Options) -> bool:
 
 
 def _held(known: Ledger, name: str, bundles: Iterable[Pointer], reason: str) -> Ledger:
-    """The first reason stands."""
+    """The ledger with the bundle held. A reason that is already recorded is kept."""
     new = (each for each in bundles if not known.hold_on(name, each))
     holds = {each.bundle: Hold(weights=each.weights, reason=reason) for each in new}
     return known.replace(held=known.held | {name: known.held.get(name, {}) | holds})
@@ -200,7 +200,7 @@ def _ready(url: str) -> Entry:
 
 
 def _gone_back(known: Ledger, name: str, entry: Entry) -> Ledger:
-    """Going back says that what is newer is unwanted, so tonight's job mustn't undo it."""
+    """Moving a name back holds the newer bundles, so that the next job doesn't undo the move."""
     there = entries_in(ledger.split(entry.dest)[0], deep=False)
     newer = (e.pointer for e in there if e.is_bundle and entry.pointer.is_older_than(e.pointer))
     return _held(known, name, newer, f"the name was moved back to {entry.name} by hand")
@@ -225,7 +225,7 @@ def _behind_link(url: str) -> str:
 
 
 def promote(url: str, name: str, allow_older: bool = False) -> Promotion:
-    """By hand, which passes over a baseline."""
+    """Move a name by hand, which ignores any baseline."""
     entry = _ready(_behind_link(files.absolute(url)))
     require_free(entry.dest, name)
     dest, to = entry.dest, entry.pointer

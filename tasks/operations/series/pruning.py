@@ -48,7 +48,7 @@ def reasons_to_keep(entries: Sequence[Entry], known: Ledger, keep: int) -> list[
     groups = defaultdict(list)
     for entry in in_order(entries):
         if entry.verdict in ("passed", "skipped", "failed"):
-            # With no step to say so, `llama-2` and `llama-3` aren't one model's versions.
+            # Without steps, `llama-2` and `llama-3` may not be versions of one model.
             model = entry.shapes if entry.step is None else ""
             groups[entry.series, entry.verdict == "failed", model].append(entry)
     last = {

@@ -60,7 +60,7 @@ def is_finished(job: Job, done: Summary) -> bool:
 
 
 def standing(summary: Summary, options: Options) -> Summary:
-    """With where each name stands, for a bundle on which nothing is left to decide."""
+    """The summary with each name's status, for a bundle on which nothing is left to decide."""
 
     def unmeasured(url: str, text: str, window: int | None = None) -> Quality:
         raise StorageError(f"the names beside {url} have just changed", "Run this again.")
@@ -69,7 +69,7 @@ def standing(summary: Summary, options: Options) -> Summary:
 
 
 def promoted(summary: Summary, promotions: tuple[Promotion, ...]) -> Summary:
-    """A conversion that was to be promoted, and is turned down, fails however often it is run."""
+    """A conversion whose promotion is refused fails, however often it is run."""
     if refused := [p for p in promotions if p.stalled or p.status in ("refused", "held")]:
         raise ValidationError(
             f"{summary.dest} is published, but {refused[0]}",

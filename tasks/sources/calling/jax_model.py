@@ -149,7 +149,7 @@ def inputs_read(traced: Any) -> list[bool]:
 
 
 def _linen_apply(model: Any) -> Apply:
-    """Linen itself refuses both, in words that are meant for whoever calls `apply`."""
+    """Linen itself refuses randomness and state, with errors that don't suit our users."""
     errors, name = sys.modules["flax.errors"], type(model).__name__
 
     def apply(*args: Any, **kwargs: Any) -> Any:

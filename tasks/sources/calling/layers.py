@@ -13,7 +13,7 @@ from hloflow.spec.wiring import Layer
 from hloflow.tasks.sources.calling.arrays import Module, Tensor
 
 Tap = Callable[[str, Tensor], None]
-"""Is shown a probe's name and value."""
+"""Called with a probe's name and value."""
 
 
 def layer_named(name: str) -> Layer:
@@ -38,7 +38,7 @@ def _is_block(module: Module) -> bool:
 
 @contextmanager
 def tapped(model: Module, layers: Iterable[str], tap: Tap) -> Iterator[None]:
-    """Show each layer's main input and output to `tap`."""
+    """Call `tap` with each layer's main input and output."""
 
     def show(probe: str, value: object) -> None:
         if isinstance(value, torch.Tensor) and value.is_floating_point():

@@ -1,4 +1,4 @@
-"""What a call leaves changed in a model. A bundle's weights never change, so it can't follow."""
+"""The state that a call changes in a model. A bundle can't do that, as its weights are fixed."""
 
 from __future__ import annotations
 

@@ -73,7 +73,7 @@ def _with_other_weights(own: Model, bundle: Bundle, url: str, request: ReadReque
     if CONFIG in own.assets:
         tuned = read_swapped(bundle, own, request)
         new = {name: tensor for name, tensor in tuned.weights.items() if name not in tuned.buffers}
-        # Whether the bundle can do without one of two tied weights is for their values to say.
+        # Their values decide whether the bundle can do without one of two tied weights.
         tied = {*tuned.transforms.ties, *tuned.transforms.ties.values()}
         unused = [name for name in new if name not in wanted and name not in tied]
         _refuse_misfits(wanted, new, tuned.transforms, unused, request.options)

@@ -1,8 +1,8 @@
-"""The rule for what a source holds and its bundle doesn't use.
+"""The rule for tensors that a source holds and its bundle doesn't use.
 
-The bundle and its reference share one idea of what the source is, so validation can't see that
-idea fail. A tensor that is left over is the sign that it has. Each one is therefore known not to
-change the answer, or named by the user with `--leave-out`, or the reason for a refusal.
+If the source's architecture is misread, the bundle and its reference are wrong alike, so validation
+can't see it. An unused tensor is the symptom. Each one must therefore be known not to change the
+answer, or be named with `--leave-out`. Otherwise the source is refused.
 """
 
 from __future__ import annotations

@@ -1,1 +1,1 @@
-"""Reference: what the source should give, by its own framework's word."""
+"""Reference: the expected values, computed by the source's own framework."""

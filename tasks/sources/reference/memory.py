@@ -1,4 +1,4 @@
-"""How much a reference takes on at once, and the memory that its weights then need."""
+"""How much a reference loads at once, and the memory that its weights then need."""
 
 from __future__ import annotations
 

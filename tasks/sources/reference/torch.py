@@ -47,7 +47,7 @@ class TorchOracle(Oracle):
             return {key: digests.checksum([as_bytes(to_numpy(w))]) for key, w in weights.items()}
 
     def answer(self, queries: Sequence[Query]) -> list[Arrays]:
-        """The first is asked again at the end, for state and randomness that no trace shows."""
+        """The first runs again at the end, to find state and randomness that no trace shows."""
         with user_model(self.origin.source, self.origin.options) as made:
             model = TorchModel(made)
             weights = self._weights(model, made.checkpoint)
@@ -57,7 +57,7 @@ class TorchOracle(Oracle):
                 found = [self._run(model, weights, query) for query in queries]
                 last = snapshot(model.module)
                 again = self._run(model, weights, queries[0]) if queries else {}
-            # A count may steer a much later call, and tracing has frozen it.
+            # A counter may affect a much later call, and tracing has made it a constant.
             if counts := {n for n in last.changed() if isinstance(last.value(n), int | float)}:
                 raise changes_state(made.name, counts)
             if not all(_repeats(found[0][key], array) for key, array in again.items()):

@@ -1,4 +1,4 @@
-"""Trained weights are looked at as they stream, so that a diverged checkpoint is named as such."""
+"""Trained weights are checked for NaN as they stream, so that a diverged checkpoint is reported."""
 
 from __future__ import annotations
 
@@ -22,8 +22,8 @@ _MAY_BE_INFINITE = re.compile(r"bias|mask|(?<![a-z])(min|max)(?![a-z])", re.IGNO
 
 
 @dataclass(frozen=True)
-class Screened(Elementwise):
-    """Another tensor, unchanged, unless it holds a number that can't be meant."""
+class FiniteChecked(Elementwise):
+    """Another tensor, unchanged. Reading it raises if it holds NaN or an unexpected infinity."""
 
     name: str
     most: tuple[tuple[str, int], ...]
@@ -48,7 +48,7 @@ class Screened(Elementwise):
 
 
 def screened(tensor: LazyTensor, name: str, *, only_nan: bool = False) -> LazyTensor:
-    """A packed weight stays as it is, since `screened_parts` has seen to it."""
+    """A packed weight stays as it is, since `screened_parts` has checked it."""
     if tensor.dtype not in dtypes.CASTABLE or isinstance(tensor, AbsentTensor | PackedTensor):
         return tensor
     kind = dtypes.named(tensor.dtype).numpy
@@ -57,7 +57,7 @@ def screened(tensor: LazyTensor, name: str, *, only_nan: bool = False) -> LazyTe
     may_be_infinite = only_nan or _MAY_BE_INFINITE.search(name)
     positive, negative = (edges if may_be_infinite else edges - 1).tolist()
     most = (signed, positive), (unsigned, negative)
-    return Screened(tensor.dtype, tensor.shape, tensor, name, most)
+    return FiniteChecked(tensor.dtype, tensor.shape, tensor, name, most)
 
 
 def screened_parts(tensor: PackedTensor, name: str) -> PackedTensor:
@@ -72,5 +72,5 @@ def screened_parts(tensor: PackedTensor, name: str) -> PackedTensor:
     }
     for path, part in parts.items():
         if (most := bounds.get(path)) and not isinstance(part, AbsentTensor):
-            parts[path] = Screened(part.dtype, part.shape, part, name, most)
+            parts[path] = FiniteChecked(part.dtype, part.shape, part, name, most)
     return replace(tensor, parts=parts)

@@ -21,7 +21,7 @@ from hloflow.tasks.base.model import LowRankUpdate, Model, TrainedRows
 
 
 def require_whole(model: Model, options: Options, cache: str) -> Model:
-    """With each weight watched for holes. The files in `cache` are of our own writing."""
+    """With each weight checked for holes as it is read. We wrote the files in `cache` ourselves."""
     raw, tiled, transforms = set[FileInfo](), set[FileInfo](), model.transforms
 
     def watched(name: str, tensor: RawTensor | distributed.SavedTile) -> LazyTensor:
@@ -31,7 +31,7 @@ def require_whole(model: Model, options: Options, cache: str) -> Model:
         (raw if isinstance(tensor, RawTensor) else tiled).add(file)
         if ZEROS in options.allow:
             return tensor
-        return holes.Watched(tensor.dtype, tensor.shape, tensor, name, file.url)
+        return holes.HoleChecked(tensor.dtype, tensor.shape, tensor, name, file.url)
 
     def each(named: Mapping[str, Any]) -> dict[str, Any]:
         return {name: _changed(own, partial(watched, name)) for name, own in named.items()}

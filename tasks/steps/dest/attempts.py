@@ -16,7 +16,7 @@ from hloflow.tasks.steps.dest.guards import remove_if_empty
 
 
 def record_failure(source: str, options: Options, dest: str, error: str) -> None:
-    """The failure itself is what the user must hear of, so this one is never raised."""
+    """An error in writing the record is never raised, since it would hide the job's own."""
     with suppress(HloflowError):
         attempt = Attempt(
             source=source,

@@ -41,7 +41,7 @@ class Destination:
     job: str
     """A digest of what the export is made from."""
     title: str
-    landmark: str | None
+    marker_file: str | None
     """A file that a folder of this format has; None where DEST is one file."""
 
     def require_apart_from(self, bundle: str) -> None:
@@ -53,7 +53,7 @@ class Destination:
             raise InputError(f"{self.url} overlaps the bundle", "Choose a DEST outside it.")
 
     def is_current(self, *, quick: bool = False) -> bool:
-        if self.landmark is None:
+        if self.marker_file is None:
             data = files.read_bytes(self.url) if files.stat(self.url) else b""
             found = _SEAL.search(data)
             return bool(found and found[0] == self._seal(data, found.start()))
@@ -67,7 +67,7 @@ class Destination:
         )
 
     def receipt(self) -> Receipt | None:
-        is_folder = self.landmark and not files.stat(self.url)
+        is_folder = self.marker_file and not files.stat(self.url)
         return Receipt.if_whole(files.fetch(files.join(self.url, RECEIPT))) if is_folder else None
 
     def _owned(self) -> Owned:
@@ -83,9 +83,9 @@ class Destination:
 
     def require_free(self, overwrite: bool) -> None:
         is_file, held = files.stat(self.url) is not None, files.top_level(self.url)
-        if not is_file and not held and (self.landmark or not os.path.isdir(self.url)):
+        if not is_file and not held and (self.marker_file or not os.path.isdir(self.url)):
             return
-        if self.landmark is None:
+        if self.marker_file is None:
             ours = is_file and bool(_SEAL.search(files.read_bytes(self.url)))
         else:
             ours = self.receipt() is not None
@@ -95,7 +95,7 @@ class Destination:
                 "Choose another DEST, or move it away. --overwrite replaces only our own exports.",
                 occupied=True,
             )
-        if self.landmark:
+        if self.marker_file:
             self._owned().require_nothing_foreign()
         require_overwrite(overwrite, self.url, "something other than this export")
 
@@ -128,7 +128,7 @@ class Destination:
         self, path: str, validation: Literal["passed", "skipped"] = "skipped", checked: str = ""
     ) -> int:
         """Give the export at `path` its receipt, put it at DEST, and say how large it is."""
-        if self.landmark is None:
+        if self.marker_file is None:
             data = files.read_bytes(path)
             start = data.index(BLANK_SEAL.encode())
             with files.create(path if not files.is_remote(self.url) else self.url) as writer:
@@ -142,7 +142,7 @@ class Destination:
         receipt = Receipt(job=self.job, files=records, validation=validation, checked=checked)
         files.write_bytes(files.join(path, RECEIPT), receipt.model_dump_json(indent=1).encode())
         if files.is_remote(self.url):
-            self._upload(path, self.landmark)
+            self._upload(path, self.marker_file)
         else:
             files.sync([files.join(path, name) for name in records])
             self._swap(path)
@@ -159,15 +159,18 @@ class Destination:
                 files.move(old, dest)
             raise
 
-    def _upload(self, path: str, landmark: str) -> None:
-        """An object store can't rename a folder. The receipt goes first, so that a rerun may
-        replace what an interrupted upload left, and the file that readers start from goes last."""
+    def _upload(self, path: str, marker_file: str) -> None:
+        """An object store can't rename a folder.
+
+        The receipt is uploaded first, so that a rerun may replace what an interrupted upload left,
+        and the file that readers start from is uploaded last.
+        """
         new, old = files.list_files(path), self._owned()
-        if landmark in old:
-            old.remove(landmark)
+        if marker_file in old:
+            old.remove(marker_file)
         old.clear(keep=new)  # Now, while a receipt still lists them.
         try:
-            for name in sorted(new, key=lambda name: (name != RECEIPT, name == landmark)):
+            for name in sorted(new, key=lambda name: (name != RECEIPT, name == marker_file)):
                 with files.create(files.join(self.url, name)) as writer:
                     for chunk in files.read_chunks(new[name].url, 0, new[name].size):
                         writer.write(chunk)

@@ -1,4 +1,4 @@
-"""What holds for any DEST, a bundle's or an export's, before and after it is written."""
+"""Checks and cleaning up for any DEST, a bundle's or an export's."""
 
 import os
 import shutil
@@ -32,7 +32,7 @@ def require_disk(folder: str, what: str, needed: int, otherwise: str = "") -> No
 
 
 def require_writable(dest: str) -> None:
-    """Try a write that leaves nothing, so that a DEST that takes none is known before any work."""
+    """Try a write that leaves nothing, so that a read-only DEST is refused before any work."""
     if files.is_remote(dest):
         with marker_in(dest):
             return

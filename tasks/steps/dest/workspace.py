@@ -36,7 +36,7 @@ from hloflow.storage.bundle.reader import Bundle, is_bundle, matches
 from hloflow.storage.bundle.signature import SIGNATURE, is_ours
 from hloflow.storage.bundle.store import Shard, WrittenShard
 from hloflow.storage.fs import files, lease
-from hloflow.storage.fs.ownership import Owned, is_litter
+from hloflow.storage.fs.ownership import Owned, is_system_file
 from hloflow.tasks.steps.dest.attempts import forget_failure, record_failure
 from hloflow.tasks.steps.dest.guards import (
     no_empty_folders,
@@ -92,7 +92,8 @@ def existing_bundle(dest: str) -> Bundle | IntegrityError | None:
     if files.stat(dest):
         raise InputError(f"{dest} is a file", "DEST is a folder: choose a new or empty one.")
     if is_bundle(dest):
-        # A bundle that is being swapped has files of two. Its job holds the lock, and will end it.
+        # During a swap the folder has files of two bundles. Its job holds the lock, and will
+        # finish.
         if not folder.is_swapping(dest):
             folder.owned(dest, _manifest(dest)).require_nothing_foreign()
         try:
@@ -101,7 +102,7 @@ def existing_bundle(dest: str) -> Bundle | IntegrityError | None:
             return damage
     begun = (*FOLDERS, SIGNATURE) if files.stat(files.join(dest, STATE, "owner")) else ()
     others = files.top_level(dest) - {STATE, ledger.SERIES, NAMES_FILE, "lost+found", *begun}
-    if foreign := sorted(name for name in others if not is_litter(name)):
+    if foreign := sorted(name for name in others if not is_system_file(name)):
         raise InputError(
             f"{dest} isn't empty, and isn't a bundle: it holds {some(foreign)}",
             "Choose a new or empty folder. --overwrite replaces only a bundle.",
@@ -196,7 +197,7 @@ def _clear_abandoned(workspace: Workspace, shards: Sequence[Shard]) -> int:
 
 
 def commit(workspace: Workspace, manifest: bytes, signed: bytes | None = None) -> None:
-    """Make it a bundle."""
+    """Write the manifest, which makes it a bundle."""
     workspace.confirm()
     _remove_signature(workspace.root)  # A job that was killed may have left one.
     if signed:

@@ -37,7 +37,7 @@ class Arrangement:
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
     compiled: frozenset[tuple[str, str]]
-    """The targets and programs that were compiled on the way, and now wait in the cache."""
+    """The targets and programs that the search compiled, which are now in the cache."""
     refusal: DoesNotFitError | None = None
     """Why it can be shown but not converted, and what would fit."""
 
@@ -70,10 +70,10 @@ class LayoutSearch:
         self._variants: dict[int, _Variant] = {}
         self._compiled: set[tuple[str, str]] = set()
         self._overfull: DoesNotFitError | None = None
-        """The compiler's word on the last stage that no single group could hold."""
+        """The compiler's error for the last stage that no single group could hold."""
 
     def choose(self, measure: bool) -> Arrangement:
-        """With `measure`, every target is compiled for its figures; without, only in a doubt."""
+        """Without `measure`, a target is compiled for its figures only if its fit is unsure."""
         asked, own = self._job.options, self._programs.partitions
         if own > 1 and asked.tensor_parallel not in (None, own):
             raise InputError(
@@ -101,7 +101,7 @@ class LayoutSearch:
         )
 
     def choose_or_show(self, measure: bool) -> Arrangement:
-        """Where `choose` refuses, the layout that its error speaks of, by the figures at hand."""
+        """Where `choose` refuses, the layout that its error names, by the figures so far."""
         try:
             return self.choose(measure)
         except DoesNotFitError as error:

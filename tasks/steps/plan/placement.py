@@ -122,7 +122,7 @@ def balance(stages: Sequence[Sizes], groups: int) -> tuple[int, ...]:
 def place(costs: Mapping[str, Sequence[Cost]], devices: int, tensor_parallel: int) -> Layout:
     """It depends on no compiler, so that one placement serves all of a bundle's targets."""
     groups = devices // tensor_parallel
-    # Functions that are cut alike are placed alike, so that a weight or a cache has one home.
+    # Functions that are cut alike are placed alike, so a weight or a cache is on one group.
     together = {}
     for count in {len(stages) for stages in costs.values() if groups > 1}:
         alike = zip(*(stages for stages in costs.values() if len(stages) == count), strict=True)

@@ -112,7 +112,7 @@ def _reference(model: Model, quantising: Quantising | None) -> Reference | Store
 
 
 def announce(plan: Plan) -> None:
-    """Tell the listener how much there is to do."""
+    """Report how much there is to stream and to compile."""
     if plan.shards:
         progress.report("stream", total=plan.weight_bytes, unit="bytes")
     if count := len(plan.compile_jobs):

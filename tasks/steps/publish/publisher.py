@@ -165,12 +165,12 @@ def publish(
     manifest = manifest.replace(files=dict(sorted(records.items())))
     key = options.sign
     signed = signature.sign(workspace.root, manifest, key, sha256) if key else None
-    _require_no_name_is_misled(workspace.dest, manifest)
+    _require_names_keep_their_model(workspace.dest, manifest)
     commit(workspace, manifest.encode(), signed)
     return draft.summary().replace(dest=workspace.dest, seconds=seconds)
 
 
-def _require_no_name_is_misled(dest: str, manifest: Manifest) -> None:
+def _require_names_keep_their_model(dest: str, manifest: Manifest) -> None:
     """Replacing the bundle behind a name would put another model in use, with no promotion."""
     known = ledger.beside(dest)
     for name in known.names_of(ledger.split(dest)[1]):

@@ -24,17 +24,17 @@ class Scores:
     divergences: list[float] = field(default_factory=list)
     agreements: list[bool] = field(default_factory=list)
 
-    def add(self, told: Array, logits: Array, source: Array | None) -> None:
-        """A row of logits for each token that is `told`. Any further rows are padding."""
-        if told.max() >= logits.shape[-1]:
+    def add(self, targets: Array, logits: Array, source: Array | None) -> None:
+        """A row of logits for each token in `targets`. Any further rows are padding."""
+        if targets.max() >= logits.shape[-1]:
             raise InputError(
-                f"the tokenizer gives the id {told.max()}, and the model has "
+                f"the tokenizer gives the id {targets.max()}, and the model has "
                 f"{logits.shape[-1]} tokens",
                 "Save the model's own tokenizer beside the checkpoint.",
             )
-        for first in range(0, len(told), _ROWS_AT_ONCE):
-            rows = np.arange(first, min(first + _ROWS_AT_ONCE, len(told)))
-            ours, places = log_softmax(logits[rows]), (rows - first, told[rows])
+        for first in range(0, len(targets), _ROWS_AT_ONCE):
+            rows = np.arange(first, min(first + _ROWS_AT_ONCE, len(targets)))
+            ours, places = log_softmax(logits[rows]), (rows - first, targets[rows])
             self.losses += (-ours[places]).tolist()
             if source is not None:
                 theirs = log_softmax(source[rows])

@@ -45,7 +45,7 @@ def measure(
 
 
 def windows_of(tokens: Sequence[int], length: int) -> Iterator[Sequence[int]]:
-    """A window's tokens, and then the one that follows. Every token but the first is told once."""
+    """A window's tokens, and the one that follows. Every token but the first is predicted once."""
     return (tokens[start : start + length + 1] for start in range(0, len(tokens) - 1, length))
 
 

@@ -25,8 +25,11 @@ Moments = list[Array]
 """`x.T @ x` for each run of a weight's columns."""
 
 _WIDEST_RUN, _NARROWEST_RUN = 2048, 32
-_LOUDEST = 16
-"""In times the median energy. A text's first token has thousands, and would be all that counts."""
+_MAX_ENERGY = 16
+"""The cap on a token's energy, in medians.
+
+A text's first token has thousands, and would dominate.
+"""
 
 
 def calibrate(
@@ -91,7 +94,7 @@ def _add(found: dict[int, Moments], inputs: Sequence[Array]) -> None:
     for number, rows in enumerate(inputs):
         with np.errstate(all="ignore"):
             energy = np.einsum("tk,tk->t", rows, rows)
-            rows = rows * np.sqrt(np.fmin(_LOUDEST * np.median(energy) / energy, 1))[:, None]
+            rows = rows * np.sqrt(np.fmin(_MAX_ENERGY * np.median(energy) / energy, 1))[:, None]
             pieces = np.array_split(rows, -(-rows.shape[1] // widest), axis=1)
             sums = found.setdefault(number, [np.zeros((p.shape[1],) * 2, "f4") for p in pieces])
             for total, piece in zip(sums, pieces, strict=True):

@@ -15,12 +15,12 @@ from hloflow.storage.fs import files
 from hloflow.storage.tensors.lazy import LazyTensor, as_bytes
 from hloflow.storage.tensors.repacking import viewed
 from hloflow.tasks.steps.quantise.quantising import CHECKSUM_BYTES, Quantising
-from hloflow.tasks.steps.quantise.rounding import Guide, quantise
+from hloflow.tasks.steps.quantise.rounding import ErrorFeedback, quantise
 
 _BAND_ELEMENTS = 1 << 17
-"""So many stay in the CPU's cache."""
+"""A band of this size fits in the CPU's cache."""
 
-_GUIDED_ELEMENTS = 1 << 23
+_FEEDBACK_ELEMENTS = 1 << 23
 """Each column of a band takes a few calls, which many rows must share."""
 
 
@@ -34,9 +34,9 @@ def original_checksum(quantising: Quantising, name: str) -> str:
     return files.read_bytes(file.url, file.size - CHECKSUM_BYTES, CHECKSUM_BYTES).decode()
 
 
-def write_codes(quantising: Quantising, name: str, guide: Guide | None) -> None:
+def write_codes(quantising: Quantising, name: str, feedback: ErrorFeedback | None) -> None:
     tensor, packing, state = quantising.weights[name], quantising.packings[name], xxhash.xxh3_128()
-    height = max((_GUIDED_ELEMENTS if guide else _BAND_ELEMENTS) // packing.grid[-1], 1)
+    height = max((_FEEDBACK_ELEMENTS if feedback else _BAND_ELEMENTS) // packing.grid[-1], 1)
     later: dict[str, list[Array]] = {role: [] for role in packing.parts if role != VALUES}
     with files.create(quantising.file(name).url) as writer:
         for band in _bands(tensor, packing, height, state.update):
@@ -46,7 +46,7 @@ def write_codes(quantising: Quantising, name: str, guide: Guide | None) -> None:
                     f"If that is meant, pass --unquantized '{name}'.",
                     weight=name,
                 )
-            parts = quantise(rows, packing, guide)
+            parts = quantise(rows, packing, feedback)
             writer.write(as_bytes(parts[VALUES]))
             for role, kept in later.items():
                 kept.append(parts[role])
@@ -58,7 +58,7 @@ def write_codes(quantising: Quantising, name: str, guide: Guide | None) -> None:
 def _bands(
     tensor: LazyTensor, packing: Packing, height: int, see: Callable[[memoryview], None]
 ) -> Iterator[Array]:
-    """The rows of the grid. `see` is shown the tensor's own bytes, in order."""
+    """The rows of the grid. `see` is called with the tensor's own bytes, in order."""
     order, width = list(packing.order), packing.grid[-1]
     if order == sorted(order):
         flat = viewed(tensor, (math.prod(packing.grid[:-1]), width))

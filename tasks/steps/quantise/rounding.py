@@ -1,7 +1,7 @@
 """Rows of a weight as codes and scales. This is pure arithmetic.
 
-With no `Guide`, each value goes to its nearest code. With one, the columns are rounded one after
-another, and each makes up for the errors of those before it, as far as their inputs are alike.
+With no `ErrorFeedback`, each value goes to its nearest code. With it, the columns are rounded one
+after another, and each makes up for the errors of earlier ones, as far as their inputs are alike.
 That is the method of GPTQ (Frantar et al., 2022), with the scales chosen beforehand.
 """
 
@@ -22,7 +22,7 @@ _SHRINKS = (1.0, 0.96, 0.92, 0.88, 0.84, 0.8)
 """At 4 bits, a finer step for most of a group may be worth clipping its extremes."""
 
 _DAMPING = 0.25
-"""How far the statistics are distrusted. A few thousand tokens show a wide layer only roughly."""
+"""Added to the diagonal, as a few thousand tokens estimate a wide layer's inputs only roughly."""
 
 _COLUMNS_AT_ONCE = 64
 _CACHED_ELEMENTS = 1 << 16
@@ -30,8 +30,8 @@ _BF16_STEP = 1 << 16
 
 
 @dataclass(frozen=True)
-class Guide:
-    """What a weight's inputs say of its errors."""
+class ErrorFeedback:
+    """What GPTQ derives from a weight's inputs, to weigh and compensate its rounding errors."""
 
     importance: Array
     """For each column."""
@@ -39,7 +39,7 @@ class Guide:
     """Columns in the order of their rounding, and how much of each earlier error each takes on."""
 
     @classmethod
-    def of(cls, moments: Sequence[Array]) -> Guide | None:
+    def of(cls, moments: Sequence[Array]) -> ErrorFeedback | None:
         """From `x.T @ x` for each run of columns. None if that is all zero, or overflowed."""
         energy = np.concatenate([np.diag(each) for each in moments]).astype(np.float64)
         if not np.isfinite(energy).all() or not energy.any():
@@ -58,17 +58,19 @@ class Guide:
         return cls((importance / importance.max()).astype(np.float32), blocks)
 
 
-def quantise(rows: Array, packing: Packing, guide: Guide | None) -> Arrays:
+def quantise(rows: Array, packing: Packing, feedback: ErrorFeedback | None) -> Arrays:
     """The parts of these finite f32 rows, by role, with a byte for each code."""
     code, group, width = packing.code, packing.block[-1], rows.shape[1]
     limit = float(ml_dtypes.finfo(dtypes.named(packing.dtype).numpy).max)
-    importance = _grouped((guide.importance if guide else np.ones(width, np.float32))[None], group)
+    importance = _grouped(
+        (feedback.importance if feedback else np.ones(width, np.float32))[None], group
+    )
     grouped, pieces = _grouped(rows, group), max(rows.size // _CACHED_ELEMENTS, 1)
     with np.errstate(over="ignore", under="ignore", invalid="ignore"):
         found = [_grid(each, code, importance, limit) for each in np.array_split(grouped, pieces)]
         scales, zeros = (np.concatenate(each) for each in zip(*found, strict=True))
-        if guide:
-            levels = _with_feedback(rows, scales, zeros, code, group, guide)
+        if feedback:
+            levels = _with_feedback(rows, scales, zeros, code, group, feedback)
         else:
             levels = _nearest(grouped / scales[..., None], zeros[..., None], code)
             levels = levels.reshape(len(rows), -1)[:, :width]
@@ -131,12 +133,13 @@ def _grid(grouped: Array, code: Code, importance: Array, limit: float) -> tuple[
 
 
 def _with_feedback(
-    rows: Array, scales: Array, zeros: Array, code: Code, group: int, guide: Guide
+    rows: Array, scales: Array, zeros: Array, code: Code, group: int, feedback: ErrorFeedback
 ) -> Array:
     levels = np.empty(rows.shape[::-1], np.float32)
     scales, zeros = np.ascontiguousarray(scales.T), np.ascontiguousarray(zeros.T)
-    for columns, shares in guide.blocks:
-        errors = np.ascontiguousarray(rows[:, columns].T)  # Each holds its weights until its turn.
+    for columns, shares in feedback.blocks:
+        # Each row holds its weights until it is rounded, and then its error.
+        errors = np.ascontiguousarray(rows[:, columns].T)
         for first in range(0, len(columns), _COLUMNS_AT_ONCE):
             some = slice(first, first + _COLUMNS_AT_ONCE)
             aims = errors[some] + shares[some, :first] @ errors[:first]

@@ -16,7 +16,7 @@ from hloflow.storage.bundle.shards import pack
 from hloflow.tasks.base.process import child, progress
 from hloflow.tasks.steps.quantise.codes import is_written, original_checksum, write_codes
 from hloflow.tasks.steps.quantise.quantising import Calibration, Quantising
-from hloflow.tasks.steps.quantise.rounding import Guide
+from hloflow.tasks.steps.quantise.rounding import ErrorFeedback
 
 _MOST_THREADS = 4
 """Each holds a band of a weight, and more would only wait for Python's lock."""
@@ -63,7 +63,8 @@ def _calibrated(share: Share, calibration: Calibration) -> Quantised:
     def finish(groups: list[tuple[list[str], Moments]]) -> None:
         with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
             started = []
-            for names, moments in groups:  # A weight that is used twice goes by its first input.
+            # A weight that is used twice is calibrated with its first input.
+            for names, moments in groups:
                 fresh = [name for name in dict.fromkeys(names) if name not in done]
                 done.update(fresh)
                 started.append((fresh, pool.submit(_write_missing, share, fresh, moments)))
@@ -86,9 +87,9 @@ def _plainly(share: Share, names: Iterable[str]) -> None:
 
 def _write_missing(share: Share, names: Iterable[str], moments: Sequence[Array]) -> None:
     waiting = [name for name in names if not is_written(share.quantising, name)]
-    guide = Guide.of(moments) if waiting and moments else None
+    feedback = ErrorFeedback.of(moments) if waiting and moments else None
     for name in waiting:
-        write_codes(share.quantising, name, guide)
+        write_codes(share.quantising, name, feedback)
 
 
 def _report(share: Share, names: Iterable[str]) -> None:

@@ -32,7 +32,7 @@ from hloflow.tasks.sources.read.huggingface.architecture import (
     unusable_config,
 )
 from hloflow.tasks.sources.read.huggingface.checkpoint import specs_of
-from hloflow.tasks.sources.read.huggingface.export_cache import Blueprint, CheckpointExport
+from hloflow.tasks.sources.read.huggingface.export_cache import CheckpointExport, TraceInputs
 from hloflow.tasks.sources.read.huggingface.functions import export_functions
 from hloflow.tasks.sources.read.huggingface.parameters import (
     CheckpointMatch,
@@ -52,20 +52,20 @@ _DENSE_EXPERTS = (
 
 
 def export_checkpoint(
-    source: ModelFolders, blueprint: Blueprint, options: Options
+    source: ModelFolders, trace_inputs: TraceInputs, options: Options
 ) -> CheckpointExport:
-    dtype, notes = _choose_dtype(blueprint, options)
-    model, fields = _assemble(source, blueprint, dtype)
-    checkpoint = dict(blueprint.checkpoint or expected_checkpoint(model))
-    if blueprint.packed:
-        plain = (spec for name, spec in checkpoint.items() if name not in blueprint.packed)
+    dtype, notes = _choose_dtype(trace_inputs, options)
+    model, fields = _assemble(source, trace_inputs, dtype)
+    checkpoint = dict(trace_inputs.checkpoint or expected_checkpoint(model))
+    if trace_inputs.packed:
+        plain = (spec for name, spec in checkpoint.items() if name not in trace_inputs.packed)
         scale_activations(model, {s.name: torch.empty(s.shape, device="meta") for s in plain})
-    transposed = held_by(model, blueprint.linear, lambda owner: isinstance(owner, Conv1D))
-    for name in blueprint.packed:
+    transposed = held_by(model, trace_inputs.linear, lambda owner: isinstance(owner, Conv1D))
+    for name in trace_inputs.packed:
         shape = checkpoint[name].shape[:: -1 if name in transposed else 1]
         checkpoint[name] = TensorSpec(name=name, dtype=dtype, shape=shape)
-    checkpoint, adapted = adapt(model, checkpoint, blueprint.adapter, source.weights)
-    kept = never_rounded(model, checkpoint.keys() - blueprint.packed, options.weight_dtype)
+    checkpoint, adapted = adapt(model, checkpoint, trace_inputs.adapter, source.weights)
+    kept = never_rounded(model, checkpoint.keys() - trace_inputs.packed, options.weight_dtype)
     shipped = {
         name: spec.replace(
             dtype=shipped_type(spec.dtype, None if name in kept else options.weight_dtype)
@@ -73,7 +73,7 @@ def export_checkpoint(
         for name, spec in checkpoint.items()
     }
     match = CheckpointMatch(model, shipped, source.weights)
-    known = _explain_spare(source, blueprint, model, match, shipped)
+    known = _explain_spare(source, trace_inputs, model, match, shipped)
     computed = _compute_buffers(model)
     state = model.state_dict()
 
@@ -127,7 +127,7 @@ def export_checkpoint(
         spare=spare,
         adapted=adapted,
         ties=ties,
-        projections=() if blueprint.checkpoint else _projections(model, shipped),
+        projections=() if trace_inputs.checkpoint else _projections(model, shipped),
         notes=(*notes, *shortfall),
     )
 
@@ -157,13 +157,13 @@ def _elements_held(parameter: Tensor, binding: Binding, readers: set[str]) -> in
     return 0 if by_rows and not binding.assemble else stored
 
 
-def _choose_dtype(blueprint: Blueprint, options: Options) -> tuple[str, list[str]]:
+def _choose_dtype(trace_inputs: TraceInputs, options: Options) -> tuple[str, list[str]]:
     """The type that the model computes in, and notes on it."""
-    said = blueprint.config.get("dtype") or blueprint.config.get("torch_dtype")
+    said = trace_inputs.config.get("dtype") or trace_inputs.config.get("torch_dtype")
     declared = str(said).removeprefix("torch.") if said else None
     stored: Counter[str] = Counter()
-    for spec in (blueprint.checkpoint or {}).values():
-        if spec.dtype in dtypes.CASTABLE and spec.name not in blueprint.packed:
+    for spec in (trace_inputs.checkpoint or {}).values():
+        if spec.dtype in dtypes.CASTABLE and spec.name not in trace_inputs.packed:
             stored[spec.dtype] += _elements(spec)
     found = max(sorted(stored), key=stored.__getitem__) if stored else declared or "float32"
     dtype, notes = options.weight_dtype or found, []
@@ -178,32 +178,32 @@ def _choose_dtype(blueprint: Blueprint, options: Options) -> tuple[str, list[str
 
 
 def _assemble(
-    source: ModelFolders, blueprint: Blueprint, dtype: str
+    source: ModelFolders, trace_inputs: TraceInputs, dtype: str
 ) -> tuple[Module, dict[str, Any]]:
     """The model on the meta device, and a config that gives its class and its sizes."""
-    adapter, fields = blueprint.adapter, dict(blueprint.config)
-    head = ENCODER if blueprint.pipeline else adapter.head if adapter else None
+    adapter, fields = trace_inputs.adapter, dict(trace_inputs.config)
+    head = ENCODER if trace_inputs.pipeline else adapter.head if adapter else None
     model = _build(source, fields, head, dtype)
     if adapter and (sized := resized(model, fields, adapter)) != fields:
         model, fields = _build(source, sized, head, dtype), sized
     if head:
         fields["architectures"] = [type(model).__name__]
-    if blueprint.pipeline and source.modules:
-        sentence_head.attach(model, blueprint.pipeline, source.modules)
+    if trace_inputs.pipeline and source.modules:
+        sentence_head.attach(model, trace_inputs.pipeline, source.modules)
     return model, fields
 
 
 def _explain_spare(
     source: ModelFolders,
-    blueprint: Blueprint,
+    trace_inputs: TraceInputs,
     model: Module,
     match: CheckpointMatch,
     shipped: Mapping[str, TensorSpec],
 ) -> dict[str, str]:
     """Where the class was a guess, only a tensor of its head can show the guess to be right."""
-    names = blueprint.config.get("architectures")
+    names = trace_inputs.config.get("architectures")
     saved_as = type(model) if model.is_custom_code() else named_class(model.config)
-    chosen = blueprint.pipeline or (blueprint.adapter and blueprint.adapter.head)
+    chosen = trace_inputs.pipeline or (trace_inputs.adapter and trace_inputs.adapter.head)
     doubted = not (saved_as or chosen or match.unexpected)
     if names and doubted and not all(map(match.holds, model.all_tied_weights_keys)):
         raise InputError(
@@ -221,7 +221,7 @@ def _build(source: ModelFolders, fields: Fields, head: str | None, dtype: str) -
             model = model_class._from_config(
                 config, dtype=getattr(torch, dtype), attn_implementation="eager"
             )
-    except Exception as error:  # A config that makes no sense can fail in any way.
+    except Exception as error:  # An invalid config can raise any exception.
         raise unusable_config(source, error) from error
     if experts.has_experts(model):
         model.set_experts_implementation(experts.DENSE)

@@ -21,7 +21,7 @@ from hloflow.tasks.sources.read.huggingface.adapter import Adapted, AdapterOutli
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class TraceInputs:
     """All that an export is made from, beside the options."""
 
     config: Mapping[str, Any]
@@ -72,14 +72,16 @@ def library_versions() -> dict[str, str]:
         raise missing_extra("torch", "Reading a Hugging Face checkpoint") from None
 
 
-def cache_key(blueprint: Blueprint, options: Options) -> str:
-    types = {name: (spec.dtype, spec.shape) for name, spec in (blueprint.checkpoint or {}).items()}
+def cache_key(trace_inputs: TraceInputs, options: Options) -> str:
+    types = {
+        name: (spec.dtype, spec.shape) for name, spec in (trace_inputs.checkpoint or {}).items()
+    }
     asked = options.dtype, options.batch, options.seq_len, options.shapes, options.forward_only
     return digests.digest_of(
-        blueprint.config,
-        blueprint.checkpoint is None,
-        [types, sorted(blueprint.packed), sorted(blueprint.linear)],
-        [part and part.model_dump_json() for part in (blueprint.adapter, blueprint.pipeline)],
+        trace_inputs.config,
+        trace_inputs.checkpoint is None,
+        [types, sorted(trace_inputs.packed), sorted(trace_inputs.linear)],
+        [part and part.model_dump_json() for part in (trace_inputs.adapter, trace_inputs.pipeline)],
         [*asked, options.no_chunks, options.stages is None],
         library_versions(),
         code_digest("hloflow.tasks.sources.read.huggingface.export"),

@@ -31,7 +31,7 @@ from hloflow.tasks.base.process import progress
 from hloflow.tasks.base.process.memory import uncollected
 from hloflow.tasks.sources.read.huggingface import checkpoint, export_cache, sentence_modules
 from hloflow.tasks.sources.read.huggingface.adapter import Adapter
-from hloflow.tasks.sources.read.huggingface.export_cache import Blueprint, CheckpointExport
+from hloflow.tasks.sources.read.huggingface.export_cache import CheckpointExport, TraceInputs
 from hloflow.tasks.sources.read.huggingface.quantised.table import (
     explain_spare,
     gathered,
@@ -229,8 +229,8 @@ class _OpenCheckpoint:
         config = self.config
         if self._scheme and self._absent and not (config.get("dtype") or config.get("torch_dtype")):
             config = config | {"dtype": "bfloat16"}  # gpt-oss names no type, and none ships in f32.
-        blueprint = Blueprint(config, specs, self._outline, self._pipeline, packed, linear)
-        key = export_cache.cache_key(blueprint, options)
+        trace_inputs = TraceInputs(config, specs, self._outline, self._pipeline, packed, linear)
+        key = export_cache.cache_key(trace_inputs, options)
         # A model's own code can change while its config doesn't, so its export is never reused.
         reusable = not self.folders.trust_remote_code
         if reusable and (cached := cache.get("exports", key)):
@@ -239,7 +239,7 @@ class _OpenCheckpoint:
         with uncollected():
             from hloflow.tasks.sources.read.huggingface.export import export_checkpoint
 
-            export = export_checkpoint(self.folders, blueprint, options)
+            export = export_checkpoint(self.folders, trace_inputs, options)
         if reusable:
             cache.put("exports", key, export.model_dump_json().encode())
         return export

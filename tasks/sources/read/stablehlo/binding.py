@@ -44,7 +44,7 @@ class BoundWeights:
 def bind(
     arguments: Sequence[TensorSpec], url: str, request: ReadRequest, scopes: Scopes | None = None
 ) -> BoundWeights:
-    """Bind by `--mapping`, then by name. A shape only suggests: an input may have a weight's."""
+    """Bind by `--mapping`, then by name. Never by shape, since an input may have a weight's."""
     tensors = open_checkpoints(url, request.options.second_checkpoint)
     specs = {spec.name: spec for spec in arguments if spec.dtype in dtypes.BY_NAME}
     mapping = request.options.mapping
@@ -166,7 +166,7 @@ def _is_rule(path: KeyPath, start: int, added: KeyPath) -> bool:
 
 
 def _has_family(name: str, families: set[KeyPath]) -> bool:
-    """Whether a rule has placed this argument's relatives, which are then all weights."""
+    """Whether a rule has bound arguments with the same root, which are then all weights."""
     path = _plain(name)
     first = 2 if path and path[0] in _MIXED_ROOTS else 1
     return any(path[:length] in families for length in range(first, len(path)))
@@ -203,5 +203,5 @@ def _fitted(
         return tensor
     exact = ExactTensor(spec.dtype, tensor.shape, tensor, key)
     if not request.weightless:
-        next(exact.chunks(), None)  # Most misfits show at once, before any work is done.
+        next(exact.chunks(), None)  # Most mismatches show here, before any work is done.
     return exact

@@ -9,7 +9,7 @@ import struct
 
 from hloflow.ir.scan.bytecode_format import MAGIC
 from hloflow.spec.errors import InputError
-from hloflow.storage.fs.byte_ranges import ByteRange, SpanReader
+from hloflow.storage.fs.byte_ranges import ByteRange, RangeReader
 from hloflow.tasks.base.origin import Container
 
 # Where each field's offset is in the root's table of fields. A flatbuffer never moves one.
@@ -62,7 +62,7 @@ def open_exported(span: ByteRange, name: str) -> Container:
 
 
 class _Root:
-    def __init__(self, reader: SpanReader, name: str) -> None:
+    def __init__(self, reader: RangeReader, name: str) -> None:
         self._reader, self._name = reader, name
         self._table = self.number("<I", 0)
 

@@ -1,4 +1,4 @@
-"""A mapping to offer for arguments whose names say nothing, such as the items of a list.
+"""A mapping to offer for arguments without meaningful names, such as the items of a list.
 
 None is ever used unless the user passes it back with `--mapping`.
 """

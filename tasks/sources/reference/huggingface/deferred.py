@@ -1,7 +1,7 @@
 """A tensor that is read only when an op needs its values, and then only the rows that it needs.
 
 `from_pretrained` would otherwise copy the whole model into memory whenever it casts weights or
-stacks experts. Given these, it does the same work, and they remember it.
+stacks experts. These tensors record such ops, and run them when their values are needed.
 """
 
 from __future__ import annotations

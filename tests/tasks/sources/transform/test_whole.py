@@ -11,7 +11,7 @@ from safetensors.numpy import save_file
 from hloflow.spec.errors import InputError, ValidationError
 from hloflow.spec.options import Options
 from hloflow.storage.checkpoints.table import open_checkpoint
-from hloflow.storage.tensors.holes import Watched, hole_at_the_end
+from hloflow.storage.tensors.holes import HoleChecked, hole_at_the_end
 from hloflow.storage.tensors.packed import as_parts
 from hloflow.tasks.operations.batch.agenda import settle
 from hloflow.tasks.operations.batch.jobs import BatchJob
@@ -113,5 +113,5 @@ def test_zeros_that_follow_the_models_shapes_are_no_hole(tmp_path, name, last):
     save_file({key: np.ascontiguousarray(t, "f4") for key, t in tensors.items()}, tmp_path / "m")
     stored = open_checkpoint(str(tmp_path / "m"))
     assert hole_at_the_end(stored) is None
-    watched = Watched("float32", stored[name].shape, stored[name], name, "")
+    watched = HoleChecked("float32", stored[name].shape, stored[name], name, "")
     np.testing.assert_array_equal(watched.read(), tensors[name].astype("f4"))

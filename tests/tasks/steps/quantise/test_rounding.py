@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from hloflow.spec.packing import Packing
 from hloflow.storage.tensors.packed import decode
-from hloflow.tasks.steps.quantise.rounding import Guide, quantise
+from hloflow.tasks.steps.quantise.rounding import ErrorFeedback, quantise
 
 STEPS = {"int8": 127, "uint4": 5, "float8_e4m3fn": 8}
 """No value moves by more than its group's largest divided by this."""
@@ -59,7 +59,7 @@ def test_zero_rows_stay_zero_and_the_types_limit_stays_finite(code, dtype, guide
     limit = float(ml_dtypes.finfo(kind).max)
     rows = np.random.default_rng(0).normal(size=(6, 40)).astype("f4")
     rows[0], rows[1, 3], rows[2, :2], rows[3], rows[4] = 0, limit, (-limit, limit), -limit, 1e-42
-    guide = Guide.of([inputs(40).T @ inputs(40)]) if guided else None
+    guide = ErrorFeedback.of([inputs(40).T @ inputs(40)]) if guided else None
     made = round_trip(rows, code, 16, guide, dtype)
     assert not made[0].any()
     assert np.isfinite(made.astype(kind)).all()
@@ -71,7 +71,7 @@ def test_zero_rows_stay_zero_and_the_types_limit_stays_finite(code, dtype, guide
 @pytest.mark.parametrize("code", STEPS)
 def test_a_guide_halves_the_error_on_other_inputs_of_its_kind(code):
     rows, seen = np.random.default_rng(1).normal(size=(50, 150)).astype("f4"), inputs(150)
-    guide = Guide.of([each.T @ each for each in np.split(seen, [80], axis=1)])
+    guide = ErrorFeedback.of([each.T @ each for each in np.split(seen, [80], axis=1)])
     plain, guided = (
         np.linalg.norm(inputs(150, 2) @ (round_trip(rows, code, 32, own) - rows).T)
         for own in (None, guide)
@@ -81,4 +81,4 @@ def test_a_guide_halves_the_error_on_other_inputs_of_its_kind(code):
 
 @pytest.mark.parametrize("value", [0, np.inf, np.nan])
 def test_inputs_that_say_nothing_give_no_guide(value):
-    assert Guide.of([np.full((4, 4), value, "f4")]) is None
+    assert ErrorFeedback.of([np.full((4, 4), value, "f4")]) is None

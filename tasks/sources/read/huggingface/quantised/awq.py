@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from hloflow.spec.dtypes import Array, Shape
 from hloflow.storage.tensors.packed import PackedTensor, to_nibbles
-from hloflow.storage.tensors.repacking import Turned, rows_in
+from hloflow.storage.tensors.repacking import TransposedCodes, rows_in
 from hloflow.tasks.sources.read.huggingface.quantised.format import (
     FLOATS,
     Format,
@@ -20,7 +20,7 @@ _NIBBLE_OF_ROW = [0, 4, 1, 5, 2, 6, 3, 7]
 
 
 @dataclass(frozen=True)
-class _AwqRows(Turned):
+class _AwqRows(TransposedCodes):
     two_to_a_byte: bool
 
     def rewrite(self, band: Array) -> Array:
@@ -55,7 +55,7 @@ class Awq(Format):
         zeros = parts.get(".qzeros", ["int32"], count, height // 8)
         own = {
             "values": _AwqRows("uint8", (height, -(-width // 2)), codes, True),
-            "scales": Turned(scales.dtype, (height, count), scales),
+            "scales": TransposedCodes(scales.dtype, (height, count), scales),
             "zeros": _AwqRows("uint8", (height, count), zeros, False),
         }
         return PackedTensor.of((height, width), "uint4", (1, group), own)

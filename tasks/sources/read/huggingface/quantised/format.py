@@ -1,4 +1,4 @@
-"""What a format of quantised checkpoints has to say, and the checks that they all share."""
+"""The interface of a format of quantised checkpoints, and the checks that they all share."""
 
 from __future__ import annotations
 

@@ -13,7 +13,7 @@ from hloflow.spec.errors import InputError
 from hloflow.spec.packing import Code
 from hloflow.storage.tensors.lazy import LazyTensor, as_bytes
 from hloflow.storage.tensors.packed import PackedTensor
-from hloflow.storage.tensors.repacking import Turned, rows_in
+from hloflow.storage.tensors.repacking import TransposedCodes, rows_in
 from hloflow.tasks.sources.read.huggingface.quantised.format import (
     FLOATS,
     Format,
@@ -34,7 +34,7 @@ _CODES: dict[int, Code] = {4: "uint4", 8: "uint8"}
 
 
 @dataclass(frozen=True)
-class _GptqZeros(Turned):
+class _GptqZeros(TransposedCodes):
     bits: int
     more: int
 
@@ -43,7 +43,7 @@ class _GptqZeros(Turned):
 
 
 @dataclass(frozen=True)
-class _Middles(LazyTensor):
+class _SymmetricZeros(LazyTensor):
     """Symmetric zero points. Writers store them in either version, whichever their config names."""
 
     stored: LazyTensor
@@ -114,13 +114,13 @@ class Gptq(Format):
         reordered = settings.get("desc_act") and count > 1
         points: LazyTensor
         if settings.get("sym"):
-            points = _Middles("uint8", (height, count), zeros, bits, f"{parts.stem}.qzeros")
+            points = _SymmetricZeros("uint8", (height, count), zeros, bits, f"{parts.stem}.qzeros")
         else:
             more = _ONES[self._bits if self._early else bits] * self._first_version
             points = _GptqZeros("uint8", (height, count), zeros, bits, more)
         own = {
-            "values": Turned("uint8", (height, 4 * words), parts.tensors[".qweight"]),
-            "scales": Turned(scales.dtype, (height, count), scales),
+            "values": TransposedCodes("uint8", (height, 4 * words), parts.tensors[".qweight"]),
+            "scales": TransposedCodes(scales.dtype, (height, count), scales),
             "zeros": points,
             "groups": parts.groups(".g_idx", width) if reordered else None,
         }

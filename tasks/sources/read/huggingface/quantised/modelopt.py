@@ -21,7 +21,7 @@ _ALGORITHMS = ("nvfp4", "w4a16_nvfp4", "fp8", "fp8_per_channel_per_token")
 class ModelOpt(Fp8):
     ENDINGS = ("", "_scale", "_scale_2")
     READS = ("quant_algo", "quantized_layers", "config_groups", "group_size")
-    """Its `config_groups` only say again what the algorithms do."""
+    """Its `config_groups` only repeat what the algorithms imply."""
 
     def read_settings(self) -> None:
         if not self.settings.get("quant_algo"):

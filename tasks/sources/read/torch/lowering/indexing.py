@@ -28,7 +28,7 @@ _COMBINE |= {"amax": "max", "amin": "min", "mean": "add"}
 def _embedding(out: ResultType, table: Value, ids: Value, *_: Any) -> Value:
     numbers = lax.GatherDimensionNumbers((ids.ndim,), (0,), (0,))
     rows = lax.expand_dims(convert(ids, INDEX), [ids.ndim])
-    # StableHLO's gather clamps by definition, so nothing need be added to keep that promise.
+    # StableHLO's gather clamps by definition, so no op is needed for that.
     return lax.gather(table, rows, numbers, (1, table.shape[1]), mode="promise_in_bounds")
 
 

@@ -99,7 +99,8 @@ def _round(constant: Value, dtype: DType) -> Value:
 def _largest_f16(sign: float) -> Value:
     """`torch.finfo(float16).max` or `.min`, in a form that becomes f32's own when widened.
 
-    Attention masks rely on this value swallowing any score, which -65504 doesn't do in f32.
+    Attention masks rely on a score plus this value being this value, which isn't so for -65504 in
+    f32.
     """
     wide = _round(sign * np.finfo(F32).max, F16)
     narrow = _round(np.float32(sign * _F16_MAX), F16)

@@ -1,4 +1,4 @@
-"""Reading parts of a signed file, each checked against what the signature vouched for.
+"""Reading parts of a signed file, each checked against the bytes that were signed.
 
 A signature has one digest for a whole file, and a weight's checksum can be forged. So the pass that
 checks the signature also takes a cryptographic digest of each block, from the very same bytes.
@@ -21,7 +21,7 @@ _DIGEST_BYTES = 32
 
 
 @dataclass(frozen=True)
-class Vouched:
+class SignedBlocks:
     """By path, the digests of a file's blocks, one after another. It is empty without a key."""
 
     blocks: dict[str, bytes] = field(default_factory=dict)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fnmatch
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -163,6 +164,7 @@ def validate(
 ) -> Output:
     """Check a bundle's files, and its numbers against its stored values or a source's."""
     from hloflow.runtime.check.chain import validate_stored
+    from hloflow.runtime.targets import cards
 
     fresh_only = sorted(options.model_fields_set - {"rtol", "atol"})
     if fresh_only and not against:
@@ -178,9 +180,12 @@ def validate(
             with showing(quiet=True) as hear:
                 hear(News("validate", doing="checking the files"))
                 opened.verify_for_validation()
-                hear(News("validate", doing="running the stored inputs"))
-                bounds = options.rtol, options.atol
-                report = validate_stored(opened, *bounds, target, not no_executables)
+                on_cpu = {*([target] if target else opened.manifest.targets)} <= {"cpu"}
+                waiting = News("validate", doing="waiting for another validation's device")
+                with nullcontext() if on_cpu else cards.reserved(lambda: hear(waiting)):
+                    hear(News("validate", doing="running the stored inputs"))
+                    bounds = options.rtol, options.atol
+                    report = validate_stored(opened, *bounds, target, not no_executables)
     except IntegrityError as damage:
         damage.details.setdefault("first_failure", damage.details["damaged"][0])
         raise

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
-from jax._src import compiler, config, xla_bridge
+from jax._src import compiler, config, hardware_utils, xla_bridge
 from jax._src.interpreters import mlir
 from jax._src.sharding_impls import GSPMDSharding
 from jaxlib import _jax, xla_client
@@ -33,6 +33,12 @@ def self_contained() -> Iterator[None]:
     embedded = getattr(config, "embedded_constants_max_bytes", nullcontext)
     with config.traceback_in_locations_limit(0), embedded(-1):
         yield
+
+
+@functools.cache
+def tpu_chips() -> int:
+    """How many JAX finds on the PCI bus, without loading libtpu."""
+    return int(hardware_utils.num_available_tpu_chips_and_device_id()[0])  # type: ignore[no-untyped-call]
 
 
 def skip_plugins() -> None:

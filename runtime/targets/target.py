@@ -31,7 +31,11 @@ NO_TARGET = "none"
 # Only these can end up in generated code; the rest of a CPU's flags vary harmlessly.
 _CODE_FEATURES = ("sse", "ssse", "avx", "amx", "fma", "f16c", "bmi", "gfni", "asimd", "sve", "bf16")
 _GPUS_PER_HOST = 8
-_DRIVER_FILES = {"cuda": ("/dev/nvidiactl", "/dev/dxg"), "tpu": ("/dev/accel0", "/dev/vfio/0")}
+_DEV = Path("/dev")
+_DRIVER_FILES = {
+    "cuda": ("nvidiactl", "dxg"),
+    "tpu": ("accel[0-9]*", "vfio/[0-9]*", "vfio/devices/*"),
+}
 _TF32_MANTISSA_BITS, _BF16_MANTISSA_BITS = 10, 7
 _DESCRIPTION_FILE = re.compile(
     r"(?:cuda:)?(.*/.*|.*\.(?:txtpb|pbtxt|textproto|txt))", re.IGNORECASE
@@ -206,8 +210,8 @@ def find_targets(names: list[str]) -> tuple[Target, ...]:
 
 
 def has_driver(platform: str) -> bool:
-    """Whether this machine has the driver of a GPU or of a TPU, found without loading it."""
-    return any(Path(path).exists() for path in _DRIVER_FILES.get(platform, ()))
+    """Whether this machine has a file that a GPU or a TPU is opened by. Only JAX can tell more."""
+    return any(any(_DEV.glob(pattern)) for pattern in _DRIVER_FILES.get(platform, ()))
 
 
 def may_have_accelerator() -> bool:

@@ -12,7 +12,7 @@ from jax.experimental import topologies
 from hloflow.ir import jax_internals
 from hloflow.runtime.targets import toolkit
 from hloflow.runtime.targets.gpus import USABLE_SHARE
-from hloflow.runtime.targets.target import Target, has_driver, may_have_accelerator
+from hloflow.runtime.targets.target import Target, has_driver
 
 Device = Any
 
@@ -26,18 +26,22 @@ _LIBTPU_ENVIRONMENT = {
 }
 
 
+def _has_hardware(platform: str) -> bool:
+    return has_driver(platform) or (platform == "tpu" and jax_internals.tpu_chips() > 0)
+
+
 @functools.cache
 def _choose_platforms() -> None:
     """Keep JAX from probing for absent accelerators: libtpu's probe asks a metadata address."""
     if jax_internals.backends_are_initialized():
         return
-    if not jax.config.jax_platforms and not may_have_accelerator():
+    if not jax.config.jax_platforms and not any(map(_has_hardware, ("cuda", "tpu"))):
         jax.config.update("jax_platforms", "cpu")
     if jax.config.jax_platforms == "cpu":
         # Loading the CUDA plugin is slow and noisy, so it waits until we compile for CUDA.
         jax_internals.skip_plugins()
         return
-    if not has_driver("tpu"):
+    if not jax_internals.tpu_chips():
         os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
     if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
         # JAX takes three quarters of a GPU by default, and layouts are planned for more.
@@ -79,7 +83,7 @@ def why_absent(target: Target) -> tuple[str, str] | None:
             )
         fix = "Use a --target for that device: see `hloflow targets`, or describe it in a file."
         return f"its device is {kind}{capability}", fix
-    if not has_driver(target.platform) or is_left_out(target):
+    if not _has_hardware(target.platform) or is_left_out(target):
         return None
     cuda, version = toolkit.cuda(), toolkit.installed_version("jax")
     needed, extra = (cuda.plugin, f"cuda{cuda.major}") if target.gpu else ("libtpu", "tpu")
@@ -94,7 +98,7 @@ def why_absent(target: Target) -> tuple[str, str] | None:
 def is_left_out(target: Target) -> bool:
     """Whether `JAX_PLATFORMS` keeps JAX from a device whose driver is here."""
     chosen = (jax.config.jax_platforms or target.platform).replace("gpu", "cuda")
-    return has_driver(target.platform) and target.platform not in chosen.split(",")
+    return _has_hardware(target.platform) and target.platform not in chosen.split(",")
 
 
 @functools.cache

@@ -9,9 +9,11 @@ from dataclasses import dataclass
 import jax
 import pytest
 
+from hloflow.ir import jax_internals
 from hloflow.runtime import hosting, xla
 from hloflow.runtime.targets import target as targets
 from hloflow.runtime.targets.target import find_target
+from hloflow.runtime.xla import devices
 from hloflow.spec.errors import DoesNotFitError, InputError
 from hloflow.spec.sizes import GIB
 from hloflow.storage.bundle.reader import Bundle
@@ -19,9 +21,9 @@ from tests.pipeline import convert_directly, reseal
 
 WITH_A_DRIVER = """
 import os, pathlib, sys
-exists, path_exists = os.path.exists, pathlib.Path.exists
+from hloflow.runtime.targets import target
+exists, target._DEV = os.path.exists, pathlib.Path(sys.argv[2])
 os.path.exists = lambda path: path == "/dev/nvidiactl" or exists(path)
-pathlib.Path.exists = lambda path, **k: str(path) == "/dev/nvidiactl" or path_exists(path, **k)
 from hloflow.runtime import load
 print(load(sys.argv[1]).target)
 try:
@@ -120,16 +122,33 @@ def test_another_gpu_than_the_bundles_is_named(bundle, install, warnings):
 
 
 @pytest.mark.skipif(targets.may_have_accelerator(), reason="this machine has a real driver")
-def test_driver_that_jax_cannot_use_says_what_to_install_and_prints_no_traceback(bundle):
+def test_driver_that_jax_cannot_use_says_what_to_install_and_prints_no_traceback(bundle, tmp_path):
+    (tmp_path / "nvidiactl").touch()
     environment = {**os.environ, "TPU_SKIP_MDS_QUERY": "1"}
     del environment["JAX_PLATFORMS"]
-    words = [sys.executable, "-c", WITH_A_DRIVER, bundle.root]
+    words = [sys.executable, "-c", WITH_A_DRIVER, bundle.root, tmp_path]
     done = subprocess.run(words, env=environment, capture_output=True, text=True, check=True)
     chosen, _, refusal = done.stdout.partition("\n")
     assert "Traceback" not in done.stderr
     assert chosen == "cpu" and "runs on the CPU" in done.stderr
     assert refusal.startswith("InputError")
     assert all('pip install "jax[cuda1' in said for said in (done.stderr, refusal))
+
+
+@pytest.mark.parametrize(
+    ("file", "chips", "warned"),
+    [("vfio/7", 0, True), ("accel2", 0, True), ("null", 4, True), ("vfio/vfio", 0, False)],
+)
+def test_tpu_of_any_group_is_never_passed_over_without_a_warning(
+    file, chips, warned, bundle, warnings, tmp_path, monkeypatch
+):
+    (tmp_path / "vfio").mkdir()
+    (tmp_path / file).touch()
+    monkeypatch.setattr(targets, "_DEV", tmp_path)
+    monkeypatch.setattr(jax_internals, "tpu_chips", lambda: chips)
+    monkeypatch.setattr(devices, "is_left_out", lambda target: False)  # Tests set JAX_PLATFORMS.
+    assert hosting.find_hosting(made_for(bundle, "tpu:v5e"), None).target.name == "cpu"
+    assert any("can't run tpu:v5e" in each for each in warnings) == warned
 
 
 @pytest.mark.parametrize(

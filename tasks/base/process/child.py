@@ -19,10 +19,11 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, TypeVar
 
+from hloflow.runtime.targets import cards
 from hloflow.spec.errors import DoesNotFitError, HloflowError, InputError
 from hloflow.tasks.base.process import progress
 from hloflow.tasks.base.process.memory import anonymous_bytes, uncollected
@@ -99,8 +100,20 @@ def call(
 ) -> T:
     """`function(*arguments)` in a child. `doing` completes "while …" in an error.
 
-    Only a child that asks for `accelerators` sees them. It isn't reused, so it lets go of them.
+    Only a child that asks for `accelerators` sees them. It waits until no other has them, which
+    doesn't count towards `timeout`, and it isn't reused, so it lets go of them.
     """
+    with cards.reserved(progress.pulse) if accelerators else nullcontext():
+        return _call(function, arguments, doing, timeout, accelerators)
+
+
+def _call(
+    function: Callable[..., T],
+    arguments: Sequence[object],
+    doing: str,
+    timeout: float | None,
+    accelerators: bool,
+) -> T:
     seeing = {name: value for name, value in _ENVIRONMENT.items() if name != "JAX_PLATFORMS"}
     child = _Child(seeing) if accelerators else _take()
     child.pinned = False

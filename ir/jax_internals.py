@@ -21,6 +21,7 @@ mhlo_to_stablehlo = _jax.mlir.mhlo_to_stablehlo
 hlo_to_stablehlo = _jax.mlir.hlo_to_stablehlo
 
 compile_options = compiler.get_compile_options
+ArrayImpl = _jax.ArrayImpl
 DeviceList = _jax.DeviceList
 make_cpu_client = xla_client.make_cpu_client
 backends_are_initialized = xla_bridge.backends_are_initialized

@@ -61,6 +61,13 @@ class Executables:
         blame = functools.partial(self._blame, stored, "it failed on its first call")
         return self._on_trial(key, loaded, compiled, blame)
 
+    def again(self, loaded: xla.Loaded) -> xla.Loaded:
+        """Another instance of an executable that has no effects, or itself if there can be none."""
+        with suppress(xla.XlaError):
+            if loaded.raw:
+                return xla.load_executable(loaded.raw, self._target, loaded.devices)
+        return loaded
+
     def _usable(self, key: str, devices: Devices) -> Executable | None:
         manifest, target, wanted = self._bundle.manifest, self._target, (self._target.name, key)
         stored = next((e for e in manifest.executables if (e.target, e.program) == wanted), None)
@@ -90,7 +97,9 @@ class Executables:
             with xla.compile_errors(target, f"program {key[:12]}"):
                 loaded = xla.compile_and_load(program, target, devices, self._products)
             with suppress(xla.XlaError):  # What XLA can't serialise still runs.
-                entry.put(xla.serialised(loaded.executable))
+                built = xla.serialised(loaded.executable)
+                loaded.raw = built.raw
+                entry.put(built)
             return loaded
 
         # No signature vouches for the machine code in the cache.

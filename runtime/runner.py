@@ -9,12 +9,13 @@ from typing import Any
 from hloflow.runtime import arguments, effects, padding, xla
 from hloflow.runtime.evaluate import Run, Value, evaluate
 from hloflow.runtime.executables import Devices, Executables
-from hloflow.runtime.generate import context, session
+from hloflow.runtime.generate import argmax, context, session
 from hloflow.runtime.generate.messages import Messages
 from hloflow.runtime.generate.tokenizer import Text
 from hloflow.runtime.hosting import find_hosting, weights_fit
+from hloflow.runtime.placement import BoundStage, PlacedWeights
 from hloflow.spec import dataflow
-from hloflow.spec.dtypes import Array, Arrays
+from hloflow.spec.dtypes import Arrays
 from hloflow.spec.errors import InputError
 from hloflow.spec.generation import long_steps, with_role
 from hloflow.spec.signature import TOKEN
@@ -48,12 +49,18 @@ class LoadedBundle:
         self.executables = Executables(bundle, hosting, use_stored=executables)
         self._target, self._groups = hosting.target, hosting.groups
         self._loaded: dict[tuple[str, Devices], xla.Loaded] = {}
-        self._held: dict[tuple[str, int | None, Devices], xla.Buffer] = {}
-        self._ready: dict[tuple[str, int], dict[int, xla.Buffer]] = {}
-        """By function and stage, the resident weights by their position among its arguments."""
+        self.loads_each_stage = hosting.target.platform == "cuda"
+        """Whether each stage of a decode step has its own instance of its executable.
+
+        An instance records its CUDA graph again whenever its buffers' addresses change, which for
+        one that the layers share is at every call.
+        """
+        self._placed = PlacedWeights(bundle.weights, self.resident)
+        self._own: dict[tuple[str, int], xla.Loaded] = {}
+        self._bound: dict[str, dict[int, BoundStage]] = {}
+        """By function and stage, where the weights are resident."""
         self._dataflows: dict[str, tuple[dataflow.Dataflow[int], list[Operand]]] = {}
-        self._unplaced: dict[tuple[str, int | None, Devices], Array] = {}
-        """The weights that only functions take which haven't run yet."""
+        self._argmax: dict[tuple[Any, ...], xla.Loaded] = {}
 
     @classmethod
     def to_check(cls, bundle: Bundle, target: str | None, executables: bool) -> LoadedBundle:
@@ -141,6 +148,15 @@ class LoadedBundle:
         made = (zip(names, run.results, strict=True) for run in runs)
         return [{spec.name: value for spec, value in own if spec.name not in cache} for own in made]
 
+    def likeliest(self, logits: xla.Buffer) -> xla.Buffer | None:
+        """The next ids after a decode step, on its device. None if its logits are on several."""
+        if self.manifest.layout.tensor_parallel > 1:
+            return None
+        if (key := (logits.shape, logits.dtype)) not in self._argmax:
+            program = argmax.program(len(logits), logits.shape[-1], logits.dtype.name)
+            self._argmax[key] = self.executables.compiled("argmax", program, (*logits.devices(),))
+        return self._argmax[key]([logits])[0]
+
     def advance(
         self,
         function: str,
@@ -150,40 +166,48 @@ class LoadedBundle:
         stages: range | None = None,
     ) -> None:
         """Take runs through a function's stages: all, or some after those that they have passed."""
-        function, staged = self._function(function)
-        if not self._dataflows and self.resident and self.bundle.serving:
-            self._keep_the_rest(function)
         if function not in self._dataflows:
-            self._dataflows[function] = dataflow.of_stages(staged, lambda number: number)
-        held: dict[int, dict[int, xla.Buffer]] = {}
+            function, staged = self._function(function)
+            if not self._dataflows and self.resident and self.bundle.serving:
+                self._keep_the_rest(function)
+            self._dataflows[function] = dataflow.of_stages(_unweighted(staged), lambda n: n)
+        staged, resident = self.manifest.functions[function], self.resident
+        bound = self._bound.setdefault(function, {}) if resident else {}
+        one_device, several_groups = self.manifest.layout.devices == 1, len(self._groups) > 1
 
         def call_stage(step: dataflow.Call[int], run: Run, taken: list[Value]) -> list[Value]:
-            number, stage = step.callee, staged.stages[step.callee]
-            loaded = self.executable(stage.program, self.manifest.layout.group_of(function, number))
-            if number not in held:
-                held.clear()  # The last stage's go before the next one's are read.
-                held[number] = self._stage_weights(function, number, loaded)
-            for position, value in enumerate(taken):
-                if position in held[number]:
-                    taken[position] = held[number][position]
-                else:
-                    value = cache[stage.arguments[position].name] if value is None else value
-                    taken[position] = loaded.place(position, value)
-                    run.values[step.inputs[position]] = taken[position]
-            results = loaded(taken)
-            if len(self._groups) > 1:  # A token can't be copied; waiting for it orders effects.
-                pairs = zip(stage.outputs, results, strict=True)
+            """This runs for every layer of every token."""
+            number = step.callee
+            if number not in bound or bound[number].stacks != bound[number].loaded.stacks:
+                if not resident:
+                    bound.clear()  # The last stage's weights go before the next one's are read.
+                bound[number] = self._bind(function, number)
+            stage = bound[number]
+            loaded, given = stage.loaded, stage.arguments.copy()
+            for (position, name), key, value in zip(stage.others, step.inputs, taken, strict=True):
+                if value is None:
+                    value = run.values[key] = cache[name]
+                if not one_device or type(value) is not xla.DeviceArray:
+                    value = run.values[key] = loaded.place(position, value)
+                given[position] = value
+            results = loaded(given, stage.stacked)
+            if several_groups:  # A token can't be copied; waiting for it orders effects.
+                pairs = zip(staged.stages[number].outputs, results, strict=True)
                 results = [xla.to_host(r) if spec.dtype == TOKEN else r for spec, r in pairs]
-            if not self.resident:  # Or the next stages' weights would pile up behind this call.
+            if not resident:  # Or the next stages' weights would pile up behind this call.
                 xla.wait_for(results)
-            made = dict(zip(stage.makes, results, strict=True))
             if observer:
-                observer(stage, {name: xla.to_host(result) for name, result in made.items()})
-            cache.update({name: result for name, result in made.items() if name in cache})
+                made = zip(stage.makes, map(xla.to_host, results), strict=True)
+                observer(staged.stages[number], dict(made))
+            for name, result in zip(stage.makes, results, strict=True):
+                if name in cache:
+                    cache[name] = result
             return results
 
-        stages = range(len(staged.stages)) if stages is None else stages
-        order = _interleaved(staged, runs, stages) if runs[1:] else ((n, runs) for n in stages)
+        order = None
+        if runs[1:] or stages is not None:
+            stages = range(len(staged.stages)) if stages is None else stages
+            order = _interleaved(staged, runs, stages) if runs[1:] else ((n, runs) for n in stages)
         evaluate(*self._dataflows[function], runs, self._stored.read, call_stage, order)
 
     def _keep_the_rest(self, first: str) -> None:
@@ -193,8 +217,8 @@ class LoadedBundle:
         own = self._weights_of(first)
         for function in self.manifest.functions:
             for key, operand in self._weights_of(function).items():
-                if key not in own and key not in self._unplaced:
-                    self._unplaced[key] = self._stored.read(operand)
+                if key not in own:
+                    self._placed.keep(operand, key[-1])
 
     def _weights_of(self, function: str) -> dict[tuple[str, int | None, Devices], Operand]:
         return {
@@ -203,17 +227,18 @@ class LoadedBundle:
             for a in stage.weights.values()
         }
 
-    def _stage_weights(
-        self, function: str, number: int, loaded: xla.Loaded
-    ) -> dict[int, xla.Buffer]:
-        if (function, number) in self._ready:
-            return self._ready[function, number]
-        taken = self.manifest.functions[function].stages[number].weights
-        weights = {position: self._placed(a, loaded, position) for position, a in taken.items()}
-        if self.resident:
-            self._ready[function, number] = weights
+    def _bind(self, function: str, number: int) -> BoundStage:
+        staged = self.manifest.functions[function]
+        stages, program = staged.stages, staged.stages[number].program
+        loaded = self.executable(program, self.manifest.layout.group_of(function, number))
+        repeated = any(stage.program == program for stage in stages[:number])
+        if self.loads_each_stage and repeated and staged.role == "decode":
+            if (function, number) not in self._own:
+                self._own[function, number] = self.executables.again(loaded)
+            loaded = self._own[function, number]
+        bound = self._placed.bind(stages[number], loaded)
         self.read_ahead(function, number + 1)
-        return weights
+        return bound
 
     def read_ahead(self, function: str, number: int) -> None:
         """Have the disk fetch a stage's weights while the stage before it runs."""
@@ -223,7 +248,7 @@ class LoadedBundle:
     def weight(self, operand: Operand) -> xla.Buffer:
         """A weight argument, checked, and placed as the first stage that takes it has it."""
         program, group, position = self._first_uses[operand]
-        return self._placed(operand, self.executable(program, group), position)
+        return self._placed.place(operand, self.executable(program, group), position)
 
     @functools.cached_property
     def _first_uses(self) -> dict[Operand, tuple[str, int, int]]:
@@ -234,22 +259,6 @@ class LoadedBundle:
                 for position, operand in enumerate(stage.arguments):
                     uses.setdefault(operand, (stage.program, group, position))
         return uses
-
-    def _placed(self, operand: Operand, loaded: xla.Loaded, position: int) -> xla.Buffer:
-        key = (operand.name, operand.index, loaded.devices)
-        if key in self._held:
-            return loaded.place(position, self._held[key])
-        tensor = self._stored[operand.name]
-        if key in self._unplaced:
-            buffer = loaded.place(position, self._unplaced.pop(key))
-        elif tensor.record.split and tensor.record.chunks and operand.index is None:
-            # Each chunk has its own digest, and lies within one device's part.
-            buffer = loaded.place_parts(position, tensor.shape, tensor.__getitem__)
-        else:  # The whole tensor is checked on the host, and a device copies only its part.
-            buffer = loaded.place(position, self._stored.read(operand))
-        if self.resident:
-            self._held[key] = buffer
-        return buffer
 
     def executable(self, program: str, group: int = 0) -> xla.Loaded:
         key = (program, self._groups[group])
@@ -266,6 +275,13 @@ class LoadedBundle:
         effects.require_served(self.manifest, name, self._target.name, self._host)
         arguments.require_static(functions[name].inputs)
         return name, functions[name]
+
+
+def _unweighted(function: StagedFunction) -> StagedFunction:
+    """Weights are bound to their stages once, so the evaluator needn't pass them at each call."""
+    kept = (tuple(a for a in stage.arguments if a.kind != "weight") for stage in function.stages)
+    stages = (stage.replace(arguments=a) for stage, a in zip(function.stages, kept, strict=True))
+    return function.replace(stages=tuple(stages))
 
 
 def _interleaved(

@@ -60,6 +60,22 @@ def in_this_process(monkeypatch):
     )
 
 
+@pytest.fixture
+def as_on_a_gpu(monkeypatch, empty_cache):
+    """Loads a bundle on the CPU with a GPU's rewrites, and a GPU's executable for each stage."""
+    from hloflow.runtime import load
+    from hloflow.runtime.xla import compiler
+
+    def loaded(bundle):
+        made = load(bundle, executables=False)
+        made.loads_each_stage = True
+        return made
+
+    speed_up = compiler._speed_up
+    monkeypatch.setattr(compiler, "_speed_up", lambda module, _: speed_up(module, "cuda"))
+    return loaded
+
+
 @pytest.fixture(scope="session")
 def example():
     return ROOT / "examples" / "mlp.mlir"

@@ -17,6 +17,7 @@ from hloflow.ir.codes import Decoded
 from hloflow.ir.edits import at, number
 from hloflow.ir.mlir import Module, Op, Value, reshaped_type, shape_of
 from hloflow.ir.rewrite import one_token, packed_products
+from hloflow.ir.rewrite.expert_stacks import Stacks, alike
 from hloflow.ir.rewrite.routing import Projection, Routing, projections, routings, stored
 from hloflow.ir.shard.dimensions import Product
 
@@ -28,18 +29,65 @@ _BLOCK_ELEMENTS, _NARROWEST_BLOCK = 1 << 18, 256
 
 
 def speed_up(module: Module, platform: str) -> None:
-    main = mlir.functions(module).get(mlir.ENTRY)
-    for routing in list(routings(mlir.body(main))) if main else ():
-        if routing.tokens * routing.each > _LARGEST_SHARE * routing.experts:
-            continue
+    """A GPU's host waits for the device at each branch, so there the experts are stacked.
+
+    That is done for any number of tokens, so that all functions share one copy of the weights.
+    """
+    if not (main := mlir.functions(module).get(mlir.ENTRY)):
+        return
+    stacks = Stacks(module)
+    for routing in list(routings(mlir.body(main))):
+        few = routing.tokens * routing.each <= _LARGEST_SHARE * routing.experts
         router = edits.producer(routing.choices)
-        for projection in projections(routing):
-            op = projection.op
+        for projection in projections(routing) if few or platform == "cuda" else ():
+            op, rows = projection.op, projection.rows
             # A dynamic size is negative.
-            sized = min(routing.each, *shape_of(op.result), *shape_of(projection.taken)) > 0
-            if sized and (not router or router.is_before_in_block(op)):
-                with ir.InsertionPoint(op), op.location:
-                    op.result.replace_all_uses_with(_chosen_rows(routing, projection, platform))
+            if min(routing.each, *shape_of(op.result), *shape_of(projection.taken)) <= 0:
+                continue
+            own = stacks if platform == "cuda" and len(rows) > 1 and _stackable(rows) else None
+            with ir.InsertionPoint(op), op.location:
+                if few and (not router or router.is_before_in_block(op)):
+                    op.result.replace_all_uses_with(
+                        _chosen_rows(routing, projection, platform, own)
+                    )
+                elif own:
+                    op.result.replace_all_uses_with(_for_all(rows, projection.taken, own))
+    stacks.replace_members()
+
+
+def _operands(rows: Sequence[Value]) -> list[Sequence[Value]]:
+    """For each operand of the ops that make `rows`, every expert's own."""
+    return list(zip(*(row.owner.operands for row in rows), strict=True))
+
+
+def _stackable(rows: Sequence[Value]) -> bool:
+    ops = [row.owner.operation for row in rows]
+    if len({(op.name, len(op.operands), op.result.type) for op in ops}) > 1:
+        return False
+    if ops[0].name != "stablehlo.dot_general":
+        return all(map(_stackable, _operands(rows)))
+    weights, axes = _operands(rows)[1], {op.attributes["dot_dimension_numbers"] for op in ops}
+    return len(axes) == 1 and len(set(map(stored, weights)) - {None}) != 1 and alike(weights)
+
+
+def _for_all(rows: Sequence[Value], taken: Value, stacks: Stacks) -> Value:
+    """Every expert's row, by one batched product, since a library would copy a slice."""
+    op, count = rows[0].owner.operation, len(rows)
+    made = reshaped_type(rows[0], [count, *shape_of(rows[0])])
+    if op.name != "stablehlo.dot_general":
+        parts = [_for_all(each, taken, stacks) for each in _operands(rows)]
+        return stablehlo.concatenate(parts, 2) if parts[1:] else stablehlo.convert(made, parts[0])
+    weights = _operands(rows)[1]
+    if stored(weights[0]) is None:  # Decoding a packed weight reads its slice in place.
+        stacks.chosen(weights, number(0))  # Only to have its parts stacked.
+        return stablehlo.concatenate([edits.reshape(row, [1, *shape_of(row)]) for row in rows], 0)
+    if len(shape := shape_of(taken)) == 2:
+        taken = stablehlo.broadcast_in_dim(reshaped_type(taken, [count, *shape]), taken, [1, 2])
+    stack = stacks.of(list(map(stored, weights)))
+    stack = stablehlo.convert(reshaped_type(weights[0], shape_of(stack)), stack)
+    [axis] = Product.of(op).contracted[1]
+    numbers = stablehlo.DotDimensionNumbers.get([0], [0], [2], [axis + 1])
+    return edits.remade(op, made, [taken, stack], dot_dimension_numbers=numbers)
 
 
 def _tied(value: Value, other: Value) -> Value:
@@ -47,8 +95,13 @@ def _tied(value: Value, other: Value) -> Value:
     return stablehlo.OptimizationBarrierOp([value, other]).results[0]
 
 
-def _chosen_rows(routing: Routing, projection: Projection, platform: str) -> Value:
-    """A loop over the choices, which fills in one row for each. The others stay zero."""
+def _chosen_rows(
+    routing: Routing, projection: Projection, platform: str, stacks: Stacks | None
+) -> Value:
+    """A loop over the choices, which fills in one row for each. The others stay zero.
+
+    A GPU's host would run the loop, outside any CUDA graph, so there it is unrolled.
+    """
     count, result = routing.tokens * routing.each, projection.op.result
     cpu = platform == "cpu"
     step = width = shape_of(result)[2]
@@ -66,7 +119,9 @@ def _chosen_rows(routing: Routing, projection: Projection, platform: str) -> Val
         place = [expert, stablehlo.divide(choice, number(routing.each))]
         token = at(projection.taken, place if len(shape_of(projection.taken)) == 3 else place[1:])
         token = edits.reshape(token, [1, *shape_of(token)])
-        if projection.rows:
+        if stacks:
+            row = _by_index(projection.rows, expert, token, stacks)
+        elif projection.rows:
             row = _by_case(projection.rows, expert, token, platform)
         elif packed:
             row = packed_products.product(token, packed.codes.at(expert), platform)
@@ -75,7 +130,26 @@ def _chosen_rows(routing: Routing, projection: Projection, platform: str) -> Val
         row = edits.reshape(row, [1, 1, step])
         return stablehlo.dynamic_update_slice(rows, row, [*place, start])
 
-    return edits.fill(count * blocks, result.type, fill)
+    if platform != "cuda":
+        return edits.fill(count * blocks, result.type, fill)
+    made = edits.full(result, 0)
+    for turn in range(count):
+        made = fill(number(turn), made)
+    return made
+
+
+def _by_index(rows: Sequence[Value], expert: Value, token: Value, stacks: Stacks) -> Value:
+    """`rows[expert]` for a single token. The slice of each stack is fused into a sum."""
+    op, made = rows[0].owner.operation, reshaped_type(rows[0], [1, shape_of(rows[0])[1]])
+    if op.name != "stablehlo.dot_general":
+        parts = [_by_index(each, expert, token, stacks) for each in _operands(rows)]
+        return edits.remade(op, made, parts)
+    weight = stacks.chosen(_operands(rows)[1], expert)
+    if packed := Decoded.behind(weight):
+        row = packed_products.product(token, packed.codes, "cuda")
+    else:
+        row = one_token.summed(token, weight, Product.of(op).contracted[1][0])
+    return stablehlo.convert(made, edits.reshape(row, made.shape))
 
 
 def _by_case(rows: Sequence[Value], expert: Value, token: Value, platform: str) -> Value:

@@ -10,6 +10,7 @@ import numpy as np
 
 from hloflow.runtime import arguments, padding, xla
 from hloflow.runtime.evaluate import Run
+from hloflow.runtime.generate import argmax
 from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Array, Arrays
 from hloflow.spec.generation import (
@@ -42,6 +43,8 @@ class Decoder(Protocol):
         self, function: str, runs: list[Run], cache: Buffers, *, stages: range | None = None
     ) -> None: ...
 
+    def likeliest(self, logits: xla.Buffer) -> xla.Buffer | None: ...
+
 
 def schedule(chunks: Sequence[Step], count: int) -> Iterator[tuple[Step, int]]:
     """The calls that take in `count` tokens, each with its first slot, in the shortest caches.
@@ -73,6 +76,10 @@ class Context:
         sizes = self._functions[self._prefill].sizes
         self.batch, self._window = sizes["batch"], sizes["tokens"]
         self._cache, self._slots = Buffers(), 0
+        self._masks = Buffers()
+        """By `decode` function, its mask of ones, which stays on the device."""
+        self._chosen: tuple[list[int], xla.Buffer] = ([], None)
+        """The tokens that the device chose last, and its own copy of them."""
 
     def start(self, prompts: Sequence[Sequence[int]]) -> Array:
         """Take in a prompt for each sequence, and give the logits of each one's last token."""
@@ -136,16 +143,34 @@ class Context:
 
     def step(self, tokens: Array, slots: Array) -> Array:
         """The logits after one more token of each sequence, which goes into its slot."""
+        return xla.to_host(self._decode(tokens, slots))[:, 0]
+
+    def greedy_step(self, tokens: Array, slots: Array) -> Array:
+        """`step`, giving only the likeliest tokens, or `argmax.NOT_FINITE`."""
+        logits = self._decode(tokens, slots)
+        if (ids := self._loaded.likeliest(logits)) is None:
+            return argmax.on_host(xla.to_host(logits)[:, 0])
+        chosen = xla.to_host(ids)[:, 0]
+        self._chosen = chosen.tolist(), ids
+        return chosen
+
+    def _decode(self, tokens: Array, slots: Array) -> xla.Buffer:
         needed = max(int(slots.max()) + 1, self._slots)
         step = next(step for step in self._decodes if step.slots >= needed)
-        inputs = self._inputs(step, tokens[:, None], slots)
-        [made] = self._loaded.call(step.name, [inputs], self._cache)
-        return xla.to_host(made[LOGITS])[:, 0]
+        run = Run(self._inputs(step, tokens[:, None], slots))
+        if tokens.tolist() == self._chosen[0]:
+            run.inputs[IDS] = self._chosen[1]
+        self._loaded.advance(step.name, [run], self._cache)
+        logits = run.values[LOGITS]
+        if step.name not in self._masks and self._loaded.manifest.layout.devices == 1:
+            self._masks[step.name] = xla.to_device(run.inputs[MASK], *logits.devices())
+        return logits
 
     def _inputs(self, step: Step, ids: Array, slots: Array) -> Arrays:
         if step.slots != self._slots:
             self._cache, self._slots = dict(self.cache_of(step)), step.slots
-        mask = np.ones((self.batch, step.slots), np.int64)
+        mask = self._masks.get(step.name)
+        mask = np.ones((self.batch, step.slots), np.int64) if mask is None else mask
         return {IDS: ids.astype(np.int64), POSITIONS: slots[:, None].astype(np.int64), MASK: mask}
 
     def cache_of(self, step: Step) -> Iterator[tuple[str, Array]]:

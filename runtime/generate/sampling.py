@@ -24,6 +24,10 @@ ONLY_FOR_SAMPLING = (
 )
 """In the order in which they apply."""
 
+_ENDINGS = (
+    *("max_new_tokens", "default_new_tokens", "max_length"),
+    *("eos_token_id", "stop", "stop_strings"),
+)
 _TOP_H_CANDIDATES = 100
 
 
@@ -65,6 +69,13 @@ class Sampling(Record):
     exponential_decay_length_penalty: tuple[int, float] | None = None
     suppress_tokens: _Several[int] = ()
     begin_suppress_tokens: _Several[int] = ()
+
+    @property
+    def takes_the_likeliest(self) -> bool:
+        """Whether nothing is drawn and no penalty applies, so that the device can choose."""
+        changed = self.model_dump(exclude_defaults=True).keys()
+        draws = self.do_sample and self.temperature != 0
+        return not draws and changed <= {*_ENDINGS, *ONLY_FOR_SAMPLING, "do_sample", "seed"}
 
     def most_after(self, prompt: int) -> int | None:
         """How many tokens may follow a prompt of this length, however long the context is."""

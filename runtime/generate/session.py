@@ -9,13 +9,14 @@ from typing import Any, Literal
 import numpy as np
 
 from hloflow.runtime import padding
-from hloflow.runtime.generate import settings
+from hloflow.runtime.generate import argmax, settings
 from hloflow.runtime.generate.chat import CONTINUE, NEW_TURN, continues
 from hloflow.runtime.generate.context import Context, Decoder
 from hloflow.runtime.generate.messages import is_messages
 from hloflow.runtime.generate.penalties import penalised
 from hloflow.runtime.generate.sampling import Sampling
 from hloflow.runtime.generate.tokenizer import Text
+from hloflow.spec.dtypes import Array
 from hloflow.spec.errors import InputError, ValidationError, did_you_mean, some
 from hloflow.spec.generation import DECODE, PREFILL, context_length, generates
 from hloflow.spec.manifest import Manifest
@@ -89,18 +90,21 @@ def extend(loaded: Decoder, texts: Sequence[Continuation], sampling: Sampling) -
     The caller may end that text by setting its `ended_by`.
     """
     batch, generators = Context(loaded).batch, list(map(sampling.generator, range(len(texts))))
+    plain = sampling.takes_the_likeliest
     for first in range(0, len(texts) if sampling.max_new_tokens != 0 else 0, batch):
         own, context = texts[first : first + batch], Context(loaded)
         rows = [*own, *[own[-1]] * (batch - len(own))]
-        logits = context.start([text.prompt for text in rows])
+        made = context.start([text.prompt for text in rows])
+        made, step = (argmax.on_host(made), context.greedy_step) if plain else (made, context.step)
         while True:
             for number, text in enumerate(own, first):
                 if text.ended_by:
                     continue
-                scores = logits[number - first].astype(np.float32, copy=False)
-                _require_numbers(scores, len(text.prompt) + len(text.tokens))
-                scores = penalised(scores, text.prompt, text.tokens, sampling)
-                text.tokens.append(sampling.choose(scores, generators[number]))
+                row = made[number - first]
+                token = int(row) if plain else _choose(row, text, sampling, generators[number])
+                if token == argmax.NOT_FINITE:
+                    raise _not_finite(len(text.prompt) + len(text.tokens))
+                text.tokens.append(token)
                 if text.tokens[-1] in sampling.eos_token_id:
                     text.ended_by = "stop"
                 elif len(text.tokens) == text.room:
@@ -111,15 +115,21 @@ def extend(loaded: Decoder, texts: Sequence[Continuation], sampling: Sampling) -
                 break
             # A text that has ended idles in its first slot, which nothing reads any more.
             slots = [0 if t.ended_by else len(t.prompt) + len(t.tokens) - 1 for t in rows]
-            logits = context.step(np.array([text.tokens[-1] for text in rows]), np.array(slots))
+            made = step(np.array([text.tokens[-1] for text in rows]), np.array(slots))
 
 
-def _require_numbers(logits: np.ndarray[Any, Any], position: int) -> None:
-    if not np.isfinite(logits.max()):
-        raise ValidationError(
-            f"the model's logits are NaN or infinite at position {position}, so the text ends here",
-            "If it computes in f16, this prompt overflows it: convert with --dtype bf16.",
-        )
+def _choose(logits: Array, text: Continuation, how: Sampling, draws: np.random.Generator) -> int:
+    scores = logits.astype(np.float32, copy=False)
+    if not np.isfinite(scores.max()):
+        return argmax.NOT_FINITE
+    return how.choose(penalised(scores, text.prompt, text.tokens, how), draws)
+
+
+def _not_finite(position: int) -> ValidationError:
+    return ValidationError(
+        f"the model's logits are NaN or infinite at position {position}, so the text ends here",
+        "If it computes in f16, this prompt overflows it: convert with --dtype bf16.",
+    )
 
 
 def greedy(loaded: Decoder, prompt: Sequence[int], most: int | None) -> Iterator[int]:

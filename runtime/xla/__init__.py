@@ -1,5 +1,6 @@
 """Compiling, loading and calling executables."""
 
+from hloflow.ir.rewrite.expert_stacks import Members
 from hloflow.runtime.xla.compiler import (
     XlaError,
     build_ahead,
@@ -18,13 +19,25 @@ from hloflow.runtime.xla.devices import (
     unlikeness,
     why_absent,
 )
-from hloflow.runtime.xla.loaded import Buffer, Loaded, OnTrial, to_device, to_host, wait_for
+from hloflow.runtime.xla.loaded import (
+    Buffer,
+    DeviceArray,
+    Loaded,
+    OnTrial,
+    Stacked,
+    to_device,
+    to_host,
+    wait_for,
+)
 
 __all__ = [
     "Buffer",
     "Device",
+    "DeviceArray",
     "Loaded",
+    "Members",
     "OnTrial",
+    "Stacked",
     "XlaError",
     "build_ahead",
     "compile_and_load",

@@ -15,6 +15,7 @@ from hloflow.ir import effects, jax_internals, mlir
 from hloflow.ir.rewrite import (
     attention,
     edges,
+    expert_stacks,
     experts,
     half_products,
     one_token,
@@ -60,6 +61,13 @@ def _options(target: Target, devices: Sequence[Device], **overrides: object) -> 
     return options
 
 
+def _speed_up(module: mlir.Module, platform: str) -> None:
+    attention.speed_up(module, cpu=platform == "cpu")
+    experts.speed_up(module, platform)
+    packed_products.speed_up(module, platform)
+    one_token.speed_up(module, platform)
+
+
 def _compile(
     program: bytes,
     target: Target,
@@ -93,10 +101,7 @@ def _compile(
         if count > 1:
             options.executable_build_options.use_shardy_partitioner = shardings.uses_shardy(module)
         elif not stock:
-            attention.speed_up(module, cpu=target.platform == "cpu")
-            experts.speed_up(module, target.platform)
-            packed_products.speed_up(module, target.platform)
-            one_token.speed_up(module, target.platform)
+            _speed_up(module, target.platform)
         relay = None
         if target.platform == "cpu":
             relay = relay_for(module) if hosted and effects.may_have_effects(program) else None
@@ -112,7 +117,13 @@ def compile_and_load(
     program: bytes, target: Target, devices: Sequence[Device], products: Products = "full"
 ) -> Loaded:
     """Compile for devices that are present."""
-    return Loaded(*_compile(program, target, devices, products=products))
+    made, devices, relay = _compile(program, target, devices, products=products)
+    return Loaded(made, devices, relay, _stacks(made, target))
+
+
+def _stacks(executable: Any, target: Target) -> tuple[expert_stacks.Members, ...]:
+    modules = () if target.tpu else executable.hlo_modules()
+    return expert_stacks.recorded(modules[0].as_serialized_hlo_module_proto()) if modules else ()
 
 
 def load_on_cpu(module: bytes, *, exact_rounding: bool = False, stock: bool = True) -> Loaded:
@@ -185,9 +196,8 @@ def load_executable(
             relay = relay_for(mlir.parse(program))
     handlers = [relay.handlers] if relay else []
     load = devices[0].client.deserialize_executable
-    return Loaded(
-        load(raw, jax_internals.DeviceList(tuple(devices)), options, *handlers), devices, relay
-    )
+    made = load(raw, jax_internals.DeviceList(tuple(devices)), options, *handlers)
+    return Loaded(made, devices, relay, _stacks(made, target), raw)
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,6 +10,7 @@ import numpy as np
 from jax.errors import JaxRuntimeError
 
 from hloflow.ir import jax_internals
+from hloflow.ir.rewrite.expert_stacks import Members
 from hloflow.runtime.effects import Host
 from hloflow.runtime.xla.devices import Device
 from hloflow.runtime.xla.relay import Relay
@@ -17,16 +18,29 @@ from hloflow.spec.dtypes import Array
 from hloflow.spec.errors import first_line
 
 Buffer = Any
+DeviceArray = jax_internals.ArrayImpl
+"""The class of every buffer. `isinstance` with `jax.Array` takes far longer."""
 Index = tuple[slice, ...]
+Stacked = Mapping[Members, Buffer]
 
 
 class Loaded:
     """It says itself how its arguments and results are split, whoever annotated the program."""
 
     def __init__(
-        self, executable: Any, devices: Sequence[Device], relay: Relay | None = None
+        self,
+        executable: Any,
+        devices: Sequence[Device],
+        relay: Relay | None = None,
+        stacks: tuple[Members, ...] = (),
+        raw: bytes | None = None,
     ) -> None:
         self.executable, self.devices, self._relay = executable, tuple(devices), relay
+        self.stacks = stacks
+        """The groups of its program's arguments that it takes stacked."""
+        self.raw = raw
+        """Its serialised form, from which it can be loaded again."""
+        self._members = {position for members in stacks for position in members}
         self._sharded = len(devices) > 1
         if self._sharded:
             self._taken = self._shardings(executable.get_parameter_shardings())
@@ -43,8 +57,18 @@ class Loaded:
             self._relay.host = host
         return self
 
-    def __call__(self, arguments: Sequence[Buffer]) -> list[Buffer]:
-        """Each argument must be as `place` leaves it."""
+    def __call__(self, arguments: Sequence[Buffer], stacked: Stacked | None = None) -> list[Buffer]:
+        """Each of the program's arguments must be as `place` leaves it.
+
+        Those that are already `stacked` may be None. Other stacks are made on the host.
+        """
+        if self.stacks:
+            ready = stacked or {}
+            last = [
+                ready[members] if members in ready else self.stack(arguments[p] for p in members)
+                for members in self.stacks
+            ]
+            arguments = [a for p, a in enumerate(arguments) if p not in self._members] + last
         execute = self.executable.execute_sharded
         if self._relay:
             results = self._relay.run(lambda: execute(list(arguments), with_tokens=True))
@@ -68,6 +92,9 @@ class Loaded:
                     return jax.device_put(array, sharding)
         whole = np.asarray(array)
         return self.place_parts(position, whole.shape, lambda index: np.asarray(whole[index]))
+
+    def stack(self, members: Iterable[Array | Buffer]) -> Buffer:
+        return to_device(np.stack(list(map(to_host, members))), self.devices[0])
 
     def place_parts(
         self, position: int, shape: tuple[int, ...], read: Callable[[Index], Array]
@@ -103,16 +130,19 @@ class OnTrial(Loaded):
         replace: Callable[[], Loaded],
         blame: Callable[[str], None],
     ) -> None:
-        super().__init__(loaded.executable, loaded.devices, loaded._relay)
+        self._become(loaded)
         self._donated, self._replace, self._blame = donated, replace, blame
         self._proven = False
 
-    def __call__(self, arguments: Sequence[Buffer]) -> list[Buffer]:
+    def _become(self, other: Loaded) -> None:
+        super().__init__(other.executable, other.devices, other._relay, other.stacks, other.raw)
+
+    def __call__(self, arguments: Sequence[Buffer], stacked: Stacked | None = None) -> list[Buffer]:
         if self._proven:
-            return super().__call__(arguments)
+            return super().__call__(arguments, stacked)
         spares = [_copy(a) if p in self._donated else a for p, a in enumerate(arguments)]
         try:
-            results = super().__call__(arguments)
+            results = super().__call__(arguments, stacked)
             wait_for(results)  # A device reports a failure only when it gets there.
         except (JaxRuntimeError, ValueError) as error:
             if self._relay and self._relay.was_called:  # Its effects mustn't happen twice.
@@ -120,9 +150,12 @@ class OnTrial(Loaded):
             other = self._replace()
             if self._relay:
                 other.answered_by(self._relay.host)
+            for members, stack in (stacked or {}).items():  # The other may stack them otherwise.
+                for position, row in zip(members, to_host(stack), strict=True):
+                    spares[position] = row
             results = other([other.place(*spare) for spare in enumerate(spares)])
             wait_for(results)
-            super().__init__(other.executable, other.devices, other._relay)
+            self._become(other)
             self._blame(first_line(error)[:400])
         self._proven = True
         return results

@@ -1,6 +1,7 @@
 """`decode` computes the experts that its tokens chose, and no others."""
 
 import re
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ import transformers
 from hloflow.ir import mlir
 from hloflow.ir.rewrite import experts
 from hloflow.runtime import load, xla
+from hloflow.runtime.check.chain import validate_stored
 from hloflow.runtime.compile_cache import CacheEntry
 from hloflow.runtime.generate import session
 from hloflow.runtime.generate.sampling import Sampling
@@ -70,8 +72,8 @@ def assert_sparse(bundle, function="decode"):
     assert routed and read_on_demand(bundle, function) == routed
 
 
-def assert_tokens_are_transformers_own(source, bundle):
-    loaded, sampling = load(bundle), Sampling(max_new_tokens=8)
+def assert_tokens_are_transformers_own(source, loaded):
+    sampling = Sampling(max_new_tokens=8)
     texts = session.continuations(loaded.manifest, PROMPTS, sampling)
     list(session.extend(loaded, texts, sampling))
     for text in texts:
@@ -90,12 +92,49 @@ def assert_tokens_are_transformers_own(source, bundle):
         *(pytest.param(name, 1, marks=slow) for name in MODELS),
     ],
 )
-def test_decode_reads_only_chosen_experts_for_transformers_tokens(name, batch, tmp_path):
+def test_decode_reads_only_chosen_experts_for_transformers_tokens(name, batch, tmp_path, request):
     source = checkpoint(tmp_path / "m", name)
     convert_directly(source, tmp_path / "b", seq_len=16, batch=batch, no_validate=batch > 1)
     assert_sparse(tmp_path / "b")
-    assert_tokens_are_transformers_own(source, tmp_path / "b")
+    assert_tokens_are_transformers_own(source, load(tmp_path / "b"))
     assert not read_on_demand(tmp_path / "b", "prefill")
+
+    loaded = request.getfixturevalue("as_on_a_gpu")(tmp_path / "b")
+    assert_tokens_are_transformers_own(source, loaded)
+    decode = loaded.executable(layer_of(tmp_path / "b", "decode").program)
+    assert "conditional(" not in decode.executable.hlo_modules()[0].to_string()
+    assert bool(decode.stacks) == (name != "GptOssForCausalLM")
+    held = sum(buffer.nbytes for buffer in loaded._placed._held.values())
+    assert held == loaded.manifest.weight_bytes
+
+
+@slow
+@pytest.mark.parametrize("source", ["fp8-experts", "mxfp4", "bfloat16", "int4"])
+def test_gpus_form_of_half_and_packed_experts_passes_validation(source, tmp_path, request):
+    folder, options = Path(__file__).parents[2] / "fixtures" / "quantised" / source, {}
+    if not folder.exists():
+        sizes = {"hidden_size": 256, "intermediate_size": 256}
+        folder = checkpoint(tmp_path / "m", "mixtral", dtype="bfloat16", **sizes)
+        options = {"quantize": source, "max_kl": 9} if source == "int4" else {}
+    convert_directly(folder, tmp_path / "b", seq_len=16, **options)
+    loaded = request.getfixturevalue("as_on_a_gpu")(tmp_path / "b")
+    assert validate_stored(loaded.bundle, None, None, None, False).status == "passed"
+    stacks = loaded.executable(layer_of(tmp_path / "b", "decode").program).stacks
+    assert bool(stacks) == (source != "mxfp4")
+
+
+@slow
+def test_executable_that_takes_experts_apart_is_used_and_can_be_replaced(tmp_path, request):
+    """Its `decode` layer fails, so that one function takes the experts apart and one stacked."""
+    source = checkpoint(tmp_path / "m", "mixtral")
+    convert_directly(source, tmp_path / "b", seq_len=16, no_validate=True)
+    request.getfixturevalue("as_on_a_gpu")
+    loaded, first = load(tmp_path / "b"), layer_of(tmp_path / "b", "prefill").program
+    layer = loaded.executable(layer_of(tmp_path / "b", "decode").program)
+    layer.executable = loaded.executable(first).executable
+    assert_tokens_are_transformers_own(source, loaded)
+    assert layer.stacks and not loaded.executable(first).stacks
+    assert len(loaded.executables.broken) == 1
 
 
 @slow
@@ -113,7 +152,7 @@ def test_every_cache_length_has_a_sparse_decode(tmp_path):
 def test_tensor_parallel_bundle_gives_the_same_tokens(tmp_path):
     source = checkpoint(tmp_path / "m", "mixtral")
     convert_directly(source, tmp_path / "b", seq_len=16, tensor_parallel=2)
-    assert_tokens_are_transformers_own(source, tmp_path / "b")
+    assert_tokens_are_transformers_own(source, load(tmp_path / "b"))
 
 
 @slow
@@ -144,7 +183,7 @@ def test_mixtral_stored_stacked_is_sparse_too(tmp_path):
     convert_directly(tmp_path / "m", tmp_path / "b", seq_len=16)
     assert "model.layers.0.mlp.experts.down_proj" in Bundle.open(tmp_path / "b").manifest.weights
     assert_sparse(tmp_path / "b")
-    assert_tokens_are_transformers_own(tmp_path / "m", tmp_path / "b")
+    assert_tokens_are_transformers_own(tmp_path / "m", load(tmp_path / "b"))
 
 
 @slow

@@ -17,51 +17,12 @@ import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 
+from benchmarks.generators import Generate, ours, theirs
 from benchmarks.measuring import hloflow
 
 STORY = "Once upon a time, in a village by the sea, there lived {} fishermen and a cat. "
 DTYPES = {"f32": "float32", "bf16": "bfloat16"}
 LONG, SHORT, THEIRS = "hloflow, 2048", "hloflow, 128", "transformers"
-
-Generate = Callable[[list[int], int, Callable[[int], None]], None]
-"""Writes so many tokens after a prompt, and reports each as it comes."""
-
-
-def ours(bundle: str) -> Generate:
-    from hloflow.runtime import load
-    from hloflow.runtime.generate import session
-
-    loaded = load(bundle)
-
-    def generate(ids: list[int], count: int, report: Callable[[int], None]) -> None:
-        for token in session.greedy(loaded, ids, count):
-            report(token)
-
-    return generate
-
-
-def theirs(name: str, dtype: str) -> Generate:
-    import torch
-    import transformers
-
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=DTYPES[dtype])
-
-    def generate(ids: list[int], count: int, report: Callable[[int], None]) -> None:
-        class Streamer:
-            def put(self, ids):
-                if ids.ndim == 1:  # The prompt comes first, as a matrix.
-                    report(int(ids))
-
-            def end(self):
-                pass
-
-        settings = {"max_new_tokens": count, "do_sample": False, "eos_token_id": None}
-        given = torch.tensor([ids])
-        model.generate(given, attention_mask=given >= 0, **settings, streamer=Streamer())
-
-    return generate
 
 
 def serve(side: Callable[[], Generate], pipe: Connection) -> None:
@@ -103,7 +64,7 @@ def main() -> None:
     given = parser.parse_args()
     story = AutoTokenizer.from_pretrained(given.model)("".join(map(STORY.format, range(99))))
     with tempfile.TemporaryDirectory(prefix="hloflow-") as scratch:
-        sides = {THEIRS: functools.partial(theirs, given.model, given.dtype)}
+        sides = {THEIRS: functools.partial(theirs, given.model, DTYPES[given.dtype])}
         for name, length in ((LONG, 2048), (SHORT, 128)):
             bundle = f"{given.folder or scratch}/{given.dtype}-{length}"
             hloflow("convert", given.model, bundle, "--dtype", given.dtype, "--seq-len", length)

@@ -9,18 +9,18 @@ our Python alone, each executable is replaced by one that returns the results of
 from __future__ import annotations
 
 import argparse
-import itertools
 import statistics
 import tempfile
 import time
 from pathlib import Path
 
+from benchmarks.generators import PROMPT, median_gap
 from benchmarks.measuring import SHORT, hloflow
 from hloflow.runtime import load, xla
 from hloflow.runtime.generate import session
 from tests.checkpoints import tiny_checkpoint
 
-PROMPT, TOKENS = (5, 17, 40, 8), 100
+TOKENS = 100
 
 
 class Replayed:
@@ -43,8 +43,7 @@ class Replayed:
 
 
 def token_seconds(loaded) -> float:
-    times = [time.perf_counter() for _ in session.greedy(loaded, PROMPT, TOKENS)]
-    return statistics.median(b - a for a, b in itertools.pairwise(times))
+    return median_gap([time.perf_counter() for _ in session.greedy(loaded, PROMPT, TOKENS)])
 
 
 def main() -> None:

@@ -5,6 +5,7 @@ import re
 import struct
 
 _RIEGELI_SIGNATURE = bytes.fromhex("83af70d10d884a3f")
+_BLOCK = 1 << 16
 _CUDA_MACHINE = 190
 
 
@@ -44,10 +45,12 @@ def _unsnappy(data):
 
 
 def records(executable):
-    """For one under 64 KiB: its riegeli file's chunks, unpacked. Newer XLA puts one in another."""
+    """Its riegeli file's chunks, unpacked. Newer XLA puts one in another."""
     if _RIEGELI_SIGNATURE not in executable:
         return executable
-    at, held = executable.index(_RIEGELI_SIGNATURE) + 64, b""
+    file = executable[executable.index(_RIEGELI_SIGNATURE) :]
+    blocks = (file[start + 24 : start + _BLOCK] for start in range(0, len(file), _BLOCK))
+    executable, at, held = b"".join(blocks), 40, b""  # Each block has a header of its own.
     while at + 40 < len(executable) and executable[at + 24] == ord("r"):
         size = int.from_bytes(executable[at + 8 : at + 16], "little")
         chunk, at = executable[at + 40 : at + 40 + size], at + 40 + size

@@ -46,7 +46,9 @@ _CPU_RENDEZVOUS_SECONDS = 1800
 def _options(target: Target, devices: Sequence[Device], **overrides: object) -> Any:
     if target.platform == "cuda":
         # Triton's matmuls can't be tuned without the device; cuBLASLt picks its kernel at run time.
-        overrides["xla_gpu_enable_triton_gemm"] = False
+        overrides.setdefault("xla_gpu_enable_triton_gemm", False)
+        # To merge two products, XLA would copy both weights into one array at every call.
+        overrides["xla_gpu_dot_merger_threshold_mb"] = 0
     if target.platform == "cpu" and len(devices) > 1:
         overrides["xla_cpu_collective_call_terminate_timeout_seconds"] = _CPU_RENDEZVOUS_SECONDS
     options = jax_internals.compile_options(

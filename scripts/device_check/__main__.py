@@ -9,26 +9,22 @@ that no compiler ever sees the device. docs/gpu-check.md describes the result.
 from __future__ import annotations
 
 import argparse
-import json
 import os
-import subprocess
+import signal
 import sys
 import tempfile
 import time
 import zipfile
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
+
+from goals import goals
+from processes import Processes, Result, write_json
+from schedule import check
 
 ROOT = Path(__file__).resolve().parents[2]
-SECONDS = 450
-
-_HIDDEN = {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
-_OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
-_CORES_A_CONVERSION = 2
-
-Result = dict[str, Any]
+SECONDS = 570
+UNFINISHED = "unfinished"
 
 
 def refuse(cause: str, fix: str = "") -> NoReturn:
@@ -40,7 +36,11 @@ def lay_out(site: Path, wheels: Path | None) -> None:
     """A folder from which Python imports the checkout and the wheels."""
     site.mkdir()
     (site / "hloflow").symlink_to(ROOT)  # Each folder of the checkout is `hloflow.<folder>`.
-    for name in ("scripts", "tests"):  # As real packages, which no installed one can hide.
+    for name in (
+        "benchmarks",
+        "scripts",
+        "tests",
+    ):  # As real packages, which no installed one can hide.
         (site / name).mkdir()
         (site / name / "__init__.py").write_text(f"__path__ = [{str(ROOT / name)!r}]\n")
     if wheels is None:
@@ -62,62 +62,32 @@ def lay_out(site: Path, wheels: Path | None) -> None:
             refuse(f"{wheel} isn't a wheel", "Gather them again with `make device-wheels`.")
 
 
-@dataclass(frozen=True)
-class Steps:
-    """Runs the functions of `steps.py`."""
+def run(processes: Processes, options: argparse.Namespace, started: float) -> Result:
+    """The result is written whenever it grows, so a run that is cut off leaves its findings."""
+    result = processes.start("describe", options.target, os.getcwd(), *options.kind or ()).result()
+    if "error" in result:
+        refuse(result["error"], "" if result.get("explained") else result.get("log", ""))
+    spelling, kinds = result.pop("spelling"), result.pop("kinds")
+    print(f"Checking {result['target']} on {result['device']['kind']}", flush=True)
+    bundles = {name: {"status": UNFINISHED} for name in kinds}
+    result = {"status": UNFINISHED, "seconds": 0, **result, "goals": {}, "bundles": bundles}
 
-    folder: Path
-    deadline: float
+    def report(name: str, found: Result, done: bool) -> None:
+        bundles[name] |= found
+        if done:
+            bundles[name]["status"] = "failed" if "error" in found else "passed"
+        statuses = {each["status"] for each in bundles.values()}
+        result["status"] = next(s for s in ("failed", UNFINISHED, "passed") if s in statuses)
+        result.update(seconds=round(time.monotonic() - started, 1), goals=goals(bundles))
+        write_json(options.out, result)
+        if done:
+            lines = found.get("error", "").strip().splitlines() or [""]
+            said = lines[-1 if "Traceback" in lines[0] else 0]
+            print(f"{name:21} {bundles[name]['status']}  {said}".rstrip(), flush=True)
 
-    def run(self, step: str, *words: str, hidden: bool = False, cache: str = "cache") -> Result:
-        paths = filter(None, [str(self.folder / "site"), os.environ.get("PYTHONPATH")])
-        environment = {
-            **os.environ,
-            **_OFFLINE,
-            **(_HIDDEN if hidden else {}),
-            "PYTHONPATH": os.pathsep.join(paths),
-            "HLOFLOW_CACHE_DIR": str(self.folder / cache),
-            "JAX_ENABLE_COMPILATION_CACHE": "false",
-        }
-        with tempfile.NamedTemporaryFile(dir=self.folder, suffix=".json") as answer:
-            module = "scripts.device_check.steps"
-            try:
-                done = subprocess.run(
-                    [sys.executable, "-P", "-m", module, answer.name, step, *words],
-                    cwd=self.folder,
-                    env=environment,
-                    stdout=subprocess.PIPE,
-                    stderr=subprocess.STDOUT,
-                    timeout=max(self.deadline - time.monotonic(), 0),
-                    check=False,
-                )
-            except subprocess.TimeoutExpired:
-                return {"error": f"the time ran out during the step {step}"}
-            ended = {"error": f"the step {step} ended with status {done.returncode}"}
-            result: Result = json.loads(answer.read() or "{}") or ended
-        if "error" in result:
-            result["log"] = done.stdout.decode(errors="replace")[-4000:]
-        return result
-
-
-def check(steps: Steps, target: str, kinds: list[str], result: Result) -> None:
-    """All bundles are made first, so that nothing else runs while one is timed."""
-    cores = os.cpu_count() or 1
-    count = max(min(cores // _CORES_A_CONVERSION, len(kinds)), 1)
-    shares = [kinds[first::count] for first in range(count)]
-    with ThreadPoolExecutor(count) as pool:
-        answers = pool.map(lambda share: steps.run("make", target, *share, hidden=True), shares)
-        for share, answer in zip(shares, answers, strict=True):
-            result["bundles"] |= {kind: answer.get(kind, answer).copy() for kind in share}
-    for kind in kinds:
-        found = result["bundles"][kind]
-        for step in ("validate", "compile"):
-            if "error" not in found:
-                found |= steps.run(step, target, kind, cache=f"cache-{kind}-{step}")
-        found["status"] = "failed" if "error" in found else "passed"
-        lines = found.get("error", "").strip().splitlines() or [""]
-        said = lines[-1 if "Traceback" in lines[0] else 0]
-        print(f"{kind:16} {found['status']}  {said}".rstrip(), flush=True)
+    write_json(options.out, result)
+    check(processes, spelling, kinds, report)
+    return result
 
 
 def main() -> int:
@@ -128,24 +98,22 @@ def main() -> int:
     parser.add_argument("--kind", action="append", help="check only this kind; repeatable")
     parser.add_argument("--seconds", type=float, default=SECONDS, help="the time for all of it")
     options, started = parser.parse_args(), time.monotonic()
-    if options.out.is_dir() or not os.access(options.out.resolve().parent, os.W_OK):
+    options.out = options.out.resolve() if options.out.is_symlink() else options.out
+    is_special = options.out.exists() and not options.out.is_file()
+    if is_special or not os.access(options.out.resolve().parent, os.W_OK):
         refuse(f"{options.out} can't be written", "Pass --out a file in a folder that exists.")
-    with tempfile.TemporaryDirectory(prefix="hloflow-") as folder:
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    with tempfile.TemporaryDirectory(prefix="hloflow-", ignore_cleanup_errors=True) as folder:
         lay_out(Path(folder, "site"), options.wheels)
-        steps = Steps(Path(folder), started + options.seconds)
-        result = steps.run("describe", options.target, os.getcwd(), *options.kind or ())
-        if "error" in result:
-            refuse(result["error"], "" if result.get("explained") else result.get("log", ""))
-        spelling, kinds = result.pop("spelling"), result.pop("kinds")
-        print(f"Checking {result['target']} on {result['device']['kind']}", flush=True)
-        result["bundles"] = {}
-        check(steps, spelling, kinds, result)
-    passed = all(found["status"] == "passed" for found in result["bundles"].values())
-    seconds = round(time.monotonic() - started, 1)
-    outcome = {"status": "passed" if passed else "failed", "seconds": seconds, **result}
-    options.out.write_text(json.dumps(outcome, indent=1) + "\n")
-    print(f"{'Passed' if passed else 'Failed'} in {seconds} s. See {options.out}")
-    return 0 if passed else 3
+        processes = Processes(Path(folder), started + options.seconds)
+        try:
+            result = run(processes, options, started)
+        finally:
+            processes.end_all()
+    for name, goal in result["goals"].items():
+        print(f"{name:28} {goal['ratio']:6.2f}  {'met' if goal['met'] else 'missed'}")
+    print(f"{result['status'].capitalize()} in {result['seconds']} s. See {options.out}")
+    return 0 if result["status"] == "passed" else 3
 
 
 if __name__ == "__main__":

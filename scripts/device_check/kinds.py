@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import fcntl
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from benchmarks.checkpoint_files import write_checkpoint
+from scripts.device_check.goals import BF16, INT8
 from tests.checkpoints import tiny_checkpoint
 
 _MLP = Path(__file__).resolve().parents[2] / "examples" / "mlp.mlir"
@@ -15,13 +18,31 @@ _DECODER = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64}
 _EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 2}
 
 
+LARGE_SOURCE = Path("large-source")
+"""In the check's working folder."""
+
+
 @dataclass(frozen=True)
 class Kind:
-    source: Callable[[Path], Path]
-    """Writes a seeded source at the path that it is given, and says where that is."""
+    source: Callable[[Path], Path] | None
+    """Writes a seeded source at the path that it is given, and says where that is.
+
+    None stands for `large_source`.
+    """
     options: Mapping[str, Any] = field(default_factory=dict)
-    times_decode: bool = False
-    """Whether its decode step is timed against that of the same model as one program."""
+    timed: tuple[str, ...] = ()
+    """The steps that need the machine to themselves. Those of one entry share a process."""
+
+
+def large_source(target: str) -> Path:
+    """Llama-3.1-8B's shapes, or for a CPU a small model's. The first kind to ask writes it."""
+    model, layers = ("smollm2-135m", 2) if target == "cpu" else ("llama-3.1-8b", None)
+    with LARGE_SOURCE.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not LARGE_SOURCE.exists():
+            written = write_checkpoint(LARGE_SOURCE.with_suffix(".part"), model, layers=layers)
+            written.rename(LARGE_SOURCE)
+    return LARGE_SOURCE.resolve()
 
 
 def _checkpoint(architecture: str, dtype: str, **config: Any) -> Callable[[Path], Path]:
@@ -48,24 +69,21 @@ def _library_calls(path: Path) -> Path:
 
 
 KINDS = {
-    "export": Kind(lambda path: _MLP),
-    "export-fast": Kind(lambda path: _MLP, {"matmul_precision": "fast"}),
-    "library-calls": Kind(_library_calls),
+    BF16: Kind(None, {"seq_len": 128}, ("loading,decoding,whole_programs", "starting")),
+    INT8: Kind(None, {"seq_len": 128, "quantize": "int8"}, ("loading,decoding",)),
     "decoder-bf16": Kind(
-        _checkpoint("llama", "bfloat16", layers=8, **_DECODER), {"seq_len": 64}, times_decode=True
+        _checkpoint("llama", "bfloat16", layers=8, **_DECODER),
+        {"seq_len": 64},
+        ("loading,decoding,whole_programs",),
     ),
-    "decoder-f32": Kind(_checkpoint("llama", "float32", layers=2, **_DECODER), {"seq_len": 32}),
+    "export": Kind(lambda path: _MLP),
+    "experts": Kind(
+        _checkpoint("mixtral", "bfloat16", layers=2, **_EXPERTS),
+        {"seq_len": 64},
+        ("loading,decoding",),
+    ),
     "chunks-bf16": Kind(_checkpoint("llama", "bfloat16", max_position_embeddings=2048, **_DECODER)),
-    "chunks-fast": Kind(
-        _checkpoint("mistral", "float32", layers=2, **_DECODER),
-        {"seq_len": 300, "matmul_precision": "fast"},
-    ),
-    "convolution": Kind(_checkpoint("vit", "float32", layers=2)),
-    "experts": Kind(_checkpoint("mixtral", "bfloat16", layers=2, **_EXPERTS), {"seq_len": 32}),
-    **{
-        f"packed-{name}": Kind(lambda path, name=name: _QUANTISED / name, {"seq_len": 16})
-        for name in ("gptq-desc-act", "fp8-experts", "nf4-double", "mxfp4")
-    },
+    "decoder-f32": Kind(_checkpoint("llama", "float32", layers=2, **_DECODER), {"seq_len": 32}),
     **{
         f"quantize-{scheme}": Kind(
             _checkpoint("llama", "bfloat16", layers=2, **_DECODER),
@@ -76,4 +94,16 @@ KINDS = {
     "experts-stacked": Kind(
         _checkpoint("GptOssForCausalLM", "bfloat16", layers=2, **_EXPERTS), {"seq_len": 32}
     ),
+    "convolution": Kind(_checkpoint("vit", "float32", layers=2)),
+    "library-calls": Kind(_library_calls),
+    **{
+        f"packed-{name}": Kind(lambda path, name=name: _QUANTISED / name, {"seq_len": 16})
+        for name in ("gptq-desc-act", "fp8-experts", "nf4-double", "mxfp4")
+    },
+    "export-fast": Kind(lambda path: _MLP, {"matmul_precision": "fast"}),
+    "chunks-fast": Kind(
+        _checkpoint("mistral", "float32", layers=2, **_DECODER),
+        {"seq_len": 300, "matmul_precision": "fast"},
+    ),
 }
+"""The most telling come first."""

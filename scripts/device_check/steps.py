@@ -1,37 +1,35 @@
-"""The steps of the device check. Each runs in its own process, in the check's working folder."""
+"""The steps of the device check. They run in the check's working folder.
+
+Each gives its findings as it gets them. Those that time a bundle are in `timing.py`.
+"""
 
 from __future__ import annotations
 
-import json
 import logging
 import os
 import platform
-import statistics
 import sys
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Iterator
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
-if TYPE_CHECKING:
-    from hloflow.runtime.runner import LoadedBundle
-
-Result = dict[str, Any]
+from scripts.device_check.processes import Result, write_json
 
 _NEEDED = (
     *("jax", "torch", "transformers", "safetensors"),
     *("blake3", "google_crc32c", "platformdirs", "psutil", "pydantic", "xxhash"),
 )
-_PROMPT, _ROUNDS = (5, 17, 40, 8), 5
 
 
-def describe(name: str, users_folder: str, *chosen: str) -> Result:
+def describe(name: str, users_folder: str, *chosen: str) -> Iterator[Result]:
     """The target, its device and the versions, once it is clear that the check can run."""
     if missing := [module for module in _NEEDED if not find_spec(module)]:
         fix = "Install what is missing, or pass its wheels with --wheels; see docs/gpu-check.md."
-        return {"error": f"this Python lacks {', '.join(missing)}\n  {fix}", "explained": True}
+        yield {"error": f"this Python lacks {', '.join(missing)}\n  {fix}", "explained": True}
+        return
     from hloflow.runtime import xla
     from hloflow.runtime.targets.target import CPU, TARGETS, find_target
     from hloflow.runtime.targets.toolkit import versions
@@ -52,10 +50,18 @@ def describe(name: str, users_folder: str, *chosen: str) -> Result:
     target = min(present, key=lambda each: xla.unlikeness(each, xla.devices_of(each)[0]))
     target.require_compiler()
     device = xla.devices_of(target)[0]
-    return {
+    kinds = {name: KINDS[name] for name in chosen or KINDS}
+    yield {
         "target": target.name,
         "spelling": target.spelling,
-        "kinds": list(dict.fromkeys(chosen or KINDS)),
+        "kinds": {
+            name: {
+                "large": kind.source is None,
+                "untimed": ["validate" if kind.timed else "loading,validate"],
+                "timed": kind.timed,
+            }
+            for name, kind in kinds.items()
+        },
         "device": {
             "kind": device.device_kind,
             "memory_bytes": xla.memory_limit(device),
@@ -65,115 +71,63 @@ def describe(name: str, users_folder: str, *chosen: str) -> Result:
     }
 
 
-def make(target: str, *kinds: str) -> Result:
+def make(target: str, *kinds: str) -> Iterator[Result]:
     """Convert each kind, with the device hidden."""
-    return {kind: _guarded(_make, target, kind) for kind in kinds}
+    for kind in kinds:
+        try:
+            yield {kind: _make(target, kind)}
+        except Exception as error:
+            yield {kind: _described(error)}
 
 
 def _make(target: str, name: str) -> Result:
     from scripts.device_check.conversion import convert
-    from scripts.device_check.kinds import KINDS
+    from scripts.device_check.kinds import KINDS, large_source
 
     kind, started = KINDS[name], time.perf_counter()
-    source = kind.source(Path(f"{name}-source").resolve())
+    source = kind.source(Path(f"{name}-source").resolve()) if kind.source else large_source(target)
     summary = convert(source, name, target=target, **kind.options)
-    if kind.times_decode:
-        whole = {**kind.options, "stages": 1, "target": "none", "no_validate": True}
-        convert(source, f"{name}-whole", **whole)
-    return {"programs": summary.programs, "convert_seconds": _since(started)}
+    return {
+        "programs": summary.programs,
+        "convert_seconds": round(time.perf_counter() - started, 1),
+    }
 
 
-def validate(target: str, kind: str) -> Result:
+def validate(target: str, kind: str) -> Iterator[Result]:
     """Load the stored executables on the device, and compare with the source's values."""
     from hloflow.runtime.check.chain import validate_stored
     from hloflow.storage.bundle.reader import Bundle
-    from scripts.device_check.kinds import KINDS
 
     bundle = Bundle.open(kind)
-    stored = [each.program for each in bundle.manifest.executables]
-    result: Result = {
-        "stored": len(stored),
-        "compiled_on_device": len(bundle.manifest.compiled_on_device),
-        "load_seconds": _time_to_ready(target, kind, executables=True),
-    }
+    stored = len(bundle.manifest.executables)
+    yield {"stored": stored, "compiled_on_device": len(bundle.manifest.compiled_on_device)}
     bundle.verify_for_validation()
     report = validate_stored(bundle, None, None, target, True)
-    result |= {"stored_run": len(report.executables_run), "worst_share": report.worst_share}
-    if len(report.executables_run) != len(stored):
-        result["error"] = f"only {len(report.executables_run)} of {len(stored)} executables ran"
-    elif KINDS[kind].times_decode:
-        result["decode"] = _time_decode(target, kind)
-    return result
+    yield {"stored_run": len(report.executables_run), "worst_share": report.worst_share}
+    if len(report.executables_run) != stored:
+        yield {"error": f"only {len(report.executables_run)} of {stored} executables ran"}
 
 
-def compile_on_device(target: str, kind: str) -> Result:
-    """The same programs with no stored executable: from an empty cache, and then from that."""
-    return {
-        name: _time_to_ready(target, kind, executables=False)
-        for name in ("compile_seconds", "cached_seconds")
-    }
+def _described(error: Exception) -> Result:
+    if hasattr(error, "exit_code"):  # One of ours, which says what to do.
+        return {"error": str(error), "explained": True}
+    return {"error": f"{type(error).__name__}: {error}", "traceback": traceback.format_exc()}
 
 
-def _time_to_ready(target: str, kind: str, *, executables: bool) -> float:
-    """For the programs that have a stored executable, once the device and its compiler are up."""
-    import jax
-
-    from hloflow.runtime import load, xla
-    from hloflow.runtime.targets.target import find_target
-
-    loaded = load(kind, target=target, executables=executables)
-    device = xla.devices_of(find_target(target))[0]
-    jax.jit(lambda x: x + 1)(jax.device_put(1.0, device)).block_until_ready()
-    started = time.perf_counter()
-    for each in loaded.manifest.executables:
-        loaded.executable(each.program)
-    return _since(started)
-
-
-def _time_decode(target: str, kind: str) -> Result:
-    """Greedy decoding by our stages, and by the whole model as one program. They take turns."""
-    from hloflow.runtime import load
-
-    staged = load(kind, target=target)
-    whole = load(f"{kind}-whole", target=target, executables=False)
-    rounds = [(_decode(staged), _decode(whole)) for _ in range(_ROUNDS + 1)][1:]
-    ours, theirs = (statistics.median(side) for side in zip(*rounds, strict=True))
-    return {
-        "stages": len(staged.manifest.functions["decode"].stages),
-        "step_ms": round(1000 * ours, 3),
-        "whole_program_step_ms": round(1000 * theirs, 3),
-        "ratio": round(ours / theirs, 2),
-    }
-
-
-def _decode(loaded: LoadedBundle) -> float:
-    """Seconds a token, from the first new one to the last."""
-    from hloflow.runtime.generate import session
-
-    times = [time.perf_counter() for _ in session.greedy(loaded, _PROMPT, None)]
-    return (times[-1] - times[0]) / (len(times) - 1)
-
-
-def _since(started: float) -> float:
-    return round(time.perf_counter() - started, 3)
-
-
-def _guarded(step: Callable[..., Result], *words: str) -> Result:
+def _findings(steps: str, words: list[str]) -> Iterator[Result]:
+    own = {"describe": describe, "make": make, "validate": validate}
     try:
-        return step(*words)
+        for name in steps.split(","):
+            step = own.get(name) or getattr(import_module("scripts.device_check.timing"), name)
+            yield from step(*words)
     except Exception as error:
-        if hasattr(error, "exit_code"):  # One of ours, which says what to do.
-            return {"error": str(error), "explained": True}
-        return {"error": f"{type(error).__name__}: {error}", "traceback": traceback.format_exc()}
+        yield _described(error)
 
 
 if __name__ == "__main__":
     logging.basicConfig(format="warning: %(message)s")
-    answer, step, *words = sys.argv[1:]
-    steps: dict[str, Callable[..., Result]] = {
-        "describe": describe,
-        "make": make,
-        "validate": validate,
-        "compile": compile_on_device,
-    }
-    Path(answer).write_text(json.dumps(_guarded(steps[step], *words)))
+    answer = Result()
+    for found in _findings(sys.argv[2], sys.argv[3:]):
+        write_json(Path(sys.argv[1]), answer := answer | found)
+        if "error" in found:
+            break

@@ -57,7 +57,7 @@ def test_decode_has_no_branch_on_the_host_and_copies_no_weight_or_cache(
     made = plan_for(tmp_path / "m", **{"seq_len": 128, **options}).programs
     decode = made.functions[steps(made.functions)[-1].name]
     cache = {
-        spec.name: math.prod(spec.shape) for spec in decode.inputs if spec.name in decode.cache
+        spec.name: math.prod(spec.shape) for spec in decode.inputs if spec.name in decode.carried
     }
     for number, stage in enumerate(decode.stages):
         dump, program = tmp_path / str(number), made.portable[stage.program]

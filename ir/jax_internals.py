@@ -39,7 +39,7 @@ def self_contained() -> Iterator[None]:
 @functools.cache
 def tpu_chips() -> int:
     """How many JAX finds on the PCI bus, without loading libtpu."""
-    return int(hardware_utils.num_available_tpu_chips_and_device_id()[0])  # type: ignore[no-untyped-call]
+    return int(hardware_utils.num_available_tpu_chips_and_device_id()[0])
 
 
 def skip_plugins() -> None:

@@ -1,5 +1,6 @@
 """The steps of `convert` in a row, since a machine with a device and no network has no Prefect."""
 
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -17,15 +18,17 @@ from hloflow.tasks.steps.quantise.step import merge_records, quantise_share, sha
 from hloflow.tasks.steps.stream import stream_shard
 from hloflow.tasks.steps.validate.proof import Crew, Proof
 
+_THREADS = 6
+
 
 def convert(source: Path, dest: str, **options: Any) -> Summary:
     job, dest = Job.prepare(str(source), Options(**options)), files.destination(dest)
     plan = make_plan(read_model(job), job, dest)
-    with claim(dest, plan) as workspace:
+    with claim(dest, plan) as workspace, ThreadPoolExecutor(_THREADS) as pool:
         own = shares(plan.quantising) if plan.quantising else []
-        records = [quantise_share(share, workspace.confirm) for share in own]
+        records = list(pool.map(lambda share: quantise_share(share, workspace.confirm), own))
         quantised = merge_records(records) if records else None
-        shards = [stream_shard(shard, job.options, workspace) for shard in plan.shards]
+        shards = list(pool.map(lambda s: stream_shard(s, job.options, workspace), plan.shards))
         built = [compile_program(work, job, workspace) for work in plan.compile_jobs]
         draft = assemble(plan, workspace, quantised, shards, built)
         if plan.validates:

@@ -115,7 +115,7 @@ def test_gpus_form_of_half_and_packed_experts_passes_validation(source, tmp_path
     if not folder.exists():
         sizes = {"hidden_size": 256, "intermediate_size": 256}
         folder = checkpoint(tmp_path / "m", "mixtral", dtype="bfloat16", **sizes)
-        options = {"quantize": source, "max_kl": 9} if source == "int4" else {}
+        options = {"quantize": source} if source == "int4" else {}
     convert_directly(folder, tmp_path / "b", seq_len=16, **options)
     loaded = request.getfixturevalue("as_on_a_gpu")(tmp_path / "b")
     assert validate_stored(loaded.bundle, None, None, None, False).status == "passed"

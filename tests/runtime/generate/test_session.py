@@ -70,7 +70,7 @@ def test_functions_share_weights_and_layers_share_programs(bundle):
 
 def test_cache_stays_where_it_is(bundle):
     loaded = load(bundle)
-    names, ones = loaded.manifest.functions["decode"].cache, np.ones((1, LENGTH), "int64")
+    names, ones = loaded.manifest.functions["decode"].carried, np.ones((1, LENGTH), "int64")
     [made] = loaded.call("prefill", [{"input_ids": ones, "attention_mask": ones}], {})
     cache = {name: made.pop(name) for name in names}
     places = {name: tensor.unsafe_buffer_pointer() for name, tensor in cache.items()}

@@ -13,7 +13,7 @@ CROSS_SECTION := tests/ir tests/test_released_bundles.py tests/test_other_versio
   tests/runtime/test_effects.py tests/storage/checkpoints/test_table.py tests/flows/test_convert.py \
   tests/tasks/sources/read/stablehlo/test_file_kinds.py tests/tasks/sources/read/torch/test_lowering.py
 
-.PHONY: demo test test-all cross-section device-wheels setup lint
+.PHONY: demo test test-docs test-all cross-section device-wheels setup lint
 
 demo: $(VENV)/has-torch $(VENV)/has-compilers
 	@$(BIN)/python examples/demo.py $(DEMO_MODEL) out/smollm2
@@ -21,6 +21,11 @@ demo: $(VENV)/has-torch $(VENV)/has-compilers
 test: $(VENV)/has-test $(VENV)/has-compilers
 	@$(BIN)/python -m compileall -q $(LAYERS) # The tests start hundreds of processes.
 	$(PYTEST) -m "not slow"
+
+test-docs: $(VENV)/has-test
+	$(PYTEST) tests/test_tutorial.py::test_tutorial_runs_as_it_is_shown \
+	  tests/test_docs.py::test_the_readme_runs_as_it_is_shown \
+	  tests/test_docs.py::test_stock_tools_run_a_bundle_as_its_page_shows
 
 test-all: setup
 	$(PYTEST)

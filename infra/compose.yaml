@@ -1,4 +1,4 @@
-# A whole service on one machine. It has no default password: docs/operations.md makes the .env file.
+# A whole service on one machine. It has no default password: docs/deploying.md makes the .env file.
 # Ports are published on loopback, unless HLOFLOW_BIND names another address for Prefect and S3.
 name: hloflow
 

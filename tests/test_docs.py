@@ -16,7 +16,7 @@ import typer
 from hloflow.cli.commands import _prepared, app
 from hloflow.runtime.targets.target import TARGETS
 from hloflow.spec.manifest import Manifest
-from tests.paths import ROOT, TUTORIAL
+from tests.paths import BUNDLES, ROOT, TUTORIAL
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SCHEMA = ROOT / "docs" / "manifest.schema.json"
@@ -51,6 +51,13 @@ def test_commands_parse_and_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", t).replace(" ", "-") for t in titles], path
 
 
+def test_pages_that_the_code_names_exist():
+    folders = "cli flows tasks runtime ir storage spec scripts infra examples"
+    words = ["grep", "-rIoh", r"docs/[a-z-]*\.md", *folders.split(), "pyproject.toml"]
+    named = set(subprocess.check_output(words, cwd=ROOT, text=True).split())
+    assert [path for path in named if not (ROOT / path).exists()] == []
+
+
 def test_every_command_and_page_is_listed():
     listed = (ROOT / "docs" / "interfaces.md").read_text()
     assert [n for n in typer.main.get_command(app).commands if f" `{n}" not in listed] == []
@@ -74,12 +81,35 @@ def test_reference_is_the_codes():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("name", ["v4-stacked", "v1-safetensors", "v3-packed", "new"])
+def test_stock_tools_run_a_bundle_as_its_page_shows(name, tmp_path, monkeypatch, request):
+    bundle = request.getfixturevalue("mlp_bundle") if name == "new" else BUNDLES / name
+    shutil.copytree(bundle, tmp_path / "out" / "mlp")
+    monkeypatch.chdir(tmp_path)
+    [code], names = blocks(ROOT / "docs" / "bundle.md", "python"), {}
+    assert "hloflow" not in code
+    exec(code, names)
+    half = names["manifest"]["validation"]["precision"]
+    assert max(names["errors"].values()) < (0.03 if half else 1e-4)
+
+
+@pytest.mark.slow
+def test_the_readme_runs_as_it_is_shown(tmp_path):
+    assert run_as_shown(PAGES[:1], tmp_path) == len(commands(PAGES[0])) + 1
+
+
+@pytest.mark.slow
 @pytest.mark.xdist_group("flows")
 def test_commands_and_python_run_as_they_are_shown(tmp_path):
+    assert run_as_shown([page for page in PAGES if page != TUTORIAL], tmp_path) > 15
+
+
+def run_as_shown(pages, tmp_path):
+    """Run the pages' commands and Python, and give their number."""
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     shown = {}
-    for page in (page for page in PAGES if page != TUTORIAL):
+    for page in pages:
         lines = commands(page, ("hloflow ", "python examples/"))
         shown |= {line: shlex.split(line, comments=True) for line in lines}
         shown |= {code: [sys.executable, "-c", code] for code in blocks(page, "python")}
@@ -87,7 +117,6 @@ def test_commands_and_python_run_as_they_are_shown(tmp_path):
     absent = {name for name, target in TARGETS.items() if not target.installed}
     left_out = [shlex.join(words) for words in runnable if absent.intersection(words)]
     runnable = [words for words in runnable if absent.isdisjoint(words)]
-    assert len(runnable) > 15
     for words in sorted(runnable, key=lambda w: (w[0] != "python", w[1] != "convert")):
         done = subprocess.run(
             words, cwd=tmp_path, env=os.environ | {"PATH": path}, capture_output=True, text=True
@@ -95,3 +124,4 @@ def test_commands_and_python_run_as_they_are_shown(tmp_path):
         assert done.returncode == 0, (words, done.stderr[-2000:])
     if left_out:
         pytest.skip(f"the rest ran, but there is no compiler for: {'; '.join(left_out)}")
+    return len(runnable)

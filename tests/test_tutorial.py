@@ -12,6 +12,8 @@ import pytest
 from tests.paths import ROOT, TUTORIAL
 from tests.stack import Api, Stack, tool
 
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("flows")]
+
 OFFLINE = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--disable-quic"]
 
 
@@ -46,38 +48,47 @@ def follow(stack):
     return printed
 
 
-@pytest.mark.slow
-@pytest.mark.xdist_group("flows")
-def test_tutorial_ends_in_a_scheduled_gated_signed_prod(tmp_path, webhook):
-    folder, (url, heard) = shutil.copytree(ROOT / "examples/nightly", tmp_path / "n"), webhook
+@pytest.fixture(scope="module")
+def followed(tmp_path_factory):
+    """The tutorial's processes, what it printed, and the address that it serves at."""
+    folder = shutil.copytree(ROOT / "examples/nightly", tmp_path_factory.mktemp("tutorial") / "n")
     with Stack(folder) as stack:
         printed = follow(stack)
-        assert re.search(r"(?m)^40 .", printed) and "exit 5" in printed
-        assert "prod now points to checkpoint-20, after checkpoint-40" in printed
-
         ui = stack.until(lambda: re.search(r"Serving at (\S+)", stack.log("serve")))[1]
-        kept = stack.until(lambda: re.search(r"password in (.+)", stack.log("serve")))[1]
-        password = Path(kept).read_text().strip()
-        server = {"PREFECT_API_URL": f"{ui}/api", "PREFECT_API_AUTH_STRING": password}
-        stack.run("python", "notify.py", url, **server)
-        shutil.rmtree(folder / "runs/run-7/checkpoint-60")
-        shutil.copytree(folder / "runs/run-7/checkpoint-40", folder / "runs/run-7/checkpoint-80")
-        stack.run("python", "train.py", "runs/run-7", "--learning-rate", 3)
-        api = Api(f"{ui}/api", tuple(password.split(":")))
-        deployment = api.deployment("batch/jobs")
-        assert deployment["schedules"][0]["schedule"]["cron"] == "0 2 * * *"
-        night = api.post(f"/deployments/{deployment['id']}/create_flow_run")
-        assert stack.until(lambda: api.ended(night["id"]))["type"] == "FAILED"
-        stack.until(lambda: len(heard) == 2)
-        stack.run("hloflow", "promote", "--undo", "bundles/run-7/prod", **server)
-        stack.until(lambda: len(heard) == 3)
-        bundles = f"{folder}/bundles/run-7/checkpoint-"
-        assert {(each["event"], each["bundle"]) for each in heard} == {
-            ("hloflow.promotion.succeeded", f"{bundles}80"),
-            ("hloflow.promotion.refused", f"{bundles}100"),
-            ("hloflow.promotion.succeeded", f"{bundles}20"),
-        }
-        assert any("perplexity" in each["text"] for each in heard)
+        yield stack, printed, ui
+
+
+def test_tutorial_runs_as_it_is_shown(followed):
+    _, printed, _ = followed
+    assert re.search(r"(?m)^40 .", printed) and "exit 5" in printed
+    assert "prod now points to checkpoint-20, after checkpoint-40" in printed
+
+
+def test_its_schedule_promotes_refuses_and_tells_a_webhook(followed, webhook):
+    (stack, _, ui), (url, heard) = followed, webhook
+    folder = stack.folder
+    kept = stack.until(lambda: re.search(r"password in (.+)", stack.log("serve")))[1]
+    password = Path(kept).read_text().strip()
+    server = {"PREFECT_API_URL": f"{ui}/api", "PREFECT_API_AUTH_STRING": password}
+    stack.run("python", "notify.py", url, **server)
+    shutil.rmtree(folder / "runs/run-7/checkpoint-60")
+    shutil.copytree(folder / "runs/run-7/checkpoint-40", folder / "runs/run-7/checkpoint-80")
+    stack.run("python", "train.py", "runs/run-7", "--learning-rate", 3)
+    api = Api(f"{ui}/api", tuple(password.split(":")))
+    deployment = api.deployment("batch/jobs")
+    assert deployment["schedules"][0]["schedule"]["cron"] == "0 2 * * *"
+    night = api.post(f"/deployments/{deployment['id']}/create_flow_run")
+    assert stack.until(lambda: api.ended(night["id"]))["type"] == "FAILED"
+    stack.until(lambda: len(heard) == 2)
+    stack.run("hloflow", "promote", "--undo", "bundles/run-7/prod", **server)
+    stack.until(lambda: len(heard) == 3)
+    bundles = f"{folder}/bundles/run-7/checkpoint-"
+    assert {(each["event"], each["bundle"]) for each in heard} == {
+        ("hloflow.promotion.succeeded", f"{bundles}80"),
+        ("hloflow.promotion.refused", f"{bundles}100"),
+        ("hloflow.promotion.succeeded", f"{bundles}20"),
+    }
+    assert any("perplexity" in each["text"] for each in heard)
     require_pages_fit_a_phone(folder / "bundles.html", f"{bundles}80/reports/report.html")
 
 

@@ -1,4 +1,4 @@
-# kubectl apply -k infra/kubernetes, once the three secrets in docs/operations.md exist.
+# kubectl apply -k infra/kubernetes, once the three secrets in docs/deploying.md exist.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: hloflow

@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 from hloflow.spec.errors import ValidationError
@@ -12,6 +13,14 @@ from hloflow.tasks.sources.reference.unwrapping import without_wrappers
 from tests.pipeline import convert_directly
 
 SMALL = {"seq_len": 8, "forward_only": True, "target": ["none"]}
+PAIR = """
+from collections import OrderedDict
+import torch
+
+def build():
+    layers = OrderedDict((n, torch.nn.Linear(4, 4, bias=False)) for n in ("gate_proj", "up_proj"))
+    return torch.nn.Sequential(layers), torch.ones(2, 4)
+"""
 
 
 def exchanged(name):
@@ -60,3 +69,18 @@ def test_a_fault_in_matching_keys_with_parameters_fails_validation(wrapped, tmp_
 )
 def test_the_reference_removes_only_what_wrappers_added(keys, names):
     assert without_wrappers({key: key for key in keys}) == dict(zip(names, keys, strict=True))
+
+
+@pytest.mark.slow
+def test_a_factorys_reference_also_renames_for_itself(tmp_path, monkeypatch, in_this_process):
+    (tmp_path / "pair.py").write_text(PAIR)
+    weights = {f"_orig_mod.{name}_proj.weight": torch.randn(4, 4) for name in ("gate", "up")}
+    save_file(weights, checkpoint := tmp_path / "w.safetensors")
+    source, right = f"{tmp_path}/pair.py:build", wrappers.plain_names
+    summary = convert_directly(source, tmp_path / "right", checkpoint=checkpoint)
+    assert summary.validation.status == "passed"
+    monkeypatch.setattr(
+        wrappers, "plain_names", lambda keys: {k: exchanged(n) for k, n in right(keys).items()}
+    )
+    with pytest.raises(ValidationError, match=r"(gate|up)_proj"):
+        convert_directly(source, tmp_path / "wrong", checkpoint=checkpoint)

@@ -51,6 +51,11 @@ def test_commands_parse_and_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", t).replace(" ", "-") for t in titles], path
 
 
+def test_each_written_page_is_short():
+    words = {page.name: len(page.read_text().replace("|", " ").split()) for page in PAGES}
+    assert [name for name, count in words.items() if count > 1600] == ["reference.md"]
+
+
 def test_pages_that_the_code_names_exist():
     folders = "cli flows tasks runtime ir storage spec scripts infra examples"
     words = ["grep", "-rIoh", r"docs/[a-z-]*\.md", *folders.split(), "pyproject.toml"]

@@ -1,4 +1,4 @@
-"""The tolerance rule. `docs/validation.md` states it in words and gives its measured margins."""
+"""The tolerance rule. `docs/validation.md` states it, and `docs/benchmarks.md` its margins."""
 
 from __future__ import annotations
 

@@ -60,7 +60,7 @@ class LoadedBundle:
         self._bound: dict[str, dict[int, BoundStage]] = {}
         """By function and stage, where the weights are resident."""
         self._dataflows: dict[str, tuple[dataflow.Dataflow[int], list[Operand]]] = {}
-        self._argmax: dict[tuple[Any, ...], xla.Loaded] = {}
+        self._argmax: dict[tuple[Any, ...], xla.Loaded | None] = {}
 
     @classmethod
     def to_check(cls, bundle: Bundle, target: str | None, executables: bool) -> LoadedBundle:
@@ -149,13 +149,12 @@ class LoadedBundle:
         return [{spec.name: value for spec, value in own if spec.name not in cache} for own in made]
 
     def likeliest(self, logits: xla.Buffer) -> xla.Buffer | None:
-        """The next ids after a decode step, on its device. None if its logits are on several."""
-        if self.manifest.layout.tensor_parallel > 1:
-            return None
+        """The next ids after a decode step, on its device. None if the host must choose."""
         if (key := (logits.shape, logits.dtype)) not in self._argmax:
-            program = argmax.program(len(logits), logits.shape[-1], logits.dtype.name)
-            self._argmax[key] = self.executables.compiled("argmax", program, (*logits.devices(),))
-        return self._argmax[key]([logits])[0]
+            whole = self.manifest.layout.tensor_parallel == 1
+            self._argmax[key] = argmax.checked(self.executables, logits) if whole else None
+        choose = self._argmax[key]
+        return choose([logits])[0] if choose else None
 
     def advance(
         self,

@@ -1,9 +1,15 @@
 """A program that picks each sequence's likeliest token, so that the logits stay on the device."""
 
+import logging
+
 import numpy as np
 
+from hloflow.runtime import xla
+from hloflow.runtime.executables import Executables
 from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Array
+
+logger = logging.getLogger("hloflow")
 
 NOT_FINITE = -1
 """In place of a token, where the largest logit is NaN or infinite."""
@@ -13,6 +19,19 @@ def on_host(logits: Array) -> Array:
     """What `program` computes, along the last axis."""
     wide = logits.astype(np.float32, copy=False)
     return np.where(np.isfinite(wide.max(-1)), wide.argmax(-1), NOT_FINITE)
+
+
+def checked(executables: Executables, logits: xla.Buffer) -> xla.Loaded | None:
+    """`program` for logits like these, if it agrees with the host on them.
+
+    It isn't part of a bundle, so no validation has run it on this device.
+    """
+    text = program(len(logits), logits.shape[-1], logits.dtype.name)
+    loaded = executables.compiled("argmax", text, (*logits.devices(),))
+    if np.array_equal(xla.to_host(loaded([logits])[0]), on_host(xla.to_host(logits))):
+        return loaded
+    logger.warning("the device didn't choose the likeliest token, so the host chooses tokens.")
+    return None
 
 
 def program(batch: int, vocabulary: int, dtype: str) -> bytes:

@@ -35,11 +35,17 @@ def test_logits_reach_the_host_only_to_be_drawn_from_or_penalised(
     tokens = session.extend(
         loaded, session.continuations(loaded.manifest, [PROMPT], sampling), sampling
     )
-    next(tokens)
+    next(tokens), next(tokens)
     sizes, to_host = [], xla.to_host
     monkeypatch.setattr(xla, "to_host", lambda buffer: sizes.append(buffer.size) or to_host(buffer))
     list(tokens)
-    assert sizes == [widest] * 3
+    assert sizes == [widest] * 2
+
+
+def test_host_chooses_where_the_device_chooses_wrongly(llama_bundle, monkeypatch):
+    expected, right = list(session.greedy(load(llama_bundle), PROMPT, 6)), argmax.program
+    monkeypatch.setattr(argmax, "program", lambda *a: right(*a).replace(b"EQ", b"NE"))
+    assert list(session.greedy(load(llama_bundle), PROMPT, 6)) == expected
 
 
 def test_each_layer_of_a_decode_step_can_have_its_own_executable(llama_bundle, monkeypatch):

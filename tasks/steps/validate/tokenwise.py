@@ -108,7 +108,7 @@ class LateTokens:
 
     def _strays(self, name: str, after: Array) -> bool:
         differs = self._call.by_token(name, after != self.feed.inputs[name])
-        changed = differs.any(axis=tuple(range(2, differs.ndim)))
+        changed = np.asarray(differs.any(axis=tuple(range(2, differs.ndim))))
         offsets = np.arange(changed.shape[1]) - self._call.starts
         return bool(changed[(offsets < 0) | (offsets >= self._tokens)].any())
 

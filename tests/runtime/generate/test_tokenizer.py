@@ -47,6 +47,7 @@ def text_of(tokenizer, template=""):
 def have_the_model_write(monkeypatch, words):
     tokens = map(WORDS.index, words)
     monkeypatch.setattr(Sampling, "choose", lambda *_: next(tokens))
+    monkeypatch.setattr(Sampling, "takes_the_likeliest", False)
 
 
 @pytest.mark.parametrize(

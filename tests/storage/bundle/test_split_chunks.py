@@ -29,7 +29,7 @@ def test_chunks_lie_within_one_part_and_every_reader_agrees(tmp_path_factory, ax
     np.testing.assert_array_equal(stock[...], array)
 
     manifest = Manifest(
-        job=Job(source_kind="test", options={}, versions={}, recipe=""),
+        job=Job(source_kind="test", frontend="stablehlo", options={}, versions={}, recipe=""),
         functions={},
         programs={},
         store="zarr",

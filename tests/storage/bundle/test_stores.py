@@ -30,7 +30,7 @@ def stored(root, store, arrays):
     writer = STORES[store]
     written = writer.write(str(root), writer.lay_out([tensors])[0], lambda _: None)
     manifest = Manifest(
-        job=Job(source_kind="test", options={}, versions={}, recipe=""),
+        job=Job(source_kind="test", frontend="stablehlo", options={}, versions={}, recipe=""),
         functions={},
         programs={},
         store=store,

@@ -69,7 +69,7 @@ def generate(
     asked, from_file = _read(messages) if messages else (prompt, {})
     opened = open_bundle(bundle, key).for_serving()
     session.require_generation(opened.manifest)
-    writing = session.Writing(Text(opened), opened.manifest, asked, chat, from_file | given)
+    writing = session.Generation(Text(opened), opened.manifest, asked, chat, from_file | given)
     loaded = LoadedBundle(opened, target=target, executables=not no_executables)
     if not loaded.resident:
         complain("warning: the weights don't fit in memory, so every token reads them again.")

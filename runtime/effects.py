@@ -34,7 +34,7 @@ def stand_in(effect: Effect, arguments: Sequence[Array]) -> list[Array]:
 
 
 class Recorder:
-    """Stand-ins that remember their calls."""
+    """Stand-ins that record their calls."""
 
     def __init__(self) -> None:
         self.calls: list[tuple[str, Sequence[Array]]] = []
@@ -45,7 +45,7 @@ class Recorder:
 
 
 class Bound:
-    """A user's callbacks, held to the types that the program declares."""
+    """A user's callbacks, checked against the types that the program declares."""
 
     def __init__(self, callbacks: Callbacks | None) -> None:
         callbacks = {} if callbacks is None else callbacks

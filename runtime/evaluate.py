@@ -117,7 +117,7 @@ class _Evaluation(Generic[Callee]):
             if not inside:
                 assign(loop.condition.arguments, carried)
                 replace(self, enough=lambda: False).block(loop.condition, runs, "", [0])
-                # The trip count is a constant, so any run speaks for all.
+                # The trip count is a constant, so it is the same for every run.
                 if not self.read(runs[0].values[loop.condition.results[0]]):
                     assign(loop.outputs, carried)
                     return None

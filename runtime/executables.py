@@ -102,7 +102,7 @@ class Executables:
                 entry.put(built)
             return loaded
 
-        # No signature vouches for the machine code in the cache.
+        # The machine code in the cache isn't signed.
         if not self._bundle.is_signed and (cached := entry.get()):
             with suppress(xla.XlaError):
                 loaded = xla.load_executable(cached.raw, target, devices, program)

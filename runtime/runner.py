@@ -123,7 +123,7 @@ class LoadedBundle:
         choice = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
         named = {"max_new_tokens": max_new_tokens, "stop": stop, **choice}
         settings |= {name: value for name, value in named.items() if value is not None}
-        writing = session.Writing(self._text, self.manifest, prompt, chat, settings)
+        writing = session.Generation(self._text, self.manifest, prompt, chat, settings)
         if writing.several:
             return writing.whole(self)
         return (piece for _, piece in writing.pieces(self) if piece)
@@ -193,7 +193,8 @@ class LoadedBundle:
             if several_groups:  # A token can't be copied; waiting for it orders effects.
                 pairs = zip(staged.stages[number].outputs, results, strict=True)
                 results = [xla.to_host(r) if spec.dtype == TOKEN else r for spec, r in pairs]
-            if not resident:  # Or the next stages' weights would pile up behind this call.
+            # Or the next stages' weights would be loaded while this call still runs.
+            if not resident:
                 xla.wait_for(results)
             if observer:
                 made = zip(stage.makes, map(xla.to_host, results), strict=True)

@@ -105,9 +105,10 @@ def _writes_a_token(op: Op) -> bool:
 
 
 def _unfused(op: Op) -> Value:
-    """A loop of one turn, which XLA can't see through.
+    """A loop of one iteration, across which XLA can't fuse.
 
-    It would fuse so small an update into each of its readers, and copy the cache for them.
+    It would otherwise fuse so small an update into each of its readers, and copy the cache for
+    them.
     """
     cache, new, *starts = op.operands
     slot = stablehlo.minimum(starts[2], number(0))

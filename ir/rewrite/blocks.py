@@ -44,7 +44,7 @@ def _upcast(narrow: Value) -> Value:
 
 
 def _follow(wide: Value, narrow: Value, order: Sequence[int]) -> None:
-    """`wide` is `narrow`, upcast and transposed by `order`. Its users may do with less."""
+    """`wide` is `narrow`, upcast and transposed by `order`. Its users may need only part of it."""
     untouched = list(order) == sorted(order)
     for user, side in edits.users(wide):
         if not any(map(edits.is_used, user.results)):

@@ -18,7 +18,7 @@ from hloflow.ir.edits import at, number
 from hloflow.ir.mlir import Module, Op, Value, reshaped_type, shape_of
 from hloflow.ir.rewrite import one_token, packed_products
 from hloflow.ir.rewrite.expert_stacks import Stacks, alike
-from hloflow.ir.rewrite.routing import Projection, Routing, projections, routings, stored
+from hloflow.ir.rewrite.routing import ExpertProduct, Routing, projections, routings, stored
 from hloflow.ir.shard.dimensions import Product
 
 _LARGEST_SHARE = 0.5
@@ -96,7 +96,7 @@ def _tied(value: Value, other: Value) -> Value:
 
 
 def _chosen_rows(
-    routing: Routing, projection: Projection, platform: str, stacks: Stacks | None
+    routing: Routing, projection: ExpertProduct, platform: str, stacks: Stacks | None
 ) -> Value:
     """A loop over the choices, which fills in one row for each. The others stay zero.
 

@@ -1,4 +1,4 @@
-"""A program can't raise an error, so one that must not answer gives NaN instead."""
+"""A program can't raise an error, so for inputs that it must refuse it gives NaN instead."""
 
 from __future__ import annotations
 

@@ -64,7 +64,7 @@ def _thread_through(op: Op, token: Value, routed: list[Effect]) -> Value:
         block = region.blocks[0]
         start = block.add_argument(token.type, op.location) if is_loop else token
         last, end = _thread(block, start, routed), edits.terminator(block)
-        if not (is_loop and number == 0):  # A condition returns only its verdict.
+        if not (is_loop and number == 0):  # A condition may return only its boolean.
             edits.set_returned(block, [*end.operands, last], end.name)
     *results, token = made.results
     edits.replace(op, results)

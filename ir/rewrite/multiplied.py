@@ -25,7 +25,7 @@ def multiplied(module: Module, weights: Mapping[int, str]) -> set[str]:
     One that goes into a loop or a call counts if there is any product inside.
     """
     block, functions, found = mlir.main_block(module), mlir.functions(module), set[str]()
-    # For each value that no input has a say in, the weights that it is another form of.
+    # For each value that depends on no input, the weights that it is another form of.
     forms: dict[Value, set[str]] = {block.arguments[at]: {name} for at, name in weights.items()}
     for op in mlir.operations(block):
         taken = edits.free_values(op)

@@ -1,4 +1,4 @@
-"""A module as other compilers want it: plain StableHLO, at a version that they read."""
+"""A module as other compilers need it: plain StableHLO, at a version that they read."""
 
 from __future__ import annotations
 
@@ -50,12 +50,12 @@ def serialise(module: Module, version: str | None) -> tuple[bytes, str]:
 
 
 def mark(module: Module, text: str) -> None:
-    """Put a string in the module's own location, which bytecode keeps and no compiler heeds."""
+    """Put a string in the module's own location, which bytecode keeps and compilers ignore."""
     module.operation.location = ir.Location.name(text)
 
 
 def drop_hints(module: Module) -> None:
-    """Remove what only steers XLA: barriers, and the tokens of a module that has no effects."""
+    """Remove what is only a hint to XLA: barriers, and the tokens of a module with no effects."""
     for op in mlir.find(module.operation, "stablehlo.optimization_barrier"):
         edits.replace(op, list(op.operands))
     mlir.run_passes(module, "cse")

@@ -51,7 +51,7 @@ def round_operands(module: Module, mantissa_bits: int) -> None:
 
 
 def _f32_products(module: Module) -> Iterator[Op]:
-    """One that names an `algorithm` has said exactly what it wants."""
+    """One that names an `algorithm` is left out, since that fixes its precision."""
     for op in mlir.walk(module.operation):
         if op.name in _PRODUCTS and "algorithm" not in op.attributes:
             elements = {element_of(op.operands[0]), element_of(op.operands[1])}

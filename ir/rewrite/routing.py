@@ -38,7 +38,7 @@ class Routing:
 
 
 @dataclass(frozen=True)
-class Projection:
+class ExpertProduct:
     """A product for all experts, of which only the chosen rows matter."""
 
     op: Op
@@ -99,7 +99,7 @@ def _spread(value: Value) -> tuple[Value, list[int]]:
     return value, axes
 
 
-def projections(routing: Routing) -> list[Projection]:
+def projections(routing: Routing) -> list[ExpertProduct]:
     """Last first. One that anything else reads in full isn't among them."""
     lead, found = [routing.experts, routing.tokens], []
     partial = {(routing.select, 1)}  # The uses that need only the chosen rows.
@@ -111,7 +111,7 @@ def projections(routing: Routing) -> list[Projection]:
         if _keeps_rows(op):
             partial |= {(op, n) for n, each in enumerate(op.operands) if shape_of(each)[:2] == lead}
         elif _is_linear(op, 3) and mlir.element_of(op.result) == "f32":
-            found.append(Projection(op, op.operands[0]))
+            found.append(ExpertProduct(op, op.operands[0]))
             partial.add((op, 0))
         elif apart := _apart(op):
             found.append(apart[0])
@@ -147,7 +147,7 @@ def _is_linear(op: Op, rank: int) -> bool:
     return plain and stored(op.operands[1]) is not None
 
 
-def _apart(op: Op) -> tuple[Projection, set[Op]] | None:
+def _apart(op: Op) -> tuple[ExpertProduct, set[Op]] | None:
     """A stack of one product for each expert, and the slices that give each its own tokens."""
     if op.name != "stablehlo.concatenate" or len(shape := shape_of(op.result)) != 3:
         return None
@@ -164,7 +164,7 @@ def _apart(op: Op) -> tuple[Projection, set[Op]] | None:
                 cuts.add(cut)
             taken.add(cut.operands[0] if cut else tokens)
         rows.append(row)
-    return (Projection(op, taken.pop(), tuple(rows)), cuts) if len(taken) == 1 else None
+    return (ExpertProduct(op, taken.pop(), tuple(rows)), cuts) if len(taken) == 1 else None
 
 
 def _joined(value: Value) -> list[Value]:

@@ -59,7 +59,7 @@ def flatten_signature(function: Op) -> None:
 
 
 def fold_tuples(function: Op) -> None:
-    """Use a tuple's member directly where the tuple is built in sight."""
+    """Use a tuple's member directly where the op that builds the tuple is known."""
     for op in mlir.find(function, "stablehlo.get_tuple_element"):
         source = edits.producer(op.operands[0])
         if source is not None and source.name == "stablehlo.tuple":

@@ -120,7 +120,7 @@ def _ending_in(message: Message, ending: str, **more: str) -> Message:
 
 
 def _up_to_last_word(messages: Messages, render: Render) -> str:
-    """The chat without whatever the template puts after the last message's text."""
+    """The chat up to the end of the last message's text, without the template's closing tokens."""
     *earlier, last = messages
     marked = [*earlier, _ending_in(last, f"{_END} ")] if texts_of(last) else None
     text = render(_in_accepted_form(marked, render)) if marked else ""
@@ -134,7 +134,7 @@ def _up_to_last_word(messages: Messages, render: Render) -> str:
 
 
 def _sandbox() -> Any:
-    """What chat templates are written for. They come with the model, so they get no way out."""
+    """The environment for chat templates. They come with the model, so it is a sandbox."""
     try:
         from jinja2 import TemplateError, ext, sandbox
     except ImportError:

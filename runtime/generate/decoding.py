@@ -48,7 +48,7 @@ class TextStream:
         return [*stops, *found]
 
     def add(self, token: int, *, last: bool = False) -> str:
-        """The text that is now sure, perhaps none."""
+        """The text that no later token can change, perhaps none."""
         stand_in = self._stand_ins.get(token, "")
         if token not in self._special and token not in self._ends:
             self._unsettled.append(token)

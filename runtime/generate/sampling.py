@@ -94,7 +94,7 @@ class Sampling(Record):
         return int(generator.choice(tokens, p=chances))
 
     def chances(self, logits: Array) -> tuple[Array, Array]:
-        """The tokens that may be drawn, and their chances. Each cut sees what the last one left."""
+        """The tokens that may be drawn, and their probabilities. The filters apply in turn."""
         tokens = np.arange(len(logits))
         if self.top_h:
             tokens = _likeliest(logits, tokens, _TOP_H_CANDIDATES, in_order=True)
@@ -113,7 +113,7 @@ class Sampling(Record):
         return np.asarray(weights / weights.sum())
 
     def _cuts(self) -> Iterator[Callable[[Array], Array]]:
-        """Each takes the chances, and says which tokens stay."""
+        """Each takes the probabilities, and says which tokens stay."""
         if mass := self.top_p:
             yield lambda chances: chances.cumsum() - chances < mass
         if self.min_p:
@@ -142,7 +142,7 @@ def _entropy_terms(chances: Array) -> Array:
 
 
 def _typical(chances: Array, mass: float) -> Array:
-    """The tokens whose surprise is nearest to the entropy, until their chances add up to `mass`."""
+    """The tokens whose surprisal is nearest to the entropy, up to a probability of `mass`."""
     with np.errstate(divide="ignore"):
         distance = np.abs(np.log(chances) + _entropy_terms(chances).sum())
     order = np.argsort(distance)

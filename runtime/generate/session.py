@@ -113,7 +113,7 @@ def extend(loaded: Decoder, texts: Sequence[Continuation], sampling: Sampling) -
                 yield number
             if all(text.ended_by for text in own):
                 break
-            # A text that has ended idles in its first slot, which nothing reads any more.
+            # A text that has ended writes to its first slot, which nothing reads any more.
             slots = [0 if t.ended_by else len(t.prompt) + len(t.tokens) - 1 for t in rows]
             made = step(np.array([text.tokens[-1] for text in rows]), np.array(slots))
 
@@ -139,7 +139,7 @@ def greedy(loaded: Decoder, prompt: Sequence[int], most: int | None) -> Iterator
     return (text.tokens[-1] for _ in extend(loaded, [text], sampling))
 
 
-class Writing:
+class Generation:
     """Prompts as people give them, checked before any weight is read, and their new text."""
 
     def __init__(
@@ -160,7 +160,7 @@ class Writing:
             self._streams.append(text.stream(tokens if reads_on else (), self._sampling))
 
     def pieces(self, loaded: Decoder) -> Iterator[tuple[int, str]]:
-        """For each new token, its prompt's number and the text that is now sure, perhaps none."""
+        """For each new token, its prompt's number and the text that is now final, perhaps none."""
         for number in extend(loaded, self.texts, self._sampling):
             own, stream = self.texts[number], self._streams[number]
             piece = stream.add(own.tokens[-1], last=own.ended_by is not None)
@@ -175,7 +175,7 @@ class Writing:
 
 
 def _require_read(variables: Mapping[str, Any], text: Text, is_chat: bool) -> None:
-    """A template ignores a variable that it doesn't know, so the model would never hear of it."""
+    """Refuse a variable that the template doesn't read, since it would be silently ignored."""
     for name in ("tools", "documents"):
         value = variables.get(name) or []
         if not isinstance(value, list | tuple) or not all(isinstance(v, Mapping) for v in value):

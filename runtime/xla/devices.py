@@ -49,7 +49,7 @@ def _choose_platforms() -> None:
 
 
 _complaints: list[str] = []
-"""What JAX said as it started. It is passed on only if it explains a missing device."""
+"""What JAX logged as it started. It is shown only if it explains a missing device."""
 
 
 def _present(platform: str) -> list[Device]:
@@ -126,7 +126,7 @@ def described_devices(target: Target, count: int) -> list[Device]:
 
 
 def unlikeness(target: Target, device: Device) -> tuple[bool, int]:
-    """Among targets whose code a device runs, the best has its name, or else its memory."""
+    """A sort key for the targets that a device can run: by its name, and then by its memory."""
     if not target.gpu:
         return False, 0
     gap = (memory_limit(device) or 0) - (target.memory_bytes or 0)

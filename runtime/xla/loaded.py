@@ -25,7 +25,7 @@ Stacked = Mapping[Members, Buffer]
 
 
 class Loaded:
-    """It says itself how its arguments and results are split, whoever annotated the program."""
+    """An executable, which itself reports how its arguments and results are split."""
 
     def __init__(
         self,
@@ -143,7 +143,7 @@ class OnTrial(Loaded):
         spares = [_copy(a) if p in self._donated else a for p, a in enumerate(arguments)]
         try:
             results = super().__call__(arguments, stacked)
-            wait_for(results)  # A device reports a failure only when it gets there.
+            wait_for(results)  # A device reports a failure only when the call has run.
         except (JaxRuntimeError, ValueError) as error:
             if self._relay and self._relay.was_called:  # Its effects mustn't happen twice.
                 raise

@@ -35,8 +35,10 @@ class Relay:
             raise
 
     def run(self, execute: Callable[[], Any]) -> Any:
-        """Wait for an execution, so that the next one's effects follow its own, and raise what a
-        callback raised in place of XLA's account of it."""
+        """Wait for an execution, so that the next one's effects follow its own.
+
+        If a callback raised an exception, that is raised in place of XLA's error.
+        """
         try:
             results = execute()
             results.consume_token().block_until_ready()

@@ -1,4 +1,4 @@
-"""Evaluating modules on this CPU, by XLA as it comes, with none of our rewriting."""
+"""Evaluating modules on this CPU, by stock XLA, with none of our rewriting."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field

@@ -1,10 +1,10 @@
-"""hloflow beside one hand-written script, doing the same job for cpu, and tpu:v5e if it can.
+"""hloflow beside one hand-written script and two published converters, on the same checkpoint.
 
-    python -m benchmarks.end_to_end [MODEL ...] [--rounds 3] [--generation] [--plot FILE]
+    python -m benchmarks.end_to_end [MODEL ...] [--rounds 3] [--converters FOLDER] [--plot FILE]
 
-Both make `forward` alone, from an empty cache and a source in the page cache. The script is killed
-if it passes two thirds of the machine's memory. If it fails, as it does for a model larger than one
-chip, it gets another try for the CPU alone.
+The script makes `forward` alone, for cpu, and tpu:v5e if it can. It is killed if it passes two
+thirds of the machine's memory. If it fails, as it does for a model larger than one chip, it gets
+another try for the CPU alone. Every run starts with its source in the page cache.
 """
 
 from __future__ import annotations
@@ -15,14 +15,12 @@ import sys
 import tempfile
 from pathlib import Path
 
-import numpy as np
-
 from benchmarks.checkpoint_files import checkpoint_bytes, write_checkpoint
+from benchmarks.converters import PACKAGES, convert_with, install
 from benchmarks.measuring import (
     SHORT,
     TARGETS,
     Measured,
-    cp_and_sync,
     discard,
     hloflow,
     measure,
@@ -30,25 +28,20 @@ from benchmarks.measuring import (
 )
 from hloflow.spec.sizes import GIB, format_size
 from hloflow.tasks.base.process.memory import total_bytes
+from tests.tokenizer import save_tokenizer
 
 
-def floor(source: Path) -> tuple[float, float]:
-    """Seconds for `cp` + `sync`, and for a plain streamed f32 pass over 128 tokens."""
-    copying = cp_and_sync(source, source.with_name("copy"))
-    ids = np.random.default_rng(0).integers(0, 32000, (1, 128))
-    np.savez(inputs := source.with_name("inputs.npz"), input_ids=ids)
-    warm(source)
-    plain = measure(sys.executable, "-m", "benchmarks.plain_forward", source, inputs)
-    return copying, plain.json["forward_seconds"]
-
-
-def convert(source: Path, *flags: str) -> Measured:
-    warm(source)
+def convert(source: Path, *flags: str) -> tuple[Measured, Measured]:
+    """A run's first checkpoint, from an empty cache, and its next. No value is ever cached."""
     dest, targets = source.with_name("made"), [f"--target={target}" for target in TARGETS]
+    runs = []
     with tempfile.TemporaryDirectory(dir=source.parent) as os.environ["HLOFLOW_CACHE_DIR"]:
-        run = hloflow("convert", source, dest, SHORT, *targets, *flags)
-    discard(dest)
-    return run
+        for name in ("first", "next"):
+            warm(source)
+            runs.append(hloflow("convert", source, dest, *targets, *flags))
+            print(f"  {name:8} {runs[-1]}  {runs[-1].json['seconds']}", flush=True)
+            discard(dest)
+    return runs[0], runs[1]
 
 
 def script(source: Path, targets: tuple[str, ...]) -> Measured:
@@ -65,29 +58,37 @@ def script(source: Path, targets: tuple[str, ...]) -> Measured:
     return run
 
 
-def one_round(source: Path, generation: bool) -> tuple[Measured, Measured]:
-    copying, forward = floor(source)
-    least = copying + forward
-    print(f"  floor    {least:6.1f} s: cp + sync {copying:.1f}, one pass {forward:.1f}")
-    ours = convert(source, "--forward-only")
-    print(f"  hloflow  {ours}  {ours.seconds / least:.2f}x the floor  {ours.json['seconds']}")
-    if generation:
-        more = convert(source)
-        print(f"  + decode {more}  {more.seconds / least:.2f}x the floor  {more.json['seconds']}")
-    theirs = script(source, TARGETS)
+def print_ratios(ours: tuple[Measured, Measured], theirs: Measured, name: str) -> None:
+    first, later = (run.seconds / theirs.seconds for run in ours)
+    memory = ours[0].peak_bytes / theirs.peak_bytes
+    print(f"  / {name}: time {first:.2f}, the next {later:.2f}; memory {memory:.2f}", flush=True)
+
+
+def one_round(source: Path, converters: dict[str, Path]) -> tuple[Measured, Measured]:
+    print(" forward only")
+    ours, theirs = convert(source, SHORT, "--forward-only"), script(source, TARGETS)
     if theirs.error:
         theirs = script(source, ("cpu",))
     elif not theirs.killed:
-        time, memory = ours.seconds / theirs.seconds, ours.peak_bytes / theirs.peak_bytes
-        print(f"           hloflow takes {time:.2f}x its time, {memory:.2f}x its memory")
-    return ours, theirs
+        print_ratios(ours, theirs, "the script")
+    if converters:
+        print(" default options")
+        usual = convert(source)
+        for name, python in converters.items():
+            run = convert_with(name, python, source)
+            print(f"  {name:8} {run}  {run.error or 'killed at its cap' * run.killed}")
+            if not (run.error or run.killed):
+                print_ratios(usual, run, name)
+    return ours[0], theirs
 
 
-def compare(folder: Path, model: str, rounds: int, generation: bool) -> tuple[Measured, Measured]:
+def compare(
+    folder: Path, model: str, rounds: int, converters: dict[str, Path]
+) -> tuple[Measured, Measured]:
     """hloflow's run and the script's, from the round in which hloflow took the median time."""
-    source = write_checkpoint(folder / model, model)
+    save_tokenizer(source := write_checkpoint(folder / model, model))
     print(f"{model}: {format_size(checkpoint_bytes(model))}")
-    runs = [one_round(source, generation) for _ in range(rounds)]
+    runs = [one_round(source, converters) for _ in range(rounds)]
     discard(source)
     return sorted(runs, key=lambda pair: pair[0].seconds)[rounds // 2]
 
@@ -119,15 +120,15 @@ def main() -> None:
     default = ["smollm2-135m", "tinyllama-1.1b", "llama-2-7b", "llama-2-13b"]
     parser.add_argument("models", nargs="*", default=default)
     parser.add_argument("--rounds", type=int, default=1)
-    parser.add_argument("--generation", action="store_true", help="also with prefill and decode")
+    parser.add_argument("--converters", type=Path, help="a folder for their environments")
     parser.add_argument("--folder", help="on the disk to use")
     parser.add_argument("--plot", help="a picture file for memory against size")
     given = parser.parse_args()
     os.environ["JAX_PLATFORMS"] = "cpu"
+    converters = {n: install(n, given.converters) for n in PACKAGES if given.converters}
     with tempfile.TemporaryDirectory(dir=given.folder) as folder:
         results = {
-            model: compare(Path(folder), model, given.rounds, given.generation)
-            for model in given.models
+            model: compare(Path(folder), model, given.rounds, converters) for model in given.models
         }
     if given.plot:
         plot(results, given.plot)

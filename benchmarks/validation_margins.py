@@ -58,7 +58,10 @@ def faulty(source: Path, bundle: Path, altered: Path) -> None:
         except ValidationError as error:
             shutil.rmtree(error.details["reproducer"])
             logic = [c for c in error.details["comparisons"] if c["check"] == "logic"]
-            print(f"{name}: logic error / bound {max(c['error'] / c['bound'] for c in logic):.1f}")
+            print(
+                f"{name}: logic error / bound {max(c['error'] / c['bound'] for c in logic):.1f}",
+                flush=True,
+            )
 
 
 def main() -> None:

@@ -1,14 +1,13 @@
-"""How a proof divides among workers: what is read, who does it, and what a cluster would gain.
+"""How validation divides among workers: what is read, who does it, and what a cluster would gain.
 
     python -m benchmarks.workers [buckets] [check] [project]
 
 `buckets` converts 240 MB from and to an S3 server, on six workers. `check` holds the simulation to
-real runs, with each worker on a core of its own. `project` measures each part of a proof on two
-layers of 70B, and replays the task graphs of 70B and 405B with those costs.
+real runs, with each worker on a core of its own. `project` measures each task on three layers
+of 70B, and replays the task graphs of 70B and 405B with those costs.
 """
 
 import argparse
-import functools
 import json
 import os
 import subprocess
@@ -23,15 +22,15 @@ import psutil
 
 from benchmarks.checkpoint_files import write_checkpoint
 from benchmarks.measuring import SHORT, discard, warm
-from hloflow.tasks.steps.plan.estimate import estimate, simulate, spans_of, writing_seconds
-from hloflow.tasks.steps.plan.wavefront import Part, Wavefront
+from hloflow.tasks.steps.plan.estimate import estimate, simulate, writing_seconds
+from hloflow.tasks.steps.plan.graph import task_graph
 from tests.pipeline import plan_for
 from tests.s3 import S3Server
 
 
-def convert(source, dest, workers, *, pinned=False):
+def convert(source, dest, workers, *flags, pinned=False):
     """The summary, the CPU seconds of each worker with its children, and when DEST was begun."""
-    words = ["-m", "hloflow.cli", "convert", source, dest, "--workers", workers, SHORT, "--json"]
+    words = ["-m", "hloflow.cli", "convert", source, dest, "--workers", workers, *flags, "--json"]
     with tempfile.TemporaryFile() as out:
         driver = psutil.Popen(
             [sys.executable, *map(str, words)], stdout=out, stderr=subprocess.DEVNULL
@@ -59,10 +58,8 @@ def is_worker(process):
 
 
 def costs_in(bundle):
-    parts = json.loads(Path(bundle, "reports", "run.json").read_text())["proof"]
-    return {
-        Part(name.split()[0], int(name.split()[1])): parts[name]["cpu_seconds"] for name in parts
-    }
+    tasks = json.loads(Path(bundle, "reports", "run.json").read_text())["validation_tasks"]
+    return defaultdict(float, {name: each["cpu_seconds"] for name, each in tasks.items()})
 
 
 def buckets(folder):
@@ -72,7 +69,7 @@ def buckets(folder):
         os.environ.update(server.environment)
         server.new_bucket()
         url, before = server.upload(source, "source"), server.sent
-        _, spent, _ = convert(url, f"{server.url}/bundle", 6)
+        _, spent, _ = convert(url, f"{server.url}/bundle", 6, SHORT)
         print(
             f"{size / 1e6:.0f} MB: read from the buckets {(server.sent - before) / size:.2f} times"
         )
@@ -87,10 +84,10 @@ def check(folder):
     plan = plan_for(source, seq_len=128)
     for workers in (1, 2):
         warm(source)
-        summary, _, begun = convert(source, dest, workers, pinned=True)
+        summary, _, begun = convert(source, dest, workers, SHORT, pinned=True)
         costs, real = costs_in(dest), (dest / "manifest.json").stat().st_mtime - begun
-        proof = simulate(spans_of(plan, workers), workers, costs.__getitem__)
-        played = proof + writing_seconds(plan) / workers
+        validated = simulate(task_graph(plan.coverage()), workers, lambda t, c=costs: c[str(t)])
+        played = validated + writing_seconds(plan) / workers
         guess = estimate(plan, 1).by_workers[workers]
         print(
             f"{workers} worker(s): {real:.0f} s, simulated {played:.0f} s ({played / real:.2f}x); "
@@ -101,44 +98,38 @@ def check(folder):
 
 
 def project(folder):
-    source, dest = write_checkpoint(folder / "source", "llama-3.1-70b", layers=2), folder / "bundle"
-    measured = spans_of(plan_for(source, seq_len=128), 3)
-    print("measured on", [span.name for span in measured])
-    convert(source, dest, 3)
-    costs = costs_in(dest)
-    discard(dest)
+    source, dest = write_checkpoint(folder / "source", "llama-3.1-70b", layers=3), folder / "bundle"
+    for flags, options in (([SHORT], {"seq_len": 128}), ([], {})):
+        print(" ".join(flags) or "the default context")
+        measured = plan_for(source, **options).coverage()
+        convert(source, dest, 1, *flags)
+        costs = costs_in(dest)
+        discard(dest)
+        for model in ("llama-3.1-70b", "llama-3.1-405b"):
+            config = write_checkpoint(folder / model, model, config_only=True)
+            replay(model, plan_for(config, **options).coverage(), measured, costs)
     discard(source)
-    for model in ("llama-3.1-70b", "llama-3.1-405b"):
-        plan = plan_for(write_checkpoint(folder / model, model, config_only=True), seq_len=128)
-        replay(model, plan, measured, costs)
 
 
-def replay(model, plan, measured, costs):
-    """Each span costs what its like did, by the byte. The second layer had nothing to compile."""
-    spans = spans_of(plan, 8)
-    assert spans == spans_of(plan, 1) and measured[2].name == "model.layers.1"
-    outside = {span.name: n for n, span in enumerate(measured) if n not in (1, 2)}
+def replay(model, coverage, measured, costs):
+    """Each span costs what its like did, by the byte. The last layer had nothing to compile."""
 
-    def seconds(part, merged=False):
-        like = outside.get(spans[part.span].name, 2)
-        kinds = ("truth", "native") if merged and part.kind == "truth" else (part.kind,)
-        scale = spans[part.span].nbytes / measured[like].nbytes
-        return scale * sum(costs.get(Part(kind, like), 0) for kind in kinds)
+    def seconds(task):
+        if task.kind not in ("reference", "stages", "chain"):
+            return costs[str(task)]
+        span, spans = (
+            coverage.routes[task.route].spans[task.span],
+            measured.routes[task.route].spans,
+        )
+        names = [each.name for each in spans]
+        like = names.index(span.name if span.name in names else "model.layers.2")
+        return costs[str(task._replace(span=like))] * span.nbytes / spans[like].nbytes
 
-    wavefront = Wavefront(spans, 8)
-    parts = [part for lane in wavefront.waiting.values() for visit in lane for part in visit.parts]
-
-    @functools.cache
-    def path_to(part):
-        return seconds(part) + max(map(path_to, wavefront.needs(part)), default=0)
-
-    for part in sorted(parts, key=lambda part: part.span):
-        path_to(part)
-    work, longest = sum(map(seconds, parts)), max(map(path_to, parts))
-    times = {n: simulate(spans, n, functools.partial(seconds, merged=n < 3)) for n in (1, 8, 64)}
+    graph = task_graph(coverage)
+    work, longest = sum(map(seconds, graph)), simulate(graph, len(graph), seconds)
     print(f"{model}: {work / 60:.0f} CPU-min, of which the critical path is {longest / work:.0%}")
-    for workers, taken in times.items():
-        print(f"  {workers} one-core workers: {taken / 60:.1f} min, {times[1] / taken:.1f}x")
+    for workers in (1, 8, 64):
+        print(f"  {workers} one-core workers: {simulate(graph, workers, seconds) / 60:.1f} min")
 
 
 def main():

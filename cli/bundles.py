@@ -144,6 +144,7 @@ def verify(bundle: BundlePath, key: Key = None) -> Output:
     *WEIGHT_OPTIONS,
     "inputs",
     "expected",
+    "thorough",
     "whole_length",
     "eval_text",
     "max_kl",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from datetime import UTC, datetime
 
 from hloflow.flows import artifacts, steps
@@ -20,7 +20,6 @@ from hloflow.spec.timeline import Timeline
 from hloflow.storage.bundle.reader import is_bundle
 from hloflow.storage.fs import files
 from hloflow.tasks.base.job import Job
-from hloflow.tasks.base.process.pending import Pending, R
 from hloflow.tasks.base.text.documents import read_eval_text
 from hloflow.tasks.operations import markdown
 from hloflow.tasks.operations.batch.admission import admit
@@ -36,7 +35,7 @@ from hloflow.tasks.steps.quality.limit import within_limit
 from hloflow.tasks.steps.quality.measurement import Measurement, asks_for_quality
 from hloflow.tasks.steps.quantise.step import merge_records, shares
 from hloflow.tasks.steps.validate.devices import with_devices
-from hloflow.tasks.steps.validate.proof import Proof
+from hloflow.tasks.steps.validate.validator import Validator
 
 
 @flow("convert", "source", "dest")
@@ -99,12 +98,14 @@ def convert_on(workers: Workers, job: Job, dest: str, timeline: Timeline) -> Sum
         streaming = [workers.submit(steps.stream, s, job.options, workspace) for s in plan.shards]
         compiling = [workers.submit(steps.compile, c, job, workspace) for c in plan.compile_jobs]
         digesting = [workers.submit(steps.digest, group) for group in source_groups(job, dest)]
-        written = assemble(plan, workspace, quantised, _results(streaming), _results(compiling))
+        written = assemble(
+            plan, workspace, quantised, workers.results(streaming), workers.results(compiling)
+        )
 
         validated = _validate(workers, written, reference, devices, job, dest)
         measured = _measure_quality(workers, validated, measurement, job, dest)
         sha256 = _digest_for_signature(workers, measured, job)
-        sources, run = _results(digesting), artifacts.run_id()
+        sources, run = workers.results(digesting), artifacts.run_id()
         return publish(job, workspace, measured, fingerprint, timeline, sources, sha256, run)
 
 
@@ -131,22 +132,27 @@ def _quantise(workers: Workers, plan: Plan, workspace: Workspace) -> Quantised |
         return None
     step = steps.calibrate if plan.quantising.calibration else steps.quantise
     running = [workers.submit(step, each, workspace.confirm) for each in shares(plan.quantising)]
-    return merge_records(_results(running))
+    return merge_records(workers.results(running))
 
 
-def _start_reference(workers: Workers, plan: Plan, workspace: Workspace) -> Proof | None:
+def _start_reference(workers: Workers, plan: Plan, workspace: Workspace) -> Validator | None:
     """It needs nothing of the bundle, so it runs while that is written."""
-    return Proof.of(plan, workspace, steps.crew(workers)) if plan.validates else None
+    return Validator.of(plan, workspace, steps.OnWorkers(workers)) if plan.validates else None
 
 
 def _validate(
-    workers: Workers, draft: Draft, reference: Proof | None, devices: list[str], job: Job, dest: str
+    workers: Workers,
+    draft: Draft,
+    reference: Validator | None,
+    devices: list[str],
+    job: Job,
+    dest: str,
 ) -> Draft:
     if not reference:
         return draft
     on_cpu = reference.check(draft, dest)
     running = [workers.submit(steps.validate_on_device, name, on_cpu) for name in devices]
-    validated = with_devices(on_cpu, _results(running), job.options)
+    validated = with_devices(on_cpu, workers.results(running), job.options)
     artifacts.artifact("validation", dest, markdown.of_report, validated.report)
     return validated
 
@@ -166,8 +172,4 @@ def _measure_quality(
 def _digest_for_signature(workers: Workers, draft: Draft, job: Job) -> Mapping[str, bytes]:
     groups = file_groups(draft) if job.options.sign else []
     running = [workers.submit(steps.sign, draft.bundle.root, each) for each in groups]
-    return ChainMap(*_results(running))
-
-
-def _results(started: Sequence[Pending[R]]) -> list[R]:
-    return [each.result() for each in started]
+    return ChainMap(*workers.results(running))

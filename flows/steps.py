@@ -1,12 +1,16 @@
 """The steps that flows run on the workers, and what each needs there."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
 from hloflow.flows.cluster.step import Step
-from hloflow.flows.cluster.workers import Workers
+from hloflow.flows.cluster.workers import Started, Workers
 from hloflow.storage.bundle.signature import require_signed_by_one
-from hloflow.tasks.base.process.pending import Pending
 from hloflow.tasks.operations.export import exporter
 from hloflow.tasks.sources.transform.pipeline import read_model
 from hloflow.tasks.steps.compile import compile_program
+from hloflow.tasks.steps.plan.graph import SOURCE, VERDICT
 from hloflow.tasks.steps.plan.planner import make_plan
 from hloflow.tasks.steps.publish.freshness import done_by_content
 from hloflow.tasks.steps.publish.provenance import describe_sources
@@ -15,30 +19,12 @@ from hloflow.tasks.steps.quality.measurement import plan_measurement
 from hloflow.tasks.steps.quality.perplexity import measure
 from hloflow.tasks.steps.quantise.step import quantise_share
 from hloflow.tasks.steps.stream import stream_shard
-from hloflow.tasks.steps.validate import devices, published, visits
-from hloflow.tasks.steps.validate.errand import Errand, Visited
-from hloflow.tasks.steps.validate.proof import Crew
+from hloflow.tasks.steps.validate import devices, published
+from hloflow.tasks.steps.validate.request import PickledPlan, Request
+from hloflow.tasks.steps.validate.run_task import Outcome, run_task
 
-_PARTS = {
-    "weights": "checksums",
-    "truth": "true values",
-    "native": "in its own precision",
-    "doubts": "whole outputs",
-    "fetch": "read back",
-    "alone": "stage by stage",
-    "chain": "end to end",
-    "verdict": "verdict",
-}
-"""What the UI calls the parts of a proof."""
-
-
-def _visit_label(errand: Errand) -> str:
-    stages, _, last = errand.label.rpartition(" ")
-    return f"{stages}: {_PARTS[last]}" if stages and last in _PARTS else errand.label
-
-
-read = Step("read", read_model, lambda job: job.source, lane=lambda *_: 0)
-plan = Step("plan", make_plan, lambda model, job, dest: job.source, lane=lambda *_: 0)
+read = Step("read", read_model, lambda job: job.source, on_source=True)
+plan = Step("plan", make_plan, lambda model, job, dest: job.source, on_source=True)
 compare = Step("compare", done_by_content, lambda plan, dest, _: dest)
 stream = Step("stream", stream_shard, lambda shard, *_: shard.name, in_child=False, priority=1)
 compile = Step("compile", compile_program, lambda work, *_: f"{work.stage} for {work.target.name}")
@@ -47,24 +33,21 @@ sign = Step("sign", digest_files, lambda _, records: next(iter(records)), in_chi
 reference, validate = (
     Step(
         name,
-        visits.visit,
-        _visit_label,
-        priority=2,  # The proof's chains are the longest way through a job.
-        lane=lambda errand: errand.visit.lane,
-        keeps_child=lambda errand: bool(errand.open_after),
-        target=lambda errand: errand.target if errand.candidate else "cpu",
+        run_task,
+        lambda request: request.label,
+        priority=priority,
+        keeps_child=lambda request: request.task not in (SOURCE, VERDICT),
+        target=lambda request: "cpu" if request.task.on_source else request.target,
     )
-    for name in ("reference", "validate")
+    for name, priority in (("reference", 3), ("validate", 2))
 )
-read_text = Step("read text", plan_measurement, lambda plan, _: plan.job.source, lane=lambda *_: 0)
+read_text = Step("read text", plan_measurement, lambda plan, _: plan.job.source, on_source=True)
 quantise = Step(
     "quantise", quantise_share, lambda share, _: share.names[0], in_child=False, priority=3
 )
-calibrate = Step(
-    "quantise with text", quantise_share, lambda *_: "all", priority=3, lane=lambda *_: -1
-)
-evaluate = Step("validate quality", measure, lambda bundle, *_: bundle.root, lane=lambda *_: -1)
-read_source = Step("read", published.source_of, lambda bundle, source, _: source, lane=lambda *_: 0)
+calibrate = Step("quantise with text", quantise_share, lambda *_: "all", priority=3)
+evaluate = Step("validate quality", measure, lambda bundle, *_: bundle.root)
+read_source = Step("read", published.source_of, lambda bundle, source, _: source, on_source=True)
 validate_on_device = Step(
     "validate on device",
     devices.validate_on_device,
@@ -86,8 +69,22 @@ export = {
 }
 
 
-def crew(workers: Workers) -> Crew:
-    def submit(errand: Errand) -> Pending[Visited]:
-        return workers.submit(validate if errand.candidate else reference, errand)
+@dataclass(frozen=True)
+class OnWorkers:
+    """The executor that submits validation's tasks to Prefect, for Dask to order and place."""
 
-    return Crew(workers.lanes(), submit, workers.local)
+    workers: Workers
+
+    @property
+    def one_machine(self) -> bool:
+        return self.workers.local
+
+    def share(self, plan: PickledPlan, *, on_source: bool) -> Started[PickledPlan]:
+        return self.workers.share(plan, on_source=on_source)
+
+    def submit(self, request: Request, needs: Sequence[Started[Any]]) -> Started[Outcome]:
+        step = reference if request.task.on_source else validate
+        return self.workers.submit_after(needs, step, request)
+
+    def result(self, future: Started[Outcome]) -> Outcome:
+        return self.workers.results([future])[0]

@@ -137,7 +137,7 @@ def _validate(
             executables,
             read=lambda *arguments: workers.run(steps.read_source, *arguments),
             evaluate=lambda *arguments: workers.run(steps.evaluate, *arguments),
-            crew=lambda: steps.crew(workers),
+            executor=steps.OnWorkers(workers),
         )
     if report.quality:
         artifacts.artifact("quality", bundle.root, markdown.of_quality, report.quality)

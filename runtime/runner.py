@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from hloflow.runtime import arguments, effects, padding, xla
@@ -18,6 +20,7 @@ from hloflow.spec import dataflow
 from hloflow.spec.dtypes import Arrays
 from hloflow.spec.errors import InputError
 from hloflow.spec.generation import long_steps, with_role
+from hloflow.spec.manifest import Manifest
 from hloflow.spec.signature import TOKEN
 from hloflow.spec.wiring import Operand, Stage, StagedFunction, choose_function
 from hloflow.storage.bundle.reader import Bundle
@@ -68,6 +71,13 @@ class LoadedBundle:
         return cls(
             bundle, target=target, executables=executables, resident=False, host=effects.stand_in
         )
+
+    def rewired(self, manifest: Manifest) -> LoadedBundle:
+        """The same executables and weights, called as another manifest says."""
+        other = copy.copy(self)
+        other.bundle, other.manifest = replace(self.bundle, manifest=manifest), manifest
+        other._own, other._bound, other._dataflows = {}, {}, {}
+        return other
 
     @property
     def product_bits(self) -> int | None:

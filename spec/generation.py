@@ -19,6 +19,9 @@ IDS, MASK, POSITIONS, LOGITS = "input_ids", "attention_mask", "position_ids", "l
 SEEDS, GAINS = "seed.token", "seed.gain"
 """In a late case, for each earlier slot: whose key and value it holds, and the value's gain."""
 
+SHORT_CASE, SHORT_TOKENS = "short", 16
+"""The text that validation takes through every layer, and the tokens of that and of a late case."""
+
 SHORT = 128
 """The default length, unless a model gets chunks. Then it is that of its whole-text functions."""
 
@@ -93,7 +96,7 @@ def generates(functions: Mapping[str, Any]) -> bool:
     return {"prefill", "decode"} <= {function.role for function in functions.values()}
 
 
-class Step(NamedTuple):
+class DecoderStep(NamedTuple):
     """A function that takes some `tokens` into a cache of so many `slots`, in place."""
 
     name: str
@@ -101,23 +104,30 @@ class Step(NamedTuple):
     slots: int
 
     @classmethod
-    def long(cls, tokens: int, slots: int) -> Step:
+    def long(cls, tokens: int, slots: int) -> DecoderStep:
         return cls(f"chunk.{tokens}.{slots}" if tokens > 1 else f"{DECODE}.{slots}", tokens, slots)
 
 
-def steps(functions: Mapping[str, StagedFunction]) -> list[Step]:
+def steps(functions: Mapping[str, StagedFunction]) -> list[DecoderStep]:
     """Each `decode` and `chunk`: fewest slots first, then most tokens."""
     found = (
-        Step(name, function.sizes["tokens"], function.sizes["slots"])
+        DecoderStep(name, function.sizes["tokens"], function.sizes["slots"])
         for name, function in functions.items()
         if function.role in ("chunk", "decode")
     )
     return sorted(found, key=lambda step: (step.slots, -step.tokens))
 
 
-def long_steps(functions: Mapping[str, StagedFunction]) -> list[Step]:
+def long_steps(functions: Mapping[str, StagedFunction]) -> list[DecoderStep]:
     """Those that reach past the end of `forward`. Only a bundle with chunks has any."""
     return steps(functions)[1:]
+
+
+def short_function(functions: Mapping[str, StagedFunction]) -> str:
+    """The cheapest for a few tokens: the smallest chunk, or else the main function."""
+    chunks = (step for step in steps(functions) if step.tokens >= SHORT_TOKENS)
+    smallest = min(chunks, key=lambda step: (step.tokens, step.slots), default=None)
+    return smallest.name if smallest else next(iter(functions))
 
 
 def context_length(functions: Mapping[str, StagedFunction]) -> int | None:

@@ -148,6 +148,8 @@ class Case(Record):
     function: str
     inputs: RelativePath
     values: RelativePath
+    left_out: dict[str, str] = Field(default_factory=dict, exclude_if=lambda own: not own)
+    """The stages that it skips, each with the stage that it is like."""
 
 
 class Validation(Record):
@@ -168,7 +170,7 @@ class Validation(Record):
     """The digest of the weights' checksums when the reference values were taken."""
 
 
-class Job(Record):
+class JobRecord(Record):
     """What the bundle was made from, without paths, so that a rerun recognises it."""
 
     source_kind: str
@@ -188,7 +190,7 @@ class Job(Record):
         return products_for(self.options.get("matmul_precision", "full"), self.frontend)
 
 
-class Run(Record):
+class RunRecord(Record):
     """What differs from one run of a job to the next. Nothing that is reproducible holds it."""
 
     source: str
@@ -254,7 +256,7 @@ class Quantised(Record):
 
 class Manifest(Record):
     format_version: int = FORMAT_VERSION
-    job: Job
+    job: JobRecord
     functions: dict[str, StagedFunction]
     """The main function comes first."""
     context_length: int | None = optional()
@@ -275,7 +277,7 @@ class Manifest(Record):
     compiled_on_device: tuple[CompiledOnDevice, ...] = optional(())
     validation: Validation
     quality: Quality | None = optional()
-    run: Run | None = optional()
+    run: RunRecord | None = optional()
     effects: tuple[StagedEffect, ...] = ()
     """Each function's side effects, in the order that they are written."""
     notes: tuple[str, ...] = ()

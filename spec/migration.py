@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from hloflow.spec.generation import DECODE, FORWARD, IDS, MASK, PREFILL, SHORT
-from hloflow.spec.manifest import FORMAT_VERSION, RUN_RECORD, VALIDATION_RECORD, Run
+from hloflow.spec.manifest import FORMAT_VERSION, RUN_RECORD, VALIDATION_RECORD, RunRecord
 from hloflow.spec.report import Report
 from hloflow.spec.series import step_in
 from hloflow.spec.wiring import StagedFunction, State, find_head
@@ -59,10 +59,10 @@ def _declared(name: str, stored: dict[str, Any]) -> StagedFunction:
     return function.replace(head=find_head(function, {n for n in made if n.endswith(":out")}))
 
 
-def run_from_reports(dest: str, fetch: Callable[[str], bytes | None], thorough: bool) -> Run:
+def run_from_reports(dest: str, fetch: Callable[[str], bytes | None], thorough: bool) -> RunRecord:
     """The first release kept a bundle's `run` under `reports/` alone."""
     record = json.loads(fetch(RUN_RECORD) or b"")
-    run = Run.model_validate({**record, "seconds": None})  # It has only those of each step.
+    run = RunRecord.model_validate({**record, "seconds": None})  # It has only those of each step.
     steps = (step_in(url.rpartition("/")[2]) for url in (run.source, dest))
     found = fetch(VALIDATION_RECORD) if thorough else None
     return run.replace(

@@ -182,6 +182,9 @@ class Options(Record):
         None,
         "Store --inputs or a model's example inputs, and the source's values, in the bundle.",
     )
+    thorough: bool = option(
+        False, None, "Give every layer the checks that the first of each kind gets. It is slower."
+    )
     whole_length: bool = option(
         False, None, "Also validate one text that fills the context. Its time grows as the square."
     )

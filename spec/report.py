@@ -10,7 +10,7 @@ from hloflow.spec.manifest import Quality, Validation
 from hloflow.spec.series import Promotion
 from hloflow.spec.signature import Record, optional
 
-Check = Literal["logic", "shipped", "chain", "expected"]
+Check = Literal["logic", "shipped", "chain", "expected", "wiring"]
 
 
 class Measure(Record):

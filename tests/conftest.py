@@ -76,6 +76,13 @@ def as_on_a_gpu(monkeypatch, empty_cache):
     return loaded
 
 
+@pytest.fixture
+def spans_of(monkeypatch):
+    """Sets the most bytes in a span of validation, which only the driver needs to know."""
+    name = "hloflow.tasks.steps.plan.coverage.span_bytes"
+    return lambda size: monkeypatch.setattr(name, lambda total: size)
+
+
 @pytest.fixture(scope="session")
 def example():
     return ROOT / "examples" / "mlp.mlir"

@@ -1,5 +1,6 @@
 """The `convert` flow's own steps and order, run in this process with no server or cluster."""
 
+import functools
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -7,7 +8,6 @@ from hloflow.spec.options import Options
 from hloflow.storage.fs import files
 from hloflow.tasks.base.job import Job
 from hloflow.tasks.base.process import progress
-from hloflow.tasks.base.process.pending import Pending
 from hloflow.tasks.sources.reference.references import reference_for
 from hloflow.tasks.steps.publish.freshness import done_by_fingerprint
 
@@ -18,18 +18,24 @@ class InThisProcess:
     memory_limit = 1 << 60
     local = True
 
-    def __init__(self, tamper, size):
-        self._tamper, self._size = tamper, size
+    def __init__(self, tamper):
+        self._tamper = tamper
 
     def run(self, step, *arguments):
         result = step.function(*arguments)
         return self._tamper(result) if step.name == "read" else result
 
     def submit(self, step, *arguments):
-        return Pending.of(lambda: self.run(step, *arguments))
+        return self.submit_after((), step, *arguments)
 
-    def lanes(self):
-        return self._size
+    def submit_after(self, needs, step, *arguments):
+        return functools.cache(lambda: self.run(step, *arguments, *[need() for need in needs]))
+
+    def share(self, value, on_source):
+        return lambda: value
+
+    def results(self, started):
+        return [each() for each in started]
 
     def stopping_on_failure(self):
         return nullcontext()
@@ -50,8 +56,7 @@ def plan_for(source, **options):
     return steps.plan.function(steps.read.function(job, weightless=True), job)
 
 
-def convert_directly(source, dest, *, tamper=lambda model: model, crew=1, **options):
-    """The proof is divided as for a `crew` of that many workers."""
+def convert_directly(source, dest, *, tamper=lambda model: model, **options):
     from prefect import settings
 
     from hloflow.flows.conversion import convert_on
@@ -59,7 +64,7 @@ def convert_directly(source, dest, *, tamper=lambda model: model, crew=1, **opti
     job, dest = job_for(source, **options), files.destination(str(dest))
     unwatched = settings.temporary_settings({settings.PREFECT_LOGGING_TO_API_ENABLED: False})
     with unwatched, progress.timed() as timeline:
-        workers = InThisProcess(tamper, crew)
+        workers = InThisProcess(tamper)
         return done_by_fingerprint(job, dest) or convert_on(workers, job, dest, timeline)
 
 

@@ -8,7 +8,7 @@ import pytest
 from cryptography.hazmat.primitives import serialization as pem
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from hloflow.spec.manifest import Quality, Run
+from hloflow.spec.manifest import Quality, RunRecord
 from hloflow.spec.series import step_in
 from hloflow.storage.bundle.reader import Bundle
 from hloflow.storage.fs import files
@@ -31,7 +31,9 @@ class Shelf:
     def add(self, name, loss=None, labels=None, run=(), **changes):
         name = f"checkpoint-{name}" if isinstance(name, int) else name
         manifest, now = self._template.manifest, datetime.now(UTC)
-        ran = Run(source=f"/runs/{name}", step=step_in(name), finished=now, labels=labels or {})
+        ran = RunRecord(
+            source=f"/runs/{name}", step=step_in(name), finished=now, labels=labels or {}
+        )
         for path in manifest.files:
             files.write_bytes(self / f"{name}/{path}", self._template.read(path))
         changed = manifest.replace(

@@ -55,7 +55,7 @@ class Stack(contextlib.ExitStack):
                 env=self.environment | environment,
                 cwd=self.folder,
             )
-        self.callback(_end, process)
+        self.callback(end, process)
         return process
 
     def run(self, *words, check=True, **environment):
@@ -95,7 +95,7 @@ class Stack(contextlib.ExitStack):
         return name, [ip, "netns", "exec", name]
 
 
-def _end(process):
+def end(process):
     family = []
     with contextlib.suppress(psutil.Error):
         family = psutil.Process(process.pid).children(recursive=True)

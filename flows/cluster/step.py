@@ -4,7 +4,7 @@ import asyncio
 import functools
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, ParamSpec, TypeVar
 
@@ -44,15 +44,15 @@ class Step(Generic[P, R]):
     in_child: bool = True
     """Whether it keeps a child process busy, and so every core."""
     priority: int = 0
-    lane: Callable[..., int] | None = None
-    """From them too: its worker. 0 has imported the source's framework, and -1 XLA."""
+    on_source: bool = False
+    """Whether it imports the source's framework, and so is best run where the source was read."""
     keeps_child: Callable[..., bool] | None = None
-    """Whether its child is needed next, whatever it holds, or no more by this job."""
+    """From the arguments: whether its child is needed next, whatever it holds, or no more."""
     target: Callable[..., str] | None = None
     """The device that it runs on."""
 
     @functools.cached_property
-    def task(self) -> prefect.Task[["Work"], R]:
+    def task(self) -> prefect.Task[..., "Closed"]:
         return prefect.task(
             name=self.name,
             description=self.function.__doc__,
@@ -69,13 +69,21 @@ class Work:
     """One call of a step, closed to Prefect, which would walk through every tensor of a plan."""
 
     def __init__(
-        self, topic: str, run: str, label: str, call: Callable[[], Any], idle_bytes: int | None
+        self, topic: str, run: str, label: str, call: Callable[..., Any], idle_bytes: int | None
     ) -> None:
         self.topic, self.run, self.label = topic, run, label
         self.call, self.idle_bytes = call, idle_bytes
 
 
-def perform(work: Work) -> Any:
+class Closed:
+    """A step's result, which Prefect doesn't walk through either."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+def perform(work: Work, given: Sequence[Closed] = (), near: Closed | None = None) -> Closed:
+    """The results in `given` are its last arguments. `near` only draws it to a worker."""
     worker = distributed.get_worker()
     if context := TaskRunContext.get():
         about = context.task.name, work.label, worker.address
@@ -91,20 +99,25 @@ def perform(work: Work) -> Any:
     try:
         with progress.listening(forward):
             progress.pulse()
-            return work.call()
+            return Closed(work.call(*(each.value for each in given)))
     finally:
         child.stop_idle(work.idle_bytes) if work.idle_bytes else child.pin()
         _active[work.run] -= 1
 
 
-def perform_untracked(work: Work, anchor: None) -> Any:
+def share(value: Closed, near: Closed | None) -> Closed:
+    """Its result is its argument, which is thus sent once for all the tasks that take it."""
+    return value
+
+
+def perform_untracked(work: Work, given: Sequence[Closed], near: Closed | None) -> Closed:
     """With the task's retries, on a worker that can't reach the Prefect server."""
     for delay in _RETRY_SECONDS:
         try:
-            return perform(work)
+            return perform(work, given)
         except _WORTH_RETRYING:
             time.sleep(delay)
-    return perform(work)
+    return perform(work, given)
 
 
 async def stop(run: str) -> None:

@@ -4,26 +4,41 @@ import functools
 import threading
 import uuid
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Generic
 
 import distributed
-from prefect import State
 
 from hloflow.flows.cluster import preflight, start
-from hloflow.flows.cluster.step import P, R, Step, StoppedError, Work, perform_untracked, stop
+from hloflow.flows.cluster.step import (
+    Closed,
+    P,
+    R,
+    Step,
+    StoppedError,
+    Work,
+    perform_untracked,
+    share,
+    stop,
+)
 from hloflow.flows.cluster.watch import KEPT, ClusterError, Needs, Watch
 from hloflow.flows.declaration import short
 from hloflow.spec.errors import DoesNotFitError, HloflowError
 from hloflow.spec.options import Options
 from hloflow.tasks.base.process import child
-from hloflow.tasks.base.process.pending import Pending
 from hloflow.tasks.steps.plan.projection import idle_child_bytes
 from hloflow.tasks.steps.validate.devices import accelerators, choose_devices
 
 _MOST_JOBS_AT_ONCE = 32
+
+
+class Started(Generic[R]):
+    """Dask's future of a step, with the type of its result."""
+
+    def __init__(self, future: Any) -> None:
+        self.future = future
 
 
 @dataclass
@@ -52,98 +67,89 @@ class Workers:
         self.task_bytes: Mapping[str, int] = {}
         """The memory that each step's tasks take, once a plan has said."""
         self._devices: Mapping[str, int] = {}
-        self._anchors: dict[int, Any] = {}
-        self._settle: dict[str, Callable[[Any], None]] = {}
         self._begin()
 
     def _begin(self) -> None:
         """A failure stops the steps that were submitted before it, and no later ones."""
         self._run, self._pending = uuid.uuid4().hex, distributed.as_completed(loop=self.client.loop)
         self._needs: dict[str, Needs] = {}
+        self._read: Any = None
+        """The future of the step that read the source. Dask runs what depends on it beside it."""
 
     def run(self, step: Step[P, R], *arguments: P.args, **named: P.kwargs) -> R:
-        return self.submit(step, *arguments, **named).result()
+        return self.results([self.submit(step, *arguments, **named)])[0]
 
-    def submit(self, step: Step[P, R], *arguments: P.args, **named: P.kwargs) -> Pending[R]:
-        """Start a step. Waiting for its result raises any step's failure."""
+    def submit(self, step: Step[P, R], *arguments: P.args, **named: P.kwargs) -> Started[R]:
+        return self.submit_after((), step, *arguments, **named)
+
+    def submit_after(
+        self, needs: Sequence[Started[Any]], step: Step[..., R], *arguments: Any, **named: Any
+    ) -> Started[R]:
+        """Start a step once others have ended. Their results are its last arguments."""
         if self.halted.is_set():
             raise StoppedError
         keeps = step.keeps_child(*arguments) if step.keeps_child else None
         idle_bytes = idle_child_bytes(self.memory_limit, framework=self.more_jobs or keeps is None)
         call, label = functools.partial(step.function, *arguments, **named), step.label(*arguments)
         work = Work(self.topic, self._run, short(label), call, None if keeps else idle_bytes)
-        needs = {start.MEMORY: self.task_bytes.get(step.name.split()[0], 0)}
-        needs |= {start.PROCESSES: 1} if step.in_child else {}
+        resources = {start.MEMORY: self.task_bytes.get(step.name.split()[0], 0)}
+        resources |= {start.PROCESSES: 1} if step.in_child else {}
         if step.target and (target := step.target(*arguments)) in self._devices:
-            needs[target] = self._devices[target]  # All its worker's, so that it has them alone.
-        how = {"key": f"{step.name}-{uuid.uuid4().hex}", "priority": step.priority}
-        lane = step.lane(*arguments) if step.lane else None
-        first = lane is not None and not self._anchors
-        if first:
-            self._anchor(0, resources={start.PROCESSES: 1})
-        beside = None if lane is None else self._anchors.get(lane)
+            resources[target] = self._devices[
+                target
+            ]  # All its worker's, so that it has them alone.
+        how = {"key": _key(step.name), "priority": step.priority, "resources": resources}
+        near = self._read if step.on_source else None
+        given = {"work": work, "given": [each.future for each in needs], "near": near}
         if self.tracked:
-            prefect = {"parameters": {"work": work}, "wait_for": [beside], "return_type": "state"}
-            future = self.client.submit(step.task, **prefect, **how, resources=needs)
+            future = self.client.submit(step.task, parameters=given, **how)
         else:
-            future = self.client.submit(perform_untracked, work, beside, **how, resources=needs)
-        if first:  # Reading takes one core, so another worker uses that time to import XLA.
-            self._anchor(-1, "hloflow.runtime.xla", resources={start.PROCESSES: 1})
-        pending = Pending[R](self._wait)
-        self.futures[future.key], self._settle[future.key] = future, pending.settle
-        self._needs[future.key] = tuple(needs.items())
+            future = self.client.submit(perform_untracked, **given, **how)
+        if step.on_source and not self._read:
+            self._read = future  # Reading takes one core, so another worker imports XLA meanwhile.
+            importing = child.preload, ["hloflow.runtime.xla"]
+            idle = {"key": _key("import"), "priority": -1, "resources": {start.PROCESSES: 1}}
+            distributed.fire_and_forget(self.client.submit(*importing, **idle))
+        self.futures[future.key], self._needs[future.key] = future, tuple(resources.items())
         self._pending.add(future)
-        return pending
+        return Started(future)
 
-    def _anchor(self, lane: int, *modules: str, **where: Any) -> None:
-        """A mark on a worker, by default the least busy, whose child imports these meanwhile.
+    def share(self, value: R, *, on_source: bool) -> Started[R]:
+        """A large argument of many steps."""
+        near = self._read if on_source else None
+        future = self.client.submit(share, Closed(value), near, key=_key("share"), priority=9)
+        self.futures[future.key] = future
+        return Started(future)
 
-        Tasks beside it share what that child has imported and read. If the worker dies, the mark
-        and its tasks move to another.
-        """
-        future = self.client.submit(
-            child.preload, modules, key=f"anchor-{uuid.uuid4().hex}", **where
-        )
-        self._anchors[lane] = self.futures[future.key] = future
-
-    def lanes(self) -> int:
-        """How many workers there are. Those that have no lane yet are each given one."""
-        addresses = sorted(self.client.nthreads())
-        if len(addresses) > 2 and self._anchors.keys() == {0, -1}:
-            ends = list(self._anchors.values())
-            self.watch.during(lambda: self.client.gather(ends))
-            taken = {holders[0] for holders in self.client.who_has(ends).values() if holders}
-            for lane, address in enumerate(sorted(set(addresses) - taken), 1):
-                self._anchor(lane, workers=[address], allow_other_workers=True)
-                if lane < len(addresses) - 1:
-                    self._anchors[lane - len(addresses)] = self._anchors[lane]
-            # Dask never runs a loosely placed task again if no worker was alive when it was lost.
-            marks = list(self._anchors.values())
-            self.watch.during(lambda: self.client.gather(marks))
-            freed: dict[str, list[str]] = {mark.key: [] for mark in marks}
-            self.client.run_on_scheduler(
-                lambda dask_scheduler: dask_scheduler.set_restrictions(freed)
-            )
-        return max(len(addresses), 1)
-
-    def _wait(self) -> None:
+    def results(self, started: Sequence[Started[R]]) -> list[R]:
+        """Wait for these steps. Any step's failure is raised as soon as it is known."""
+        waiting, found = {each.future.key: each.future for each in started}, {}
         try:
-            while not (self._pending.has_ready() or self._pending.is_empty()):
-                self.watch.check(self._needs.values())
-                with self._pending.thread_condition:
-                    if not self._pending.has_ready():
-                        self._pending.thread_condition.wait(0.1)
-            future = next(self._pending)
-            made = self.watch.during(future.result)
-            made = made.result() if isinstance(made, State) else made
-            future.release()  # Or Dask would run it again if its worker died.
-            del self._needs[future.key]
-            self._settle.pop(future.key)(made)
+            while waiting:
+                for future in (future for future in list(waiting.values()) if future.done()):
+                    found[future.key] = self.watch.during(waiting.pop(future.key).result).value
+                    self._needs.pop(future.key, None)
+                    if future is not self._read:
+                        future.release()  # Or Dask would run it again if its worker died.
+                self._wait(bool(waiting))
         except BaseException as error:
             self._stop()
             if isinstance(error, distributed.KilledWorker):
                 raise self._lost_workers(error.task.rpartition("-")[0]) from None
             raise
+        return [found[each.future.key] for each in started]
+
+    def _wait(self, for_more: bool) -> None:
+        """Take note of the steps that have ended, after a moment's wait if there are none."""
+        if for_more:
+            self.watch.check(self._needs.values())
+            with self._pending.thread_condition:
+                if not self._pending.has_ready():
+                    self._pending.thread_condition.wait(0.1)
+        for future in self._pending.next_batch(block=False):
+            is_ours = self._needs.pop(future.key, None) is not None  # Its result is still unread.
+            if is_ours and future.status in ("error", "cancelled"):
+                self.watch.during(future.result)
 
     def _lost_workers(self, step: str) -> HloflowError:
         if self.local:
@@ -197,3 +203,7 @@ class Workers:
     def jobs_at_once(self) -> int:
         """Enough that workers have tasks while other jobs talk to Prefect or publish."""
         return min(sum(self.client.nthreads().values()) + 1, _MOST_JOBS_AT_ONCE)
+
+
+def _key(name: str) -> str:
+    return f"{name}-{uuid.uuid4().hex}"

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
 
 from hloflow.runtime import arguments
+from hloflow.runtime.check.alike import manifest_without, miswired
 from hloflow.runtime.check.decode import check_generation
-from hloflow.runtime.check.late import check_late
+from hloflow.runtime.check.late import check_late, has_few_tokens
 from hloflow.runtime.check.reference_values import UNLUCKY, ReferenceValues
 from hloflow.runtime.check.rounding import known_rows, rounds, with_rounding
 from hloflow.runtime.check.stretch import Stretch
@@ -19,7 +20,8 @@ from hloflow.runtime.runner import LoadedBundle
 from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Array, Arrays
 from hloflow.spec.errors import InputError, ValidationError
-from hloflow.spec.generation import LOGITS, with_role
+from hloflow.spec.generation import LOGITS, generates, with_role
+from hloflow.spec.manifest import Case
 from hloflow.spec.report import Agreement, Check, Measure, Report
 from hloflow.spec.signature import TOKEN
 from hloflow.spec.wiring import Stage
@@ -28,7 +30,11 @@ from hloflow.storage.formats.tensor_files import decode_npz
 from hloflow.storage.fs import files
 
 
-def check_chain(
+def reduced(loaded: LoadedBundle, left_out: Collection[str]) -> LoadedBundle:
+    return loaded.rewired(manifest_without(loaded.manifest, left_out)) if left_out else loaded
+
+
+def check_case(
     loaded: LoadedBundle,
     function: str,
     case: str,
@@ -36,17 +42,29 @@ def check_chain(
     values: ReferenceValues,
     rule: Rule,
     findings: Findings,
-    stretch: Stretch | None = None,
+    stretch: Stretch,
+    *,
+    deep: bool,
 ) -> None:
-    """Run every stage, or a `stretch` of them, on our own results. `values` are `reduced`."""
+    """Run a `stretch` of stages on our own results. If `deep`, a text is also decoded.
+
+    The `values` of a case of full length are `reduced`.
+    """
+    if has_few_tokens(loaded.manifest.functions[function], case):
+        check_late(loaded, function, case, inputs, values, rule, findings, stretch)
+        return
     if rounds(loaded, rule):
         values = with_rounding(loaded, partial(known_rows, function, inputs, values), values)
         rule = replace(rule, rounds_products=True)
     functions = loaded.manifest.functions
-    staged, stretch = functions[function], stretch or Stretch()
+    staged = functions[function]
     depths = {stage.name: depth for depth, stage in enumerate(staged.stages, 1)}
     outputs, seen = staged.values, Arrays()
-    prefill = functions[with_role(functions, "prefill")] if staged.role == "forward" else None
+    prefill = (
+        functions[with_role(functions, "prefill")]
+        if deep and staged.role == "forward" and generates(functions)
+        else None
+    )
 
     def observe(stage: Stage, made: Arrays) -> None:
         seen.update({name: made[name] for name in made if prefill and name in prefill.results})
@@ -101,8 +119,8 @@ def measure_end_to_end(
     return measures, agreement
 
 
-def stored_cases(bundle: Bundle) -> list[tuple[str, str, Arrays, ReferenceValues]]:
-    """Each stored case's function, name, inputs and values, once they are known to apply."""
+def stored_cases(bundle: Bundle) -> list[tuple[Case, Arrays, ReferenceValues]]:
+    """Each stored case with its inputs and values, once they are known to apply."""
     validation = bundle.manifest.validation
     if not validation.cases:
         raise InputError(
@@ -122,7 +140,7 @@ def stored_cases(bundle: Bundle) -> list[tuple[str, str, Arrays, ReferenceValues
         return decode_npz(io.BytesIO(bundle.read(path)), files.join(bundle.root, path))
 
     return [
-        (c.function, c.name, arrays(c.inputs), ReferenceValues.from_arrays(arrays(c.values)))
+        (c, arrays(c.inputs), ReferenceValues.from_arrays(arrays(c.values)))
         for c in validation.cases
     ]
 
@@ -137,11 +155,17 @@ def check_stored(
     any_machine: bool = True,
 ) -> Report:
     """Check a bundle on its device against the values that `source` carries."""
-    for function, case, inputs, values in stored_cases(source):
-        if source.manifest.functions[function].state:
-            check_late(loaded, case, inputs, values, rule, findings)
-        else:
-            check_chain(loaded, function, case, inputs, values, rule, findings)
+    cases = stored_cases(source)
+    alike = {layer: like for case, *_ in cases for layer, like in case.left_out.items()}
+    faults = list(miswired(loaded.manifest.functions, alike))
+    for function, layer in faults:
+        findings.add_miswiring(function, layer, f"isn't wired as {alike[layer]} is")
+    for case, inputs, values in (each for each in cases if not (faults and each[0].left_out)):
+        known, on = list(findings.agreement), reduced(loaded, case.left_out)
+        asked = case.function, case.name, inputs, values, rule, findings, Stretch()
+        check_case(on, *asked, deep=case.left_out == alike)
+        if case.left_out:  # What a model predicts without its layers means nothing.
+            findings.agreement = known
         advance()
     recorded = source.manifest.validation
     reference = recorded.reference or ""

@@ -13,17 +13,11 @@ from hloflow.runtime.runner import LoadedBundle
 from hloflow.spec.dtypes import Array, Arrays
 from hloflow.spec.generation import IDS, LOGITS, MASK, POSITIONS, with_role
 from hloflow.spec.report import Measure
-from hloflow.spec.sizes import GIB
 from hloflow.spec.wiring import State
 
-_STEPS, _STEPS_OF_LARGE = 12, 3
-_LARGE_BYTES = GIB
+_STEPS = 12
 RUBBISH = 64
 """Far from any real key or value, and small enough that f16 scores stay finite."""
-
-
-def is_large(loaded: LoadedBundle) -> bool:
-    return loaded.manifest.weight_bytes > _LARGE_BYTES
 
 
 def step_inputs(inputs: Arrays, slots: Array) -> Arrays:
@@ -62,9 +56,7 @@ def check_generation(
     functions, mask = loaded.manifest.functions, inputs[MASK]
     prefill, decode = with_role(functions, "prefill"), with_role(functions, "decode")
     held = values.rows.get(LOGITS, np.flatnonzero(mask if mask.any() else mask == 0))
-    # Each step is a pass over the weights, so a large model takes more only to settle a doubt.
-    count = _STEPS_OF_LARGE if is_large(loaded) else _STEPS
-    found = _decode(loaded, inputs, prefilled, held, count, stretch)
+    found = _decode(loaded, inputs, prefilled, held, stretch)
     if not found or not (LOGITS in values.truth or LOGITS in values.native):
         return
     # A few tokens say little about the framework's noise, so all of `forward`'s have their say.
@@ -83,10 +75,7 @@ def check_generation(
         return measure.replace(bound=max(measure.bound, bounds.get(measure.metric, 0)))
 
     rows, logits = found
-    if not (decoded := measured(decode, logits, rows)).passed and count < _STEPS:
-        prefilled = loaded.run_stored(inputs, prefill) if stretch.stages else prefilled
-        rows, logits = _decode(loaded, inputs, prefilled, held, _STEPS, Stretch()) or found
-        decoded = measured(decode, logits, rows)
+    decoded = measured(decode, logits, rows)
     whole = measured(prefill, as_rows(prefilled[LOGITS])[rows], rows)
     for name, measure in ((prefill, whole), (decode, decoded)):
         findings.add(measure, "chain", name, case, functions[name].stages[-1].name, LOGITS)
@@ -97,13 +86,12 @@ def _decode(
     inputs: Arrays,
     prefilled: Arrays,
     held: Array,
-    count: int,
     stretch: Stretch,
 ) -> tuple[Array, Array] | None:
     """Some of the rows in `held`, and `decode`'s logits for them, if the stretch reaches those."""
     name = with_role(loaded.manifest.functions, "decode")
     (batch, length), decode = inputs[MASK].shape, loaded.manifest.functions[name]
-    slots, known = _choose(held, inputs[MASK], count)
+    slots, known = _choose(held, inputs[MASK], _STEPS)
     cache = {
         n: spoiled(prefilled[n], s, slots) for n, s in decode.carried.items() if n in prefilled
     }

@@ -2,7 +2,8 @@
 
 A late case has a few tokens, their first slot and a mask. Each earlier slot holds a copy of the key
 and value that the source made for one of those tokens, so they are of the size that the layer
-expects, and no time goes into the text before them.
+expects, and no time goes into the text before them. The short case is run in the same way, from
+the first slot, and a function that takes more tokens is filled up with copies.
 """
 
 from __future__ import annotations
@@ -22,7 +23,16 @@ from hloflow.runtime.check.verdict import Findings
 from hloflow.runtime.runner import LoadedBundle
 from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Array, Arrays
-from hloflow.spec.generation import GAINS, IDS, LOGITS, MASK, POSITIONS, SEEDS, Step, long_steps
+from hloflow.spec.generation import (
+    GAINS,
+    IDS,
+    LOGITS,
+    MASK,
+    POSITIONS,
+    SEEDS,
+    SHORT_CASE,
+    long_steps,
+)
 from hloflow.spec.signature import TensorSpec
 from hloflow.spec.wiring import StagedFunction
 
@@ -30,8 +40,17 @@ _NOISY_STEPS = 5
 """One token says too little where rounding may send it to another expert."""
 
 
-def steps_for(functions: Mapping[str, StagedFunction], inputs: Arrays) -> list[Step]:
-    return [step for step in long_steps(functions) if step.slots == inputs[MASK].shape[1]]
+def has_few_tokens(function: StagedFunction, case: str) -> bool:
+    """Whether a case of this function is a late one or the short one."""
+    return bool(function.state) or case == SHORT_CASE
+
+
+def functions_for(functions: Mapping[str, StagedFunction], function: str, case: str) -> list[str]:
+    """Those that run such a case. A late one is for every step of its length."""
+    if case == SHORT_CASE:
+        return [function]
+    slots = functions[function].sizes["slots"]
+    return [step.name for step in long_steps(functions) if step.slots == slots]
 
 
 class LateCall:
@@ -41,15 +60,14 @@ class LateCall:
     """
 
     def __init__(self, function: StagedFunction, case: Arrays, back: int = 0) -> None:
-        tokens, slots, self._state = (
-            function.sizes["tokens"],
-            function.sizes["slots"],
-            function.carried,
-        )
-        self._case, self._first = case, int(case[POSITIONS][0, 0])
-        batch, count = case[IDS].shape
+        shapes = {spec.name: spec.static_shape or () for spec in function.inputs}
+        tokens, slots, self._state = shapes[IDS][1], shapes[MASK][1], function.carried
+        self._case, self._first = case, int(case[POSITIONS][0, 0]) if POSITIONS in case else 0
+        batch, count = self.tokens_shape = case[IDS].shape
         self._sequences = np.arange(batch)[:, None]
-        if tokens == 1:  # Sequences are out of step with each other, as real ones are.
+        if (
+            function.role == "decode"
+        ):  # Sequences are out of step with each other, as real ones are.
             self._tokens = count - 1 - back - self._sequences % 3
             self.starts, self.real = self._first + self._tokens, slice(0, 1)
         else:
@@ -59,7 +77,9 @@ class LateCall:
                 np.full((batch, 1), self._first - lead),
                 slice(lead, lead + count),
             )
-        self.inputs = {IDS: self.spread(case[IDS]), POSITIONS: self.starts, MASK: case[MASK]}
+        mask = np.pad(case[MASK], ((0, 0), (0, slots - case[MASK].shape[1])), "edge")
+        given = {IDS: self.spread(case[IDS]), POSITIONS: self.starts, MASK: mask}
+        self.inputs = {name: given[name] for name in given if name in shapes}
 
     def spread(self, theirs: Array) -> Array:
         """A value for each of the case's tokens, as one for each of the call's."""
@@ -85,6 +105,8 @@ class LateCall:
 
     def cache(self, spec: TensorSpec, truth: Arrays, dtype: str) -> Array:
         """From the call's first slot on it holds rubbish, which must be overwritten or hidden."""
+        if not self._first:
+            return np.full(spec.static_shape or (), RUBBISH, dtypes.named(dtype).numpy)
         state, count = self._state[spec.name], self._case[IDS].shape[1]
         new, shape = truth.get(spec.name), state.with_slots(spec, count).static_shape or ()
         if new is None or new.shape != shape:  # The source is another model.
@@ -101,27 +123,26 @@ class LateCall:
 
 def check_late(
     loaded: LoadedBundle,
+    function_name: str,
     case: str,
     inputs: Arrays,
     values: ReferenceValues,
     rule: Rule,
     findings: Findings,
-    stretch: Stretch | None = None,
+    stretch: Stretch,
 ) -> None:
-    """Each step of the case's length end to end: its logits, and the keys and values it writes."""
-    stretch, rounding = stretch or Stretch(), rounds(loaded, rule)
+    """Each function for the case end to end: its logits, and the other values that are known."""
+    functions, rounding = loaded.manifest.functions, rounds(loaded, rule)
     rule = replace(rule, rounds_products=rounding)
-    for step in steps_for(loaded.manifest.functions, inputs):
-        noisy = step.tokens == 1 and (rule.precision or rounding)
-        function = loaded.manifest.functions[step.name]
-        calls = [LateCall(function, inputs, back) for back in range(_NOISY_STEPS if noisy else 1)][
-            ::-1
-        ]
+    for step in functions_for(functions, function_name, case):
+        function, stages = functions[step], functions[step].stages
+        noisy = function.role == "decode" and (rule.precision or rounding)
+        calls = [LateCall(function, inputs, n) for n in range(_NOISY_STEPS if noisy else 1)][::-1]
 
-        def run(on: LoadedBundle, name: str = step.name, calls: list[LateCall] = calls) -> Arrays:
+        def run(on: LoadedBundle, name: str = step, calls: list[LateCall] = calls) -> Arrays:
             return dict(_run(on, name, calls, values.truth, stretch))
 
-        found, stages = run(loaded), function.stages
+        found = run(loaded)
         theirs = ReferenceValues(*(_rows(calls, g, found) for g in (values.truth, values.native)))
         theirs = with_rounding(loaded, run, theirs) if rounding else theirs
         makers = {spec.name: n for n, stage in enumerate(stages) for spec in stage.outputs}
@@ -130,7 +151,9 @@ def check_late(
             measure = rule.shipped(ours, truth, native, makers[name] + 1)
             if name in values.native:
                 measure = rule.for_few_tokens(measure, values.truth[name], values.native[name])
-            findings.add(measure, "chain", step.name, case, stages[makers[name]].name, name)
+            findings.add(measure, "chain", step, case, stages[makers[name]].name, name)
+            if (name, case) == (LOGITS, SHORT_CASE) and not measure.problem:
+                findings.agreement.append(rule.divergence(ours, truth, native, case)[1])
 
 
 def _rows(calls: Sequence[LateCall], group: Arrays, names: Arrays) -> Arrays:
@@ -151,7 +174,9 @@ def _run(
         cache = {n: calls[0].cache(specs[n], truth, specs[n].dtype) for n in made if n in specs}
         part = Stretch({name: group}, carried)
         runs = part.run(loaded, name, [call.inputs for call in calls], cache)
-        for value in (value for value in made if value in cache or value == LOGITS):
+        shape = calls[0].tokens_shape
+        hidden = {n for n, a in truth.items() if n in runs[0].values and a.shape[:-1] == shape}
+        for value in (value for value in made if value in {*cache, *hidden, LOGITS}):
             own = (cache.get(value, run.values[value]) for run in runs)
             yield (
                 value,

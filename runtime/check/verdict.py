@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from hloflow.spec.errors import ValidationError, some
-from hloflow.spec.generation import long_steps
+from hloflow.spec.generation import SHORT_CASE, long_steps
 from hloflow.spec.report import Agreement, Check, Comparison, Measure, Report
 from hloflow.spec.wiring import StagedFunction
 
@@ -35,6 +35,16 @@ class Findings:
         where = {"check": check, "function": function, "case": case, "stage": stage, "value": value}
         self.comparisons.append(Comparison.model_validate(measure.model_dump() | where))
 
+    def add_miswiring(self, function: str, stage: str, problem: str) -> None:
+        self.add(
+            Measure(error=0, bound=0, metric="exact", problem=problem),
+            "wiring",
+            function,
+            "",
+            stage,
+            stage,
+        )
+
 
 def verdict(
     loaded: LoadedBundle,
@@ -51,7 +61,7 @@ def verdict(
     manifest = loaded.manifest
     failed = [comparison for comparison in findings.comparisons if not comparison.passed]
     # A stage that fails alone is the cause; along the chain, errors are also inherited.
-    causes = [c for c in failed if c.check in ("logic", "shipped")] or failed
+    causes = [c for c in failed if c.check in ("logic", "shipped", "wiring")] or failed
     failing = {(comparison.function, comparison.stage) for comparison in causes}
     differing = findings.differing_weights if exact_weights or failed else []
     stored = [name for name in differing if not manifest.weights[name].buffer]
@@ -112,9 +122,16 @@ def failure(report: Report, functions: Mapping[str, StagedFunction]) -> Validati
         also = f" So do {some(others, most=3)}." if others else ""
         lines.append(f"The weight {report.weight} differs from the source's.{also}")
     if found := first_failed(report):
-        how = f"{_CHECKS[found.check]} on the {found.case} inputs"
+        how = (
+            f"in {found.function}"
+            if found.check == "wiring"
+            else f"{_CHECKS[found.check]} on the {found.case} inputs"
+        )
         lines.append(f"{found.value}, {how}, {found.fault}.")
-        failing = {c.function for c in report.comparisons if not c.passed}
+        main = next(iter(functions))  # What fails on the short text may fail in any function.
+        failing = {
+            main if c.case == SHORT_CASE else c.function for c in report.comparisons if not c.passed
+        }
         if failing <= {step.name for step in long_steps(functions)}:
             lines.append(f"That is in {found.function}, far into the context. Short texts passed.")
         elif all(functions[name].state for name in failing) and any(

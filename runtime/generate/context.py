@@ -18,7 +18,7 @@ from hloflow.spec.generation import (
     LOGITS,
     MASK,
     POSITIONS,
-    Step,
+    DecoderStep,
     steps,
     with_length,
     with_role,
@@ -46,7 +46,7 @@ class Decoder(Protocol):
     def likeliest(self, logits: xla.Buffer) -> xla.Buffer | None: ...
 
 
-def schedule(chunks: Sequence[Step], count: int) -> Iterator[tuple[Step, int]]:
+def schedule(chunks: Sequence[DecoderStep], count: int) -> Iterator[tuple[DecoderStep, int]]:
     """The calls that take in `count` tokens, each with its first slot, in the shortest caches.
 
     A chunk that would pass its cache's end starts earlier, and computes some tokens again.
@@ -133,7 +133,7 @@ class Context:
             [made] = self._loaded.call(step.name, [inputs], self._cache)
             yield start, xla.to_host(made[LOGITS])[:, : ids.shape[1] - start]
 
-    def _calls(self, ids: Array, mask: Array | None) -> Iterator[tuple[Step, int, Arrays]]:
+    def _calls(self, ids: Array, mask: Array | None) -> Iterator[tuple[DecoderStep, int, Arrays]]:
         for step, start in schedule(self._chunks, ids.shape[1]):
             own = _padded(ids[:, start : start + step.tokens], step.tokens)
             inputs = self._inputs(step, own, np.full(self.batch, start))
@@ -166,14 +166,14 @@ class Context:
             self._masks[step.name] = xla.to_device(run.inputs[MASK], *logits.devices())
         return logits
 
-    def _inputs(self, step: Step, ids: Array, slots: Array) -> Arrays:
+    def _inputs(self, step: DecoderStep, ids: Array, slots: Array) -> Arrays:
         if step.slots != self._slots:
             self._cache, self._slots = dict(self.cache_of(step)), step.slots
         mask = self._masks.get(step.name)
         mask = np.ones((self.batch, step.slots), np.int64) if mask is None else mask
         return {IDS: ids.astype(np.int64), POSITIONS: slots[:, None].astype(np.int64), MASK: mask}
 
-    def cache_of(self, step: Step) -> Iterator[tuple[str, Array]]:
+    def cache_of(self, step: DecoderStep) -> Iterator[tuple[str, Array]]:
         """Moves the cache to the host, at a step's length."""
         function = self._functions[step.name]
         carried = function.carried

@@ -11,7 +11,7 @@ from hloflow.ir.rewrite import retype
 from hloflow.runtime.effects import Host, stand_in
 from hloflow.runtime.evaluate import Place, Run, Value, evaluate
 from hloflow.runtime.moves import moved, read_moved
-from hloflow.runtime.xla.compiler import load_on_cpu
+from hloflow.runtime.xla.cached import load_cached
 from hloflow.runtime.xla.loaded import Loaded
 from hloflow.spec import dtypes
 from hloflow.spec.dataflow import Call, Dataflow, Move, Moved
@@ -126,6 +126,6 @@ class StockXla:
                 block = mlir.main_block(module)
                 specs = [mlir.spec_of("an argument", value.type) for value in block.arguments]
                 del module, block
-            loaded = load_on_cpu(final, exact_rounding=self.exact_rounding)
+            loaded = load_cached(final, exact_rounding=self.exact_rounding)
             self._compiled[program, wide] = loaded.answered_by(self.host), specs
         return self._compiled[program, wide]

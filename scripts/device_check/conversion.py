@@ -16,7 +16,7 @@ from hloflow.tasks.steps.plan.planner import make_plan
 from hloflow.tasks.steps.publish.publisher import assemble, publish
 from hloflow.tasks.steps.quantise.step import merge_records, quantise_share, shares
 from hloflow.tasks.steps.stream import stream_shard
-from hloflow.tasks.steps.validate.proof import Crew, Proof
+from hloflow.tasks.steps.validate.validator import InOrder, Validator
 
 _THREADS = 6
 
@@ -32,5 +32,5 @@ def convert(source: Path, dest: str, **options: Any) -> Summary:
         built = [compile_program(work, job, workspace) for work in plan.compile_jobs]
         draft = assemble(plan, workspace, quantised, shards, built)
         if plan.validates:
-            draft = Proof.of(plan, workspace, Crew()).check(draft, dest)
+            draft = Validator.of(plan, workspace, InOrder()).check(draft, dest)
         return publish(job, workspace, draft, job.fingerprint(dest), Timeline(), [], {})

@@ -128,9 +128,10 @@ class Bundle(folder.BundleFolder):
                 time.sleep(0.2)
 
     def verify_for_validation(self) -> None:
-        """`verify`, but for the bytes that running the main function reads, and so checks."""
-        stages = self.manifest.main.stages
-        read = {(a.name, a.index) for stage in stages for a in stage.weights.values()}
+        """`verify`, but for the bytes that running any function reads, and so checks."""
+        each = (function.stages for function in self.manifest.functions.values())
+        taken = ({(a.name, a.index) for s in stages for a in s.weights.values()} for stages in each)
+        read = set.intersection(*taken)
         with self.reading(MANIFEST):
             self._verify(skipped=STORES[self.manifest.store].checked_by_reading(self))
         for name, weight in self.manifest.weights.items():

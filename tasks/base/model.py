@@ -14,7 +14,7 @@ from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Array, Arrays
 from hloflow.spec.manifest import Frontend, Quality, Quantised
 from hloflow.spec.options import Options
-from hloflow.spec.signature import StagedEffect, TensorSpec
+from hloflow.spec.signature import Record, StagedEffect, TensorSpec
 from hloflow.spec.stacking import Stacking
 from hloflow.spec.wiring import Layer, Length, Operand, Role, StagedFunction, State
 from hloflow.storage.bundle.reader import Bundle
@@ -83,6 +83,17 @@ class Query:
     wide: bool
     """Compute in f32, on the shipped weights upcast; otherwise in the shipped precision."""
     probes: frozenset[str] = frozenset()
+    left_out: frozenset[str] = frozenset()
+    """Layers to skip, each of which passes on what the layer before gave."""
+
+
+class SourceLayer(Record):
+    """What the source itself says of one of its layers."""
+
+    kind: str
+    """A digest of what it does, apart from its weights' values."""
+    weights: dict[str, str]
+    """By its role in the layer, each weight's name."""
 
 
 class Oracle(ABC):
@@ -98,6 +109,10 @@ class Oracle(ABC):
     def windows(self) -> set[int]:
         """For a language model, how far back its layers may look, where they have a limit."""
         return set()
+
+    def layers(self) -> dict[str, SourceLayer]:
+        """Those that the last `advance` ran, for a reference that has layers."""
+        return {}
 
     def read_through(self, query: Query, rows: Array) -> Array:
         """A language model's logits at these `rows` of a text that may fill its context."""
@@ -159,7 +174,7 @@ class Reference:
     resumes: bool = False
     """Whether its oracle can stop part of the way, for another to go on."""
     layers: tuple[str, ...] = ()
-    """If it can stop only between layers, their names."""
+    """If it can stop only between layers, their names. It can also leave those out."""
     original: Callable[[], Oracle] | None = field(default=None, repr=False)
     """For a checkpoint, the model as it was saved, in f32: what quality is measured against."""
     quantised: Mapping[str, tuple[LazyTensor, LazyTensor]] = field(default_factory=dict, repr=False)

@@ -2,6 +2,7 @@ import os
 import sys
 from importlib import metadata
 
+import distributed
 import psutil
 import pytest
 from prefect import get_client
@@ -12,7 +13,9 @@ from hloflow.flows.cluster.start import MEMORY, scheduler
 from hloflow.spec.errors import DoesNotFitError, InputError
 from hloflow.storage.bundle.reader import Bundle
 from hloflow.tasks.base.process.memory import total_bytes
+from tests.pipeline import tree
 from tests.stack import listening, turns_away_strangers
+from tests.tasks.steps.validate.findings import findings, read
 
 pytestmark = pytest.mark.xdist_group("flows")
 
@@ -131,3 +134,24 @@ def test_job_is_not_held_to_the_memory_limit_that_an_earlier_one_left(client):
 
 def test_local_cluster_leaves_later_processes_their_logs(cluster):
     assert "DASK_LOGGING__DISTRIBUTED" not in os.environ
+
+
+def test_three_workers_find_what_one_process_does(
+    llama, llama_bundle, shared_cluster, cluster, client, hloflow, tmp_path, spans_of
+):
+    spans_of(1)
+    shared_cluster.scale(3)
+    try:
+        client.wait_for_workers(3, timeout=120)
+        with distributed.get_task_stream(client) as ran:
+            done = hloflow(
+                "convert", llama, tmp_path / "b", "--seq-len", 16, "--scheduler", cluster
+            )
+    finally:
+        shared_cluster.scale(2)
+    assert done.code == 0, done.err
+    assert tree(tmp_path / "b", "programs", "weights") == tree(llama_bundle, "programs", "weights")
+    assert findings(read(tmp_path / "b", "validation")) == findings(
+        read(llama_bundle, "validation")
+    )
+    assert len({each["worker"] for each in ran.data if each["key"].startswith("validate")}) > 1

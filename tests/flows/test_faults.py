@@ -207,9 +207,9 @@ def test_each_steps_memory_is_under_its_projection_and_over_half_of_it(store, st
 
 
 def checks(dest):
-    """By name, when each finished part of the proof was recorded."""
+    """By name, when each finished task of the validation was recorded."""
     found = dest.glob(".hloflow/scratch/**/[a-z]*-receipt.json")
-    return {" ".join(path.name.split("-")[:2]): path.stat().st_mtime_ns for path in found}
+    return {path.name.removesuffix("-receipt.json"): path.stat().st_mtime_ns for path in found}
 
 
 @pytest.fixture(scope="module")
@@ -222,7 +222,7 @@ def deep(tmp_path_factory):
 
 
 def is_checking(dest):
-    return sum(name.startswith("alone") for name in checks(dest)) >= 2
+    return sum(name.startswith("stages") for name in checks(dest)) >= 1
 
 
 def test_worker_killed_in_validation_loses_no_finished_check(deep, start, server, tmp_path):
@@ -232,9 +232,9 @@ def test_worker_killed_in_validation_loses_no_finished_check(deep, start, server
     finished = checks(dest)
     for worker in named(running, "spawn_main"):
         worker.kill()
-    last = running.until(lambda: (now := checks(dest)).keys() >= {*finished, "chain 5"} and now)
+    last = running.until(lambda: (now := checks(dest)).keys() >= {*finished, "chain-0-1"} and now)
     assert running.wait() == 0, running.err
-    assert finished.items() < last.items() and findings(read(dest, "validation")) == calm
+    assert finished.items() <= last.items() and findings(read(dest, "validation")) == calm
 
 
 def test_driver_killed_in_validation_loses_no_finished_check(deep, start, server, tmp_path):
@@ -245,6 +245,6 @@ def test_driver_killed_in_validation_loses_no_finished_check(deep, start, server
     finished = checks(dest)
     again = start(source, dest, "--seq-len", 32, "--workers", 4, **server)
     assert again.wait() == 0, again.err
-    parts = read(dest, "run")["proof"]
+    parts = read(dest, "run")["validation_tasks"]
     assert {name for name in parts if parts[name]["resumed"]} == finished.keys() < parts.keys()
     assert findings(read(dest, "validation")) == calm

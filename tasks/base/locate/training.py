@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from hloflow.spec.options import Options
 from hloflow.spec.series import step_in
+from hloflow.spec.text_files import MOST_SAVED_BYTES
 from hloflow.storage.bundle.reader import Bundle, is_bundle
 from hloflow.storage.fs import files
 
@@ -26,8 +27,11 @@ def step_of(source: str, options: Options, dest: str) -> int | None:
 
 
 def _trainers_step(folder: str) -> int | None:
+    file = files.stat(files.join(folder, "trainer_state.json"))
+    if not file or file.size > MOST_SAVED_BYTES:
+        return None
     with suppress(ValueError, LookupError, TypeError, RecursionError):
-        state = json.loads(files.fetch(files.join(folder, "trainer_state.json")) or b"")
+        state = json.loads(files.fetch(file.url) or b"")
         step = state["global_step"]
         return step if type(step) is int and 0 <= step < 10**15 else None
     return None

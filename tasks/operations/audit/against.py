@@ -15,8 +15,8 @@ from hloflow.tasks.base.text.documents import EvalText, read_eval_text
 from hloflow.tasks.base.text.tokens import require_enough, require_measurable, why_unmeasurable
 from hloflow.tasks.steps.quality.limit import recorded_limit, within_limit
 from hloflow.tasks.steps.quality.perplexity import measure
-from hloflow.tasks.steps.validate.proof import Crew
-from hloflow.tasks.steps.validate.published import prove, source_of
+from hloflow.tasks.steps.validate.published import source_of, validate_afresh
+from hloflow.tasks.steps.validate.validator import Executor, InOrder
 
 
 def validate_against(
@@ -27,12 +27,14 @@ def validate_against(
     executables: bool = True,
     read: Callable[[Bundle, str, Options], tuple[Job, Reference]] = source_of,
     evaluate: Callable[[Bundle, EvalText, None, Callable[[], Oracle]], Quality] = measure,
-    crew: Callable[[], Crew] = Crew,
+    executor: Executor | None = None,
 ) -> Report:
     """In this process, unless a flow gives the last three, which send the steps to workers."""
     text, manifest = _text_for(bundle, given), bundle.manifest
     job, reference = read(bundle, source, given)
-    report = prove(bundle, job, reference, given, target, executables, crew())
+    report = validate_afresh(
+        bundle, job, reference, given, target, executables, executor or InOrder()
+    )
     if not text:
         return report
     if not reference.original:

@@ -6,14 +6,18 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from hloflow.ir.partition.join import Edge
 from hloflow.runtime.check.chain import measure_end_to_end, stored_cases
+from hloflow.runtime.check.late import LateCall
 from hloflow.runtime.check.reference_values import ReferenceValues
-from hloflow.runtime.check.tolerance import Rule, bundle_rule
+from hloflow.runtime.check.tolerance import Rule, as_rows, bundle_rule
 from hloflow.runtime.effects import Recorder
 from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Arrays
 from hloflow.spec.errors import InputError, first_line, some
+from hloflow.spec.generation import IDS, SHORT_CASE
 from hloflow.spec.options import Options
 from hloflow.spec.wiring import StagedFunction
 from hloflow.storage.tensors.lazy import LazyTensor
@@ -41,17 +45,11 @@ class Expected:
 
 def expected_of(subject: ExportedFunction) -> Expected:
     """The stored values; or for a bundle that has none, what it gives itself."""
-    validation = subject.bundle.manifest.validation
-    declared = {spec.name: spec.shape for spec in subject.outputs}
-    if not subject.function.carried and any(c.function == subject.name for c in validation.cases):
-        cases = [
-            Expectation(name, given, values, declared)
-            for f, name, given, values in stored_cases(subject.bundle)
-            if f == subject.name
-        ]
-        origin = f"the bundle's reference values ({some(case.name for case in cases)})"
-        return Expected(cases, bundle_rule(subject.bundle.manifest), origin)
-    rule, cases = rule_of_programs(subject), []
+    manifest, cases = subject.bundle.manifest, _stored(subject)
+    stored = f"the bundle's reference values ({some(case.name for case in cases)})"
+    if any(case.name != SHORT_CASE for case in cases):
+        return Expected(cases, bundle_rule(manifest), stored)
+    rule, known = bundle_rule(manifest) if cases else rule_of_programs(subject), len(cases)
     try:
         is_open = open_shapes.open_inputs(subject)
         for name, inputs, made in _at_two_sizes(subject) if is_open else _as_it_is(subject):
@@ -62,8 +60,28 @@ def expected_of(subject: ExportedFunction) -> Expected:
             first_line(error),
             "Pass --no-validate to publish it unchecked.",
         ) from None
-    origin = f"the bundle's own on XLA ({some(case.name for case in cases)})"
-    return Expected(cases, rule, f"{origin}, as it has no reference values")
+    own = f"the bundle's own on XLA ({some(case.name for case in cases[known:])})"
+    origin = f"{stored} and {own}" if known else f"{own}, as it has no reference values"
+    return Expected(cases, rule, origin)
+
+
+def _stored(subject: ExportedFunction) -> list[Expectation]:
+    """Those that went through every layer. The short text fills the start of the main function."""
+    manifest, declared = subject.bundle.manifest, {s.name: s.shape for s in subject.outputs}
+    if subject.function is not manifest.main or not manifest.validation.cases:
+        return []
+    found = []
+    for case, inputs, values in stored_cases(subject.bundle):
+        if case.name == SHORT_CASE:
+            call, groups = LateCall(subject.function, inputs), (values.truth, values.native)
+            batch, length = call.inputs[IDS].shape
+            rows = np.arange(batch * length).reshape(batch, length)[:, call.real].ravel()
+            truth, native = ({n: as_rows(g[n]) for n in g if n in declared} for g in groups)
+            values = ReferenceValues(truth, native, rows=dict.fromkeys(declared, rows))
+            found.append(Expectation(case.name, call.inputs, values, declared))
+        elif case.function == subject.name and not case.left_out:
+            found.append(Expectation(case.name, inputs, values, declared))
+    return found
 
 
 def own_answer(

@@ -13,7 +13,7 @@ from pydantic import Field
 
 from hloflow.spec import digests
 from hloflow.spec.errors import StorageError, TransientStorageError
-from hloflow.spec.manifest import MANIFEST, Quality, Run, reads_as_ours, seal_of
+from hloflow.spec.manifest import MANIFEST, Quality, RunRecord, reads_as_ours, seal_of
 from hloflow.spec.migration import run_from_reports
 from hloflow.spec.series import Attempt, Ledger, Pointer, series_of, step_in
 from hloflow.spec.signature import Record
@@ -118,7 +118,7 @@ class _Head(Record):
     weights: dict[str, _Checked]
     files: dict[str, _Sized]
     quality: Quality | None = None
-    run: Run | None = None
+    run: RunRecord | None = None
 
 
 def _without_functions(manifest: bytes) -> bytes:

@@ -17,8 +17,8 @@ class Draft:
     bytes_streamed: int = 0
     """Both count only what this run made, and didn't reuse."""
     report: Report | None = None
-    proof: Mapping[str, object] = field(default_factory=dict)
-    """What each part of its validation cost."""
+    costs: Mapping[str, object] = field(default_factory=dict)
+    """What each task of its validation cost."""
 
     def changed(self, **fields: object) -> Self:
         """With these fields of its manifest replaced."""

@@ -1,32 +1,32 @@
-"""How long a job takes on so many workers, by playing its proof through. Pure arithmetic.
+"""How long a job takes on so many workers, from validation's graph of tasks. Pure arithmetic.
 
 The rates are measured ones, for one core with AVX2. `benchmarks/workers.py` checks them.
 """
 
 import heapq
-import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from hloflow.spec import dtypes
-from hloflow.spec.generation import generates, long_steps
+from hloflow.spec.generation import SHORT_TOKENS, generates, long_steps
 from hloflow.spec.signature import Record
 from hloflow.spec.sizes import GIB
 from hloflow.storage.tensors.weights import Weights
-from hloflow.tasks.base.model import Reference
+from hloflow.tasks.steps.plan.coverage import Coverage
+from hloflow.tasks.steps.plan.graph import Graph, Task, task_graph
 from hloflow.tasks.steps.plan.plan import Plan
-from hloflow.tasks.steps.plan.spans import THOROUGH_BYTES, Span, divide, span_bytes
-from hloflow.tasks.steps.plan.wavefront import Part, Visit, Wavefront, many
 
 _FLOPS = {"framework": 75e9, "f32": 75e9, "half": 50e9}
-_SECONDS_A_GIB = {"copy": 1.5, "hash": 0.2, "short": 0.6, "token": 0.3}
+_SECONDS_A_GIB = {"copy": 1.5, "hash": 0.2, "token": 0.3}
+"""`token` is the least that any pass over the weights takes."""
 _TASK_SECONDS, _COMPILE_SECONDS = 0.1, 0.6
 _START_SECONDS, _TRACE_SECONDS = 8, 0.3
 """Before any weight is read: for the services, and for each stage. One core does most of that."""
 
 _WORKERS = (1, 2, 4, 8, 16, 32, 64)
-_NEARLY_BEST = 1.15
+_NEARLY_BEST, _WORKER_SECONDS = 1.15, 3
+"""More workers must save that share of the time, and more than it takes to start them."""
 
 
 class Estimate(Record):
@@ -38,60 +38,85 @@ class Estimate(Record):
     """More than these would save little."""
 
 
-def simulate(spans: Sequence[Span], workers: int, seconds: Callable[[Part], float]) -> float:
-    """How long a proof takes once the bundle is written, if each part takes its `seconds`."""
-    wavefront, now, order = Wavefront(spans, workers), 0.0, itertools.count()
-    ends: list[tuple[float, int, Visit]] = []
-    while True:
-        for visit in wavefront.start(bundle_is_written=True):
-            end = now + _TASK_SECONDS + sum(map(seconds, visit.parts))
-            heapq.heappush(ends, (end, next(order), visit))
-        if not ends:
-            return now
-        now, _, ended = heapq.heappop(ends)
-        wavefront.finish(ended)
+def simulate(graph: Graph, workers: int, seconds: Callable[[Task], float]) -> float:
+    """How long the graph takes if a free worker always starts the first task that is ready."""
+    waiting, done, now = dict(graph), set[Task](), 0.0
+    ends: list[tuple[float, Task]] = []
+    while waiting or ends:
+        ready = [task for task, needs in waiting.items() if done.issuperset(needs)]
+        ready.sort(key=lambda task: task.kind == "stages")  # Others wait for the rest.
+        for task in ready[: workers - len(ends)]:
+            heapq.heappush(ends, (now + _TASK_SECONDS + seconds(task), task))
+            del waiting[task]
+        now, ended = heapq.heappop(ends)
+        done.add(ended)
+    return now
 
 
-def spans_of(plan: Plan, workers: int) -> tuple[Span, ...]:
-    if not plan.validates or not isinstance(plan.reference, Reference):
-        return ()
-    size = span_bytes(plan.weight_bytes, many(workers))
-    return divide(plan.programs.functions, Weights(plan.weights), plan.reference, size)
+def _costs(plan: Plan, coverage: Coverage) -> dict[Task, float]:
+    """Seconds of one core. Attention to a long cache isn't counted."""
+    half, weights = bool(plan.programs.precision), Weights(plan.weights)
+    costs = defaultdict[Task, float](float)
+    for number, route in enumerate(coverage.routes):
+        source, shipped_source, logic, alone, chain = _passes(plan, coverage, number)
+        state = {name for function in route.functions.values() for name in function.carried}
+        for index, span in enumerate(route.spans):
+            least, stages = span.nbytes / GIB * _SECONDS_A_GIB["token"], route.main.stages
+            flops = dict.fromkeys((False, True), 0.0)
+            for stage in (stages[n] for n in span.stages):
+                shapes = (s.static_shape or () for s in stage.outputs if s.name not in state)
+                rows = max((math.prod(shape[:-1]) for shape in shapes if len(shape) < 4), default=1)
+                for a in stage.weights.values():
+                    elements = weights.bytes_of([a]) * 8 / dtypes.named(weights[a.name].dtype).bits
+                    flops[stage.name in coverage.repeated] += 2 * rows * elements
 
+            def seconds(
+                passes: list[float],
+                rate: str,
+                own: float = sum(flops.values()),
+                least: float = least,
+            ) -> float:
+                return sum(max(share * own / _FLOPS[rate], least) for share in passes) if own else 0
 
-def _costs(plan: Plan, spans: Sequence[Span], staggered: bool) -> dict[Part, float]:
-    """Seconds of one core."""
-    functions, half = plan.programs.functions, bool(plan.programs.precision)
-    main, weights, costs = plan.main, Weights(plan.weights), defaultdict[Part, float](float)
-    thorough, cases = plan.weight_bytes <= THOROUGH_BYTES, 2 + bool(plan.job.options.inputs)
-    shipped = cases if thorough or plan.programs.precision != "bfloat16" else cases - 1
-    tokens = generates(functions) * (12 if thorough else 3) * shipped
-    cache = {name for function in functions.values() for name in function.carried}
-    steps, short = long_steps(functions), next(iter(main.inputs), None)
-    # Each chunk's rows, as passes of the main function. Attention to a long cache isn't counted.
-    late = sum(step.tokens / (short.shape[-1] or 1) for step in steps if short)
-    late_cases = (2 + half) * len({step.slots for step in steps})
-    tokens += (2 + (5 if half else 1)) * sum(step.tokens == 1 for step in steps)
-    for index, span in enumerate(spans):
-        flops, gib = 0.0, span.nbytes / GIB
-        for stage in (main.stages[number] for number in span.stages):
-            shapes = (spec.static_shape or () for spec in stage.outputs if spec.name not in cache)
-            rows = max((math.prod(shape[:-1]) for shape in shapes if len(shape) < 4), default=1)
-            for a in stage.weights.values():
-                elements = weights.bytes_of([a]) * 8 / dtypes.named(weights[a.name].dtype).bits
-                flops += 2 * rows * elements
-        theirs, wide = flops / _FLOPS["framework"], flops / _FLOPS["f32"]
-        ours = flops / _FLOPS["half"] if half else wide
-        shorts = (bool(main.lengths) + late_cases) * gib * _SECONDS_A_GIB["short"]
-        native = Part("native" if staggered else "truth", span.leg)
-        costs[Part("weights", span.leg)] += gib * _SECONDS_A_GIB["hash"]
-        costs[Part("truth", span.leg)] += cases * theirs
-        costs[native] += half * shipped * theirs + shorts
-        in_f32 = (cases + late * (1 + thorough)) * wide
-        costs[Part("alone", index)] = in_f32 + half * shipped * (ours + wide)
-        decoding = tokens * gib * _SECONDS_A_GIB["token"]
-        costs[Part("chain", index)] = (shipped + late) * ours + decoding
+            ours, hashing = "half" if half else "f32", span.nbytes / GIB * _SECONDS_A_GIB["hash"]
+            theirs = seconds(source + half * shipped_source, "framework")
+            costs[Task("reference", number, span.leg)] += theirs + hashing
+            again = half * (
+                seconds(alone, ours, flops[False]) + seconds(alone, "f32", flops[False])
+            )
+            costs[Task("stages", number, index)] = seconds(logic, "f32") + again
+            costs[Task("chain", number, index)] = seconds(chain, ours)
     return costs
+
+
+def _passes(plan: Plan, coverage: Coverage, route: int) -> tuple[list[float], ...]:
+    """A route's passes, each as a share of the main function's tokens.
+
+    They are the source's in f32 and as it ships, and then the bundle's: each stage in f32, each
+    stage as it ships, and end to end.
+    """
+    functions, own = plan.programs.functions, [1.0] * bool(plan.job.options.inputs)
+    tokens = next((spec.shape[-1] or 1 for spec in plan.main.inputs if spec.shape), 1)
+    if route != coverage.deep:
+        own += [1.0, 1.0] if plan.programs.precision == "float16" else [1.0] * (not coverage.short)
+        short = [min(SHORT_TOKENS / tokens, 1)] if coverage.short else []
+        ours = (
+            [functions[coverage.short].sizes.get("tokens", tokens) / tokens]
+            if coverage.short
+            else []
+        )
+        return own + short, own + short, own + ours, own, own + ours
+    every, steps = [1.0, 1.0, *own], [step.tokens / tokens for step in long_steps(functions)]
+    shipped = every[1:] if coverage.repeated and not route else every
+    late = [SHORT_TOKENS / tokens] * len({step.slots for step in long_steps(functions)})
+    decoded = [0.0] * len(every) * generates(functions)
+    return (
+        every + 2 * late,
+        shipped + late,
+        every + 2 * (steps + decoded),
+        shipped,
+        shipped + steps + 12 * decoded,
+    )
 
 
 def writing_seconds(plan: Plan) -> float:
@@ -102,13 +127,14 @@ def writing_seconds(plan: Plan) -> float:
 
 def estimate(plan: Plan, cores: int) -> Estimate:
     start = _START_SECONDS + _TRACE_SECONDS * len(plan.main.stages)
-    writing, times = writing_seconds(plan), {}
+    writing, times, coverage = writing_seconds(plan), {}, plan.coverage()
+    graph, costs = (task_graph(coverage), _costs(plan, coverage)) if coverage else ({}, {})
     for workers in _WORKERS:
-        spans = spans_of(plan, workers)
-        costs = _costs(plan, spans, Wavefront(spans, workers).staggered)
         written = writing / cores / min(workers, len(plan.shards) + len(plan.compile_jobs) or 1)
-        proof = simulate(spans, workers, lambda part: costs.get(part, 0) / cores)  # noqa: B023
-        times[workers] = round(start + written + proof, 1)
-    worth = next(n for n in _WORKERS if times[n] <= _NEARLY_BEST * min(times.values()))
+        validated = simulate(graph, workers, lambda task: costs.get(task, 0) / cores)
+        times[workers] = round(start + written + validated, 1)
+    worth = next(
+        n for n in _WORKERS if times[n] <= _NEARLY_BEST * min(times.values()) + _WORKER_SECONDS
+    )
     # This machine's workers share its cores, so it is as fast as one that has them all.
     return Estimate(seconds=times[1], by_workers=times, workers_worth_having=worth)

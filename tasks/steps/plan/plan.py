@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from hloflow.spec import digests
+from hloflow.spec.generation import predicts_text
 from hloflow.spec.layout import Layout
 from hloflow.spec.manifest import Frontend, Quality, Quantised
 from hloflow.spec.packing import Packing
@@ -13,9 +14,11 @@ from hloflow.spec.stacking import Stacking
 from hloflow.spec.wiring import StagedFunction
 from hloflow.storage.bundle.store import Shard
 from hloflow.storage.tensors.lazy import LazyTensor
+from hloflow.storage.tensors.weights import Weights
 from hloflow.tasks.base.executables import CompileJob
 from hloflow.tasks.base.job import Job
 from hloflow.tasks.base.model import Programs, Reference, StoredValues
+from hloflow.tasks.steps.plan.coverage import Coverage, Scope, cover
 from hloflow.tasks.steps.plan.placement import Fit
 from hloflow.tasks.steps.plan.projection import Projection
 from hloflow.tasks.steps.quantise.quantising import Quantising
@@ -61,6 +64,17 @@ class Plan:
     @property
     def validates(self) -> bool:
         return not self.job.options.no_validate
+
+    def coverage(self, scope: Scope | None = None) -> Coverage | None:
+        """What its validation runs. None if no source is run."""
+        if not self.validates or not isinstance(self.reference, Reference):
+            return None
+        functions, scope = (
+            self.programs.functions,
+            scope or Scope(thorough=self.job.options.thorough),
+        )
+        causal = predicts_text(functions, self.assets.get)
+        return cover(functions, Weights(self.weights), self.reference, scope, causal=causal)
 
     def recipe(
         self, settings: Mapping[str, object] | None = None, assets: Mapping[str, str] | None = None

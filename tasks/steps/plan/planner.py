@@ -14,12 +14,12 @@ from hloflow.storage.tensors.packed import as_parts, packed_among
 from hloflow.tasks.base.executables import compile_jobs
 from hloflow.tasks.base.job import Job
 from hloflow.tasks.base.model import Model, Reference, StoredValues
-from hloflow.tasks.base.process import child, progress
+from hloflow.tasks.base.process import progress
 from hloflow.tasks.sources.reference.references import reference_for
 from hloflow.tasks.steps.plan.costs import weight_splits
 from hloflow.tasks.steps.plan.layouts import Arrangement, LayoutSearch
 from hloflow.tasks.steps.plan.plan import Plan
-from hloflow.tasks.steps.plan.programs import cut_functions
+from hloflow.tasks.steps.plan.programs import cut_cached
 from hloflow.tasks.steps.plan.projection import project
 from hloflow.tasks.steps.quantise.planning import plan_quantising
 from hloflow.tasks.steps.quantise.quantising import Quantising
@@ -50,10 +50,7 @@ def _search(
             require_static(function.inputs)
     if quantising := plan_quantising(model, job, dest):
         model = replace(model, weights={**model.weights, **quantising.packed()})
-    asked = model.functions, options.stages, packed_among(model.weights)
-    programs = model.programs or child.call(
-        cut_functions, *asked, doing="cutting the model into stages"
-    )
+    programs = model.programs or cut_cached(model.functions, job, packed_among(model.weights))
     if programs.kernels and not options.no_validate:
         raise InputError(
             f"the module has kernels that only an accelerator runs: {', '.join(programs.kernels)}",

@@ -1,20 +1,53 @@
-"""Cutting a model's functions. This runs in a child process, since it loads MLIR."""
+"""Cutting a model's functions, in a child process, unless the cache has their stages."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
+from pydantic import ConfigDict
+
+from hloflow.runtime.targets.toolkit import installed_version
 from hloflow.spec import digests
 from hloflow.spec.packing import part_name
+from hloflow.spec.signature import Record
 from hloflow.spec.wiring import StagedFunction, all_stages, find_head
+from hloflow.storage.code_digest import code_digest
 from hloflow.storage.tensors.packed import PackedTensor
 from hloflow.tasks.base import repeats
+from hloflow.tasks.base.job import Job
 from hloflow.tasks.base.model import Function, Programs
-from hloflow.tasks.base.process import progress
+from hloflow.tasks.base.process import child, progress
 from hloflow.tasks.base.survey import compute_precision, survey
 
 T = TypeVar("T")
+
+
+class _Stored(Record):
+    """What cutting takes or gives, as JSON."""
+
+    model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
+
+    functions: dict[str, Function] = {}  # noqa: RUF012  (pydantic copies it)
+    programs: Programs | None = None
+
+
+def cut_cached(
+    functions: Mapping[str, Function], job: Job, packed: Mapping[str, PackedTensor]
+) -> Programs:
+    """The stages depend on no weight's values, so the next checkpoint has the same."""
+    codes = {
+        n: (t.packing, [(p.dtype, p.shape) for p in t.parts.values()]) for n, t in packed.items()
+    }
+    described = _Stored(functions=dict(functions)).model_dump_json()
+    tools = code_digest(__name__), installed_version("jaxlib")
+    key = digests.digest_of(described, job.options.stages, codes, tools)
+    if (stored := _Stored.if_whole(job.cache.get("exports", key))) and stored.programs:
+        return stored.programs
+    asked = functions, job.options.stages, packed
+    programs = child.call(cut_functions, *asked, doing="cutting the model into stages")
+    job.cache.put("exports", key, _Stored(programs=programs).model_dump_json().encode())
+    return programs
 
 
 def cut_functions(

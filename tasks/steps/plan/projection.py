@@ -22,7 +22,6 @@ from hloflow.storage.tensors.lazy import LazyTensor
 from hloflow.storage.tensors.weights import Weights
 from hloflow.tasks.base.model import Programs, Reference, StoredValues
 from hloflow.tasks.steps.plan.spans import LARGEST_BYTES, divide
-from hloflow.tasks.steps.plan.wavefront import lanes
 from hloflow.tasks.steps.quantise.quantising import STATISTICS_BYTES, Quantising
 
 DRIVER_BYTES = 400 * MIB
@@ -62,13 +61,8 @@ class Projection(Record):
 
     def total_bytes(self, workers: int) -> int:
         """For a local cluster: the driver, and every worker at its own worst."""
-        for_source, for_bundle = lanes(workers)
-        others = max(size for step, size in self.task_bytes.items() if step not in _ADVICE)
-        # A child that has read the source lingers, and each side of the proof has its own workers.
-        source = max(self.task_bytes.get("reference", _FRAMEWORK_BYTES), others)
-        bundle = max(self.task_bytes.get("validate", 0), others)
-        busy = for_source * source + for_bundle * bundle if workers > 1 else max(source, bundle)
-        return DRIVER_BYTES + workers * (WORKER_BYTES + STREAM_BYTES) + busy
+        busy = max(_FRAMEWORK_BYTES, *self.task_bytes.values())  # A child that has read lingers.
+        return DRIVER_BYTES + workers * (WORKER_BYTES + STREAM_BYTES + busy)
 
     def require_memory(self, limit: int) -> None:
         step = max(self.task_bytes, key=self.task_bytes.__getitem__)

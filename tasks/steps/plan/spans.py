@@ -6,20 +6,14 @@ from dataclasses import dataclass
 
 from hloflow.spec.generation import LOGITS, decode_turns, steps
 from hloflow.spec.signature import TOKEN, TensorSpec
-from hloflow.spec.sizes import GIB, MIB
+from hloflow.spec.sizes import GIB, KIB
 from hloflow.spec.wiring import Stage, StagedFunction
 from hloflow.storage.tensors.lazy import LazyTensor
 from hloflow.storage.tensors.weights import Weights
 from hloflow.tasks.base.model import Reference
 
-LARGEST_BYTES, SMALLEST_BYTES = GIB, 16 * MIB
-"""Of a span's weights, unless one stage has more. Each span costs a few of Prefect's task runs."""
-
-THOROUGH_BYTES = GIB
-"""A model with more weights than this runs as it ships on fewer sets of inputs."""
-
-_FOR_A_WAVEFRONT = 32
-"""With this many spans, filling and draining a cluster is a small part of the time."""
+LARGEST_BYTES, SMALLEST_BYTES = GIB, 32 * KIB
+"""Of a span's weights, unless one stage has more. Each span costs three of Prefect's task runs."""
 
 
 @dataclass(frozen=True)
@@ -33,19 +27,17 @@ class Span:
     """Those whose checksums the reference takes here. Each weight is in one span."""
     leg: int
     """The first span of those that the reference runs in one go with this one."""
-    late: bool
+    has_outputs: bool
     """Whether it makes or takes an output, which the reference gives only at its end."""
     makers: frozenset[int]
     """The earlier spans that make a value that it takes."""
     inner_makers: frozenset[int]
     """Those of them whose value the reference can't report, such as a mask."""
-    one_worker: bool = False
-    """Whether the reference must run it on the worker that ran the first span."""
 
 
-def span_bytes(total: int, many_workers: bool) -> int:
-    wanted = max(total // _FOR_A_WAVEFRONT, SMALLEST_BYTES) if many_workers else LARGEST_BYTES
-    return min(wanted, LARGEST_BYTES)
+def span_bytes(total: int) -> int:
+    """Even a small model has several spans, so that it takes the path that a large one takes."""
+    return min(max(total // 2, SMALLEST_BYTES), LARGEST_BYTES)
 
 
 def divide(
@@ -101,10 +93,9 @@ def divide(
                 nbytes=sum(weights.bytes_of(stage.arguments) for stage in stages[first:end]),
                 weights=tuple(name for name, owner in owners.items() if owner == index),
                 leg=leg,
-                late=not results.isdisjoint([*names, *(spec.name for _, spec in taken)]),
+                has_outputs=not results.isdisjoint([*names, *(spec.name for _, spec in taken)]),
                 makers=frozenset(span_of(n) for n, _ in taken + taken_to_decode if n < first),
                 inner_makers=frozenset(span_of(n) for n, _ in inner if n < first),
-                one_worker=bool(reference.unpacked_bytes),
             )
         )
     return tuple(spans)
@@ -143,7 +134,7 @@ def _stops(function: StagedFunction, reference: Reference) -> set[int]:
     One that runs layers hands on only a hidden state. Anything else that crosses there must come
     from in front of the layers, as masks do, so that the next worker makes it again.
     """
-    if not reference.resumes:
+    if not reference.resumes or reference.unpacked_bytes:
         return set()
     stages = function.stages
     ends = {f"{layer}:{end}" for layer in reference.layers for end in ("in", "out")}

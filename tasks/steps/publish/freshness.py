@@ -29,8 +29,8 @@ from hloflow.tasks.steps.plan.plan import Plan
 from hloflow.tasks.steps.plan.planner import make_plan
 from hloflow.tasks.steps.publish.known_faults import may_be_wrong
 from hloflow.tasks.steps.publish.provenance import read_provenance
-from hloflow.tasks.steps.validate.proof import Crew
-from hloflow.tasks.steps.validate.published import prove, source_of
+from hloflow.tasks.steps.validate.published import source_of, validate_afresh
+from hloflow.tasks.steps.validate.validator import InOrder
 
 
 def _occupied(job: Job, dest: str, what: str) -> None:
@@ -169,7 +169,7 @@ def _was_cut_otherwise(plan: Plan, bundle: Bundle) -> bool:
         return True
     try:  # No digest can tell, so it must pass as a conversion of today's source would.
         again, reference = source_of(bundle, job.source, job.options)
-        prove(bundle, again, reference, job.options, None, False, Crew())
+        validate_afresh(bundle, again, reference, job.options, None, False, InOrder())
     except (InputError, ValidationError):
         return False
     return True

@@ -68,7 +68,7 @@ def assemble(
     chosen = find_targets(options.target)
     targets = tuple(target.name for target in chosen)
     manifest = Manifest(
-        job=format_.Job(
+        job=format_.JobRecord(
             source_kind=plan.source_kind,
             frontend=plan.frontend,
             options=plan.job.settings(),
@@ -128,7 +128,7 @@ def publish(
     now, options = datetime.now(UTC), job.options
     subject = Subject(job.source, options.checkpoint, step_of(job.source, options, workspace.dest))
     draft = draft.changed(
-        run=format_.Run(
+        run=format_.RunRecord(
             source=job.source,
             step=subject.step,
             finished=now,
@@ -145,7 +145,7 @@ def publish(
         "finished": now.isoformat(timespec="seconds"),
         "host": socket.gethostname(),
         "seconds": seconds,
-        "proof": draft.proof,
+        "validation_tasks": draft.costs,
     }
     reports = {
         RUN_RECORD: json.dumps(run, indent=1).encode(),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,7 +13,18 @@ from hloflow.runtime import arguments, padding
 from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Array, Arrays
 from hloflow.spec.errors import InputError
-from hloflow.spec.generation import IDS, context_length, long_steps, with_length
+from hloflow.spec.generation import (
+    GAINS,
+    IDS,
+    MASK,
+    POSITIONS,
+    SEEDS,
+    SHORT_CASE,
+    SHORT_TOKENS,
+    context_length,
+    long_steps,
+    with_length,
+)
 from hloflow.spec.options import Options
 from hloflow.spec.signature import TOKEN, TensorSpec
 from hloflow.spec.wiring import StagedFunction
@@ -20,7 +32,10 @@ from hloflow.storage.formats.tensor_files import read_arrays
 from hloflow.tasks.steps.validate import sequences
 
 USER, EXAMPLE = "user's", "example"
+_DRAWN = ("signed", "positive"), ("padded", "unpadded")
+"""The generated sets, for a function with no mask and for one with a mask."""
 _SMALL_INTEGERS = 8
+_FAIR_SAMPLE = 16
 
 
 @dataclass(frozen=True)
@@ -33,6 +48,20 @@ class InputCase:
     """Whether the runtime's padding made these inputs out of shorter ones."""
     long: bool = False
     """Whether they are longer than the stored function takes, and so go through in chunks."""
+    shipped: bool = True
+    """Whether it also runs at the shipped precision, and end to end."""
+
+    @property
+    def drawn(self) -> bool:
+        return self.name in _DRAWN[0] + _DRAWN[1]
+
+    @property
+    def late(self) -> bool:
+        return self.name != SHORT_CASE and SEEDS in self.inputs and GAINS in self.inputs
+
+    @property
+    def few_tokens(self) -> bool:
+        return self.late or self.name == SHORT_CASE
 
 
 def make_cases(
@@ -45,8 +74,7 @@ def make_cases(
         own = _users_case(name, function, options, context) if position == 0 else None
         if any(spec.dtype != TOKEN for spec in function.inputs):
             masked = any(spec.mask for spec in function.inputs)
-            names = ("padded", "unpadded") if masked else ("signed", "positive")
-            for variant, case in enumerate(names):
+            for variant, case in enumerate(_DRAWN[masked]):
                 rng = np.random.default_rng([options.seed, variant])
                 drawn = {
                     s.name: _draw(s, rng, variant, function.inputs)
@@ -66,6 +94,29 @@ def make_cases(
             text = {spec.name: _draw(spec, rng, 1, whole.inputs) for spec in whole.inputs}
             cases.append(InputCase(name, "whole length", text, long=True))
     return cases
+
+
+def differ_in_kind(specs: Sequence[TensorSpec]) -> bool:
+    """Whether the second generated set can show more than another sample of the first would."""
+    drawn = [spec for spec in specs if spec.dtype != TOKEN]
+    signed = any(dtypes.named(spec.dtype).inexact for spec in drawn)
+    small = any(math.prod(spec.static_shape or ()) < _FAIR_SAMPLE for spec in drawn)
+    return signed or small or any(spec.mask or sequences.content_of(spec) for spec in drawn)
+
+
+def short_case(functions: Mapping[str, StagedFunction], name: str, seed: int) -> InputCase:
+    """A few tokens from the start of a text. For a chunk, it has the form of a late case."""
+    spec, rng = functions[name].inputs[0], np.random.default_rng([seed, 3])
+    batch, tokens = spec.static_shape or ()
+    ids = _draw(spec.replace(shape=(batch, min(tokens, SHORT_TOKENS))), rng, 1, ())
+    inputs = {IDS: ids, MASK: np.ones_like(ids)}
+    if functions[name].state:
+        inputs |= {
+            POSITIONS: np.zeros_like(ids[:, :1]),
+            SEEDS: ids[0, :0],
+            GAINS: np.zeros(0, "f4"),
+        }
+    return InputCase(name, SHORT_CASE, inputs)
 
 
 def sample_inputs(specs: tuple[TensorSpec, ...], options: Options, case: int) -> Arrays:

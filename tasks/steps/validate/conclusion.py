@@ -1,77 +1,86 @@
-"""From every part's findings to the verdict, and the values that a bundle carries. In a child."""
+"""The task that turns every other's findings into the verdict."""
+
+from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 
 from hloflow.runtime.check.chain import check_stored
 from hloflow.runtime.check.reference_values import ReferenceValues
-from hloflow.runtime.check.verdict import Findings, failure, first_failed, verdict
-from hloflow.spec.dtypes import Arrays, under
+from hloflow.runtime.check.verdict import Findings, failure, verdict
+from hloflow.spec.dtypes import Arrays
 from hloflow.spec.errors import ValidationError
 from hloflow.spec.manifest import Case
 from hloflow.spec.packing import part_name
-from hloflow.spec.report import Report
 from hloflow.spec.signature import TOKEN
 from hloflow.spec.wiring import StagedFunction
 from hloflow.storage.bundle.reader import Bundle
 from hloflow.storage.bundle.store import write_recorded
 from hloflow.storage.formats.tensor_files import encode_arrays
-from hloflow.storage.fs import files
-from hloflow.tasks.base.locate.training import step_of
 from hloflow.tasks.base.model import StoredValues
 from hloflow.tasks.base.process import progress
 from hloflow.tasks.steps.dest.draft import Draft
-from hloflow.tasks.steps.plan.wavefront import Part
-from hloflow.tasks.steps.validate.bench import Bench
-from hloflow.tasks.steps.validate.check import chained, run_alone
-from hloflow.tasks.steps.validate.html_report import Subject, render
+from hloflow.tasks.steps.plan.coverage import WHOLE, Scope
+from hloflow.tasks.steps.plan.graph import SOURCE
 from hloflow.tasks.steps.validate.long_texts import check_long
-from hloflow.tasks.steps.validate.reproducer import write_reproducer
+from hloflow.tasks.steps.validate.reproducer import with_reproducer
+from hloflow.tasks.steps.validate.results import (
+    Answers,
+    BundleFindings,
+    ChainFindings,
+    SourceFindings,
+    StageFindings,
+)
+from hloflow.tasks.steps.validate.roles import Likeness
+from hloflow.tasks.steps.validate.running import RunningTask
 
 
-def conclude(bench: Bench) -> Draft:
-    """The bundle with its verdict, or else the diagnosis."""
-    candidate, loaded, brief = bench.candidate, bench.loaded, bench.brief
-    if isinstance(brief.reference, StoredValues):
-        return _carried_over(bench, brief.reference.bundle)
-    manifest, executables = loaded.manifest, loaded.executables
-    findings, checksums = Findings(), dict[str, str]()
-    ours = manifest.checksums
-    for _, finished in sorted(bench.given.items()):  # Each stage alone comes before the chain.
-        findings.comparisons += finished.comparisons
-        findings.agreement += finished.agreement
-        checksums |= finished.checksums
-        ours |= finished.decoded
-        executables.in_use |= finished.executables[0]
-        executables.foreign |= finished.executables[1]
-        executables.broken |= finished.executables[2]
-    executables.in_use -= executables.broken.keys()
-    check_long(bench, findings)
-    compared = [name for name in ours if name in checksums]
-    findings.weights_compared = len(compared)
-    differing = (name for name in compared if ours[name] != checksums[name])
-    stored = (name if name in manifest.weights else part_name(name) for name in differing)
-    findings.differing_weights = list(dict.fromkeys(stored))
+def conclude(task: RunningTask) -> Draft | Scope:
+    """The bundle with its verdict, or else a wider scope. A failure raises its diagnosis."""
+    if isinstance(task.plan.reference, StoredValues):
+        return _carried_over(task, task.plan.reference.bundle)
+    candidate, scope, source = (
+        task.candidate,
+        task.coverage.scope,
+        task.result(SOURCE, SourceFindings),
+    )
+    if source.refusal:
+        raise ValidationError(source.refusal[0], **source.refusal[1])
+    manifest, alike = candidate.bundle.manifest, task.coverage.routes[-1].left_out
+    layers = {n: each for own in task.results(Answers).values() for n, each in own.layers.items()}
+    likeness = Likeness(manifest, alike, layers)
+    if likeness.unconfirmed:
+        return scope.replace(thorough=True) if scope.kinds else scope.replace(kinds=likeness.kinds)
+    findings = _gathered(task)
+    for layer, taken, wanted in likeness.misbound:
+        findings.add_miswiring(
+            task.route.main_name, layer, f"takes {taken} where the source has {wanted}"
+        )
 
     # A tolerance of the user's own says that a source may differ a little; a conversion never may.
-    exact_weights = candidate.is_draft or not brief.rule.overridden
+    exact_weights = candidate.is_draft or not task.plan.rule.overridden
     strictness = {"exact_weights": exact_weights, "any_machine": not candidate.target}
-    report = verdict(loaded, findings, brief.reference.description, **strictness)
+    report = verdict(task.opened.loaded, findings, task.reference.description, **strictness)
     if report.status == "failed":
+        if _may_be_noise(task, findings):
+            return scope.replace(thorough=True)
         unloaded = report.first_failure in report.executables_passed_over
-        raise failure(report if unloaded else _with_reproducer(bench, report), manifest.functions)
-    doubts = bench.given[Part("doubts", brief.spans[-1].leg)]
-    if doubts.damage:
-        raise ValidationError(doubts.damage[0], **doubts.damage[1])
-    fault = doubts.padding_fault
-    if fault and not candidate.is_draft:
+        raise failure(report if unloaded else with_reproducer(task, report), manifest.functions)
+    if source.damage:
+        raise ValidationError(source.damage[0], **source.damage[1])
+    if (fault := source.padding_fault) and not candidate.is_draft:
         raise ValidationError(
             f"the bundle pads short inputs, and {fault}",
             "Give it only inputs of its full length, or convert the source again.",
             first_failure="padding",
         )
-    draft = _with_samples(bench).judged(report)
+    costs = {
+        str(name): {"cpu_seconds": round(each.cpu_seconds, 3), "resumed": each.resumed}
+        for name, each in task.given.items()
+    }
+    draft = replace(_with_samples(task).judged(report), costs=costs)
     if not fault:
         return draft
     return draft.changed(
@@ -80,39 +89,77 @@ def conclude(bench: Bench) -> Draft:
     )
 
 
-def _with_reproducer(bench: Bench, report: Report) -> Report:
-    """The span at fault is run again, for what its stages were fed."""
-    loaded, (name, _), failed = bench.loaded, bench.brief.main, first_failed(report)
-    name = failed.function if failed and failed.function in bench.brief.spans[0].steps else name
-    names = [stage.name for stage in loaded.manifest.functions[name].stages]
-    number = names.index(report.layer) if report.layer in names else 0
-    held = (span.steps.get(name, span.stages) for span in bench.brief.spans)
-    index = next(index for index, stages in enumerate(held) if number in stages)
-    with progress.listening(lambda _: None):
-        checker = run_alone(bench, index, Findings())[0]
-    report = write_reproducer(bench, report, checker)
-    if report.reproducer:
-        source, options = bench.errand.source, bench.brief.options
-        subject = Subject(source, options.checkpoint, step_of(source, options, report.reproducer))
-        page = render(subject, loaded.manifest, report, {})
-        files.write_bytes(files.join(report.reproducer, "report.html"), page)
-    return report
+def _gathered(task: RunningTask) -> Findings:
+    manifest, executables = task.candidate.bundle.manifest, task.opened.loaded.executables
+    findings, found = Findings(), task.results(BundleFindings)
+    # Each stage alone comes before the chain, and the deepest checks come first.
+    for name in sorted(found, key=lambda each: (each.kind == "chain", -each.route, each.span)):
+        findings.comparisons += found[name].comparisons
+        executables.in_use |= found[name].executables_run
+        executables.foreign |= found[name].executables_foreign
+        executables.broken |= found[name].executables_broken
+    executables.in_use -= executables.broken.keys()
+    findings.agreement += [
+        a for each in task.results(ChainFindings).values() for a in each.agreement
+    ]
+    check_long(task, findings)
+    theirs = {n: c for each in task.results(Answers).values() for n, c in each.checksums.items()}
+    ours = manifest.checksums
+    ours |= {n: c for each in task.results(StageFindings).values() for n, c in each.decoded.items()}
+    compared = [name for name in ours if name in theirs]
+    differing = (name for name in compared if ours[name] != theirs[name])
+    stored = (name if name in manifest.weights else part_name(name) for name in differing)
+    findings.weights_compared, findings.differing_weights = (
+        len(compared),
+        list(dict.fromkeys(stored)),
+    )
+    return findings
 
 
-def _with_samples(bench: Bench) -> Draft:
-    candidate, (_, function), samples = bench.candidate, bench.brief.main, Arrays()
-    for index in range(len(bench.brief.spans)):
-        samples |= bench.unpack(Part("chain", index), "samples")
-    contents, stored, tokens = {}, [], {s.name for s in function.inputs if s.dtype == TOKEN}
-    for index, case in enumerate(chained(bench) if candidate.is_draft else []):
-        sample = under(case.name, samples)
-        paths = {part: f"reference/case{index}-{part}.npz" for part in ("inputs", "values")}
-        given = {name: array for name, array in case.inputs.items() if name not in tokens}
-        useless = _only_nan(function, ReferenceValues.from_arrays(sample))
-        if candidate.may_store(case.name, given) and not useless:
-            contents[paths["inputs"]] = encode_arrays(given, ".npz")
-            contents[paths["values"]] = encode_arrays(sample, ".npz")
-            stored.append(Case(name=case.name, function=case.function, **paths))
+def _may_be_noise(task: RunningTask, findings: Findings) -> bool:
+    """A few tokens, or a model that lacks layers, may round worse than the real thing does."""
+    failed = [each for each in findings.comparisons if not each.passed]
+    found = task.results(BundleFindings).items()
+    certain = any(
+        c.problem for name, each in found if name.route == WHOLE for c in each.comparisons
+    )
+    only_rounding = bool(failed) and all(each.check in ("shipped", "chain") for each in failed)
+    return (
+        task.coverage.deep != WHOLE
+        and only_rounding
+        and not (certain or findings.differing_weights)
+    )
+
+
+def _with_samples(task: RunningTask) -> Draft:
+    candidate, contents, stored = task.candidate, dict[str, bytes](), list[Case]()
+    for number, route in enumerate(task.coverage.routes if candidate.is_draft else ()):
+        chains = (
+            each for name, each in task.results(ChainFindings).items() if name.route == number
+        )
+        samples = [each.samples.open() for each in chains]
+        tokens = {spec.name for spec in route.main.inputs if spec.dtype == TOKEN}
+        for case in (case for case in task.cases(number) if case.shipped):
+            sample: Arrays = {n: array for own in samples for n, array in own[case.name].items()}
+            given = {name: array for name, array in case.inputs.items() if name not in tokens}
+            useless = _only_nan(route.main, ReferenceValues.from_arrays(sample))
+            if candidate.may_store(case.name, given) and not useless:
+                inputs, values = (
+                    f"reference/case{len(stored)}-{p}.npz" for p in ("inputs", "values")
+                )
+                contents |= {
+                    inputs: encode_arrays(given, ".npz"),
+                    values: encode_arrays(sample, ".npz"),
+                }
+                stored.append(
+                    Case(
+                        name=case.name,
+                        function=case.function,
+                        inputs=inputs,
+                        values=values,
+                        left_out=dict(route.left_out),
+                    )
+                )
     return _with_cases(candidate.bundle, stored, contents)
 
 
@@ -131,9 +178,9 @@ def _only_nan(function: StagedFunction, values: ReferenceValues) -> bool:
     return bool(known) and not values.expected and all(np.isnan(a).all() for a in known)
 
 
-def _carried_over(bench: Bench, source: Bundle) -> Draft:
+def _carried_over(task: RunningTask, source: Bundle) -> Draft:
     """For a bundle made from another with the same weights, whose reference values still hold."""
-    candidate, loaded = bench.candidate, bench.loaded
+    candidate, loaded = task.candidate, task.opened.loaded
     bundle, cases = candidate.bundle, source.manifest.validation.cases
     progress.report("validate", total=len(cases), unit="sets of inputs")
     findings = Findings(weights_compared=len(source.weights))
@@ -143,7 +190,7 @@ def _carried_over(bench: Bench, source: Bundle) -> Draft:
         if bundle.manifest.weights[name].checksum != weight.checksum
     ]
     report = check_stored(
-        loaded, source, bench.brief.rule, findings, lambda: progress.report("validate", 1)
+        loaded, source, task.plan.rule, findings, lambda: progress.report("validate", 1)
     )
     if report.status == "failed":
         raise failure(report, bundle.manifest.functions)

@@ -18,10 +18,12 @@ from hloflow.spec.dtypes import Array, Arrays
 from hloflow.spec.errors import ValidationError
 from hloflow.spec.options import ROUNDING
 from hloflow.spec.signature import TOKEN
-from hloflow.tasks.base.model import Oracle, Query, Reference
+from hloflow.tasks.base.model import Oracle, Query
 from hloflow.tasks.base.process import progress
-from hloflow.tasks.steps.validate.bench import Bench
+from hloflow.tasks.steps.plan.coverage import Route
+from hloflow.tasks.steps.validate.cases import InputCase
 from hloflow.tasks.steps.validate.narrow import FEWEST_ELEMENTS
+from hloflow.tasks.steps.validate.running import RunningTask
 
 _TIMES_THE_MATMULS = 8
 _HARMLESS_STEPS = 4
@@ -34,16 +36,17 @@ _FEWEST_CHANGED = 0.5
 """The share of an integer output that may change, since rounding decides near ties."""
 
 
-def require_undamaged(bench: Bench, found: Arrays) -> None:
-    """`found` has the outputs of the source with its weights as they ship."""
-    options, reference = bench.brief.options, bench.brief.reference
-    assert isinstance(reference, Reference)
+def require_undamaged(
+    task: RunningTask, route: Route, cases: Sequence[InputCase], found: Mapping[str, Arrays]
+) -> None:
+    """`found` has, by case, the outputs of the source with its weights as they ship."""
+    options, reference = task.plan.options, task.reference
     rounding = reference.rounding
     if ROUNDING in options.allow or not rounding:
         return
     scheme = options.quantize if reference.quantised else None
     runs, least = (
-        _Runs(bench, reference, found),
+        _Runs(task, route, cases, found),
         _HARMLESS_STEPS * Rule(options.weight_dtype).epsilon,
     )
     if not scheme and not (rounding.saved and _beyond(runs.shipped, runs.original, least)):
@@ -68,11 +71,17 @@ def require_undamaged(bench: Bench, found: Arrays) -> None:
 class _Runs:
     """The source's outputs with some of its weights as they were saved: all cases' real rows."""
 
-    def __init__(self, bench: Bench, reference: Reference, found: Arrays) -> None:
-        assert reference.rounding
-        self._bench, self._reference, self._rounding = bench, reference, reference.rounding
-        self._wide = bool(bench.brief.rule.precision)
-        self._known = [dtypes.under(f"truth/{case.name}", found) for case in bench.cases]
+    def __init__(
+        self,
+        task: RunningTask,
+        route: Route,
+        cases: Sequence[InputCase],
+        found: Mapping[str, Arrays],
+    ) -> None:
+        assert task.reference.rounding
+        self._reference, self._rounding = task.reference, task.reference.rounding
+        self._route, self._cases, self._wide = route, cases, bool(task.plan.rule.precision)
+        self._known = [found.get(case.name, {}) for case in cases]
         if not any(self._known):  # Its meaning depends on its types' widths.
             self._wide, self._known = False, []
 
@@ -94,15 +103,16 @@ class _Runs:
 
     def _run(self, start: Callable[[], Oracle]) -> Arrays:
         progress.report("reference", doing="with its weights as they were saved")
-        queries = [Query(case.function, case.inputs, self._wide) for case in self._bench.cases]
+        name, left_out = self._route.main_name, frozenset(self._route.left_out)
+        queries = [Query(name, case.inputs, self._wide, left_out=left_out) for case in self._cases]
         with closing(start()) as oracle:
             return self._rows(oracle.answer(queries))
 
     def _rows(self, answers: Sequence[Arrays]) -> Arrays:
-        function, joined = self._bench.brief.main[1], Arrays()
+        function, joined = self._route.main, Arrays()
         for spec in (spec for spec in function.outputs if spec.dtype != TOKEN):
             rows = []
-            for case, answer in zip(self._bench.cases, answers, strict=True):
+            for case, answer in zip(self._cases, answers, strict=True):
                 if (array := answer.get(spec.name)) is not None and array.size:
                     real = real_rows(array, function.inputs, case.inputs)
                     rows.append(as_rows(array)[slice(None) if real is None else real])

@@ -34,6 +34,7 @@ _SERIES = {
     "shipped": (ORANGE, "alone, as shipped"),
     "chain": (PURPLE, "end to end"),
     "expected": (TEAL, "against --expected"),
+    "wiring": (TEAL, "as it is wired"),
 }
 
 

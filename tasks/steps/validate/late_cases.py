@@ -5,11 +5,10 @@ from collections.abc import Collection, Mapping
 import numpy as np
 
 from hloflow.spec.dtypes import Array
-from hloflow.spec.generation import GAINS, IDS, MASK, POSITIONS, SEEDS, long_steps
+from hloflow.spec.generation import GAINS, IDS, MASK, POSITIONS, SEEDS, SHORT_TOKENS, long_steps
 from hloflow.spec.wiring import StagedFunction
 from hloflow.tasks.steps.validate.cases import InputCase
 
-TOKENS = 16
 BORDER, END = "border", "end"
 
 _SCATTERED, _MARGIN, _LOUD = 48, 3, 8
@@ -35,7 +34,10 @@ def late_cases(
     for step in {step.slots: step for step in long_steps(functions)[::-1]}.values():
         spec, rng = functions[step.name].inputs[0], np.random.default_rng([seed, step.slots])
         batch, last_start = spec.shape[0] or 0, step.slots - step.tokens
-        for name, first in ((BORDER, max(last_start - _MARGIN, 1)), (END, step.slots - TOKENS)):
+        for name, first in (
+            (BORDER, max(last_start - _MARGIN, 1)),
+            (END, step.slots - SHORT_TOKENS),
+        ):
             mask, gains = np.ones(step.slots, np.int64), rng.choice(_GAINS, step.slots)
             gains *= 1 - rng.integers(0, _STEPS, step.slots) / (2 * _STEPS)
             if name == BORDER:
@@ -45,19 +47,21 @@ def late_cases(
             else:
                 mask[last_start:first] = 0
             inputs = {
-                IDS: rng.integers(0, spec.limit, (batch, TOKENS)),
+                IDS: rng.integers(0, spec.limit, (batch, SHORT_TOKENS)),
                 POSITIONS: np.full((batch, 1), first),
                 MASK: np.tile(mask, (batch, 1)),
-                SEEDS: rng.integers(0, TOKENS, step.slots),
+                SEEDS: rng.integers(0, SHORT_TOKENS, step.slots),
                 GAINS: gains.astype(np.float32),
             }
-            cases.append(InputCase(step.name, f"{name} of {step.slots}", inputs))
+            cases.append(
+                InputCase(step.name, f"{name} of {step.slots}", inputs, shipped=name == END)
+            )
     return cases
 
 
 def _edges(first: int, windows: Collection[int]) -> Array:
     """The earlier slots where some token's view ends: by a sliding window, or by a fixed one."""
-    sliding = [first - window + offset for window in windows for offset in range(TOKENS)]
+    sliding = [first - window + offset for window in windows for offset in range(SHORT_TOKENS)]
     near = np.add.outer(
         [0, first, *sliding, *(first - first % w for w in windows)], range(-_MARGIN, _MARGIN + 1)
     )

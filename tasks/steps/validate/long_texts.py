@@ -16,9 +16,11 @@ from hloflow.spec.generation import IDS, LOGITS, MASK
 from hloflow.spec.sizes import MIB
 from hloflow.tasks.base.model import Query
 from hloflow.tasks.base.process import progress
-from hloflow.tasks.steps.plan.wavefront import Part
-from hloflow.tasks.steps.validate.bench import Bench
+from hloflow.tasks.steps.plan.coverage import WHOLE
+from hloflow.tasks.steps.plan.graph import SOURCE
 from hloflow.tasks.steps.validate.cases import InputCase
+from hloflow.tasks.steps.validate.results import SourceFindings
+from hloflow.tasks.steps.validate.running import RunningTask
 
 if TYPE_CHECKING:
     from hloflow.runtime.check.verdict import Findings
@@ -28,34 +30,40 @@ _LONG_BYTES = 64 * MIB
 """Of the logits that are compared for one text."""
 
 
-def long_answers(bench: Bench) -> Arrays:
+def long_answers(task: RunningTask) -> dict[str, Arrays]:
     """The logits at evenly spread positions of each long text. It takes the whole model's cache."""
-    found, (name, function), half = Arrays(), bench.brief.main, bool(bench.brief.rule.precision)
-    for case in (case for case in bench.every_case if case.long):
+    found, name, function = {}, task.route.main_name, task.route.main
+    half = bool(task.plan.rule.precision)
+    for case in task.cases(WHOLE, long=True):
         batch, count = case.inputs[IDS].shape
         room = _LONG_BYTES // (4 * batch * (function.outputs[0].shape[-1] or 1))
         filled = case.inputs[MASK].any(axis=0)
         real = np.flatnonzero(filled) if filled.any() else np.arange(count)
         rows = real[np.unique(np.linspace(0, len(real) - 1, max(room, 8)).astype(int))]
-        found[f"rows/{case.name}"] = rows
+        found[case.name] = {"rows": rows}
         for group in ("truth", "native")[: 1 + half]:
             query = Query(name, case.inputs, half and group == "truth")
-            found[f"{group}/{case.name}"] = bench.oracle.read_through(query, rows)
+            found[case.name][group] = task.opened.oracle.read_through(query, rows)
     return found
 
 
-def check_long(bench: Bench, findings: Findings) -> None:
+def check_long(task: RunningTask, findings: Findings) -> None:
     """Only this side imports XLA."""
     from hloflow.runtime.check.chain import measure_end_to_end
     from hloflow.runtime.check.reference_values import ReferenceValues
     from hloflow.runtime.check.rounding import rounds, with_rounding
 
-    (name, function), rule, loaded = bench.brief.main, bench.brief.rule, bench.loaded
-    found = bench.unpack(Part("doubts", bench.brief.spans[-1].leg), "long")
+    name, function, rule, loaded = (
+        task.route.main_name,
+        task.route.main,
+        task.plan.rule,
+        task.opened.loaded,
+    )
+    answers = task.result(SOURCE, SourceFindings).long_texts.open()
     rule = replace(rule, rounds_products=rounds(loaded, rule))
-    for case in (case for case in bench.every_case if case.long):
-        rows = found[f"rows/{case.name}"]
-        keys = f"truth/{case.name}", f"native/{case.name}"
+    for case in task.cases(WHOLE, long=True):
+        found, keys = answers[case.name], ("truth", "native")
+        rows = found["rows"]
         truth, native = ({LOGITS: _real(case, rows, found[k])} if k in found else {} for k in keys)
         expected = {n: _real(case, rows, given[:, rows]) for n, given in case.expected.items()}
         values = ReferenceValues(truth, native, expected)

@@ -7,12 +7,10 @@ the errors that reach the last stage are dealt again with other signs, and the w
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 
 import numpy as np
 
 from hloflow.spec.dtypes import Array, Arrays
-from hloflow.tasks.steps.validate.feed import Feed
 
 FEWEST_ELEMENTS = 16
 """From this size up, an output is a fair sample of its own noise."""
@@ -20,17 +18,15 @@ FEWEST_ELEMENTS = 16
 _DRAWS = 16
 
 
-def unluckiest(
-    run: Callable[[Feed], Array], feed: Feed, errors: Mapping[str, Array], exact: Array
-) -> Array:
-    """The result furthest from `exact`, with `errors` added to the values that `feed` holds."""
-    rng = np.random.default_rng(0)
+def unluckiest(run: Callable[[Arrays], Array], taken: Arrays, errors: Mapping[str, Array]) -> Array:
+    """The result that is furthest from the true one, with `errors` added to what a stage takes."""
+    rng, exact = np.random.default_rng(0), run(taken)
 
     def drawn() -> Arrays:
         return {
-            name: feed.values[name] + error * rng.choice(np.array([-1, 1], np.float32), error.shape)
+            name: taken[name] + error * rng.choice(np.array([-1, 1], np.float32), error.shape)
             for name, error in errors.items()
         }
 
-    results = (run(replace(feed, values=feed.values | drawn())) for _ in range(_DRAWS))
+    results = (run(taken | drawn()) for _ in range(_DRAWS))
     return max(results, key=lambda result: float(np.linalg.norm(result - exact)))

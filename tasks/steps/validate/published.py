@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import tempfile
 import uuid
+from typing import Any
 
 from hloflow.runtime.check.tolerance import bundle_rule
 from hloflow.runtime.targets.target import target_in
 from hloflow.spec.errors import InputError
+from hloflow.spec.generation import predicts_text
 from hloflow.spec.options import Options
 from hloflow.spec.report import Report
 from hloflow.storage.bundle.reader import Bundle, is_bundle
@@ -21,9 +24,10 @@ from hloflow.tasks.base.process import progress
 from hloflow.tasks.sources.read.stablehlo.as_stored import as_stored_in
 from hloflow.tasks.sources.reference.references import reference_for
 from hloflow.tasks.sources.transform.pipeline import read_model
+from hloflow.tasks.steps.plan.coverage import cover
 from hloflow.tasks.steps.validate.devices import against_stored
-from hloflow.tasks.steps.validate.errand import Candidate
-from hloflow.tasks.steps.validate.proof import Crew, Proof
+from hloflow.tasks.steps.validate.request import Candidate
+from hloflow.tasks.steps.validate.validator import Executor, Validator
 
 _ITS_SOURCE = "Pass the source that the bundle was made from, and its --checkpoint if any."
 
@@ -73,24 +77,30 @@ def source_of(bundle: Bundle, source: str, given: Options) -> tuple[Job, Referen
     return job, reference
 
 
-def prove(
+def validate_afresh(
     bundle: Bundle,
     job: Job,
     reference: Reference,
     given: Options,
     target: str | None,
     executables: bool,
-    crew: Crew,
+    executor: Executor,
 ) -> Report:
-    """Check a published bundle afresh, by the proof of a conversion. It is never written to."""
+    """Check a published bundle as its conversion did. It is never written to."""
     manifest = bundle.manifest
     rule = bundle_rule(manifest, given.rtol, given.atol)
     name = target_in(manifest, target or "cpu").name
-    proof = Proof(job, reference, manifest.functions, bundle.weights, rule, crew, name)
+    # A device is one worker's, and what its rounding does is found for the whole model.
+    how: dict[str, Any] = {
+        "causal": predicts_text(manifest.functions, bundle.asset),
+        "divided": name == "cpu",
+    }
+    coverage = functools.partial(cover, manifest.functions, bundle.weights, reference, **how)
     # Nobody can guess its name, and it is made only if a reproducer is written into it.
     failures = os.path.join(tempfile.gettempdir(), f"hloflow-{uuid.uuid4().hex}.failed")
     with tempfile.TemporaryDirectory(prefix="hloflow-") as scratch:
-        proof.begin(scratch if crew.one_machine else None)
-        report = proof.judge(Candidate(bundle, failures, False, target, executables)).report
+        folder = scratch if executor.one_machine else None
+        validator = Validator(job, reference, rule, coverage, executor, folder, name)
+        report = validator.judge(Candidate(bundle, failures, False, target, executables)).report
     assert report
     return report

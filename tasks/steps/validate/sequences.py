@@ -26,7 +26,7 @@ _NAMES = {
 }
 
 
-def _content(spec: TensorSpec) -> str | None:
+def content_of(spec: TensorSpec) -> str | None:
     if dtypes.named(spec.dtype).kind not in ("int", "uint"):
         return None
     name = "".join(path_of(spec.name)[-1:]).lower()
@@ -37,7 +37,7 @@ def _content(spec: TensorSpec) -> str | None:
 
 def draw(spec: TensorSpec, variant: int, inputs: Sequence[TensorSpec]) -> Array | None:
     """None for an input that is none of these."""
-    content, shape, dtype = _content(spec), spec.static_shape or (), dtypes.named(spec.dtype)
+    content, shape, dtype = content_of(spec), spec.static_shape or (), dtypes.named(spec.dtype)
     most = min(spec.limit or 1 << 30, 2 ** (dtype.bits - 1) - 1)
     if content == "length":
         longest = max((s.shape[-1] or 0 for s in inputs if s.shape and s.limit), default=0)

@@ -6,41 +6,47 @@ the source with itself, in f32.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from hloflow.runtime import arguments, padding
 from hloflow.runtime.check.tolerance import Rule, as_rows
 from hloflow.spec.dtypes import Arrays
-from hloflow.spec.errors import InputError, ValidationError
+from hloflow.spec.errors import HloflowError, InputError, ValidationError
 from hloflow.spec.generation import generates
 from hloflow.spec.wiring import StagedFunction
-from hloflow.tasks.base.model import Oracle, Query
+from hloflow.tasks.base.model import Query
 from hloflow.tasks.steps.validate.cases import InputCase
+from hloflow.tasks.steps.validate.running import RunningTask
 
 _SIZES = (7, 22)
-"""One odd and one even. Each costs a pass over the weights, so a large model takes the first."""
-
-
-def short_samples(
-    function: StagedFunction, cases: Sequence[InputCase], thorough: bool
-) -> list[Arrays]:
-    """The starts of the unpadded case, for a function that pads."""
-    sizes = _SIZES[: 2 if thorough else 1] if function.lengths else ()
-    return [_cut(function, c.inputs, size) for c in cases if c.name == "unpadded" for size in sizes]
+"""One odd and one even."""
 
 
 def padding_fault(
-    oracle: Oracle,
-    functions: Mapping[str, StagedFunction],
-    shorts: Sequence[tuple[Arrays, Arrays]],
-    truth: Arrays,
-    half: bool,
+    task: RunningTask, cases: Sequence[InputCase], truth: Mapping[str, Arrays]
 ) -> str | None:
-    """What goes wrong if short inputs are padded on the right, or None if nothing does.
+    """What goes wrong if short inputs are padded on the right, or None if nothing does."""
+    fault = _fault(task, cases, truth)
+    if fault and any(case.padded for case in cases):
+        raise InputError(
+            f"--inputs are shorter than the bundle's, and {fault}",
+            "Pad them as the model's tokenizer does, or convert with their length as --seq-len.",
+        )
+    return fault
 
-    `shorts` are the samples with the source's answers, and `truth` is its answer for the whole.
-    """
-    name, function = next(iter(functions.items()))
+
+def _fault(
+    task: RunningTask, cases: Sequence[InputCase], truth: Mapping[str, Arrays]
+) -> str | None:
+    route, half = task.coverage.routes[-1], bool(task.plan.rule.precision)
+    function, left_out = route.main, frozenset(route.left_out)
+    whole = (case.inputs for case in cases if case.name == "unpadded" and function.lengths)
+    if not (samples := [_cut(function, inputs, size) for inputs in whole for size in _SIZES]):
+        return None
+
+    def ask(inputs: Iterable[Arrays]) -> list[Arrays]:
+        queries = [Query(route.main_name, each, half, left_out=left_out) for each in inputs]
+        return task.opened.oracle.answer(queries)
 
     def differing(sample: Arrays, short: Arrays, whole: Arrays) -> str | None:
         trimmed = padding.trim(whole, padding.pad(function, sample)[1])
@@ -50,32 +56,27 @@ def padding_fault(
                 return output
         return None
 
+    try:
+        shorts = zip(samples, ask(samples), strict=True)
+    except (HloflowError, MemoryError):
+        raise
+    except Exception as error:  # A model that takes only some lengths may refuse in any way.
+        return f"the source refuses a short one ({type(error).__name__})"
     # A causal model's answer is the start of the one for the whole text, whatever follows it.
-    doubted = [pair for pair in shorts if differing(*pair, truth)]
+    doubted = [pair for pair in shorts if differing(*pair, truth["unpadded"])]
     if not doubted:
         return None
-    if generates(functions):
+    if generates(route.functions) or task.coverage.short:
         raise ValidationError(
             "the source's answer for a short text depends on what follows it, or on --seq-len, so "
             "generated text would be wrong",
             "Convert it with --forward-only.",
             first_failure="padding",
         )
-    padded = (arguments.bind(function.inputs, padding.pad(function, s)[0]) for s, _ in doubted)
-    wholes = oracle.answer([Query(name, inputs, half) for inputs in padded])
+    wholes = ask(arguments.bind(function.inputs, padding.pad(function, s)[0]) for s, _ in doubted)
     outputs = (differing(*pair, whole) for pair, whole in zip(doubted, wholes, strict=True))
     output = next(filter(None, outputs), None)
     return output and f"padding on the right changes {output}"
-
-
-def refused(fault: str, cases: Sequence[InputCase]) -> str:
-    """The fault, unless the user's own inputs were padded, which it then rules out."""
-    if any(case.padded for case in cases):
-        raise InputError(
-            f"--inputs are shorter than the bundle's, and {fault}",
-            "Pad them as the model's tokenizer does, or convert with their length as --seq-len.",
-        )
-    return fault
 
 
 def _cut(function: StagedFunction, inputs: Arrays, size: int) -> Arrays:

@@ -2,190 +2,220 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
-
-import numpy as np
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from hloflow.runtime import xla
-from hloflow.runtime.check.decode import is_large
-from hloflow.runtime.check.reference_values import UNLUCKY, real_rows
-from hloflow.runtime.check.tolerance import Rule, as_rows
+from hloflow.runtime.check.reference_values import UNLUCKY
+from hloflow.runtime.check.tolerance import Rule
 from hloflow.runtime.check.verdict import Findings
+from hloflow.runtime.evaluate import Run, Value, evaluate
 from hloflow.runtime.runner import LoadedBundle
-from hloflow.spec import dtypes
+from hloflow.runtime.xla.stock import as_type
+from hloflow.spec import dataflow, dtypes
 from hloflow.spec.dtypes import Array, Arrays
-from hloflow.spec.generation import LOGITS
 from hloflow.spec.report import Check, Measure
 from hloflow.spec.signature import TOKEN, TensorSpec
-from hloflow.spec.wiring import Operand, Stage, StagedFunction
+from hloflow.spec.wiring import Stage
 from hloflow.tasks.base.process import progress
-from hloflow.tasks.steps.plan.spans import Span
-from hloflow.tasks.steps.validate.cases import InputCase
-from hloflow.tasks.steps.validate.feed import Feed
 from hloflow.tasks.steps.validate.narrow import FEWEST_ELEMENTS, unluckiest
-from hloflow.tasks.steps.validate.tokenwise import Decoding, decodings
+from hloflow.tasks.steps.validate.trials import StageTrial
 from hloflow.tasks.steps.validate.widened import StageCall, WideStages
 
 
-class StageChecker:
-    """For one span."""
+class LackingValueError(Exception):
+    """A stage takes a value that the source didn't report, and no earlier task handed on ours."""
 
-    def __init__(
-        self, loaded: LoadedBundle, wide: WideStages, rule: Rule, findings: Findings
-    ) -> None:
-        self._loaded, self._wide, self._rule, self._findings = loaded, wide, rule, findings
-        self._exact_as_shipped = rule.precision is None and not loaded.product_bits
-        """Otherwise a stage's logic is checked in f32 on the CPU, apart from its rounding."""
-        self.feeds: dict[tuple[str, str], tuple[Feed, Feed]] = {}
-        """By function and case, what was fed in f32 and as shipped: a reproducer's inputs."""
+
+@dataclass(frozen=True)
+class StageRun:
+    """One call of a stage, as a reproducer needs it."""
+
+    trial: StageTrial
+    stage: Stage
+    taken: Arrays
+    made: Arrays
+    passed: bool
+
+
+@dataclass
+class StageChecker:
+    loaded: LoadedBundle
+    wide: WideStages
+    rule: Rule
+    repeated: Collection[str]
+    """The stages that aren't run alone as they ship, since an earlier one has their program."""
+    observe: Callable[[StageRun], None] = lambda _: None
+    findings: Findings = field(default_factory=Findings)
+    unlucky: dict[str, Arrays] = field(default_factory=dict)
 
     def check(
-        self,
-        name: str,
-        span: Span,
-        feeds: Mapping[str, tuple[Feed, Feed]],
-        late: Sequence[tuple[InputCase, Arrays]],
-        ours: Arrays,
-    ) -> Arrays:
-        """Stage by stage and then case by case, so that each weight is read once.
+        self, trials: Mapping[str, StageTrial], stages: range, ours: Mapping[str, Arrays]
+    ) -> dict[str, Arrays]:
+        """Trials of one function, which take each stage together, so that a weight is read once.
 
-        `ours` are the values of earlier spans that the reference lacks. This gives its own such.
+        `ours` are, by trial, the values of earlier stages that the source lacks. This gives more.
         """
-        functions = self._loaded.manifest.functions
-        function = functions[name]
-        self.feeds = {(name, case): pair for case, pair in feeds.items()}
-        truths = {case: truth for case, (truth, _) in feeds.items() if truth.fed}
-        fills_cache = function.role == "forward"
-        steps = decodings(functions, truths, late, is_large(self._loaded)) if fills_cache else []
-        every = {
-            f"{group}/{case}": (pair[side], function, span.stages)
-            for side, group in enumerate(("truth", "native"))
-            for case, pair in feeds.items()
+        runs = list(trials.values())
+        function, name = runs[0].function, runs[0].name
+        every, inputs = function.stages, {spec.name: spec for spec in function.inputs}
+        for key, trial in trials.items():
+            for spec in _crossing(every[: stages.start], every[stages.start : stages.stop]):
+                trial.values[spec.name] = _start(trial, spec, ours.get(key, {}))
+        if not self._exact_as_shipped and any(trial.wide for trial in runs):
+            self.wide.prepare(every[number] for number in stages)
+        needed = {value for stage in every for value in stage.takes}
+        state = {
+            n for f in self.loaded.manifest.functions.values() for n in map(f.values.get, f.carried)
         }
-        for each in steps:
-            where = functions[each.step], span.steps[each.step]
-            every |= {f"{each.step}/{n}": (t.feed, *where) for n, t in enumerate(each.tokens)}
-        for key, (feed, its, stages) in every.items():
-            specs = _crossing(its.stages[: stages.start], its.stages[stages.start : stages.stop])
-            feed.take_up(specs, dtypes.under(key, ours), wide=not key.startswith("native"))
-        if truths and not self._exact_as_shipped:
-            self._wide.prepare(its.stages[n] for _, its, stages in every.values() for n in stages)
+        truths, own = {trial.case: trial for trial in runs if trial.wide}, set[tuple[int, str]]()
+        held: dict[int, _BoundStage] = {}
 
-        for number in span.stages:
-            stage = function.stages[number]
-            progress.report("validate", doing=f"at {stage.name}")
-            weights = self._weights(stage, {})
-            self._loaded.read_ahead(name, number + 1)
-            for case_name, (truth, native) in feeds.items():
-                for check, value, measure in self._measure(function, stage, weights, truth, native):
-                    self._findings.add(measure, check, name, case_name, stage.name, value)
-            held = {stage.arguments[i]: weight for i, weight in weights.items()}
-            for each in steps:
-                for due in each.due_after(number):
-                    self._check_tokens(due, held, each)
-                for token in each.tokens:
-                    token.feed.forget(each.spent_after(number))
-            for feed in itertools.chain(*feeds.values()) if steps else ():
-                feed.forget(steps[0].spent_after(number))
-            del weights, held
-            progress.report("validate", 1)
+        def call(step: dataflow.Call[int], trial: Run, given: list[Value]) -> list[Value]:
+            assert isinstance(trial, StageTrial)
+            number, stage = step.callee, every[step.callee]
+            if number not in held:
+                held.clear()  # The last stage's weights go before the next one's are read.
+                progress.report("validate", doing=f"at {stage.name}")
+                held[number] = _BoundStage(self, stage)
+                self.loaded.read_ahead(name, number + 1)
+            taken = {
+                a.name: trial.state(inputs[a.name]) if value is None else value
+                for a, value in zip(stage.arguments, given, strict=True)
+                if a.kind != "weight"
+            }
+            theirs = {s.name: a for s in stage.outputs if (a := _usable(trial, s)) is not None}
+            lacking = needed.intersection(stage.makes) - theirs.keys()
+            own.update((id(trial), value) for value in lacking)
+            if trial.wide:
+                made = self._in_f32(trial, held[number], taken)
+                trial.kept |= {} if function.state else {n: made[n] for n in made.keys() & state}
+            elif lacking or stage.name not in self.repeated:
+                made = self._as_shipped(trial, truths.get(trial.case), held[number], taken)
+            else:
+                made = {}
+            return [
+                theirs.get(value, made.get(value)) if value in needed else None
+                for value in stage.makes
+            ]
+
+        flow, arguments = dataflow.of_stages(function, lambda number: number)
+        evaluate(
+            flow,
+            arguments,
+            runs,
+            self.loaded.bundle.weights.read,
+            call,
+            ((n, runs) for n in stages),
+        )
+        later = [spec.name for spec in _crossing(every[: stages.stop], every[stages.stop :])]
         return {
-            f"{key}/{spec.name}": feed.values[spec.name]
-            for key, (feed, its, stages) in every.items()
-            for spec in _crossing(its.stages[: stages.stop], its.stages[stages.stop :])
-            if spec.name in feed.own
+            key: {n: trial.values[n] for n in later if (id(trial), n) in own}
+            for key, trial in trials.items()
         }
 
-    def _weights(self, stage: Stage, held: Mapping[Operand, xla.Buffer]) -> dict[int, xla.Buffer]:
-        taken = stage.weights.items()
-        return {i: held[a] if a in held else self._loaded.weight(a) for i, a in taken}
+    @property
+    def _exact_as_shipped(self) -> bool:
+        """Otherwise a stage's logic is checked in f32 on the CPU, apart from its rounding."""
+        return self.rule.precision is None and not self.loaded.product_bits
 
-    def _check_tokens(
-        self, stage: Stage, held: Mapping[Operand, xla.Buffer], decoding: Decoding
-    ) -> None:
-        """A stage of a step. A token that fails is kept, for the reproducer."""
-        weights = self._weights(stage, held)
-        program = self._exact(stage, weights)
-        for token in decoding.tokens:
-            made = _named(stage, program(token.arguments(stage, weights)))
-            for value, measure in token.compare(made, self._rule):
-                self._findings.add(measure, "logic", decoding.step, token.case, stage.name, value)
-                if not measure.passed:
-                    self.feeds.setdefault((decoding.step, token.case), (token.snapshot(made),) * 2)
-            token.feed.carry_on(made)
-            token.feed.forget([LOGITS])
+    def _in_f32(self, trial: StageTrial, bound: _BoundStage, taken: Arrays) -> Arrays:
+        made = bound.shipped(taken) if self._exact_as_shipped else bound.widened(taken)
+        compared = {s.name: made[s.name] for s in bound.stage.outputs if s.dtype != TOKEN}
+        measures = dict(trial.compare(taken, compared, self.rule))
+        self._record("logic", trial, bound.stage, taken, made, measures)
+        trial.last_taken = taken
+        return made
 
-    def _shipped(self, stage: Stage) -> StageCall:
-        return self._loaded.executable(stage.program).on_host
-
-    def _exact(self, stage: Stage, weights: dict[int, xla.Buffer]) -> StageCall:
-        return self._shipped(stage) if self._exact_as_shipped else self._wide.of(stage, weights)
-
-    def _measure(
-        self,
-        function: StagedFunction,
-        stage: Stage,
-        weights: dict[int, xla.Buffer],
-        truth: Feed,
-        native: Feed,
-    ) -> Iterator[tuple[Check, str, Measure]]:
-        def run(program: StageCall, feed: Feed, wide: bool) -> Arrays:
-            return _named(stage, program(feed.arguments(stage, weights, wide)))
-
-        def rows(array: Array) -> Array:
-            real = real_rows(array, function.inputs, truth.inputs)
-            return as_rows(array) if real is None else as_rows(array)[real]
-
-        half = self._rule.precision is not None
-        shipped = self._shipped(stage)
-        names = [spec.name for spec in stage.outputs if spec.dtype != TOKEN]
-        if truth.fed:
-            made = run(self._exact(stage, weights), truth, wide=half)
-            for name in (name for name in names if name in truth.reference):
-                yield "logic", name, self._rule.logic(rows(made[name]), rows(truth.reference[name]))
-            truth.carry_on(made)
-        if native.fed:
-            made = run(shipped, native, wide=False)
-            # The logic check vouches for our f32 program, so that gives the truth for this input.
-            exact = run(self._wide.of(stage, weights), native, wide=True) if truth.fed else None
-            for name in (name for name in names if name in native.reference):
-                yardstick = rows(exact[name]) if exact else None
-                theirs, unlucky = rows(native.reference[name]), None
-                if exact and name in function.results and theirs.size < FEWEST_ELEMENTS:
-                    unlucky = self._unluckiest(stage, weights, name, truth, native)
-                alone = None if unlucky is None else rows(unlucky)
-                measure = self._rule.shipped(rows(made[name]), yardstick, theirs, unlucky=alone)
-                yield "shipped", name, measure
-            native.carry_on(made)
+    def _as_shipped(
+        self, trial: StageTrial, truth: StageTrial | None, bound: _BoundStage, taken: Arrays
+    ) -> Arrays:
+        # The logic check vouches for our f32 program, so that gives the truth for this input.
+        made, exact, measures = bound.shipped(taken), truth and bound.widened(taken), {}
+        for name in (
+            s.name for s in bound.stage.outputs if s.dtype != TOKEN and s.name in trial.theirs
+        ):
+            theirs, unlucky = trial.rows(trial.theirs[name]), None
+            if truth and name in trial.function.results and theirs.size < FEWEST_ELEMENTS:
+                unlucky = self._unluckiest(bound, name, truth, taken)
+            measures[name] = self.rule.shipped(
+                trial.rows(made[name]),
+                trial.rows(exact[name]) if exact else None,
+                theirs,
+                unlucky=None if unlucky is None else trial.rows(unlucky),
+            )
+        self._record("shipped", trial, bound.stage, taken, made, measures)
+        return made
 
     def _unluckiest(
-        self, stage: Stage, weights: dict[int, xla.Buffer], name: str, truth: Feed, native: Feed
+        self, bound: _BoundStage, name: str, truth: StageTrial, native: Arrays
     ) -> Array | None:
-        """For the stage alone, whose inputs err by a rounding. The chain's joins the reference."""
-        wide = self._wide.of(stage, weights)
+        """For the stage alone, whose inputs err by a rounding. That for the chain is kept too."""
 
-        def run(feed: Feed) -> Array:
-            return _named(stage, wide(feed.arguments(stage, weights, True)))[name]
+        def run(taken: Arrays) -> Array:
+            return bound.widened(taken)[name]
 
-        taken = (name for name in stage.takes if name in truth.reference)
-        known = [name for name in taken if truth.values[name].dtype == "float32"]
-        if not known or name not in truth.reference or truth.reference[name].dtype != "float32":
+        exact = truth.last_taken
+        known = [n for n in bound.stage.takes if n in truth.theirs and exact[n].dtype == "float32"]
+        if not known or name not in truth.theirs or truth.theirs[name].dtype != "float32":
             return None
-        theirs = {n: dtypes.widened(native.values[n]) for n in known}
-        inherited = {n: theirs[n] - truth.values[n] for n in known}
-        native.reference[name + UNLUCKY] = unluckiest(run, truth, inherited, run(truth))
-        roundings = {n: theirs[n] * np.float32(self._rule.epsilon / 4) for n in known}
-        return unluckiest(
-            run, replace(native, values=native.values | theirs), roundings, run(native)
-        )
+        theirs = {n: dtypes.widened(native[n]) for n in known}
+        inherited = {n: theirs[n] - exact[n] for n in known}
+        self.unlucky.setdefault(truth.case, {})[name + UNLUCKY] = unluckiest(run, exact, inherited)
+        roundings = {n: theirs[n] * (self.rule.epsilon / 4) for n in known}
+        return unluckiest(run, native | theirs, roundings)
+
+    def _record(
+        self,
+        check: Check,
+        trial: StageTrial,
+        stage: Stage,
+        taken: Arrays,
+        made: Arrays,
+        measures: Mapping[str, Measure],
+    ) -> None:
+        for value, measure in measures.items():
+            self.findings.add(measure, check, trial.name, trial.case, stage.name, value)
+        self.observe(StageRun(trial, stage, taken, made, all(m.passed for m in measures.values())))
+
+
+class _BoundStage:
+    """A stage with its weights, which are read once for all the trials."""
+
+    def __init__(self, checker: StageChecker, stage: Stage) -> None:
+        self.stage, self._checker = stage, checker
+        self._weights = {at: checker.loaded.weight(a) for at, a in stage.weights.items()}
+        self._wide: StageCall | None = None
+
+    def shipped(self, taken: Arrays) -> Arrays:
+        return self._call(self._checker.loaded.executable(self.stage.program).on_host, taken)
+
+    def widened(self, taken: Arrays) -> Arrays:
+        self._wide = self._wide or self._checker.wide.of(self.stage, self._weights)
+        return self._call(self._wide, {name: dtypes.widened(a) for name, a in taken.items()})
+
+    def _call(self, program: StageCall, taken: Arrays) -> Arrays:
+        given = enumerate(self.stage.arguments)
+        arguments: list[Array | xla.Buffer] = [
+            self._weights[at] if a.kind == "weight" else taken[a.name] for at, a in given
+        ]
+        return dict(zip(self.stage.makes, program(arguments), strict=True))
+
+
+def _usable(trial: StageTrial, spec: TensorSpec) -> Array | None:
+    """The source's value, in the type that the trial's stages take."""
+    theirs = trial.theirs.get(spec.name)
+    usable = theirs is not None and theirs.shape == spec.shape and spec.dtype != TOKEN
+    return as_type(theirs, spec.dtype, trial.wide) if usable else None
+
+
+def _start(trial: StageTrial, spec: TensorSpec, ours: Arrays) -> Array:
+    found = ours.get(spec.name, _usable(trial, spec))
+    if found is None:
+        raise LackingValueError(spec.name)
+    return found
 
 
 def _crossing(makers: Sequence[Stage], takers: Sequence[Stage]) -> list[TensorSpec]:
     taken = {name for stage in takers for name in stage.takes}
     return [spec for stage in makers for spec in stage.outputs if spec.name in taken]
-
-
-def _named(stage: Stage, results: Sequence[Array]) -> Arrays:
-    return dict(zip(stage.makes, results, strict=True))

@@ -7,6 +7,7 @@ from hloflow.ir import mlir
 from hloflow.ir.rewrite import blocks, retype
 from hloflow.ir.shard import shardings
 from hloflow.runtime import xla
+from hloflow.runtime.xla.cached import load_cached
 from hloflow.spec.dtypes import Array
 from hloflow.spec.wiring import Stage
 from hloflow.storage.bundle.reader import Bundle
@@ -20,6 +21,8 @@ class WideStages:
     def __init__(self, bundle: Bundle) -> None:
         self._bundle = bundle
         self._split = bundle.manifest.layout.tensor_parallel > 1
+        # No signature vouches for the machine code in the cache.
+        self._load = xla.load_on_cpu if bundle.is_signed else load_cached
         self._compiled: dict[tuple[str, tuple[int, ...]], Future[xla.Loaded]] = {}
 
     def prepare(self, stages: Iterable[Stage]) -> None:
@@ -36,16 +39,14 @@ class WideStages:
     def _compile(self, program: str, halves: tuple[int, ...]) -> xla.Loaded:
         stored = self._bundle.program(program)
         if not self._split:
-            return xla.load_on_cpu(blocks.widen_in_blocks(stored, halves), stock=False)
+            return self._load(blocks.widen_in_blocks(stored, halves), stock=False)
         with mlir.parsed(stored) as module:
             if shardings.has_code_for_each_device(module):
-                return xla.load_on_cpu(retype.widen_program(stored, halves), stock=False)
+                return self._load(retype.widen_program(stored, halves), stock=False)
             # Annotations change no value, and with them the devices would upcast whole weights.
             shardings.forget(module)
             shardings.set_partitions(module, 1)
-            return xla.load_on_cpu(
-                blocks.widen_in_blocks(mlir.to_bytecode(module), halves), stock=False
-            )
+            return self._load(blocks.widen_in_blocks(mlir.to_bytecode(module), halves), stock=False)
 
     def of(self, stage: Stage, weights: Mapping[int, xla.Buffer]) -> StageCall:
         """From the stored program, or a fault in that would escape. No weight is copied."""

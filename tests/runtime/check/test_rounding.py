@@ -14,7 +14,7 @@ from hloflow.spec.options import Options
 from hloflow.storage.bundle.reader import Bundle
 from hloflow.storage.tensors.weights import Weights
 from hloflow.tasks.operations.audit.against import validate_against
-from hloflow.tasks.steps.validate.bench import Bench
+from hloflow.tasks.steps.validate.running import OpenPlan
 from tests.checkpoints import tiny_checkpoint
 from tests.pipeline import convert_directly
 
@@ -47,7 +47,7 @@ def test_bound_is_three_times_what_that_rounding_does_to_the_source(fast, exampl
         mantissa, exponent = np.frexp(array.astype("float64"))
         return np.ldexp(np.round(mantissa * 2**8) / 2**8, exponent)
 
-    _, case, inputs, _ = stored_cases(fast)[0]
+    stored, inputs, _ = stored_cases(fast)[0]
     exact = theirs = inputs["arg0"]
     for weight, bias in runpy.run_path(example.with_suffix(".py"))["LAYERS"]:
         exact = np.tanh(exact @ weight + bias)
@@ -55,7 +55,7 @@ def test_bound_is_three_times_what_that_rounding_does_to_the_source(fast, exampl
     norms = np.linalg.norm(exact, axis=1)
     noise = np.median(np.linalg.norm(theirs - exact, axis=1) / np.maximum(norms, np.median(norms)))
     report = judged(fast, rounds=BF16, claims=BF16)
-    [bound] = (c.bound for c in report.comparisons if (c.case, c.value) == (case, "out0"))
+    [bound] = (c.bound for c in report.comparisons if (c.case, c.value) == (stored.name, "out0"))
     assert bound == pytest.approx(3 * noise, rel=0.02) and bound > LOGIC_BOUND
 
 
@@ -72,7 +72,7 @@ def test_wrong_weight_is_not_taken_for_noise(fast, monkeypatch):
 def test_against_the_source_logic_is_still_held_to_the_f32_bound(
     fast, example, monkeypatch, in_this_process
 ):
-    monkeypatch.setattr(Bench, "loaded", device_for(fast, BF16, BF16))
+    monkeypatch.setattr(OpenPlan, "loaded", device_for(fast, BF16, BF16))
     compared = validate_against(fast, str(example), Options()).comparisons
     assert {c.bound for c in compared if c.check == "logic"} == {LOGIC_BOUND}
     assert max(c.error for c in compared if c.check == "chain") > 3 * LOGIC_BOUND

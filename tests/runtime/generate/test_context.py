@@ -154,9 +154,9 @@ def test_every_causal_architecture_takes_a_long_prompt(tmp_path, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("crew", [1, 6])
-def test_layers_that_share_a_cache_and_pass_on_several_states(tmp_path, monkeypatch, crew):
-    monkeypatch.setattr("hloflow.tasks.steps.plan.spans.SMALLEST_BYTES", 1)
+@pytest.mark.parametrize("size", [1, 1 << 40])
+def test_layers_that_share_a_cache_and_pass_on_several_states(tmp_path, spans_of, size):
+    spans_of(size)
     config = {
         "max_position_embeddings": 300,
         "vocab_size_per_layer_input": VOCABULARY,
@@ -167,7 +167,7 @@ def test_layers_that_share_a_cache_and_pass_on_several_states(tmp_path, monkeypa
         "activation_sparsity_pattern": [0.0] * 4,
     }
     source = tiny_checkpoint(tmp_path / "m", "Gemma3nForCausalLM", layers=4, **config)
-    assert convert_directly(source, tmp_path / "b", crew=crew).context_length == 300
+    assert convert_directly(source, tmp_path / "b").context_length == 300
     ours = list(session.greedy(load(tmp_path / "b"), text(290), 4))
     assert ours == their_tokens(source, text(290), 4, eos_token_id=None)
 

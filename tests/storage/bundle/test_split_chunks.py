@@ -7,7 +7,7 @@ import zarr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hloflow.spec.manifest import Job, Manifest, Validation
+from hloflow.spec.manifest import JobRecord, Manifest, Validation
 from hloflow.storage.bundle import zarr_store
 from hloflow.storage.bundle.reader import Bundle
 from hloflow.storage.tensors.lazy import InlineTensor
@@ -29,7 +29,7 @@ def test_chunks_lie_within_one_part_and_every_reader_agrees(tmp_path_factory, ax
     np.testing.assert_array_equal(stock[...], array)
 
     manifest = Manifest(
-        job=Job(source_kind="test", frontend="stablehlo", options={}, versions={}, recipe=""),
+        job=JobRecord(source_kind="test", frontend="stablehlo", options={}, versions={}, recipe=""),
         functions={},
         programs={},
         store="zarr",

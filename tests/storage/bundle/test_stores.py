@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from hloflow.spec import dtypes
 from hloflow.spec.errors import IntegrityError
-from hloflow.spec.manifest import Job, Manifest, Validation
+from hloflow.spec.manifest import JobRecord, Manifest, Validation
 from hloflow.storage.bundle import zarr_store
 from hloflow.storage.bundle.reader import Bundle
 from hloflow.storage.bundle.store import write_recorded
@@ -30,7 +30,7 @@ def stored(root, store, arrays):
     writer = STORES[store]
     written = writer.write(str(root), writer.lay_out([tensors])[0], lambda _: None)
     manifest = Manifest(
-        job=Job(source_kind="test", frontend="stablehlo", options={}, versions={}, recipe=""),
+        job=JobRecord(source_kind="test", frontend="stablehlo", options={}, versions={}, recipe=""),
         functions={},
         programs={},
         store=store,

@@ -1,6 +1,6 @@
 """The sizes of chunk and cache that a language model is compiled for. Pure arithmetic."""
 
-from hloflow.spec.generation import Step
+from hloflow.spec.generation import DecoderStep
 
 DEFAULT_CONTEXT = 2048
 
@@ -25,12 +25,14 @@ def cache_lengths(context: int, width: int) -> list[int]:
     return [*lengths, context]
 
 
-def long_steps_for(context: int, width: int, heads: int) -> list[Step]:
+def long_steps_for(context: int, width: int, heads: int) -> list[DecoderStep]:
     """`heads` counts those of the whole batch. Only a short prompt gains from the small chunk."""
     found = []
     for number, slots in enumerate(cache_lengths(context, width)):
         large = _LARGE
         while large > _LEAST_LARGE and heads * large * slots > _MOST_SCORES:
             large //= 2
-        found += [Step.long(n, slots) for n in ((large, 1) if number else (large, _SMALL, 1))]
+        found += [
+            DecoderStep.long(n, slots) for n in ((large, 1) if number else (large, _SMALL, 1))
+        ]
     return found

@@ -22,7 +22,7 @@ from hloflow.spec.generation import (
     POSITIONS,
     PREFILL,
     SHORT,
-    Step,
+    DecoderStep,
 )
 from hloflow.spec.options import Options
 from hloflow.spec.signature import TensorSpec
@@ -148,7 +148,7 @@ def _with_cache(
         raise InputError(f"it doesn't give {LOGITS} for each token")
     names, padding = tuple(spec.name for spec in cache), paddable_lengths(model, inputs, own)
 
-    steps, alike = [Step(DECODE, 1, length)], tuple[Repeat, ...]()
+    steps, alike = [DecoderStep(DECODE, 1, length)], tuple[Repeat, ...]()
     if length < context:
         if len(own) > 1 or not padding:
             raise InputError(f"it gives more than {LOGITS}, or its inputs can't be padded")
@@ -173,7 +173,7 @@ def _sizes(inputs: Sequence[TensorSpec], tokens: int, slots: int) -> dict[str, i
 
 def _step(
     model: Module,
-    step: Step,
+    step: DecoderStep,
     call: Call,
     bind: Bind,
     inputs: Sequence[TensorSpec],

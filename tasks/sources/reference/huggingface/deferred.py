@@ -169,12 +169,12 @@ def as_stored(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def made_from(tensor: Tensor) -> set[int]:
-    """The identities of the stored tensors that loading has made this one from."""
+def made_from(tensor: Tensor) -> list[int]:
+    """The identities of the stored tensors that loading has made this one from, in order."""
     step = tensor.origin if isinstance(tensor, Deferred) else None
     if not isinstance(step, _Application):
-        return {id(step)} if step else set()
-    return set().union(*map(made_from, tree_leaves(step.args)))
+        return [id(step)] if step else []
+    return [each for argument in tree_leaves(step.args) for each in made_from(argument)]
 
 
 def widened(tensor: Tensor) -> Tensor:

@@ -85,8 +85,8 @@ def load(
     folder: str,
     packed: Collection[str],
     quantised: Mapping[str, LazyTensor],
-) -> tuple[Module, dict[str, Deferred]]:
-    """The model, and the checkpoint's tensors. Both need `folder`.
+) -> tuple[Module, dict[str, Deferred], dict[str, str]]:
+    """The model, the checkpoint's tensors, and the key in each place. The first two need `folder`.
 
     The weights that ship `packed` are rounded only as the model takes them, as in the bundle.
     So are the `quantised` values, which it takes in place of the checkpoint's and the adapter's.
@@ -139,16 +139,28 @@ def load(
             replace(model, name, stored(like.shape, like.dtype, refusal))
         if origin.packed:
             scale_activations(model, given)
+        places = _places(model, given)
         if adapter:
             state = model.state_dict(keep_vars=True)
             # The quantised values have the adapter in them already.
             already_merged = set().union(*map(made_from, values.values()))
             for name, merged in adapter.merged_into(model):
-                if not made_from(state[name]) & already_merged:
+                if already_merged.isdisjoint(made_from(state[name])):
                     replace(model, name, merged)
         if origin.pipeline and source.modules:
             _attach_library(model, origin.pipeline, source.modules, Path(folder), open_url)
-        return model.requires_grad_(False), seen
+        return model.requires_grad_(False), seen, places
+
+
+def _places(model: Module, given: Mapping[str, Deferred]) -> dict[str, str]:
+    """Where transformers has put each tensor: a parameter's name, and the number of its part."""
+    keys = {origin: key for key, tensor in given.items() for origin in made_from(tensor)}
+    return {
+        f"{name}#{part}": keys[origin]
+        for name, tensor in model.state_dict(keep_vars=True).items()
+        for part, origin in enumerate(made_from(tensor))
+        if origin in keys
+    }
 
 
 def replace(model: Module, name: str, tensor: Tensor) -> None:

@@ -19,11 +19,11 @@ from hloflow.spec.dtypes import Array, Arrays, nested, under
 from hloflow.spec.generation import IDS, LOGITS, MASK, SEEDS
 from hloflow.spec.packing import part_name
 from hloflow.storage.tensors.lazy import LazyTensor
-from hloflow.tasks.base.model import Oracle, Query
+from hloflow.tasks.base.model import Oracle, Query, SourceLayer
 from hloflow.tasks.base.origin import CheckpointOrigin
 from hloflow.tasks.base.process import progress
 from hloflow.tasks.sources.calling.arrays import HALVES, Module, Tensor, to_numpy, to_torch
-from hloflow.tasks.sources.calling.layers import tapped, unchanged
+from hloflow.tasks.sources.calling.layers import skipped, tapped, unchanged
 from hloflow.tasks.sources.calling.transformers_model import call_forward
 from hloflow.tasks.sources.reference.huggingface import cached
 from hloflow.tasks.sources.reference.huggingface.deferred import (
@@ -33,6 +33,7 @@ from hloflow.tasks.sources.reference.huggingface.deferred import (
     rows,
     widened,
 )
+from hloflow.tasks.sources.reference.huggingface.layer_kinds import LayerKinds
 from hloflow.tasks.sources.reference.huggingface.loader import load, replace
 from hloflow.tasks.sources.reference.huggingface.resume import Passage
 
@@ -59,13 +60,22 @@ class TransformersOracle(Oracle):
         self._origin, self._folder = origin, tempfile.TemporaryDirectory(prefix="hloflow-")
         own = (n for n in weights if n not in origin.buffers and n not in origin.adapted)
         self._keys = {part_name(key) if key in packed else key: key for key in own}
-        self._model, self._stored = load(origin, self._folder.name, packed, quantised)
+        self._model, self._stored, self._places = load(origin, self._folder.name, packed, quantised)
+        self._kinds = LayerKinds(self._model)
 
     def answer(self, queries: Sequence[Query]) -> list[Arrays]:
         return self.advance(queries, frozenset(), True, {})[0]
 
     def windows(self) -> set[int]:
         return cached.windows(self._model)
+
+    def layers(self) -> dict[str, SourceLayer]:
+        def roles(prefix: str) -> dict[str, str]:
+            own = (place for place in self._places if place.startswith(prefix))
+            return {place.removeprefix(prefix): self._places[place] for place in own}
+
+        kinds = self._kinds.digests().items()
+        return {name: SourceLayer(kind=kind, weights=roles(f"{name}.")) for name, kind in kinds}
 
     def read_through(self, query: Query, rows: Array) -> Array:
         cache, found, count = DynamicCache(), [], query.inputs[IDS].shape[1]
@@ -74,7 +84,7 @@ class TransformersOracle(Oracle):
                 stop = start + _STRIDE
                 inputs = {IDS: query.inputs[IDS][:, start:stop], MASK: query.inputs[MASK][:, :stop]}
                 own = [Query(query.function, inputs, query.wide)]
-                [answer] = _run(self._model, (), own, Passage({}), None, cache)
+                [answer] = _run(self._model, (), own, Passage({}), None, self._kinds, cache)
                 found.append(answer[LOGITS][:, rows[(rows >= start) & (rows < stop)] - start])
                 advance(_STRIDE)
         return np.concatenate(found, axis=1)
@@ -83,7 +93,9 @@ class TransformersOracle(Oracle):
         self, queries: Sequence[Query], until: frozenset[str], last: bool, state: Arrays
     ) -> tuple[list[Arrays], Arrays | None]:
         """One pass for each precision and shape. A batch's state goes by its queries' numbers."""
-        layers, answers, left = self._origin.profile.layers, dict[int, Arrays](), Arrays()
+        left_out = frozenset().union(*(query.left_out for query in queries))
+        layers = [layer for layer in self._origin.profile.layers if layer not in left_out]
+        answers, left, self._kinds = dict[int, Arrays](), Arrays(), LayerKinds(self._model)
         stop = None if last else until & _probes_of(layers)
         batches: dict[tuple[bool, object], list[int]] = defaultdict(list)
         for index, query in enumerate(queries):
@@ -93,7 +105,7 @@ class TransformersOracle(Oracle):
         def run(indices: list[int]) -> None:
             passage = Passage(under(str(indices), state))
             asked = [queries[index] for index in indices]
-            found = _run(self._model, layers, asked, passage, stop)
+            found = _run(self._model, layers, asked, passage, stop, self._kinds)
             answers.update(zip(indices, found, strict=True))
             left.update(nested(str(indices), passage.state()))
 
@@ -209,6 +221,7 @@ def _run(
     queries: Sequence[Query],
     passage: Passage,
     until: Set[str] | None,
+    kinds: LayerKinds,
     cache: DynamicCache | None = None,
 ) -> list[Arrays]:
     """Queries of one precision and shape, as one batch: to the end, or `until` these probes."""
@@ -247,7 +260,9 @@ def _run(
         _in_f32(model) if wide else nullcontext(),
         passage.through(model, layers),
         tapped(model, to_run, tap),
+        skipped(model, layers, queries[0].left_out),
         _Streaming(passage),
+        kinds.watching(layers, passage.done),
     ):
         if SEEDS in inputs:
             outputs = cached.call_late(model, inputs, tap)

@@ -132,15 +132,14 @@ def test_rope_factor_that_a_short_text_cannot_show_is_caught(tmp_path):
 
 @slow
 @pytest.mark.parametrize("dtype", ["f32", "bf16"])
-def test_divided_proof_finds_what_the_whole_one_does(long_source, tmp_path, monkeypatch, dtype):
-    def comparisons(dest, crew):
-        convert_directly(long_source, dest, crew=crew, seq_len=300, dtype=dtype)
+def test_many_tasks_find_what_few_do(long_source, tmp_path, spans_of, dtype):
+    def comparisons(dest, size):
+        spans_of(size)
+        convert_directly(long_source, dest, seq_len=300, dtype=dtype)
         found = json.loads((dest / "reports" / "validation.json").read_text())["comparisons"]
         return sorted(json.dumps(each) for each in found)
 
-    whole = comparisons(tmp_path / "whole", 1)
-    monkeypatch.setattr("hloflow.tasks.steps.plan.spans.SMALLEST_BYTES", 1)
-    assert comparisons(tmp_path / "divided", 6) == whole
+    assert comparisons(tmp_path / "divided", 1) == comparisons(tmp_path / "whole", 1 << 40)
 
 
 def test_whole_length_and_long_inputs_go_through_the_runtimes_loop(

@@ -33,7 +33,7 @@ def reveals(folder):
 
 def test_they_are_validated_with_and_published_only_if_asked(example, inputs, tmp_path):
     summary = convert_directly(example, tmp_path / "b", inputs=inputs)
-    assert [case.name for case in summary.validation.cases] == ["signed", "positive"]
+    assert [case.name for case in summary.validation.cases] == ["signed"]
     assert "user's" in (tmp_path / "b" / "reports" / "validation.json").read_text()
     assert not reveals(tmp_path / "b")
     convert_directly(example, tmp_path / "asked", inputs=inputs, publish_inputs=True)

@@ -257,7 +257,12 @@ def test_two_layers_that_are_swapped_are_caught_at_the_first(fault, converted, t
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
-    [{"store": "zarr", "tensor_parallel": 2}, {"quantize": "int8"}, {"dtype": "bf16"}, {"crew": 6}],
+    [
+        {"store": "zarr", "tensor_parallel": 2},
+        {"quantize": "int8"},
+        {"dtype": "bf16"},
+        {"thorough": True},
+    ],
     ids=str,
 )
 def test_stacked_weights_go_with_other_options(options, converted, tmp_path, monkeypatch):

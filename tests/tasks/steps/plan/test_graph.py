@@ -1,20 +1,20 @@
 from dataclasses import replace
-from random import Random
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from hloflow.storage.tensors.weights import Weights
+from hloflow.tasks.steps.plan.coverage import Coverage, Route, Scope
 from hloflow.tasks.steps.plan.estimate import estimate, simulate
+from hloflow.tasks.steps.plan.graph import VERDICT, Task, task_graph
 from hloflow.tasks.steps.plan.spans import Span, divide
-from hloflow.tasks.steps.plan.wavefront import Part, Wavefront
 from tests.pipeline import plan_for
 
 
-def span(index, leg, late=False, makers=()):
+def span(index, leg, has_outputs=False, makers=()):
     own, makers = range(index, index + 1), frozenset(makers)
-    return Span(str(index), own, own, 1, (), leg, late, makers, makers)
+    return Span(str(index), own, own, 1, (), leg, has_outputs, makers, makers)
 
 
 @st.composite
@@ -27,34 +27,36 @@ def spans(draw):
     return found
 
 
-@given(spans(), st.integers(1, 9), st.integers().map(Random))
-def test_every_part_is_done_once_after_what_it_needs_and_no_worker_does_two(spans, workers, random):
-    wavefront, running, done, written = Wavefront(spans, workers), [], [], False
-    while (running := running + wavefront.start(written)) or not written:
-        assert len({visit.lane for visit in running}) == len(running) <= workers
-        assert written or all(visit.lane >= 0 for visit in running)
-        if not running or random.random() < 0.2:
-            written = True
-            continue
-        wavefront.finish(visit := running.pop(random.randrange(len(running))))
-        for part in visit.parts:
-            assert wavefront.needs(part) <= set(done)
-            done.append(part)
-    assert len(set(done)) == len(done) and done[-1].kind == "verdict"
-    assert {Part(kind, n) for kind in ("alone", "chain") for n in range(len(spans))} <= set(done)
-    assert {Part(kind, s.leg) for kind in ("weights", "truth") for s in spans} <= set(done)
+def graph_of(*routes, **scope):
+    own = tuple(Route({}, {}, tuple(spans)) for spans in routes)
+    return task_graph(Coverage(Scope(**scope), own, frozenset(), None))
+
+
+@given(st.lists(spans(), min_size=1, max_size=2), st.booleans())
+def test_every_span_is_checked_after_what_it_needs_and_the_verdict_takes_all(routes, in_order):
+    graph, done = graph_of(*routes, in_order=in_order), set()
+    for task, needs in graph.items():
+        assert done.issuperset(needs) and len(set(needs)) == len(needs)
+        assert not task.on_source or all(need.on_source for need in needs)
+        done.add(task)
+    assert {*graph[VERDICT], VERDICT} == done
+    for number, own in enumerate(routes):
+        for index, each in enumerate(own):
+            stages, chain = (graph[Task(kind, number, index)] for kind in ("stages", "chain"))
+            assert Task("reference", number, each.leg) in {*stages} & {*chain}
+            assert {Task("stages", number, n) for n in each.inner_makers} <= {*stages}
+            assert not index or Task("chain", number, index - 1) in chain
 
 
 def test_a_long_model_speeds_up_until_its_slowest_chain_is_all_that_is_left():
-    layers = [span(n, n, n == 99, [0] * bool(n)) for n in range(100)]
-    costs = {"truth": 20, "native": 10, "alone": 55, "chain": 15}
+    graph = graph_of([span(n, n, n == 99, [0] * bool(n)) for n in range(100)])
+    costs = {"reference": 20, "stages": 65, "chain": 15}
 
     def seconds(workers):
-        merged = {"truth": 30} if workers < 3 else {}
-        return simulate(layers, workers, lambda part: (costs | merged).get(part.kind, 0))
+        return simulate(graph, workers, lambda task: costs.get(task.kind, 0))
 
     assert seconds(1) == pytest.approx(100 * 100, rel=0.01)
-    assert seconds(2) == pytest.approx(70 * 100, rel=0.01)
+    assert seconds(2) == pytest.approx(50 * 100, rel=0.02)
     assert 20 * 100 < seconds(64) <= seconds(8) < 22 * 100
 
 
@@ -71,7 +73,9 @@ def test_spans_hold_every_stage_and_every_weight_once(plan, most):
     assert [n for each in found for n in each.steps["decode"]] == list(range(5))
     assert sorted(name for each in found for name in each.weights) == sorted(plan.weights)
     assert all(each.nbytes <= most or len(each.stages) == 1 for each in found)
-    assert all(each.inner_makers <= {0} and each.late == (each is found[-1]) for each in found)
+    assert all(
+        each.inner_makers <= {0} and each.has_outputs == (each is found[-1]) for each in found
+    )
 
 
 def test_reference_does_not_stop_where_more_than_a_hidden_state_crosses(plan):
@@ -90,4 +94,4 @@ def test_a_tiny_model_is_worth_one_worker_and_a_heavy_one_several(plan):
     assert estimate(plan, 2).workers_worth_having == 1
     heavy = {name: replace(t, shape=(100_000, *t.shape)) for name, t in plan.weights.items()}
     found = estimate(replace(plan, weights=heavy), 2)
-    assert found.workers_worth_having > 2 and found.by_workers[8] < found.seconds / 1.5
+    assert found.workers_worth_having > 1 and found.by_workers[8] < found.seconds / 1.5

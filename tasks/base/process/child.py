@@ -38,6 +38,8 @@ _LEAVING_SECONDS = 3
 _ENVIRONMENT = {
     "JAX_PLATFORMS": "cpu",
     "OMP_WAIT_POLICY": "PASSIVE",  # Spinning threads take CPU time from the other workers.
+    # Huge pages for XLA's large buffers, whose page faults otherwise cost as much as their use.
+    "GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1"),
     "DO_NOT_TRACK": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "TOKENIZERS_PARALLELISM": "false",

@@ -12,7 +12,7 @@ from hloflow.storage.tensors.lazy import LazyTensor
 from hloflow.storage.tensors.weights import Weights
 from hloflow.tasks.base.model import Reference
 
-LARGEST_BYTES, SMALLEST_BYTES = GIB, 32 * KIB
+LARGEST_BYTES, SMALLEST_BYTES = 2 * GIB, 32 * KIB
 """Of a span's weights, unless one stage has more. Each span costs three of Prefect's task runs."""
 
 

@@ -121,8 +121,8 @@ def replay(model, coverage, measured, costs):
             coverage.routes[task.route].spans[task.span],
             measured.routes[task.route].spans,
         )
-        names = [each.name for each in spans]
-        like = names.index(span.name if span.name in names else "model.layers.2")
+        is_head = span is coverage.routes[task.route].spans[-1]
+        like = len(spans) - 1 if is_head else min(task.span, len(spans) - 2)
         return costs[str(task._replace(span=like))] * span.nbytes / spans[like].nbytes
 
     graph = task_graph(coverage)

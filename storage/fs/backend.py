@@ -48,6 +48,13 @@ class RemoteReader(io.RawIOBase):
         self._position = max(offset + (0, self._position, self._size)[whence], 0)
         return self._position
 
+    def readall(self) -> bytes:
+        """In one request. The default would make one for every 8 KiB."""
+        self.planned_stop, parts = self._size, []
+        while part := self.read(max(self._size - self._position, 0)):
+            parts.append(part)
+        return b"".join(parts)
+
 
 class Backend(ABC):
     """Files behind one URL scheme. Failures are `OSError`s or `HloflowError`s."""

@@ -206,11 +206,6 @@ class _RangedReader(RemoteReader):
         self._pieces: Generator[memoryview, None, None] | None = None
         self._coming = range(0)
 
-    def readall(self) -> bytes:
-        rest = bytearray(max(self._size - self._position, 0))
-        self.readinto(rest)
-        return bytes(rest)
-
     def readinto(self, buffer: Any) -> int:
         view = memoryview(buffer).cast("B")[: max(self._size - self._position, 0)]
         count, stop = len(view), self._position + len(view)

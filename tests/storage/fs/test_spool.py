@@ -37,3 +37,12 @@ def test_just_the_bytes_that_are_read_are_fetched_and_each_once(ranges):
 def test_reads_are_right_when_there_is_no_more_room(ranges):
     assert len(read(ranges + ranges, room=0)) == 2 * len(read(ranges, room=0))
     read(ranges, room=50)
+
+
+def test_whole_file_is_fetched_in_one_request():
+    opened, data = [], DATA * 1000
+    spool = Spool(len(data))
+    reader = spool.open_read("url", lambda: opened.append(1) or io.BytesIO(data))
+    opened.clear()
+    assert io.BufferedReader(reader).read() == data and len(opened) == 1
+    spool.close()

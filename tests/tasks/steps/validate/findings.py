@@ -9,5 +9,6 @@ def read(bundle, report):
 
 
 def findings(report):
-    """In any order."""
-    return sorted(json.dumps(each, sort_keys=True) for each in report["comparisons"])
+    """In any order. An error's last digit depends on how many threads added it up."""
+    rounded = (each | {"error": f"{each['error']:.9g}"} for each in report["comparisons"])
+    return sorted(json.dumps(each, sort_keys=True) for each in rounded)

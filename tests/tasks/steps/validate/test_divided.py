@@ -145,5 +145,5 @@ def test_weights_leave_the_buckets_four_times(store, s3, tmp_path):
     folder = tiny_checkpoint(tmp_path / "source", dtype="bfloat16", layers=12, **sizes)
     source, before = s3.upload(folder, "source"), s3.sent
     convert_directly(source, f"{s3.url}/b", seq_len=16, store=store)
-    # The provenance takes a digest of so small a source too, and one layer is read in depth.
-    assert 4.9 < (s3.sent - before) / (folder / "model.safetensors").stat().st_size < 5.8
+    # One layer of the twelve is read as often again, for the deep checks.
+    assert 4.1 < (s3.sent - before) / (folder / "model.safetensors").stat().st_size < 4.6

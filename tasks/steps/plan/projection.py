@@ -37,7 +37,9 @@ LOGITS_BYTES = 128 * MIB
 """How many of the original's logits are held while a bundle is compared with it."""
 
 _COMPILER_BYTES = {"cpu": 300 * MIB, "tpu": 900 * MIB, "cuda": 700 * MIB}
-_FRAMEWORK_BYTES, _CHECKER_BYTES = 600 * MIB, 500 * MIB
+_FRAMEWORK_BYTES, _CHECKER_BYTES = 550 * MIB, 500 * MIB
+_PYTORCH_BYTES = 300 * MIB
+"""What PyTorch and transformers hold in a child that has imported JAX too."""
 _IDLE_BYTES = 700 * MIB
 _PER_PROGRAM_BYTE = 400
 
@@ -142,6 +144,8 @@ def project(
             # The cases may go through as one batch, but the precisions take turns.
             answers = runs * max(map(made, legs)) + cases * programs.working_bytes(main)
             tasks["reference"] = _FRAMEWORK_BYTES + reference.peak_bytes + answers + late + whole
+            if reference.layers:  # The child that ran the source may go on to check the bundle.
+                tasks["reference"] = max(tasks["reference"], tasks["validate"] + _PYTORCH_BYTES)
             if options.compares and reference.original:  # Both run in one process.
                 both = _CHECKER_BYTES + _FRAMEWORK_BYTES + reference.peak_bytes + 2 * LOGITS_BYTES
                 tasks["validate"] = max(tasks["validate"], both)

@@ -56,14 +56,17 @@ class Projection(Record):
     temporary_bytes: int = 0
     """What the reference's worker needs in TMPDIR, to unpack stacked weights."""
     whole_loops: tuple[str, ...] = ()
+    framework_bytes: int = 0
+    """What a child that has run the source still holds, if it goes on to check the bundle."""
 
     @property
     def worker_bytes(self) -> int:
-        return WORKER_BYTES + max(self.task_bytes.values())
+        held = {"validate": self.framework_bytes}
+        return WORKER_BYTES + max(n + held.get(step, 0) for step, n in self.task_bytes.items())
 
     def total_bytes(self, workers: int) -> int:
         """For a local cluster: the driver, and every worker at its own worst."""
-        busy = max(_FRAMEWORK_BYTES, *self.task_bytes.values())  # A child that has read lingers.
+        busy = max(_FRAMEWORK_BYTES, self.worker_bytes - WORKER_BYTES)  # A reader's child lingers.
         return DRIVER_BYTES + workers * (WORKER_BYTES + STREAM_BYTES + busy)
 
     def require_memory(self, limit: int) -> None:
@@ -144,15 +147,19 @@ def project(
             # The cases may go through as one batch, but the precisions take turns.
             answers = runs * max(map(made, legs)) + cases * programs.working_bytes(main)
             tasks["reference"] = _FRAMEWORK_BYTES + reference.peak_bytes + answers + late + whole
-            if reference.layers:  # The child that ran the source may go on to check the bundle.
-                tasks["reference"] = max(tasks["reference"], tasks["validate"] + _PYTORCH_BYTES)
             if options.compares and reference.original:  # Both run in one process.
                 both = _CHECKER_BYTES + _FRAMEWORK_BYTES + reference.peak_bytes + 2 * LOGITS_BYTES
                 tasks["validate"] = max(tasks["validate"], both)
         disk += runs * made(range(len(main.stages)))
     unpacked = reference.unpacked_bytes if isinstance(reference, Reference) else 0
     temporary = 0 if options.no_validate else unpacked
-    return Projection(task_bytes=tasks, disk_bytes=disk, temporary_bytes=temporary)
+    return Projection(
+        task_bytes=tasks,
+        disk_bytes=disk,
+        temporary_bytes=temporary,
+        framework_bytes=_PYTORCH_BYTES
+        * bool(isinstance(reference, Reference) and reference.layers),
+    )
 
 
 def _quantising_bytes(programs: Programs, quantising: Quantising) -> int:

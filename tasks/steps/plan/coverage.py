@@ -1,6 +1,6 @@
 """What validation runs: each distinct program in depth, and each layer once. Pure.
 
-`docs/how-validation-works.md` gives the argument that this catches what running everything would.
+`docs/validation-coverage.md` gives the argument that this catches what running everything would.
 """
 
 from __future__ import annotations

@@ -77,7 +77,7 @@ def test_source_dest_and_cache_in_s3_give_the_local_bundle(store, s3, llama, tmp
     assert remote.keys() == tree(tmp_path / "local").keys()
     assert tree(tmp_path / "local", "programs", "weights").items() <= remote.items()
     assert not s3.client.list_multipart_uploads(Bucket=s3.bucket).get("Uploads")
-    assert len(s3.contents("cache/executables")) == 6
+    assert len(s3.contents("cache/executables")) == 2 * 6  # As they ship, and in f32.
 
     ids = np.arange(16)[None]
     theirs, ours = (

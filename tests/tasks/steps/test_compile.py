@@ -50,9 +50,9 @@ def test_next_fine_tune_compiles_nothing_unless_the_cache_is_damaged(llama, tmp_
     assert convert_directly(llama, tmp_path / "a", **options).compiled == 3
     tuned = tiny_checkpoint(tmp_path / "tuned", dtype="bfloat16", seed=1)
     assert convert_directly(tuned, tmp_path / "b", **options).compiled == 0
-    entry = next((empty_cache / "executables").iterdir())
-    entry.write_bytes(entry.read_bytes()[:-1])
-    assert convert_directly(tuned, tmp_path / "c", **options).compiled == 1
+    for entry in (empty_cache / "executables").iterdir():
+        entry.write_bytes(entry.read_bytes()[:-1])
+    assert convert_directly(tuned, tmp_path / "c", **options).compiled == 3
 
 
 @pytest.mark.parametrize("no_validate", [True, False])

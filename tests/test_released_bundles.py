@@ -3,6 +3,7 @@
 import json
 import runpy
 import shutil
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -82,6 +83,8 @@ def test_packed_bundle_decodes_and_generates_what_its_checkpoints_maker_did():
 def test_it_is_still_up_to_date_for_its_job(name, tmp_path):
     """The source is put together again from what the bundle holds."""
     bundle, source = Bundle.open(shutil.copytree(BUNDLES / name, tmp_path / "b")), tmp_path / "m"
+    if any(bundle.manifest.job.versions[each] != version(each) for each in ("jax", "transformers")):
+        pytest.skip("other libraries may trace other programs from a source that was saved again")
     shutil.copytree(Path(bundle.root, "assets"), source, ignore=shutil.ignore_patterns("tokens.*"))
     saved = (n for n, weight in bundle.manifest.weights.items() if not weight.buffer)
     save_file({n: bundle.weights[n].read() for n in saved}, source / "model.safetensors")

@@ -81,14 +81,26 @@ class State(Record):
     """An output that is carried to the next call. An input of its name is updated in place."""
 
     name: str
-    holds: Literal["keys", "values"]
+    holds: Literal["keys", "values", "compressed", "recurrent"]
+    """`compressed` has an entry for each `group` of tokens that the mask keeps. `recurrent` has no
+    slots: it is a recurrence's state, a convolution's history or a group that isn't full yet."""
     batch_axis: int
     slot_axis: int | None = None
     """The axis that has a place for each token, if there is one."""
     start: Literal["zeros"] = "zeros"
     """What it is before the first token."""
+    group: int | None = optional()
+    """How many tokens share a place, if several do."""
+    ring: int | None = optional()
+    """For a sliding window, the most places that it has. A token's is its slot modulo this."""
+
+    @property
+    def by_token(self) -> bool:
+        """Whether a token changes only its own place, and so can be taken in again."""
+        return self.holds in ("keys", "values")
 
     def with_slots(self, spec: TensorSpec, slots: int) -> TensorSpec:
+        slots = min(-(-slots // (self.group or 1)), self.ring or slots)
         sizes = (slots if axis == self.slot_axis else n for axis, n in enumerate(spec.shape))
         return spec.replace(shape=tuple(sizes))
 
@@ -123,6 +135,11 @@ class StagedFunction(Record):
     def carried(self) -> dict[str, State]:
         """Its state, by name."""
         return {each.name: each for each in self.state}
+
+    @property
+    def sequential(self) -> bool:
+        """Whether its state must take in each token exactly once, and in order."""
+        return not all(each.by_token for each in self.state)
 
     @property
     def identity(self) -> dict[str, Any]:

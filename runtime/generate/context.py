@@ -1,4 +1,8 @@
-"""A batch's KV cache on its devices, and the loops that take text of any length into it."""
+"""A batch's state on its devices, and the loops that take text of any length into it.
+
+The tokens after a row's last 1 in the mask are padding. They leave a recurrent state and a sliding
+window's ring alone, and may write rubbish into other keys and values, at their own slots.
+"""
 
 from __future__ import annotations
 
@@ -46,16 +50,19 @@ class Decoder(Protocol):
     def likeliest(self, logits: xla.Buffer) -> xla.Buffer | None: ...
 
 
-def schedule(chunks: Sequence[DecoderStep], count: int) -> Iterator[tuple[DecoderStep, int]]:
+def schedule(
+    chunks: Sequence[DecoderStep], count: int, *, sequential: bool = False
+) -> Iterator[tuple[DecoderStep, int]]:
     """The calls that take in `count` tokens, each with its first slot, in the shortest caches.
 
-    A chunk that would pass its cache's end starts earlier, and computes some tokens again.
+    A chunk that would pass its cache's end starts earlier, and computes some tokens again. That
+    would spoil a `sequential` state, whose chunks may pass the end instead.
     """
     done = 0
     while done < count:
         fitting = [step for step in chunks if step.slots >= min(count, done + step.tokens)]
         *_, step = min((step.slots, _cost(step.tokens, count - done), step) for step in fitting)
-        start = min(done, step.slots - step.tokens)
+        start = done if sequential else min(done, step.slots - step.tokens)
         yield step, start
         done, chunks = start + step.tokens, [each for each in chunks if each.slots >= step.slots]
 
@@ -75,6 +82,7 @@ class Context:
         self._prefill = with_role(self._functions, "prefill")
         sizes = self._functions[self._prefill].sizes
         self.batch, self._window = sizes["batch"], sizes["tokens"]
+        self._sequential = self._functions[self._prefill].sequential
         self._cache, self._slots = Buffers(), 0
         self._masks = Buffers()
         """By `decode` function, its mask of ones, which stays on the device."""
@@ -85,19 +93,18 @@ class Context:
         """Take in a prompt for each sequence, and give the logits of each one's last token."""
         ends = np.array([len(prompt) - 1 for prompt in prompts])
         longest = int(ends.max())
-        # Later slots are hidden by causality until they are written, so the mask stays all ones.
         ids = np.array(
             [np.pad(prompt, (0, longest + 1 - len(prompt)), "edge") for prompt in prompts]
         )
         ids = arguments.conformed(
             self._functions[self._prefill].inputs[0].replace(shape=ids.shape), ids
         )
-        calls = schedule(self._chunks, longest + 1)
+        calls = schedule(self._chunks, longest + 1, sequential=self._sequential)
         cost = sum(_cost(step.tokens, 1) for step, _ in calls) if self._chunks else math.inf
         if longest >= self._window or cost < _cost(self._window, 1):
             return self._start_in_chunks(ids, ends)
-        ids = _padded(ids, self._window)
-        [made] = self._loaded.call(self._prefill, [{IDS: ids, MASK: np.ones_like(ids)}], {})
+        given = {IDS: _padded(ids, self._window), MASK: _mask_to(ends, self._window)}
+        [made] = self._loaded.call(self._prefill, [given], {})
         logits = xla.to_host(made.pop(LOGITS))
         self._cache = {name: made[name] for name in self._functions[self._prefill].carried}
         self._slots = self._window
@@ -107,7 +114,7 @@ class Context:
     def _start_in_chunks(self, ids: Array, ends: Array) -> Array:
         """Only the last tokens' hidden states become logits, through `decode`'s last stages."""
         rows: dict[int, Array] = {}
-        for step, start, inputs in self._calls(ids, None):
+        for step, start, inputs in self._calls(ids, _mask_to(ends, ids.shape[1])):
             decode = next(each for each in self._decodes if each.slots == step.slots)
             function, run = self._functions[step.name], Run(inputs)
             head, own = self._functions[decode.name].head, function.head
@@ -133,12 +140,11 @@ class Context:
             [made] = self._loaded.call(step.name, [inputs], self._cache)
             yield start, xla.to_host(made[LOGITS])[:, : ids.shape[1] - start]
 
-    def _calls(self, ids: Array, mask: Array | None) -> Iterator[tuple[DecoderStep, int, Arrays]]:
-        for step, start in schedule(self._chunks, ids.shape[1]):
+    def _calls(self, ids: Array, mask: Array) -> Iterator[tuple[DecoderStep, int, Arrays]]:
+        for step, start in schedule(self._chunks, ids.shape[1], sequential=self._sequential):
             own = _padded(ids[:, start : start + step.tokens], step.tokens)
             inputs = self._inputs(step, own, np.full(self.batch, start))
-            if mask is not None:
-                inputs[MASK] = _padded(mask[:, : step.slots], step.slots)
+            inputs[MASK] = np.pad(mask, ((0, 0), (0, step.slots)))[:, : step.slots]
             yield step, start, inputs
 
     def step(self, tokens: Array, slots: Array) -> Array:
@@ -169,6 +175,7 @@ class Context:
     def _inputs(self, step: DecoderStep, ids: Array, slots: Array) -> Arrays:
         if step.slots != self._slots:
             self._cache, self._slots = dict(self.cache_of(step)), step.slots
+        # Later slots are hidden by causality until they are written, so the mask is all ones.
         mask = self._masks.get(step.name)
         mask = np.ones((self.batch, step.slots), np.int64) if mask is None else mask
         return {IDS: ids.astype(np.int64), POSITIONS: slots[:, None].astype(np.int64), MASK: mask}
@@ -187,6 +194,10 @@ class Context:
 
 def _padded(rows: Array, width: int) -> Array:
     return np.pad(rows, ((0, 0), (0, width - rows.shape[1])), "edge")
+
+
+def _mask_to(ends: Array, width: int) -> Array:
+    return (np.arange(width) <= ends[:, None]).astype(np.int64)
 
 
 def run_looped(loaded: Decoder, name: str, given: Mapping[str, Any]) -> Arrays | None:
@@ -208,7 +219,11 @@ def run_looped(loaded: Decoder, name: str, given: Mapping[str, Any]) -> Arrays |
 def decode_for(functions: Mapping[str, StagedFunction], given: Mapping[str, Any]) -> str:
     """The `decode` whose cache is as long as the one given, or else the longest."""
     decodes = [step for step in steps(functions) if step.tokens == 1]
-    state = functions[decodes[0].name].state[0]
-    shape = arguments.as_array(state.name, given[state.name]).shape if state.name in given else ()
-    slots = tuple(size for axis, size in enumerate(shape) if axis == state.slot_axis)
-    return next((step for step in decodes if (step.slots,) == slots), decodes[-1]).name
+    sized = given.keys() & {MASK, *functions[decodes[0].name].carried}
+    shapes = {name: arguments.as_array(name, given[name]).shape for name in sized}
+
+    def misfits(step: DecoderStep) -> int:
+        specs = functions[step.name].inputs
+        return sum(spec.shape != shapes.get(spec.name, spec.shape) for spec in specs)
+
+    return min(reversed(decodes), key=misfits).name

@@ -34,7 +34,7 @@ AnyPath = Annotated[str, argument("PATH", "A bundle or a source.")]
 FunctionName = Annotated[str | None, flag("NAME", "By default, the main function.")]
 
 WEIGHT_OPTIONS = ("checkpoint", "mapping", "leave_out")
-READING_OPTIONS = (*WEIGHT_OPTIONS, "entry", "input_shape", "batch", "seq_len")
+READING_OPTIONS = (*WEIGHT_OPTIONS, "entry", "input_shape", "size", "batch", "seq_len")
 
 _EVERYWHERE = {
     "json": typer.Option("--json", help="Print one JSON object, on failure too."),

@@ -25,7 +25,7 @@ _TABLES = ("defaults", "job", "schedule")
 _PLACES = ("source", "dest")
 _EXPORT = "export"
 _LABELS = ("label", "labels")
-_NAMED_VALUES = ("input_shape", "cluster_arg")
+_NAMED_VALUES = ("input_shape", "size", "cluster_arg")
 _SCHEDULE_KEYS = ("cron", "timezone", "validate", "no_executables", "key")
 _FLAG = re.compile(r"(?:^|(?<=needs )|(?<=with ))--([\w-]+)")
 _ESCAPE_IN_PATH = re.compile(r"[\x00-\x1f]")

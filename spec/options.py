@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
 from collections.abc import Iterable, Mapping
@@ -23,8 +24,10 @@ Size = Annotated[int, BeforeValidator(lambda v: parse_size(v) if isinstance(v, s
 Many = Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
 
 _INPUT_SHAPE = re.compile(r"(.+)=(\d+(?:x\d+)*)")
+_SIZE = re.compile(r"([^\W\d]\w*) *=(.*)", re.DOTALL)
 _LABEL = re.compile(r"[\w./-]+=[^\x00-\x1f\x7f\ud800-\udfff]*")
 _LONGEST_LABEL = 1024
+_INTEGERS = pydantic.TypeAdapter(list[int])
 _NEEDS = (
     ("second_checkpoint", "checkpoint"),
     *(("baseline", "eval_text"), ("baseline", "promote"), ("max_regression", "baseline")),
@@ -44,6 +47,9 @@ ZEROS, MIXED_SAVES, ODD_WEIGHTS, ROUNDING = CHECKS = (
 
 MOST_TOKENS = 1 << 24
 """In one batch."""
+MOST_SIZES = 32
+"""Combinations of sizes in one job. Each has its own programs to compile and check."""
+_MOST_ROWS = 1 << 16
 _MOST_ELEMENTS = 1 << 30
 """In one input. Tracing and validating both hold a whole one in memory."""
 
@@ -53,7 +59,7 @@ PATH_OPTIONS = (*CHECKPOINTS, "mapping", "inputs", "expected", "calibration_text
 
 PROGRAM_OPTIONS = (
     *("dtype", "stages", "batch", "seq_len", "forward_only", "no_chunks"),
-    *("entry", "input_shape", "min_lift_bytes", "dequantize"),
+    *("entry", "input_shape", "size", "min_lift_bytes", "dequantize"),
     *("quantize", "group_size", "unquantized", "calibration_text"),
 )
 """Options that shape the programs."""
@@ -74,6 +80,27 @@ RUN_OPTIONS = (
 def option(default: Any, metavar: str | None, description: str, **limits: Any) -> Any:
     extra: dict[str, Any] = {"metavar": metavar} if metavar else {}
     return Field(default, description=description, json_schema_extra=extra, **limits)
+
+
+def _each(counts: int | list[int]) -> list[int]:
+    return counts if isinstance(counts, list) else [counts]
+
+
+def _counts(given: object, most: int) -> list[int]:
+    """A number, a list of them, or text like `1,8,64`: distinct, and in rising order."""
+    listed = given.strip(" []").split(",") if isinstance(given, str) else given
+    parts = listed if isinstance(listed, list | tuple) else [listed]
+    if isinstance(given, str) and any(re.fullmatch(r"0\d+", part) for part in parts[1:]):
+        raise ValueError("commas part several sizes, so write each number without any")
+    try:
+        counts = sorted(set(_INTEGERS.validate_python(parts)))
+    except pydantic.ValidationError:
+        counts = []
+    if not counts:
+        raise ValueError("it should be a whole number, or several with commas, like 1,8,64")
+    if not 1 <= counts[0] <= counts[-1] <= most:
+        raise ValueError(f"it should be from 1 to {most}")
+    return counts
 
 
 class Options(Record):
@@ -124,14 +151,14 @@ class Options(Record):
     devices: int | Literal["auto"] | None = option(
         None, "N|auto", "Spread the stages over N devices in all, or over the fewest that fit."
     )
-    batch: int = option(1, "N", "Batch size that a checkpoint is exported for.", ge=1, le=1 << 16)
-    seq_len: int | None = option(
+    batch: int | list[int] = option(
+        1, "N,...", "The batch size that a checkpoint is exported for, or several, like 1,8,64."
+    )
+    seq_len: int | list[int] | None = option(
         None,
-        "N",
+        "N,...",
         "The most tokens that a checkpoint takes. By default, 2048 for a model that generates, or "
-        "its own context if that is less, and 128 for any other.",
-        ge=1,
-        le=MOST_TOKENS,
+        "its own context if that is less, and 128 for any other. Several lengths give a size each.",
     )
     forward_only: bool = option(
         False, None, "Leave out a language model's prefill and decode, which `generate` needs."
@@ -163,7 +190,12 @@ class Options(Record):
     allow: Many = option(
         [], "CHECK", f"Accept a source that fails this check: {', '.join(CHECKS)}. Repeatable."
     )
-    entry: str | None = option(None, "NAME", "The module's entry function, if it isn't clear.")
+    entry: str | None = option(
+        None, "NAME,...", "The functions to convert, of a source that has several. By default, all."
+    )
+    size: Many = option(
+        [], "NAME=A,B", "The sizes to compile for along a symbolic dimension. Repeat for several."
+    )
     input_shape: Many = option(
         [], "NAME=2x128", "Fix an input's dynamic dimensions. Repeat for several."
     )
@@ -333,12 +365,49 @@ class Options(Record):
                 raise ValueError(f"an input may have at most {_MOST_ELEMENTS} elements")
         return shapes
 
-    @field_validator("seq_len")
+    @field_validator("batch", "seq_len", mode="before")
     @classmethod
-    def _few_enough_tokens(cls, count: int | None, fields: pydantic.ValidationInfo) -> int | None:
-        if count and count * fields.data.get("batch", 1) > MOST_TOKENS:
+    def _one_or_more(cls, given: object, fields: pydantic.ValidationInfo) -> object:
+        if given is None:
+            return None
+        counts = _counts(given, _MOST_ROWS if fields.field_name == "batch" else MOST_TOKENS)
+        if counts[-1] * _each(fields.data.get("batch", 1))[-1] > MOST_TOKENS:
             raise ValueError(f"--batch times --seq-len should be at most {MOST_TOKENS}")
-        return count
+        return counts if counts[1:] else counts[0]
+
+    @field_validator("size")
+    @classmethod
+    def _well_formed_sizes(cls, sizes: list[str]) -> list[str]:
+        found: dict[str, str] = {}
+        for size in sizes:
+            if not (named := _SIZE.fullmatch(size.strip())):
+                raise ValueError("write a dimension's name and its sizes, like b=1,8")
+            counts = ",".join(map(str, _counts(named[2], MOST_TOKENS)))
+            if found.setdefault(named[1], counts) != counts:
+                raise ValueError(f"give all the sizes of {named[1]} at once, like {named[1]}=1,8")
+        return [f"{name}={counts}" for name, counts in sorted(found.items())]
+
+    @property
+    def rows(self) -> int:
+        """The largest `batch`."""
+        return _each(self.batch)[-1]
+
+    @property
+    def length(self) -> int | None:
+        """The largest `seq_len`."""
+        return _each(self.seq_len)[-1] if self.seq_len else None
+
+    @property
+    def sizes(self) -> dict[str, list[int]]:
+        """`size`, parsed."""
+        pairs = (size.split("=") for size in self.size)
+        return {name: list(map(int, counts.split(","))) for name, counts in pairs}
+
+    def each_size(self) -> list[Options]:
+        """With one `batch` and one `seq_len` each, the largest first."""
+        lengths = _each(self.seq_len)[::-1] if self.seq_len else [None]
+        pairs = itertools.product(_each(self.batch)[::-1], lengths)
+        return [self.replace(batch=batch, seq_len=length) for batch, length in pairs]
 
     @property
     def local_cluster(self) -> bool:
@@ -363,6 +432,17 @@ class Options(Record):
             if given and not getattr(self, needed):
                 fix = "Give both, or neither."
                 raise InputError(f"{flag_of(name)} needs {flag_of(needed)}", fix)
+        lists = *self.sizes.values(), _each(self.batch), _each(self.seq_len or 1)
+        if (count := math.prod(map(len, lists))) > MOST_SIZES:
+            raise InputError(
+                f"the job has {count} combinations of sizes, and may have {MOST_SIZES}",
+                "Give fewer. Sizes that grow fourfold are usually close enough together.",
+            )
+        if self.input_shape and (self.size or count > 1):
+            raise InputError(
+                "--input-shape gives one size, so it can't go with --size or with a list of sizes",
+                "Leave one of them out.",
+            )
         if self.promote and self.no_validate:
             raise InputError(
                 "--promote can't go with --no-validate: a name points only to a bundle that passed"

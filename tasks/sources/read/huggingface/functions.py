@@ -57,10 +57,10 @@ def export_functions(
     """The functions by name, and notes on why a model that generates has fewer than it might."""
     notes, reason = list[str](), None
     generating = model.can_generate() and not options.forward_only
-    context = options.seq_len or SHORT
-    usual = model_inputs(model, options, dtype, options.seq_len or 1)
+    context = options.length or SHORT
+    usual = model_inputs(model, options, dtype, options.length or 1)
     may_chunk = generating and not (options.no_chunks or options.shapes or _obstacle(model, usual))
-    if may_chunk and not options.seq_len:
+    if may_chunk and not options.length:
         context = min(chunks.DEFAULT_CONTEXT, own_context(model) or chunks.DEFAULT_CONTEXT)
     inputs = model_inputs(model, options, dtype, context)
     fix_rope(model, inputs)
@@ -70,7 +70,7 @@ def export_functions(
         functions, reason = _attempted(model, options, bind, inputs, chunked=True)
         if functions:
             return functions, []
-        inputs = model_inputs(model, options, dtype, options.seq_len or SHORT)
+        inputs = model_inputs(model, options, dtype, options.length or SHORT)
         length = inputs[0].shape[-1]
         notes = [f"The model can't run in chunks, so a call computes {length} positions: {reason}."]
     if generating:

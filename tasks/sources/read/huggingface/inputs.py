@@ -66,7 +66,7 @@ def require_suited(specs: Sequence[TensorSpec], url: str) -> None:
 
 def _input(name: str, config: Config, options: Options, dtype: str, length: int) -> TensorSpec:
     given = options.shapes.get(name)
-    tokens = given or options.shapes.get("input_ids") or (options.batch, length)
+    tokens = given or options.shapes.get("input_ids") or (options.rows, length)
     if name.endswith("input_ids"):
         text = config.get_text_config(decoder=True if name.startswith("decoder") else None)
         return TensorSpec(
@@ -78,7 +78,7 @@ def _input(name: str, config: Config, options: Options, dtype: str, length: int)
         kinds = config.type_vocab_size
         return TensorSpec(name=name, dtype="int64", shape=tokens, fill=0, limit=kinds, strict=True)
     return TensorSpec(
-        name=name, dtype=dtype, shape=given or (options.batch, *_sample_shape(name, config))
+        name=name, dtype=dtype, shape=given or (options.rows, *_sample_shape(name, config))
     )
 
 

@@ -90,7 +90,7 @@ def _counts(given: object, most: int) -> list[int]:
     """A number, a list of them, or text like `1,8,64`: distinct, and in rising order."""
     listed = given.strip(" []").split(",") if isinstance(given, str) else given
     parts = listed if isinstance(listed, list | tuple) else [listed]
-    if isinstance(given, str) and any(re.fullmatch(r"0\d+", part) for part in parts[1:]):
+    if isinstance(given, str) and any(re.fullmatch(r"0\d+", str(part)) for part in parts[1:]):
         raise ValueError("commas part several sizes, so write each number without any")
     try:
         counts = sorted(set(_INTEGERS.validate_python(parts)))

@@ -5,10 +5,15 @@ conda-forge has the programs: `micromamba create -p PREFIX -c conda-forge "llama
 
 from __future__ import annotations
 
+import http.client
 import json
 import os
 import re
+import socket
 import subprocess
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -33,7 +38,7 @@ def write_gguf(checkpoint: Path, out: Path) -> Path:
     writer.add_feed_forward_length(config["intermediate_size"])
     writer.add_head_count(heads)
     writer.add_head_count_kv(shared)
-    writer.add_rope_freq_base(config["rope_theta"])
+    writer.add_rope_freq_base(config.get("rope_parameters", config)["rope_theta"])
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     tokens = sorted(tokenizer["model"]["vocab"], key=tokenizer["model"]["vocab"].get)
     special = {each["content"] for each in tokenizer["added_tokens"]}
@@ -46,7 +51,8 @@ def write_gguf(checkpoint: Path, out: Path) -> Path:
     writer.add_token_merges([each if isinstance(each, str) else " ".join(each) for each in merges])
     writer.add_add_bos_token(False)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    for key, tensor in load_file(checkpoint / "model.safetensors").items():
+    shards = map(load_file, sorted(checkpoint.glob("model*.safetensors")))
+    for key, tensor in (item for shard in shards for item in shard.items()):
         if count := {"q_proj": heads, "k_proj": shared}.get(key.split(".")[-2]):
             # Its rotary embedding turns neighbours, where transformers turns a head's two halves.
             tensor = tensor.unflatten(0, (count, 2, -1)).transpose(1, 2).reshape(tensor.shape)
@@ -63,6 +69,13 @@ def write_gguf(checkpoint: Path, out: Path) -> Path:
     return out
 
 
+def _is_ready(port: int) -> bool:
+    with suppress(OSError), closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+        connection.request("GET", "/health")
+        return connection.getresponse().status == 200
+    return False
+
+
 @dataclass(frozen=True)
 class LlamaCpp:
     programs: Path
@@ -71,6 +84,22 @@ class LlamaCpp:
         command = [self.programs / f"llama-{name}", *map(str, words)]
         done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=True)
         return done.stdout
+
+    @contextmanager
+    def serving(self, file: Path, *flags: object) -> Iterator[str]:
+        """Its server on loopback, as the URL of its OpenAI API."""
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        words = "--model", file, "--host", "127.0.0.1", "--port", port, *_THREADS, *flags
+        command = [self.programs / "llama-server", *map(str, words)]
+        with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as run:
+            try:
+                while not _is_ready(port):
+                    assert run.poll() is None, f"{command} ended"
+                    time.sleep(0.2)
+                yield f"http://127.0.0.1:{port}/v1"
+            finally:
+                run.terminate()
 
     def quantise(self, file: Path, kind: str) -> Path:
         self._run("quantize", file, out := file.with_stem(kind), kind)

@@ -1,4 +1,4 @@
-"""`diff` and `reproduce`."""
+"""`diff`, `reproduce` and `validate --endpoint`."""
 
 from __future__ import annotations
 
@@ -7,17 +7,33 @@ import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from hloflow.cli.display import showing_progress
 from hloflow.cli.flags import WEIGHT_OPTIONS, BundlePath, argument, command, flag
-from hloflow.cli.output import Output, columns, count
+from hloflow.cli.output import Output, columns, count, short_path
 from hloflow.spec.errors import ValidationError, some
 from hloflow.spec.options import CLUSTER_OPTIONS, Options
 
+if TYPE_CHECKING:
+    from hloflow.storage.bundle.reader import Bundle
+
 _DIGEST = re.compile(r"\b([0-9a-f]{12})[0-9a-f]{20,}")
+
+
+def validate_endpoint(bundle: Bundle, url: str, model: str | None) -> Output:
+    from hloflow.runtime.check.served import validate_served
+
+    report = validate_served(bundle, url, model)
+    rows = [
+        (each.name, f"{each.compared}; off by {each.error:.3g}, and the bound is {each.bound:.3g}")
+        for each in report.texts
+    ]
+    title = f"{report.endpoint} serves the model of {short_path(bundle.root)}"
+    rows += (("note", note) for note in report.notes)
+    return Output(report.model_dump(mode="json"), [title, *columns(rows)])
 
 
 @command()

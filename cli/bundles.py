@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from hloflow.cli import tables
+from hloflow.cli.audit import validate_endpoint
 from hloflow.cli.display import showing, showing_progress
 from hloflow.cli.flags import (
     READING_OPTIONS,
@@ -159,11 +160,22 @@ def validate(
     against: Annotated[
         str | None, flag("SOURCE", "Take fresh reference values from this source.")
     ] = None,
+    endpoint: Annotated[
+        str | None, flag("URL", "Check instead that this OpenAI-compatible server has its model.")
+    ] = None,
+    model: Annotated[str | None, flag("NAME", "With --endpoint: one of several models.")] = None,
     target: TargetName = None,
     no_executables: NoExecutables = False,
     key: Key = None,
 ) -> Output:
     """Check a bundle's files, and its numbers against its stored values or a source's."""
+    if endpoint is not None:
+        others = {"against": against, "target": target, "no_executables": no_executables}
+        if stray := [*sorted(options.model_fields_set), *filter(others.get, others)]:
+            raise InputError(f"{flag_of(stray[0])} doesn't go with --endpoint", "Leave it out.")
+        return validate_endpoint(open_bundle(bundle, key), endpoint, model)
+    if model:
+        raise InputError("--model needs --endpoint URL")
     from hloflow.runtime.check.chain import validate_stored
     from hloflow.runtime.targets import cards
 

@@ -48,7 +48,8 @@ def _export_lines(made: ExportSummary) -> list[str]:
         rows.append(("worst error", f"{made.worst_share:.0%} of its bound"))
     if made.ops_before is not None:
         rows.append(("ops", f"{made.ops_before} before, {made.ops_after} after optimising"))
-    title = f"Exported {made.function} to {short_path(made.dest)} ({format_size(made.bytes)})"
+    what = "the model" if made.format == "huggingface" else made.function
+    title = f"Exported {what} to {short_path(made.dest)} ({format_size(made.bytes)})"
     return [title, *columns([*rows, *(("note", note) for note in made.notes)])]
 
 

@@ -8,6 +8,7 @@ from hloflow.flows.cluster.step import Step
 from hloflow.flows.cluster.workers import Started, Workers
 from hloflow.storage.bundle.signature import require_signed_by_one
 from hloflow.tasks.operations.export import exporter
+from hloflow.tasks.operations.export.huggingface import folder, writing
 from hloflow.tasks.sources.transform.pipeline import read_model
 from hloflow.tasks.steps.compile import compile_program
 from hloflow.tasks.steps.plan.graph import SOURCE, VERDICT
@@ -66,7 +67,13 @@ validate_published = Step(
 export = {
     name: Step(f"export to {name}", exporter.export, lambda bundle, dest, options: dest)
     for name in exporter.FORMATS
+    if name != exporter.HUGGING_FACE
 }
+lay_out_export = Step("export layout", folder.lay_out, lambda bundle, _: bundle.root)
+stream_export = Step(
+    "stream export", folder.write_shard, lambda _, shard: shard.path, in_child=False
+)
+check_export = Step("export check", writing.check_in_child, lambda bundle, *_: bundle.root)
 
 
 @dataclass(frozen=True)

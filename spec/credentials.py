@@ -25,6 +25,9 @@ _SHORTEST_SECRET = 8
 PLAIN_LOCATION = rf"^(?!.*{_PASSWORD})(?!.*://.*{_SIGNED})"
 """A JSON Schema pattern for a path or URL that holds no credentials."""
 
+API_KEY = "HLOFLOW_API_KEY"
+"""The variable with the key of an HTTP endpoint."""
+
 
 def is_secret_name(name: str) -> bool:
     return bool(_SECRET_NAME.search(name))

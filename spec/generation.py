@@ -39,6 +39,15 @@ SOURCE_FILES = (
 )
 """The files of a checkpoint that those are made from."""
 
+PROCESSOR_FILES = (
+    *("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"),
+    *("normalizer.json", "sentencepiece.bpe.model", "spm.model", "tekken.json"),
+)
+"""What other tools prepare a model's inputs with, and we don't read."""
+
+AS_SAVED = "source"
+"""The folder under `assets/` that keeps a checkpoint's tokenizer and processor files unchanged."""
+
 ENCODER_FILES = tuple(
     f"sentence_{name}_config.json"
     for name in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")

@@ -244,7 +244,10 @@ def _export(table: Mapping[str, Any], where: str, job: Options) -> ExportTable:
     _refuse_unknown(table, ("dest", *ExportOptions.model_fields), where)
     values = {key: value for key, value in table.items() if key != "dest"}
     with _about_a_key(where):
-        options = parse_export_options({"overwrite": job.overwrite, **values})
+        inherited = {"overwrite": job.overwrite}
+        if values.get("to") == "huggingface":
+            inherited["trust_remote_code"] = job.trust_remote_code
+        options = parse_export_options({**inherited, **values})
     return ExportTable(_path(table, "dest", where), options)
 
 

@@ -24,6 +24,8 @@ READER = 2
 
 MANIFEST = "manifest.json"
 RUN_RECORD, VALIDATION_RECORD = "reports/run.json", "reports/validation.json"
+WHOLE_LENGTH = "reference/whole-length.npz"
+"""With `--whole-length`: that text, and the source's logits at some of its positions."""
 
 PASSED = "run and passed"
 NOT_RUN = "compiled, not run"
@@ -269,6 +271,8 @@ class Manifest(Record):
     stacked: dict[str, Stacking] = Field(default_factory=dict, exclude_if=lambda own: not own)
     """The weights that are stored with their layers first, where the source has them otherwise."""
     quantised: Quantised | None = optional()
+    left_out: dict[str, str] | None = optional()
+    """For a Hugging Face model, the checksums of its tensors that only the source holds."""
     targets: tuple[str, ...]
     gpus: dict[str, str] = Field(default_factory=dict, exclude_if=lambda gpus: not gpus)
     """XLA's description of each target that isn't built in."""

@@ -127,7 +127,7 @@ class Options(Record):
     group_size: int | None = option(
         None,
         "N",
-        "How many weights of a row share a scale. By default 32, or 128 for fp8.",
+        "How many weights of a row share a scale. By default 32, or the whole row for fp8.",
         ge=2,
         le=_MOST_ELEMENTS,
     )

@@ -101,6 +101,36 @@ class Report(Record):
         return max(self.comparisons, key=lambda c: c.severity, default=None)
 
 
+class ServedText(Record):
+    """A server's log-probabilities for one stored text, against the source's in f32."""
+
+    name: str
+    positions: tuple[int, ...]
+    """Those whose next token was compared. The first is 0."""
+    values: int
+    error: float
+    """The root mean square of the differences, in nats."""
+    bound: float
+    framework_error: float
+    """The same for the source's framework, at the shipped precision."""
+
+    @property
+    def compared(self) -> str:
+        first, last = self.positions[0], self.positions[-1]
+        where = f"{len(self.positions)} positions from {first} to {last}"
+        return f"{self.values} log-probabilities at {where}"
+
+
+class ServedReport(Record):
+    """From `validate --endpoint`."""
+
+    status: Literal["passed", "failed"]
+    endpoint: str
+    model: str
+    texts: tuple[ServedText, ...]
+    notes: tuple[str, ...]
+
+
 class Summary(Record):
     """What `convert` returns."""
 

@@ -11,7 +11,7 @@ from urllib.parse import quote
 
 from hloflow.spec import digests
 from hloflow.spec.errors import HloflowError, InputError
-from hloflow.spec.generation import ENCODER_FILES, SOURCE_FILES
+from hloflow.spec.generation import ENCODER_FILES, PROCESSOR_FILES, SOURCE_FILES
 from hloflow.storage.cache import Cache, default_root
 from hloflow.storage.checkpoints.table import INDEX, SINGLE, weight_map
 from hloflow.storage.fs import files, hub_backend
@@ -31,7 +31,7 @@ ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 
 _MODULES = "modules.json"
 _SMALL_FILES = (
-    *("config.json", "adapter_config.json", *SOURCE_FILES),
+    *("config.json", "adapter_config.json", *SOURCE_FILES, *PROCESSOR_FILES),
     *(_MODULES, *ENCODER_FILES, "config_sentence_transformers.json"),
 )
 

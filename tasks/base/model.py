@@ -278,6 +278,17 @@ def shipped_type(stored: str, asked: str | None) -> str:
 
 
 @dataclass(frozen=True)
+class LeftOut:
+    """A checkpoint's tensors that the whole model has and the bundle doesn't, such as a tower."""
+
+    tensors: Mapping[str, LazyTensor]
+    transforms: Transforms = field(default=Transforms(), repr=False)
+    """What an adapter does to them, until `transform` has done it."""
+    checksums: Mapping[str, str] = field(default_factory=dict)
+    """Taken by `read_model`. A source that is a bundle has only these."""
+
+
+@dataclass(frozen=True)
 class Model:
     """A source, read: programs, lazy weights, and where they came from."""
 
@@ -304,6 +315,8 @@ class Model:
     """The weights whose layers are brought together, which changes their shapes."""
     whole_loops: tuple[str, ...] = ()
     """Those of the `notes` that describe a loop over layers which no stage can be cut from."""
+    left_out: LeftOut | None = field(default=None, repr=False)
+    """Set for a Hugging Face checkpoint."""
     unrounded: Mapping[str, LazyTensor] = field(default_factory=dict, repr=False)
     as_computed: Mapping[str, LazyTensor] = field(default_factory=dict, repr=False)
     """`Rounding.saved` and `Rounding.as_computed`."""

@@ -59,6 +59,17 @@ def test_job_exports_its_bundle_and_makes_again_only_an_export_that_is_gone(
     assert hloflow("batch", jobs, "--scheduler", cluster).code == 0 and module.exists()
 
 
+@pytest.mark.slow
+def test_workers_stream_a_jobs_hugging_face_folder(cluster, hloflow, llama, tmp_path):
+    export = "[[job.export]]\nto = 'huggingface'\ndest = 'serving'"
+    jobs = tmp_path / "jobs.toml"
+    jobs.write_text(f"[[job]]\nsource = '{llama}'\ndest = 'bundle'\nseq_len = 16\n{export}")
+    (job,) = hloflow("batch", jobs, "--scheduler", cluster, "--json").json["jobs"]
+    assert [each["validation"] for each in job["exports"]] == ["passed"]
+    assert (tmp_path / "serving" / "model.safetensors.index.json").exists()
+    assert hloflow("batch", jobs).out.splitlines()[-1] == "1 skipped"
+
+
 def test_job_is_started_again_while_the_server_is_busy(monkeypatch):
     monkeypatch.setattr(batching.artifacts, "watched", lambda: True)
 

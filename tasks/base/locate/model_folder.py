@@ -14,7 +14,7 @@ from functools import partial
 from typing import Any
 
 from hloflow.spec.errors import InputError
-from hloflow.spec.generation import ENCODER_FILES, SOURCE_FILES, TOKENIZER
+from hloflow.spec.generation import ENCODER_FILES, PROCESSOR_FILES, SOURCE_FILES, TOKENIZER
 from hloflow.spec.options import Options, is_named
 from hloflow.spec.text_files import MOST_SAVED_BYTES, one_value_each
 from hloflow.storage import hub
@@ -226,7 +226,7 @@ def files_read(source: ModelFolders) -> list[FileInfo]:
     """Every file that reading the model may open, but for the hub's, which a commit pins."""
     small = (CONFIG, ADAPTER_CONFIG, MODULES, SENTENCE_SETTINGS, *ENCODER_FILES, *SOURCE_FILES)
     folders = [folder for folder in source.folders if files.scheme(folder) != "hf"]
-    urls = [files.join(folder, name) for folder in folders for name in small]
+    urls = [files.join(folder, name) for folder in folders for name in (*small, *PROCESSOR_FILES)]
     for folder in folders if source.trust_remote_code else ():
         urls += (files.join(folder, n) for n in files.top_level(folder) if n.endswith(".py"))
     stores = [(source.weights, hub.WEIGHT_FILES), (source.adapter, hub.ADAPTER_FILES)]

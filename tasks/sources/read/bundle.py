@@ -16,7 +16,7 @@ from hloflow.storage.tensors.lazy import LazyTensor
 from hloflow.storage.tensors.packed import PackedTensor
 from hloflow.storage.tensors.restacked import restacked
 from hloflow.tasks.base.locate.model_folder import CONFIG
-from hloflow.tasks.base.model import Model, ReadRequest, Transforms, shipped_type
+from hloflow.tasks.base.model import LeftOut, Model, ReadRequest, Transforms, shipped_type
 from hloflow.tasks.base.origin import BundleOrigin
 from hloflow.tasks.base.survey import survey
 from hloflow.tasks.sources.read.huggingface.reader import read_swapped
@@ -44,6 +44,7 @@ def read(request: ReadRequest) -> Model:
         assets=assets,
         notes=manifest.notes,
         stacked=manifest.stacked,
+        left_out=None if manifest.left_out is None else LeftOut({}, checksums=manifest.left_out),
     )
     if options.checkpoint:
         return _with_other_weights(model, bundle, options.checkpoint, request)
@@ -106,6 +107,7 @@ def _with_other_weights(own: Model, bundle: Bundle, url: str, request: ReadReque
         origin=tuned.origin,
         transforms=tuned.transforms,
         assets=tuned.assets,
+        left_out=tuned.left_out,
         notes=tuple(dict.fromkeys((*own.notes, *tuned.notes))),
     )
 

@@ -16,6 +16,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from hloflow.spec.errors import InputError, some
 from hloflow.spec.options import is_named
 
+DRAFT = "a draft head, which only speeds up decoding"
+TOWER = "a vision or audio tower, which a bundle for text doesn't run"
+UNREACHED = "that the bundle's inputs never reach"
+OF_THE_MODEL = (DRAFT, TOWER, UNREACHED)
+"""How the reasons end for the tensors that the whole model needs, and so an export of it."""
+
 _HARMLESS = {
     "rotary tables": r"(^|[./])((original_)?inv_freq|(cos|sin)_cached|freqs_cis|rope\.freqs)$",
     "optimiser state": r"(^|[./])(opt_state|optimi[sz]er(_states?)?)[./]",
@@ -47,13 +53,13 @@ def account_for(
         raise InputError(
             f"{url} holds tensors that {user} doesn't use: {some(unexplained)}",
             advice,
-            f"If the answer doesn't depend on them, pass {_flags(unexplained)}.",
+            f"If the answer doesn't depend on them, pass {flags_for(unexplained)}.",
             unused=unexplained,
         )
     return [f"Left out, as {reason}: {some(names)}." for reason, names in reasons.items()]
 
 
-def _flags(names: Sequence[str]) -> str:
+def flags_for(names: Sequence[str]) -> str:
     """Flags that name them all: one for each tensor, or else for each module that holds some."""
     patterns = [glob.escape(name) for name in names]
     depth = max(len(re.split(r"[./]", name)) for name in names)

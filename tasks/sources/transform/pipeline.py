@@ -9,7 +9,8 @@ from hloflow.spec.options import Options
 from hloflow.storage.tensors.lazy import LazyTensor
 from hloflow.storage.tensors.packed import PackedTensor, packed_among
 from hloflow.tasks.base.job import Job
-from hloflow.tasks.base.model import Model, Transforms, shipped_type
+from hloflow.tasks.base.model import LeftOut, Model, Transforms, shipped_type
+from hloflow.tasks.base.process import progress
 from hloflow.tasks.sources.read.readers import read
 from hloflow.tasks.sources.transform.cast import cast, dequantised
 from hloflow.tasks.sources.transform.lora import merged
@@ -19,11 +20,28 @@ from hloflow.tasks.sources.transform.whole import require_whole
 
 
 def read_model(job: Job, weightless: bool = False) -> Model:
-    """Read the source, and make its weights the ones that ship. Neither loads any."""
+    """Read the source, and make its weights the ones that ship. Neither loads any of those."""
     model = read(job, weightless=weightless)
     if not weightless:
         model = require_whole(model, job.options, job.cache.root)
+        if model.left_out and model.left_out.tensors:
+            model = replace(model, left_out=_recorded(model.left_out))
     return transform(model, job.options)
+
+
+def _recorded(left_out: LeftOut) -> LeftOut:
+    """With an adapter merged, and the checksums by which an export knows them again."""
+    tensors, transforms = dict(left_out.tensors), left_out.transforms
+    for name in tensors.keys() & transforms.replacements:
+        tensors[name] = cast(transforms.replacements[name], tensors[name].dtype, name)
+    for name in tensors.keys() & transforms.updates:
+        tensors[name] = merged(tensors[name], transforms.updates[name], name)
+    size, checksums = sum(tensor.nbytes for tensor in tensors.values()), {}
+    with progress.aside("digest what is left out", total=size, unit="bytes") as advance:
+        for name, tensor in tensors.items():
+            checksums[name] = tensor.checksum()
+            advance(tensor.nbytes)
+    return LeftOut(tensors, checksums=checksums)
 
 
 def transform(model: Model, options: Options) -> Model:

@@ -35,6 +35,10 @@ class Receipt(Record):
     checked: str = ""
 
 
+def _working_name(name: str) -> str:
+    return f".hloflow-{digests.digest(os.fsencode(name))[:16]}"
+
+
 @dataclass(frozen=True)
 class Destination:
     url: str
@@ -100,8 +104,21 @@ class Destination:
         require_overwrite(overwrite, self.url, "something other than this export")
 
     @contextmanager
-    def staging(self) -> Iterator[str]:
-        """A local path to write to, which is gone afterwards whatever happens."""
+    def staging(self, *, streamed: bool = False) -> Iterator[str]:
+        """A place to write to, which is gone afterwards whatever happens.
+
+        It is a local path, unless the export is `streamed` to an object store.
+        """
+        if files.is_remote(self.url) and streamed:
+            parent, _, name = self.url.rpartition("/")
+            beside = Owned.private(files.join(parent, _working_name(name)))
+            with lease.exclusive(f"{self.url}.hloflow-lock", self.url):
+                try:
+                    beside.clear()
+                    yield beside.root
+                finally:
+                    beside.clear()
+            return
         if files.is_remote(self.url):
             with (
                 lease.exclusive(f"{self.url}.hloflow-lock", self.url),
@@ -110,7 +127,7 @@ class Destination:
                 yield os.path.join(scratch, self.url.rpartition("/")[2])
             return
         dest = Path(os.path.realpath(self.url))
-        folder = dest.with_name(f".hloflow-{digests.digest(os.fsencode(dest.name))[:16]}")
+        folder = dest.with_name(_working_name(dest.name))
         with no_empty_folders(str(dest.parent)), lease.exclusive(str(folder / "lock"), self.url):
             try:
                 # What a killed export left: its new files, and perhaps DEST's old ones.
@@ -125,9 +142,16 @@ class Destination:
                 Owned.private(str(folder)).clear()
 
     def publish(
-        self, path: str, validation: Literal["passed", "skipped"] = "skipped", checked: str = ""
+        self,
+        path: str,
+        validation: Literal["passed", "skipped"] = "skipped",
+        checked: str = "",
+        records: dict[str, FileRecord] | None = None,
     ) -> int:
-        """Give the export at `path` its receipt, put it at DEST, and say how large it is."""
+        """Give the export at `path` its receipt, put it at DEST, and say how large it is.
+
+        Its files are read for their `records`, unless those were taken as they were written.
+        """
         if self.marker_file is None:
             data = files.read_bytes(path)
             start = data.index(BLANK_SEAL.encode())
@@ -138,7 +162,9 @@ class Destination:
             if not files.is_remote(self.url):
                 files.move(path, os.path.realpath(self.url))
             return len(data)
-        records = {name: record_of(info) for name, info in files.list_files(path).items()}
+        records = records or {
+            name: record_of(info) for name, info in files.list_files(path).items()
+        }
         receipt = Receipt(job=self.job, files=records, validation=validation, checked=checked)
         files.write_bytes(files.join(path, RECEIPT), receipt.model_dump_json(indent=1).encode())
         if files.is_remote(self.url):
@@ -171,6 +197,9 @@ class Destination:
         old.clear(keep=new)  # Now, while a receipt still lists them.
         try:
             for name in sorted(new, key=lambda name: (name != RECEIPT, name == marker_file)):
+                if files.is_remote(path):  # The store copies it, and no byte passes through here.
+                    files.move(new[name].url, files.join(self.url, name))
+                    continue
                 with files.create(files.join(self.url, name)) as writer:
                     for chunk in files.read_chunks(new[name].url, 0, new[name].size):
                         writer.write(chunk)

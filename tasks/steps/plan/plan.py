@@ -52,6 +52,8 @@ class Plan:
     """Where a source bundle's quantised weights came from."""
     quality: Quality | None = field(repr=False)
     """What they cost, if a source bundle says so."""
+    left_out: dict[str, str] | None = field(repr=False)
+    """As in the manifest."""
 
     @property
     def main(self) -> StagedFunction:

@@ -97,6 +97,7 @@ def _plan(model: Model, job: Job, placed: Arrangement, quantising: Quantising | 
         quantising=quantising,
         quantised=model.quantised,
         quality=model.quality,
+        left_out=dict(model.left_out.checksums) if model.left_out else None,
     )
 
 

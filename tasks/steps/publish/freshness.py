@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from hloflow.spec import digests
 from hloflow.spec.errors import InputError, IntegrityError, ValidationError
-from hloflow.spec.generation import long_steps
+from hloflow.spec.generation import AS_SAVED, long_steps
 from hloflow.spec.manifest import MANIFEST, READER, RUN_RECORD
 from hloflow.spec.options import flag_of
 from hloflow.spec.report import Summary
@@ -118,6 +118,8 @@ def _same_weights(plan: Plan, bundle: Bundle) -> bool:
     """Those that are to be quantised are compared as they are before that."""
     weights = plan.quantising.weights if plan.quantising else plan.weights
     known, stacked = bundle.manifest.checksums, bundle.manifest.stacked
+    if bundle.manifest.left_out not in (None, plan.left_out):
+        return False
     with progress.aside("compare", total=Weights(weights).nbytes, unit="bytes") as advance:
         for name, tensor in weights.items():
             own = tensor if plan.stacked == stacked else restacked(tensor, stacked.get(name))
@@ -140,6 +142,9 @@ def done_by_content(plan: Plan, dest: str, fingerprint: str) -> Summary | None:
     if made.implied.get("no_chunks") and long_steps(plan.programs.functions):
         job = replace(plan.job, options=plan.job.options.replace(no_chunks=True))
         plan = make_plan(read_model(job), job)
+    if bundle.manifest.left_out is None:  # It is from before bundles kept their source's files.
+        own = {n: data for n, data in plan.assets.items() if not n.startswith(f"{AS_SAVED}/")}
+        plan = replace(plan, assets=own)
     same_recipe = plan.recipe(made.options) == made.recipe
     if _same_weights(plan, bundle) if same_recipe else _was_cut_otherwise(plan, bundle):
         if plan.job.fingerprint(dest) == fingerprint:

@@ -101,6 +101,7 @@ def assemble(
         files=records,
         quantised=quantised or plan.quantised,
         quality=plan.quality,
+        left_out=plan.left_out,
     )
     fresh = sum(each.fresh for each in built), sum(shard.fresh_bytes for shard in shards)
     return Draft(Bundle(workspace.root, manifest), *fresh)

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -61,13 +62,13 @@ class ErrorFeedback:
 def quantise(rows: Array, packing: Packing, feedback: ErrorFeedback | None) -> Arrays:
     """The parts of these finite f32 rows, by role, with a byte for each code."""
     code, group, width = packing.code, packing.block[-1], rows.shape[1]
-    limit = float(ml_dtypes.finfo(dtypes.named(packing.dtype).numpy).max)
+    kind = ml_dtypes.finfo(dtypes.named(packing.dtype).numpy)
     importance = _grouped(
         (feedback.importance if feedback else np.ones(width, np.float32))[None], group
     )
     grouped, pieces = _grouped(rows, group), max(rows.size // _CACHED_ELEMENTS, 1)
     with np.errstate(over="ignore", under="ignore", invalid="ignore"):
-        found = [_grid(each, code, importance, limit) for each in np.array_split(grouped, pieces)]
+        found = [_grid(each, code, importance, kind) for each in np.array_split(grouped, pieces)]
         scales, zeros = (np.concatenate(each) for each in zip(*found, strict=True))
         if feedback:
             levels = _with_feedback(rows, scales, zeros, code, group, feedback)
@@ -110,18 +111,26 @@ def _largest(grouped: Array) -> Array:
     return largest.reshape(grouped.shape[:-1])
 
 
-def _grid(grouped: Array, code: Code, importance: Array, limit: float) -> tuple[Array, Array]:
-    """Each group's scale and zero point. No code then stands for more than `limit`."""
-    top = _TOP[code]
+def _grid(grouped: Array, code: Code, importance: Array, kind: Any) -> tuple[Array, Array]:
+    """Each group's scale and zero point. The weight's type, whose limits are `kind`, then holds
+    every scale and what every code stands for."""
+    top, limit = _TOP[code], float(kind.max)
+
+    def rounded_up(wanted: Array) -> Array:
+        if kind.dtype == np.float16:  # Engines keep scales in the weight's type.
+            least = np.float32(kind.smallest_subnormal)
+            wanted = np.maximum(np.ceil(wanted / least), 1) * least
+        return _as_scales(wanted, up=True)
+
     if code != "uint4":
-        scales = _as_scales(_largest(np.abs(grouped)) / top, up=True)
+        scales = rounded_up(_largest(np.abs(grouped)) / top)
         most = _as_scales(np.array([limit / top]), up=False)
         return np.minimum(scales, most), np.zeros(scales.shape, np.float32)
     above, below = (np.maximum(_largest(side), 0) / top for side in (grouped, -grouped))
-    full = _as_scales(above + below, up=True)
+    full = rounded_up(above + below)
     best: list[Array] = []
     for shrink in _SHRINKS:
-        scales = _as_scales((above + below) * shrink, up=True)
+        scales = rounded_up((above + below) * shrink)
         zeros = np.rint((1 + (below - above) / scales) * (top / 2)).clip(0, top)
         scales = np.minimum(scales, _as_scales(limit / np.maximum(zeros, top - zeros), up=False))
         steps = grouped / scales[..., None]

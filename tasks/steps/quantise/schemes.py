@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
@@ -21,8 +22,10 @@ SMALL_ELEMENTS = 1 << 29
 """A model with no more weights than this loses most by rounding, and is quick to calibrate."""
 
 _CODES: dict[str, Code] = {"int8": "int8", "fp8": "float8_e4m3fn", "int4": "uint4"}
-_GROUPS = {"int8": 32, "fp8": 128, "int4": 32}
-_GROUP_OF_THE_SENSITIVE = 64
+_GROUPS = {"int8": 32, "fp8": sys.maxsize, "int4": 32}
+"""An fp8 code has an exponent of its own, so one scale serves a whole row, as engines expect."""
+_WIDER_GROUPS = {"fp8": 128, "int4": 64}
+"""For the weights that these schemes keep in int8."""
 _NARROWEST = 4
 """A scale takes as much room as a few weights."""
 
@@ -72,7 +75,7 @@ def choose(
         )
         code, group = _CODES[options.quantize], _GROUPS[options.quantize]
         if code != "int8" and (of_tokens or (sensitive and code == "uint4")):
-            code, group = "int8", max(group, _GROUP_OF_THE_SENSITIVE)
+            code, group = "int8", _WIDER_GROUPS[options.quantize]
         parts: tuple[Role, ...] = (VALUES, "scales")
         chosen[name] = Packing(
             dtype=tensor.dtype,

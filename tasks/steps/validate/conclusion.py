@@ -12,7 +12,7 @@ from hloflow.runtime.check.reference_values import ReferenceValues
 from hloflow.runtime.check.verdict import Findings, failure, verdict
 from hloflow.spec.dtypes import Arrays
 from hloflow.spec.errors import ValidationError
-from hloflow.spec.manifest import Case
+from hloflow.spec.manifest import WHOLE_LENGTH, Case
 from hloflow.spec.packing import part_name
 from hloflow.spec.signature import TOKEN
 from hloflow.spec.wiring import StagedFunction
@@ -24,7 +24,7 @@ from hloflow.tasks.base.process import progress
 from hloflow.tasks.steps.dest.draft import Draft
 from hloflow.tasks.steps.plan.coverage import WHOLE, Scope
 from hloflow.tasks.steps.plan.graph import SOURCE
-from hloflow.tasks.steps.validate.long_texts import check_long
+from hloflow.tasks.steps.validate.long_texts import check_long, stored_sample
 from hloflow.tasks.steps.validate.reproducer import with_reproducer
 from hloflow.tasks.steps.validate.results import (
     Answers,
@@ -160,6 +160,7 @@ def _with_samples(task: RunningTask) -> Draft:
                         left_out=dict(route.left_out),
                     )
                 )
+    contents |= stored_sample(task) if candidate.is_draft else {}
     return _with_cases(candidate.bundle, stored, contents)
 
 
@@ -199,4 +200,5 @@ def _carried_over(task: RunningTask, source: Bundle) -> Draft:
     }
     cases = tuple(case for case in cases if candidate.may_store(case.name, takes[case.function]))
     contents = {path: source.read(path) for case in cases for path in (case.inputs, case.values)}
+    contents |= {path: source.read(path) for path in {WHOLE_LENGTH} & source.manifest.files.keys()}
     return _with_cases(bundle, cases, contents, carried_over=True).judged(report)

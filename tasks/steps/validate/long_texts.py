@@ -13,12 +13,14 @@ import numpy as np
 
 from hloflow.spec.dtypes import Array, Arrays
 from hloflow.spec.generation import IDS, LOGITS, MASK
+from hloflow.spec.manifest import WHOLE_LENGTH
 from hloflow.spec.sizes import MIB
+from hloflow.storage.formats.tensor_files import encode_arrays
 from hloflow.tasks.base.model import Query
 from hloflow.tasks.base.process import progress
 from hloflow.tasks.steps.plan.coverage import WHOLE
 from hloflow.tasks.steps.plan.graph import SOURCE
-from hloflow.tasks.steps.validate.cases import InputCase
+from hloflow.tasks.steps.validate.cases import USER, InputCase
 from hloflow.tasks.steps.validate.results import SourceFindings
 from hloflow.tasks.steps.validate.running import RunningTask
 
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
 
 _LONG_BYTES = 64 * MIB
 """Of the logits that are compared for one text."""
+_STORED_ROWS = 8
 
 
 def long_answers(task: RunningTask) -> dict[str, Arrays]:
@@ -45,6 +48,17 @@ def long_answers(task: RunningTask) -> dict[str, Arrays]:
             query = Query(name, case.inputs, half and group == "truth")
             found[case.name][group] = task.opened.oracle.read_through(query, rows)
     return found
+
+
+def stored_sample(task: RunningTask) -> dict[str, bytes]:
+    """For `validate --endpoint`: the text that fills the context, and a few rows of its logits."""
+    for case in (case for case in task.cases(WHOLE, long=True) if case.name != USER):
+        found = task.result(SOURCE, SourceFindings).long_texts.open()[case.name]
+        some = np.unique(np.linspace(0, len(found["rows"]) - 1, _STORED_ROWS + 1)[1:].astype(int))
+        logits: Arrays = {g: found[g][0, some] for g in ("truth", "native") if g in found}
+        arrays = {IDS: case.inputs[IDS][0], "rows": found["rows"][some], **logits}
+        return {WHOLE_LENGTH: encode_arrays(arrays, ".npz")}
+    return {}
 
 
 def check_long(task: RunningTask, findings: Findings) -> None:

@@ -43,6 +43,7 @@ from hloflow.tasks.sources.read.huggingface.parameters import (
 from hloflow.tasks.sources.read.huggingface.quantised.activations import scale_activations
 from hloflow.tasks.sources.read.huggingface.sentence_modules import ENCODER
 from hloflow.tasks.sources.read.huggingface.spare import explain
+from hloflow.tasks.sources.read.leftovers import UNREACHED
 from hloflow.tasks.sources.read.torch.exporter import Binding
 
 _DENSE_EXPERTS = (
@@ -98,7 +99,7 @@ def export_checkpoint(
     used = list(dict.fromkeys(operand.name for operand in taken if operand.kind == "weight"))
     unused = sorted(set(shipped) - {*used, *ties, *ties.values()}.difference(computed))
     known |= {name: "buffers that the model computes" for name in unused if name in computed}
-    unread = f"parts of {type(model).__name__} that the bundle's inputs never reach"
+    unread = f"parts of {type(model).__name__} {UNREACHED}"
     spare = {n: known.get(n) or ("" if n in match.unexpected else unread) for n in unused}
     if experts.has_experts(model):
         notes.append(_DENSE_EXPERTS)

@@ -11,6 +11,7 @@ from typing import Any
 from hloflow.spec.dtypes import HALF_PRECISION
 from hloflow.spec.errors import InputError, some
 from hloflow.spec.generation import (
+    AS_SAVED,
     FORWARD,
     IDS,
     SOURCE_FILES,
@@ -25,7 +26,7 @@ from hloflow.storage.fs import files
 from hloflow.storage.tensors.lazy import LazyTensor, RawTensor
 from hloflow.storage.tensors.packed import packed_among
 from hloflow.tasks.base.locate.model_folder import CONFIG, locate
-from hloflow.tasks.base.model import Function, Model, ReadRequest, Transforms
+from hloflow.tasks.base.model import Function, LeftOut, Model, ReadRequest, Transforms
 from hloflow.tasks.base.origin import CheckpointOrigin, ModelProfile
 from hloflow.tasks.base.process import progress
 from hloflow.tasks.base.process.memory import uncollected
@@ -37,8 +38,9 @@ from hloflow.tasks.sources.read.huggingface.quantised.table import (
     gathered,
     scheme_notes,
 )
+from hloflow.tasks.sources.read.huggingface.side_files import side_files
 from hloflow.tasks.sources.read.huggingface.tokenizer_files import text_assets
-from hloflow.tasks.sources.read.leftovers import account_for
+from hloflow.tasks.sources.read.leftovers import OF_THE_MODEL, account_for
 
 _NOT_COMPUTED_WITH = {
     *("_name_or_path", "transformers_version", "dtype", "torch_dtype", "use_cache"),
@@ -82,8 +84,8 @@ def read_swapped(bundle: Bundle, own: Model, request: ReadRequest) -> Model:
     )
     buffers = {name: own.weights[name] for name in own.buffers}
     model = reader.model(profile, functions, stored, buffers, Transforms())
-    replaced = (TOKENS, TOOL_TEMPLATE, *SOURCE_FILES)
-    kept = {name: data for name, data in own.assets.items() if name not in replaced}
+    replaced = (TOKENS, TOOL_TEMPLATE, AS_SAVED, *SOURCE_FILES)
+    kept = {n: data for n, data in own.assets.items() if n.partition("/")[0] not in replaced}
     return replace(model, assets={**kept, **model.assets})
 
 
@@ -161,7 +163,16 @@ class _OpenCheckpoint:
         )
         model = self.model(export.profile, export.functions, weights, export.buffers, transforms)
         notes = [*export.notes, *notes, *model.notes]
-        return replace(model, functions=export.functions, notes=tuple(notes))
+        left_out = self._left_out(export, weights)
+        return replace(model, functions=export.functions, notes=tuple(notes), left_out=left_out)
+
+    def _left_out(self, export: CheckpointExport, used: Mapping[str, LazyTensor]) -> LeftOut:
+        parts = (name for name, kind in export.spare.items() if kind.endswith(OF_THE_MODEL))
+        found = {name: self.stored[name] for name in parts if name in self.stored}
+        found |= {n: t.as_type(export.profile.dtype) for n, t in packed_among(found).items()}
+        if not (found and self._adapter):
+            return LeftOut(found)
+        return LeftOut(found, self._adapter.changes({**used, **found}, export.adapted))
 
     def model(
         self,
@@ -181,6 +192,8 @@ class _OpenCheckpoint:
         if takes_tokens and not request.weightless:
             carried, notes = text_assets(folders, self.config, request, needed=generates(functions))
             assets |= carried
+        if not request.weightless:
+            assets |= side_files(folders, self._pipeline, request.options.leave_out, takes_tokens)
         stored, names = self._held.values(), frozenset(weights)
         notes += wrapper_notes([*self._held]) or wrapper_notes(
             self._adapter.keys if self._adapter else ()
@@ -219,6 +232,7 @@ class _OpenCheckpoint:
             buffers=origin.buffers,
             assets=assets,
             notes=tuple(notes),
+            left_out=LeftOut({}),
         )
 
     def _export(self) -> CheckpointExport:

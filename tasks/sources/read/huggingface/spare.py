@@ -15,10 +15,10 @@ from hloflow.spec.signature import TensorSpec
 from hloflow.tasks.sources.calling.arrays import Module
 from hloflow.tasks.sources.read.huggingface.architecture import Config, class_in
 from hloflow.tasks.sources.read.huggingface.parameters import CheckpointMatch
+from hloflow.tasks.sources.read.leftovers import DRAFT, TOWER
 
-_DRAFT = "a draft head, which only speeds up decoding"
 _BY_NAME = {
-    _DRAFT: r"(^|\.)(mtp|mtp_layers|medusa_heads?|draft_heads?)\.",
+    DRAFT: r"(^|\.)(mtp|mtp_layers|medusa_heads?|draft_heads?)\.",
     "constant tables, which the model computes": (
         r"(^|\.)((attn|attention)\.(bias|masked_bias|causal_mask)|position_ids|_float_tensor"
         r"|relative_position_index|(en|de)coder\.version|_extra_state)$"
@@ -57,9 +57,9 @@ def _by_name(model: Module, name: str) -> str | None:
     drafts = max(getattr(text, count, None) or 0 for count in _DRAFT_COUNTS)
     layer = re.search(r"(^|\.)layers\.(\d+)\.", name)
     if drafts and layer and 0 <= int(layer[2]) - text.num_hidden_layers < drafts:
-        return _DRAFT
+        return DRAFT
     if model.main_input_name == "input_ids" and _TOWER.search(name):
-        return "a vision or audio tower, which a bundle for text doesn't run"
+        return TOWER
     # These match anywhere, so GPT-2's `attn.bias` would take the trained `c_attn.bias` too.
     ignored = model._keys_to_ignore_on_load_unexpected or ()
     if any(re.search(rf"(?<!\w)({pattern})", name) for pattern in ignored):

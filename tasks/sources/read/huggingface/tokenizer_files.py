@@ -96,6 +96,12 @@ def text_assets(
     return assets, notes
 
 
+def saved_tokenizer(folders: Sequence[str], names: Sequence[str]) -> dict[str, bytes]:
+    """The files that `text_assets` makes its tokenizer from, or none if there is no vocabulary."""
+    found = _tokenizer_files(folders, names)
+    return {n: file.content for n, file in found.items()} if found.keys() & _VOCABULARIES else {}
+
+
 def _read(folder: str, names: Collection[str]) -> dict[str, _File]:
     """Those that are there. One that is damaged is an error, and never taken for an empty one."""
     found = {}

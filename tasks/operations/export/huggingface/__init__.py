@@ -1,0 +1,1 @@
+"""A Hugging Face folder, which transformers, vLLM and SGLang load."""

@@ -102,24 +102,32 @@ def run(
     bundle: BundlePath,
     out: Annotated[str, flag("FILE", "Where to save the outputs.")],
     inputs: Annotated[str | None, flag("FILE", "Inputs by name: .safetensors or .npz.")] = None,
+    texts: Annotated[
+        str | None, flag("FILE", "Texts, one a line. In a .jsonl file, a line may be a pair.")
+    ] = None,
     function: FunctionName = None,
     target: TargetName = None,
     no_executables: NoExecutables = False,
     key: Key = None,
 ) -> Output:
-    """Run a bundle on inputs from a file."""
+    """Run a bundle on inputs or texts from a file."""
     from hloflow.runtime.runner import LoadedBundle
+    from hloflow.runtime.texts import read_texts
     from hloflow.storage.formats import tensor_files
     from hloflow.storage.fs import files
 
     opened = open_bundle(bundle, key).for_serving()
     tensor_files.check_suffix(out)
     given = tensor_files.read_arrays(files.absolute(inputs)) if inputs else {}
+    if texts and (inputs or function):
+        raise InputError("--texts takes the place of --inputs and --function", "Pass it alone.")
+    listed = read_texts(files.absolute(texts)) if texts else None
     # One call needs each weight once, so none is kept.
     with showing(quiet=True) as hear:
         hear(News("run"))
-        loaded = LoadedBundle(opened, target=target, executables=not no_executables, resident=False)
-        outputs = loaded.run(given, function)
+        keeps = None if listed else False
+        loaded = LoadedBundle(opened, target=target, executables=not no_executables, resident=keeps)
+        outputs = loaded.run_texts(listed) if listed else loaded.run(given, function)
     tensor_files.write_arrays(files.absolute(out), outputs)
     specs = [{"name": n, "dtype": a.dtype.name, "shape": a.shape} for n, a in outputs.items()]
     rows = ((name, dtypes.describe(a.dtype.name, a.shape)) for name, a in outputs.items())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +17,7 @@ from hloflow.spec.generation import (
 )
 from hloflow.spec.manifest import Manifest, Quality
 from hloflow.spec.sizes import format_size
-from hloflow.spec.wiring import StagedFunction
+from hloflow.spec.wiring import StagedFunction, all_stages, parts, sized_name
 
 if TYPE_CHECKING:
     from hloflow.tasks.steps.plan.plan import Plan
@@ -52,6 +53,10 @@ def describe_plan(plan: Plan, workers: int) -> Document:
         "memory": {
             "task_bytes": projection.task_bytes,
             "worker_bytes": projection.worker_bytes,
+            "working_bytes": {
+                name: plan.programs.working_bytes(function)
+                for name, function in plan.programs.functions.items()
+            },
             "workers": workers,
             "total_bytes": projection.total_bytes(workers),
         },
@@ -70,10 +75,11 @@ def _weight_bytes(weight: Document) -> int:
 
 
 def _signature(function: Document, role: str) -> Iterator[tuple[str, str, str]]:
-    """A row for each input or output, and one for each run of like tensors of a KV cache."""
+    """A row for each input or output, and one for each run of like tensors of state."""
 
     def likeness(spec: Document) -> tuple[str, str]:
-        cached = spec["name"] in function.get("cache", ())
+        state = function.get("state", ())
+        cached = any(spec["name"] in (each["name"], each.get("input")) for each in state)
         return "" if cached else spec["name"], dtypes.describe(spec["dtype"], spec["shape"])
 
     for (_, typed), run in itertools.groupby(function[f"{role}s"], likeness):
@@ -81,11 +87,47 @@ def _signature(function: Document, role: str) -> Iterator[tuple[str, str, str]]:
         yield role, f"{first} to {rest[-1]}" if rest else first, typed
 
 
+def _staged(stored: Document) -> dict[str, StagedFunction]:
+    return {name: StagedFunction.model_validate(each) for name, each in stored.items()}
+
+
+def _size_lines(document: Document) -> list[str]:
+    """What each size adds. The weights are shared, so it adds none of those."""
+    functions, seen = _staged(document["functions"]), set[str]()
+    if not any(each.size_of for each in functions.values()):
+        return []
+    working = document.get("memory", {}).get("working_bytes", {})
+    rows = [("size", "programs", "work", "inputs and outputs", "temporaries" * bool(working))]
+    for part in parts(functions):
+        name, main = next(iter(part.items()))
+        programs = {stage.program for stage in all_stages(part)} - seen
+        seen |= programs
+        largest = functions[main.size_of or name]
+        edges = (
+            sum(spec.nbytes for spec in (*each.inputs, *each.outputs)) for each in part.values()
+        )
+        rows.append(
+            (
+                name if main.size_of or not main.sizes else sized_name(name, _varied(main)),
+                str(len(programs)),
+                f"{math.prod(main.sizes.values()) / math.prod(largest.sizes.values()):.2g}",
+                format_size(max(edges)),
+                format_size(max(working[n] for n in part)) if working else "",
+            )
+        )
+    return ["", "sizes, with their work as a share of the largest's", *columns(rows)]
+
+
+def _varied(function: StagedFunction) -> dict[str, int]:
+    traced = function.role != "plain" and not function.text
+    return {"batch": function.sizes["batch"]} if traced else function.sizes
+
+
 def _as_called(stored: Document) -> Document:
     """A bundle with chunks runs its three functions at the length of its context."""
-    functions = {name: StagedFunction.model_validate(each) for name, each in stored.items()}
+    functions = parts(_staged(stored))[0]
     if not (steps := long_steps(functions)):
-        return stored
+        return {name: each for name, each in stored.items() if "size_of" not in each}
     whole = (with_role(functions, "forward"), with_role(functions, "prefill"))
     called = {name: with_length(functions[name], steps[-1].slots) for name in whole}
     called[with_role(functions, "decode")] = functions[steps[-1].name]
@@ -103,8 +145,10 @@ def model_lines(title: str, document: Document) -> list[str]:
             span = f"{first} to {rest[-1]}" if rest else first
             stages.append((count(len(rest) + 1, "stage"), span, f"program {program[:12]}"))
         lines += ["", f"function {name}", *columns(signature), *columns(stages)]
+    lines += _size_lines(document)
     if context := document.get("context_length"):
-        longer = ", ".join(name for name in document["functions"] if name not in functions)
+        first = parts(_staged(document["functions"]))[0]
+        longer = ", ".join(name for name in first if name not in functions)
         lines += [
             "",
             f"a context of {context} tokens" + (f", in chunks by {longer}" if longer else ""),

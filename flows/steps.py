@@ -37,7 +37,7 @@ reference, validate = (
         run_task,
         lambda request: request.label,
         priority=priority,
-        keeps_child=lambda request: request.task not in (SOURCE, VERDICT),
+        keeps_child=lambda request: request.task not in (SOURCE, VERDICT) or not request.last_part,
         target=lambda request: "cpu" if request.task.on_source else request.target,
     )
     for name, priority in (("reference", 3), ("validate", 2))

@@ -130,6 +130,7 @@ def require_static(specs: Sequence[TensorSpec]) -> None:
         sizes = "x".join(str(size or 2) for size in dynamic[0].shape)
         raise InputError(
             f"compiling needs fixed shapes, and these are dynamic: {_listing(dynamic)}",
-            f"Convert the source with --input-shape {dynamic[0].name}={sizes} (one for each), or",
+            "Convert the source with --size NAME=1,8 for each symbolic dimension,",
+            f"or with --input-shape {dynamic[0].name}={sizes} for each such input, or",
             "keep them dynamic in the portable program with --target none --no-validate.",
         )

@@ -8,21 +8,24 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from hloflow.runtime import arguments, effects, padding, xla
+from hloflow.runtime import arguments, effects, padding, sizes, xla
 from hloflow.runtime.evaluate import Run, Value, evaluate
 from hloflow.runtime.executables import Devices, Executables
 from hloflow.runtime.generate import argmax, context, session
+from hloflow.runtime.generate.described import DescribedContext
 from hloflow.runtime.generate.messages import Messages
 from hloflow.runtime.generate.tokenizer import Text
 from hloflow.runtime.hosting import find_hosting, weights_fit
 from hloflow.runtime.placement import BoundStage, PlacedWeights
+from hloflow.runtime.stateful import Stateful
+from hloflow.runtime.texts import Texts, run_encoded
 from hloflow.spec import dataflow
 from hloflow.spec.dtypes import Arrays
 from hloflow.spec.errors import InputError
 from hloflow.spec.generation import long_steps, with_role
 from hloflow.spec.manifest import Manifest
 from hloflow.spec.signature import TOKEN
-from hloflow.spec.wiring import Operand, Stage, StagedFunction, choose_function
+from hloflow.spec.wiring import Operand, Stage, StagedFunction, choose_function, parts
 from hloflow.storage.bundle.reader import Bundle
 from hloflow.storage.bundle.weights import source_weights
 
@@ -64,6 +67,9 @@ class LoadedBundle:
         """By function and stage, where the weights are resident."""
         self._dataflows: dict[str, tuple[dataflow.Dataflow[int], list[Operand]]] = {}
         self._argmax: dict[tuple[Any, ...], xla.Loaded | None] = {}
+        self._views: dict[str, LoadedBundle] = {}
+        self._whole: Manifest = self.manifest
+        """With the functions that a view doesn't have."""
 
     @classmethod
     def to_check(cls, bundle: Bundle, target: str | None, executables: bool) -> LoadedBundle:
@@ -76,8 +82,61 @@ class LoadedBundle:
         """The same executables and weights, called as another manifest says."""
         other = copy.copy(self)
         other.bundle, other.manifest = replace(self.bundle, manifest=manifest), manifest
-        other._own, other._bound, other._dataflows = {}, {}, {}
+        other._own, other._bound, other._dataflows, other._views = {}, {}, {}, {}
         return other
+
+    def with_only(self, function: str) -> LoadedBundle:
+        """For a language model, as if it had only the batch size of that function."""
+        if function not in self._views:
+            part = next(each for each in parts(self.manifest.functions) if function in each)
+            alone = len(part) in (1, len(self.manifest.functions))
+            view = self if alone else self.rewired(self.manifest.only(part))
+            self._views |= dict.fromkeys(part, view)
+        return self._views[function]
+
+    @property
+    def batches(self) -> list[int]:
+        """The batch sizes of a traced language model, the smallest first."""
+        traced = (f for f in self.manifest.functions.values() if f.role != "plain" and not f.text)
+        return sorted({function.sizes["batch"] for function in traced})
+
+    def at_batch(self, rows: int) -> LoadedBundle:
+        """With only the smallest batch size that holds so many rows, or else the largest."""
+        batch = next((size for size in self.batches if size >= rows), self.batches[-1])
+        functions = self.manifest.functions.items()
+        return self.with_only(next(name for name, f in functions if f.sizes["batch"] == batch))
+
+    def context(self, prompts: int, longest: int, slots: int) -> context.Context | DescribedContext:
+        """The state for so many prompts, or for the most that one batch holds."""
+        if self.batches:
+            return context.Context(self.at_batch(prompts))
+        functions = self.manifest.functions
+        return DescribedContext.cheapest(functions, self._call_once, prompts, longest, slots)
+
+    def _call_once(self, function: str, inputs: Arrays) -> Mapping[str, Any]:
+        return self.call(function, [inputs], {})[0]
+
+    def sizes(self, function: str) -> sizes.Sizes:
+        return sizes.Sizes.of(self.manifest.functions, function, self._target.platform == "cpu")
+
+    def stateful(self) -> Stateful:
+        """An object whose calls keep their state on the device."""
+        return Stateful(self)
+
+    @functools.cached_property
+    def texts(self) -> Texts:
+        return Texts(self.bundle)
+
+    def run_texts(self, texts: str | Sequence[Any], prompt_name: str | None = None) -> Arrays:
+        """An embedding model's, a reranker's or a classifier's outputs, a row for each text.
+
+        An item may be a pair of texts. `prompt_name` is one of sentence-transformers' prompts.
+        """
+        listed = [texts] if isinstance(texts, str) else list(texts)
+        return self.run_encoded(self.texts.encode(listed, prompt_name))
+
+    def run_encoded(self, encoded: Sequence[Any]) -> Arrays:
+        return run_encoded(self._call_once, self.sizes(self._function(None)[0]), encoded)
 
     @property
     def product_bits(self) -> int | None:
@@ -88,7 +147,18 @@ class LoadedBundle:
         return self.run(inputs)
 
     def run(self, inputs: Mapping[str, Any], function: str | None = None) -> Arrays:
-        """Run a function, the main one by default. In a bundle with chunks, it may be a loop."""
+        """Run a function, the main one by default, at the cheapest sizes that hold the inputs."""
+        function, staged = self._function(function)
+        if len((every := self.sizes(function)).functions) == 1 and not staged.dimensions:
+            return self.with_only(function)._run_sized(inputs, function)
+        named, pieces = arguments.by_name(inputs, staged.inputs, "input", staged.ignored), []
+        for name, own in every.calls({n: arguments.as_array(n, a) for n, a in named.items()}):
+            padded, trims = sizes.pad(self.manifest.functions[name], own)
+            pieces.append(padding.trim(self.with_only(name)._run_sized(padded, name), trims))
+        return every.joined(pieces)
+
+    def _run_sized(self, inputs: Mapping[str, Any], function: str) -> Arrays:
+        """In a bundle with chunks, it may be a loop."""
         (function, staged), functions = self._function(function), self.manifest.functions
         if long_steps(functions) and function == with_role(functions, "decode"):
             function = context.decode_for(functions, inputs)
@@ -97,18 +167,31 @@ class LoadedBundle:
         return looped or self.run_stored(inputs, function)
 
     def run_stored(
-        self, inputs: Mapping[str, Any], function: str, observer: Observer | None = None
+        self,
+        inputs: Mapping[str, Any],
+        function: str,
+        observer: Observer | None = None,
+        ready: Mapping[str, xla.Buffer] | None = None,
     ) -> Arrays:
-        """One call of a function as the manifest has it. `observer` sees each stage's outputs."""
+        """One call of a function as the manifest has it. `observer` sees each stage's outputs.
+
+        With `ready`, more inputs that are already exactly right, its state stays on the device.
+        """
         staged = self._function(function)[1]
         inputs = arguments.by_name(inputs, staged.inputs, "input", staged.ignored)
         padded, trims = padding.pad(staged, inputs)
-        [results] = self.call(function, [arguments.bind(staged.inputs, padded)], {}, observer)
+        specs = [spec for spec in staged.inputs if spec.name not in (ready or ())]
+        [results] = self.call(
+            function, [{**arguments.bind(specs, padded), **(ready or {})}], {}, observer
+        )
         for spec in (spec for spec in staged.outputs if spec.errors):
             if failed := int(xla.to_host(results[spec.name])):
                 raise InputError(spec.errors[failed - 1], "The source refuses these inputs too.")
         kept = (spec.name for spec in staged.outputs if spec.dtype != TOKEN and not spec.errors)
-        return padding.trim({name: xla.to_host(results[name]) for name in kept}, trims)
+        stays = () if ready is None else staged.state_outputs
+        return padding.trim(
+            {n: results[n] if n in stays else xla.to_host(results[n]) for n in kept}, trims
+        )
 
     def generate(
         self,
@@ -225,15 +308,15 @@ class LoadedBundle:
         assets = (path for path in self.manifest.files if path.startswith("assets/"))
         self.bundle.keep([*self.executables.paths, *assets])
         own = self._weights_of(first)
-        for function in self.manifest.functions:
+        for function in self._whole.functions:
             for key, operand in self._weights_of(function).items():
                 if key not in own:
                     self._placed.keep(operand, key[-1])
 
     def _weights_of(self, function: str) -> dict[tuple[str, int | None, Devices], Operand]:
         return {
-            (a.name, a.index, self._groups[self.manifest.layout.group_of(function, number)]): a
-            for number, stage in enumerate(self.manifest.functions[function].stages)
+            (a.name, a.index, self._groups[self._whole.layout.group_of(function, number)]): a
+            for number, stage in enumerate(self._whole.functions[function].stages)
             for a in stage.weights.values()
         }
 

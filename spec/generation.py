@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 from pydantic import Field
 
 from hloflow.spec.signature import Record, TensorSpec
-from hloflow.spec.wiring import Role, StagedFunction
+from hloflow.spec.wiring import Role, StagedFunction, parts
 
 FORWARD, PREFILL, DECODE = "forward", "prefill", "decode"
 """The names that a checkpoint's functions are given. What each is for is its `role`."""
@@ -93,7 +93,7 @@ def predicts_text(functions: Mapping[str, Any], asset: Callable[[str], bytes | N
     names = map(str, config.get("architectures") or ())
     causal = any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in names)
     logits = any(spec.name == LOGITS for spec in next(iter(functions.values())).outputs)
-    return logits and (causal or generates(functions))
+    return logits and (causal or generates(parts(functions)[0]))
 
 
 def with_role(functions: Mapping[str, Any], role: Role) -> str:
@@ -118,11 +118,11 @@ class DecoderStep(NamedTuple):
 
 
 def steps(functions: Mapping[str, StagedFunction]) -> list[DecoderStep]:
-    """Each `decode` and `chunk`: fewest slots first, then most tokens."""
+    """Each traced `decode` and `chunk` of the first batch size: fewest slots, then most tokens."""
     found = (
         DecoderStep(name, function.sizes["tokens"], function.sizes["slots"])
-        for name, function in functions.items()
-        if function.role in ("chunk", "decode")
+        for name, function in parts(functions)[0].items()
+        if function.role in ("chunk", "decode") and not function.text
     )
     return sorted(found, key=lambda step: (step.slots, -step.tokens))
 
@@ -141,7 +141,8 @@ def short_function(functions: Mapping[str, StagedFunction]) -> str:
 
 def context_length(functions: Mapping[str, StagedFunction]) -> int | None:
     """The most tokens that a language model's cache holds."""
-    return max((step.slots for step in steps(functions)), default=None)
+    described = (function.text.context for function in functions.values() if function.text)
+    return max((*(step.slots for step in steps(functions)), *described), default=None)
 
 
 def with_length(function: StagedFunction, length: int) -> StagedFunction:

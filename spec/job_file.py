@@ -47,8 +47,8 @@ _SYNTAX_ADVICE = (
     ("\xa0", "That line has a non-breaking space: type a plain one."),
     ("```", "Remove the Markdown fence around the file's text."),
     ("“", 'Use straight quotes (") and not typographic ones.'),
-    ("", 'A job file is TOML: [[job]] on a line, then lines like source = "path".'),
 )
+_WHAT_IT_IS = 'A job file is TOML: [[job]] on a line, then lines like source = "path".'
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ class JobFile:
 
 def parse_job_file(data: bytes, name: str, overrides: Mapping[str, Any] | None = None) -> JobFile:
     """`name` is the file's, for errors. `overrides` are options that win over the file's."""
-    document = _read_toml(data, name)
+    document = read_toml(data, name, _WHAT_IT_IS)
     if stray := [key for key in document if key in (*_PLACES, *Options.model_fields)]:
         raise InputError(
             f"{name}: {stray[0]} is outside any table", "Put it under [[job]] or [defaults]."
@@ -139,14 +139,14 @@ def _merged(*tables: Mapping[str, Any]) -> dict[str, Any]:
     return merged | ({"label": labels} if labels else {})
 
 
-def _read_toml(data: bytes, name: str) -> dict[str, Any]:
+def read_toml(data: bytes, name: str, usual_advice: str) -> dict[str, Any]:
     text = decode_text(data, name)
     try:
         return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         at = re.search(r"at line (\d+)", str(error))
         faulty = text.split("\n")[int(at[1]) - 1 if at else -1]
-        advice = next(advice for sign, advice in _SYNTAX_ADVICE if sign in faulty)
+        advice = next((fix for sign, fix in _SYNTAX_ADVICE if sign in faulty), usual_advice)
         raise InputError(f"{name} isn't valid TOML: {error}", advice) from None
 
 

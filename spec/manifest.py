@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Mapping
 from datetime import datetime
 from typing import Annotated, Any, Literal
 
@@ -296,14 +297,13 @@ class Manifest(Record):
             if stage.program not in self.programs or not weights <= self.weights.keys():
                 raise ValueError(f"stage {stage.name} needs what the manifest doesn't list")
         for name, function in self.functions.items():
-            if function.role != "plain" and not function.sizes.keys() >= {
-                "batch",
-                "tokens",
-                "slots",
-            }:
+            traced = function.role != "plain" and not function.text
+            if traced and not function.sizes.keys() >= {"batch", "tokens", "slots"}:
                 raise ValueError(f"it doesn't give the sizes of {name}")
-            if not function.carried.keys() <= {spec.name for spec in function.outputs}:
+            if not function.carried.keys() <= {*function.values, *function.state_inputs}:
                 raise ValueError(f"the state of {name} isn't among its outputs")
+            if function.size_of and function.size_of not in self.functions:
+                raise ValueError(f"it doesn't list the function that {name} is a size of")
         for name, packing in self.packed.items():
             if any(part_name(name, path) not in self.weights for path in packing.paths):
                 raise ValueError(f"it doesn't list every part of {name}")
@@ -317,6 +317,12 @@ class Manifest(Record):
     @property
     def main(self) -> StagedFunction:
         return next(iter(self.functions.values()))
+
+    def only(self, functions: Mapping[str, StagedFunction]) -> Manifest:
+        """As if the bundle had just these of its functions."""
+        placement = {n: groups for n, groups in self.layout.placement.items() if n in functions}
+        layout = self.layout.replace(placement=placement)
+        return self.replace(functions=dict(functions), layout=layout)
 
     @property
     def weight_bytes(self) -> int:

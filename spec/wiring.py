@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from pydantic import Field
 
 from hloflow.spec.errors import InputError, did_you_mean
 from hloflow.spec.signature import Record, TensorSpec, optional
+
+F = TypeVar("F", bound=Any)
+"""A function, whether or not it has been cut into stages."""
 
 
 class Operand(Record):
@@ -69,6 +72,41 @@ class Length(Record):
     """The axes of each output that are trimmed again."""
 
 
+Allowance = Literal["padding", "splitting"]
+
+
+class Dimension(Record):
+    """One of a function's named `sizes`, and the axes that have that size."""
+
+    name: str
+    inputs: dict[str, tuple[int, ...]]
+    outputs: dict[str, tuple[int, ...]]
+    checked_at: int
+    """The other size at which the source is run, to see what a call may do."""
+    allows: Allowance | None = None
+    """What validation showed. With `padding`, zeros after a shorter input change no answer. With
+    `splitting`, no row affects another, so a call may be padded with any rows, or divided."""
+
+
+def other_size(full: int) -> int:
+    """A size to compare `full` with. The first and the last rows of that many don't overlap."""
+    return 2 if full == 1 else min(full // 2, max(3 * full // 8, 2) | 1)
+
+
+class TextInputs(Record):
+    """Where an export's `prefill` or `decode` takes its text, by the names of its inputs."""
+
+    tokens: str
+    positions: str | None = None
+    length: str | None = None
+    """It takes the number of real tokens in each row."""
+    mask: str | None = None
+    logits: str
+    """An output."""
+    context: int
+    """The most tokens that its state holds."""
+
+
 Role = Literal["plain", "forward", "prefill", "chunk", "decode"]
 """What a function is for. All but `plain` are those of a language model that generates.
 
@@ -78,13 +116,18 @@ takes several more tokens into that state, and `decode` takes one.
 
 
 class State(Record):
-    """An output that is carried to the next call. An input of its name is updated in place."""
+    """An output that is carried to the next call, where an input takes it."""
 
     name: str
-    holds: Literal["keys", "values", "compressed", "recurrent"]
+    holds: Literal["keys", "values", "compressed", "recurrent", "other"]
     """`compressed` has an entry for each `group` of tokens that the mask keeps. `recurrent` has no
-    slots: it is a recurrence's state, a convolution's history or a group that isn't full yet."""
-    batch_axis: int
+    slots: it is a recurrence's state, a convolution's history or a group that isn't full yet. Of
+    an export's state, nothing is known: it is `other`, and has no axes."""
+    batch_axis: int = 0
+    input: str | None = optional()
+    """The input that takes it, here or in another function, if that has another name."""
+    in_place: bool = optional(True)
+    """Whether the stage that makes it reuses that input's memory."""
     slot_axis: int | None = None
     """The axis that has a place for each token, if there is one."""
     start: Literal["zeros"] = "zeros"
@@ -93,6 +136,11 @@ class State(Record):
     """How many tokens share a place, if several do."""
     ring: int | None = optional()
     """For a sliding window, the most places that it has. A token's is its slot modulo this."""
+
+    @property
+    def key(self) -> str:
+        """What all the functions that share it call it: the name of the input."""
+        return self.input or self.name
 
     @property
     def by_token(self) -> bool:
@@ -119,7 +167,12 @@ class StagedFunction(Record):
 
     role: Role = "plain"
     sizes: dict[str, int] = Field(default_factory=dict)
-    """For a language model: its `batch`, the `tokens` of a call, and its state's `slots`."""
+    """For a language model: its `batch`, the `tokens` of a call, and its state's `slots`. For an
+    export, its symbolic dimensions."""
+    size_of: str | None = optional()
+    """The function that this is a smaller size of."""
+    dimensions: tuple[Dimension, ...] = optional(())
+    text: TextInputs | None = optional()
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
     stages: tuple[Stage, ...]
@@ -137,6 +190,16 @@ class StagedFunction(Record):
         return {each.name: each for each in self.state}
 
     @property
+    def state_inputs(self) -> set[str]:
+        return {each.key for each in self.state} & {spec.name for spec in self.inputs}
+
+    @property
+    def state_outputs(self) -> dict[str, str]:
+        """For each output that is state, its `key`. A function may also only read some."""
+        made = {spec.name for spec in self.outputs}
+        return {each.name: each.key for each in self.state if each.name in made}
+
+    @property
     def sequential(self) -> bool:
         """Whether its state must take in each token exactly once, and in order."""
         return not all(each.by_token for each in self.state)
@@ -144,8 +207,11 @@ class StagedFunction(Record):
     @property
     def identity(self) -> dict[str, Any]:
         """What it computes, as stored digests cover it. The rest only describes that."""
-        wiring = self.model_dump(mode="json", exclude={"role", "sizes", "state", "head"})
-        return wiring | ({"cache": list(self.carried)} if self.state else {})
+        described = {"role", "sizes", "dimensions", "state", "head"}
+        wiring = self.model_dump(mode="json", exclude=described)
+        if self.text or any(each.in_place for each in self.state):
+            wiring["cache"] = [f"{s.input}={s.name}" if s.input else s.name for s in self.state]
+        return wiring
 
     @property
     def weights(self) -> list[str]:
@@ -159,8 +225,8 @@ class StagedFunction(Record):
 
     def updates(self, stage: Stage) -> dict[int, int]:
         """For each of a stage's arguments that is state, the position of its updated value."""
-        carried = self.carried
-        made = {spec.name: p for p, spec in enumerate(stage.outputs) if spec.name in carried}
+        inputs = {each.name: each.key for each in self.state if each.in_place}
+        made = {inputs[spec.name]: p for p, spec in enumerate(stage.outputs) if spec.name in inputs}
         taken = enumerate(stage.arguments)
         return {p: made[a.name] for p, a in taken if a.kind == "input" and a.name in made}
 
@@ -188,6 +254,35 @@ def find_head(function: StagedFunction, hidden: Collection[str]) -> Head | None:
         if taken == {spec.name} and spec.name in hidden and spec.shape[:-1] == rows:
             return Head(stage=first, input=spec.name)
     return None
+
+
+def sized_name(function: str, sizes: Mapping[str, int]) -> str:
+    """What a smaller size of a function is called: `forward@b=1,t=128`."""
+    return f"{function}@{','.join(f'{name}={size}' for name, size in sizes.items())}"
+
+
+def sizes_of(functions: Mapping[str, F], name: str) -> dict[str, F]:
+    """A function, and then its smaller sizes."""
+    return {key: each for key, each in functions.items() if name in (key, each.size_of)}
+
+
+def parts(functions: Mapping[str, F]) -> list[dict[str, F]]:
+    """Each function alone, but together those of one batch size that we traced for generating."""
+    found: dict[object, dict[str, F]] = {}
+    for name, function in functions.items():
+        traced = function.role != "plain" and not function.text
+        found.setdefault(function.sizes["batch"] if traced else name, {})[name] = function
+    return list(found.values())
+
+
+def as_checked(functions: Mapping[str, StagedFunction]) -> list[dict[str, StagedFunction]]:
+    """The `parts`, in which an export's state is an input and an output like any other."""
+
+    def plain(function: StagedFunction) -> StagedFunction:
+        traced = function.role != "plain" and not function.text
+        return function if traced else function.replace(role="plain", state=(), text=None)
+
+    return [{name: plain(each) for name, each in part.items()} for part in parts(functions)]
 
 
 def all_stages(functions: Mapping[str, StagedFunction]) -> list[Stage]:

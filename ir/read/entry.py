@@ -14,32 +14,40 @@ _DONATIONS = ("tf.aliasing_output", "jax.buffer_donor")
 _PUBLIC = (None, "public")
 
 
-def choose_entry(module: Module, wanted: str | None, name: str) -> str:
+def choose_entries(module: Module, wanted: str | None, name: str) -> list[str]:
+    """The one `wanted`, or else `main` and each other public function that nothing calls."""
     defined = {key: op for key, op in mlir.functions(module).items() if len(op.regions[0].blocks)}
     if not defined:
         raise InputError(f"{name} defines no function", "Export a module with a func.func in it.")
     if wanted:
         wanted = wanted.removeprefix("@")
         if wanted in defined:
-            return wanted
+            return [wanted]
         raise InputError(
             f"{name} has no function {wanted}; it has {some(defined, 10)}",
             did_you_mean(wanted, defined) or "Name one of them with --entry.",
         )
-    if mlir.ENTRY in defined:
-        return mlir.ENTRY
     public = (k for k, op in defined.items() if mlir.attribute(op, "sym_visibility") in _PUBLIC)
-    candidates = list(public) or list(defined)
+    candidates = list(public) or ([mlir.ENTRY] if mlir.ENTRY in defined else list(defined))
     if len(candidates) > 1:
         used = {callee for op in mlir.walk(module.operation) for callee in callees(op)}
         candidates = [key for key in candidates if key not in used] or candidates
-    if len(candidates) > 1:
-        raise InputError(
-            f"{name} has no clear entry function: there is no main, and any of "
-            f"{some(candidates, 10)} could be it",
-            f"Choose one with --entry, as in --entry {candidates[0]}.",
-        )
-    return candidates[0]
+    return list(dict.fromkeys([mlir.ENTRY] * (mlir.ENTRY in defined) + candidates))
+
+
+def donations(function: Op) -> dict[int, int]:
+    """For each donated argument, the result that takes over its memory.
+
+    Where the source left that to XLA, it is the first free result of the argument's type.
+    """
+    types, listed = mlir.signature(function), edits.argument_attributes(function)
+    found = {n: own[_DONATIONS[0]].value for n, own in enumerate(listed) if _DONATIONS[0] in own}
+    for position in (n for n, own in enumerate(listed) if str(own.get(_DONATIONS[1])) == "true"):
+        free = (n for n, kind in enumerate(types.results) if kind == types.inputs[position])
+        if (result := next((n for n in free if n not in found.values()), None)) is not None:
+            found[position] = result
+    tupled = any(isinstance(kind, ir.TupleType) for kind in (*types.inputs, *types.results))
+    return {} if tupled else found
 
 
 def make_main(module: Module, entry: str, name: str) -> Op:

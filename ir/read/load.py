@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import tempfile
 from collections.abc import Callable
@@ -45,6 +46,11 @@ class ScannedModule:
     """For each payload, its place among the file's constants, in the order they are written."""
 
 
+@functools.lru_cache(1)  # A file is read again for each of its functions and sizes.
+def _scanned(span: ByteRange, name: str) -> Skeleton:
+    return scan(span, name, stablehlo.get_current_version())
+
+
 def scan(span: ByteRange, name: str, newest: str) -> Skeleton:
     """Text or bytecode, which messages call `name`. `newest` is the last StableHLO we read."""
     try:
@@ -59,9 +65,14 @@ def scan(span: ByteRange, name: str, newest: str) -> Skeleton:
     raise InputError(cause, "Fetch or export it again.")
 
 
-def load(span: ByteRange, name: str) -> ScannedModule:
-    """Scan and parse a module, in the current context. Messages call it `name`."""
-    skeleton = scan(span, name, stablehlo.get_current_version())
+def load(span: ByteRange, name: str, *, again: bool = False) -> ScannedModule:
+    """Scan and parse a module, in the current context. Messages call it `name`.
+
+    If it is loaded `again` in one job, the last scan is reused.
+    """
+    if not again:
+        _scanned.cache_clear()
+    skeleton = _scanned(span, name)
     module = _parse_as_written(skeleton.data, name)
     _count_ops(module.operation, name, 0)
     origins: dict[int, int] = {}

@@ -72,7 +72,7 @@ def refine(module: Module, shapes: Mapping[int, Shape], name: str) -> Module:
         cause = " ".join(str(error).split("<unknown>:0: note")[0].split())[:600]
         raise InputError(
             f"{name} doesn't accept these input shapes: {cause}",
-            "Choose sizes with --input-shape that the exported function allows.",
+            "Choose sizes, with --size or --input-shape, that the exported function allows.",
         ) from None
     if marked:
         refined.operation.attributes[POLYMORPHIC] = ir.BoolAttr.get(False)

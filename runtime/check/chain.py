@@ -24,7 +24,7 @@ from hloflow.spec.generation import LOGITS, generates, with_role
 from hloflow.spec.manifest import Case
 from hloflow.spec.report import Agreement, Check, Measure, Report
 from hloflow.spec.signature import TOKEN
-from hloflow.spec.wiring import Stage
+from hloflow.spec.wiring import Stage, as_checked
 from hloflow.storage.bundle.reader import Bundle
 from hloflow.storage.formats.tensor_files import decode_npz
 from hloflow.storage.fs import files
@@ -156,17 +156,19 @@ def check_stored(
 ) -> Report:
     """Check a bundle on its device against the values that `source` carries."""
     cases = stored_cases(source)
-    alike = {layer: like for case, *_ in cases for layer, like in case.left_out.items()}
-    faults = list(miswired(loaded.manifest.functions, alike))
-    for function, layer in faults:
-        findings.add_miswiring(function, layer, f"isn't wired as {alike[layer]} is")
-    for case, inputs, values in (each for each in cases if not (faults and each[0].left_out)):
-        known, on = list(findings.agreement), reduced(loaded, case.left_out)
-        asked = case.function, case.name, inputs, values, rule, findings, Stretch()
-        check_case(on, *asked, deep=case.left_out == alike)
-        if case.left_out:  # What a model predicts without its layers means nothing.
-            findings.agreement = known
-        advance()
+    for number, part in enumerate(as_checked(loaded.manifest.functions)):
+        own = [each for each in cases if each[0].function in part]
+        alike = {layer: like for case, *_ in own for layer, like in case.left_out.items()}
+        faults, alone = list(miswired(part, alike)), loaded.rewired(loaded.manifest.only(part))
+        for function, layer in faults:
+            findings.add_miswiring(function, layer, f"isn't wired as {alike[layer]} is")
+        for case, inputs, values in (each for each in own if not (faults and each[0].left_out)):
+            known, on = list(findings.agreement), reduced(alone, case.left_out)
+            asked = case.function, case.name, inputs, values, rule, findings, Stretch()
+            check_case(on, *asked, deep=case.left_out == alike)
+            if case.left_out or number:  # What a model predicts without its layers means nothing.
+                findings.agreement = known
+            advance()
     recorded = source.manifest.validation
     reference = recorded.reference or ""
     reference = reference if recorded.carried_over else f"stored values from {reference}"

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from hloflow.spec.errors import ValidationError, some
 from hloflow.spec.generation import SHORT_CASE, long_steps
 from hloflow.spec.report import Agreement, Check, Comparison, Measure, Report
-from hloflow.spec.wiring import StagedFunction
+from hloflow.spec.wiring import StagedFunction, parts
 
 if TYPE_CHECKING:
     from hloflow.runtime.runner import LoadedBundle
@@ -128,6 +128,8 @@ def failure(report: Report, functions: Mapping[str, StagedFunction]) -> Validati
             else f"{_CHECKS[found.check]} on the {found.case} inputs"
         )
         lines.append(f"{found.value}, {how}, {found.fault}.")
+        if len(parts(functions)) > 1:
+            lines[0] = f"{found.function}: {lines[0]}"
         main = next(iter(functions))  # What fails on the short text may fail in any function.
         failing = {
             main if c.case == SHORT_CASE else c.function for c in report.comparisons if not c.passed

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import numpy as np
 
 from hloflow.runtime import padding
 from hloflow.runtime.generate import argmax, settings
 from hloflow.runtime.generate.chat import CONTINUE, NEW_TURN, continues
-from hloflow.runtime.generate.context import Context, Decoder
+from hloflow.runtime.generate.context import Context
+from hloflow.runtime.generate.described import DescribedContext
 from hloflow.runtime.generate.messages import is_messages
 from hloflow.runtime.generate.penalties import penalised
 from hloflow.runtime.generate.sampling import Sampling
@@ -20,6 +21,14 @@ from hloflow.spec.dtypes import Array
 from hloflow.spec.errors import InputError, ValidationError, did_you_mean, some
 from hloflow.spec.generation import DECODE, PREFILL, context_length, generates
 from hloflow.spec.manifest import Manifest
+
+
+class Generator(Protocol):
+    """What is needed of a loaded bundle."""
+
+    manifest: Manifest
+
+    def context(self, prompts: int, longest: int, slots: int) -> Context | DescribedContext: ...
 
 
 def require_generation(manifest: Manifest) -> None:
@@ -33,7 +42,8 @@ def require_generation(manifest: Manifest) -> None:
     raise InputError(
         f"the bundle can't generate, as it has no {PREFILL} and {DECODE}",
         *manifest.notes,
-        "A causal language model's Hugging Face checkpoint gives a bundle that has them.",
+        "A causal language model's Hugging Face checkpoint gives a bundle that has them. So "
+        "does an export with a description, as docs/several-functions.md shows.",
     )
 
 
@@ -84,16 +94,19 @@ def continuations(
     return texts
 
 
-def extend(loaded: Decoder, texts: Sequence[Continuation], sampling: Sampling) -> Iterator[int]:
+def extend(loaded: Generator, texts: Sequence[Continuation], sampling: Sampling) -> Iterator[int]:
     """Add tokens, a batch of texts at a time, and give a text's number whenever it has grown.
 
     The caller may end that text by setting its `ended_by`.
     """
-    batch, generators = Context(loaded).batch, list(map(sampling.generator, range(len(texts))))
-    plain = sampling.takes_the_likeliest
-    for first in range(0, len(texts) if sampling.max_new_tokens != 0 else 0, batch):
-        own, context = texts[first : first + batch], Context(loaded)
-        rows = [*own, *[own[-1]] * (batch - len(own))]
+    generators = list(map(sampling.generator, range(len(texts))))
+    plain, end = sampling.takes_the_likeliest, 0
+    while (waiting := texts[end:]) and sampling.max_new_tokens != 0:
+        longest = max(len(text.prompt) for text in waiting)
+        most = max(len(text.prompt) + text.room - 1 for text in waiting)
+        context = loaded.context(len(waiting), longest, most)
+        own, first, end = waiting[: context.batch], end, end + context.batch
+        rows = [*own, *[own[-1]] * (context.batch - len(own))]
         made = context.start([text.prompt for text in rows])
         made, step = (argmax.on_host(made), context.greedy_step) if plain else (made, context.step)
         while True:
@@ -132,7 +145,7 @@ def _not_finite(position: int) -> ValidationError:
     )
 
 
-def greedy(loaded: Decoder, prompt: Sequence[int], most: int | None) -> Iterator[int]:
+def greedy(loaded: Generator, prompt: Sequence[int], most: int | None) -> Iterator[int]:
     """The likeliest tokens in turn, with no penalties, up to `most` or the end of the cache."""
     sampling = Sampling.model_validate({"max_new_tokens": most})
     [text] = continuations(loaded.manifest, [prompt], sampling)
@@ -159,7 +172,7 @@ class Generation:
             reads_on = not chat if isinstance(each, str) else continues(each, variables)
             self._streams.append(text.stream(tokens if reads_on else (), self._sampling))
 
-    def pieces(self, loaded: Decoder) -> Iterator[tuple[int, str]]:
+    def pieces(self, loaded: Generator) -> Iterator[tuple[int, str]]:
         """For each new token, its prompt's number and the text that is now final, perhaps none."""
         for number in extend(loaded, self.texts, self._sampling):
             own, stream = self.texts[number], self._streams[number]
@@ -167,7 +180,7 @@ class Generation:
             own.ended_by = "stop" if stream.stopped else own.ended_by
             yield number, piece
 
-    def whole(self, loaded: Decoder) -> list[str]:
+    def whole(self, loaded: Generator) -> list[str]:
         written = [""] * len(self.texts)
         for number, piece in self.pieces(loaded):
             written[number] += piece

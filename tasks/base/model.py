@@ -16,7 +16,16 @@ from hloflow.spec.manifest import Frontend, Quality, Quantised
 from hloflow.spec.options import Options
 from hloflow.spec.signature import Record, StagedEffect, TensorSpec
 from hloflow.spec.stacking import Stacking
-from hloflow.spec.wiring import Layer, Length, Operand, Role, StagedFunction, State
+from hloflow.spec.wiring import (
+    Dimension,
+    Layer,
+    Length,
+    Operand,
+    Role,
+    StagedFunction,
+    State,
+    TextInputs,
+)
 from hloflow.storage.bundle.reader import Bundle
 from hloflow.storage.cache import Cache
 from hloflow.storage.tensors.lazy import LazyTensor
@@ -33,6 +42,8 @@ class ReadRequest:
     cache: Cache
     weightless: bool = False
     """Only a plan is wanted: fetch no weights, and let absent ones be `AbsentTensor`s."""
+    among: str | None = None
+    """The name of the function that is read, if others are too. They may use what it doesn't."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +80,10 @@ class Function:
     state: tuple[State, ...] = ()
     lengths: tuple[Length, ...] = ()
     ignored: tuple[tuple[int | None, ...], ...] = ()
-    """These five are as in `StagedFunction`."""
+    size_of: str | None = None
+    dimensions: tuple[Dimension, ...] = ()
+    text: TextInputs | None = None
+    """These eight are as in `StagedFunction`."""
     repeats: tuple[Repeat, ...] = ()
     """In running order. Cutting puts them back, with a stage for each."""
 
@@ -105,6 +119,10 @@ class Oracle(ABC):
     def examples(self) -> Arrays | None:
         """Inputs of the main function that came with the source, if it has any."""
         return None
+
+    def runs(self, function: str) -> bool:
+        """Whether it has a function at the sizes that the name gives."""
+        return True
 
     def windows(self) -> set[int]:
         """For a language model, how far back its layers may look, where they have a limit."""
@@ -182,6 +200,13 @@ class Reference:
     rounding: Rounding | None = field(default=None, repr=False)
     unpacked_bytes: int = 0
     """What it unpacks into temporary files and keeps, so that all its work needs one worker."""
+
+    several: bool = False
+    """Whether each function has an oracle of its own, which `start` then takes by name."""
+
+    def of(self, function: str) -> Reference:
+        """With the examples and the checksums of that function."""
+        return replace(self, start=partial(self.start, function=function)) if self.several else self
 
     def on(self, values: Mapping[str, LazyTensor], weights: Mapping[str, LazyTensor]) -> Reference:
         """Running on quantised `values`. Its checksums are still those of the `weights`."""
@@ -320,6 +345,8 @@ class Model:
     unrounded: Mapping[str, LazyTensor] = field(default_factory=dict, repr=False)
     as_computed: Mapping[str, LazyTensor] = field(default_factory=dict, repr=False)
     """`Rounding.saved` and `Rounding.as_computed`."""
+    unused: Mapping[str, str | None] = field(default_factory=dict, repr=False)
+    """For a function that is read `among` others: the tensors that it leaves, and what each is."""
     quantised: Quantised | None = field(default=None, repr=False)
     quality: Quality | None = field(default=None, repr=False)
     """These two are a source bundle's, and hold for as long as its weights stay."""

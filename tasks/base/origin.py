@@ -207,4 +207,23 @@ class BundleOrigin:
     """The weights that take the place of its own, as they are stored."""
 
 
-Origin = CheckpointOrigin | ModuleOrigin | TorchOrigin | JaxOrigin | BundleOrigin
+@dataclass(frozen=True)
+class FunctionOrigin:
+    """One size of one of a source's functions, which was read as if it were the whole source."""
+
+    origin: Origin
+    names: Mapping[str, str] = field(repr=False)
+    """For its own name of each weight, the model's. A size that isn't stored may have others."""
+    weights: Mapping[str, LazyTensor] = field(repr=False)
+    """By its own names, as they were read."""
+
+
+@dataclass(frozen=True)
+class SeveralOrigins:
+    """A source with several functions or sizes."""
+
+    functions: Mapping[str, FunctionOrigin]
+    """It also has the sizes at which only the source is run."""
+
+
+Origin = CheckpointOrigin | ModuleOrigin | TorchOrigin | JaxOrigin | BundleOrigin | SeveralOrigins

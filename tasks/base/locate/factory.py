@@ -38,6 +38,7 @@ def is_python(source: str) -> bool:
 def locate(source: str, entry: str | None) -> tuple[str, str]:
     """The module's file and `module:factory`. Nothing is imported.
 
+    The functions that `entry` chooses, of a factory that returns several, follow a second colon.
     A leading folder is where to look first; a job file's sources have the file's own.
     """
     if source.endswith(".py"):
@@ -60,7 +61,8 @@ def locate(source: str, entry: str | None) -> tuple[str, str]:
     for place in (place.joinpath(*rest) for place in places):
         for file in (place / "__init__.py", place.with_name(f"{place.name}.py")):
             if file.is_file():
-                return files.absolute(str(file)), f"{module}:{name['factory']}"
+                chosen = entry.split(":")[2:] if entry and ":" in entry else filter(None, [entry])
+                return files.absolute(str(file)), ":".join((module, name["factory"], *chosen))
     raise InputError(
         f"there is no Python module {module} in {folder} or among the installed packages",
         "Run this from the folder that holds it, or name its file, as in path/to/model.py:build.",
@@ -70,7 +72,7 @@ def locate(source: str, entry: str | None) -> tuple[str, str]:
 @contextmanager
 def called(path: str, entry: str) -> Iterator[Any]:
     """What the factory returns. Its modules are forgotten afterwards, as this process is reused."""
-    module, _, name = entry.partition(":")
+    module, name, *_ = entry.split(":")
     depth = module.count(".") + path.endswith("/__init__.py")
     root = Path(path).parents[min(depth, len(Path(path).parents) - 1)]
     with _imported_afresh(root, module.partition(".")[0]):
@@ -86,7 +88,7 @@ def called(path: str, entry: str) -> Iterator[Any]:
                 f"{path} has no function {name}",
                 did_you_mean(name, offered) or "Name a function that takes no arguments.",
             )
-        with explained(f"calling {entry}"):
+        with explained(f"calling {module}:{name}"):
             vector_math.settle()
             _seed()
             made = factory()

@@ -14,7 +14,7 @@ from hloflow.storage.bundle.reader import Bundle, is_bundle
 from hloflow.storage.checkpoints import distributed, orbax
 from hloflow.storage.fs import files
 from hloflow.storage.fs.backend import FileInfo
-from hloflow.tasks.base.locate import model_folder
+from hloflow.tasks.base.locate import exports, model_folder
 from hloflow.tasks.base.locate.model_folder import CONFIG
 
 MODELOPT_SETTINGS = "hf_quant_config.json"
@@ -34,10 +34,10 @@ def files_read(source: str, options: Options, alias: str | None = None) -> dict[
         read += (file for path, file in listed.items() if path == MANIFEST or path in own)
         if options.checkpoint and f"assets/{CONFIG}" in own:
             model = model_folder.locate(files.join(source, "assets"), options)
-    elif not files.stat(source) and model_folder.is_model_folder(source):
+    elif not files.stat(source) and is_checkpoint(source):
         model = model_folder.locate(source, options)
     else:
-        read += _of_export(source)
+        read += (*_of_export(source), *exports.described_files(source))
     if model:
         read += model_folder.files_read(model)
         if files.scheme(model.folder) != "hf":
@@ -75,7 +75,14 @@ def _of_export(url: str) -> list[FileInfo]:
         return [f for p, f in listed.items() if p == "saved_model.pb" or p.startswith("variables/")]
     if is_torch_xla(listed):
         return [f for p, f in listed.items() if p.startswith(("functions/", "data/", "constants/"))]
-    return _of_checkpoint(url)
+    modules = exports.export_files(url).values()
+    return list(map(files.require, modules)) or _of_checkpoint(url)
+
+
+def is_checkpoint(url: str) -> bool:
+    """A folder of exports that has a description may hold its tokenizer's config too."""
+    described = files.scheme(url) != "hf" and model_folder.has(url, exports.DESCRIPTION)
+    return model_folder.is_model_folder(url) and not described
 
 
 def _of_checkpoint(url: str) -> list[FileInfo]:

@@ -19,7 +19,7 @@ from hloflow.spec.dtypes import Arrays
 from hloflow.spec.errors import InputError, first_line, some
 from hloflow.spec.generation import IDS, SHORT_CASE
 from hloflow.spec.options import Options
-from hloflow.spec.wiring import StagedFunction
+from hloflow.spec.wiring import StagedFunction, parts
 from hloflow.storage.tensors.lazy import LazyTensor
 from hloflow.tasks.operations.export import open_shapes, replay
 from hloflow.tasks.operations.export.function import ExportedFunction
@@ -68,11 +68,12 @@ def expected_of(subject: ExportedFunction) -> Expected:
 def _stored(subject: ExportedFunction) -> list[Expectation]:
     """Those that went through every layer. The short text fills the start of the main function."""
     manifest, declared = subject.bundle.manifest, {s.name: s.shape for s in subject.outputs}
-    if subject.function is not manifest.main or not manifest.validation.cases:
+    part = next(each for each in parts(manifest.functions) if subject.name in each)
+    if subject.name != next(iter(part)) or not manifest.validation.cases:
         return []
     found = []
     for case, inputs, values in stored_cases(subject.bundle):
-        if case.name == SHORT_CASE:
+        if case.name == SHORT_CASE and case.function in part:
             call, groups = LateCall(subject.function, inputs), (values.truth, values.native)
             batch, length = call.inputs[IDS].shape
             rows = np.arange(batch * length).reshape(batch, length)[:, call.real].ravel()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import psutil
@@ -15,7 +15,7 @@ from hloflow.spec.export import ExportOptions
 from hloflow.spec.generation import long_steps
 from hloflow.spec.signature import TOKEN, TensorSpec
 from hloflow.spec.sizes import format_size
-from hloflow.spec.wiring import StagedFunction, choose_function
+from hloflow.spec.wiring import StagedFunction, choose_function, parts
 from hloflow.storage.bundle.reader import Bundle
 from hloflow.storage.tensors.lazy import Elementwise, LazyTensor, as_bytes
 
@@ -30,6 +30,7 @@ class ExportedFunction:
     def of(cls, bundle: Bundle, options: ExportOptions) -> ExportedFunction:
         functions, asked = bundle.manifest.functions, bundle.manifest.job.options.get("seq_len")
         name = choose_function(functions, options.function)
+        functions = next(part for part in parts(functions) if name in part)
         if (
             asked
             and long_steps(functions)
@@ -41,6 +42,15 @@ class ExportedFunction:
                 f"{', '.join(step.name for step in long_steps(functions))}.",
             )
         return cls(bundle, name, options)
+
+    @property
+    def together(self) -> list[ExportedFunction]:
+        """Itself, and the functions that a SavedModel has beside it, which aren't loops' steps."""
+        functions = self.bundle.manifest.functions
+        if self.options.to != "savedmodel" or self.options.function:
+            return [self]
+        steps = {step.name for part in parts(functions) for step in long_steps(part)}
+        return [replace(self, name=name) for name in functions if name not in steps]
 
     @property
     def function(self) -> StagedFunction:

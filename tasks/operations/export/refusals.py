@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 
@@ -25,14 +25,18 @@ def _reports(subject: ExportedFunction) -> list[str]:
     return [spec.name for spec in subject.function.outputs if spec.errors]
 
 
+def _cache(subject: ExportedFunction) -> Collection[str]:
+    return () if subject.function.role == "plain" else subject.function.carried
+
+
 def _floats(subject: ExportedFunction) -> list[str]:
     """The outputs that can show a refusal. A KV cache is too large to pass over again."""
-    shown = (spec for spec in subject.outputs if spec.name not in subject.function.carried)
+    shown = (spec for spec in subject.outputs if spec.name not in _cache(subject))
     return [spec.name for spec in shown if dtypes.named(spec.dtype).inexact and spec.nbytes]
 
 
 def cache_positions(subject: ExportedFunction, edge: join.Edge) -> list[int]:
-    return [at for at, name in enumerate(edge.outputs) if name in subject.function.carried]
+    return [at for at, name in enumerate(edge.outputs) if name in _cache(subject)]
 
 
 def joined(subject: ExportedFunction, weights: Mapping[str, LazyTensor], edge: join.Edge) -> Module:

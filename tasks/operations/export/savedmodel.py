@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -56,29 +56,39 @@ def _variable_name(name: str) -> str:
 
 
 def write(subject: ExportedFunction, path: str) -> Translation:
+    """The function is `serving_default`. Those that go with it are signatures of their names."""
+    newest = tf.compat.as_text(tf_stablehlo.get_current_version())
+    version = min(newest, mlir.USUAL_VERSION, key=portable.as_numbers)
+    every, artifacts, weights, notes = subject.together, {}, dict[str, LazyTensor](), list[str]()
+    for each in every:
+        _require_types(each)
+        own, widened = each.weights_as(_TYPES)
+        with mlir.context():
+            module = refusals.joined(each, own, _edge(each))
+            notes += (*widened, *_effect_notes(effects.in_order(module)))
+            artifacts[each.name], _ = portable.serialise(module, version)
+        weights |= own
+    inputs = {("input", spec.name): None for each in every for spec in each.inputs}
+    names = renamed(inputs, _parameter_name)
+    names |= renamed((("weight", name) for name in weights), _variable_name)
+    names |= renamed((("function", each.name) for each in every if every[1:]), _parameter_name)
+    call_version = min(_CALL_VERSION, tf_xla.call_module_maximum_supported_version())
+    notes.append(f"It uses XlaCallModule version {call_version} and StableHLO {version}.")
+    notes = [*dict.fromkeys(notes), *renaming_notes(names, "TensorFlow")]
+    written = Translation(tuple(notes), names=names)
+    with _explained():
+        _save_graph(every, path, artifacts, call_version, weights, written)
+        _save_variables(path, weights)
+    return written
+
+
+def _require_types(subject: ExportedFunction) -> None:
     for spec in (*subject.inputs, *subject.outputs):
         if spec.dtype not in _TYPES:
             raise InputError(
                 f"{spec.name} is {spec.dtype}, which a SavedModel's signature can't have",
                 "Convert it to a type of 8 bits or more in the source, or export --to stablehlo.",
             )
-    weights, notes = subject.weights_as(_TYPES)
-    newest = tf.compat.as_text(tf_stablehlo.get_current_version())
-    with mlir.context():
-        module = refusals.joined(subject, weights, _edge(subject))
-        notes += _effect_notes(effects.in_order(module))
-        version = min(newest, mlir.USUAL_VERSION, key=portable.as_numbers)
-        artifact, _ = portable.serialise(module, version)
-    names = renamed((("input", s.name) for s in subject.inputs), _parameter_name)
-    names |= renamed((("weight", name) for name in weights), _variable_name)
-    call_version = min(_CALL_VERSION, tf_xla.call_module_maximum_supported_version())
-    notes.append(f"It uses XlaCallModule version {call_version} and StableHLO {version}.")
-    written = Translation((*notes, *renaming_notes(names, "TensorFlow")), names=names)
-    variables = {written.called("weight", name): tensor for name, tensor in weights.items()}
-    with _explained():
-        _save_graph(subject, path, artifact, call_version, variables, written)
-        _save_variables(path, variables)
-    return written
 
 
 def _effect_notes(found: list[Effect]) -> list[str]:
@@ -107,42 +117,47 @@ def _explained() -> Iterator[None]:
 
 
 def _save_graph(
-    subject: ExportedFunction,
+    every: Sequence[ExportedFunction],
     path: str,
-    artifact: bytes,
+    artifacts: Mapping[str, bytes],
     call_version: int,
     weights: Mapping[str, LazyTensor],
     written: Translation,
 ) -> None:
     """With variables that declare their true shapes, and hold no values yet."""
     root = tf.__internal__.tracking.AutoTrackable()
-    held = []
+    held = {}
     for name, tensor in weights.items():
         dtype = tf.as_dtype(tensor.dtype)
-        made = UninitializedVariable(shape=tensor.shape, dtype=dtype, name=name, trainable=False)
+        own = written.called("weight", name)
+        made = UninitializedVariable(shape=tensor.shape, dtype=dtype, name=own, trainable=False)
         empty = tf.constant(np.zeros(0, dtypes.named(tensor.dtype).numpy), dtype)
         tf.raw_ops.AssignVariableOp(resource=made.handle, value=empty, validate_shape=False)
-        held.append(made)
-    root.variables = held
+        held[name] = made
+    root.variables = list(held.values())
 
-    def call(*inputs: Any) -> dict[str, Any]:
-        results = tf_xla.call_module(
-            [*inputs, *held],
-            version=call_version,
-            module=artifact,
-            Tout=[tf.as_dtype(spec.dtype) for spec in subject.outputs],
-            Sout=[spec.shape for spec in subject.outputs],
-            platforms=["CPU"],
-            disabled_checks=[tf_xla.call_module_disable_check_platform()],
-        )
-        return {spec.name: value for spec, value in zip(subject.outputs, results, strict=True)}
+    def signature(subject: ExportedFunction) -> Any:
+        def call(*inputs: Any) -> dict[str, Any]:
+            results = tf_xla.call_module(
+                [*inputs, *(held[name] for name in subject.weights)],
+                version=call_version,
+                module=artifacts[subject.name],
+                Tout=[tf.as_dtype(spec.dtype) for spec in subject.outputs],
+                Sout=[spec.shape for spec in subject.outputs],
+                platforms=["CPU"],
+                disabled_checks=[tf_xla.call_module_disable_check_platform()],
+            )
+            return {spec.name: value for spec, value in zip(subject.outputs, results, strict=True)}
 
-    specs = [
-        tf.TensorSpec(spec.shape, tf.as_dtype(spec.dtype), written.called("input", spec.name))
-        for spec in subject.inputs
-    ]
-    signature = tf.function(call, autograph=False).get_concrete_function(*specs)
-    tf.saved_model.save(root, path, signatures={_SIGNATURE: signature})
+        specs = [
+            tf.TensorSpec(spec.shape, tf.as_dtype(spec.dtype), written.called("input", spec.name))
+            for spec in subject.inputs
+        ]
+        return tf.function(call, autograph=False).get_concrete_function(*specs)
+
+    named = {written.called("function", each.name): signature(each) for each in every}
+    default = {_SIGNATURE: next(iter(named.values()))}
+    tf.saved_model.save(root, path, signatures=default | (named if every[1:] else {}))
 
 
 def _save_variables(path: str, weights: Mapping[str, LazyTensor]) -> None:
@@ -183,9 +198,13 @@ def _save_variables(path: str, weights: Mapping[str, LazyTensor]) -> None:
 
 
 def run(subject: ExportedFunction, path: str, written: Translation, cases: list[Arrays]) -> Replay:
-    source, edge = open_saved_model(path, _SIGNATURE), _edge(subject)
+    first = subject.together[0]
+    called = _SIGNATURE if subject.name == first.name else written.called("function", subject.name)
+    source, edge = open_saved_model(path, called), _edge(subject)
     read = {edge.arguments[n].name: source.variables[name] for n, name in source.bound.items()}
-    check.require_same_weights(subject.weights_as(_TYPES)[0], read)
+    known = () if subject.name == first.name else first.weights
+    weights = subject.weights_as(_TYPES)[0]
+    check.require_same_weights({n: weights[n] for n in weights if n not in known}, read)
     artifact = source.span.read()
     has_effects = subject.calls_host
     if has_effects or not replay.is_small(subject):
@@ -198,7 +217,7 @@ def run(subject: ExportedFunction, path: str, written: Translation, cases: list[
         loaded = tf.saved_model.load(path)
         for inputs in cases:
             given = {written.called("input", name): tf.constant(a) for name, a in inputs.items()}
-            made = loaded.signatures[_SIGNATURE](**given)
+            made = loaded.signatures[called](**given)
             outputs.append({name: np.asarray(value) for name, value in made.items()})
-    how = f"TensorFlow {tf.__version__} loaded it and ran {_SIGNATURE}"
+    how = f"TensorFlow {tf.__version__} loaded it and ran {called}"
     return Replay(outputs, f"every weight reads back exactly; {how}")

@@ -11,7 +11,7 @@ from hloflow.spec.wiring import Operand, choose_function, operands
 from hloflow.storage.tensors.lazy import LazyTensor
 from hloflow.storage.tensors.packed import as_parts
 from hloflow.tasks.base.model import Model
-from hloflow.tasks.base.origin import ModuleOrigin
+from hloflow.tasks.base.origin import ModuleOrigin, SeveralOrigins
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,10 @@ class IsolatedFunction:
             else:
                 # An export's origin has it as it was written, with its loops still rolled.
                 function, inputs = model.functions[name], model.functions[name].inputs
-                written = model.origin if isinstance(model.origin, ModuleOrigin) else function
+                origin = model.origin
+                if isinstance(origin, SeveralOrigins):
+                    own = origin.functions[name]
+                    origin, weights = own.origin, own.weights
+                written = origin if isinstance(origin, ModuleOrigin) else function
                 arguments, module = written.arguments, mlir.parse(written.module)
             return cls(isolate.isolate(module), arguments, inputs, weights)

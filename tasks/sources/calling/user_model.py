@@ -61,26 +61,48 @@ class Arguments:
 
 @contextmanager
 def user_model(source: str, options: Options) -> Iterator[UserModel]:
+    """The one function that `options.entry` names."""
+    with user_models(source, options) as made:
+        yield made[chosen_functions(options) or ""]
+
+
+def chosen_functions(options: Options) -> str | None:
+    """Of a factory that returns several."""
+    return next(iter((options.entry or "").split(":")[2:]), None)
+
+
+@contextmanager
+def user_models(source: str, options: Options) -> Iterator[dict[str, UserModel]]:
+    """By name. A lone model's is ""."""
     if not factory.is_python(source):
         if not importlib.util.find_spec("torch"):
             raise missing_extra("torch", "Reading a .pt2 file")
         from hloflow.tasks.sources.calling.archive import load
 
         module, examples, positional = load(source, options)
-        yield UserModel(source, module, Arguments(examples, positional), None, options.checkpoint)
+        inputs = Arguments(examples, positional)
+        yield {"": UserModel(source, module, inputs, None, options.checkpoint)}
         return
-    name = options.entry or ""
+    name = ":".join((options.entry or "").split(":")[:2])
     with factory.called(source, name) as result:
-        if not isinstance(result, tuple) or not 2 <= len(result) <= 4 or not callable(result[0]):
-            raise InputError(
-                f"{name} returned a {type(result).__name__}, and not a model with its inputs",
-                "Return (model, example_inputs), and then its parameters or a checkpoint's path.",
-            )
-        model, inputs, *rest = result
-        paths = [os.fspath(each) for each in rest if isinstance(each, str | os.PathLike)]
-        trees = [each for each in rest if not isinstance(each, str | os.PathLike)]
-        checkpoint = options.checkpoint or (files.absolute(paths[0]) if paths else None)
-        yield UserModel(name, model, inputs, trees[0] if trees else None, checkpoint)
+        if isinstance(result, Mapping) and result:
+            yield {str(key): _made(f"{name}:{key}", own, options) for key, own in result.items()}
+        else:
+            yield {"": _made(name, result, options)}
+
+
+def _made(name: str, result: Any, options: Options) -> UserModel:
+    if not isinstance(result, tuple) or not 2 <= len(result) <= 4 or not callable(result[0]):
+        raise InputError(
+            f"{name} returned a {type(result).__name__}, and not a model with its inputs",
+            "Return (model, example_inputs), and then its parameters or a checkpoint's path.",
+            "For several functions, return a dict of those, by name.",
+        )
+    model, inputs, *rest = result
+    paths = [os.fspath(each) for each in rest if isinstance(each, str | os.PathLike)]
+    trees = [each for each in rest if not isinstance(each, str | os.PathLike)]
+    checkpoint = options.checkpoint or (files.absolute(paths[0]) if paths else None)
+    return UserModel(name, model, inputs, trees[0] if trees else None, checkpoint)
 
 
 def path_name(path: Iterable[Any]) -> str:
@@ -109,5 +131,5 @@ def check_shapes(options: Options, inputs: Iterable[str], name: str) -> None:
     if {"batch", "seq_len"} & options.model_dump(exclude_defaults=True).keys():
         raise InputError(
             f"--batch and --seq-len don't apply to {name}, whose example inputs give its shapes",
-            "Change the examples, or pass --input-shape NAME=2x128.",
+            "Change the examples, or pass --input-shape NAME=2x128, or --size for symbolic ones.",
         )

@@ -10,8 +10,9 @@ from hloflow.storage import hub
 from hloflow.storage.bundle.reader import Bundle, is_bundle
 from hloflow.storage.fs import files
 from hloflow.tasks.base.job import Job
-from hloflow.tasks.base.locate import factory
-from hloflow.tasks.base.locate.model_folder import CONFIG, is_model_folder
+from hloflow.tasks.base.locate import exports, factory
+from hloflow.tasks.base.locate.inventory import is_checkpoint
+from hloflow.tasks.base.locate.model_folder import CONFIG
 from hloflow.tasks.base.model import Model, ReadRequest
 from hloflow.tasks.base.process import child, progress
 
@@ -19,7 +20,7 @@ from hloflow.tasks.base.process import child, progress
 _READERS: tuple[tuple[Callable[[str], bool], str], ...] = (
     (is_bundle, "bundle"),
     (lambda url: factory.is_python(url) or url.endswith(".pt2"), "python.reader"),
-    (is_model_folder, "huggingface.reader"),
+    (is_checkpoint, "huggingface.reader"),
     (lambda _: True, "stablehlo.reader"),
 )
 
@@ -46,4 +47,9 @@ def _read(request: ReadRequest) -> Model:
             "Give one checkpoint that has all the weights.",
         )
     model: Model = importlib.import_module(f"{__package__}.{name}").read(request)
+    may_have_one = name in ("stablehlo.reader", "python.reader")
+    if may_have_one and (description := exports.description_of(request.source)):
+        from hloflow.tasks.sources.read.huggingface.named_tokenizer import with_tokenizer
+
+        return with_tokenizer(model, description.url, request)
     return model

@@ -38,6 +38,9 @@ class ProgramsOracle(Oracle):
             self._weights[name] = by_layers(own) if unpack else own
         self._weights |= replaced
 
+    def runs(self, function: str) -> bool:
+        return function in self.bundle.manifest.functions
+
     def checksums(self, names: Collection[str] | None = None, last: bool = True) -> dict[str, str]:
         return {name: tensor.checksum() for name, tensor in self._weights.items()}
 

@@ -19,11 +19,13 @@ from hloflow.tasks.base.origin import (
     JaxOrigin,
     ModuleOrigin,
     Origin,
+    SeveralOrigins,
     TorchOrigin,
 )
 from hloflow.tasks.base.process.memory import uncollected
 from hloflow.tasks.sources.reference import memory
 from hloflow.tasks.sources.reference.rounded import rounding_of
+from hloflow.tasks.sources.reference.several import Member, SeveralOracles
 
 _UNTOUCHED = (
     "the untouched module, read by the stock parser and run whole on stock XLA; "
@@ -75,6 +77,8 @@ def reference_for(model: Model) -> Reference | StoredValues | None:
                 if whole
                 else f"what JAX {origin.version} lowered the model to: {_PIECEWISE}"
             )
+        case SeveralOrigins():
+            return _of_several(model, origin)
         case BundleOrigin(bundle):
             if origin.swapped is None:
                 return StoredValues(bundle) if bundle.manifest.validation.cases else None
@@ -103,6 +107,25 @@ def reference_for(model: Model) -> Reference | StoredValues | None:
     )
 
 
+def _of_several(model: Model, origin: SeveralOrigins) -> Reference:
+    members: dict[str, Member] = {}
+    for name, each in origin.functions.items():
+        weights = {own: model.weights.get(n, each.weights[own]) for own, n in each.names.items()}
+        own = reference_for(replace(model, origin=each.origin, weights=weights, unrounded={}))
+        assert isinstance(own, Reference)
+        members[name] = own, each.names
+    every = [own for own, _ in members.values()]
+    return Reference(
+        "; and ".join(dict.fromkeys(own.description for own in every)),
+        max(own.peak_bytes for own in every),
+        partial(SeveralOracles, members),
+        resumes=all(own.resumes for own in every),
+        rounding=rounding_of(model),
+        unpacked_bytes=max(own.unpacked_bytes for own in every),
+        several=True,
+    )
+
+
 def _start(
     origin: Origin,
     shipped: Mapping[str, str],
@@ -126,6 +149,7 @@ def _start(
         return ProgramsOracle(origin.bundle, origin.swapped or {}, quantised)
     from hloflow.tasks.sources.reference.module import ModuleOracle
 
+    assert not isinstance(origin, SeveralOrigins)
     if isinstance(origin, ModuleOrigin):
         return ModuleOracle(origin, shipped, fits_whole, quantised)
     from hloflow.tasks.sources.reference.jax import JaxOracle

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 from hloflow.spec.generation import TOKENIZER, predicts_text
-from hloflow.spec.wiring import Operand
+from hloflow.spec.wiring import Operand, parts
 from hloflow.tasks.base.model import Model, Rounding
 from hloflow.tasks.base.process import child
 
@@ -25,13 +26,14 @@ def rounding_of(model: Model) -> Rounding:
 
 
 def _programs(model: Model) -> Iterator[tuple[bytes, Mapping[int, Operand]]]:
-    """Those of the main function, each with the weights that it takes."""
-    if model.programs:
-        for stage in next(iter(model.programs.functions.values())).stages:
-            yield model.programs.portable[stage.program], stage.weights
-    else:
-        main = next(iter(model.functions.values()))
-        yield main.module, {at: a for at, a in enumerate(main.arguments) if a.kind == "weight"}
+    """Those of each part's main function at its largest, with the weights that they take."""
+    functions: Mapping[str, Any] = model.programs.functions if model.programs else model.functions
+    mains = (next(iter(part.values())) for part in parts(functions))
+    for main in (each for each in mains if not each.size_of):
+        if model.programs:
+            yield from ((model.programs.portable[s.program], s.weights) for s in main.stages)
+        else:
+            yield main.module, {at: a for at, a in enumerate(main.arguments) if a.kind == "weight"}
 
 
 def _multiplied(programs: list[tuple[bytes, Mapping[int, Operand]]]) -> set[str]:

@@ -12,11 +12,11 @@ from dataclasses import dataclass, field
 from hloflow.runtime.check.alike import find_alike, without
 from hloflow.spec.generation import IDS, LOGITS, MASK, short_function
 from hloflow.spec.signature import Record
-from hloflow.spec.wiring import StagedFunction
+from hloflow.spec.wiring import StagedFunction, as_checked
 from hloflow.storage.tensors.lazy import LazyTensor
 from hloflow.storage.tensors.weights import Weights
 from hloflow.tasks.base.model import Reference
-from hloflow.tasks.steps.plan.spans import Span, divide, span_bytes
+from hloflow.tasks.steps.plan.spans import LARGEST_BYTES, Span, divide, span_bytes
 
 WHOLE, REDUCED = 0, 1
 """The numbers of the routes."""
@@ -64,6 +64,8 @@ class Coverage:
     """The stages that have an earlier one's program, and take the same shared values."""
     short: str | None
     """For a causal language model, the function that takes a short text through every layer."""
+    earlier: frozenset[str] = frozenset()
+    """The weights that an earlier part of the bundle takes, and so has compared."""
 
     @property
     def deep(self) -> int:
@@ -71,30 +73,34 @@ class Coverage:
 
 
 def cover(
-    functions: Mapping[str, StagedFunction],
+    every: Mapping[str, StagedFunction],
     weights: Weights[LazyTensor],
     reference: Reference,
     scope: Scope,
+    part: int = 0,
     *,
     causal: bool,
     divided: bool = True,
 ) -> Coverage:
-    """`causal` is whether the source claims to be a causal language model."""
-    size, main = span_bytes(weights.nbytes) if divided else math.inf, next(iter(functions.values()))
+    """For one `part` of the functions. `causal` is whether the source claims to be causal."""
+    *before, functions = as_checked(every)[: part + 1]
+    earlier = frozenset(name for own in before for each in own.values() for name in each.weights)
+    main = next(iter(functions.values()))
+    size = math.inf if not divided else LARGEST_BYTES if part else span_bytes(weights.nbytes)
 
     def route(own: Mapping[str, StagedFunction], left_out: Mapping[str, str]) -> Route:
         return Route(own, left_out, divide(own, weights, reference, size))
 
     whole = route(functions, {})
     if scope.thorough:
-        return Coverage(scope, (whole,), frozenset(), None)
+        return Coverage(scope, (whole,), frozenset(), None, earlier)
     if not (alike := find_alike(functions, reference.layers, scope.kinds)):
-        return Coverage(scope, (whole,), frozenset() if reference.layers else _repeated(main), None)
+        repeated = frozenset[str]() if reference.layers else _repeated(main)
+        return Coverage(scope, (whole,), repeated, None, earlier)
     text = [s.name for s in main.inputs] == [IDS, MASK] and main.values == {LOGITS: LOGITS}
     short = short_function(functions) if causal and text and main.lengths else None
-    return Coverage(
-        scope, (whole, route(without(functions, alike), alike)), frozenset(alike), short
-    )
+    reduced = route(without(functions, alike), alike)
+    return Coverage(scope, (whole, reduced), frozenset(alike), short, earlier)
 
 
 def _repeated(function: StagedFunction) -> frozenset[str]:

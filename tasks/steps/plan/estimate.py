@@ -12,8 +12,9 @@ from hloflow.spec import dtypes
 from hloflow.spec.generation import SHORT_TOKENS, generates, long_steps
 from hloflow.spec.signature import Record
 from hloflow.spec.sizes import GIB
+from hloflow.spec.wiring import parts
 from hloflow.storage.tensors.weights import Weights
-from hloflow.tasks.steps.plan.coverage import Coverage
+from hloflow.tasks.steps.plan.coverage import WHOLE, Coverage
 from hloflow.tasks.steps.plan.graph import Graph, Task, task_graph
 from hloflow.tasks.steps.plan.plan import Plan
 
@@ -95,8 +96,9 @@ def _passes(plan: Plan, coverage: Coverage, route: int) -> tuple[list[float], ..
     They are the source's in f32 and as it ships, and then the bundle's: each stage in f32, each
     stage as it ships, and end to end.
     """
-    functions, own = plan.programs.functions, [1.0] * bool(plan.job.options.inputs)
-    tokens = next((spec.shape[-1] or 1 for spec in plan.main.inputs if spec.shape), 1)
+    whole, own = coverage.routes[WHOLE], [1.0] * bool(plan.job.options.inputs)
+    functions = whole.functions
+    tokens = next((spec.shape[-1] or 1 for spec in whole.main.inputs if spec.shape), 1)
     if route != coverage.deep:
         own += [1.0, 1.0] if plan.programs.precision == "float16" else [1.0] * (not coverage.short)
         short = [min(SHORT_TOKENS / tokens, 1)] if coverage.short else []
@@ -126,9 +128,17 @@ def writing_seconds(plan: Plan) -> float:
 
 
 def estimate(plan: Plan, cores: int) -> Estimate:
-    start = _START_SECONDS + _TRACE_SECONDS * len(plan.main.stages)
-    writing, times, coverage = writing_seconds(plan), {}, plan.coverage()
-    graph, costs = (task_graph(coverage), _costs(plan, coverage)) if coverage else ({}, {})
+    count, writing, times = len(parts(plan.programs.functions)), writing_seconds(plan), {}
+    start = _START_SECONDS + _TRACE_SECONDS * len(plan.main.stages) * count
+    graph, costs = Graph(), dict[Task, float]()
+    for part, coverage in ((n, plan.coverage(part=n)) for n in range(count)):
+        if coverage:
+
+            def own(task: Task, part: int = part) -> Task:
+                return task._replace(route=task.route + 2 * part)
+
+            graph |= {own(t): tuple(map(own, needs)) for t, needs in task_graph(coverage).items()}
+            costs |= {own(task): cost for task, cost in _costs(plan, coverage).items()}
     for workers in _WORKERS:
         written = writing / cores / min(workers, len(plan.shards) + len(plan.compile_jobs) or 1)
         validated = simulate(graph, workers, lambda task: costs.get(task, 0) / cores)

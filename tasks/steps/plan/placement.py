@@ -122,14 +122,45 @@ def balance(stages: Sequence[Sizes], groups: int) -> tuple[int, ...]:
 def place(costs: Mapping[str, Sequence[Cost]], devices: int, tensor_parallel: int) -> Layout:
     """It depends on no compiler, so that one placement serves all of a bundle's targets."""
     groups = devices // tensor_parallel
+    if groups == 1:
+        return Layout(devices=devices, tensor_parallel=tensor_parallel)
     # Functions that are cut alike are placed alike, so a weight or a cache is on one group.
-    together = {}
-    for count in {len(stages) for stages in costs.values() if groups > 1}:
-        alike = zip(*(stages for stages in costs.values() if len(stages) == count), strict=True)
-        sizes = [_union({**c.weights, **c.state} for c in twins) for twins in alike]
-        together[count] = balance(sizes, min(groups, count))
-    placement = {name: together[len(stages)] for name, stages in costs.items() if together}
+    longest = max(costs.values(), key=len)
+    alike = [name for name, stages in costs.items() if _cut_alike(stages, longest)]
+    twins = zip(*(costs[name] for name in alike), strict=True)
+    sizes = [_union({**c.weights, **c.state} for c in own) for own in twins]
+    placement = dict.fromkeys(alike, balance(sizes, min(groups, len(longest))))
+    for name in (name for name in costs if name not in alike):
+        placed = (each for n in placement for each in zip(costs[n], placement[n], strict=True))
+        homes = {key: group for cost, group in placed for key in cost.weights}
+        placement[name] = _following(costs[name], homes, groups)
+    placement = {name: placement[name] for name in costs}
     return Layout(devices=devices, tensor_parallel=tensor_parallel, placement=placement)
+
+
+def _cut_alike(stages: Sequence[Cost], others: Sequence[Cost]) -> bool:
+    pairs = zip(stages, others, strict=False)
+    return len(stages) == len(others) and all(
+        a.name == b.name or a.weights.keys() & b.weights.keys() for a, b in pairs
+    )
+
+
+def _following(
+    stages: Sequence[Cost], homes: Mapping[Hashable, int], groups: int
+) -> tuple[int, ...]:
+    """Each stage goes where most of its weights are already, or else with the stage before."""
+    found: list[int | None] = []
+    for cost in stages:
+        there = [
+            sum(n for k, n in cost.weights.items() if homes.get(k) == g) for g in range(groups)
+        ]
+        found.append(there.index(max(there)) if any(there) else None)
+    if not (known := [group for group in found if group is not None]):
+        return balance([{**c.weights, **c.state} for c in stages], min(groups, len(stages)))
+    placed = [known[0]]
+    for group in found:
+        placed.append(placed[-1] if group is None else group)
+    return tuple(placed[1:])
 
 
 def device_loads(

@@ -67,8 +67,8 @@ class Plan:
     def validates(self) -> bool:
         return not self.job.options.no_validate
 
-    def coverage(self, scope: Scope | None = None) -> Coverage | None:
-        """What its validation runs. None if no source is run."""
+    def coverage(self, scope: Scope | None = None, part: int = 0) -> Coverage | None:
+        """What the validation of one part of its functions runs. None if no source is run."""
         if not self.validates or not isinstance(self.reference, Reference):
             return None
         functions, scope = (
@@ -76,7 +76,7 @@ class Plan:
             scope or Scope(thorough=self.job.options.thorough),
         )
         causal = predicts_text(functions, self.assets.get)
-        return cover(functions, Weights(self.weights), self.reference, scope, causal=causal)
+        return cover(functions, Weights(self.weights), self.reference, scope, part, causal=causal)
 
     def recipe(
         self, settings: Mapping[str, object] | None = None, assets: Mapping[str, str] | None = None

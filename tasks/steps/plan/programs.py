@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from pydantic import ConfigDict
@@ -11,7 +11,7 @@ from hloflow.runtime.targets.toolkit import installed_version
 from hloflow.spec import digests
 from hloflow.spec.packing import part_name
 from hloflow.spec.signature import Record
-from hloflow.spec.wiring import StagedFunction, all_stages, find_head
+from hloflow.spec.wiring import StagedFunction, State, all_stages, find_head
 from hloflow.storage.code_digest import code_digest
 from hloflow.storage.tensors.packed import PackedTensor
 from hloflow.tasks.base import repeats
@@ -74,6 +74,9 @@ def cut_functions(
             state=function.state,
             lengths=function.lengths,
             ignored=function.ignored,
+            size_of=function.size_of,
+            dimensions=function.dimensions,
+            text=function.text,
         )
         staged[name] = _in_place(own.replace(head=find_head(own, hidden)), portable)
     staged = {name: staged[name] for name in functions}
@@ -120,10 +123,23 @@ def _as_taken(tensor: PackedTensor, index: int | None) -> PackedTensor:
     return layer
 
 
+def _where_safe(function: StagedFunction) -> Iterator[State]:
+    """An export's state is updated in place only by the last stage that takes it."""
+    taken = [
+        (n, a.name) for n, s in enumerate(function.stages) for a in s.arguments if a.kind == "input"
+    ]
+    last = {name: number for number, name in taken}
+    made = {name: number for number, stage in enumerate(function.stages) for name in stage.makes}
+    for each in function.state:
+        safe = each.holds != "other" or made.get(each.name, -1) == last.get(each.key)
+        yield each if safe else each.replace(in_place=False)
+
+
 def _in_place(function: StagedFunction, portable: dict[str, bytes]) -> StagedFunction:
     """With the programs that update a cache replaced by ones that reuse its memory."""
     from hloflow.ir.rewrite import edges
 
+    function = function.replace(state=tuple(_where_safe(function)))
     keys: dict[object, str] = {}
     stages = []
     for stage in function.stages:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 from hloflow.runtime.targets.target import find_targets
 from hloflow.spec import dtypes
@@ -15,7 +16,7 @@ from hloflow.spec.generation import IDS, context_length, long_steps
 from hloflow.spec.options import Options
 from hloflow.spec.signature import Record, TensorSpec
 from hloflow.spec.sizes import MIB, format_size
-from hloflow.spec.wiring import Stage, all_stages
+from hloflow.spec.wiring import Stage, all_stages, as_checked
 from hloflow.storage.checkpoints.stock_readers import decoding_bytes
 from hloflow.storage.formats.tensor_files import read_arrays
 from hloflow.storage.tensors.lazy import LazyTensor
@@ -95,6 +96,27 @@ def _wide_bytes(specs: Iterable[TensorSpec]) -> int:
 
 
 def project(
+    programs: Programs,
+    weights: Mapping[str, LazyTensor],
+    reference: Reference | StoredValues | None,
+    options: Options,
+    packed: bool,
+    quantising: Quantising | None,
+) -> Projection:
+    """Each part of the functions is validated by tasks of its own, so the largest counts."""
+    first, *others = (
+        _project(replace(programs, functions=part), weights, reference, options, packed, quantising)
+        for part in as_checked(programs.functions)
+        if not next(iter(part.values())).size_of
+    )
+    every = first, *others
+    return first.replace(
+        task_bytes={step: max(p.task_bytes[step] for p in every) for step in first.task_bytes},
+        disk_bytes=max(each.disk_bytes for each in every),
+    )
+
+
+def _project(
     programs: Programs,
     weights: Mapping[str, LazyTensor],
     reference: Reference | StoredValues | None,

@@ -21,6 +21,7 @@ from hloflow.tasks.base.job import Job
 from hloflow.tasks.base.locate import factory
 from hloflow.tasks.base.process import progress
 from hloflow.tasks.base.text.documents import lacks_quality
+from hloflow.tasks.sources.read.stablehlo.as_stored import as_one_function
 from hloflow.tasks.sources.transform.pipeline import read_model
 from hloflow.tasks.steps.dest.draft import Draft
 from hloflow.tasks.steps.dest.guards import require_overwrite, require_writable
@@ -143,10 +144,12 @@ def done_by_content(plan: Plan, dest: str, fingerprint: str) -> Summary | None:
         job = replace(plan.job, options=plan.job.options.replace(no_chunks=True))
         plan = make_plan(read_model(job), job)
     if bundle.manifest.left_out is None:  # It is from before bundles kept their source's files.
-        own = {n: data for n, data in plan.assets.items() if not n.startswith(f"{AS_SAVED}/")}
-        plan = replace(plan, assets=own)
-    same_recipe = plan.recipe(made.options) == made.recipe
-    if _same_weights(plan, bundle) if same_recipe else _was_cut_otherwise(plan, bundle):
+        kept = {n: data for n, data in plan.assets.items() if not n.startswith(f"{AS_SAVED}/")}
+        plan = replace(plan, assets=kept)
+    alone = as_one_function(plan.job, plan.programs.functions, bundle.manifest)
+    own = replace(make_plan(read_model(alone), alone), job=plan.job) if alone else plan
+    same_recipe = own.recipe(made.options) == made.recipe
+    if _same_weights(own, bundle) if same_recipe else _was_cut_otherwise(own, bundle):
         if plan.job.fingerprint(dest) == fingerprint:
             plan.job.cache.put("exports", _match(bundle, fingerprint), b"same")
         return _intact(plan.job, bundle)

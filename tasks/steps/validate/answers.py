@@ -12,7 +12,14 @@ from hloflow.spec.packing import part_name
 from hloflow.tasks.base.model import Query
 from hloflow.tasks.steps.plan.coverage import REDUCED, WHOLE, Route, Scope
 from hloflow.tasks.steps.plan.graph import Task
-from hloflow.tasks.steps.validate.cases import InputCase, differ_in_kind, make_cases, short_case
+from hloflow.tasks.steps.validate.carried import carried_case
+from hloflow.tasks.steps.validate.cases import (
+    InputCase,
+    differ_in_kind,
+    make_cases,
+    short_case,
+    takes_users_inputs,
+)
 from hloflow.tasks.steps.validate.late_cases import late_cases
 from hloflow.tasks.steps.validate.results import Answers, ChosenInputs
 from hloflow.tasks.steps.validate.running import RunningTask
@@ -37,7 +44,10 @@ def _cases(task: RunningTask) -> list[list[InputCase]]:
     coverage, options, oracle = task.coverage, task.plan.options, task.opened.oracle
     whole = coverage.routes[WHOLE]
     functions = whole.functions if generates(whole.functions) else {whole.main_name: whole.main}
+    if takes_users_inputs(task.plan.functions, options) != whole.main_name:
+        options = options.replace(inputs=None, expected=None)
     cases = make_cases(functions, options, oracle.examples())
+    cases += filter(None, [carried_case(task)])
     late = late_cases(functions, oracle.windows(), options.seed) if long_steps(functions) else []
     if not coverage.repeated:
         return [cases + late]
@@ -118,6 +128,10 @@ def _answer(task: RunningTask) -> Answers:
 
 def _checksums(task: RunningTask, covered: Iterable[int], last: bool) -> dict[str, str]:
     names = {name for index in covered for name in task.route.spans[index].weights}
+    if task.route.main.size_of:  # Its reference reads what the largest size's has read.
+        taken = {name for each in task.route.functions.values() for name in each.weights}
+        if not (names := names & taken - task.coverage.earlier):
+            return {}
     quantised = {n: pair for n, pair in task.reference.quantised.items() if part_name(n) in names}
     every = last and not task.request.task.span
     checksums = task.opened.oracle.checksums(None if every else {*names, *quantised}, last)

@@ -27,11 +27,11 @@ from hloflow.spec.generation import (
 )
 from hloflow.spec.options import Options
 from hloflow.spec.signature import TOKEN, TensorSpec
-from hloflow.spec.wiring import StagedFunction
+from hloflow.spec.wiring import StagedFunction, parts
 from hloflow.storage.formats.tensor_files import read_arrays
 from hloflow.tasks.steps.validate import sequences
 
-USER, EXAMPLE = "user's", "example"
+USER, EXAMPLE, CARRIED = "user's", "example", "carried"
 _DRAWN = ("signed", "positive"), ("padded", "unpadded")
 """The generated sets, for a function with no mask and for one with a mask."""
 _SMALL_INTEGERS = 8
@@ -122,6 +122,23 @@ def short_case(functions: Mapping[str, StagedFunction], name: str, seed: int) ->
 def sample_inputs(specs: tuple[TensorSpec, ...], options: Options, case: int) -> Arrays:
     function = StagedFunction(inputs=specs, outputs=(), stages=(), results=())
     return make_cases({"": function}, options)[case].inputs
+
+
+def takes_users_inputs(functions: Mapping[str, StagedFunction], options: Options) -> str:
+    """The function and size that `--inputs` fit best. If none does, the main one says why."""
+    mains = [next(iter(part.items())) for part in parts(functions)]
+    given = read_arrays(options.inputs) if options.inputs and mains[1:] else {}
+
+    def misfit(main: tuple[str, StagedFunction]) -> float:
+        function = main[1]
+        try:
+            own = arguments.by_name(given, function.inputs, "input", function.ignored)
+            bound = arguments.bind(function.inputs, padding.pad(function, own)[0])
+        except InputError:
+            return math.inf
+        return sum(array.size for array in bound.values())
+
+    return min(mains, key=misfit)[0]
 
 
 def _users_case(

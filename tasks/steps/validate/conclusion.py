@@ -24,6 +24,7 @@ from hloflow.tasks.base.process import progress
 from hloflow.tasks.steps.dest.draft import Draft
 from hloflow.tasks.steps.plan.coverage import WHOLE, Scope
 from hloflow.tasks.steps.plan.graph import SOURCE
+from hloflow.tasks.steps.validate.dimensions import with_dimensions
 from hloflow.tasks.steps.validate.long_texts import check_long, stored_sample
 from hloflow.tasks.steps.validate.reproducer import with_reproducer
 from hloflow.tasks.steps.validate.results import (
@@ -35,6 +36,9 @@ from hloflow.tasks.steps.validate.results import (
 )
 from hloflow.tasks.steps.validate.roles import Likeness
 from hloflow.tasks.steps.validate.running import RunningTask
+
+_CASES_A_PART = 1000
+"""Each part has its own range of numbers for its cases' files."""
 
 
 def conclude(task: RunningTask) -> Draft | Scope:
@@ -81,8 +85,10 @@ def conclude(task: RunningTask) -> Draft | Scope:
         for name, each in task.given.items()
     }
     draft = replace(_with_samples(task).judged(report), costs=costs)
+    draft = with_dimensions(draft, source.allowed, candidate.is_draft)
     if not fault:
         return draft
+    manifest = draft.bundle.manifest
     return draft.changed(
         functions={name: f.replace(lengths=()) for name, f in manifest.functions.items()},
         notes=(*manifest.notes, f"Inputs must have the full length, since {fault}."),
@@ -110,7 +116,7 @@ def _gathered(task: RunningTask) -> Findings:
     differing = (name for name in compared if ours[name] != theirs[name])
     stored = (name if name in manifest.weights else part_name(name) for name in differing)
     findings.weights_compared, findings.differing_weights = (
-        len(compared),
+        len(set(compared) - task.coverage.earlier),
         list(dict.fromkeys(stored)),
     )
     return findings
@@ -133,7 +139,10 @@ def _may_be_noise(task: RunningTask, findings: Findings) -> bool:
 
 def _with_samples(task: RunningTask) -> Draft:
     candidate, contents, stored = task.candidate, dict[str, bytes](), list[Case]()
+    first = _CASES_A_PART * task.plan.part
     for number, route in enumerate(task.coverage.routes if candidate.is_draft else ()):
+        if number != WHOLE and route.main.size_of and route.main.role == "plain":
+            continue  # The whole route's values run every program of a smaller size.
         chains = (
             each for name, each in task.results(ChainFindings).items() if name.route == number
         )
@@ -145,7 +154,7 @@ def _with_samples(task: RunningTask) -> Draft:
             useless = _only_nan(route.main, ReferenceValues.from_arrays(sample))
             if candidate.may_store(case.name, given) and not useless:
                 inputs, values = (
-                    f"reference/case{len(stored)}-{p}.npz" for p in ("inputs", "values")
+                    f"reference/case{first + len(stored)}-{p}.npz" for p in ("inputs", "values")
                 )
                 contents |= {
                     inputs: encode_arrays(given, ".npz"),
@@ -160,7 +169,7 @@ def _with_samples(task: RunningTask) -> Draft:
                         left_out=dict(route.left_out),
                     )
                 )
-    contents |= stored_sample(task) if candidate.is_draft else {}
+    contents |= stored_sample(task) if candidate.is_draft and not task.plan.part else {}
     return _with_cases(candidate.bundle, stored, contents)
 
 

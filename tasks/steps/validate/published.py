@@ -21,7 +21,7 @@ from hloflow.storage.tensors.packed import packed_among
 from hloflow.tasks.base.job import Job, recorded_options
 from hloflow.tasks.base.model import Reference
 from hloflow.tasks.base.process import progress
-from hloflow.tasks.sources.read.stablehlo.as_stored import as_stored_in
+from hloflow.tasks.sources.read.stablehlo.as_stored import as_one_function, as_stored_in
 from hloflow.tasks.sources.reference.references import reference_for
 from hloflow.tasks.sources.transform.pipeline import read_model
 from hloflow.tasks.steps.plan.coverage import cover
@@ -52,7 +52,10 @@ def source_of(bundle: Bundle, source: str, given: Options) -> tuple[Job, Referen
     bundle.verify_for_validation()
     options = recorded_options(bundle.manifest)
     job = Job.prepare(source, options.replace(**given.model_dump(exclude_unset=True)))
-    model = as_stored_in(read_model(job), bundle.manifest)
+    model = read_model(job)
+    if alone := as_one_function(job, model.functions, bundle.manifest):
+        job, model = alone, read_model(alone)
+    model = as_stored_in(model, bundle.manifest)
     progress.report("read", finished=True)
     if not isinstance(reference := reference_for(model), Reference):
         raise InputError(
@@ -100,7 +103,9 @@ def validate_afresh(
     failures = os.path.join(tempfile.gettempdir(), f"hloflow-{uuid.uuid4().hex}.failed")
     with tempfile.TemporaryDirectory(prefix="hloflow-") as scratch:
         folder = scratch if executor.one_machine else None
-        validator = Validator(job, reference, rule, coverage, executor, folder, name)
+        validator = Validator(
+            job, reference, rule, manifest.functions, coverage, executor, folder, name
+        )
         report = validator.judge(Candidate(bundle, failures, False, target, executables)).report
     assert report
     return report

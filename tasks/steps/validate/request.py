@@ -5,11 +5,12 @@ from __future__ import annotations
 import os
 import pickle
 import uuid
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from hloflow.runtime.check.tolerance import Rule
 from hloflow.spec.options import Options
+from hloflow.spec.wiring import StagedFunction
 from hloflow.storage.bundle.reader import Bundle
 from hloflow.storage.fs import files
 from hloflow.tasks.base.model import Reference, StoredValues
@@ -45,7 +46,10 @@ class ValidationPlan:
     rule: Rule
     options: Options
     coverage: Coverage | None
-    """None against stored values."""
+    """Of one part of the functions. None against stored values."""
+    functions: Mapping[str, StagedFunction]
+    """Those of every part, with their state and without their stages."""
+    part: int = 0
     candidate: Candidate | None = None
     """None for the source's tasks, which start before the bundle is written."""
 
@@ -72,6 +76,7 @@ class Request:
     folder: str | None
     """For its arrays and its receipt, where the workers share one."""
     target: str = "cpu"
+    last_part: bool = True
 
     def url(self, name: str) -> str | None:
         return self.folder and files.join(self.folder, f"{self.task}-{name}")

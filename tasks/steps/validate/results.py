@@ -9,6 +9,7 @@ from pydantic import ConfigDict
 
 from hloflow.spec.report import Agreement, Comparison
 from hloflow.spec.signature import Record
+from hloflow.spec.wiring import Allowance
 from hloflow.tasks.base.model import SourceLayer
 from hloflow.tasks.steps.validate.array_file import ArrayFile
 
@@ -58,6 +59,8 @@ class SourceFindings(TaskResult):
     damage: Refusal | None = None
     """What rounding did, which is reported only if the bundle matches its source."""
     padding_fault: str | None = None
+    allowed: dict[str, Allowance | None] = {}  # noqa: RUF012  (pydantic copies it)
+    """What a call may do along each dimension of a function's largest size."""
     long_texts: ArrayFile = ArrayFile()
 
 

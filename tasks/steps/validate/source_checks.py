@@ -12,8 +12,10 @@ from hloflow.spec.errors import ValidationError
 from hloflow.spec.options import ZEROS
 from hloflow.spec.wiring import StagedFunction
 from hloflow.tasks.steps.plan.coverage import WHOLE, Scope
+from hloflow.tasks.steps.validate.carried import require_consistent_text
 from hloflow.tasks.steps.validate.cases import InputCase
 from hloflow.tasks.steps.validate.damage import require_undamaged
+from hloflow.tasks.steps.validate.dimensions import allowances
 from hloflow.tasks.steps.validate.long_texts import long_answers
 from hloflow.tasks.steps.validate.results import Refusal, SourceFindings
 from hloflow.tasks.steps.validate.running import RunningTask, SourceValues
@@ -33,12 +35,16 @@ def check_source(task: RunningTask) -> SourceFindings | Scope:
         _refuse_constant(task, main, cases, values[-1])
         damage = next(filter(None, (_damage(task, *each) for each in enumerate(values))), None)
         fault = padding_fault(task, cases, values[-1].truth)
+        require_consistent_text(task)
     except ValidationError as error:
         return wider if coverage.repeated else SourceFindings(refusal=(str(error), error.details))
     if damage and coverage.repeated:
         return wider
     long_texts = task.save("long", long_answers(task))
-    return SourceFindings(damage=damage, padding_fault=fault, long_texts=long_texts)
+    allowed = allowances(task, cases, values[-1].truth)
+    return SourceFindings(
+        damage=damage, padding_fault=fault, allowed=allowed, long_texts=long_texts
+    )
 
 
 def _texts(task: RunningTask, route: int) -> list[InputCase]:

@@ -6,14 +6,16 @@ This side only submits the graph of tasks, and waits for the verdict. It holds n
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, Self
 
 from hloflow.runtime.check.tolerance import Rule
 from hloflow.spec import digests
-from hloflow.spec.errors import InputError
+from hloflow.spec.errors import InputError, ValidationError
+from hloflow.spec.wiring import StagedFunction, as_checked, parts
 from hloflow.storage.bundle.ledger import failure_folder
+from hloflow.storage.bundle.reader import Bundle
 from hloflow.storage.code_digest import code_digest
 from hloflow.storage.fs import files
 from hloflow.storage.fs.ownership import Owned
@@ -26,6 +28,7 @@ from hloflow.tasks.steps.dest.workspace import Workspace
 from hloflow.tasks.steps.plan.coverage import REDUCED, Coverage, Scope
 from hloflow.tasks.steps.plan.graph import VERDICT, Task, task_graph
 from hloflow.tasks.steps.plan.plan import Plan
+from hloflow.tasks.steps.validate.joining import joined
 from hloflow.tasks.steps.validate.request import (
     Candidate,
     PickledPlan,
@@ -75,24 +78,35 @@ class InOrder:
 
 
 class Validator:
-    """The source's tasks start at once. They need nothing that we write, so they overlap that."""
+    """The source's tasks start at once. They need nothing that we write, so they overlap that.
+
+    Each part of the functions is validated as if it were the whole bundle.
+    """
 
     def __init__(
         self,
         job: Job,
         reference: Reference | StoredValues,
         rule: Rule,
-        cover: Callable[[Scope], Coverage | None],
+        functions: Mapping[str, StagedFunction],
+        cover: Callable[[Scope, int], Coverage | None],
         executor: Executor,
         folder: str | None,
         target: str = "cpu",
     ) -> None:
         """With no `folder` that every worker shares, the arrays travel with the tasks."""
-        self._plan = ValidationPlan(job.source, reference, rule, job.options, None)
         self._cover, self._executor, self._folder, self._target = cover, executor, folder, target
         if folder and job.options.inputs:
             make_private(folder)
-        self._start(Scope(thorough=job.options.thorough))
+        outlines = {name: each.replace(stages=()) for name, each in functions.items()}
+        plan = ValidationPlan(job.source, reference, rule, job.options, None, outlines)
+        self._parts = [_Part(plan)]
+        if isinstance(reference, Reference):
+            mains = enumerate(next(iter(part)) for part in parts(functions))
+            self._parts = [
+                _Part(replace(plan, reference=reference.of(m), part=n)) for n, m in mains
+            ]
+        self._start(self._parts, Scope(thorough=job.options.thorough))
 
     @classmethod
     def of(cls, plan: Plan, workspace: Workspace, executor: Executor) -> Self:
@@ -110,7 +124,8 @@ class Validator:
         scratch = Owned.private(workspace.state("scratch"))
         scratch.clear(keep=[path for path in scratch.present() if path.startswith(key)])
         folder = workspace.state("scratch", key)
-        return cls(plan.job, plan.reference, rule, plan.coverage, executor, folder)
+        functions = plan.programs.functions
+        return cls(plan.job, plan.reference, rule, functions, plan.coverage, executor, folder)
 
     def check(self, draft: Draft, dest: str) -> Draft:
         """Check a bundle that has no manifest yet, and raise the diagnosis if it is wrong."""
@@ -118,41 +133,82 @@ class Validator:
         return replace(draft, bundle=judged.bundle, report=judged.report, costs=judged.costs)
 
     def judge(self, candidate: Candidate) -> Draft:
+        progress.report("validate")
+        for part in self._parts:
+            self._submit(part, candidate)
+        drafts = [self._verdict(part, candidate) for part in self._parts]
+        progress.report("validate", finished=True)
+        if not self._parts[0].plan.coverage:
+            return drafts[0]
+        return joined(candidate.bundle, drafts)
+
+    def _verdict(self, part: _Part, candidate: Candidate) -> Draft:
+        """One part's at a time, since one that fails writes the job's reproducer."""
         while True:
-            progress.report("validate")
-            self._submit(candidate)
-            verdict = self._futures[VERDICT]
-            self._futures.clear()  # Dask then keeps only the results that are still needed.
-            outcome = self._executor.result(verdict)
-            progress.report("validate", finished=True)
+            verdict = self._executor.submit(*part.verdict)
+            part.futures, part.verdict = {}, ()  # Dask then keeps only what is still needed.
+            try:
+                outcome = self._executor.result(verdict)
+            except ValidationError as error:
+                if len(self._parts) == 1:
+                    raise
+                raise ValidationError(f"{part.name}: {error}", **error.details) from None
             if isinstance(outcome, Draft):
                 return outcome
-            assert isinstance(outcome, Scope) and outcome != self._scope
-            progress.report("reference", finished=True)
-            self._start(outcome)
+            assert isinstance(outcome, Scope) and outcome != part.scope
+            for step in ("validate", "reference"):
+                progress.report(step, finished=True)
+            self._start([part], outcome)
+            progress.report("validate")
+            self._submit(part, candidate)
 
-    def _start(self, scope: Scope) -> None:
-        self._scope, self._plan = scope, replace(self._plan, coverage=self._cover(scope))
-        self._graph, self._futures = task_graph(self._plan.coverage), dict[Task, Any]()
-        if self._plan.coverage:
-            stages = sum(len(route.main.stages) for route in self._plan.coverage.routes)
+    def _start(self, started: Sequence[_Part], scope: Scope) -> None:
+        for part in started:
+            coverage = self._cover(scope, part.plan.part)
+            part.scope, part.plan = scope, replace(part.plan, coverage=coverage)
+        routes = [route for p in started if p.plan.coverage for route in p.plan.coverage.routes]
+        if stages := sum(len(route.main.stages) for route in routes):
             progress.report("reference", total=stages, unit="stage runs")
             progress.report("validate", total=2 * stages, unit="stage checks")
             progress.report("reference")
-            self._submit(None)
+            for part in started:
+                self._submit(part, None)
 
-    def _submit(self, candidate: Candidate | None) -> None:
+    def _submit(self, part: _Part, candidate: Candidate | None) -> None:
         """The source's tasks, or else the bundle's, whose receipts hold only for its bytes."""
-        plan, on_source = replace(self._plan, candidate=candidate), candidate is None
-        made_from = self._scope.model_dump(), candidate and candidate.bundle.manifest.files
-        folder = self._folder and files.join(self._folder, digests.digest_of(made_from)[:16])
+        if candidate and part.plan.coverage:
+            root, manifest = candidate.bundle.root, candidate.bundle.manifest
+            own = manifest.only(as_checked(manifest.functions)[part.plan.part])
+            candidate = replace(candidate, bundle=Bundle(root, own))
+        plan, on_source = replace(part.plan, candidate=candidate), candidate is None
+        stored = candidate and candidate.bundle.manifest.files
+        key = digests.digest_of(plan.part, part.scope.model_dump(), stored)[:16]
+        folder = self._folder and files.join(self._folder, key)
         shared = self._executor.share(PickledPlan(plan), on_source=on_source)
-        for task, needs in self._graph.items():
+        last, prefix = part is self._parts[-1], f"{part.name}, " * (len(self._parts) > 1)
+        for task, needs in task_graph(plan.coverage).items():
             if task.on_source == on_source:
                 label, stages = _describe(task, plan.coverage)
-                request = Request(task, needs, label, plan.source, stages, folder, self._target)
-                futures = [shared, *(self._futures[need] for need in needs)]
-                self._futures[task] = self._executor.submit(request, futures)
+                where = folder, self._target, last
+                request = Request(task, needs, prefix + label, plan.source, stages, *where)
+                futures = [shared, *(part.futures[need] for need in needs)]
+                if task == VERDICT:
+                    part.verdict = request, futures
+                else:
+                    part.futures[task] = self._executor.submit(request, futures)
+
+
+@dataclass
+class _Part:
+    plan: ValidationPlan
+    scope: Scope = field(default_factory=Scope)
+    futures: dict[Task, Any] = field(default_factory=dict)
+    verdict: tuple[Any, ...] = ()
+    """The request and the futures of the task that hasn't been submitted yet."""
+
+    @property
+    def name(self) -> str:
+        return next(iter(parts(self.plan.functions)[self.plan.part]))
 
 
 def _describe(task: Task, coverage: Coverage | None) -> tuple[str, int]:

@@ -42,6 +42,7 @@ from hloflow.tasks.sources.read.huggingface.parameters import (
 )
 from hloflow.tasks.sources.read.huggingface.quantised.activations import scale_activations
 from hloflow.tasks.sources.read.huggingface.sentence_modules import ENCODER
+from hloflow.tasks.sources.read.huggingface.sizes import at_each_size
 from hloflow.tasks.sources.read.huggingface.spare import explain
 from hloflow.tasks.sources.read.leftovers import UNREACHED
 from hloflow.tasks.sources.read.torch.exporter import Binding
@@ -93,7 +94,7 @@ def export_checkpoint(
                 _refuse_quantised(bindings[slot], source)
         return bindings | {name: Binding((spec,)) for name, spec in specs_of(computed).items()}
 
-    functions, shortfall = export_functions(model, options, dtype, bind)
+    functions, shortfall = at_each_size(lambda o: export_functions(model, o, dtype, bind), options)
     modules = list(dict.fromkeys(function.module for function in functions.values()))
     taken = (operand for function in functions.values() for operand in function.arguments)
     used = list(dict.fromkeys(operand.name for operand in taken if operand.kind == "weight"))

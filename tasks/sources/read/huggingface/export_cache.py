@@ -82,7 +82,7 @@ def cache_key(trace_inputs: TraceInputs, options: Options) -> str:
         trace_inputs.checkpoint is None,
         [types, sorted(trace_inputs.packed), sorted(trace_inputs.linear)],
         [part and part.model_dump_json() for part in (trace_inputs.adapter, trace_inputs.pipeline)],
-        [*asked, options.no_chunks, options.stages is None],
+        [*asked, options.size, options.no_chunks, options.stages is None],
         library_versions(),
         code_digest("hloflow.tasks.sources.read.huggingface.export"),
     )

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from hloflow.ir import jax_internals, mlir
+from hloflow.ir.read import symbols
 from hloflow.ir.rewrite import edges
 from hloflow.spec import digests, dtypes
 from hloflow.spec.errors import InputError, did_you_mean, some
@@ -40,8 +41,15 @@ def read_function(made: UserModel, request: ReadRequest) -> Model:
         name: jax.ShapeDtypeStruct(leaf.shape, dtypes.named(stored[keys[name]].dtype).numpy)
         for name, leaf in model.parameters.items()
     }
+    symbolic = {
+        name: [size if isinstance(size, int) else str(size) for size in example.shape]
+        for name, example in model.examples.items()
+        if any(map(jax.export.is_symbolic_dim, example.shape)) and name not in options.shapes
+    }
+    sized, sizes = symbols.with_sizes(symbolic, options.sizes, made.name)
+    sized |= options.shapes
     inputs = {
-        name: jax.ShapeDtypeStruct(options.shapes.get(name, example.shape), example.dtype)
+        name: jax.ShapeDtypeStruct(sized.get(name, example.shape), example.dtype)
         for name, example in model.examples.items()
     }
     if clashing := [name for name in inputs if name in stored]:
@@ -55,8 +63,9 @@ def read_function(made: UserModel, request: ReadRequest) -> Model:
     # A trace freezes whatever Python itself draws or counts, so only a second one shows it.
     if digests.digest(module) != first:
         raise is_unrepeatable(made.name)
+    spare = [keys[name] for name in parameters if model.takes_whole_checkpoint and name not in used]
     notes = account_for(
-        [keys[name] for name in parameters if model.takes_whole_checkpoint and name not in used],
+        () if request.among else spare,
         options.leave_out,
         checkpoint or made.name,
         user="the function",
@@ -67,12 +76,14 @@ def read_function(made: UserModel, request: ReadRequest) -> Model:
 
     shapes: list[str] = []  # The trace has fixed them.
     plain = {"entry": None, "input_shape": shapes, "checkpoint": checkpoint, "mapping": None}
-    read = stablehlo.read(replace(request, source=path, options=options.replace(**plain)))
+    own = options.replace(**plain, size=shapes)
+    read = stablehlo.read_function(replace(request, source=path, options=own))
     assert isinstance(read.origin, ModuleOrigin)
     [function] = read.functions.values()
     origin = JaxOrigin(request.source, options, jax.__version__, keys, read.origin)
-    named = replace(read, kind=model.kind, functions={FORWARD: function})
-    return replace(named, origin=origin, notes=(*read.notes, *notes))
+    named = replace(read, kind=model.kind, functions={FORWARD: replace(function, sizes=sizes)})
+    unused = {**read.unused, **dict.fromkeys(spare if request.among else ())}
+    return replace(named, origin=origin, unused=unused, notes=(*read.notes, *notes))
 
 
 def _lowered(

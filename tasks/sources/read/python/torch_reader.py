@@ -84,8 +84,9 @@ def read_module(made: UserModel, request: ReadRequest) -> Model:
     enforced = torch_indices.limits(traced)
     torch_indices.guard(traced, enforced)
     function = lower(traced, bind, torch_indices.checks(traced, enforced))
+    spare = stored.keys() - keys.keys()
     notes += account_for(
-        [*(stored.keys() - keys.keys()), *(() if request.weightless else _untied(keys, stored))],
+        [*(() if request.among else spare), *(() if request.weightless else _untied(keys, stored))],
         options.leave_out,
         made.checkpoint or made.name,
         user="the module",
@@ -112,6 +113,7 @@ def read_module(made: UserModel, request: ReadRequest) -> Model:
         transforms=Transforms(castable=trained - kept, trained=trained),
         buffers=frozenset(computed),
         notes=tuple(notes),
+        unused=dict.fromkeys(spare if request.among else ()),
     )
 
 

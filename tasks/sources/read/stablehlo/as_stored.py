@@ -1,20 +1,30 @@
 """An export, read so that it can be compared with a bundle that was made from it before.
 
 The first releases stored every weight in its source's order, and wrote `cache['k0']` for an input
-that is now `cache.k0`.
+that is now `cache.k0`. Of a source with several functions, they read only the main one.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
-from hloflow.spec.manifest import Manifest
+from hloflow.spec.manifest import READER, Manifest
 from hloflow.spec.signature import plain_name
+from hloflow.spec.wiring import parts
 from hloflow.storage.tensors.lazy import LazyTensor
 from hloflow.storage.tensors.restacked import restacked
+from hloflow.tasks.base.job import Job
 from hloflow.tasks.base.model import Model
 from hloflow.tasks.base.origin import JaxOrigin, ModuleOrigin
+
+
+def as_one_function(job: Job, functions: Mapping[str, Any], manifest: Manifest) -> Job | None:
+    """The job that reads only the main function, if the bundle has that alone of the source's."""
+    if manifest.job.reader == READER or not len(manifest.functions) == 1 < len(parts(functions)):
+        return None
+    return replace(job, options=job.options.replace(entry=next(iter(functions))))
 
 
 def as_stored_in(model: Model, manifest: Manifest) -> Model:

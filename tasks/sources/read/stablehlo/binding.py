@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from hloflow.spec import dtypes
 from hloflow.spec.errors import InputError, did_you_mean, some
@@ -39,6 +39,8 @@ class BoundWeights:
     """The weight that each bound argument takes."""
     weights: dict[str, LazyTensor]
     notes: tuple[str, ...]
+    unused: Mapping[str, str | None] = field(default_factory=dict)
+    """As in `Model`."""
 
 
 def bind(
@@ -48,7 +50,7 @@ def bind(
     tensors = open_checkpoints(url, request.options.second_checkpoint)
     specs = {spec.name: spec for spec in arguments if spec.dtype in dtypes.BY_NAME}
     mapping = request.options.mapping
-    decided = read_mapping(mapping, specs, tensors) if mapping else {}
+    decided = read_mapping(mapping, specs, tensors, request.among) if mapping else {}
     chosen = {name: key for name, key in decided.items() if key is not None}
     free = [name for name in specs if name not in decided]
     used = set(chosen.values())
@@ -66,15 +68,20 @@ def bind(
             "Pass the whole checkpoint, or a second --checkpoint that has these, or a --mapping "
             "file that gives each of them a weight, or null to keep it an input.",
         )
+    known = {key: "random-number state" for key in spare if _RANDOM_STATE.search(key)}
+    # Among several functions, one may take some of the weights, or none.
+    shared = request.among and (
+        keys or mapping or not _by_shape([specs[n] for n in unbound], spare)
+    )
     try:
         notes = account_for(
-            spare,
+            () if shared else spare,
             request.options.leave_out,
             url,
             user="the module",
             advice="Pass the checkpoint of this very model, or a --mapping that gives each an "
             "argument.",
-            known={key: "random-number state" for key in spare if _RANDOM_STATE.search(key)},
+            known=known,
         )
     except InputError as refusal:
         unexplained = {key: spare[key] for key in spare if key in refusal.details["unused"]}
@@ -88,7 +95,7 @@ def bind(
             raise InputError(str(error), leave_out, **error.details) from None
         if keys:
             raise
-    if not keys:
+    if not keys and not shared:
         doubts = _by_shape([specs[name] for name in unbound], spare)
         raise ask_for_mapping(request.source, url, specs, keys, doubts, some(tensors))
     weights = {}
@@ -97,7 +104,8 @@ def bind(
     notes += wrapper_notes([key for name, key in keys.items() if key != name])
     if retyped := [key for key, tensor in weights.items() if tensor is not tensors[key]]:
         notes.append(f"These weights are stored in their arguments' types: {some(retyped)}.")
-    return BoundWeights(keys, weights, tuple(notes))
+    unused = {key: known.get(key) for key in spare if request.among}
+    return BoundWeights(keys, weights, tuple(notes), unused)
 
 
 def _plain(name: str) -> KeyPath:

@@ -8,7 +8,7 @@ import itertools
 import os
 import re
 import zlib
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 
 from hloflow.ir.scan.bytecode_format import MAGIC
@@ -20,6 +20,7 @@ from hloflow.storage.fs import files
 from hloflow.storage.fs.backend import FileInfo
 from hloflow.storage.fs.byte_ranges import ByteRange
 from hloflow.storage.fs.ownership import Owned
+from hloflow.tasks.base.locate import exports
 from hloflow.tasks.base.locate.inventory import is_torch_xla
 from hloflow.tasks.base.model import ReadRequest
 from hloflow.tasks.base.origin import Container
@@ -46,6 +47,33 @@ _FOREIGN = (
     (re.compile(rb".{4}TFL3", re.DOTALL), "a TensorFlow Lite model", _KINDS_WE_READ),
     (re.compile(rb"(?i)\s*<(!doctype|html)"), "a web page", "Download the raw file."),
 )
+
+
+def functions_in(url: str) -> dict[str, tuple[str, str | None]]:
+    """By name, each function's source and its entry there. It is empty for a lone module."""
+    folder = url.removesuffix(f"/{saved_model.GRAPH}")
+    if files.stat(folder):
+        return {}
+    if graph := files.stat(files.join(folder, saved_model.GRAPH)):
+        names = (
+            saved_model.signatures_of(folder) if _head(graph).startswith(saved_model.MAGIC) else []
+        )
+    elif "functions" in files.list_folders(url) and is_torch_xla(listed := files.list_files(url)):
+        names = torch_xla.functions_of(listed)
+    else:
+        return {name: (place, None) for name, place in exports.export_files(url).items()}
+    return {name: (url, name) for name in exports.main_first(names)} if names[1:] else {}
+
+
+def refused_signatures(url: str, names: Sequence[str]) -> dict[str, str]:
+    """Why each of a SavedModel's can't be read. One may hold TensorFlow's own preprocessing."""
+    folder, refused = url.removesuffix(f"/{saved_model.GRAPH}"), {}
+    for name in names if files.stat(files.join(folder, saved_model.GRAPH)) else ():
+        try:
+            saved_model.open_saved_model(folder, name)
+        except InputError as error:
+            refused[name] = str(error).partition("\n")[0]
+    return refused
 
 
 @contextmanager

@@ -23,19 +23,25 @@ _MOST_SHOWN = 12
 
 
 def read_mapping(
-    url: str, arguments: Collection[str], keys: Collection[str]
+    url: str, arguments: Collection[str], keys: Collection[str], function: str | None = None
 ) -> dict[str, str | None]:
+    """For several functions, a file has an object for each `function`, or one that all share."""
     try:
         data = files.read_limited(files.require(url).url, MOST_TYPED_BYTES, "--mapping")
         text = decode_text(data, url)
         mapping = json.loads(text, object_pairs_hook=partial(one_value_each, url))
     except (ValueError, RecursionError) as error:
         raise InputError(f"{url} isn't JSON: {error}", _FORMAT) from None
+    shared = False
+    if function and isinstance(mapping, dict):
+        shared = not any(isinstance(each, dict) for each in mapping.values())
+        mapping = mapping if shared else mapping.get(function, {})
     if not isinstance(mapping, dict) or {type(k) for k in mapping.values()} - {str, type(None)}:
         raise InputError(f"{url} isn't a mapping of arguments to weights", _FORMAT)
     spelt = {plain_name(name): name for name in arguments}
     named = (n if n in arguments else spelt.get(plain_name(n), n) for n in map(str, mapping))
     mapping = one_value_each(url, zip(named, mapping.values(), strict=True))
+    mapping = {name: key for name, key in mapping.items() if name in arguments or not shared}
     undecided = [n for n, k in mapping.items() if k and k.startswith(_UNDECIDED) and k not in keys]
     if undecided:
         raise InputError(

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from hloflow.ir import edits, effects, mlir, stacks
 from hloflow.ir.mlir import Module, Op
-from hloflow.ir.read import entry, names, ranges, shapes
+from hloflow.ir.read import entry, names, ranges, shapes, symbols
 from hloflow.ir.read.lift import lift
 from hloflow.ir.read.load import load
 from hloflow.ir.rewrite import edges, inline, tuples
@@ -17,13 +18,14 @@ from hloflow.spec import dtypes
 from hloflow.spec.errors import InputError, some
 from hloflow.spec.options import Options
 from hloflow.spec.signature import TOKEN, TensorSpec, plain_name
-from hloflow.spec.wiring import Operand
+from hloflow.spec.wiring import Operand, State
 from hloflow.tasks.base.model import Function, Model, ReadRequest, Transforms, shipped_type
 from hloflow.tasks.base.origin import Container, Invocation, ModuleOrigin
 from hloflow.tasks.base.process import progress
 from hloflow.tasks.sources.read.leftovers import account_for
+from hloflow.tasks.sources.read.several.functions import Read, chosen, read_functions
 from hloflow.tasks.sources.read.stablehlo.binding import BoundWeights, bind
-from hloflow.tasks.sources.read.stablehlo.containers import opened
+from hloflow.tasks.sources.read.stablehlo.containers import functions_in, opened, refused_signatures
 from hloflow.tasks.sources.read.stablehlo.layering import by_layer
 from hloflow.tasks.sources.read.stablehlo.saved_model import changes_state
 
@@ -42,11 +44,46 @@ class _Declaration:
     """How many of the first arguments JAX added to order its effects."""
 
 
+class _SeveralError(Exception):
+    """Its arguments are the functions of a module, which only parsing it could show."""
+
+
 def read(request: ReadRequest) -> Model:
+    """Every function of the source, at each of its sizes."""
+    url, wanted, read_before = request.source, request.options.entry, set[str]()
+
+    def reads(functions: Mapping[str, tuple[str, str | None]]) -> dict[str, Read]:
+        def one(place: str, name: str | None, own: ReadRequest) -> Model:
+            again = place in read_before
+            read_before.add(place)
+            own = replace(own, source=place, options=own.options.replace(entry=name))
+            return read_function(own, again=again)
+
+        return {key: functools.partial(one, *found) for key, found in functions.items()}
+
+    if listed := functions_in(url):
+        found = {name: listed[name] for name in chosen(listed, wanted, url)}
+        refused = {} if wanted else refused_signatures(url, list(found)[1:])
+        found = {name: each for name, each in found.items() if name not in refused}
+        [(place, own), *others] = found.values()
+        model = read_functions(reads(found if others or not own else {"": (place, own)}), request)
+        notes = (f"The signature {name} is left out: {why}" for name, why in refused.items())
+        return replace(model, notes=(*model.notes, *notes))
+    names: Sequence[str] = [name.strip() for name in wanted.split(",")] if wanted else []
+    try:
+        if not names[1:]:
+            return read_functions(reads({"": (url, wanted)}), request)
+    except _SeveralError as several:
+        names = several.args
+    return read_functions(reads({name.removeprefix("@"): (url, name) for name in names}), request)
+
+
+def read_function(request: ReadRequest, *, again: bool = False) -> Model:
+    """One function, at the last of each dimension's sizes."""
     with opened(request) as source:
         try:
             with mlir.context():
-                return _read_module(source, request)
+                return _read_module(source, request, again)
         except (UnicodeDecodeError, RuntimeError) as error:
             # MLIR's strings are any bytes, and its bindings fail on one that isn't UTF-8.
             if isinstance(error, RuntimeError) and "conversion error" not in str(error):
@@ -56,15 +93,24 @@ def read(request: ReadRequest) -> Model:
             ) from None
 
 
-def _read_module(source: Container, request: ReadRequest) -> Model:
+def _read_module(source: Container, request: ReadRequest, again: bool) -> Model:
     options, notes = request.options, list[str]()
     progress.report("read", doing="scanning the export")
-    loaded = load(source.span, source.name)
+    loaded = load(source.span, source.name, again=again)
     progress.report("read", doing="finding its weights and layers")
     module = loaded.module
     # A SavedModel's --entry names one of its signatures.
-    chosen = entry.choose_entry(module, None if source.outputs else options.entry, source.name)
-    main = entry.make_main(module, chosen, source.name)
+    found = entry.choose_entries(module, None if source.outputs else options.entry, source.name)
+    if found[1:] and not (source.outputs or request.among):
+        raise _SeveralError(*found)
+    if found[1:] and found[0] != mlir.ENTRY:
+        raise InputError(
+            f"{source.name} has several functions and no main: {some(found, 10)}",
+            "In a folder, each file holds one function. Or name this file as the source.",
+        )
+    name = found[0]
+    donated = entry.donations(mlir.functions(module)[name])
+    main = entry.make_main(module, name, source.name)
     inline.callees_first(module, source.name)
     platform = None
     if len(source.platforms) > 1 or entry.takes_platform_index(main):
@@ -76,7 +122,11 @@ def _read_module(source: Container, request: ReadRequest) -> Model:
     signature = _with_plain_inputs(signature, binding)
     inputs_named = {spec.name for spec in signature.arguments}
     asked = {n if n in inputs_named else plain_name(n): s for n, s in options.shapes.items()}
-    wanted = _container_shapes(signature, source) | asked
+    sized, sizes = dict[str, tuple[int, ...]](), dict[str, int]()
+    if options.size and not _container_shapes(signature, source):
+        symbolic = symbols.symbolic_shapes(module, signature.arguments)
+        sized, sizes = symbols.with_sizes(symbolic, options.sizes, source.name)
+    wanted = _container_shapes(signature, source) | asked | sized
     fixed = shapes.choose_shapes(signature.arguments, wanted)
     module = shapes.refine(module, fixed, source.name)
 
@@ -114,7 +164,7 @@ def _read_module(source: Container, request: ReadRequest) -> Model:
     module.operation.verify()
     origin = ModuleOrigin(
         container=source,
-        invocation=Invocation(chosen, platform, fixed, dropped),
+        invocation=Invocation(name, platform, fixed, dropped),
         module=rolled,
         arguments=tuple(arguments),
         declared=len(declared),
@@ -134,15 +184,23 @@ def _read_module(source: Container, request: ReadRequest) -> Model:
     function = Function(
         mlir.to_bytecode(module), layering.arguments, inputs, outputs, ignored=source.ignored
     )
+    taken_by = dict(enumerate(signature.arguments, platform is not None))
+    state = (
+        State(name=signature.outputs[result], holds="other", input=taken_by[at].name)
+        for at, result in donated.items()
+        if at in taken_by and result in range(len(signature.outputs)) and result not in dropped
+    )
+    function = replace(function, sizes=sizes, state=tuple(state))
     trained = origin.bound if options.checkpoint else frozenset()
     return Model(
         kind=source.kind or loaded.kind,
-        functions={chosen: function},
+        functions={name: function},
         weights=layering.weights,
         stacked=layering.stacked,
         origin=origin,
         transforms=Transforms(castable=castable, trained=trained),
         whole_loops=layering.whole_loops,
+        unused=binding.unused,
         notes=(*notes, *layering.whole_loops, *binding.notes),
     )
 
@@ -246,6 +304,11 @@ def _bind(
                 "The graph and the variables come from different saves. Save the model again.",
             )
     keys = {specs[index].name: key for index, key in source.bound.items()}
+    weights = {**given.weights, **source.variables}
+    if request.among:
+        return BoundWeights(
+            given.keys | keys, weights, given.notes, {**given.unused, **source.unused}
+        )
     notes = account_for(
         source.unused,
         options.leave_out,
@@ -254,7 +317,6 @@ def _bind(
         advice="Check that the signature calls the whole model.",
         known={name: kind for name, kind in source.unused.items() if kind},
     )
-    weights = {**given.weights, **source.variables}
     return BoundWeights(given.keys | keys, weights, (*given.notes, *notes))
 
 

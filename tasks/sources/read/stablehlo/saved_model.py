@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
@@ -48,13 +49,24 @@ _LISTED_INTEGERS = {
 
 
 def open_saved_model(folder: str, signature: str | None) -> Container:
+    with _opened(folder) as saved:
+        return saved.source(signature)
+
+
+def signatures_of(folder: str) -> list[str]:
+    with _opened(folder) as saved:
+        return list(saved.signatures)
+
+
+@contextmanager
+def _opened(folder: str) -> Iterator[_SavedModel]:
     span = ByteRange.whole(files.require(files.join(folder, GRAPH)))
     try:
         with span.open() as reader:
             graphs = Message(reader.read, 0, span.size).all(2)
             if not graphs:
                 raise ValueError("it holds no graph")
-            return _SavedModel(folder, span, graphs[0]).source(signature)
+            yield _SavedModel(folder, span, graphs[0])
     except (ValueError, LookupError) as error:
         raise InputError(
             f"the SavedModel {folder} is truncated or damaged: {error}",

@@ -17,10 +17,13 @@ from hloflow.tasks.base.locate.model_folder import read_json
 from hloflow.tasks.base.origin import Container
 
 
-def open_folder(url: str, listed: Mapping[str, FileInfo], options: Options) -> Container:
+def functions_of(listed: Mapping[str, FileInfo]) -> list[str]:
     described = (path.removeprefix("functions/") for path in listed if path.endswith(".meta"))
-    names = sorted((path.removesuffix(".meta") for path in described), key="forward".__ne__)
-    path = f"functions/{choose_function(names, options.entry)}"
+    return sorted((path.removesuffix(".meta") for path in described), key="forward".__ne__)
+
+
+def open_folder(url: str, listed: Mapping[str, FileInfo], options: Options) -> Container:
+    path = f"functions/{choose_function(functions_of(listed), options.entry)}"
     module = ByteRange.whole(files.require(files.join(url, f"{path}.bytecode")))
     try:
         return _container(url, module, read_json(url, f"{path}.meta"), listed, options)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -20,6 +20,7 @@ from hloflow.runtime.generate.described import (
 from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Array, Arrays
 from hloflow.spec.errors import InputError, ValidationError
+from hloflow.spec.options import Options
 from hloflow.spec.wiring import StagedFunction
 from hloflow.tasks.base.model import Query
 from hloflow.tasks.steps.validate.cases import CARRIED, InputCase, sample_inputs
@@ -73,8 +74,7 @@ def _pair_with(functions: Mapping[str, StagedFunction], name: str) -> tuple[str,
 def carried_case(task: RunningTask) -> InputCase | None:
     """For the part's function: a text if it takes one, or else what its state's maker gives."""
     name, source = task.coverage.routes[0].main_name, _Source(task)
-    functions, options = source.functions, task.plan.options
-    function = functions[name]
+    functions, function = source.functions, source.functions[name]
     if pair := _pair_with(functions, name):
         steps = _STEPS * (name == pair[1])
         source.decoded(pair, source.texts(pair, steps), steps)
@@ -87,16 +87,16 @@ def carried_case(task: RunningTask) -> InputCase | None:
     if not makers or function.role == "forward":
         return None
     maker = min(makers, key=lambda other: len(functions[other].state_inputs))
-    state = Arrays()
-    for turn, own in enumerate((maker, name)):
-        specs, taken = functions[own].inputs, functions[own].state_inputs
-        inputs = sample_inputs(specs, options, turn)
-        known = taken & ({*functions[own].state_outputs.values()} if not turn else state.keys())
-        inputs |= {s.name: grown(state.get(s.name), s) for s in specs if s.name in known}
-        if not turn:
-            made = source.call(own, inputs)
-            state = {key: made[output] for output, key in functions[own].state_outputs.items()}
+
+    def inputs_of(own: StagedFunction, turn: int, known: Collection[str], state: Arrays) -> Arrays:
+        drawn = sample_inputs(own.inputs, Options(seed=task.plan.options.seed), turn)
+        return drawn | {s.name: grown(state.get(s.name), s) for s in own.inputs if s.name in known}
+
+    keys = functions[maker].state_outputs
     with suppress(InputError):  # The state may hold an index that its taker refuses.
+        made = source.call(maker, inputs_of(functions[maker], 0, {*keys.values()}, {}))
+        state = {key: made[output] for output, key in keys.items()}
+        inputs = inputs_of(function, 1, function.state_inputs & state.keys(), state)
         return InputCase(name, CARRIED, arguments.bind(function.inputs, inputs))
     return None
 

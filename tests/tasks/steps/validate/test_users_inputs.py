@@ -120,5 +120,5 @@ def test_inputs_that_do_not_fit_are_refused_before_tracing(
     ],
 )
 def test_sizes_past_the_limits_are_refused_as_options(values):
-    with pytest.raises(InputError, match=r"at most|less than or equal"):
+    with pytest.raises(InputError, match=r"at most|from 1 to"):
         parse(Options, values)

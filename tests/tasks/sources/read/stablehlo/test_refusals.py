@@ -75,7 +75,7 @@ CASES: dict[str, tuple[str | bytes, str]] = {
     "cut gzip": (gzip.compress(GOOD.encode())[:2000], "truncated gzip file"),
     "bytes for a name": (function('"\\FF"'), "a name that isn't UTF-8"),
     "no function": ("module {}", "defines no function"),
-    "two entries": (function("a") + function("b"), "(?s)no clear entry.*a, b.*--entry"),
+    "many entries": ("".join(function(f"f{n}") for n in range(33)), "(?s)33 functions.*--entry"),
     "recursion": (function("main", "main"), "calls itself"),
     "no body": (function("main", "f") + f"func.func private @f{SCALAR}", "has no body"),
     "call bomb": (
@@ -167,9 +167,11 @@ def test_folders_and_wrong_names_are_explained(tmp_path: Path) -> None:
         read_model(tmp_path / "absent")
     with pytest.raises(InputError, match="empty folder"):
         read_model(tmp_path)
-    (tmp_path / "model.mlir").write_text(GOOD)
+    (tmp_path / "model.mlir.txt").write_text(GOOD)
     with pytest.raises(InputError, match=r"Name the module itself.*model\.mlir"):
         read_model(tmp_path)
+    (tmp_path / "model.mlir").write_text(GOOD)
+    assert list(read_model(tmp_path).functions) == ["model"]
     with pytest.raises(InputError, match="Did you mean main"):
         read_model(tmp_path / "model.mlir", entry="mian")
 

@@ -1,4 +1,4 @@
-"""Decode time of a mixture of experts, computing the chosen experts and computing them all.
+"""A token's and a prompt's time in a mixture of experts, computing those chosen and them all.
 
     python -m benchmarks.sparse_experts [--dtype f32|bf16] [--stacked] [--batch N]
 
@@ -14,6 +14,7 @@ import statistics
 import tempfile
 import time
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -35,7 +36,7 @@ CONFIG = {
     "num_experts_per_tok": 2,
     "vocab_size": 2048,
 }
-LENGTH, STEPS = 32, 12
+LENGTH, STEPS = 256, 12
 
 
 def save_model(folder: Path, dtype: str, stacked: bool) -> None:
@@ -55,6 +56,12 @@ def decode(context: Context, tokens: np.ndarray) -> tuple[float, np.ndarray]:
     return (time.perf_counter() - start) / len(tokens), np.array(logits, "float32")
 
 
+def read(context: Context, tokens: np.ndarray) -> tuple[float, np.ndarray]:
+    start = time.perf_counter()
+    logits = context.start(tokens.T.tolist())
+    return time.perf_counter() - start, np.array(logits, "float32")
+
+
 def compare(scratch: Path, dtype: str, options: argparse.Namespace) -> None:
     source, bundle = scratch / "source", scratch / "bundle"
     save_model(source, DTYPES[dtype], options.stacked)
@@ -62,7 +69,8 @@ def compare(scratch: Path, dtype: str, options: argparse.Namespace) -> None:
     hloflow(
         "convert", source, bundle, "--seq-len", LENGTH, "--batch", options.batch, "--no-validate"
     )
-    tokens = np.random.default_rng(0).integers(CONFIG["vocab_size"], size=(STEPS, options.batch))
+    tokens = np.random.default_rng(0).integers(CONFIG["vocab_size"], size=(LENGTH, options.batch))
+    work = {"prompt": partial(read, tokens=tokens), "token": partial(decode, tokens=tokens[:STEPS])}
     sides, logits = {}, {}
     for name in ("sparse", "dense"):
         dense = name == "dense"
@@ -70,12 +78,13 @@ def compare(scratch: Path, dtype: str, options: argparse.Namespace) -> None:
             os.environ["HLOFLOW_CACHE_DIR"] = str(scratch / "dense-cache")
         with mock.patch.object(experts, "speed_up") if dense else nullcontext():
             sides[name] = Context(load(str(bundle), executables=not dense))
-            sides[name].start([[1]] * options.batch)
-            logits[name] = decode(sides[name], tokens)[1]
-    rounds = [[decode(side, tokens)[0] for side in sides.values()] for _ in range(options.rounds)]
-    sparse, dense = map(statistics.median, zip(*rounds, strict=True))
-    gap = np.linalg.norm(logits["sparse"] - logits["dense"]) / np.linalg.norm(logits["dense"])
-    print(f"{dtype:5} {1000 * dense:8.1f} {1000 * sparse:9.1f} {sparse / dense:6.2f} {gap:14.1e}")
+            logits |= {(name, what): run(sides[name])[1] for what, run in work.items()}
+    for what, run in work.items():
+        rounds = [[run(side)[0] for side in sides.values()] for _ in range(options.rounds)]
+        sparse, dense = (1000 * statistics.median(each) for each in zip(*rounds, strict=True))
+        ours, theirs = logits["sparse", what], logits["dense", what]
+        gap = np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
+        print(f"{dtype:5} {what:6} {dense:8.1f} {sparse:9.1f} {sparse / dense:6.2f} {gap:14.1e}")
 
 
 def main() -> None:
@@ -85,7 +94,7 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
-    print("type  dense ms sparse ms  ratio logits differ by")
+    print("type  of a   dense ms sparse ms  ratio logits differ by")
     for dtype in [options.dtype] if options.dtype else DTYPES:
         with tempfile.TemporaryDirectory(prefix="hloflow-") as scratch:
             compare(Path(scratch), dtype, options)

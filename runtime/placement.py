@@ -42,7 +42,7 @@ class PlacedWeights:
     def bind(self, stage: Stage, loaded: xla.Loaded) -> BoundStage:
         weights = stage.weights
         stacked = {
-            members: self._stack([weights[position] for position in members], loaded)
+            members: self._stack(members, [weights[position] for position in members], loaded)
             for members in loaded.stacks
             if weights.keys() >= set(members)
         }
@@ -67,11 +67,15 @@ class PlacedWeights:
             self._held[key] = buffer
         return buffer
 
-    def _stack(self, members: Sequence[Operand], loaded: xla.Loaded) -> xla.Buffer:
+    def _stack(
+        self, positions: xla.Members, members: Sequence[Operand], loaded: xla.Loaded
+    ) -> xla.Buffer:
         key = (tuple(operand.key for operand in members), loaded.devices)
         if key in self._held:
             return self._held[key]
-        buffer = loaded.stack(self._read(operand, loaded.devices) for operand in members)
+        buffer = loaded.stack(
+            positions, (self._read(operand, loaded.devices) for operand in members)
+        )
         if self._resident:
             self._held[key] = buffer
         return buffer

@@ -14,6 +14,7 @@ from jaxlib.mlir.dialects import stablehlo
 
 from hloflow.ir import edits, mlir
 from hloflow.ir.mlir import Module, Value, reshaped_type, shape_of
+from hloflow.ir.shard import shardings
 
 Members = tuple[int, ...]
 """The positions, among a program's arguments, of those that make one stack."""
@@ -79,7 +80,9 @@ class Stacks:
                     own = stablehlo.slice(stack, starts, ends, [1] * len(ends))
                     member.replace_all_uses_with(edits.reshape(own, shape))
         gone = {position for group in groups for position in group}
-        kept = [each for at, each in enumerate(edits.argument_attributes(main)) if at not in gone]
+        notes = edits.argument_attributes(main)
+        kept = [each for at, each in enumerate(notes) if at not in gone]
+        kept += [shardings.of_stack(notes[group[0]]) for group in groups]
         for position in sorted(gone, reverse=True):
             self._block.erase_argument(position)
         edits.refresh_signature(main, kept)

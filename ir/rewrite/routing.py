@@ -6,6 +6,7 @@ token chose their expert. No other row of a product can affect its results.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -29,6 +30,8 @@ _ERF = {f"{dialect}.{name}" for dialect in ("chlo", "mhlo") for name in ("erf", 
 class Routing:
     select: Op
     """Keeps the chosen rows."""
+    mask: Value
+    """For each expert and token, whether the token chose it."""
     choices: Value
     """The numbers of the experts, for one token after another."""
     experts: int
@@ -66,7 +69,24 @@ def routings(block: Any) -> Iterator[Routing]:
         counted = edits.made_by(ids, "iota") and len(shape_of(ids)) == 1 and id_axes == [0]
         whole = choice_axes == _long_axes(equal.result)[1:]
         if counted and whole and mlir.element_of(ids) in ("i32", "i64"):
-            yield Routing(op, choices, *shape_of(equal.result))
+            yield Routing(op, mask, choices, *shape_of(equal.result))
+
+
+def summing(routing: Routing) -> Op | None:
+    """The sum over the experts, if nothing else reads the rows, and those not chosen are zeros."""
+    other, value = _spread(routing.select.operands[2])[0], routing.select.result
+    while op := edits.made_by(other, "convert") or edits.made_by(other, "reshape"):
+        other = _spread(op.operands[0])[0]
+    zero = edits.made_by(other, "constant")
+    if not zero or not re.match(r"dense<0(\.0+e\+00)?>", str(zero.attributes["value"])):
+        return None
+    users = edits.users(value)
+    if len(users) == 1 and users[0][0].name == "stablehlo.convert":
+        users = edits.users(users[0][0].result)
+    if len(users) != 1 or (total := users[0][0]).name != "stablehlo.reduce":
+        return None
+    adds = [op.name for op in mlir.walk(total)] == ["stablehlo.add", "stablehlo.return"]
+    return total if adds and list(total.attributes["dimensions"]) == [0] else None
 
 
 def _is_any(reduce: Op) -> bool:
@@ -108,7 +128,7 @@ def projections(routing: Routing) -> list[ExpertProduct]:
             continue
         if not edits.is_used(op.result) or not partial.issuperset(edits.users(op.result)):
             continue
-        if _keeps_rows(op):
+        if keeps_rows(op):
             partial |= {(op, n) for n, each in enumerate(op.operands) if shape_of(each)[:2] == lead}
         elif _is_linear(op, 3) and mlir.element_of(op.result) == "f32":
             found.append(ExpertProduct(op, op.operands[0]))
@@ -119,7 +139,7 @@ def projections(routing: Routing) -> list[ExpertProduct]:
     return found
 
 
-def _keeps_rows(op: Op) -> bool:
+def keeps_rows(op: Op) -> bool:
     composed = mlir.attribute(op, "name") if op.name == "stablehlo.composite" else None
     return op.name in _BY_ROW or (composed or mlir.call_target(op) or op.name) in _ERF
 

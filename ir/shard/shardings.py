@@ -20,7 +20,7 @@ _SHARDY, _GSPMD = "sdy.sharding", "mhlo.sharding"
 _PARTITIONS = "mhlo.num_partitions"
 _MESH, _AXIS = "mesh", "model"
 _PER_DEVICE = ("sdy.manual_computation", "SPMDFullToShardShape", "xla.sdy.GlobalToLocalShape")
-_CONSTRAINTS = ("sdy.sharding_constraint", "sdy.reshard")
+CONSTRAINTS = ("sdy.sharding_constraint", "sdy.reshard")
 
 _MESH_AXIS = re.compile(r'"((?:[^"\\]|\\.)*)"=(\d+)')
 _USED_AXIS = re.compile(r'"((?:[^"\\]|\\.)*)"(?::\(\d+\)(\d+))?')
@@ -106,6 +106,14 @@ def of_row(attributes: edits.Attributes, stacking: Stacking) -> edits.Attributes
     return {_GSPMD: attributes[_GSPMD]} if whole_rows or "{replicated}" in text else {}
 
 
+def of_stack(attributes: edits.Attributes) -> edits.Attributes:
+    """An argument's sharding, for a stack of such arguments along a new first axis."""
+    if _SHARDY not in attributes:
+        return {}
+    text = str(attributes[_SHARDY]).replace(", [{", ", [{}, {", 1).replace(", []", ", [{}]", 1)
+    return {_SHARDY: ir.Attribute.parse(text)}
+
+
 def _sharding(value: Value, axis: int | None, mesh: str = _MESH) -> ir.Attribute:
     rank = getattr(value.type, "rank", 0)
     dimensions = ", ".join(f'{{"{_AXIS}"}}' if d == axis else "{}" for d in range(rank))
@@ -115,7 +123,7 @@ def _sharding(value: Value, axis: int | None, mesh: str = _MESH) -> ir.Attribute
 def _constraint(argument: Value) -> ir.Attribute | None:
     """What every use of an argument constrains it to: how an export splits a constant."""
     users = [op for op, _ in edits.users(argument)]
-    if users and all(op.name in _CONSTRAINTS for op in users):
+    if users and all(op.name in CONSTRAINTS for op in users):
         asked = {str(op.attributes["sharding"]) for op in users}
         if len(asked) == 1:
             return ir.Attribute.parse(re.sub(r"(, )?\?\}", "}", asked.pop()))
@@ -151,7 +159,7 @@ def close_edges(module: Module, axes: Mapping[int, int], results: Mapping[int, i
 def forget(module: Module) -> None:
     """Drop the annotations of a module for one device, where they have no effect."""
     for op in list(mlir.walk(module.operation)):
-        if op.name in _CONSTRAINTS or mlir.call_target(op) == "Sharding":
+        if op.name in CONSTRAINTS or mlir.call_target(op) == "Sharding":
             edits.replace(op, list(op.operands))
             continue
         edits.discard(op, _SHARDY, _GSPMD)

@@ -64,8 +64,10 @@ def _options(target: Target, devices: Sequence[Device], **overrides: object) -> 
 
 
 def _speed_up(module: mlir.Module, platform: str) -> None:
-    attention.speed_up(module, cpu=platform == "cpu")
     experts.speed_up(module, platform)
+    if shardings.partitions(module) > 1:  # The others would reshape or slice what is split.
+        return
+    attention.speed_up(module, cpu=platform == "cpu")
     packed_products.speed_up(module, platform)
     one_token.speed_up(module, platform)
 
@@ -102,6 +104,8 @@ def _compile(
             half_products.speed_up(module, target.platform)
         if count > 1:
             options.executable_build_options.use_shardy_partitioner = shardings.uses_shardy(module)
+            if not stock and shardings.uses_shardy(module):
+                _speed_up(module, target.platform)
         elif not stock:
             _speed_up(module, target.platform)
         relay = None

@@ -43,13 +43,19 @@ class Loaded:
         self._members = {position for members in stacks for position in members}
         self._sharded = len(devices) > 1
         if self._sharded:
-            self._taken = self._shardings(executable.get_parameter_shardings())
+            self._parameter = self._shardings(executable.get_parameter_shardings())
             self._made = self._shardings(executable.get_output_shardings())
 
     def _shardings(self, protos: Sequence[Any] | None) -> Callable[[int], Any]:
         listed = [jax_internals.sharding(self.devices, proto) for proto in protos or ()]
         whole = jax_internals.sharding(self.devices, None)
         return lambda position: listed[position] if listed else whole
+
+    def _taken(self, position: int) -> Any:
+        """By the program's position. A stack's member is only on its way there."""
+        if position in self._members:
+            return jax_internals.sharding(self.devices, None)
+        return self._parameter(position - sum(each < position for each in self._members))
 
     def answered_by(self, host: Host) -> Loaded:
         """Have `host` answer its effects from now on. Until then, stand-ins do."""
@@ -65,7 +71,9 @@ class Loaded:
         if self.stacks:
             ready = stacked or {}
             last = [
-                ready[members] if members in ready else self.stack(arguments[p] for p in members)
+                ready[members]
+                if members in ready
+                else self.stack(members, (arguments[p] for p in members))
                 for members in self.stacks
             ]
             arguments = [a for p, a in enumerate(arguments) if p not in self._members] + last
@@ -93,14 +101,22 @@ class Loaded:
         whole = np.asarray(array)
         return self.place_parts(position, whole.shape, lambda index: np.asarray(whole[index]))
 
-    def stack(self, members: Iterable[Array | Buffer]) -> Buffer:
-        return to_device(np.stack(list(map(to_host, members))), self.devices[0])
+    def stack(self, members: Members, arrays: Iterable[Array | Buffer]) -> Buffer:
+        whole = np.stack(list(map(to_host, arrays)))
+        if not self._sharded:
+            return to_device(whole, self.devices[0])
+        sharding = self._parameter(self.stacks.index(members) - len(self.stacks))
+        return self._in_parts(sharding, whole.shape, whole.__getitem__)
 
     def place_parts(
         self, position: int, shape: tuple[int, ...], read: Callable[[Index], Array]
     ) -> Buffer:
         """An argument of which each device gets only the part that `read` gives for it."""
-        sharding = self._taken(position)
+        return self._in_parts(self._taken(position), shape, read)
+
+    def _in_parts(
+        self, sharding: Any, shape: tuple[int, ...], read: Callable[[Index], Array]
+    ) -> Buffer:
         holders: dict[tuple[tuple[int, int], ...], list[Device]] = {}
         for device, index in sharding.devices_indices_map(shape).items():
             box = tuple(span.indices(size)[:2] for span, size in zip(index, shape, strict=True))

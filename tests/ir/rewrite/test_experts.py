@@ -97,7 +97,7 @@ def test_decode_reads_only_chosen_experts_for_transformers_tokens(name, batch, t
     convert_directly(source, tmp_path / "b", seq_len=16, batch=batch, no_validate=batch > 1)
     assert_sparse(tmp_path / "b")
     assert_tokens_are_transformers_own(source, load(tmp_path / "b"))
-    assert not read_on_demand(tmp_path / "b", "prefill")
+    assert_sparse(tmp_path / "b", "prefill")
 
     loaded = request.getfixturevalue("as_on_a_gpu")(tmp_path / "b")
     assert_tokens_are_transformers_own(source, loaded)

@@ -76,9 +76,20 @@ class Traced:
         returned = zip(specs, graph.output_node().args[0], strict=True)
         return [node for spec, node in returned if spec.kind.name == "USER_OUTPUT"]
 
-    def inputs_behind(self, probe: str) -> set[str]:
-        """The inputs that a probe's value depends on."""
-        result = self.results[len(self.outputs) + self.probes.index(probe)]
+    @property
+    def slots(self) -> dict[str, str]:
+        """For each placeholder that is a parameter or a buffer, its name in the module."""
+        signature = self.program.graph_signature
+        state = {**signature.inputs_to_parameters, **signature.inputs_to_buffers}
+        return {node: slot.removeprefix(f"{ROOT}.") for node, slot in state.items()}
+
+    def constant(self, node: Node) -> Value:
+        target = self.program.graph_signature.inputs_to_lifted_tensor_constants[node.name]
+        return to_numpy(self.program.constants[target])
+
+    def inputs_behind(self, name: str) -> set[str]:
+        """The inputs that an output or a probe depends on."""
+        result = self.results[[*self.outputs, *self.probes].index(name)]
         used = {node.name for node in graph.used_placeholders(self.program.graph, [result])}
         return {spec.name for node, spec in self.inputs_by_node.items() if node in used}
 
@@ -106,6 +117,16 @@ def _make_fake(module: Module) -> None:
                         fake = torch.empty(tensor.shape, dtype=tensor.dtype)
                         is_parameter = slots is owner._parameters
                         slots[name] = torch.nn.Parameter(fake, False) if is_parameter else fake
+
+
+@contextmanager
+def on_shapes(module: Module) -> Iterator[None]:
+    """For calls of a module that compute only shapes."""
+    _make_fake(module)
+    stand_ins = (getattr(tensor, "fake_mode", None) for tensor in module.parameters())
+    mode = next(filter(None, stand_ins), None) or FakeTensorMode(allow_non_fake_inputs=True)
+    with mode, torch.no_grad():
+        yield
 
 
 @contextmanager
@@ -198,10 +219,9 @@ def lower(traced: Traced, bind: Bind, checks: Sequence[Check] = ()) -> Function:
     """With any `checks`, the function has a last output that reports them."""
     program, inputs = traced.program, traced.inputs
     results = [*traced.results, *(check.values for check in checks)]
-    signature = program.graph_signature
-    state = {**signature.inputs_to_parameters, **signature.inputs_to_buffers}
+    signature, state = program.graph_signature, traced.slots
     slots = {
-        node: state[node.name].removeprefix(f"{ROOT}.")
+        node: state[node.name]
         for node in graph.used_placeholders(program.graph, results)
         if node.name in state
     }
@@ -216,8 +236,7 @@ def lower(traced: Traced, bind: Bind, checks: Sequence[Check] = ()) -> Function:
             if node.name in given:
                 return given[node.name]
             if node not in slots:
-                target = signature.inputs_to_lifted_tensor_constants[node.name]
-                return to_numpy(program.constants[target])
+                return traced.constant(node)
             binding, dtype = bindings[slots[node]], numpy_type(node.meta["val"].dtype)
             parts = [convert(stored[spec.name], dtype) for spec in binding.weights]
             return binding.assemble(*parts) if binding.assemble else parts[0]
@@ -245,9 +264,9 @@ def spec_of(name: str, tensor: Tensor) -> TensorSpec:
     return TensorSpec(name=name, dtype=dtype_name(tensor), shape=tuple(tensor.shape))
 
 
-def define_op(signature: str, eager: Callable[..., Tensor], shaped: Callable[..., Tensor]) -> Any:
-    """An op that tracing keeps whole, for the rule of its name. `shaped` runs on shapes alone."""
+def define_op(signature: str, shaped: Callable[..., Any]) -> Any:
+    """An op that tracing keeps whole, for the rule of its name. It runs only on shapes."""
     name, schema = signature.split("(", 1)
-    op = torch.library.custom_op(f"hloflow::{name}", eager, mutates_args=(), schema=f"({schema}")
+    op = torch.library.custom_op(f"hloflow::{name}", shaped, mutates_args=(), schema=f"({schema}")
     op.register_fake(shaped)
     return op

@@ -24,6 +24,7 @@ from hloflow.tasks.sources.read.torch.lowering import (
     elementwise,
     indexing,
     products,
+    rare,
     reductions,
     shapes,
 )
@@ -32,8 +33,15 @@ from hloflow.tasks.sources.read.torch.lowering.table import RULES, UnsupportedEr
 Node = Any
 Graph = Any
 
-_RULE_MODULES = (elementwise, indexing, products, reductions, shapes)
+_RULE_MODULES = (elementwise, indexing, products, rare, reductions, shapes)
 """Importing these is what fills the table."""
+
+_ON_NUMBERS = (operator.getitem, operator.eq, operator.ge, operator.le, operator.gt, operator.lt)
+_ALWAYS_NEW = {
+    *("zeros", "ones", "zeros_like", "ones_like", "new_zeros", "new_ones", "new_full", "pad"),
+    *("softmax", "layer_norm", "conv1d"),
+}
+"""Composite ops whose results models often change in place. Tracing again triples the time."""
 
 
 def op_name(op: Any) -> str:
@@ -69,7 +77,8 @@ def functional(program: Any) -> Any:
 
 
 def _is_pure(op: Any) -> bool:
-    return op is operator.getitem or (hasattr(op, "_schema") and not op._schema.is_mutable)
+    on_numbers = op in _ON_NUMBERS
+    return on_numbers or (hasattr(op, "_schema") and not op._schema.is_mutable)
 
 
 def _makes_fresh_memory(node: Node) -> bool:
@@ -79,7 +88,8 @@ def _makes_fresh_memory(node: Node) -> bool:
         return False
     # Composite ops, which have no rule, may return their operand without declaring it.
     aliases = any(result.alias_info for result in node.target._schema.returns)
-    return rule_for(node.target) is not None and not aliases
+    copies = rule_for(node.target) or op_name(node.target).partition(".")[0] in _ALWAYS_NEW
+    return bool(copies) and not aliases
 
 
 def _pure_twin(node: Node) -> Any:

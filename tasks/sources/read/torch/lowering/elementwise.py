@@ -37,7 +37,7 @@ _ARITHMETIC: dict[str, Callable[..., Value]] = {
     "floor": jnp.floor,
     "trunc": jnp.trunc,
     "round.default": jnp.round,
-    "sign": lambda x: lax.select(lax.eq(x, x), jnp.sign(x), lax.full_like(x, 0)),
+    "sign": lambda x: x if x.dtype == BOOL else jnp.where(lax.eq(x, x), jnp.sign(x), 0),
     "erfinv": lax.erf_inv,
     "log2": jnp.log2,
     "log10": jnp.log10,
@@ -127,7 +127,9 @@ def _pow(out: ResultType, x: Value, y: Value) -> Value:
             return lax.integer_pow(base, int(y))
         if abs(y) == 0.5:
             return lax.sqrt(base) if y > 0 else lax.rsqrt(base)
-    return lax.pow(base, exponent) if is_float(out.dtype) else jnp.power(base, exponent)
+    if is_float(out.dtype):
+        return lax.pow(base, exponent)
+    return jnp.where((exponent < 0) & (abs(base) != 1), 0, jnp.power(base, abs(exponent)))
 
 
 @rule("where.self")

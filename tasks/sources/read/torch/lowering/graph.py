@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
@@ -41,6 +41,11 @@ RANGES = "hloflow_ranges"
 """The key of a node's `meta` that lists `Range`s. The node is all NaN unless each of them holds."""
 
 _DEPENDS_ON_DATA = "its result's shape or value depends on the data"
+
+_ALONG_AN_AXIS = {
+    *("sort", "topk", "min", "max", "argmin", "argmax", "cumsum", "cumprod", "cummax", "cummin"),
+    *("_softmax", "_log_softmax", "index_select", "gather"),
+}
 
 
 class Range(NamedTuple):
@@ -81,13 +86,13 @@ def _module_of(node: Node) -> tuple[str, str]:
     return path.removeprefix(ROOT).lstrip("."), str(kind).rpartition(".")[2]
 
 
-def _needed(graph: Graph, results: Sequence[Node]) -> list[Node]:
+def _needed(graph: Graph, results: Sequence[Node], known: Collection[Node] = ()) -> list[Node]:
     """The nodes that `results` depend on, in order. Assertions are thereby left out."""
     live = {result for result in results if isinstance(result, torch.fx.Node)}
     for node in reversed(graph.nodes):
-        if node in live:
+        if node in live and node not in known:
             live.update(node.all_input_nodes)
-    return [node for node in graph.nodes if node in live]
+    return [node for node in graph.nodes if node in live and node not in known]
 
 
 def used_placeholders(graph: Graph, results: Sequence[Node]) -> list[Node]:
@@ -131,20 +136,32 @@ def _result(example: Any) -> ResultType:
 
 
 def _typed(value: Value, example: Any) -> Value:
+    if value is None or example is None:
+        return None
     out = _result(example)
     if tuple(value.shape) != out.shape:
         raise AssertionError(f"a rule gave the shape {value.shape} where PyTorch has {out.shape}")
     return convert(value, out.dtype)
 
 
+def _as_vectors(lower: Callable[..., Value], out: ResultType, args: Any, kwargs: Any) -> Value:
+    """PyTorch lets a tensor with no axes stand for one with a single element."""
+    given = (jnp.atleast_1d(each) if hasattr(each, "ndim") else each for each in args)
+    made = lower(ResultType(out.shape or (1,), out.dtype), *given, **kwargs)
+    return jax.tree.map(lambda each: each.reshape(out.shape), made)
+
+
 def _apply(node: Node, fetch: Callable[[Node], Value]) -> Value:
     if node.target is operator.getitem:
-        return fetch(node.args[0])[node.args[1]]
+        if (taken := fetch(node.args[0])[node.args[1]]) is None:
+            raise UnsupportedError("that result is only for training")
+        return taken
     if not hasattr(node.target, "_schema"):
         raise UnsupportedError("control flow or a number that depends on the data")
     lower, example = rule_for(node.target), node.meta.get("val")
     several = isinstance(example, list | tuple)
-    out = _result(example[0] if several else example)
+    # A gradient that isn't asked for is None.
+    out = _result(next(each for each in example if each is not None) if several else example)
     if op_name(node.target).startswith("as_strided."):
         operand = node.args[0].meta["val"]
         if not operand.is_contiguous() or operand.storage_offset():
@@ -152,10 +169,14 @@ def _apply(node: Node, fetch: Callable[[Node], Value]) -> Value:
     if lower is None:
         inner, operands = decomposed(node)
         given = dict(zip(inner.find_nodes(op="placeholder"), map(fetch, operands), strict=True))
-        values = evaluate(inner, inner.output_node().args[0], given.__getitem__, nested=True)
-        return values if several else values[0]
+        results = inner.output_node().args[0]
+        made = iter(evaluate(inner, [*filter(None, results)], given.__getitem__, nested=True))
+        return [each and next(made) for each in results] if several else next(made)
     args, kwargs = torch.fx.map_arg((node.args, node.kwargs), fetch)
-    values = lower(out, *args, **kwargs)
+    if op_name(node.target).partition(".")[0] in _ALONG_AN_AXIS and not args[0].ndim:
+        values = _as_vectors(lower, out, args, kwargs)
+    else:
+        values = lower(out, *args, **kwargs)
     if not several:
         return _typed(values, example)
     return [_typed(value, each) for value, each in zip(values, example, strict=True)]
@@ -168,14 +189,15 @@ def evaluate(
     *,
     keep_apart: bool = False,
     nested: bool = False,
+    known: Mapping[Node, Value] | None = None,
 ) -> list[Value]:
-    """The values of `results`.
+    """The values of `results`, going no further back than those that are `known`.
 
     `argument` gives a placeholder's value when it is first used, so that whatever makes a weight
     lies in the weight's own layer. With `keep_apart`, stacks and concatenations stay `Joined`.
     A `nested` graph decomposes an op that the user wrote, and leaves a refusal to name that op.
     """
-    values: dict[Node, Value] = {}
+    values = dict(known or {})
 
     def joined(node: Node) -> Value:
         if node not in values:
@@ -185,7 +207,7 @@ def evaluate(
     def plain(node: Node) -> Value:
         return products.whole(joined(node))
 
-    for node in _needed(graph, results):
+    for node in _needed(graph, results, known or ()):
         if node.op == "get_attr":
             constant = operator.attrgetter(node.target)(graph.owning_module)
             values[node] = to_numpy(constant) if isinstance(constant, torch.Tensor) else constant

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
@@ -39,9 +41,13 @@ def _index_select(out: ResultType, x: Value, dim: int, index: Value) -> Value:
 
 @rule("gather")
 def _gather(out: ResultType, x: Value, dim: int, index: Value, sparse_grad: bool = False) -> Value:
-    dim = axis(dim, x)
+    if not index.size:
+        return lax.full(out.shape, 0, out.dtype)
+    dim, index = axis(dim, x), jnp.atleast_1d(index)
     limits = [x.shape[d] if d == dim else size for d, size in enumerate(index.shape)]
-    return jnp.take_along_axis(lax.slice(x, [0] * x.ndim, limits), index, dim, mode="clip")
+    return jnp.take_along_axis(lax.slice(x, [0] * x.ndim, limits), index, dim, mode="clip").reshape(
+        out.shape
+    )
 
 
 def _subscript(indices: Sequence[Value | None]) -> tuple[Any, ...]:
@@ -64,19 +70,34 @@ def _index_put(
     accumulate: bool = False,
 ) -> Value:
     values = convert(values, out.dtype)
+    if accumulate and out.dtype == BOOL:
+        counts = ResultType(out.shape, INDEX)
+        return _index_put(counts, convert(x, INDEX), indices, values, accumulate) > 0
     *skipped, mask = indices
-    if mask is not None and mask.dtype == BOOL and values.size == 1:
+    if mask is not None and mask.dtype == BOOL:
         if any(index is not None for index in skipped):
             raise UnsupportedError("a mask together with other indices")
         dims = range(len(skipped), len(skipped) + mask.ndim)
-        new = broadcast(lax.reshape(values, ()), out.shape)
-        chosen = lax.broadcast_in_dim(mask, out.shape, dims)
+        rest = x.shape[dims.stop :]
+        count = values.shape[-1 - len(rest)] if values.ndim > len(rest) else 1
+        flat = (*x.shape[: dims.start], count, *rest)
+        turns = jnp.cumsum(mask.ravel()) - 1 if count > 1 else jnp.zeros(mask.size, INDEX)
+        if values.size == 1:
+            new = broadcast(lax.reshape(values, ()), out.shape)
+        else:  # The nth place that is true gets the nth value.
+            new = jnp.take(broadcast(values, flat), turns, dims.start, mode="clip")
+        chosen, new = lax.broadcast_in_dim(mask, out.shape, dims), new.reshape(out.shape)
         return lax.select(chosen, x + new if accumulate else new, x)
     place = jnp.asarray(x).at[_subscript(indices)]
     return place.add(values) if accumulate else place.set(values)
 
 
 def _scattered(x: Value, dim: int, index: Value, source: Value, combine: str) -> Value:
+    if x.dtype == BOOL and combine != "set":
+        source = convert(convert(source, BOOL), INDEX)
+        return _scattered(convert(x, INDEX), dim, index, source, combine) > 0
+    if not index.size:
+        return x
     source = convert(source, x.dtype)
     if source.ndim:
         source = lax.slice(source, [0] * source.ndim, index.shape)
@@ -135,3 +156,23 @@ def _bucketize(
 ) -> Value:
     side = "right" if right else "left"
     return jnp.searchsorted(boundaries, x, side=side, method="compare_all")
+
+
+@rule("searchsorted")
+def _searchsorted(
+    out: ResultType,
+    ordered: Value,
+    x: Value,
+    *,
+    right: bool = False,
+    side: str | None = None,
+    sorter: Value = None,
+    **_: Any,
+) -> Value:
+    if sorter is not None:
+        ordered = jnp.take_along_axis(ordered, sorter, -1)
+    search = partial(jnp.searchsorted, side=side or ("right" if right else "left"))
+    search = partial(search, method="scan_unrolled")
+    for _axis in ordered.shape[:-1]:
+        search = jax.vmap(search)
+    return search(ordered, x)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import jax.numpy as jnp
@@ -114,6 +114,20 @@ def _each(sizes: Sequence[int] | int, count: int) -> list[int]:
     return listed * count if len(listed) == 1 else listed
 
 
+_FEW_TAPS = 8
+
+
+def _by_taps(out: ResultType, x: Value, kernel: Value, dilation: int) -> Value:
+    """A short filter for each channel, as a sum that fuses. XLA's grouped convolution is slow."""
+    x, kernel = convert(x, out.math), convert(kernel, out.math)
+    terms = (
+        lax.slice_in_dim(x, tap * dilation, tap * dilation + out.shape[2], axis=2)
+        * lax.broadcast_in_dim(kernel[:, 0, tap], out.shape, [1])
+        for tap in range(kernel.shape[2])
+    )
+    return reduce(lax.add, terms)
+
+
 @rule("convolution")
 def _convolution(
     out: ResultType,
@@ -137,9 +151,18 @@ def _convolution(
         edges = [d * (k - 1) - p for d, k, p in zip(dilation, window, padding, strict=True)]
         pads = [(e, e + more) for e, more in zip(edges, _each(output_padding, rank), strict=True)]
         stride, spread = spread, stride
-    result = lax.conv_general_dilated(
-        x, kernel, stride, pads, spread, dilation, feature_group_count=groups, **_precision(x)
-    )
+    by_channel = groups == x.shape[1] == out.shape[1] > 1 and stride == spread == [1]
+    if by_channel and not transposed and kernel.shape[2] <= _FEW_TAPS:
+        result = _by_taps(
+            out,
+            lax.pad(x, convert(0, x.dtype), [(0, 0, 0)] * 2 + [(*pads[0], 0)]),
+            kernel,
+            dilation[0],
+        )
+    else:
+        result = lax.conv_general_dilated(
+            x, kernel, stride, pads, spread, dilation, feature_group_count=groups, **_precision(x)
+        )
     if bias is None:
         return result
     return result + lax.broadcast_in_dim(convert(bias, out.math), out.shape, [1])

@@ -71,6 +71,20 @@ RULES.update(argmax=partial(_position, jnp.argmax), argmin=partial(_position, jn
 RULES.update(cumsum=partial(_running, lax.cumsum), cumprod=partial(_running, lax.cumprod))
 
 
+def _running_extreme(beats: Any, out: ResultType, x: Value, dim: int) -> list[Value]:
+    """The last of equal elements wins, and so does any NaN."""
+
+    def later(a: tuple[Value, Value], b: tuple[Value, Value]) -> tuple[Value, Value]:
+        wins = beats(b[0], a[0]) | lax.ne(b[0], b[0])
+        return lax.select(wins, b[0], a[0]), lax.select(wins, b[1], a[1])
+
+    order = lax.broadcasted_iota(INDEX, x.shape, axis(dim, x))
+    return list(lax.associative_scan(later, (x, order), axis=axis(dim, x)))
+
+
+RULES.update(cummax=partial(_running_extreme, lax.ge), cummin=partial(_running_extreme, lax.le))
+
+
 @rule("var.correction")
 def _var(
     out: ResultType,
@@ -159,8 +173,9 @@ def _layer_norm(
 
 @rule("native_group_norm")
 def _group_norm(out: ResultType, x: Value, weight: Value, bias: Value, *sizes: Any) -> list[Value]:
-    batch, *_, groups, eps = sizes
-    normal, mean, scale = _standardised(widened(x).reshape(batch, groups, -1), [2], eps)
+    batch, channels, area, groups, eps = sizes
+    grouped = widened(x).reshape(batch, groups, channels // groups * area)
+    normal, mean, scale = _standardised(grouped, [2], eps)
     return [_affine(normal.reshape(out.shape), weight, bias, [1]), mean[..., 0], scale[..., 0]]
 
 

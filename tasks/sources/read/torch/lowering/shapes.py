@@ -14,7 +14,6 @@ from hloflow.tasks.sources.read.torch.lowering.table import (
     INDEX,
     RULES,
     ResultType,
-    UnsupportedError,
     Value,
     axis,
     broadcast,
@@ -100,6 +99,8 @@ def _as_strided(
     out: ResultType, x: Value, size: Sequence[int], stride: Sequence[int], offset: int | None = None
 ) -> Value:
     """Only for a contiguous `x`, which the interpreter checks: strides address its memory."""
+    if not x.size:
+        return _zeros(out)
     positions = lax.full(out.shape, offset or 0, INDEX)
     for dim, step in enumerate(stride):
         positions += lax.broadcasted_iota(INDEX, out.shape, dim) * step
@@ -124,9 +125,8 @@ def _constant_pad(out: ResultType, x: Value, pad: Sequence[int], value: float = 
 
 
 def _pad_from_edges(mode: str, out: ResultType, x: Value, pad: Sequence[int]) -> Value:
-    if min(pad) < 0:
-        raise UnsupportedError("negative padding")
-    return jnp.pad(x, _pad_widths(x, pad), mode)
+    grown = jnp.pad(x, _pad_widths(x, [max(each, 0) for each in pad]), mode)
+    return _constant_pad(out, grown, [min(each, 0) for each in pad]) if min(pad) < 0 else grown
 
 
 for _rank in (1, 2, 3):

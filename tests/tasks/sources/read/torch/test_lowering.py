@@ -244,7 +244,7 @@ def test_products_keep_their_dimensions_and_never_transpose_a_weight():
 @pytest.mark.parametrize(
     ("expression", "cause"),
     [
-        (lambda x, y, i: torch.fft.rfft(x).real, r"can't lower aten\.fft_rfft"),
+        (lambda x, y, i: torch.linalg.svdvals(x), r"can't lower aten\.linalg_svdvals"),
         (lambda x, y, i: x.nonzero(), r"can't lower aten\.nonzero"),
         (lambda x, y, i: x + torch.rand_like(x), r"can't lower aten\.rand_like"),
         (lambda x, y, i: x if x.sum() > 0 else y, "can't trace"),

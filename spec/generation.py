@@ -25,6 +25,9 @@ SHORT_CASE, SHORT_TOKENS = "short", 16
 SHORT = 128
 """The default length, unless a model gets chunks. Then it is that of its whole-text functions."""
 
+STATE_SAMPLE = 1 << 14
+"""About how many elements of a recurrent state the reference reports: every nth row of it."""
+
 TOKENIZER, TEMPLATE, TOKENS = "tokenizer.json", "chat_template.jinja", "tokens.json"
 GENERATION_CONFIG, TOKENIZER_CONFIG = "generation_config.json", "tokenizer_config.json"
 TOOL_TEMPLATE = "tool_use.jinja"

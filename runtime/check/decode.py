@@ -11,11 +11,11 @@ from hloflow.runtime.check.tolerance import Rule, as_rows
 from hloflow.runtime.check.verdict import Findings
 from hloflow.runtime.runner import LoadedBundle
 from hloflow.spec.dtypes import Array, Arrays
-from hloflow.spec.generation import IDS, LOGITS, MASK, POSITIONS, with_role
+from hloflow.spec.generation import IDS, LOGITS, MASK, POSITIONS, cache_values, with_role
 from hloflow.spec.report import Measure
-from hloflow.spec.wiring import State
+from hloflow.spec.wiring import Stage, State
 
-_STEPS = 12
+_STEPS, _FEWEST_HELD = 12, 5
 RUBBISH = 64
 """Far from any real key or value, and small enough that f16 scores stay finite."""
 
@@ -39,6 +39,17 @@ def spoiled(tensor: Array, state: State, slots: Array) -> Array:
     return copy
 
 
+def resumable(mask: Array) -> Array:
+    """The real tokens that don't follow padding, so that a text cut before one gives its state."""
+    usable: Array = mask * np.pad(mask[:, :-1], ((0, 0), (1, 0)), constant_values=1)
+    return usable
+
+
+def cut_before(inputs: Arrays, slots: Array) -> Arrays:
+    """Each sequence's tokens from its slot on become padding."""
+    return inputs | {MASK: inputs[MASK] * (np.arange(inputs[MASK].shape[1]) < slots[:, None])}
+
+
 def check_generation(
     loaded: LoadedBundle,
     case: str,
@@ -51,7 +62,8 @@ def check_generation(
 ) -> None:
     """Decode tokens from all along the sequences, in order, into the cache that `prefill` gave.
 
-    That cache holds the later tokens too, so a step that looks ahead fails.
+    That cache holds the later tokens too, so a step that looks ahead fails. A sequential state
+    comes from a `prefill` of the text's beginning, and the tokens follow that one by one.
     """
     functions, mask = loaded.manifest.functions, inputs[MASK]
     prefill, decode = with_role(functions, "prefill"), with_role(functions, "decode")
@@ -91,9 +103,11 @@ def _decode(
     """Some of the rows in `held`, and `decode`'s logits for them, if the stretch reaches those."""
     name = with_role(loaded.manifest.functions, "decode")
     (batch, length), decode = inputs[MASK].shape, loaded.manifest.functions[name]
-    slots, known = _choose(held, inputs[MASK], _STEPS)
+    slots, known = (_in_a_row if decode.sequential else _choose)(held, inputs[MASK], _STEPS)
+    state = [each for each in decode.state if each.name in prefilled]
+    cache = _after(loaded, cut_before(inputs, slots[0]), stretch) if decode.sequential else {}
     cache = {
-        n: spoiled(prefilled[n], s, slots) for n, s in decode.carried.items() if n in prefilled
+        s.name: spoiled(prefilled[s.name], s, slots) if s.by_token else cache[s.name] for s in state
     }
     runs = stretch.run(loaded, name, [step_inputs(inputs, each) for each in slots], cache)
     if LOGITS not in prefilled:
@@ -101,7 +115,39 @@ def _decode(
     position = [spec.name for spec in decode.outputs].index(LOGITS)
     logits = np.stack([xla.to_host(run.results[position])[known, 0] for run in runs])
     rows, first = np.unique((slots + np.arange(batch) * length)[:, known], return_index=True)
-    return rows, as_rows(logits)[first]
+    kept = np.isin(rows, held)
+    return (rows[kept], as_rows(logits)[first[kept]]) if kept.any() else None
+
+
+def _after(loaded: LoadedBundle, inputs: Arrays, stretch: Stretch) -> Arrays:
+    """The state that the stretch's stages of `prefill` make. They are those of `forward`."""
+    functions, made = loaded.manifest.functions, Arrays()
+    name, stages = (
+        with_role(functions, "prefill"),
+        stretch.stages.get(with_role(functions, "forward")),
+    )
+    state = {value: n for n, value in cache_values(functions).items()}
+
+    def observe(_: Stage, values: Arrays) -> None:
+        made.update({state[value]: values[value] for value in values.keys() & state})
+
+    own = Stretch({} if stages is None else {name: stages}, stretch.before, stretch.after)
+    own.run(loaded, name, [inputs], {}, observe)
+    return made
+
+
+def _in_a_row(held: Array, mask: Array, count: int) -> tuple[Array, Array]:
+    """As `_choose`, for consecutive real tokens, going back far enough to meet some of `held`."""
+    (batch, length), usable = mask.shape, resumable(mask)
+    ends, wanted, most = np.full(batch, -1), count, length
+    for row in range(batch):
+        own = held[held // length == row] % length
+        if len(own := own[usable[row, own] > 0]):
+            ends[row] = end = own[max(len(own) - 1 - row % 3, 0)]
+            wanted = max(wanted, end + 1 - own[own <= end][-_FEWEST_HELD:][0])
+            most = min(most, end - np.flatnonzero(np.append(0, usable[row, :end]) == 0)[-1] + 1)
+    slots = ends - np.arange(min(wanted, most))[::-1, None]
+    return slots.clip(0), np.flatnonzero(ends >= 0)
 
 
 def _choose(held: Array, mask: Array, count: int) -> tuple[Array, Array]:

@@ -24,8 +24,8 @@ _GROUPS = ("truth", "native", "expected", "rows")
 def real_rows(array: Array, specs: Sequence[TensorSpec], inputs: Arrays) -> Array | None:
     """The rows that aren't padding, or None for all. What a model gives at padding is undefined."""
     for mask in (inputs[spec.name] for spec in specs if spec.mask):
-        if array.shape[:-1] == mask.shape and mask.any() and not mask.all():
-            return np.flatnonzero(mask)
+        if mask.shape in (array.shape[:-1], array.shape[:-2]) and mask.any() and not mask.all():
+            return np.flatnonzero(mask.repeat(len(as_rows(array)) // mask.size))
     return None
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from hloflow.ir.partition.join import Edge
 from hloflow.runtime.check.chain import measure_end_to_end, stored_cases
-from hloflow.runtime.check.late import LateCall
+from hloflow.runtime.check.late_calls import LateCall
 from hloflow.runtime.check.reference_values import ReferenceValues
 from hloflow.runtime.check.tolerance import Rule, as_rows, bundle_rule
 from hloflow.runtime.effects import Recorder
@@ -76,7 +76,7 @@ def _stored(subject: ExportedFunction) -> list[Expectation]:
         if case.name == SHORT_CASE and case.function in part:
             call, groups = LateCall(subject.function, inputs), (values.truth, values.native)
             batch, length = call.inputs[IDS].shape
-            rows = np.arange(batch * length).reshape(batch, length)[:, call.real].ravel()
+            rows = np.arange(batch * length).reshape(batch, length)[call.real]
             truth, native = ({n: as_rows(g[n]) for n in g if n in declared} for g in groups)
             values = ReferenceValues(truth, native, rows=dict.fromkeys(declared, rows))
             found.append(Expectation(case.name, call.inputs, values, declared))

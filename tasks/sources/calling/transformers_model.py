@@ -38,10 +38,22 @@ def names_of(layer: int) -> tuple[str, str]:
     return f"{CACHE_PREFIX}{layer}.key", f"{CACHE_PREFIX}{layer}.value"
 
 
+def compressed_names(layer: int, stream: str) -> tuple[str, str]:
+    """Those of a stream's entries, and of the tokens that don't fill a group yet."""
+    return f"{CACHE_PREFIX}{layer}.{stream}", f"{CACHE_PREFIX}{layer}.{stream}.tail"
+
+
 def layer_kinds(model: Module) -> list[str]:
     """What each layer keeps between tokens, in transformers' words."""
     text = model.config.get_text_config(decoder=True)
     return list(cache_utils.get_layer_types_and_kwargs(text)[0])
+
+
+def layer_windows(model: Module) -> list[int | None]:
+    """For each layer, how far back it attends, if that is limited."""
+    text = model.config.get_text_config(decoder=True)
+    settings = cache_utils.get_layer_types_and_kwargs(text)[1]
+    return [each.get("sliding_window") for each in settings] if isinstance(settings, list) else []
 
 
 def cache_argument(model: Module) -> str | None:

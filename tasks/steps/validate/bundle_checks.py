@@ -26,7 +26,7 @@ from hloflow.tasks.steps.plan.graph import Task
 from hloflow.tasks.steps.validate.results import ChainFindings, StageFindings
 from hloflow.tasks.steps.validate.running import RunningTask
 from hloflow.tasks.steps.validate.stagewise import LackingValueError, StageChecker, StageRun
-from hloflow.tasks.steps.validate.trials import FewTokensTrial, StageTrial, TokenTrial
+from hloflow.tasks.steps.validate.trials import StageTrial, TokenTrial, few_tokens_trials
 
 _DECODED_AT = (0.2, 1)
 """How far along each text the tokens are that `decode` is checked on."""
@@ -81,9 +81,8 @@ def _trials(task: RunningTask, route: int, index: int) -> dict[str, dict[str, St
     for case in task.cases(route):
         if case.few_tokens:
             for name in functions_for(own.functions, case.function, case.name):
-                trials.append(
-                    FewTokensTrial(own.functions, name, case.name, case.inputs, truth[case.name])
-                )
+                given = case.name, case.inputs, truth[case.name]
+                trials += few_tokens_trials(own.functions, name, *given)
             continue
         inputs = arguments.bind(own.main.inputs, case.inputs)
         for wide, found in ((True, truth), (False, native)):
@@ -92,10 +91,9 @@ def _trials(task: RunningTask, route: int, index: int) -> dict[str, dict[str, St
                     own.main, own.main_name, case.name, inputs, found[case.name], wide
                 )
                 decodes = wide and generates(own.functions) and route == task.coverage.deep
-                trials += [
-                    whole,
-                    *(TokenTrial(own.functions, whole, s) for s in _DECODED_AT if decodes),
-                ]
+                tokens = [TokenTrial(own.functions, whole, s) for s in _DECODED_AT if decodes]
+                tokens = tokens[-1:] if tokens and tokens[0].beginnings else tokens
+                trials += [*(each for token in tokens for each in token.beginnings), whole, *tokens]
     return {
         name: {str(n): trial for n, trial in enumerate(trials) if trial.name == name}
         for name in own.functions

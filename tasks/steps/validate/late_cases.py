@@ -12,6 +12,8 @@ from hloflow.tasks.steps.validate.cases import InputCase
 BORDER, END = "border", "end"
 
 _SCATTERED, _MARGIN, _LOUD = 48, 3, 8
+_ONE_BY_ONE = 8
+"""The tokens of a case for a sequential state, all of which `decode` must take in turn."""
 _GAINS = (1, 0.5, -0.5)
 _STEPS = 64
 """Of the gains' sizes, each exact in half precision.
@@ -34,23 +36,22 @@ def late_cases(
     for step in {step.slots: step for step in long_steps(functions)[::-1]}.values():
         spec, rng = functions[step.name].inputs[0], np.random.default_rng([seed, step.slots])
         batch, last_start = spec.shape[0] or 0, step.slots - step.tokens
-        for name, first in (
-            (BORDER, max(last_start - _MARGIN, 1)),
-            (END, step.slots - SHORT_TOKENS),
-        ):
+        sequential = functions[step.name].sequential
+        count = _ONE_BY_ONE if sequential else SHORT_TOKENS
+        for name, first in ((BORDER, max(last_start - _MARGIN, 1)), (END, step.slots - count)):
             mask, gains = np.ones(step.slots, np.int64), rng.choice(_GAINS, step.slots)
             gains *= 1 - rng.integers(0, _STEPS, step.slots) / (2 * _STEPS)
             if name == BORDER:
                 edges = _edges(first, windows)
                 mask[:first], gains[edges] = 0, gains[edges] * _LOUD
                 mask[edges] = mask[rng.integers(0, first, _SCATTERED)] = 1
-            else:
+            elif not sequential:  # The chunk starts earlier, with filling.
                 mask[last_start:first] = 0
             inputs = {
-                IDS: rng.integers(0, spec.limit, (batch, SHORT_TOKENS)),
+                IDS: rng.integers(0, spec.limit, (batch, count)),
                 POSITIONS: np.full((batch, 1), first),
                 MASK: np.tile(mask, (batch, 1)),
-                SEEDS: rng.integers(0, SHORT_TOKENS, step.slots),
+                SEEDS: rng.integers(0, count, step.slots),
                 GAINS: gains.astype(np.float32),
             }
             cases.append(

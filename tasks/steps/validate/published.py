@@ -63,8 +63,11 @@ def source_of(bundle: Bundle, source: str, given: Options) -> tuple[Job, Referen
         )
     for name, function in bundle.manifest.functions.items():
         theirs = model.functions.get(name)
-        inputs = [(s.name, s.dtype, s.shape) for s in function.inputs]
-        if theirs is None or inputs != [(s.name, s.dtype, s.shape) for s in theirs.inputs]:
+        # How a language model's state is laid out is our choice, and not the source's.
+        ours = () if function.role == "plain" else function.carried
+        taken = (function.inputs, theirs.inputs if theirs else ())
+        forms = [[(s.name, s.dtype, s.shape) for s in own if s.name not in ours] for own in taken]
+        if theirs is None or forms[0] != forms[1]:
             raise InputError(
                 f"{source} has no function {name} with the bundle's inputs", _ITS_SOURCE
             )

@@ -6,13 +6,14 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from hloflow.runtime.check.decode import spoiled, step_inputs
-from hloflow.runtime.check.late import LateCall
+from hloflow.runtime.check.decode import cut_before, resumable, spoiled, step_inputs
+from hloflow.runtime.check.late_calls import LateCall, late_calls
 from hloflow.runtime.check.reference_values import real_rows
 from hloflow.runtime.check.tolerance import Rule, as_rows
 from hloflow.runtime.evaluate import Run
+from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Array, Arrays
-from hloflow.spec.generation import IDS, LOGITS, MASK, cache_values, with_role
+from hloflow.spec.generation import LOGITS, MASK, cache_values, with_role
 from hloflow.spec.report import Measure
 from hloflow.spec.signature import TensorSpec
 from hloflow.spec.wiring import StagedFunction
@@ -61,7 +62,9 @@ class TokenTrial(StageTrial):
 
     def __init__(self, functions: Functions, whole: StageTrial, share: float) -> None:
         self._whole, self._values, mask = whole, cache_values(functions), whole.inputs[MASK]
-        real = [np.flatnonzero(row) if row.any() else np.arange(len(row)) for row in mask]
+        name = with_role(functions, "decode")
+        usable = resumable(mask) if functions[name].sequential else mask
+        real = [np.flatnonzero(row) if row.any() else np.arange(len(row)) for row in usable]
         # The last token always lies ahead, so that a step that looks ahead fails.
         places = (int(share * (len(own) - 2)) - row % 3 for row, own in enumerate(real))
         self._slots = np.array([own[max(at, 0)] for own, at in zip(real, places, strict=True)])
@@ -70,41 +73,61 @@ class TokenTrial(StageTrial):
             for name, array in whole.theirs.items()
             if array.shape[:2] == mask.shape
         }
-        name, inputs = with_role(functions, "decode"), step_inputs(whole.inputs, self._slots)
+        self._real, inputs = usable.any(axis=1), step_inputs(whole.inputs, self._slots)
+        cuts = (self._slots, self._slots + 1) if functions[name].sequential else ()
+        self.beginnings = [
+            StageTrial(whole.function, whole.name, whole.case, cut, whole.theirs, wide=True)
+            for cut in (cut_before(whole.inputs, slots) for slots in cuts)
+        ]
+        """The text up to the token, and with it, which give a sequential state."""
         super().__init__(functions[name], name, whole.case, inputs, theirs, wide=True)
 
     def state(self, spec: TensorSpec) -> Array:
-        return spoiled(self.wanted({})[spec.name], self.function.carried[spec.name], self._slots)
+        if not (state := self.function.carried[spec.name]).by_token:
+            return self.beginnings[0].kept[self._values[spec.name]]
+        return spoiled(self.wanted({})[spec.name], state, self._slots)
 
     def compare(self, taken: Arrays, made: Arrays, rule: Rule) -> Iterator[tuple[str, Measure]]:
         """The cache must come out as `prefill` made it: the spoiled slot written, and no other."""
-        wanted, real = self.wanted(made), self.inputs[MASK].any(axis=1)
+        wanted, real = self.wanted(made), self._real
         for name in (name for name in made if name in wanted):
             yield name, rule.logic(as_rows(made[name][real]), as_rows(wanted[name][real]))
 
     def wanted(self, made: Arrays) -> Arrays:
-        kept = self._whole.kept
-        return self.theirs | {n: kept[value] for n, value in self._values.items() if value in kept}
+        wanted = dict(self.theirs)
+        for name, state in self.function.carried.items():
+            kept = (self._whole if state.by_token else self.beginnings[1]).kept
+            wanted |= {name: kept[self._values[name]]} if self._values[name] in kept else {}
+        return wanted
 
 
 class FewTokensTrial(StageTrial):
     """A call that holds the few tokens of a late or a short case."""
 
     def __init__(
-        self, functions: Functions, name: str, case: str, inputs: Arrays, truth: Arrays
+        self,
+        function: StagedFunction,
+        name: str,
+        case: str,
+        call: LateCall,
+        truth: Arrays,
+        handed: Arrays,
     ) -> None:
-        function = functions[name]
-        self._call, self._carried = LateCall(function, inputs), function.carried
-        # For a state of another layout, ours is used.
-        hidden = [n for n, array in truth.items() if array.shape[:-1] == inputs[IDS].shape]
+        """`handed` is the state that the case's calls pass on to each other."""
+        self._call, self._carried, self._handed = call, function.carried, handed
+        hidden = call.hidden(truth)  # For a state of another layout, ours is used.
         self._truth = {n: truth[n] for n in truth.keys() & {*hidden, *self._carried}}
         spread = {n: self._call.spread(truth[n]) for n in hidden if n != LOGITS}
         super().__init__(function, name, case, self._call.inputs, spread, wide=True)
 
     def state(self, spec: TensorSpec) -> Array:
-        return self._call.cache(spec, self._truth, "float32")
+        if spec.name in self._handed:
+            return self._handed.pop(spec.name)
+        inexact = dtypes.named(spec.dtype).inexact
+        return self._call.cache(spec, self._truth, "float32" if inexact else spec.dtype)
 
     def compare(self, taken: Arrays, made: Arrays, rule: Rule) -> Iterator[tuple[str, Measure]]:
+        self._handed |= {n: made[n] for n in made if n in self._carried and self._call.continues}
         for name in (name for name in made if name in self._truth or name in self._carried):
             ours = self._call.ours(name, made[name])
             theirs = self._call.theirs(name, self._truth[name]) if name in self._truth else ours[:0]
@@ -114,16 +137,28 @@ class FewTokensTrial(StageTrial):
             yield name, measure
 
     def _strays(self, name: str, before: Array, after: Array) -> bool:
+        if not self._carried[name].by_token:
+            return False
         differs = self._call.by_token(name, after != before)
         changed = np.asarray(differs.any(axis=tuple(range(2, differs.ndim))))
-        offsets = np.arange(changed.shape[1]) - self._call.starts
-        return bool(changed[(offsets < 0) | (offsets >= self.inputs[IDS].shape[1])].any())
+        return bool(changed[~self._call.written(name, changed.shape[1])].any())
 
     def wanted(self, made: Arrays) -> Arrays:
         """The source has no values for a call's filling, so ours are used there."""
         wanted = {name: np.array(made[name]) for name in made}
         for name in wanted.keys() & self._truth.keys():
-            place, theirs = self._call.place_in(name), self._call.theirs(name, self._truth[name])
+            place, theirs = (
+                self._call.place_in(name, wanted[name]),
+                self._call.theirs(name, self._truth[name]),
+            )
             if theirs.size == (view := self._call.by_token(name, wanted[name]))[place].size:
                 view[place] = theirs.reshape(view[place].shape)
         return wanted
+
+
+def few_tokens_trials(
+    functions: Functions, name: str, case: str, inputs: Arrays, truth: Arrays
+) -> list[FewTokensTrial]:
+    function, handed = functions[name], Arrays()
+    calls = late_calls(function, inputs)
+    return [FewTokensTrial(function, name, case, call, truth, handed) for call in calls]

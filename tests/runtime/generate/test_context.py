@@ -75,7 +75,7 @@ def test_prefill_gives_the_whole_cache_that_decode_takes(long_source, long_bundl
     cache = loaded.run({"input_ids": [ids[:-1]]}, "prefill")
     theirs = their_logits(long_source, [ids])
     np.testing.assert_allclose(cache.pop("logits"), theirs[:, :-1], atol=2e-4)
-    assert {array.shape for array in cache.values()} == {(1, 2, 2048, 8)}
+    assert {array.shape for array in cache.values()} == {(1, 2, 1100 + 256, 8)}
     step = loaded.run({"input_ids": [ids[-1:]], "position_ids": [[count]], **cache}, "decode")
     np.testing.assert_allclose(step["logits"], theirs[:, -1:], atol=2e-4)
 

@@ -25,10 +25,15 @@ def cache_lengths(context: int, width: int) -> list[int]:
     return [*lengths, context]
 
 
+def ring_for(window: int) -> int:
+    """A chunk is written before it is read, so its first token's window must survive that."""
+    return window + _LARGE
+
+
 def long_steps_for(context: int, width: int, heads: int) -> list[DecoderStep]:
     """`heads` counts those of the whole batch. Only a short prompt gains from the small chunk."""
     found = []
-    for number, slots in enumerate(cache_lengths(context, width)):
+    for number, slots in enumerate(cache_lengths(context, width) if heads else [context]):
         large = _LARGE
         while large > _LEAST_LARGE and heads * large * slots > _MOST_SCORES:
             large //= 2

@@ -23,7 +23,7 @@ def _expert_linear(x: Tensor, weights: Tensor, transposed: bool) -> Tensor:
 # One op for all experts keeps the graph small, and lets the lowering use per-expert weights as
 # they are stored.
 _SIGNATURE = "expert_linear(Tensor x, Tensor weights, bool transposed) -> Tensor"
-_OP = define_op(_SIGNATURE, _expert_linear, _expert_linear)
+_OP = define_op(_SIGNATURE, _expert_linear)
 
 
 def _project(experts: Module, name: str, x: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ from hloflow.tasks.base.locate.model_folder import CONFIG, ModelFolders
 from hloflow.tasks.base.model import shipped_type
 from hloflow.tasks.base.origin import ModelProfile
 from hloflow.tasks.sources.calling.arrays import Module, Tensor, to_numpy
-from hloflow.tasks.sources.read.huggingface import experts, sentence_head
+from hloflow.tasks.sources.read.huggingface import expert_loops, experts, sentence_head
 from hloflow.tasks.sources.read.huggingface.adapted import adapt, resized
 from hloflow.tasks.sources.read.huggingface.architecture import (
     Fields,
@@ -48,8 +48,8 @@ from hloflow.tasks.sources.read.leftovers import UNREACHED
 from hloflow.tasks.sources.read.torch.exporter import Binding
 
 _DENSE_EXPERTS = (
-    "Every expert is computed for a prompt. A decoded token pays only for those that it chose, "
-    "unless its batch makes more choices than half the experts, or the bundle is tensor-parallel."
+    "The executables compute only the experts that each token chose. Every expert is computed by "
+    "the portable programs, and so by an export of them."
 )
 
 
@@ -227,6 +227,7 @@ def _build(source: ModelFolders, fields: Fields, head: str | None, dtype: str) -
         raise unusable_config(source, error) from error
     if experts.has_experts(model):
         model.set_experts_implementation(experts.DENSE)
+    expert_loops.give_fixed_shapes(model)
     if kept := model._get_dtype_plan(getattr(torch, dtype)):
         pattern: re.Pattern[str] = build_glob_alternation(list(kept))[0]
         for name, tensor in model.state_dict(keep_vars=True).items():

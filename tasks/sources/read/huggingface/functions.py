@@ -6,8 +6,8 @@ For a long context they stay short, and `decode` is traced again for each size o
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import torch
@@ -26,17 +26,19 @@ from hloflow.spec.generation import (
 )
 from hloflow.spec.options import Options
 from hloflow.spec.signature import TensorSpec
+from hloflow.spec.wiring import State
 from hloflow.tasks.base import repeats
 from hloflow.tasks.base.model import Function, Repeat
 from hloflow.tasks.base.process import progress
 from hloflow.tasks.sources.calling.arrays import Module
 from hloflow.tasks.sources.calling.transformers_model import (
-    CACHE_PREFIX,
     cache_argument,
     call_forward,
     layer_kinds,
+    layer_windows,
+    names_of,
 )
-from hloflow.tasks.sources.read.huggingface import chunks, kv_cache
+from hloflow.tasks.sources.read.huggingface import chunks
 from hloflow.tasks.sources.read.huggingface.inputs import (
     counts_from_padding_row,
     fix_rope,
@@ -46,9 +48,9 @@ from hloflow.tasks.sources.read.huggingface.inputs import (
     require_suited,
     rope_switch,
 )
-from hloflow.tasks.sources.read.torch.exporter import Bind, Call, lower, trace
-
-_KEYS_AND_VALUES = {"full_attention", "sliding_attention", "chunked_attention", "dummy"}
+from hloflow.tasks.sources.read.huggingface.mixers import find_mixers
+from hloflow.tasks.sources.read.huggingface.stepping import Stepper
+from hloflow.tasks.sources.read.torch.exporter import Bind, Traced, lower, trace
 
 
 def export_functions(
@@ -111,11 +113,9 @@ def _obstacle(model: Module, inputs: Sequence[TensorSpec]) -> str | None:
     if not cache_argument(model):
         return "its forward takes no KV cache"
     try:
-        kinds = layer_kinds(model)
+        layer_kinds(model)
     except (AttributeError, TypeError):
         return "its config doesn't say which layers it has"
-    if others := sorted(set(kinds) - _KEYS_AND_VALUES):
-        return f"its {others[0]} layers keep a state other than keys and values"
     if counts_from_padding_row(model):
         return "it numbers positions by the tokens before them, which decode doesn't see"
     length = inputs[0].shape[-1] or 0
@@ -138,11 +138,14 @@ def _with_cache(
     length = SHORT if chunked and context > chunks.LONGEST_WHOLE else context
     inputs = [spec.replace(shape=(batch, length)) for spec in inputs]
     progress.report("read", doing=f"tracing {PREFILL}")
-    whole = trace(model, inputs, kv_cache.prefill)
-    prefill = lower(whole, bind)
-    cache = [spec for spec in prefill.outputs if spec.name.startswith(CACHE_PREFIX)]
+    stepper = Stepper(find_mixers(model, batch))
+    whole = trace(model, inputs, stepper.prefill)
+    prefill, found = lower(whole, bind), stepper.state
+    cache = [spec for spec in prefill.outputs if spec.name in found]
     own = prefill.outputs[: len(prefill.outputs) - len(cache)]
-    if not cache or any((spec.shape[0], spec.shape[2]) != (batch, length) for spec in cache):
+    if not cache or any(
+        s.shape[0] != batch or found[s.name].with_slots(s, length) != s for s in cache
+    ):
         raise InputError("it doesn't keep a key and a value for each token")
     if [spec.shape[:2] for spec in own if spec.name == LOGITS] != [(batch, length)]:
         raise InputError(f"it doesn't give {LOGITS} for each token")
@@ -153,18 +156,59 @@ def _with_cache(
         if len(own) > 1 or not padding:
             raise InputError(f"it gives more than {LOGITS}, or its inputs can't be padded")
         text = model.config.get_text_config(decoder=True)
-        heads = batch * getattr(text, "num_attention_heads", 1)
+        attends = any(each.slot_axis for each in found.values())
+        heads = batch * getattr(text, "num_attention_heads", 1) if attends else 0
         steps += chunks.long_steps_for(context, getattr(text, "hidden_size", 0), heads)
         if options.stages is None:
             alike = repeats.find_repeats(repeats.staged(prefill)[0], prefill.layers)
-    skips = bool(whole.layers) and MASK in whole.inputs_behind(whole.layers[0].input)
-    call = functools.partial(kv_cache.decode, skips_padding=skips)
+        stepper.state = found | _rings(model, found, context)
+    stepper.skips_padding = _skips_padding(whole, stepper)
+
+    def traced() -> dict[str, Function]:
+        return {s.name: _step(model, s, stepper, bind, inputs, cache, alike) for s in steps[::-1]}
+
+    def ignores_length() -> bool:
+        """Whether `decode` is the same program wherever the model is told that it stands."""
+        with suppress(InputError):
+            told = (replace(stepper, claimed=n) for n in (1, context - 1))
+            made = (_step(model, steps[0], each, bind, inputs, cache, alike) for each in told)
+            return len({function.module for function in made}) == 1
+        return False
+
+    while True:
+        try:
+            made = traced()
+            break
+        except InputError:
+            if stepper.state != found:  # Its attention may need a key at each position.
+                stepper.state = found
+            elif stepper.claimed is None and ignores_length():
+                stepper.claimed = 1
+            else:
+                raise
     prefill = replace(prefill, sizes=_sizes(inputs, length, length), lengths=padding)
     return {
         FORWARD: replace(prefill, role="forward", outputs=own, probes=(*names, *prefill.probes)),
-        PREFILL: replace(prefill, role="prefill", state=tuple(map(kv_cache.state_of, names))),
-        **{step.name: _step(model, step, call, bind, inputs, cache, alike) for step in steps},
+        PREFILL: replace(prefill, role="prefill", state=tuple(stepper.state.values())),
+        **{step.name: made[step.name] for step in steps},
     }
+
+
+def _rings(model: Module, state: Mapping[str, State], context: int) -> dict[str, State]:
+    """The keys and values that a sliding window makes shorter than the context."""
+    return {
+        name: state[name].replace(ring=chunks.ring_for(window))
+        for index, window in enumerate(layer_windows(model))
+        for name in names_of(index)
+        if window and name in state and chunks.ring_for(window) < context
+    }
+
+
+def _skips_padding(whole: Traced, stepper: Stepper) -> bool:
+    """Before any attention, only the positions can bring the mask into a value."""
+    early = [layer.input for layer in whole.layers[:1]]
+    early += [] if stepper.mixers.found else stepper.state.keys() & names_of(0)[:1]
+    return any(MASK in whole.inputs_behind(name) for name in early)
 
 
 def _sizes(inputs: Sequence[TensorSpec], tokens: int, slots: int) -> dict[str, int]:
@@ -174,24 +218,27 @@ def _sizes(inputs: Sequence[TensorSpec], tokens: int, slots: int) -> dict[str, i
 def _step(
     model: Module,
     step: DecoderStep,
-    call: Call,
+    stepper: Stepper,
     bind: Bind,
     inputs: Sequence[TensorSpec],
     cache: Sequence[TensorSpec],
     alike: tuple[Repeat, ...],
 ) -> Function:
     (ids, mask), batch = inputs, inputs[0].shape[0]
+    starts = step.slots if stepper.sequential else step.slots - step.tokens + 1
     taken = (
         ids.replace(shape=(batch, step.tokens)),
-        ids.replace(name=POSITIONS, shape=(batch, 1), limit=step.slots - step.tokens + 1),
+        ids.replace(name=POSITIONS, shape=(batch, 1), limit=starts),
         mask.replace(shape=(batch, step.slots)),
     )
-    state = tuple(kv_cache.state_of(spec.name) for spec in cache)
+    state = tuple(stepper.state.values())
     cache = [each.with_slots(spec, step.slots) for each, spec in zip(state, cache, strict=True)]
     untraced = {name for repeat in alike for name in repeat.names.values()}
     kept = [spec for spec in cache if spec.name not in untraced]
     progress.report("read", doing=f"tracing {step.name}")
-    made = lower(trace(model, [*taken, *kept], call, {each.layer for each in alike}), bind)
+    made = lower(
+        trace(model, [*taken, *kept], stepper.decode, {each.layer for each in alike}), bind
+    )
     if list(made.outputs[-len(kept) :]) != kept:
         raise InputError("its cache for one token isn't laid out as it is for many")
     return replace(

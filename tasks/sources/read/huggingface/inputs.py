@@ -7,7 +7,6 @@ import re
 from collections.abc import Sequence
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
 
 from hloflow.runtime import arguments, padding
 from hloflow.spec.errors import InputError, did_you_mean, some
@@ -20,12 +19,14 @@ from hloflow.tasks.base.origin import EMBEDDING
 from hloflow.tasks.sources.calling.arrays import Module
 from hloflow.tasks.sources.calling.transformers_model import call_forward
 from hloflow.tasks.sources.read.huggingface.architecture import Config
+from hloflow.tasks.sources.read.torch.exporter import on_shapes
 
 _DECODER_IDS = "decoder_input_ids"
 _TOKEN_GROUPS = ((IDS, MASK, "token_type_ids"), (_DECODER_IDS,))
 """The inputs that share one sequence length."""
 
 _USUAL_IMAGE_SIZE = 224
+_FROM_IDS = "create_position_ids_from_input_ids"
 _POSITION_TABLE = re.compile(r"(^|[._])(wpe|pos|position|positions|positional)([._]|$)")
 
 
@@ -100,7 +101,9 @@ def _sample_shape(name: str, config: Config) -> tuple[int, ...]:
 def counts_from_padding_row(model: Module) -> bool:
     """Whether positions are numbered from the ids, as RoBERTa's are."""
     tables = (module for name, module in model.named_modules() if _POSITION_TABLE.search(name))
-    return any(getattr(table, "padding_idx", None) is not None for table in tables)
+    padded = any(getattr(table, "padding_idx", None) is not None for table in tables)
+    code = (*model.modules(), inspect.getmodule(model))
+    return padded and any(hasattr(each, _FROM_IDS) for each in code)
 
 
 def _require_positions(model: Module, length: int) -> None:
@@ -198,10 +201,8 @@ def _axes_that_shrink(
     if len(groups) == 1 and [(spec.name, spec.shape[:-1]) for spec in outputs] == only_logits:
         return [{LOGITS: (1,)}]
     cuts = {name: cut for cut, group in enumerate(groups, 1) for name in group}
-    stand_ins = (getattr(tensor, "fake_mode", None) for tensor in model.parameters())
-    mode = next(filter(None, stand_ins), None) or FakeTensorMode(allow_non_fake_inputs=True)
     try:
-        with mode, torch.no_grad():
+        with on_shapes(model):
             given = {}
             for spec in inputs:
                 *rest, last = spec.static_shape or ()

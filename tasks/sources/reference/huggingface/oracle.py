@@ -24,6 +24,7 @@ from hloflow.tasks.base.origin import CheckpointOrigin
 from hloflow.tasks.base.process import progress
 from hloflow.tasks.sources.calling.arrays import HALVES, Module, Tensor, to_numpy, to_torch
 from hloflow.tasks.sources.calling.layers import skipped, tapped, unchanged
+from hloflow.tasks.sources.calling.recurrence import is_recurrent
 from hloflow.tasks.sources.calling.transformers_model import call_forward
 from hloflow.tasks.sources.reference.huggingface import cached
 from hloflow.tasks.sources.reference.huggingface.deferred import (
@@ -40,6 +41,8 @@ from hloflow.tasks.sources.reference.huggingface.resume import Passage
 _PIECE_ROWS = 512
 _STRIDE = 199
 """The tokens of a long text that go in at once. No chunk of ours has the same borders."""
+
+_KEPT = "logits_to_keep"
 
 _PRODUCTS = {
     *("linear", "matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm"),
@@ -78,7 +81,11 @@ class TransformersOracle(Oracle):
         return {name: SourceLayer(kind=kind, weights=roles(f"{name}.")) for name, kind in kinds}
 
     def read_through(self, query: Query, rows: Array) -> Array:
-        cache, found, count = DynamicCache(), [], query.inputs[IDS].shape[1]
+        """Some of transformers' recurrences can't go on from a state, so those take it whole."""
+        if is_recurrent(self._model):
+            whole = [Query(query.function, query.inputs | {_KEPT: rows}, query.wide)]
+            return _run(self._model, (), whole, Passage({}), None, self._kinds)[0][LOGITS]
+        cache, found, count = cached.growing(self._model), [], query.inputs[IDS].shape[1]
         with progress.aside("long text", "by the source", total=count, unit="tokens") as advance:
             for start in range(0, count, _STRIDE):
                 stop = start + _STRIDE
@@ -156,6 +163,8 @@ class _Streaming(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
                 return self._linear(*args, **kwargs)
             if func is functional.embedding and kwargs.get("max_norm") is None:
                 return self._passage.lookup(partial(_embedding, *args[:2]))
+        if getattr(func, "__name__", "") == "topk":
+            return _first_of_equals(*args, **kwargs)
         if getattr(func, "__name__", "") in _PRODUCTS and args and torch.is_tensor(args[0]):
             dtype, math = args[0].dtype, _math_type(args[0].dtype)
             if math != dtype:
@@ -184,6 +193,14 @@ class _Streaming(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
                 shift = None if shifts is None else shifts[at]
                 result[..., at] = functional.linear(x, self._upcast(piece, math), shift)
         return result
+
+
+def _first_of_equals(
+    input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> Any:
+    """`topk`, which leaves open which of equal scores it takes. An indexer has many zeros."""
+    ranked = torch.sort(input, dim=dim, descending=largest, stable=True)
+    return torch.return_types.topk([each.narrow(dim, 0, k) for each in ranked])
 
 
 def _embedding(ids: Tensor, table: Deferred) -> Tensor:
@@ -265,7 +282,7 @@ def _run(
         kinds.watching(layers, passage.done),
     ):
         if SEEDS in inputs:
-            outputs = cached.call_late(model, inputs, tap)
+            outputs = cached.call_late(model, inputs, to_run, tap)
         elif cache is not None:
             outputs = cached.call_cached(model, inputs, cache)
         else:

@@ -34,6 +34,15 @@ def serve(side: Callable[[], Generate], pipe: Connection) -> None:
         pipe.send((tokens, times[0] - start, (len(tokens) - 1) / (times[-1] - times[0])))
 
 
+def started(sides: dict[str, Callable[[], Generate]]) -> dict[str, Connection]:
+    context, pipes = multiprocessing.get_context("spawn"), {}
+    for name, side in sides.items():
+        pipes[name], far = context.Pipe()
+        context.Process(target=serve, args=(side, far), daemon=True).start()
+        far.close()
+    return pipes
+
+
 def compare(pipes: dict[str, Connection], ids: list[int], count: int, rounds: int) -> None:
     found: dict[str, list] = {name: [] for name in pipes}
     for _ in range(rounds + 1):  # The first only warms up.
@@ -69,11 +78,7 @@ def main() -> None:
             bundle = f"{given.folder or scratch}/{given.dtype}-{length}"
             hloflow("convert", given.model, bundle, "--dtype", given.dtype, "--seq-len", length)
             sides[name] = functools.partial(ours, bundle)
-        context, pipes = multiprocessing.get_context("spawn"), {}
-        for name, side in sides.items():
-            pipes[name], far = context.Pipe()
-            context.Process(target=serve, args=(side, far), daemon=True).start()
-            far.close()
+        pipes = started(sides)
         compare(pipes, story["input_ids"][:10], 64, given.rounds)
         pipes.pop(SHORT).send(None)
         compare(pipes, story["input_ids"][:1500], 16, given.rounds)

@@ -36,7 +36,7 @@ def test_every_kind_passes_and_is_timed_with_no_prefect_or_dask(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     result = json.loads((tmp_path / "device-check.json").read_text())
     assert (result["status"], result["target"]) == ("passed", "cpu")
-    assert {"export", "decoder-bf16", "decoder-f32", "convolution", "experts"} < {
+    assert {"export", "decoder-bf16", "decoder-f32", "convolution", "experts", "hybrid"} < {
         *result["bundles"]
     }
     for found in result["bundles"].values():

@@ -16,6 +16,13 @@ _MLP = Path(__file__).resolve().parents[2] / "examples" / "mlp.mlir"
 _QUANTISED = Path(__file__).resolve().parents[2] / "tests" / "fixtures" / "quantised"
 _DECODER = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64}
 _EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 2}
+_HYBRID = {
+    **_DECODER,
+    "layer_types": ["linear_attention", "full_attention"],
+    "max_position_embeddings": 2048,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
 
 
 LARGE_SOURCE = Path("large-source")
@@ -83,6 +90,10 @@ KINDS = {
         ("loading,decoding",),
     ),
     "chunks-bf16": Kind(_checkpoint("llama", "bfloat16", max_position_embeddings=2048, **_DECODER)),
+    "hybrid": Kind(
+        _checkpoint("Qwen3_5ForCausalLM", "bfloat16", layers=2, **_HYBRID),
+        {"seq_len": 300, "batch": 2},
+    ),
     "decoder-f32": Kind(_checkpoint("llama", "float32", layers=2, **_DECODER), {"seq_len": 32}),
     **{
         f"quantize-{scheme}": Kind(

@@ -1,6 +1,6 @@
 """An embedding model and a reranker on texts, beside sentence-transformers, and what sizes cost.
 
-    python benchmarks/texts.py WORK [--jobs]
+    python -m benchmarks.texts WORK [--jobs]
 
 The texts are runs of words from the docs. The two sides take turns on each request.
 """
@@ -8,6 +8,7 @@ The texts are runs of words from the docs. The two sides take turns on each requ
 from __future__ import annotations
 
 import argparse
+import os
 import re
 import statistics
 import time
@@ -16,8 +17,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from measuring import hloflow
 
+from benchmarks.measuring import hloflow
 from hloflow.runtime import load
 from hloflow.storage.bundle.reader import Bundle
 
@@ -62,7 +63,8 @@ def jobs(work: Path) -> None:
     runs = {}
     for name, sizes in (("one", ("8", "256")), ("six", ("1,8", "32,128,256"))):
         dest, flags = work / name, (f"--batch={sizes[0]}", f"--seq-len={sizes[1]}")
-        runs[name] = hloflow("convert", EMBEDDER, dest, *flags, f"--cache-dir={dest}-cache")
+        os.environ["HLOFLOW_CACHE_DIR"] = f"{dest}-cache"
+        runs[name] = hloflow("convert", EMBEDDER, dest, *flags)
         print(f"{name}: {runs[name]}, {Bundle.open(dest).manifest.weight_bytes} bytes of weights")
     wall, cpu = (
         getattr(runs["six"], k) / getattr(runs["one"], k) for k in ("seconds", "cpu_seconds")

@@ -82,7 +82,9 @@ def test_texts_are_embedded_as_the_library_does(tmp_path, hloflow):
 
 @pytest.mark.slow
 def test_pairs_are_scored_as_the_library_does(tmp_path):
-    source = with_tokenizer(tmp_path / "m", "BertForSequenceClassification", num_labels=1)
+    source = with_tokenizer(
+        tmp_path / "m", "BertForSequenceClassification", num_labels=1, pad_token_id=0
+    )
     convert_directly(source, tmp_path / "b", batch="1,4", seq_len="8,20")
     pairs = [(query, text) for query in TEXTS[:2] for text in TEXTS]
     wanted = CrossEncoder(source, device="cpu").predict(pairs, activation_fn=torch.nn.Identity())

@@ -244,6 +244,8 @@ def _stages(manifest: Manifest) -> list[Html]:
     rows = []
     for executable in manifest.executables:
         users = [stage.name for stage in stages if stage.program == executable.program]
+        if not users:  # The report of a failure has only the part that failed.
+            continue
         memory = executable.memory
         rows.append(
             (
@@ -255,5 +257,6 @@ def _stages(manifest: Manifest) -> list[Html]:
             )
         )
     head = ("Target", "Stages", "Arguments", "Temporaries", "In all")
-    title = f"{len(stages)} stages from {len(manifest.programs)} programs, and their memory"
+    programs = {stage.program for stage in stages}
+    title = f"{len(stages)} stages from {len(programs)} programs, and their memory"
     return [tag("h2", title), table(head, rows)] if rows else []

@@ -204,7 +204,8 @@ def test_a_factory_returns_several_functions(tmp_path, kind):
     for name, weight in (("encode", W), ("restore", W.T)):
         made = only(load(tmp_path / "b").run({"x": X[:3]}, name))
         np.testing.assert_allclose(made, X[:3] @ weight, atol=1e-4)
-    assert list(read_model(job_for(source, entry="restore", **sizes)).functions) == ["restore"]
+    chosen = read_model(job_for(source, entry="restore", **sizes)).functions
+    assert {name.partition("@")[0] for name in chosen} == {"restore"}
 
 
 CALL_SIGNATURES = """

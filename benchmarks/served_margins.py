@@ -26,11 +26,11 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def later_checkpoint(folder: Path, out: Path, steps: int) -> Path:
-    """After some steps of AdamW, at a fine-tune's usual rate."""
+    """After some steps of AdamW, at a rate that is usual for so small a model."""
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     text = (Path(read_eval_text.__code__.co_filename).parent / "calibration.txt").read_text()
     ids = transformers.AutoTokenizer.from_pretrained(folder)(text, return_tensors="pt").input_ids
-    optimiser = torch.optim.AdamW(model.parameters(), lr=2e-5)
+    optimiser = torch.optim.AdamW(model.parameters(), lr=3e-4)
     for window in ids.split(64, dim=1)[:steps]:
         model(window, labels=window).loss.backward()
         optimiser.step()
@@ -43,7 +43,7 @@ def later_checkpoint(folder: Path, out: Path, steps: int) -> Path:
 def main(folder: Path, llama: LlamaCpp, bundles: list[str]) -> None:
     if not bundles:
         bundles = [str(folder / "bundle")]
-        hloflow("convert", MODEL, bundles[0], "--whole-length")
+        hloflow("convert", MODEL, bundles[0])
     hloflow("export", bundles[0], export := folder / "export", "--to=huggingface", "--overwrite")
     right = write_gguf(export, folder / "right.gguf")
     later = write_gguf(later_checkpoint(export, folder / "later", 10), folder / "later.gguf")

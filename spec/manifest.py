@@ -25,8 +25,8 @@ READER = 2
 
 MANIFEST = "manifest.json"
 RUN_RECORD, VALIDATION_RECORD = "reports/run.json", "reports/validation.json"
-WHOLE_LENGTH = "reference/whole-length.npz"
-"""With `--whole-length`: that text, and the source's logits at some of its positions."""
+LONG_TEXT = "reference/long-text.npz"
+"""For `validate --endpoint`: token ids, and the source's logits at some of their positions."""
 
 PASSED = "run and passed"
 NOT_RUN = "compiled, not run"

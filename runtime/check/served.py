@@ -17,7 +17,7 @@ from hloflow.runtime.check.tolerance import NOISE_FACTOR, as_rows, log_softmax
 from hloflow.spec.dtypes import Array
 from hloflow.spec.errors import InputError, ValidationError, first_line, missing_extra
 from hloflow.spec.generation import IDS, LOGITS, MASK, SHORT_CASE, TOKENIZER, predicts_text
-from hloflow.spec.manifest import WHOLE_LENGTH
+from hloflow.spec.manifest import LONG_TEXT
 from hloflow.spec.report import ServedReport, ServedText
 from hloflow.storage.bundle.reader import Bundle
 from hloflow.storage.formats.tensor_files import decode_npz
@@ -28,7 +28,6 @@ _WAYS = ((20, True), (20, False), (5, False), (1, False))
 _FEWEST_VALUES, _FEWEST_POSITIONS = 12, 4
 _HALF_STEP = 2.0**-10
 """Engines keep keys and values in 16 bits even for an f32 model, so no less error is expected."""
-_QUANTISED_FACTOR = 2.0
 
 
 @dataclass(frozen=True)
@@ -68,7 +67,7 @@ def validate_served(bundle: Bundle, url: str, model: str | None) -> ServedReport
             )
     last = max(each.positions[-1] for each in found)
     if last + 1 < (bundle.manifest.context_length or math.inf):
-        stored = WHOLE_LENGTH in bundle.manifest.files
+        stored = bool(bundle.manifest.job.options.get("whole_length"))
         notes.append(
             f"Nothing after position {last} was compared, so a RoPE scaling or a window that "
             "matters only later wasn't checked."
@@ -112,10 +111,10 @@ def _texts(bundle: Bundle) -> Iterator[_Text]:
             own = np.flatnonzero(rows < len(ids))  # Those of the batch's first text.
             native = None if native is None else as_rows(native)[own]
             yield _Text(case.name, ids.tolist(), rows[own].tolist(), as_rows(truth)[own], native)
-    if WHOLE_LENGTH in bundle.manifest.files:
-        held = decode_npz(io.BytesIO(bundle.read(WHOLE_LENGTH)), WHOLE_LENGTH)
+    if LONG_TEXT in bundle.manifest.files:
+        held = decode_npz(io.BytesIO(bundle.read(LONG_TEXT)), LONG_TEXT)
         listed = held[IDS].tolist(), held["rows"].tolist()
-        yield _Text("whole length", *listed, held["truth"], held.get("native"))
+        yield _Text("long", *listed, held["truth"], held.get("native"))
 
 
 class _Asking:
@@ -185,13 +184,12 @@ def _compared(text: _Text, given: Mapping[tuple[int, int], float], divergence: f
     theirs = truth if text.native is None else log_softmax(text.native)[rows, tokens]
     noise = _root_mean_square(theirs - truth)
     step = _HALF_STEP * float(np.abs(text.truth[rows, tokens].astype(np.float64)).max(initial=1))
-    allowed = NOISE_FACTOR * max(noise, step), _QUANTISED_FACTOR * math.sqrt(2 * divergence)
     return ServedText(
         name=text.name,
         positions=tuple(text.positions[row] for row in np.unique(rows)),
         values=len(given),
         error=_root_mean_square(np.array(list(given.values()), np.float64).clip(-1e9, 1e9) - truth),
-        bound=math.hypot(*allowed),
+        bound=NOISE_FACTOR * math.hypot(max(noise, step), math.sqrt(2 * divergence)),
         framework_error=noise,
     )
 

@@ -39,7 +39,7 @@ _NAMES = re.compile(
     rf"{_PROGRAM.pattern}|executables/[\w-]+/[0-9a-f]{{32}}"
     r"|weights/(model-\d{5,}-of-\d{5,}\.safetensors|model\.safetensors\.index\.json)"
     r"|weights/weights\.zarr/(.+/)?(zarr\.json|c(\.\d+)*)"
-    r"|reference/(case\d+-(inputs|values)|whole-length)\.npz"
+    r"|reference/(case\d+-(inputs|values)|long-text)\.npz"
     r"|reports/(report\.html|(run|provenance|validation)\.json)"
     r"|assets/(config|generation_config|tokenizer|tokenizer_config|tokens)\.json"
     r"|assets/(sentence_bert_config|config_sentence_transformers)\.json"

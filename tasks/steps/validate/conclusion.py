@@ -12,7 +12,7 @@ from hloflow.runtime.check.reference_values import ReferenceValues
 from hloflow.runtime.check.verdict import Findings, failure, verdict
 from hloflow.spec.dtypes import Arrays
 from hloflow.spec.errors import ValidationError
-from hloflow.spec.manifest import WHOLE_LENGTH, Case
+from hloflow.spec.manifest import LONG_TEXT, Case
 from hloflow.spec.packing import part_name
 from hloflow.spec.signature import TOKEN
 from hloflow.spec.wiring import StagedFunction
@@ -209,5 +209,5 @@ def _carried_over(task: RunningTask, source: Bundle) -> Draft:
     }
     cases = tuple(case for case in cases if candidate.may_store(case.name, takes[case.function]))
     contents = {path: source.read(path) for case in cases for path in (case.inputs, case.values)}
-    contents |= {path: source.read(path) for path in {WHOLE_LENGTH} & source.manifest.files.keys()}
+    contents |= {path: source.read(path) for path in {LONG_TEXT} & source.manifest.files.keys()}
     return _with_cases(bundle, cases, contents, carried_over=True).judged(report)

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from hloflow.spec.dtypes import Array, Arrays
-from hloflow.spec.generation import IDS, LOGITS, MASK
-from hloflow.spec.manifest import WHOLE_LENGTH
-from hloflow.spec.sizes import MIB
+from hloflow.spec.generation import IDS, LOGITS, MASK, context_length, generates
+from hloflow.spec.manifest import LONG_TEXT
+from hloflow.spec.sizes import GIB, MIB
 from hloflow.storage.formats.tensor_files import encode_arrays
 from hloflow.tasks.base.model import Query
 from hloflow.tasks.base.process import progress
@@ -30,7 +30,9 @@ if TYPE_CHECKING:
 
 _LONG_BYTES = 64 * MIB
 """Of the logits that are compared for one text."""
-_STORED_ROWS = 8
+_STORED, _STORED_ROWS = "stored", 16
+_SAMPLE_TOKENS, _SMALL_BYTES = 64, GIB
+"""Another RoPE base shows in so many tokens. Two more passes are cheap only for a small model."""
 
 
 def long_answers(task: RunningTask) -> dict[str, Arrays]:
@@ -47,18 +49,41 @@ def long_answers(task: RunningTask) -> dict[str, Arrays]:
         for group in ("truth", "native")[: 1 + half]:
             query = Query(name, case.inputs, half and group == "truth")
             found[case.name][group] = task.opened.oracle.read_through(query, rows)
-    return found
+        if case.name != USER:
+            own, some = found[case.name], _spread(len(rows))
+            logits: Arrays = {g: own[g][0, some] for g in ("truth", "native") if g in own}
+            found[_STORED] = {IDS: case.inputs[IDS][0], "rows": rows[some], **logits}
+    return found if _STORED in found else found | _sample(task)
+
+
+def _spread(count: int) -> Array:
+    return np.unique(np.linspace(0, count - 1, _STORED_ROWS + 1)[1:].astype(int))
+
+
+def _sample(task: RunningTask) -> dict[str, Arrays]:
+    """The source alone, on a longer text than the one that validation takes through every layer."""
+    whole, half = task.coverage.routes[WHOLE], bool(task.plan.rule.precision)
+    small = sum(span.nbytes for span in whole.spans) <= _SMALL_BYTES
+    if task.plan.part or not (small and task.coverage.repeated and generates(whole.functions)):
+        return {}
+    if (context_length(whole.functions) or 0) <= _SAMPLE_TOKENS:
+        return {}
+    draws = np.random.default_rng([task.plan.options.seed, 4])
+    ids = draws.integers(whole.main.inputs[0].limit or 1, size=(1, _SAMPLE_TOKENS))
+    found = {IDS: ids[0], "rows": _spread(_SAMPLE_TOKENS)}
+    for group in ("truth", "native")[: 1 + half]:
+        query = Query(
+            whole.main_name, {IDS: ids, MASK: np.ones_like(ids)}, half and group == "truth"
+        )
+        found[group] = task.opened.oracle.answer([query])[0][LOGITS][0, found["rows"]]
+    return {_STORED: found}
 
 
 def stored_sample(task: RunningTask) -> dict[str, bytes]:
-    """For `validate --endpoint`: the text that fills the context, and a few rows of its logits."""
-    for case in (case for case in task.cases(WHOLE, long=True) if case.name != USER):
-        found = task.result(SOURCE, SourceFindings).long_texts.open()[case.name]
-        some = np.unique(np.linspace(0, len(found["rows"]) - 1, _STORED_ROWS + 1)[1:].astype(int))
-        logits: Arrays = {g: found[g][0, some] for g in ("truth", "native") if g in found}
-        arrays = {IDS: case.inputs[IDS][0], "rows": found["rows"][some], **logits}
-        return {WHOLE_LENGTH: encode_arrays(arrays, ".npz")}
-    return {}
+    """For `validate --endpoint`: the longest generated text, and a few rows of its logits."""
+    arrays = task.result(SOURCE, SourceFindings).long_texts.open().get(_STORED)
+    usable = arrays and all(np.isfinite(array).all() for array in arrays.values())
+    return {LONG_TEXT: encode_arrays(arrays, ".npz")} if arrays and usable else {}
 
 
 def check_long(task: RunningTask, findings: Findings) -> None:

@@ -10,6 +10,7 @@ import pytest
 import torch
 import transformers
 
+from tests.checkpoints import tiny_checkpoint
 from tests.pipeline import convert_directly
 
 
@@ -94,6 +95,16 @@ def test_key_follows_no_redirect(hloflow, llama_bundle, engine, monkeypatch):
 
 
 @pytest.mark.slow
+def test_small_model_stores_a_longer_text_by_default(hloflow, engine, tmp_path):
+    source = tiny_checkpoint(tmp_path / "m", "mistral", layers=6, sliding_window=24)
+    convert_directly(source, tmp_path / "b", seq_len=80)
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    for window, code in ((24, 0), (None, 3)):
+        engine.model = load(source, sliding_window=window)
+        assert hloflow("validate", tmp_path / "b", "--endpoint", engine.url).code == code
+
+
+@pytest.mark.slow
 def test_whole_length_shows_a_window_that_the_engine_ignores(
     hloflow, long_source, long_bundle, engine, tmp_path
 ):
@@ -117,6 +128,6 @@ def test_llama_cpp(hloflow, tmp_path):
     right = write_gguf(export, tmp_path / "right.gguf")
     later = write_gguf(later_checkpoint(export, tmp_path / "later", 10), tmp_path / "later.gguf")
     llama = LlamaCpp(Path(shutil.which("llama-server")).parent)
-    for words, code in (([right], 0), ([later], 3), ([right, "--rope-freq-base", 10_000], 3)):
+    for words, code in (([right], 0), ([later], 3), ([right, "--rope-freq-base", 500_000], 3)):
         with llama.serving(*words) as url:
             assert hloflow("validate", bundle, "--endpoint", url).code == code

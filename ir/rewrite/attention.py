@@ -14,9 +14,10 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
 from hloflow.ir import edits, mlir
-from hloflow.ir.edits import loop, number
+from hloflow.ir.edits import number
 from hloflow.ir.graph import op_names
 from hloflow.ir.mlir import Module, Op, Value, reshaped_type, shape_of
+from hloflow.ir.rewrite import cache_writes
 from hloflow.ir.shard.dimensions import Product
 
 TILE_SCORES = 1 << 21
@@ -84,36 +85,17 @@ def _unrepeated(value: Value) -> tuple[Value, int]:
 
 def speed_up(module: Module, *, cpu: bool) -> None:
     main = mlir.functions(module).get(mlir.ENTRY)
+    if cpu and main:
+        cache_writes.speed_up(main)
     # Last first, so that the product with the values still finds that with the keys.
     for op in reversed(mlir.operations(mlir.body(main))) if main else ():
-        if cpu and op.name == "stablehlo.dynamic_update_slice" and _writes_a_token(op):
-            with ir.InsertionPoint(op), op.location:
-                edits.replace(op, [_unfused(op)])
-        elif product := _ByHeads.of(op):
+        if product := _ByHeads.of(op):
             rows = shape_of(op.operands[0])
             with ir.InsertionPoint(op), op.location:
                 if cpu and math.prod(rows) > 2 * TILE_SCORES and rows[3] > shape_of(op.result)[3]:
                     edits.replace(op, [_in_tiles(product)])
                 elif product.copies > 1:
                     edits.replace(op, [product.applied(op.operands[0], product.whole())])
-
-
-def _writes_a_token(op: Op) -> bool:
-    cache, new, *starts = op.operands
-    one = len(starts) == 4 and mlir.static_type(cache.type) and shape_of(new)[2] == 1
-    return bool(one) and mlir.element_of(starts[2]) == "i32"
-
-
-def _unfused(op: Op) -> Value:
-    """A loop of one iteration, across which XLA can't fuse.
-
-    It would otherwise fuse so small an update into each of its readers, and copy the cache for
-    them.
-    """
-    cache, new, *starts = op.operands
-    slot = stablehlo.minimum(starts[2], number(0))
-    end = stablehlo.add(slot, number(1))
-    return loop(slot, end, cache, lambda _, held: stablehlo.dynamic_update_slice(held, new, starts))
 
 
 def _in_tiles(product: _ByHeads) -> Value:

@@ -7,6 +7,8 @@ the portable one keeps the plain products that other compilers look for.
 from __future__ import annotations
 
 import math
+from dataclasses import replace
+from functools import partial
 
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
@@ -24,6 +26,9 @@ _BLOCK_ELEMENTS, _FEWEST_ROWS = 1 << 20, 256
 
 _TOKEN_BLOCK_ELEMENTS, _FEW_TOKENS = 1 << 19, 8
 """A large weight's blocks are twice that, which XLA shares among the cores with less waste."""
+
+_PIECES = range(16, 65)
+"""The groups in a row for which one token is multiplied in lanes. More take long to compile."""
 
 _FUSED_TOKENS = 4
 """On a GPU, reading 8-bit codes so many times moves less than decoding them into memory does."""
@@ -93,6 +98,10 @@ def product(tokens: Value, codes: Codes, platform: str) -> Value:
         rows_of = (stablehlo.slice(tokens, [n, 0], [n + 1, width], [1, 1]) for n in range(count))
         sums = (one_token.summed(token, codes.decoded(), 1) for token in rows_of)
         return stablehlo.concatenate([edits.reshape(each, [1, height]) for each in sums], 0)
+    if count == 1 and _has_lanes(codes):
+        return edits.reshape(
+            one_token.in_lanes(tokens, codes.group, partial(_group, codes)), [1, height]
+        )
     if count <= _FEW_TOKENS:
         large = height * width >= 16 * _TOKEN_BLOCK_ELEMENTS
         rows = max((1 + large) * _TOKEN_BLOCK_ELEMENTS // width, 1)
@@ -122,6 +131,19 @@ def product(tokens: Value, codes: Codes, platform: str) -> Value:
         return stablehlo.dynamic_update_slice(made, times(some), [zero, start])
 
     return edits.fill(blocks, mlir.tensor_type("float32", [count, height]), fill)
+
+
+def _has_lanes(codes: Codes) -> bool:
+    plain = codes.code == "int8" and codes.parts.keys() == {"values", "scales"}
+    pieces, rest = divmod(codes.width, codes.group)
+    return plain and not rest and codes.group in (32, 64) and pieces in _PIECES
+
+
+def _group(codes: Codes, start: int) -> Value:
+    """The columns that share one scale, decoded."""
+    values = one_token.columns(codes.parts["values"], start, codes.group)
+    scales = one_token.columns(codes.parts["scales"], start // codes.group, 1)
+    return replace(codes, parts={"values": values, "scales": scales}, width=codes.group).decoded()
 
 
 def _dot(tokens: Value, codes: Codes) -> Value:

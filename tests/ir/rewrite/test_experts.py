@@ -75,7 +75,7 @@ def assert_sparse(bundle, function="decode"):
 def assert_tokens_are_transformers_own(source, loaded):
     sampling = Sampling(max_new_tokens=8)
     texts = session.continuations(loaded.manifest, PROMPTS, sampling)
-    list(session.extend(loaded, texts, sampling))
+    list(session.extend(loaded, texts))
     for text in texts:
         ids = torch.tensor([text.prompt])
         theirs = plain_model(source).generate(

@@ -3,6 +3,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from hloflow.ir import mlir
+from hloflow.ir.rewrite import cache_writes
 from hloflow.runtime import xla
 from hloflow.runtime.targets.target import CPU
 from tests.ir.rewrite.programs import normal, program_of
@@ -19,6 +21,42 @@ def test_token_times_bf16_weight_is_right_and_copies_no_weight():
     [ours] = xla.load_executable(raw, CPU, xla.devices_of(CPU)[:1]).on_host([x, weight])
     np.testing.assert_allclose(ours, x.astype("f8") @ weight.astype("f8").T, atol=1e-4)
     assert memory.temporary_bytes < weight.nbytes / 10
+
+
+@pytest.mark.parametrize("width", [576, 1536, 2048])
+def test_two_weights_times_one_token_are_right_and_need_no_f32_copy(width):
+    x, (gate, up) = normal(1, 1, width, dtype="bfloat16"), normal(2, 300, width, dtype="bfloat16")
+
+    def times(x, w):
+        return jax.lax.dot_general(x, w, (([2], [1]), ([], [])), preferred_element_type="float32")
+
+    built = xla.build_ahead(program_of(lambda x, a, b: times(x, a) - times(x, b), x, gate, up), CPU)
+    [ours] = xla.load_executable(built.raw, CPU, xla.devices_of(CPU)[:1]).on_host([x, gate, up])
+    np.testing.assert_allclose(ours, x.astype("f8") @ (gate.astype("f8") - up).T, atol=3e-4)
+    assert built.memory.temporary_bytes < gate.nbytes
+
+
+@pytest.mark.parametrize("order", [[0, 1, 2], [0, 2, 1], [0, 1]])
+def test_each_rows_token_is_written_to_its_own_slot(order):
+    """Only the first order is rewritten as one choice. A slot past the end is the last one."""
+    cache, new = normal(3, 2, 9, 4, dtype="bfloat16"), normal(3, 2, 1, 4, dtype="bfloat16") + 9
+    slots, new = np.array([4, 0, 20], "i4"), new.astype(cache.dtype)
+
+    def write(cache, new, slots):
+        for row in order:
+            at = row, 0, slots[row], 0
+            own = new[row : row + 1]
+            cache = jax.lax.dynamic_update_slice(cache, own, at, allow_negative_indices=False)
+        return cache
+
+    program = program_of(write, cache, new, slots)
+    with mlir.parsed(program) as module:
+        cache_writes.speed_up(mlir.main(module))
+        assert ("dynamic_update_slice" not in str(module)) == (order == [0, 1, 2])
+    [ours] = xla.load_on_cpu(program, stock=False).on_host([cache, new, slots])
+    for row in order:
+        cache[row, :, min(slots[row], 8)] = new[row, :, 0]
+    np.testing.assert_array_equal(ours, cache)
 
 
 @pytest.mark.parametrize("axis", [1, 2])

@@ -103,6 +103,14 @@ def test_products_by_blocks_and_lookups_give_the_same(code, block, extras, token
     np.testing.assert_array_equal(compiled(lambda i, w: w[i], ids, weight, False)[1], values[ids])
 
 
+@pytest.mark.parametrize(("width", "group"), [(576, 32), (1024, 64)])
+def test_one_token_times_int8_in_lanes_gives_the_same(width, group):
+    weight, values = random_weight((130, width), "int8", (1, group))
+    x = np.random.default_rng(1).normal(size=(1, width)).astype("f4")
+    made = compiled(lambda x, w: x @ w.T, x, weight, False)[1]
+    assert np.abs(made - x @ values.T).max() < 1e-5 * np.abs(made).max()
+
+
 def test_a_stack_of_experts_is_decoded_one_at_a_time():
     weight, values = random_weight((3, 700, 96), "uint4", (1, 1, 32), ["book"])
     x = np.random.default_rng(1).normal(size=(3, 5, 96)).astype("f4")

@@ -41,6 +41,9 @@ def generate(
     ] = None,
     seed: Annotated[int | None, flag("N", "Makes sampling repeatable.")] = None,
     stop: Annotated[list[str] | None, flag("TEXT", "End before this text. Repeatable.")] = None,
+    logprobs: Annotated[
+        int | None, flag("N", "With --json: each token's log-probability, and N alternatives.")
+    ] = None,
     settings: Annotated[
         list[str] | None,
         typer.Option(
@@ -62,6 +65,8 @@ def generate(
 
     if bool(prompt) == bool(messages):
         raise InputError("generate needs either --prompt or --messages", "Pass one of them.")
+    if logprobs is not None and not json:
+        raise InputError("--logprobs needs --json")
     choice = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
     flags = {"max_new_tokens": max_new_tokens, "stop": stop or None, **choice}
     pairs = [(name, value) for name, value in flags.items() if value is not None]
@@ -69,7 +74,9 @@ def generate(
     asked, from_file = _read(messages) if messages else (prompt, {})
     opened = open_bundle(bundle, key).for_serving()
     session.require_generation(opened.manifest)
-    writing = session.Generation(Text(opened), opened.manifest, asked, chat, from_file | given)
+    writing = session.Generation(
+        Text(opened), opened.manifest, asked, chat, from_file | given, logprobs
+    )
     loaded = LoadedBundle(opened, target=target, executables=not no_executables)
     if not loaded.resident:
         complain("warning: the weights don't fit in memory, so every token reads them again.")
@@ -87,7 +94,10 @@ def generate(
             "text": text,
             "tokens": own.tokens,
             "prompt_tokens": len(own.prompt),
+            "completion_tokens": len(own.tokens),
             "ended_by": own.ended_by,
+            "finish_reason": own.finish_reason,
+            "logprobs": None if logprobs is None else [each._asdict() for each in own.logprobs],
         }
         for text, own in zip(written, writing.texts, strict=True)
     ]

@@ -5,7 +5,9 @@ from __future__ import annotations
 import logging
 import math
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 
@@ -17,6 +19,7 @@ from hloflow.spec.manifest import Manifest
 logger = logging.getLogger("hloflow")
 
 _SHARE_OF_FREE_RAM = 0.57
+_CGROUP = Path("/sys/fs/cgroup")
 
 
 @dataclass(frozen=True)
@@ -92,6 +95,15 @@ def _grouped(
     return tuple(tuple(devices[start : start + size]) for start in starts)
 
 
+def free_host_bytes() -> int:
+    """In a container, no more than its limit leaves. Cached files can be given up."""
+    free = int(psutil.virtual_memory().available)
+    with suppress(OSError, ValueError):
+        used = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
+        return min(free, int((_CGROUP / "memory.max").read_text()) - int(used.get("anon", 0)))
+    return free
+
+
 def weights_fit(manifest: Manifest, hosting: Hosting) -> bool:
     """Whether every device can keep its weights, beside the largest stage's temporaries."""
     held: dict[xla.Device, dict[tuple[str, int | None], int]] = defaultdict(dict)
@@ -108,8 +120,9 @@ def weights_fit(manifest: Manifest, hosting: Hosting) -> bool:
     loads = {device: sum(sizes.values()) for device, sizes in held.items()}
     if hosting.target == CPU:  # Virtual devices share one memory.
         needed = (sum(loads.values()) + scratch) * manifest.layout.tensor_parallel
-        return bool(needed < _SHARE_OF_FREE_RAM * psutil.virtual_memory().available)
+        return bool(needed < _SHARE_OF_FREE_RAM * free_host_bytes())
     return all(
-        load + scratch <= (xla.memory_limit(device) or hosting.target.memory_bytes or 0)
+        load + scratch + xla.memory_in_use(device)
+        <= (xla.memory_limit(device) or hosting.target.memory_bytes or 0)
         for device, load in loads.items()
     )

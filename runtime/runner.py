@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +14,8 @@ from hloflow.runtime.executables import Devices, Executables
 from hloflow.runtime.generate import argmax, context, session
 from hloflow.runtime.generate.described import DescribedContext
 from hloflow.runtime.generate.messages import Messages
+from hloflow.runtime.generate.results import Pieces, Written
+from hloflow.runtime.generate.saved import SavedStates
 from hloflow.runtime.generate.tokenizer import Text
 from hloflow.runtime.hosting import find_hosting, weights_fit
 from hloflow.runtime.placement import BoundStage, PlacedWeights
@@ -204,22 +206,25 @@ class LoadedBundle:
         top_p: float | None = None,
         seed: int | None = None,
         stop: str | Sequence[str] = (),
+        logprobs: int | None = None,
         **settings: Any,
-    ) -> Iterable[str]:
+    ) -> Pieces | list[Written]:
         """A language model's continuation of a text or a chat, in pieces as they come.
 
         For a list of prompts, it is a list of their whole continuations. `settings` are other
         generation settings, such as `repetition_penalty`, and variables of the chat template, such
-        as `tools`.
+        as `tools`. Each result has the attributes of `results.Outcome`.
         """
         session.require_generation(self.manifest)
         choice = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
         named = {"max_new_tokens": max_new_tokens, "stop": stop, **choice}
         settings |= {name: value for name, value in named.items() if value is not None}
-        writing = session.Generation(self._text, self.manifest, prompt, chat, settings)
-        if writing.several:
-            return writing.whole(self)
-        return (piece for _, piece in writing.pieces(self) if piece)
+        writing = session.Generation(self._text, self.manifest, prompt, chat, settings, logprobs)
+        return writing.results(self, self._saved)
+
+    @functools.cached_property
+    def _saved(self) -> SavedStates:
+        return SavedStates(2 * max(self.batches, default=1))
 
     @functools.cached_property
     def _text(self) -> Text:

@@ -25,10 +25,12 @@ settings.load_profile("seeded")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The long bundle is slow to make, so only one worker makes it."""
+    """These bundles are slow to make, so only one worker makes each."""
     for item in items:
         if "long_bundle" in item.fixturenames:
             item.add_marker(pytest.mark.xdist_group("long"))
+        elif "chat_bundle" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group("chat"))
 
 
 @pytest.fixture(scope="session", autouse=True)

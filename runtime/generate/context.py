@@ -6,7 +6,6 @@ window's ring alone, and may write rubbish into other keys and values, at their 
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -15,6 +14,7 @@ import numpy as np
 from hloflow.runtime import arguments, padding, xla
 from hloflow.runtime.evaluate import Run
 from hloflow.runtime.generate import argmax
+from hloflow.runtime.generate.schedule import Call, cost_of, schedule
 from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Array, Arrays
 from hloflow.spec.generation import (
@@ -32,9 +32,6 @@ from hloflow.spec.wiring import StagedFunction
 
 Buffers = dict[str, xla.Buffer]
 
-_WEIGHTS_IN_TOKENS = 48
-"""Reading the weights once takes about as long as multiplying them by this many tokens."""
-
 
 class Decoder(Protocol):
     """What is needed of a loaded bundle."""
@@ -50,27 +47,6 @@ class Decoder(Protocol):
     def likeliest(self, logits: xla.Buffer) -> xla.Buffer | None: ...
 
 
-def schedule(
-    chunks: Sequence[DecoderStep], count: int, *, sequential: bool = False
-) -> Iterator[tuple[DecoderStep, int]]:
-    """The calls that take in `count` tokens, each with its first slot, in the shortest caches.
-
-    A chunk that would pass its cache's end starts earlier, and computes some tokens again. That
-    would spoil a `sequential` state, whose chunks may pass the end instead.
-    """
-    done = 0
-    while done < count:
-        fitting = [step for step in chunks if step.slots >= min(count, done + step.tokens)]
-        *_, step = min((step.slots, _cost(step.tokens, count - done), step) for step in fitting)
-        start = done if sequential else min(done, step.slots - step.tokens)
-        yield step, start
-        done, chunks = start + step.tokens, [each for each in chunks if each.slots >= step.slots]
-
-
-def _cost(size: int, tokens: int) -> int:
-    return math.ceil(tokens / size) * (size + _WEIGHTS_IN_TOKENS)
-
-
 class Context:
     """The cache moves to a longer one when the text outgrows it."""
 
@@ -79,73 +55,141 @@ class Context:
         every = steps(self._functions)
         self._chunks = [step for step in every if step.tokens > 1]
         self._decodes = [step for step in every if step.tokens == 1]
-        self._prefill = with_role(self._functions, "prefill")
-        sizes = self._functions[self._prefill].sizes
-        self.batch, self._window = sizes["batch"], sizes["tokens"]
-        self._sequential = self._functions[self._prefill].sequential
+        prefill = self._functions[name := with_role(self._functions, "prefill")]
+        self._prefill = DecoderStep(name, prefill.sizes["tokens"], prefill.sizes["tokens"])
+        self.batch, self._sequential = prefill.sizes["batch"], prefill.sequential
+        longest = self._functions[every[-1].name]
+        self.cuttable = not (self._sequential or any(each.ring for each in longest.state))
+        """Whether a text may go on from any earlier token, and not only from the last."""
+        self.last_logits: Array = np.empty(0)
         self._cache, self._slots = Buffers(), 0
         self._masks = Buffers()
         """By `decode` function, its mask of ones, which stays on the device."""
         self._chosen: tuple[list[int], xla.Buffer] = ([], None)
         """The tokens that the device chose last, and its own copy of them."""
 
+    @property
+    def state(self) -> Buffers:
+        return self._cache
+
+    def plan(self, count: int, done: int = 0) -> list[Call]:
+        """The cheapest calls that take in `count` tokens, where a state has `done` of them.
+
+        If the first starts at 0, that state is of no use.
+        """
+        plans = [[(self._prefill, 0)]] if count <= self._prefill.tokens else []
+        if self._chunks:
+            plans.append(list(schedule(self._chunks, count, sequential=self._sequential)))
+        fresh = min(plans, key=cost_of)
+        if done >= count:  # The same last call gives the same answer as before, bit for bit.
+            return fresh[-1:] if self.cuttable else fresh
+        for each in filter(None, (self._chunks, self._decodes) if done else ()):
+            calls = list(schedule(each, count, done, sequential=self._sequential))
+            plans += [calls] * (self.cuttable or calls[0][1] == done)
+        return min(plans, key=cost_of)
+
     def start(self, prompts: Sequence[Sequence[int]]) -> Array:
         """Take in a prompt for each sequence, and give the logits of each one's last token."""
-        ends = np.array([len(prompt) - 1 for prompt in prompts])
-        longest = int(ends.max())
-        ids = np.array(
-            [np.pad(prompt, (0, longest + 1 - len(prompt)), "edge") for prompt in prompts]
-        )
-        ids = arguments.conformed(
-            self._functions[self._prefill].inputs[0].replace(shape=ids.shape), ids
-        )
-        calls = schedule(self._chunks, longest + 1, sequential=self._sequential)
-        cost = sum(_cost(step.tokens, 1) for step, _ in calls) if self._chunks else math.inf
-        if longest >= self._window or cost < _cost(self._window, 1):
-            return self._start_in_chunks(ids, ends)
-        given = {IDS: _padded(ids, self._window), MASK: _mask_to(ends, self._window)}
-        [made] = self._loaded.call(self._prefill, [given], {})
-        logits = xla.to_host(made.pop(LOGITS))
-        self._cache = {name: made[name] for name in self._functions[self._prefill].carried}
-        self._slots = self._window
-        last: Array = logits[np.arange(self.batch), ends]
-        return last
+        for _ in self.taking(prompts, self.plan(max(map(len, prompts)))):
+            pass
+        return self.last_logits
 
-    def _start_in_chunks(self, ids: Array, ends: Array) -> Array:
-        """Only the last tokens' hidden states become logits, through `decode`'s last stages."""
-        rows: dict[int, Array] = {}
-        for step, start, inputs in self._calls(ids, _mask_to(ends, ids.shape[1])):
-            decode = next(each for each in self._decodes if each.slots == step.slots)
-            function, run = self._functions[step.name], Run(inputs)
-            head, own = self._functions[decode.name].head, function.head
-            shared = own if head and own and head.input == own.input else None
-            layers = range(shared.stage if shared else len(function.stages))
-            self._loaded.advance(step.name, [run], self._cache, stages=layers)
+    def taking(
+        self, prompts: Sequence[Sequence[int]], calls: Sequence[Call], *, whole: bool = False
+    ) -> Iterator[Array]:
+        """Make one call at a time, and set `last_logits` with the last.
+
+        If `whole`, it gives each call's logits. Otherwise only the last tokens' hidden states
+        become logits, through `decode`'s last stages.
+        """
+        ends = np.array([len(prompt) - 1 for prompt in prompts])
+        ids = np.array([np.pad(p, (0, ends.max() + 1 - len(p)), "edge") for p in prompts])
+        spec = self._functions[self._prefill.name].inputs[0]
+        ids, rows = arguments.conformed(spec.replace(shape=ids.shape), ids), dict[int, Array]()
+        for number, (step, start) in enumerate(calls, 1):
+            inputs = self._inputs_of(step, start, ids, _mask_to(ends, ids.shape[1]))
+            made, decode = self._call(step, inputs, whole)
             for row in np.flatnonzero((start <= ends) & (ends < start + step.tokens)):
-                made = xla.to_host(run.values[shared.input if shared else LOGITS])
                 rows[int(row)] = made[row, ends[row] - start].copy()
-        last = np.stack([rows[row] for row in range(self.batch)])
-        if not (head and shared):
-            return last
-        run, count = (
-            Run({}, values={head.input: last[:, None]}),
-            len(self._functions[decode.name].stages),
-        )
-        self._loaded.advance(decode.name, [run], {}, stages=range(head.stage, count))
+            if number == len(calls):
+                last = np.stack([rows[row] for row in range(self.batch)])
+                self.last_logits = self._through_head(decode, last) if decode else last
+            yield made
+
+    def _call(self, step: DecoderStep, inputs: Arrays, whole: bool) -> tuple[Array, str | None]:
+        """Its logits; or its hidden states, and the `decode` whose last stages take those."""
+        function = self._functions[step.name]
+        if step == self._prefill:
+            [made] = self._loaded.call(step.name, [inputs], {})
+            self._cache, self._slots = {name: made[name] for name in function.carried}, step.slots
+            return xla.to_host(made[LOGITS]), None
+        decode, run = self._decode_for(step.slots).name, Run(inputs)
+        head, own = self._functions[decode].head, function.head
+        shared = own if head and own and head.input == own.input and not whole else None
+        layers = range(shared.stage if shared else len(function.stages))
+        self._loaded.advance(step.name, [run], self._cache, stages=layers)
+        found = xla.to_host(run.values[shared.input if shared else LOGITS])
+        return found, decode if shared else None
+
+    def _through_head(self, decode: str, hidden: Array) -> Array:
+        function = self._functions[decode]
+        assert function.head
+        run = Run({}, values={function.head.input: hidden[:, None]})
+        stages = range(function.head.stage, len(function.stages))
+        self._loaded.advance(decode, [run], {}, stages=stages)
         return xla.to_host(run.values[LOGITS])[:, 0]
 
     def read(self, ids: Array, mask: Array) -> Iterator[tuple[int, Array]]:
         """Fill the cache from its start, and give each chunk's first slot and its logits."""
-        for step, start, inputs in self._calls(ids, mask):
+        for step, start in schedule(self._chunks, ids.shape[1], sequential=self._sequential):
+            inputs = self._inputs_of(step, start, ids, mask)
             [made] = self._loaded.call(step.name, [inputs], self._cache)
             yield start, xla.to_host(made[LOGITS])[:, : ids.shape[1] - start]
 
-    def _calls(self, ids: Array, mask: Array) -> Iterator[tuple[DecoderStep, int, Arrays]]:
-        for step, start in schedule(self._chunks, ids.shape[1], sequential=self._sequential):
-            own = _padded(ids[:, start : start + step.tokens], step.tokens)
-            inputs = self._inputs(step, own, np.full(self.batch, start))
-            inputs[MASK] = np.pad(mask, ((0, 0), (0, step.slots)))[:, : step.slots]
-            yield step, start, inputs
+    def _inputs_of(self, step: DecoderStep, start: int, ids: Array, mask: Array) -> Arrays:
+        own = _padded(ids[:, start : start + step.tokens], step.tokens)
+        masked = {MASK: np.pad(mask, ((0, 0), (0, step.slots)))[:, : step.slots]}
+        if step == self._prefill:
+            return {IDS: own, **masked}
+        return self._inputs(step, own, np.full(self.batch, start)) | masked
+
+    def warm(self, *, reads: bool) -> None:
+        """Run each `decode` once, and if it `reads` prompts, each function that does that."""
+        ones = np.ones(self.batch, np.int64)
+        for step in [self._prefill, *self._chunks] * reads + self._decodes:
+            own = Context(self._loaded)
+            list(own.taking([[0]] * self.batch, [(step, 0)]))
+            own.greedy_step(ones, ones)
+            own.put(0, dict[str, xla.Buffer](own.row(0, 1)), 0, 1)
+
+    def _decode_for(self, slots: int) -> DecoderStep:
+        return next(step for step in self._decodes if step.slots >= slots)
+
+    def suits(self, slots: int) -> bool:
+        """Whether its cache is the shortest that has so many slots."""
+        return self._decode_for(slots).slots == self._slots
+
+    def put(self, row: int, state: Buffers, source_row: int, slots: int) -> None:
+        """Replace a row by one of another state. An empty context gets at least so many `slots`."""
+        step = self._decode_for(self._slots or slots)
+        for name, shape, axis in self._shapes(step):
+            into = self._cache.pop(name, shape)
+            self._cache[name] = xla.with_row(into, row, state[name], source_row, axis)
+        self._slots = step.slots
+
+    def row(self, row: int, slots: int) -> Arrays:
+        """A copy of one row on the host, with at least so many slots."""
+        copied = {}
+        for name, shape, axis in self._shapes(self._decode_for(slots)):
+            alone = (*shape[:axis], 1, *shape[axis + 1 :])
+            copied[name] = xla.to_host(xla.with_row(alone, 0, self._cache[name], row, axis))
+        return copied
+
+    def _shapes(self, step: DecoderStep) -> Iterator[tuple[str, tuple[int, ...], int]]:
+        """Of each tensor of the state: its name, its shape and the axis of its rows."""
+        carried = (function := self._functions[step.name]).carried
+        for spec in (spec for spec in function.inputs if spec.name in carried):
+            yield spec.name, spec.static_shape or (), carried[spec.name].batch_axis
 
     def step(self, tokens: Array, slots: Array) -> Array:
         """The logits after one more token of each sequence, which goes into its slot."""
@@ -161,8 +205,7 @@ class Context:
         return chosen
 
     def _decode(self, tokens: Array, slots: Array) -> xla.Buffer:
-        needed = max(int(slots.max()) + 1, self._slots)
-        step = next(step for step in self._decodes if step.slots >= needed)
+        step = self._decode_for(max(int(slots.max()) + 1, self._slots))
         run = Run(self._inputs(step, tokens[:, None], slots))
         if tokens.tolist() == self._chosen[0]:
             run.inputs[IDS] = self._chosen[1]

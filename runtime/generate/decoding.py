@@ -8,7 +8,7 @@ from typing import Any
 
 from hloflow.runtime.generate.sampling import Sampling
 
-_BYTE = re.compile(r"<0x[0-9A-Fa-f]{2}>")
+BYTE = re.compile(r"<0x[0-9A-Fa-f]{2}>")
 _BROKEN = "\ufffd"
 _CONTEXT = 8
 """A token's text may depend on the few before it: many tokenizers drop a first word's space."""
@@ -69,7 +69,7 @@ class TextStream:
     def _may_change(self, text: str) -> bool:
         """A character may be incomplete, and one bad byte token spoils the whole run of them."""
         names = map(self._tokenizer.id_to_token, self._unsettled[-1:])
-        return text.endswith(_BROKEN) or any(_BYTE.fullmatch(name or "") for name in names)
+        return text.endswith(_BROKEN) or any(BYTE.fullmatch(name or "") for name in names)
 
     def _unsettled_text(self) -> str:
         known, whole = map(self._decode, (self._context, self._context + self._unsettled))

@@ -3,32 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
-
-import numpy as np
+from typing import Any
 
 from hloflow.runtime import padding
-from hloflow.runtime.generate import argmax, settings
+from hloflow.runtime.generate import settings
 from hloflow.runtime.generate.chat import CONTINUE, NEW_TURN, continues
-from hloflow.runtime.generate.context import Context
-from hloflow.runtime.generate.described import DescribedContext
+from hloflow.runtime.generate.continuation import Continuation
+from hloflow.runtime.generate.decoding import TextStream
+from hloflow.runtime.generate.engine import Engine, Generator
 from hloflow.runtime.generate.messages import is_messages
-from hloflow.runtime.generate.penalties import penalised
+from hloflow.runtime.generate.results import Pieces, Written
 from hloflow.runtime.generate.sampling import Sampling
+from hloflow.runtime.generate.saved import SavedStates
 from hloflow.runtime.generate.tokenizer import Text
-from hloflow.spec.dtypes import Array
-from hloflow.spec.errors import InputError, ValidationError, did_you_mean, some
+from hloflow.spec.errors import InputError, did_you_mean, some
 from hloflow.spec.generation import DECODE, PREFILL, context_length, generates
 from hloflow.spec.manifest import Manifest
 
+MOST_LOGPROBS = 20
 
-class Generator(Protocol):
-    """What is needed of a loaded bundle."""
 
-    manifest: Manifest
-
-    def context(self, prompts: int, longest: int, slots: int) -> Context | DescribedContext: ...
+class TokenIds(tuple[int, ...]):
+    """A prompt that needs no tokenizer."""
 
 
 def require_generation(manifest: Manifest) -> None:
@@ -66,21 +62,11 @@ def room_after(manifest: Manifest, prompt: int, wanted: int | None) -> int:
     return room if wanted is None else wanted
 
 
-@dataclass
-class Continuation:
-    """One prompt, and what has been written after it."""
-
-    prompt: Sequence[int]
-    room: int
-    tokens: list[int] = field(default_factory=list)
-    ended_by: Literal["stop", "max_new_tokens", "seq_len"] | None = None
-
-
 def continuations(
     manifest: Manifest, prompts: Sequence[Sequence[int]], sampling: Sampling
 ) -> list[Continuation]:
     texts = []
-    for prompt in prompts:
+    for number, prompt in enumerate(prompts):
         room = room_after(manifest, len(prompt), sampling.max_new_tokens)
         most = sampling.most_after(len(prompt))
         if most is not None and most <= 0 and sampling.max_new_tokens is None:
@@ -90,101 +76,100 @@ def continuations(
                 "Pass --max-new-tokens, which overrides both.",
             )
         room = room if most is None else min(room, most)
-        texts.append(Continuation(prompt, room, ended_by=None if room else "max_new_tokens"))
+        texts.append(Continuation(prompt, room, sampling, sampling.generator(number)))
+        texts[-1].ended_by = None if room else "max_new_tokens"
     return texts
 
 
-def extend(loaded: Generator, texts: Sequence[Continuation], sampling: Sampling) -> Iterator[int]:
-    """Add tokens, a batch of texts at a time, and give a text's number whenever it has grown.
+def extend(
+    loaded: Generator, texts: Sequence[Continuation], saved: SavedStates | None = None
+) -> Iterator[int]:
+    """Add tokens, and give a text's number whenever it has grown.
 
     The caller may end that text by setting its `ended_by`.
     """
-    generators = list(map(sampling.generator, range(len(texts))))
-    plain, end = sampling.takes_the_likeliest, 0
-    while (waiting := texts[end:]) and sampling.max_new_tokens != 0:
-        longest = max(len(text.prompt) for text in waiting)
-        most = max(len(text.prompt) + text.room - 1 for text in waiting)
-        context = loaded.context(len(waiting), longest, most)
-        own, first, end = waiting[: context.batch], end, end + context.batch
-        rows = [*own, *[own[-1]] * (context.batch - len(own))]
-        made = context.start([text.prompt for text in rows])
-        made, step = (argmax.on_host(made), context.greedy_step) if plain else (made, context.step)
-        while True:
-            for number, text in enumerate(own, first):
-                if text.ended_by:
-                    continue
-                row = made[number - first]
-                token = int(row) if plain else _choose(row, text, sampling, generators[number])
-                if token == argmax.NOT_FINITE:
-                    raise _not_finite(len(text.prompt) + len(text.tokens))
-                text.tokens.append(token)
-                if text.tokens[-1] in sampling.eos_token_id:
-                    text.ended_by = "stop"
-                elif len(text.tokens) == text.room:
-                    asked = text.room == sampling.most_after(len(text.prompt))
-                    text.ended_by = "max_new_tokens" if asked else "seq_len"
-                yield number
-            if all(text.ended_by for text in own):
-                break
-            # A text that has ended writes to its first slot, which nothing reads any more.
-            slots = [0 if t.ended_by else len(t.prompt) + len(t.tokens) - 1 for t in rows]
-            made = step(np.array([text.tokens[-1] for text in rows]), np.array(slots))
-
-
-def _choose(logits: Array, text: Continuation, how: Sampling, draws: np.random.Generator) -> int:
-    scores = logits.astype(np.float32, copy=False)
-    if not np.isfinite(scores.max()):
-        return argmax.NOT_FINITE
-    return how.choose(penalised(scores, text.prompt, text.tokens, how), draws)
-
-
-def _not_finite(position: int) -> ValidationError:
-    return ValidationError(
-        f"the model's logits are NaN or infinite at position {position}, so the text ends here",
-        "If it computes in f16, this prompt overflows it: convert with --dtype bf16.",
-    )
+    engine, numbers = Engine(loaded, saved), {text: n for n, text in enumerate(texts)}
+    engine.waiting += (text for text in texts if not text.ended_by)
+    while engine.is_busy:
+        for text in engine.step():
+            if text.error:
+                raise text.error
+            yield numbers[text]
 
 
 def greedy(loaded: Generator, prompt: Sequence[int], most: int | None) -> Iterator[int]:
     """The likeliest tokens in turn, with no penalties, up to `most` or the end of the cache."""
     sampling = Sampling.model_validate({"max_new_tokens": most})
     [text] = continuations(loaded.manifest, [prompt], sampling)
-    return (text.tokens[-1] for _ in extend(loaded, [text], sampling))
+    return (text.tokens[-1] for _ in extend(loaded, [text]))
 
 
 class Generation:
     """Prompts as people give them, checked before any weight is read, and their new text."""
 
     def __init__(
-        self, text: Text, manifest: Manifest, prompt: object, chat: bool, given: Mapping[str, Any]
+        self,
+        text: Text,
+        manifest: Manifest,
+        prompt: object,
+        chat: bool,
+        given: Mapping[str, Any],
+        logprobs: int | None = None,
+        copies: int = 1,
     ) -> None:
-        """`given` has generation settings, and variables of the chat template."""
+        """`given` has generation settings, and variables of the chat template.
+
+        Each prompt gets so many `copies` among the `texts`.
+        """
+        if logprobs is not None and not (type(logprobs) is int and 0 <= logprobs <= MOST_LOGPROBS):
+            raise InputError(
+                f"logprobs can't be {logprobs!r:.60}",
+                f"Give the number of alternatives for each token, from 0 to {MOST_LOGPROBS}.",
+            )
         self.several = isinstance(prompt, list | tuple) and bool(prompt) and not is_messages(prompt)
         prompts: Any = prompt if self.several else [prompt]
         own = {name: value for name, value in given.items() if name in settings.NAMES}
-        self._sampling = settings.resolve(text.bundle, own, text.stop)
+        sampling = settings.resolve(text.bundle, own, text.stop)
         variables = {name: value for name, value in given.items() if name not in own}
-        _require_read(variables, text, chat or not all(isinstance(each, str) for each in prompts))
-        encoded = [text.encode(each, chat=chat, variables=variables) for each in prompts]
-        self.texts, self._streams = continuations(manifest, encoded, self._sampling), []
-        for each, tokens in zip(prompts, encoded, strict=True):
-            text.refuse_placeholders(tokens)
-            reads_on = not chat if isinstance(each, str) else continues(each, variables)
-            self._streams.append(text.stream(tokens if reads_on else (), self._sampling))
+        chats = [chat or not isinstance(each, str | TokenIds) for each in prompts]
+        _require_read(variables, text, any(chats))
+        encoded = [
+            each
+            if isinstance(each, TokenIds)
+            else text.encode(each, chat=chat, variables=variables)
+            for each in prompts
+        ]
+        self.texts = continuations(manifest, [e for e in encoded for _ in range(copies)], sampling)
+        self._streams: dict[Continuation, TextStream] = {}
+        for number, made in enumerate(self.texts):
+            each, is_chat = prompts[number // copies], chats[number // copies]
+            text.refuse_placeholders(made.prompt)
+            reads_on = not is_chat or (not isinstance(each, str) and continues(each, variables))
+            self._streams[made] = text.stream(made.prompt if reads_on else (), sampling)
+            made.ask_logprobs(logprobs)
+            made.resumes = is_chat
 
-    def pieces(self, loaded: Generator) -> Iterator[tuple[int, str]]:
-        """For each new token, its prompt's number and the text that is now final, perhaps none."""
-        for number in extend(loaded, self.texts, self._sampling):
-            own, stream = self.texts[number], self._streams[number]
-            piece = stream.add(own.tokens[-1], last=own.ended_by is not None)
-            own.ended_by = "stop" if stream.stopped else own.ended_by
-            yield number, piece
+    def piece(self, grown: Continuation) -> str:
+        """The text that its new token has made final, perhaps none. A stop string ends it."""
+        stream = self._streams[grown]
+        piece = stream.add(grown.tokens[-1], last=grown.ended_by is not None)
+        grown.ended_by = "stop" if stream.stopped else grown.ended_by
+        return piece
 
-    def whole(self, loaded: Generator) -> list[str]:
+    def pieces(
+        self, loaded: Generator, saved: SavedStates | None = None
+    ) -> Iterator[tuple[int, str]]:
+        """For each new token, its prompt's number and its `piece`."""
+        return ((n, self.piece(self.texts[n])) for n in extend(loaded, self.texts, saved))
+
+    def results(self, loaded: Generator, saved: SavedStates) -> Pieces | list[Written]:
+        pieces = self.pieces(loaded, saved)
+        if not self.several:
+            return Pieces((piece for _, piece in pieces if piece), self.texts[0])
         written = [""] * len(self.texts)
-        for number, piece in self.pieces(loaded):
+        for number, piece in pieces:
             written[number] += piece
-        return written
+        return list(map(Written.of, written, self.texts))
 
 
 def _require_read(variables: Mapping[str, Any], text: Text, is_chat: bool) -> None:

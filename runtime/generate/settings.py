@@ -32,6 +32,9 @@ _NOT_SUPPORTED: dict[str, tuple[str, Any]] = {
 }
 """What each asks for, and the value that turns it off."""
 
+ALL_OFF = dict.fromkeys(_NOT_SUPPORTED)
+"""For a caller whose own request says how to decode, whatever the checkpoint prefers."""
+
 NAMES = frozenset({*_APPLIED, *_NOT_SUPPORTED})
 
 _LIBRARY_LENGTH = 20

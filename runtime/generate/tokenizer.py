@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from hloflow.runtime.generate.chat import CONTINUE, NEW_TURN, Template
-from hloflow.runtime.generate.decoding import TextStream
+from hloflow.runtime.generate.decoding import BYTE, TextStream
 from hloflow.runtime.generate.messages import Messages, checked_messages, for_template, texts_of
 from hloflow.runtime.generate.sampling import Sampling
 from hloflow.spec.errors import InputError, missing_extra
@@ -25,6 +25,12 @@ from hloflow.spec.generation import (
 )
 
 _PLACEHOLDER = re.compile(r"(image|video|audio)_token_(id|index)")
+_LONG_TEXT = 50_000
+_VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTE_LEVEL = {chr(byte): byte for byte in _VISIBLE} | {
+    chr(256 + number): byte for number, byte in enumerate(sorted({*range(256)} - {*_VISIBLE}))
+}
+"""The byte for which each character of a byte-level vocabulary stands."""
 
 
 class Text:
@@ -78,6 +84,10 @@ class Text:
         )
         try:
             text.encode()
+            if len(text) > _LONG_TEXT:  # Only this form lets other threads run meanwhile.
+                return list(
+                    self._tokenizer.encode_batch_fast([text], add_special_tokens=plain)[0].ids
+                )
             return list(self._tokenizer.encode(text, add_special_tokens=plain).ids)
         except UnicodeEncodeError:
             raise InputError("the prompt isn't UTF-8 text", "Check its encoding.") from None
@@ -86,6 +96,19 @@ class Text:
                 f"the bundle's tokenizer can't encode the prompt: {error}",
                 "Use words that its vocabulary has.",
             ) from None
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return str(self._tokenizer.decode(list(tokens), skip_special_tokens=False))
+
+    def bytes_of(self, token: int) -> bytes:
+        """What a token adds in the middle of a text, which may be part of a character."""
+        piece = self._tokenizer.id_to_token(token) or ""
+        alone, twice = self.decode([token]), self.decode([token, token])
+        if "\ufffd" in alone and (byte := BYTE.fullmatch(piece)):
+            return bytes.fromhex(byte[0][3:-1])
+        if "\ufffd" in alone and {*piece} <= _BYTE_LEVEL.keys():
+            return bytes(map(_BYTE_LEVEL.__getitem__, piece))
+        return (twice[len(alone) :] if twice.startswith(alone) else alone).encode()
 
     def refuse_placeholders(self, tokens: Sequence[int]) -> None:
         """A model for text and images has a token that stands where an image's features go."""

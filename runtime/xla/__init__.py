@@ -15,6 +15,7 @@ from hloflow.runtime.xla.devices import (
     Device,
     devices_of,
     is_left_out,
+    memory_in_use,
     memory_limit,
     unlikeness,
     why_absent,
@@ -29,6 +30,7 @@ from hloflow.runtime.xla.loaded import (
     to_host,
     wait_for,
 )
+from hloflow.runtime.xla.rows import with_row
 
 __all__ = [
     "Buffer",
@@ -46,6 +48,7 @@ __all__ = [
     "is_left_out",
     "load_executable",
     "load_on_cpu",
+    "memory_in_use",
     "memory_limit",
     "optimised_hlo",
     "serialised",
@@ -54,4 +57,5 @@ __all__ = [
     "unlikeness",
     "wait_for",
     "why_absent",
+    "with_row",
 ]

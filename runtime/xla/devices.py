@@ -133,6 +133,11 @@ def unlikeness(target: Target, device: Device) -> tuple[bool, int]:
     return device.device_kind != target.gpu.name, abs(gap)
 
 
+def memory_in_use(device: Device) -> int:
+    """On an accelerator, by this process."""
+    return int((device.memory_stats() or {}).get("bytes_in_use", 0))
+
+
 def memory_limit(device: Device) -> int | None:
     """What an accelerator can hold. None for a CPU."""
     limit: int | None = (device.memory_stats() or {}).get("bytes_limit")

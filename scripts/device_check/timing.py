@@ -121,7 +121,7 @@ def _choose_on_host(loaded: LoadedBundle) -> Iterator[int]:
     """As with any penalty or sampling. This one bans a token that no model has."""
     sampling = Sampling(max_new_tokens=_TOKENS, suppress_tokens=(-1,))
     [text] = session.continuations(loaded.manifest, [PROMPT], sampling)
-    return (text.tokens[-1] for _ in session.extend(loaded, [text], sampling))
+    return (text.tokens[-1] for _ in session.extend(loaded, [text]))
 
 
 def _joined(loaded: LoadedBundle, name: str) -> bytes:

@@ -32,9 +32,7 @@ def test_logits_reach_the_host_only_to_be_drawn_from_or_penalised(
     settings, widest, llama_bundle, monkeypatch
 ):
     loaded, sampling = load(llama_bundle), Sampling(max_new_tokens=4, **settings)
-    tokens = session.extend(
-        loaded, session.continuations(loaded.manifest, [PROMPT], sampling), sampling
-    )
+    tokens = session.extend(loaded, session.continuations(loaded.manifest, [PROMPT], sampling))
     next(tokens), next(tokens)
     sizes, to_host = [], xla.to_host
     monkeypatch.setattr(xla, "to_host", lambda buffer: sizes.append(buffer.size) or to_host(buffer))

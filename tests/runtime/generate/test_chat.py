@@ -61,7 +61,7 @@ class Started(BaseException):
 def ours(long_bundle, hloflow, carrying, monkeypatch, tmp_path):
     """The ids that the command gives the model, or else how the command ended."""
 
-    def start(_, prompts):
+    def taking(_, prompts, *calls, **how):
         raise Started(list(prompts[0]))
 
     def ids(saved, template, *words):
@@ -73,7 +73,7 @@ def ours(long_bundle, hloflow, carrying, monkeypatch, tmp_path):
         except Started as started:
             return started.args[0]
 
-    monkeypatch.setattr(context.Context, "start", start)
+    monkeypatch.setattr(context.Context, "taking", taking)
     return ids
 
 

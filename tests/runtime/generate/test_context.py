@@ -8,7 +8,7 @@ import pytest
 
 from hloflow.runtime import load
 from hloflow.runtime.generate import session
-from hloflow.runtime.generate.context import schedule
+from hloflow.runtime.generate.schedule import schedule
 from hloflow.spec.errors import InputError
 from hloflow.spec.generation import long_steps
 from hloflow.tasks.sources.read.huggingface.chunks import long_steps_for

@@ -13,7 +13,18 @@ from typing import Annotated, Any
 
 import typer
 
-from hloflow.cli import audit, batch, bundles, cache, convert, export, generate, series, targets
+from hloflow.cli import (
+    audit,
+    batch,
+    bundles,
+    cache,
+    convert,
+    endpoint,
+    export,
+    generate,
+    series,
+    targets,
+)
 from hloflow.cli.flags import OneValueEach
 from hloflow.cli.output import columns, complain
 from hloflow.cli.signals import Signals
@@ -32,6 +43,7 @@ for _command in (
     bundles.inspect,
     bundles.run,
     generate.generate,
+    endpoint.endpoint,
     bundles.verify,
     bundles.validate,
     export.export,

@@ -29,7 +29,7 @@ class Output(NamedTuple):
         if self.failure:
             raise self.failure
         if as_json:
-            print(json.dumps(self.document, indent=1))
+            print(json.dumps(self.document, indent=1), flush=True)
 
 
 def complain(message: str) -> None:

@@ -25,8 +25,7 @@ import httpx
 
 from hloflow.flows.server_process import ServerProcess
 from hloflow.spec.errors import InputError
-from hloflow.storage.fs import files
-from hloflow.storage.fs.ownership import Owned
+from hloflow.storage.fs.secret_file import secret_file
 
 _START_SECONDS = 300
 
@@ -181,19 +180,10 @@ def _with_ui(port: int) -> Iterator[Server]:
         if chosen:
             yield server
             return
-        # What a service prints often goes to a log, so it goes in a file that only the user reads.
-        # Login nodes share their homes.
-        name = f"hloflow-{socket.gethostname()}-{urlsplit(server.url).port}.password"
-        with files.explained("write the password in", home):
-            os.makedirs(home, 0o700, exist_ok=True)
-            descriptor, draft = tempfile.mkstemp(dir=home)
-            with open(descriptor, "w") as file:
-                print(server.password, file=file)
-            os.replace(draft, f"{home}/{name}")
-        try:
-            yield replace(server, password_file=f"{home}/{name}")
-        finally:
-            Owned.listed(home, [name]).remove(name)
+        with secret_file(
+            home, urlsplit(server.url).port or 0, "password", server.password or ""
+        ) as path:
+            yield replace(server, password_file=path)
 
 
 @contextmanager

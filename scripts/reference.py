@@ -16,7 +16,8 @@ VARIABLES = {
     "HLOFLOW_CACHE_DIR": "The folder or URL of [the cache](large-jobs.md#the-cache).",
     "HLOFLOW_STORAGE_PATIENCE": "For how many seconds a request to S3 is retried. Default: 60.",
     "HLOFLOW_KEY_PASSWORD": "The password of the key that `--sign` names.",
-    "HLOFLOW_API_KEY, OPENAI_API_KEY": "The key that `validate --endpoint` sends. The first wins.",
+    "HLOFLOW_API_KEY, OPENAI_API_KEY": "The key that `validate --endpoint` sends. The first wins, "
+    "and is also the key of `hloflow endpoint`.",
     "HLOFLOW_BUILDER_ID": "What the provenance calls the builder, such as a CI workflow's URL. By "
     "default, the account and the host.",
     "HLOFLOW_VERBOSE": "If it is set, child processes show their logs. `-v` sets it.",

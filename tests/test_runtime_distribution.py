@@ -25,6 +25,7 @@ def test_it_asks_for_the_same_versions_as_hloflow():
     extras = whole["optional-dependencies"]
     assert set(part["dependencies"]) <= {*whole["dependencies"], *extras["generate"]}
     assert all(part["optional-dependencies"][n] == extras[n] for n in ("s3", "gcs", "azure"))
+    assert part["optional-dependencies"]["endpoint"] == extras["endpoint"][1:]
     assert all(part[key] == whole[key] for key in ("version", "requires-python", "scripts"))
 
 

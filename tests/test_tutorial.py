@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.paths import ROOT, TUTORIAL
-from tests.stack import Api, Stack, tool
+from tests.stack import Api, Stack, free_port, tool
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("flows")]
 
@@ -35,16 +35,22 @@ def webhook():
 
 def follow(stack):
     """Do as each block says, and give all that was printed."""
-    printed = ""
-    for language, text in re.findall(r"(?ms)^```(\w+)\n(.*?)^```", TUTORIAL.read_text()):
+    printed, page = "", TUTORIAL.read_text().replace("8000", str(free_port()))
+    for language, text in re.findall(r"(?ms)^```(\w+)\n(.*?)^```", page):
         if language == "toml":
             (stack.folder / "jobs.toml").write_text(text)
         elif text.startswith("hloflow serve"):
             stack.start("serve", *text.split(), "--port", 0)
+        elif "hloflow endpoint" in text:
+            stack.start("endpoint", "bash", "-ec", text)
+            stack.until(lambda: "Serving" in stack.log("endpoint"))
+        elif "sleep 5" in text:  # A busy machine may need longer.
+            (before, after), switches = text.split("sleep 5"), stack.log("endpoint").count("Now")
+            printed += stack.run("bash", "-ec", before).stdout
+            stack.until(lambda seen=switches: stack.log("endpoint").count("Now") > seen)
+            printed += stack.run("bash", "-ec", after, no_proxy="*").stdout
         else:
-            printed += stack.run(
-                *{"sh": ("bash", "-ec"), "python": ("python", "-c")}[language], text
-            ).stdout
+            printed += stack.run("bash", "-ec", text, no_proxy="*").stdout
     return printed
 
 
@@ -60,7 +66,8 @@ def followed(tmp_path_factory):
 
 def test_tutorial_runs_as_it_is_shown(followed):
     _, printed, _ = followed
-    assert re.search(r"(?m)^40 .", printed) and "exit 5" in printed
+    assert "exit 5" in printed and len(re.findall(r'"completion_tokens": 24', printed)) == 2
+    assert re.findall(r'"(?:model|bundle)": "checkpoint-(\d+)', printed) == ["40", "20", "40"]
     assert "prod now points to checkpoint-20, after checkpoint-40" in printed
 
 
@@ -86,7 +93,7 @@ def test_its_schedule_promotes_refuses_and_tells_a_webhook(followed, webhook):
     assert {(each["event"], each["bundle"]) for each in heard} == {
         ("hloflow.promotion.succeeded", f"{bundles}80"),
         ("hloflow.promotion.refused", f"{bundles}100"),
-        ("hloflow.promotion.succeeded", f"{bundles}20"),
+        ("hloflow.promotion.succeeded", f"{bundles}40"),
     }
     assert any("perplexity" in each["text"] for each in heard)
     require_pages_fit_a_phone(folder / "bundles.html", f"{bundles}80/reports/report.html")

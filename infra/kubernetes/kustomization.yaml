@@ -1,12 +1,16 @@
-# kubectl apply -k infra/kubernetes, once the three secrets in docs/deploying.md exist.
+# kubectl apply -k infra/kubernetes, once the secrets in docs/deploying.md exist.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: hloflow
-resources: [prefect.yaml, dask.yaml, runner.yaml, network.yaml]
+resources: [prefect.yaml, dask.yaml, runner.yaml, endpoint.yaml, network.yaml]
 images:
   # Name the image that you built from infra/Dockerfile and pushed.
   - name: hloflow
     newName: hloflow
+    newTag: 0.3.0
+  # And the one from infra/endpoint.Dockerfile.
+  - name: hloflow-endpoint
+    newName: hloflow-endpoint
     newTag: 0.3.0
 # Prefect's password travels with each task, and whoever reaches Dask can run code on the workers.
 configMapGenerator:

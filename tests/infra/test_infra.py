@@ -41,9 +41,10 @@ def test_every_dask_process_of_the_stack_requires_tls_and_locks_its_pages():
 
 
 @slow
-def test_dockerfile_passes_hadolint_and_does_not_run_as_root(tmp_path):
-    Stack(tmp_path).run(tool("hadolint"), INFRA / "Dockerfile")
-    assert re.findall(r"(?m)^USER (\d+)", (INFRA / "Dockerfile").read_text()) == ["10001"]
+@pytest.mark.parametrize("name", ["Dockerfile", "endpoint.Dockerfile"])
+def test_dockerfile_passes_hadolint_and_does_not_run_as_root(tmp_path, name):
+    Stack(tmp_path).run(tool("hadolint"), INFRA / name)
+    assert re.findall(r"(?m)^USER (\d+)", (INFRA / name).read_text()) == ["10001"]
 
 
 def manifests(stack):
@@ -57,7 +58,7 @@ def test_manifests_pass_kubernetes_own_schemas(tmp_path):
     for each in objects:
         validator.validate(each, "1.33", strict=True)
     pods = [each["spec"]["template"]["spec"] for each in objects if each["kind"] == "Deployment"]
-    assert len(pods) == 4 and all(pod["securityContext"]["runAsNonRoot"] for pod in pods)
+    assert len(pods) == 5 and all(pod["securityContext"]["runAsNonRoot"] for pod in pods)
     (settings,) = [each for each in objects if each["kind"] == "ConfigMap"]
     in_compose = yaml.safe_load((INFRA / "compose.yaml").read_text())["x-tls"]
     assert settings["data"] == in_compose

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
+from tokenizers import Tokenizer, processors
 
 from hloflow.runtime import load
 from hloflow.runtime.sizes import Choice, cheapest_calls
@@ -81,10 +82,16 @@ def test_texts_are_embedded_as_the_library_does(tmp_path, hloflow):
 
 
 @pytest.mark.slow
-def test_pairs_are_scored_as_the_library_does(tmp_path):
+@pytest.mark.parametrize("segments", [[], ["token_type_ids"]])
+def test_pairs_are_scored_as_the_library_does(tmp_path, segments):
     source = with_tokenizer(
         tmp_path / "m", "BertForSequenceClassification", num_labels=1, pad_token_id=0
     )
+    core = Tokenizer.from_file(f"{source}/tokenizer.json")
+    core.post_processor = processors.BertProcessing(("</s>", 2), ("<s>", 1))
+    core.save(f"{source}/tokenizer.json")
+    names = ["input_ids", "attention_mask", *segments]
+    edit_json(tmp_path / "m" / "tokenizer_config.json", model_input_names=names)
     convert_directly(source, tmp_path / "b", batch="1,4", seq_len="8,20")
     pairs = [(query, text) for query in TEXTS[:2] for text in TEXTS]
     wanted = CrossEncoder(source, device="cpu").predict(pairs, activation_fn=torch.nn.Identity())

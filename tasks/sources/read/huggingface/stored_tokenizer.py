@@ -94,9 +94,31 @@ def _as_the_library_has_it(
                 f"the Python code of its {type(loaded).__name__} gives other ids for {text!r} "
                 f"than a {TOKENIZER} does"
             )
+    if config.get("type_vocab_size") and "token_type_ids" not in loaded.model_input_names:
+        _without_segments(stored)
     if encoder is not None:
         _for_sentences(stored, loaded, config, encoder)
     return f"{json.dumps(loaded.special_tokens_map)}\n{stored.to_str()}".encode()
+
+
+def _without_segments(stored: Any) -> None:
+    """The library gives the model no segments, so it takes a pair's second text as the first's."""
+    from tokenizers import processors
+
+    pair, special = stored.encode("a", "a"), dict[str, tuple[str, int]]()
+    if not any(pair.type_ids):
+        return
+
+    def template(encoded: Any) -> list[str]:
+        pieces = list[str]()
+        for sequence, id_ in zip(encoded.sequence_ids, encoded.ids, strict=True):
+            piece = f"id{id_}" if sequence is None else f"${'AB'[sequence]}"
+            special.update({piece: (piece, id_)} if sequence is None else {})
+            pieces += [f"{piece}:0"] * (sequence is None or f"{piece}:0" not in pieces)
+        return pieces
+
+    templates = template(stored.encode("a")), template(pair)
+    stored.post_processor = processors.TemplateProcessing(*templates, list(special.values()))
 
 
 def _has_code(contents: Mapping[str, bytes]) -> bool:

@@ -17,6 +17,7 @@ from hloflow.ir.rewrite import (
     edges,
     expert_stacks,
     experts,
+    few_tokens,
     half_products,
     one_token,
     packed_products,
@@ -70,6 +71,7 @@ def _speed_up(module: mlir.Module, platform: str) -> None:
     attention.speed_up(module, cpu=platform == "cpu")
     packed_products.speed_up(module, platform)
     one_token.speed_up(module, platform)
+    few_tokens.speed_up(module, platform)
 
 
 def _compile(

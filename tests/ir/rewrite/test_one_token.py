@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from hloflow.ir import mlir
-from hloflow.ir.rewrite import cache_writes
+from hloflow.ir.rewrite import cache_writes, few_tokens
 from hloflow.runtime import xla
 from hloflow.runtime.targets.target import CPU
 from tests.ir.rewrite.programs import normal, program_of
@@ -21,6 +21,18 @@ def test_token_times_bf16_weight_is_right_and_copies_no_weight():
     [ours] = xla.load_executable(raw, CPU, xla.devices_of(CPU)[:1]).on_host([x, weight])
     np.testing.assert_allclose(ours, x.astype("f8") @ weight.astype("f8").T, atol=1e-4)
     assert memory.temporary_bytes < weight.nbytes / 10
+
+
+@pytest.mark.parametrize(("rows", "turned"), [((2, 5), True), ((64,), True), ((5, 13), False)])
+def test_a_few_tokens_times_an_f32_weight_are_right(rows, turned):
+    x, weight = normal(*rows, 256), normal(300, 256)
+    program = program_of(lambda x, w: jnp.einsum("...i,oi->...o", x, w), x, weight)
+    with mlir.parsed(program) as module:
+        few_tokens.speed_up(module, "cpu")
+        assert ("optimization_barrier" in str(module)) == turned
+    built = xla.build_ahead(program, CPU)
+    [ours] = xla.load_executable(built.raw, CPU, xla.devices_of(CPU)[:1]).on_host([x, weight])
+    np.testing.assert_allclose(ours, x.astype("f8") @ weight.astype("f8").T, atol=1e-4)
 
 
 @pytest.mark.parametrize("width", [576, 1536, 2048])

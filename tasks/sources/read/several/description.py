@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from hloflow.runtime.arguments import require_static
 from hloflow.spec import dtypes
 from hloflow.spec.errors import InputError, did_you_mean, some
 from hloflow.spec.generation import LOGITS
@@ -30,6 +31,7 @@ def with_roles(
                 f"{url}: [{role}] needs a function {name} of its own, and the job has {others}",
                 'Name one there with function = "...", and include it in any --entry.',
             )
+    require_static([spec for name in names.values() for spec in functions[name].inputs])
     started = {each.key for each in functions[names["prefill"]].state}
     if not started & {each.key for each in functions[names["decode"]].state}:
         raise InputError(

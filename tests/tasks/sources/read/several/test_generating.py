@@ -104,6 +104,11 @@ def test_a_faulty_description_is_refused(flax, tmp_path, old, new, words):
         read_model(job_for(source, checkpoint=flax / "step-0", size=sizes))
 
 
+def test_a_described_export_needs_its_sizes(flax):
+    with pytest.raises(InputError, match="--size NAME"):
+        read_model(job_for(flax / "exports", checkpoint=flax / "step-0"))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("old", "new", "words"),

@@ -147,6 +147,18 @@ def test_export_that_is_now_cut_otherwise_is_still_its_old_bundles_source(tmp_pa
         convert_directly(changed, dest, checkpoint=checkpoint, target="none")
 
 
+def test_bundle_of_only_the_main_function_is_still_up_to_date(mlp_bundle, example, tmp_path):
+    """Earlier releases passed over a module's other public functions."""
+    other = "func.func public @other(%x: tensor<f32>) -> tensor<f32> { return %x : tensor<f32> }"
+    head, main, rest = example.read_text().partition("func.func")
+    (source := tmp_path / "mlp.mlir").write_text(f"{head}{other}\n{main}{rest}")
+    bundle = Bundle.open(shutil.copytree(mlp_bundle, tmp_path / "b"))
+    with pytest.raises(InputError, match="a bundle of another source"):
+        convert_directly(source, bundle.root)
+    reseal(bundle, job=bundle.manifest.job.replace(reader=1))
+    assert convert_directly(source, bundle.root).up_to_date
+
+
 def test_older_bundle_whose_config_was_misread_is_no_longer_up_to_date(tmp_path, monkeypatch):
     """The fixed fingerprint stands for files that were the same when that release read them."""
     monkeypatch.setattr(Job, "fingerprint", lambda *_: "untouched")

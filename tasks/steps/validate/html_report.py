@@ -240,8 +240,8 @@ def _ends(stages: Sequence[str]) -> dict[float, str]:
 
 
 def _stages(manifest: Manifest) -> list[Html]:
-    stages = all_stages(manifest.functions)
-    rows = []
+    stages, rows = all_stages(manifest.functions), []
+    functions = {s.program: n for n, f in reversed(manifest.functions.items()) for s in f.stages}
     for executable in manifest.executables:
         users = [stage.name for stage in stages if stage.program == executable.program]
         if not users:  # The report of a failure has only the part that failed.
@@ -250,13 +250,14 @@ def _stages(manifest: Manifest) -> list[Html]:
         rows.append(
             (
                 executable.target,
+                functions[executable.program],
                 users[0] + (f" and {len(users) - 1} more" if len(users) > 1 else ""),
                 *map(
                     format_size, (memory.argument_bytes, memory.temporary_bytes, memory.total_bytes)
                 ),
             )
         )
-    head = ("Target", "Stages", "Arguments", "Temporaries", "In all")
+    head = ("Target", "Function", "Stages", "Arguments", "Temporaries", "In all")
     programs = {stage.program for stage in stages}
     title = f"{len(stages)} stages from {len(programs)} programs, and their memory"
     return [tag("h2", title), table(head, rows)] if rows else []

@@ -1,9 +1,11 @@
 """A token's and a prompt's time in a mixture of experts, computing those chosen and them all.
 
     python -m benchmarks.sparse_experts [--dtype f32|bf16] [--stacked] [--batch N]
+    python -m benchmarks.sparse_experts --compile TARGET
 
 The model is a seeded random Mixtral with 2 of 32 experts. Both sides compile the same bundle's
 programs, one of them without `ir/rewrite/experts.py`, and take turns.
+`--compile` instead times the compiler on one of DeepSeek-V3's layers, in fp8.
 """
 
 from __future__ import annotations
@@ -22,8 +24,10 @@ import numpy as np
 
 from benchmarks.measuring import hloflow
 from hloflow.ir.rewrite import experts
-from hloflow.runtime import load
+from hloflow.runtime import load, xla
 from hloflow.runtime.generate.context import Context
+from hloflow.runtime.targets.target import find_target
+from tests.pipeline import plan_for
 
 DTYPES = {"f32": "float32", "bf16": "bfloat16"}
 CONFIG = {
@@ -87,13 +91,34 @@ def compare(scratch: Path, dtype: str, options: argparse.Namespace) -> None:
         print(f"{dtype:5} {what:6} {dense:8.1f} {sparse:9.1f} {sparse / dense:6.2f} {gap:14.1e}")
 
 
+def compile_layer(scratch: Path, target: str) -> None:
+    import transformers
+
+    scheme = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    sizes = {"num_hidden_layers": 1, "first_k_dense_replace": 0, "quantization_config": scheme}
+    config = transformers.DeepseekV3Config(**sizes, architectures=["DeepseekV3ForCausalLM"])
+    config.save_pretrained(scratch)
+    made = plan_for(scratch, seq_len=LENGTH).programs
+    for name in ("prefill", "decode"):
+        [layer] = (each for each in made.functions[name].stages if each.name == "model.layers.0")
+        start, busy = time.perf_counter(), time.process_time()
+        built = xla.build_ahead(made.portable[layer.program], find_target(target))
+        took = f"{time.perf_counter() - start:.1f} s, {time.process_time() - busy:.1f} CPU-s"
+        print(f"{name:8} {took}, {len(built.raw):,} bytes, {built.memory}", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dtype", choices=DTYPES, help="By default, both.")
     parser.add_argument("--stacked", action="store_true", help="Store all experts as one tensor.")
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--compile", metavar="TARGET")
     options = parser.parse_args()
+    if options.compile:
+        with tempfile.TemporaryDirectory(prefix="hloflow-") as scratch:
+            compile_layer(Path(scratch), options.compile)
+        return
     print("type  of a   dense ms sparse ms  ratio logits differ by")
     for dtype in [options.dtype] if options.dtype else DTYPES:
         with tempfile.TemporaryDirectory(prefix="hloflow-") as scratch:

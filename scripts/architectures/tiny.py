@@ -11,7 +11,7 @@ import transformers
 
 from scripts.architectures.settings import SETTINGS
 
-VOCABULARY = 128
+VOCABULARY, END = 128, 2
 LAYERS = 2
 
 _SIZES = {
@@ -69,7 +69,7 @@ def _shrunk(config: Any, own: dict[str, Any]) -> dict[str, Any]:
         elif _TOKEN.fullmatch(name) and value is not None:
             first = value[0] if isinstance(value, list | tuple) else value
             special = name.startswith(("pad", "bos", "eos"))
-            fields[name] = first if first < 3 else 2 if special else VOCABULARY + first % 7
+            fields[name] = first if first < 3 else END if special else VOCABULARY + first % 7
         elif type(value) is int and _DEPTH.fullmatch(name):
             fields[name] = min(value, len(kept) or LAYERS)
         elif type(value) is int and size is not None and value > 0:

@@ -18,7 +18,7 @@ from hloflow.spec.errors import first_line
 from hloflow.spec.generation import generates
 from hloflow.tasks.base.process import child
 from scripts.architectures.table import CONVERTS, FAILS, GENERATES, UNBUILT
-from scripts.architectures.tiny import tiny_model
+from scripts.architectures.tiny import END, tiny_model
 from tests.pipeline import convert_directly
 
 NEW_TOKENS = 8
@@ -70,7 +70,7 @@ def try_class(name: str, *, causal: bool, seq_len: int, batch: int, **options: A
         prompts = uneven_prompts(seq_len, batch)
         try:
             model = save_tiny(name, source)
-            model(input_ids=torch.tensor(prompts[:1]))
+            model(input_ids=torch.tensor([[*prompts[0], END]]))
             theirs = [their_tokens(model, prompt) for prompt in prompts] if causal else []
         except Exception as error:
             return Outcome(UNBUILT, reason=f"{type(error).__name__}: {first_line(error)}")
@@ -82,7 +82,7 @@ def try_class(name: str, *, causal: bool, seq_len: int, batch: int, **options: A
         functions, notes = loaded.manifest.functions, loaded.manifest.notes
         if not generates(functions):
             reasons = (note.partition("chunks: ")[2] for note in notes if "only forward" in note)
-            if _ONE_SEQUENCE not in (reason := next(reasons, "")):
+            if _ONE_SEQUENCE not in (reason := next(reasons, "") if causal else ""):
                 return Outcome(CONVERTS, reason=reason)
             alone = try_class(name, causal=causal, seq_len=seq_len, batch=1, **options)
             return alone._replace(reason=alone.reason or "It generates with `--batch 1` only.")

@@ -12,12 +12,14 @@ import transformers
 
 from hloflow.ir import mlir
 from hloflow.ir.rewrite import experts
+from hloflow.ir.rewrite.expert_products import Products
 from hloflow.runtime import load, xla
 from hloflow.runtime.check.chain import validate_stored
 from hloflow.runtime.compile_cache import CacheEntry
 from hloflow.runtime.generate import session
 from hloflow.runtime.generate.sampling import Sampling
 from hloflow.runtime.targets.target import CPU, TARGETS
+from hloflow.runtime.xla import compiler
 from hloflow.spec.errors import ValidationError
 from hloflow.spec.generation import steps
 from hloflow.storage.bundle.reader import Bundle
@@ -152,27 +154,45 @@ def test_every_cache_length_has_a_sparse_decode(tmp_path):
 def test_tensor_parallel_bundle_gives_the_same_tokens(tmp_path):
     source = checkpoint(tmp_path / "m", "mixtral")
     convert_directly(source, tmp_path / "b", seq_len=16, tensor_parallel=2)
-    assert_tokens_are_transformers_own(source, load(tmp_path / "b"))
+    loaded = load(tmp_path / "b")
+    assert_tokens_are_transformers_own(source, loaded)
+    for function in ("prefill", "decode"):
+        layer = loaded.executable(layer_of(tmp_path / "b", function).program)
+        hlo = layer.executable.hlo_modules()[0].to_string()
+        # Each device has half of each expert's 48 rows, and never gathers the rest.
+        assert len(layer.stacks) == 3 and "f32[8,24,32]" in hlo and "f32[8,48,32]" not in hlo
 
 
 @slow
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize(
-    ("name", "product"), [("mixtral", "_by_case"), ("GptOssForCausalLM", "_from_stack")]
-)
-def test_wrong_expert_fails_validation(name, product, dtype, tmp_path, monkeypatch, empty_cache):
-    right = getattr(experts, product)
+def test_executable_is_no_larger_for_more_experts(tmp_path):
+    def instructions(count, target):
+        source = checkpoint(tmp_path / str(count), "mixtral", num_local_experts=count)
+        made = plan_for(source, seq_len=128).programs
+        [stage] = (s for s in made.functions["prefill"].stages if s.name == "model.layers.0")
+        return xla.optimised_hlo(made.portable[stage.program], target).count(" = ")
 
-    def wrong(weights, expert, *rest):
-        return right(weights, mlir.stablehlo.xor(expert, experts.number(1)), *rest)
+    for target in (CPU, H100) if H100.installed else (CPU,):
+        assert instructions(128, target) < 1.15 * instructions(32, target), target.name
+
+
+@slow
+@pytest.mark.parametrize(
+    ("function", "dtype"), [("decode", "float32"), ("decode", "bfloat16"), ("prefill", "float32")]
+)
+@pytest.mark.parametrize("name", ["mixtral", "GptOssForCausalLM"])
+def test_wrong_expert_fails_validation(name, function, dtype, tmp_path, monkeypatch, empty_cache):
+    right = Products.by_one
+
+    def wrong(self, projection, expert, tokens):
+        return right(self, projection, mlir.stablehlo.xor(expert, experts.number(1)), tokens)
 
     source = checkpoint(tmp_path / "m", name, dtype=dtype)
     convert_directly(source, tmp_path / "good", seq_len=16)
-    monkeypatch.setattr(experts, product, wrong)
-    program = program_in(tmp_path / "good", "decode")
+    monkeypatch.setattr(Products, "by_one", wrong)
+    program = program_in(tmp_path / "good", function)
     # A conversion compiles in another process, which takes the faulty executable from the cache.
     CacheEntry.of(Cache(str(empty_cache)), program, CPU, "full").put(xla.build_ahead(program, CPU))
-    with pytest.raises(ValidationError, match="decode"):
+    with pytest.raises(ValidationError, match="decode" if function == "decode" else "failed"):
         convert_directly(source, tmp_path / "b", seq_len=16)
 
 
@@ -224,6 +244,18 @@ def test_any_program_keeps_its_values_even_with_repeated_and_absent_choices(betw
     [ours] = xla.load_on_cpu(program, stock=False).on_host(given)
     np.testing.assert_allclose(ours, mixture(*given, between), atol=1e-5)
     assert bool(re.search(r"\bwhile\(", xla.optimised_hlo(program, CPU))) == sparse
+
+
+@pytest.mark.parametrize("platform", ["cpu", "cuda"])
+def test_many_tokens_keep_their_values_however_unevenly_they_choose(platform, monkeypatch):
+    choices = np.random.default_rng(0).integers(-1, 13, (200, 3), "int32")
+    choices[:190, 0] = 5
+    given = normal(200, 16), normal(12, 8, 16), choices
+    program = program_of(lambda *arrays: mixture(*arrays, jnp.tanh), *given)
+    monkeypatch.setattr(compiler, "_speed_up", lambda module, _: experts.speed_up(module, platform))
+    loaded = xla.load_on_cpu(program, stock=False)
+    np.testing.assert_allclose(loaded.on_host(given)[0], mixture(*given, jnp.tanh), atol=1e-5)
+    assert "[12,200,8]" not in loaded.executable.hlo_modules()[0].to_string()
 
 
 def test_stacked_weights_wider_than_a_block_give_every_column():

@@ -93,6 +93,18 @@ def _addmm(
     return lax.add(product, bias if beta == 1 else bias * beta)
 
 
+@rule("linalg_vecdot")
+def _vecdot(out: ResultType, x: Value, y: Value, dim: int = -1) -> Value:
+    """An axis that only one of them has isn't broadcast, so this may be a matrix product."""
+    shape = np.broadcast_shapes(x.shape, y.shape)
+    terms: list[Any] = []
+    for each in (jnp.conj(convert(x, out.dtype)), convert(y, out.dtype)):
+        axes = enumerate(each.shape, len(shape) - each.ndim)
+        terms += [jnp.squeeze(each), [axis for axis, size in axes if size != 1]]
+    kept = [axis for axis, size in enumerate(shape) if size != 1 and axis != dim % len(shape)]
+    return jnp.einsum(*terms, kept, **_precision(terms[0])).reshape(out.shape)
+
+
 @rule("expert_linear")
 def _expert_linear(out: ResultType, x: Value, weights: Value, transposed: bool) -> Value:
     """Each expert's `linear`, of tokens that they share (2-d) or of its own (3-d)."""
@@ -120,12 +132,15 @@ _FEW_TAPS = 8
 def _by_taps(out: ResultType, x: Value, kernel: Value, dilation: int) -> Value:
     """A short filter for each channel, as a sum that fuses. XLA's grouped convolution is slow."""
     x, kernel = convert(x, out.math), convert(kernel, out.math)
-    terms = (
-        lax.slice_in_dim(x, tap * dilation, tap * dilation + out.shape[2], axis=2)
-        * lax.broadcast_in_dim(kernel[:, 0, tap], out.shape, [1])
-        for tap in range(kernel.shape[2])
-    )
-    return reduce(lax.add, terms)
+    # A history is joined from single entries, and XLA undoes that only for single slices.
+    width = 1 if out.shape[2] <= _FEW_TAPS else out.shape[2]
+
+    def term(start: int, tap: int) -> Value:
+        taken = lax.slice_in_dim(x, start + tap * dilation, start + tap * dilation + width, axis=2)
+        return taken * lax.broadcast_in_dim(kernel[:, 0, tap], taken.shape, [1])
+
+    taps, starts = range(kernel.shape[2]), range(0, out.shape[2], width)
+    return lax.concatenate([reduce(lax.add, (term(n, tap) for tap in taps)) for n in starts], 2)
 
 
 @rule("convolution")

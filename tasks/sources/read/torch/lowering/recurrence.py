@@ -39,6 +39,7 @@ def over_tokens(
 
     `live` is batch x time. It is true up to some token of each row, and later ones change nothing.
     """
+    _as_products(step.graph)
     updates = {before: _uncopied(after) for before, after in step.updates.items()}
     varying, every, last = _after([*tokens, *state]), dict(tokens), Values()
 
@@ -70,6 +71,20 @@ def over_tokens(
         every.update(zip(given, made, strict=True))
         last.update(final)
     return list(map(for_all(step.outputs).__getitem__, step.outputs)), last
+
+
+def _as_products(graph: Graph) -> None:
+    """`(state * vector).sum(axis)` becomes a product, which a CPU does 20 times as fast."""
+    for total in graph.find_nodes(op="call_function", target=torch.ops.aten.sum.dim_IntList):
+        terms, axes = total.args[0], total.args[1] if total.args[1:] else None
+        if _kind(terms) != "mul" or len(terms.users) > 1 or len(axes or ()) != 1:
+            continue
+        factors = terms.all_input_nodes
+        exact = all(each.meta["val"].dtype == torch.float32 for each in (total, *factors))
+        if axes and exact and len(factors) == 2 and 1 < min(map(_size, factors)) < _size(terms):
+            total.target, total.args = torch.ops.aten.linalg_vecdot.default, tuple(factors)
+            total.kwargs = {"dim": axes[0]}
+            graph.erase_node(terms)
 
 
 def _leaves(node: Node, body: Collection[Node], step: Step) -> bool:

@@ -32,7 +32,10 @@ SETTINGS: dict[str, dict[str, Any]] = {
         "layer_types": None,
     },
     "dots1": {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_shared_experts": 1},
+    "esm": {"vocab_size": 128, "pad_token_id": 1, "mask_token_id": 2},
+    "esmc": {"vocab_size": 128},
     "funnel": {"block_sizes": [1, 1], "block_repeats": [1, 1]},
+    "gpt_neo": {"window_size": 256},
     "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"]},
     "hrm_text": {"num_layers_per_stack": None, "num_hidden_layers": 1, "L_cycles": 1},
     "kolibri1_1": {

@@ -8,6 +8,7 @@ NaN, so that nothing can depend on them unnoticed.
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,10 @@ from hloflow.spec.dtypes import Arrays, nested, under
 from hloflow.tasks.sources.calling.arrays import Module, Tensor, to_numpy, to_torch
 
 _KINDS = (torch.Tensor, tuple, list)
+
+
+def _list_of(layer: str) -> str:
+    return layer.rpartition(".")[0]
 
 
 class Passage:
@@ -29,6 +34,7 @@ class Passage:
         """The other tensors in the last one's result, such as T5's position bias, by position."""
         self._lookups, self._looked_up = under("lookup", state), 0
         self.done, self._sound, self._begun = frozenset(self._forms), True, False
+        self._next: dict[str, str] = {}
 
     def lookup(self, compute: Callable[[], Tensor]) -> Tensor:
         """The rows of an embedding in front of the layers are read only the first time."""
@@ -41,6 +47,8 @@ class Passage:
 
     @contextmanager
     def through(self, model: Module, layers: Sequence[str]) -> Iterator[None]:
+        in_lists = pairwise(sorted(layers, key=_list_of))
+        self._next = {a: b for a, b in in_lists if _list_of(a) == _list_of(b)}
         with ExitStack() as undo:
             for name in layers:
                 layer = model.get_submodule(name)
@@ -65,6 +73,9 @@ class Passage:
     def _note(self, name: str, _: Module, args: Any, output: Any) -> None:
         kind = _KINDS.index(type(output)) if type(output) in _KINDS else 0
         hidden = output[0] if kind and output else output
+        # Lists that take turns, as XLM's do, are parts of layers, whose residual passes them by.
+        due = (self._next.get(before, name) for before in self._last)
+        self._sound &= all(_list_of(each) == _list_of(name) for each in due)
         if name in self._forms or not torch.is_tensor(hidden) or not hidden.is_floating_point():
             self._sound = False
             return

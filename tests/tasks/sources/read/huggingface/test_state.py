@@ -7,7 +7,7 @@ import torch
 from hloflow.ir import mlir
 from hloflow.runtime import load
 from hloflow.runtime.generate.context import Context
-from scripts.architectures.table import GENERATES
+from scripts.architectures.table import CONVERTS, GENERATES
 from scripts.architectures.trial import (
     our_tokens,
     save_tiny,
@@ -61,6 +61,20 @@ def test_each_kind_of_state_gives_transformers_tokens(name, seq_len, holds, tmp_
 def test_uneven_prompts_in_chunks_pass_validation(name, dtype, state):
     found = try_class(name, causal=True, seq_len=600, batch=2, dtype=dtype)
     assert found[:2] == (GENERATES, state) and "chunks" not in found.reason
+
+
+@slow
+@pytest.mark.parametrize(
+    ("name", "result"),
+    [
+        ("DbrxForCausalLM", GENERATES),  # It loops over the experts that were chosen.
+        ("JetMoeForCausalLM", GENERATES),  # It sorts its tokens by expert, and splits them.
+        ("DoryForCausalLM", GENERATES),  # It runs its layers twice.
+        ("XLMModel", CONVERTS),  # Its attention and its MLPs are in two lists.
+    ],
+)
+def test_models_with_loops_of_their_own_pass_validation(name, result):
+    assert try_class(name, causal=result == GENERATES, seq_len=32, batch=2).result == result
 
 
 @pytest.fixture(scope="module")

@@ -253,7 +253,8 @@ def _run(
     def shares(value: Tensor) -> Sequence[Tensor]:
         if len(queries) == 1:
             return [value]
-        if not value.ndim or len(value) != batch:
+        # Gemma 3n's streams come before its batch, and may be as many.
+        if not value.ndim or len(value) != batch or value.shape[1:-2] == (batch,):
             raise _NotBatchFirstError
         return list(value.chunk(len(queries)))
 

@@ -70,10 +70,11 @@ def test_uneven_prompts_in_chunks_pass_validation(name, dtype, state):
         ("DbrxForCausalLM", GENERATES),  # It loops over the experts that were chosen.
         ("JetMoeForCausalLM", GENERATES),  # It sorts its tokens by expert, and splits them.
         ("DoryForCausalLM", GENERATES),  # It runs its layers twice.
+        ("Gemma3nForCausalLM", GENERATES),  # Its hidden state's first axis isn't the batch.
         ("XLMModel", CONVERTS),  # Its attention and its MLPs are in two lists.
     ],
 )
-def test_models_with_loops_of_their_own_pass_validation(name, result):
+def test_models_of_unusual_structure_pass_validation(name, result):
     assert try_class(name, causal=result == GENERATES, seq_len=32, batch=2).result == result
 
 

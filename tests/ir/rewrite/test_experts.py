@@ -59,12 +59,16 @@ def program_in(bundle, function):
 def read_on_demand(bundle, function):
     """The weights that the stored executable hands to a loop, and doesn't otherwise touch."""
     stage = layer_of(bundle, function)
-    hlo = load(bundle).executable(stage.program).executable.hlo_modules()[0].to_string()
+    loaded = load(bundle).executable(stage.program)
+    hlo = loaded.executable.hlo_modules()[0].to_string()
+    stacked = {position for members in loaded.stacks for position in members}
+    taken = [*((n,) for n in range(len(stage.arguments)) if n not in stacked), *loaded.stacks]
     entry = hlo[hlo.index("\nENTRY") :]
     lines = [line for line in entry.splitlines() if not re.search(r" (tuple|parameter)\(", line)]
     touched = set(re.findall(r"%[\w.-]+", "\n".join(lines)))
     parameters = re.findall(r"(%\S+) = \S+ parameter\((\d+)\)", entry)
-    untouched = {stage.arguments[int(n)].name for name, n in parameters if name not in touched}
+    positions = (at for name, n in parameters if name not in touched for at in taken[int(n)])
+    untouched = {stage.arguments[position].name for position in positions}
     return untouched & set(Bundle.open(bundle).manifest.weights)
 
 

@@ -159,6 +159,19 @@ def test_bundle_of_only_the_main_function_is_still_up_to_date(mlp_bundle, exampl
     assert convert_directly(source, bundle.root).up_to_date
 
 
+def test_checkpoint_that_is_now_traced_otherwise_is_still_its_old_bundles_source(
+    llama, llama_bundle, tmp_path
+):
+    bundle, source = Bundle.open(shutil.copytree(llama_bundle, tmp_path / "b")), tmp_path / "m"
+    shutil.copytree(llama, source, copy_function=shutil.copy)
+    reseal(bundle, job=bundle.manifest.job.replace(reader=1, recipe="0" * 64))
+    assert convert_directly(source, bundle.root, seq_len=16).up_to_date
+    config = json.loads((source / "config.json").read_text())
+    (source / "config.json").write_text(json.dumps(config | {"rms_norm_eps": 0.1}))
+    with pytest.raises(InputError, match="a bundle of another source"):
+        convert_directly(source, bundle.root, seq_len=16)
+
+
 def test_older_bundle_whose_config_was_misread_is_no_longer_up_to_date(tmp_path, monkeypatch):
     """The fixed fingerprint stands for files that were the same when that release read them."""
     monkeypatch.setattr(Job, "fingerprint", lambda *_: "untouched")

@@ -161,16 +161,20 @@ def done_by_content(plan: Plan, dest: str, fingerprint: str) -> Summary | None:
 
 
 def _was_cut_otherwise(plan: Plan, bundle: Bundle) -> bool:
-    """Whether an earlier release made it from this same StableHLO, though in other stages."""
+    """Whether an earlier release made it from this same source, though in other programs."""
     job, manifest = plan.job, bundle.manifest
     if manifest.job.reader == READER or is_bundle(job.source):
         return False
-    if plan.frontend == "pytorch" or not _same_weights(plan, bundle):
+    traced = plan.frontend == "pytorch"
+    if (traced and _may_differ(plan, bundle)) or not _same_weights(plan, bundle):
         return False
     origin, now = read_provenance(bundle), job.files_read(bundle.root)
     deciding = [name for name in now if name.partition("/")[0] in ("source", "mapping")]
+    if traced and origin:  # More of a checkpoint's files are read now, for its exports.
+        deciding = [name for name in now if name in origin.sources]
     if (
         origin
+        and deciding
         and not factory.is_python(job.source)
         and all(origin.has_digest(n) and origin.still_holds(n, now[n]) for n in deciding)
     ):
@@ -183,14 +187,24 @@ def _was_cut_otherwise(plan: Plan, bundle: Bundle) -> bool:
     return True
 
 
+def _may_differ(plan: Plan, bundle: Bundle) -> bool:
+    """In what no check of its numbers would show: its assets, and the inputs that it refuses."""
+    assets = {name: digests.digest(content) for name, content in plan.assets.items()}
+    ours, theirs = (
+        ([(s.name, s.strict) for s in main.inputs], [s.name for s in main.outputs])
+        for main in (plan.main, bundle.manifest.main)
+    )
+    return may_be_wrong(bundle.manifest, plan.job) or assets != _assets(bundle) or ours != theirs
+
+
+def _assets(bundle: Bundle) -> dict[str, str]:
+    listed = bundle.manifest.files.items()
+    return {p.removeprefix("assets/"): r.digest for p, r in listed if p.startswith("assets/")}
+
+
 def _was_completed(plan: Plan, bundle: Bundle) -> bool:
     """Whether the source has only gained files, such as its tokenizer, and is the same model."""
-    made, origin = bundle.manifest, read_provenance(bundle)
-    assets = {
-        path.removeprefix("assets/"): record.digest
-        for path, record in made.files.items()
-        if path.startswith("assets/")
-    }
+    made, origin, assets = bundle.manifest, read_provenance(bundle), _assets(bundle)
     loses_signature = not plan.job.options.sign and files.stat(files.join(bundle.root, SIGNATURE))
     if not origin or loses_signature or not assets.keys() <= plan.assets.keys():
         return False

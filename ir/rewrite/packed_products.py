@@ -150,4 +150,10 @@ def _dot(tokens: Value, codes: Codes) -> Value:
     weight = stablehlo.convert(reshaped_type(tokens, codes.shape), codes.decoded(cpu=True))
     made = mlir.tensor_type("float32", [shape_of(tokens)[0], codes.shape[0]])
     numbers = stablehlo.DotDimensionNumbers.get([], [], [1], [1])
+    if 1 < shape_of(tokens)[0] <= _FEW_TOKENS:
+        # XLA repacks a product's right operand, and without the barrier it would swap them back.
+        turned = stablehlo.dot_general(
+            reshaped_type(weight, made.shape[::-1]), weight, tokens, numbers
+        )
+        return stablehlo.transpose(stablehlo.optimization_barrier([turned]), [1, 0])
     return stablehlo.dot_general(made, tokens, weight, numbers)

@@ -76,7 +76,7 @@ def test_the_portable_program_decodes_the_same(made):
     np.testing.assert_array_equal(compiled(lambda x, w: x * w, one, made[0], True)[1], made[1])
 
 
-@pytest.mark.parametrize("tokens", [1, 20])
+@pytest.mark.parametrize("tokens", [1, 3, 20])
 @pytest.mark.parametrize(
     ("code", "block", "extras"),
     [

@@ -33,6 +33,7 @@ def test_its_commands_import_no_layer_that_it_lacks():
     code = (
         "import sys; sys.modules['hloflow.tasks'] = sys.modules['hloflow.flows'] = None\n"
         "from hloflow.cli.main import main\n"
+        "import hloflow.runtime.endpoint.server\n"
         "names = ('inspect', 'verify', 'validate')\n"
         "lines = [['--version'], ['targets'], ['cache'], *([n, sys.argv[1]] for n in names)]\n"
         "assert [words for words in lines if main(words)] == []"

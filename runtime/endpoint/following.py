@@ -42,7 +42,7 @@ class Following:
         """Why the bundle that the name now points to isn't served."""
         self._refused: tuple[object, float, float] = None, 0, 0
         """Its version, when to try it again, and the last wait."""
-        self._earlier = weakref.WeakSet[LoadedBundle]()
+        self._earlier = weakref.WeakKeyDictionary[LoadedBundle, weakref.ref[Served]]()
 
     def _look(self) -> object:
         """It changes when the name moves, or when the bundle there is replaced."""
@@ -74,7 +74,8 @@ class Following:
             self.poll()
 
     def poll(self) -> None:
-        if self._earlier:  # A loaded bundle refers to itself, so only the collector frees it.
+        # A loaded bundle refers to itself, so only the collector, which pauses requests, frees it.
+        if not all(map(_is_busy, self._earlier.values())):
             gc.collect()
         version: object = "unread"
         try:
@@ -83,7 +84,7 @@ class Following:
                 self.problem = None
             elif version != self._refused[0] or time.monotonic() >= self._refused[1]:
                 new, old = self._load(self.served), self.served
-                self._earlier.add(old.loaded)
+                self._earlier[old.loaded] = weakref.ref(old)
                 # If the name has moved again meanwhile, either bundle may have been opened.
                 self._version = version if version == self._look() else "unsure"
                 self.served, self.problem, self._refused = new, None, (None, 0, 0)
@@ -100,3 +101,8 @@ class Following:
         wait = min(max(2 * last, _RETRY_SECONDS[0]), _RETRY_SECONDS[1])
         self.problem, self._refused = problem, (version, time.monotonic() + wait, wait)
         gc.collect()
+
+
+def _is_busy(earlier: weakref.ref[Served]) -> bool:
+    served = earlier()
+    return served is not None and served.engine.is_busy

@@ -174,15 +174,25 @@ class Context:
         step = self._decode_for(self._slots or slots)
         for name, shape, axis in self._shapes(step):
             into = self._cache.pop(name, shape)
-            self._cache[name] = xla.with_row(into, row, state[name], source_row, axis)
+            # A call copies an array of the host's before it updates that.
+            fits = (
+                self.batch == 1
+                and isinstance(state[name], np.ndarray)
+                and state[name].shape == shape
+            )
+            self._cache[name] = (
+                state[name] if fits else xla.with_row(into, row, state[name], source_row, axis)
+            )
         self._slots = step.slots
 
-    def row(self, row: int, slots: int) -> Arrays:
-        """A copy of one row on the host, with at least so many slots."""
+    def row(self, row: int, slots: int, *, ended: bool = False) -> Arrays:
+        """One row on the host, with at least so many slots. It is a copy, unless it has `ended`."""
         copied = {}
         for name, shape, axis in self._shapes(self._decode_for(slots)):
             alone = (*shape[:axis], 1, *shape[axis + 1 :])
-            copied[name] = xla.to_host(xla.with_row(alone, 0, self._cache[name], row, axis))
+            held = self._cache[name]
+            whole = ended and held.shape == alone
+            copied[name] = xla.to_host(held if whole else xla.with_row(alone, 0, held, row, axis))
         return copied
 
     def _shapes(self, step: DecoderStep) -> Iterator[tuple[str, tuple[int, ...], int]]:

@@ -174,13 +174,14 @@ class Engine:
             if not row.text.is_over:
                 self._rows.append(row)
             elif not row.text.error:
-                self._save(row, row.text.length - bool(row.text.tokens))
+                self._save(row, row.text.length - bool(row.text.tokens), ended=True)
 
-    def _save(self, row: _Row, count: int) -> None:
+    def _save(self, row: _Row, count: int, *, ended: bool = False) -> None:
         text, context, number = row
         if self._saved and text.resumes and count >= FEWEST_TOKENS and isinstance(context, Context):
             tokens = np.array([*text.prompt, *text.tokens][:count])
-            self._saved.add(Saved(tokens, context.row(number, count), context.cuttable))
+            state = context.row(number, count, ended=ended)
+            self._saved.add(Saved(tokens, state, context.cuttable))
 
     def _regroup(self) -> None:
         """Bring the rows into one state, of the smallest batch and the shortest cache for them."""
@@ -196,7 +197,8 @@ class Engine:
         if contexts == {batch} and size in (None, self._rows[0].context.batch):
             return
         longest = max(row.text.length for row in self._rows)
-        if not (isinstance(batch, Context) and batch.batch == size and batch.suits(longest)):
+        reusable = batch in contexts and isinstance(batch, Context) and batch.suits(longest)
+        if not (reusable and isinstance(batch, Context) and batch.batch == size):
             self._batch = batch = self._context(len(self._rows))
         free = iter(sorted({*range(batch.batch)} - {n for _, c, n in self._rows if c is batch}))
         for at, (text, context, number) in enumerate(self._rows):

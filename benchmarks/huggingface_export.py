@@ -31,6 +31,7 @@ model = transformers.LlamaForCausalLM.from_pretrained(
     None, config=transformers.AutoConfig.from_pretrained(ranks), dtype="bfloat16",
     state_dict=torch.load(whole, mmap=True)["model"],
 )
+model.config._name_or_path = model.name_or_path = ranks
 words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, "a"))
 oneshot(
     model=model, processor=transformers.PreTrainedTokenizerFast(tokenizer_object=words),

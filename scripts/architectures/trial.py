@@ -43,7 +43,7 @@ def their_tokens(model: Any, prompt: list[int], **settings: Any) -> list[int]:
 def our_tokens(loaded: Any, prompts: list[list[int]]) -> list[list[int]]:
     sampling = Sampling.model_validate({"max_new_tokens": NEW_TOKENS})
     texts = continuations(loaded.manifest, prompts, sampling)
-    list(extend(loaded, texts, sampling))
+    list(extend(loaded, texts))
     return [text.tokens for text in texts]
 
 

@@ -41,7 +41,7 @@ def flax_tokens(step, prompt, count):
 def our_tokens(bundle, prompts, count):
     loaded, sampling = load(bundle), Sampling.model_validate({"max_new_tokens": count})
     texts = continuations(loaded.manifest, prompts, sampling)
-    list(extend(loaded, texts, sampling))
+    list(extend(loaded, texts))
     return [text.tokens for text in texts]
 
 

@@ -7,13 +7,16 @@ token, and only the rows that chose it are kept.
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
 
+from hloflow.tasks.base.process.attributes import swapped
 from hloflow.tasks.sources.calling.arrays import Module, Tensor
 from hloflow.tasks.sources.read.huggingface.experts import are_experts
 
@@ -24,7 +27,7 @@ def give_fixed_shapes(model: Module) -> None:
         if "top_k_index" in taken and hasattr(module, "num_experts") and not are_experts(module):
             module.forward = partial(_under, partial(_Loop, module.num_experts), module.forward)
         elif hasattr(module, "num_experts") and {"tolist", "split"} & {*_names_in(module)}:
-            module.forward = partial(_under, _Counted, module.forward)
+            module.forward = partial(_under, _counting, module.forward)
 
 
 def _names_in(module: Module) -> Sequence[str]:
@@ -55,12 +58,15 @@ class _Loop(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         return func(*args, **(kwargs or {}))
 
 
-class _Counted(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-    """A router's `counts.tolist()`, by which the sorted tokens are then split."""
+@contextmanager
+def _counting() -> Iterator[None]:
+    """A router's `counts.tolist()` stays a tensor, by which the sorted tokens are then split."""
+    with swapped(FakeTensor, tolist=lambda counts: _Sizes(counts)), _Split():
+        yield
 
+
+class _Split(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.Tensor.tolist and args[0].ndim == 1:
-            return _Sizes(args[0])
         if func is torch.Tensor.split and isinstance(args[1], _Sizes):
             rows, counts = args[0], args[1].counts
             owners = (torch.arange(len(rows))[:, None] >= counts.cumsum(0)).sum(1, keepdim=True)

@@ -30,7 +30,7 @@ MISTAKES = {
     "run llama --inputs misnamed.npz --out out.npz": "The inputs are: input_ids",
     "generate llama --prompt hi": "tokenizer.save_pretrained",
     "validate llama --target cuda:b200": "leave the target out to use the CPU",
-    "export llama out --to onnx": "it should be 'savedmodel'",
+    "export llama out --to onnx": "it should be 'huggingface', 'savedmodel'",
 }
 
 

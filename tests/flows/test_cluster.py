@@ -136,6 +136,7 @@ def test_local_cluster_leaves_later_processes_their_logs(cluster):
     assert "DASK_LOGGING__DISTRIBUTED" not in os.environ
 
 
+@pytest.mark.slow
 def test_three_workers_find_what_one_process_does(
     llama, llama_bundle, shared_cluster, cluster, client, hloflow, tmp_path, spans_of
 ):

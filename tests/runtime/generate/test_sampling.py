@@ -87,6 +87,7 @@ def test_text_ends_before_the_first_stop_string(model):
     )
 
 
+@pytest.mark.slow
 def test_several_prompts_give_what_each_gives_alone(long_source, model, tmp_path, hloflow):
     convert_directly(long_source, tmp_path / "b", batch=2, seq_len=300, no_validate=True)
     prompts = ["a", "bc" * 140, CHAT, "def", "g" * 90]

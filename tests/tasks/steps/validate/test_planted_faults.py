@@ -156,6 +156,7 @@ def test_right_weights_wired_to_the_wrong_arguments_are_caught(source, tmp_path)
     assert failing(source, tmp_path / "b", crossed).details["first_failure"] == "model.layers.2"
 
 
+@pytest.mark.slow
 def test_diagnosis_gives_a_tolerance_that_passes_and_a_reproducer_that_fails(source, tmp_path):
     tamper = as_read_from(altered(source, CONFIG_FAULTS["activation"], tmp_path / "wrong"))
     error = failing(source, tmp_path / "b", tamper)

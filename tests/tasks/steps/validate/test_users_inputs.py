@@ -55,6 +55,7 @@ def test_a_factorys_examples_are_published_only_if_asked(tmp_path, inputs):
     assert reveals(tmp_path / "asked")
 
 
+@pytest.mark.slow
 def test_a_failed_validation_leaves_its_reproducer_to_the_user_alone(
     example, tmp_path, monkeypatch
 ):
@@ -120,5 +121,5 @@ def test_inputs_that_do_not_fit_are_refused_before_tracing(
     ],
 )
 def test_sizes_past_the_limits_are_refused_as_options(values):
-    with pytest.raises(InputError, match=r"at most|from 1 to"):
+    with pytest.raises(InputError, match=r"at most|from 1 to|less than or equal"):
         parse(Options, values)

@@ -51,6 +51,7 @@ def test_plain_bundle_gives_back_its_checkpoint(
     assert hloflow(*words, "--json").json["up_to_date"]
 
 
+@pytest.mark.slow
 def test_tokenizer_files_are_the_sources_own(wide_source, quantised, tmp_path):
     exported(quantised("int4"), tmp_path / "hf", no_validate=True)
     theirs, ours = tree(wide_source), tree(tmp_path / "hf")

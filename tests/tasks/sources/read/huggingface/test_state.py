@@ -122,6 +122,16 @@ def test_program_is_no_larger_for_a_longer_chunk(hybrid):
     assert ops("chunk.16.512") == ops("chunk.256.512") and "stablehlo.while" in ops("chunk.16.512")
 
 
+@slow
+def test_fit_counts_the_recurrent_state(hybrid):
+    made = plan_for(hybrid[0], seq_len=8, batch=4)
+    decode = made.programs.functions["decode"]
+    recurrent = {each.name for each in decode.state if each.holds == "recurrent"}
+    held = sum(spec.nbytes for spec in decode.inputs if spec.name in decode.carried)
+    logits = made.main.outputs[0].nbytes
+    assert recurrent and made.fits[0].fullest.state_bytes >= held + logits
+
+
 def test_sliding_window_keeps_only_its_window_and_a_chunk(long_bundle):
     functions = load(long_bundle).manifest.functions
     slots = {

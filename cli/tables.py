@@ -17,7 +17,7 @@ from hloflow.spec.generation import (
 )
 from hloflow.spec.manifest import Manifest, Quality
 from hloflow.spec.sizes import format_size
-from hloflow.spec.wiring import StagedFunction, all_stages, parts, sized_name
+from hloflow.spec.wiring import StagedFunction, all_stages, is_traced, parts, sized_name
 
 if TYPE_CHECKING:
     from hloflow.tasks.steps.plan.plan import Plan
@@ -119,8 +119,7 @@ def _size_lines(document: Document) -> list[str]:
 
 
 def _varied(function: StagedFunction) -> dict[str, int]:
-    traced = function.role != "plain" and not function.text
-    return {"batch": function.sizes["batch"]} if traced else function.sizes
+    return {"batch": function.sizes["batch"]} if is_traced(function) else function.sizes
 
 
 def _as_called(stored: Document) -> Document:

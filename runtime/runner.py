@@ -27,7 +27,7 @@ from hloflow.spec.errors import InputError
 from hloflow.spec.generation import long_steps, with_role
 from hloflow.spec.manifest import Manifest
 from hloflow.spec.signature import TOKEN
-from hloflow.spec.wiring import Operand, Stage, StagedFunction, choose_function, parts
+from hloflow.spec.wiring import Operand, Stage, StagedFunction, choose_function, is_traced, parts
 from hloflow.storage.bundle.reader import Bundle
 from hloflow.storage.bundle.weights import source_weights
 
@@ -99,7 +99,7 @@ class LoadedBundle:
     @property
     def batches(self) -> list[int]:
         """The batch sizes of a traced language model, the smallest first."""
-        traced = (f for f in self.manifest.functions.values() if f.role != "plain" and not f.text)
+        traced = filter(is_traced, self.manifest.functions.values())
         return sorted({function.sizes["batch"] for function in traced})
 
     def at_batch(self, rows: int) -> LoadedBundle:

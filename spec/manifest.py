@@ -15,7 +15,7 @@ from hloflow.spec.layout import Layout
 from hloflow.spec.packing import Packing, part_name
 from hloflow.spec.signature import Record, StagedEffect, optional
 from hloflow.spec.stacking import Stacking
-from hloflow.spec.wiring import StagedFunction, all_stages
+from hloflow.spec.wiring import StagedFunction, all_stages, is_traced
 
 FORMAT_VERSION = 5
 """The one that is written. `migration.py` reads the earlier ones."""
@@ -297,8 +297,7 @@ class Manifest(Record):
             if stage.program not in self.programs or not weights <= self.weights.keys():
                 raise ValueError(f"stage {stage.name} needs what the manifest doesn't list")
         for name, function in self.functions.items():
-            traced = function.role != "plain" and not function.text
-            if traced and not function.sizes.keys() >= {"batch", "tokens", "slots"}:
+            if is_traced(function) and not function.sizes.keys() >= {"batch", "tokens", "slots"}:
                 raise ValueError(f"it doesn't give the sizes of {name}")
             if not function.carried.keys() <= {*function.values, *function.state_inputs}:
                 raise ValueError(f"the state of {name} isn't among its outputs")

@@ -266,12 +266,17 @@ def sizes_of(functions: Mapping[str, F], name: str) -> dict[str, F]:
     return {key: each for key, each in functions.items() if name in (key, each.size_of)}
 
 
+def is_traced(function: Any) -> bool:
+    """Whether it is one of those that we traced for a language model to generate with."""
+    return function.role != "plain" and not function.text
+
+
 def parts(functions: Mapping[str, F]) -> list[dict[str, F]]:
     """Each function alone, but together those of one batch size that we traced for generating."""
     found: dict[object, dict[str, F]] = {}
     for name, function in functions.items():
-        traced = function.role != "plain" and not function.text
-        found.setdefault(function.sizes["batch"] if traced else name, {})[name] = function
+        key = function.sizes["batch"] if is_traced(function) else name
+        found.setdefault(key, {})[name] = function
     return list(found.values())
 
 
@@ -279,8 +284,9 @@ def as_checked(functions: Mapping[str, StagedFunction]) -> list[dict[str, Staged
     """The `parts`, in which an export's state is an input and an output like any other."""
 
     def plain(function: StagedFunction) -> StagedFunction:
-        traced = function.role != "plain" and not function.text
-        return function if traced else function.replace(role="plain", state=(), text=None)
+        if is_traced(function):
+            return function
+        return function.replace(role="plain", state=(), text=None)
 
     return [{name: plain(each) for name, each in part.items()} for part in parts(functions)]
 

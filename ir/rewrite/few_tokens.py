@@ -12,7 +12,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
 from hloflow.ir import edits, mlir
-from hloflow.ir.mlir import Module, Op, element_of, reshaped_type, shape_of
+from hloflow.ir.mlir import Module, Op, Value, element_of, reshaped_type, shape_of
 from hloflow.ir.shard.dimensions import Product
 
 _WORTHWHILE_ELEMENTS, _MOST_TOKENS = 1 << 16, 64
@@ -23,18 +23,17 @@ def speed_up(module: Module, platform: str) -> None:
     for op in mlir.operations(mlir.body(main)) if main and platform == "cpu" else ():
         if op.name == "stablehlo.dot_general" and _is_of_few_tokens(op):
             (tokens, weight), shape = op.operands, shape_of(op.result)
-            count, numbers = (
-                math.prod(shape[:-1]),
-                stablehlo.DotDimensionNumbers.get([], [], [1], [1]),
-            )
             with ir.InsertionPoint(op), op.location:
-                rows = edits.reshape(tokens, [count, shape_of(weight)[1]])
-                turned = reshaped_type(weight, [shape[-1], count])
-                # Without the barrier, XLA turns it back.
-                made = stablehlo.optimization_barrier(
-                    [stablehlo.dot_general(turned, weight, rows, numbers)]
-                )
-                edits.replace(op, [edits.reshape(stablehlo.transpose(made, [1, 0]), shape)])
+                rows = edits.reshape(tokens, [math.prod(shape[:-1]), shape_of(weight)[1]])
+                edits.replace(op, [edits.reshape(weight_first(rows, weight), shape)])
+
+
+def weight_first(rows: Value, weight: Value) -> Value:
+    """`rows` times the transposed `weight`. Without the barrier, XLA swaps them back."""
+    turned = reshaped_type(weight, [shape_of(weight)[0], shape_of(rows)[0]])
+    numbers = stablehlo.DotDimensionNumbers.get([], [], [1], [1])
+    made = stablehlo.dot_general(turned, weight, rows, numbers)
+    return stablehlo.transpose(stablehlo.optimization_barrier([made]), [1, 0])
 
 
 def _is_of_few_tokens(op: Op) -> bool:

@@ -16,7 +16,7 @@ from jaxlib.mlir.dialects import stablehlo
 from hloflow.ir import edits, mlir
 from hloflow.ir.codes import Codes, Decoded, as_f32, is_decoding
 from hloflow.ir.mlir import Module, Op, Value, element_of, reshaped_type, shape_of
-from hloflow.ir.rewrite import one_token
+from hloflow.ir.rewrite import few_tokens, one_token
 from hloflow.ir.shard.dimensions import Product, looks_up_rows
 
 WORTHWHILE_ELEMENTS = 1 << 16
@@ -148,12 +148,8 @@ def _group(codes: Codes, start: int) -> Value:
 
 def _dot(tokens: Value, codes: Codes) -> Value:
     weight = stablehlo.convert(reshaped_type(tokens, codes.shape), codes.decoded(cpu=True))
+    if 1 < shape_of(tokens)[0] <= _FEW_TOKENS:
+        return few_tokens.weight_first(tokens, weight)
     made = mlir.tensor_type("float32", [shape_of(tokens)[0], codes.shape[0]])
     numbers = stablehlo.DotDimensionNumbers.get([], [], [1], [1])
-    if 1 < shape_of(tokens)[0] <= _FEW_TOKENS:
-        # XLA repacks a product's right operand, and without the barrier it would swap them back.
-        turned = stablehlo.dot_general(
-            reshaped_type(weight, made.shape[::-1]), weight, tokens, numbers
-        )
-        return stablehlo.transpose(stablehlo.optimization_barrier([turned]), [1, 0])
     return stablehlo.dot_general(made, tokens, weight, numbers)

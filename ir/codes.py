@@ -19,6 +19,8 @@ from hloflow.ir.mlir import Op, Value, element_of, reshaped_type, shape_of
 DECODE = "hloflow.decode"
 
 _BY_ROW = ("values", "scales", "zeros")
+_RANKS = {"groups": 1, "book": 1, "offset": 0}
+"""Of the parts that all rows share. In a stack of weights they have one more axis."""
 
 
 def is_decoding(op: Op | None) -> bool:
@@ -60,8 +62,15 @@ class Codes:
         taken = {role: rows(part) for role, part in self.parts.items() if role in _BY_ROW}
         return replace(self, parts={**self.parts, **taken})
 
-    def at(self, index: Value) -> Codes:
-        return self.taking(lambda part: edits.at(part, [index]))
+    def one(self, row: Callable[[Value], Value]) -> Codes:
+        """Without the first axis, of which `row` takes one from each part that has it."""
+        taken = {role: row(part) for role, part in self.with_rows.items()}
+        return replace(self, parts={**self.parts, **taken})
+
+    @property
+    def with_rows(self) -> dict[str, Value]:
+        """The parts that have the first axis."""
+        return {r: part for r, part in self.parts.items() if len(shape_of(part)) > _RANKS.get(r, 0)}
 
     @property
     def paired(self) -> bool:
@@ -87,8 +96,8 @@ class Codes:
             made = stablehlo.subtract(made, edits.full(made, self.zero))
         made = stablehlo.multiply(made, self._spread(as_scales(self.parts["scales"]), made))
         if "offset" in self.parts:
-            offset = stablehlo.broadcast_in_dim(made.type, self.parts["offset"], [])
-            made = stablehlo.add(made, offset)
+            offset, axes = self.parts["offset"], range(len(shape_of(self.parts["offset"])))
+            made = stablehlo.add(made, stablehlo.broadcast_in_dim(made.type, offset, list(axes)))
         return edits.reshape(made, self.shape)
 
     def _numbers(self, cpu: bool) -> Value:
@@ -97,7 +106,8 @@ class Codes:
             codes = _from_nibbles(codes, cpu)
         codes = _cut(codes, len(self.shape) - 1, self.width)
         if "book" in self.parts:
-            return _taken(self.parts["book"], codes, 0)
+            book = self.parts["book"]
+            return _taken(book, codes, stacked=len(shape_of(book)) > _RANKS["book"])
         if self.code == "float8_e4m3fn" and cpu:
             # Its bits, moved into an f16, are a 256th of its value. It holds no NaN.
             wide = edits.convert(_as_bits(codes, "int8"), "int16")
@@ -111,7 +121,8 @@ class Codes:
         if shape_of(like) != self.shape:
             return stablehlo.broadcast_in_dim(like.type, by_group, list(range(last + 1)))
         if "groups" in self.parts:
-            return _taken(by_group, self.parts["groups"], last)
+            groups = self.parts["groups"]
+            return _taken(by_group, groups, stacked=len(shape_of(groups)) > _RANKS["groups"])
         return repeated(by_group, last, self.group, self.width)
 
 
@@ -196,9 +207,10 @@ def _from_nibbles(values: Value, cpu: bool) -> Value:
     return edits.reshape(pairs, [*shape[:-1], math.prod(shape_of(pairs)[-2:])])
 
 
-def _taken(table: Value, indices: Value, axis: int) -> Value:
-    """`table.take(indices, axis)`, where that is its last axis."""
-    rank = len(shape_of(indices))
-    numbers = stablehlo.GatherDimensionNumbers.get(list(range(axis)), [axis], [], [], [axis], rank)
-    sizes = [*shape_of(table)[:axis], 1]
+def _taken(table: Value, indices: Value, *, stacked: bool) -> Value:
+    """`table.take(indices, -1)`. If they are `stacked`, each row takes from its own table."""
+    axis, rank, own = len(shape_of(table)) - 1, len(shape_of(indices)), [0] * stacked
+    whole = list(range(stacked, axis))
+    numbers = stablehlo.GatherDimensionNumbers.get(whole, [axis], own, own, [axis], rank)
+    sizes = [size if each in whole else 1 for each, size in enumerate(shape_of(table))]
     return stablehlo.gather(table, edits.convert(indices, "int32"), numbers, sizes)

@@ -111,10 +111,12 @@ def weights_fit(manifest: Manifest, hosting: Hosting) -> bool:
         for position, stage in enumerate(function.stages):
             first = hosting.groups[manifest.layout.group_of(name, position)][0]
             for operand in stage.weights.values():
-                weight = manifest.weights[operand.name]
+                weight = manifest.weights[operand.names[0]]
                 parts = math.prod(weight.split or ())
                 parts *= 1 if operand.index is None else weight.shape[0]
-                held[first][operand.name, operand.index] = weight.nbytes // parts
+                held[first][operand.name, operand.index] = (
+                    weight.nbytes * (operand.count or 1) // parts
+                )
     ours = manifest.memory_on(hosting.target.name)
     scratch = max((memory.temporary_bytes for memory in ours), default=0)
     loads = {device: sum(sizes.values()) for device, sizes in held.items()}

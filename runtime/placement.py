@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 from hloflow.runtime import xla
@@ -17,9 +17,6 @@ class BoundStage:
     """A stage with its executable and its weights, so that a call only fills in the rest."""
 
     loaded: xla.Loaded
-    stacks: tuple[xla.Members, ...]
-    """What `loaded` took stacked. One that fails on its first call is replaced by another."""
-    stacked: xla.Stacked
     arguments: list[xla.Buffer | None]
     others: list[tuple[int, str]]
     """The position and name of each argument that isn't a weight."""
@@ -41,41 +38,23 @@ class PlacedWeights:
 
     def bind(self, stage: Stage, loaded: xla.Loaded) -> BoundStage:
         weights = stage.weights
-        stacked = {
-            members: self._stack(members, [weights[position] for position in members], loaded)
-            for members in loaded.stacks
-            if weights.keys() >= set(members)
-        }
-        alone = set(weights).difference(*stacked)
         taken = list(enumerate(stage.arguments))
-        arguments = [self.place(a, loaded, p) if p in alone else None for p, a in taken]
+        arguments = [self.place(a, loaded, p) if p in weights else None for p, a in taken]
         others = [(position, a.name) for position, a in taken if position not in weights]
-        return BoundStage(loaded, loaded.stacks, stacked, arguments, others, stage.makes)
+        return BoundStage(loaded, arguments, others, stage.makes)
 
     def place(self, operand: Operand, loaded: xla.Loaded, position: int) -> xla.Buffer:
         key = (operand.key, loaded.devices)
         if key in self._held:
             return loaded.place(position, self._held[key])
-        tensor = self._stored[operand.name]
-        chunked = tensor.record.split and tensor.record.chunks and operand.index is None
+        tensor = self._stored[operand.names[0]]
+        whole = operand.index is None and operand.count is None
+        chunked = whole and tensor.record.split and tensor.record.chunks
         if chunked and key not in self._unplaced:
             # Each chunk has its own digest, and lies within one device's part.
             buffer = loaded.place_parts(position, tensor.shape, tensor.__getitem__)
         else:  # The whole tensor is checked on the host, and a device copies only its part.
             buffer = loaded.place(position, self._read(operand, loaded.devices))
-        if self._resident:
-            self._held[key] = buffer
-        return buffer
-
-    def _stack(
-        self, positions: xla.Members, members: Sequence[Operand], loaded: xla.Loaded
-    ) -> xla.Buffer:
-        key = (tuple(operand.key for operand in members), loaded.devices)
-        if key in self._held:
-            return self._held[key]
-        buffer = loaded.stack(
-            positions, (self._read(operand, loaded.devices) for operand in members)
-        )
         if self._resident:
             self._held[key] = buffer
         return buffer

@@ -275,7 +275,7 @@ class LoadedBundle:
         def call_stage(step: dataflow.Call[int], run: Run, taken: list[Value]) -> list[Value]:
             """This runs for every layer of every token."""
             number = step.callee
-            if number not in bound or bound[number].stacks != bound[number].loaded.stacks:
+            if number not in bound:
                 if not resident:
                     bound.clear()  # The last stage's weights go before the next one's are read.
                 bound[number] = self._bind(function, number)
@@ -287,7 +287,7 @@ class LoadedBundle:
                 if not one_device or type(value) is not xla.DeviceArray:
                     value = run.values[key] = loaded.place(position, value)
                 given[position] = value
-            results = loaded(given, stage.stacked)
+            results = loaded(given)
             if several_groups:  # A token can't be copied; waiting for it orders effects.
                 pairs = zip(staged.stages[number].outputs, results, strict=True)
                 results = [xla.to_host(r) if spec.dtype == TOKEN else r for spec, r in pairs]
@@ -341,7 +341,8 @@ class LoadedBundle:
     def read_ahead(self, function: str, number: int) -> None:
         """Have the disk fetch a stage's weights while the stage before it runs."""
         for stage in self.manifest.functions[function].stages[number : number + 1]:
-            self._stored.read_ahead(a.name for a in stage.weights.values() if a.index is None)
+            whole = (a for a in stage.weights.values() if a.index is None)
+            self._stored.read_ahead(name for operand in whole for name in operand.names)
 
     def weight(self, operand: Operand) -> xla.Buffer:
         """A weight argument, checked, and placed as the first stage that takes it has it."""

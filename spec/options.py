@@ -203,7 +203,11 @@ class Options(Record):
         64, "SIZE", "Constants of at least this size become weights.", ge=0
     )
     shard_size: Size = option(
-        GIB, "SIZE", "The most that one shard holds, unless one tensor is larger.", ge=1
+        GIB,
+        "SIZE",
+        "The most that one shard holds, unless one tensor is larger. At the default, a layer's "
+        "experts count as one tensor for each projection.",
+        ge=1,
     )
     inputs: str | None = option(
         None, "FILE", "Inputs to validate with, beside the generated ones (.safetensors or .npz)."
@@ -467,6 +471,10 @@ class Options(Record):
     def weight_dtype(self) -> str | None:
         """`dtype` as NumPy spells it."""
         return dtypes.BY_MLIR[self.dtype].name if self.dtype else None
+
+    def shard_holds(self, stack_bytes: int) -> bool:
+        """Whether a stack of weights stays in one shard, where it can be mapped and not copied."""
+        return stack_bytes <= self.shard_size or self.shard_size == GIB
 
 
 def parse(model: type[M], values: Mapping[str, Any]) -> M:

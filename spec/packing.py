@@ -71,6 +71,16 @@ class Packing(Record):
         """The transposition that undoes `order`."""
         return [self.order.index(axis) for axis in range(len(self.order))]
 
+    def stacked(self, count: int) -> Packing:
+        """So many weights along a new first axis, which each of the parts gets too."""
+        return self.replace(
+            shape=(count, *self.shape),
+            grid=(count, *self.grid),
+            order=(0, *(axis + 1 for axis in self.order)),
+            block=(1, *self.block),
+            scales=self.scales and self.scales.stacked(count),
+        )
+
     def transposed(self) -> Packing:
         """The weight with its last two axes swapped, from the same parts."""
         swap = [*range(len(self.shape) - 2), len(self.shape) - 1, len(self.shape) - 2]

@@ -13,6 +13,9 @@ from hloflow.spec.signature import Record, TensorSpec, optional
 F = TypeVar("F", bound=Any)
 """A function, whether or not it has been cut into stages."""
 
+NUMBER = "{}"
+"""In the name of a stack of weights, it stands where each has its number."""
+
 
 class Operand(Record):
     """Where an argument's value comes from."""
@@ -22,6 +25,16 @@ class Operand(Record):
     name: str
     index: int | None = None
     """For a weight stacked by layer: the argument is `weight[index:index + 1]`."""
+    count: int | None = optional()
+    """For so many weights, such as a layer's experts, stacked along a new first axis. Their names
+    have a number from 0 where `name` has `{}`."""
+
+    @property
+    def names(self) -> list[str]:
+        """Its own, or those of the weights that it stacks."""
+        if self.count is None:
+            return [self.name]
+        return [self.name.replace(NUMBER, str(number)) for number in range(self.count)]
 
     @property
     def key(self) -> tuple[str, str, int | None]:
@@ -52,6 +65,10 @@ class Stage(Record):
     def weights(self) -> dict[int, Operand]:
         """The arguments that are weights, by position."""
         return {position: a for position, a in enumerate(self.arguments) if a.kind == "weight"}
+
+    @property
+    def weight_names(self) -> list[str]:
+        return [name for operand in self.weights.values() for name in operand.names]
 
     @property
     def takes(self) -> list[str]:
@@ -216,7 +233,7 @@ class StagedFunction(Record):
     @property
     def weights(self) -> list[str]:
         """Their names, in order of first use."""
-        return list(dict.fromkeys(a.name for s in self.stages for a in s.weights.values()))
+        return list(dict.fromkeys(name for stage in self.stages for name in stage.weight_names))
 
     @property
     def values(self) -> dict[str, str]:

@@ -10,7 +10,7 @@ from jaxlib.mlir.dialects import stablehlo
 
 from hloflow.ir import constants, edits, mlir
 from hloflow.ir.mlir import Module, Op, Value
-from hloflow.ir.rewrite import inline
+from hloflow.ir.rewrite import expert_stacks, inline
 from hloflow.ir.shard import shardings
 from hloflow.spec.errors import InputError
 from hloflow.spec.signature import TOKEN
@@ -34,6 +34,7 @@ def join(
     edge: Edge,
 ) -> Module:
     """A weight that `weights` holds in another type than its stages take is converted inside."""
+    function = expert_stacks.taken_apart(function, programs := dict(programs))
     module = edits.module_of([], [], [])
     block = mlir.main_block(module)
     end = edits.terminator(block)

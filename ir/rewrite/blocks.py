@@ -13,7 +13,7 @@ from jaxlib.mlir.dialects import stablehlo
 
 from hloflow.ir import codes, edits, mlir
 from hloflow.ir.mlir import Op, Value, element_of, reshaped_type, shape_of
-from hloflow.ir.rewrite import retype
+from hloflow.ir.rewrite import retype, routing
 from hloflow.ir.shard.dimensions import Product
 
 BLOCK_ELEMENTS, FEWEST_ROWS = 1 << 20, 256
@@ -28,10 +28,18 @@ def widen_in_blocks(program: bytes, weights: Collection[int]) -> bytes:
         block = mlir.main_block(module)
         stored = {n: mlir.spec_of("a weight", block.arguments[n].type).dtype for n in weights}
         retype.widen(module)
+        products = (each for own in routing.routings(block) for each in routing.projections(own))
+        routed = {routing.stored(each.op.operands[1]) for each in products if each.is_plain_stack}
         for position, dtype in stored.items():
             weight = block.arguments[position]
             narrow = mlir.tensor_type(PASSED_AS[dtype], shape_of(weight))
             cast = edits.change_type(weight, narrow, ir.InsertionPoint.at_block_begin(block))
+            if weight in routed:  # The compiler takes blocks of the experts that were chosen.
+                with ir.InsertionPoint(cast):
+                    half = mlir.tensor_type(dtype, shape_of(weight))
+                    if half != narrow:
+                        cast.operands[0] = stablehlo.bitcast_convert(half, weight)
+                continue
             _follow(cast.result, weight, range(len(shape_of(weight))))
             with ir.InsertionPoint(cast):
                 edits.replace(cast, [_upcast(weight)])

@@ -1,10 +1,11 @@
-"""Some tokens times one expert's weights, or each expert's tokens times its own."""
+"""Some tokens times one expert's weights."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
@@ -14,7 +15,7 @@ from hloflow.ir.codes import Codes, Decoded
 from hloflow.ir.edits import number
 from hloflow.ir.mlir import Op, Value, element_of, reshaped_type, shape_of
 from hloflow.ir.rewrite import one_token, packed_products
-from hloflow.ir.rewrite.expert_stacks import Stacks, alike
+from hloflow.ir.rewrite.expert_stacks import one_of
 from hloflow.ir.rewrite.routing import ExpertProduct, stored
 from hloflow.ir.shard.dimensions import Product
 
@@ -26,60 +27,27 @@ _BLOCK_ELEMENTS, _NARROWEST_BLOCK = 1 << 18, 256
 class Products:
     platform: str
     sharded: bool
-    stacks: Stacks | None
-    """Without these, experts that are stored one by one get a branch each."""
 
     def by_one(self, projection: ExpertProduct, expert: Value, tokens: Value) -> Value:
         """Tokens x features in, and the same out."""
-        op, rows = projection.op, projection.rows
-        if not rows:
-            return self._from_stack(op, expert, tokens)
-        if not (stacks := self._stacks_for(rows)):
-            return self._by_case(rows, expert, tokens)
-
-        def chosen(product: Op, weights: Sequence[Value]) -> Value:
-            if stored(weights[0]) is not None:
-                stack = stacks.of(list(map(stored, weights)))
-                return self._sliced(product, stack, _summed_axis(product) + 1, expert, tokens)
-            return self._again(product, stacks.chosen(weights, expert), tokens)
-
-        return _remade(rows, chosen)
-
-    def can_batch(self, projection: ExpertProduct) -> bool:
-        """A packed weight can't: all the experts would be decoded into memory at once."""
-        rows = projection.rows
-        plain = all(stored(op.operands[1]) is not None for op in _products_in(projection))
-        return plain and (not rows or self._stacks_for(rows) is not None)
-
-    def by_each(self, projection: ExpertProduct, tokens: Value) -> Value:
-        """One batched product, of experts x tokens x features, which reads a stack in place."""
-
-        def batched(op: Op, weights: Sequence[Value]) -> Value:
-            stack, axis = weights[0], _summed_axis(op)
-            if projection.rows:
-                assert self.stacks
-                stack, axis = self.stacks.of(list(map(stored, weights))), axis + 1
-                stack = stablehlo.convert(reshaped_type(weights[0], shape_of(stack)), stack)
-            made = reshaped_type(op.result, [*shape_of(tokens)[:2], shape_of(op.result)[-1]])
-            numbers = stablehlo.DotDimensionNumbers.get([0], [0], [2], [axis])
-            return edits.remade(op, made, [tokens, stack], dot_dimension_numbers=numbers)
-
-        return _remade(projection.rows or [projection.op.result], batched)
-
-    def _stacks_for(self, rows: Sequence[Value]) -> Stacks | None:
-        return self.stacks if len(rows) > 1 and _stackable(rows) else None
-
-    def _from_stack(self, op: Op, expert: Value, tokens: Value) -> Value:
-        if packed := Decoded.behind(op.operands[1]):
-            return self._packed(op, packed.codes.at(expert), tokens)
-        return self._sliced(op, stored(op.operands[1]), _summed_axis(op), expert, tokens)
+        if projection.rows:
+            return self._by_case(projection.rows, expert, tokens)
+        op, weight = projection.op, projection.op.operands[1]
+        own = partial(one_of, row=partial(edits.at, index=[expert]))
+        if (stack := stored(weight)) is not None:
+            return self._sliced(op, stack, _summed_axis(op), expert, tokens)
+        if (packed := Decoded.behind(weight)) and packed.order[_summed_axis(op)] == 2:
+            return self._packed(op, packed.codes.one(own), tokens)
+        made = self._times(op, tokens, own(weight), _summed_axis(op) - 1)
+        return stablehlo.convert(_rows_like(op, tokens), made)
 
     def _by_case(self, rows: Sequence[Value], expert: Value, tokens: Value) -> Value:
+        """Experts that are arguments of their own get a branch each."""
         made = reshaped_type(rows[0], [shape_of(tokens)[0], shape_of(rows[0])[1]])
         case = stablehlo.CaseOp([made], expert, len(rows))
         for region, row in zip(case.regions, rows, strict=True):
             with ir.InsertionPoint(region.blocks.append()):
-                stablehlo.return_([_remade([row], lambda op, w: self._again(op, w[0], tokens))])
+                stablehlo.return_([_remade(row, partial(self._again, tokens=tokens))])
         for product in mlir.find(case.operation, "stablehlo.dot_general"):
             if stored(product.operands[1]) is None:  # It was packed, and is in its best form.
                 continue
@@ -90,13 +58,12 @@ class Products:
                 one_token.spare_copy(product)
         return case.result
 
-    def _again(self, op: Op, weight: Value, tokens: Value) -> Value:
+    def _again(self, op: Op, tokens: Value) -> Value:
         """An expert's own product, for other tokens."""
+        weight = op.operands[1]
         if packed := Decoded.behind(weight):
             return self._packed(op, packed.codes, tokens)
-        if edits.producer(weight):
-            weight = stablehlo.convert(weight.type, stored(weight))
-        return edits.remade(op, _rows_like(op, tokens), [tokens, weight])
+        return edits.remade(op, _rows_like(op, tokens), [tokens, _retyped(weight, stored(weight))])
 
     def _packed(self, op: Op, codes: Codes, tokens: Value) -> Value:
         if self.platform == "cpu" and not self.sharded:
@@ -118,8 +85,7 @@ class Products:
             part = stablehlo.dynamic_slice(
                 _tied(stack, start, expert) if cpu else stack, starts, sizes
             )
-            weight = edits.reshape(part, sizes[1:])
-            weight = stablehlo.convert(reshaped_type(op.operands[1], sizes[1:]), weight)
+            weight = _retyped(op.operands[1], edits.reshape(part, sizes[1:]))
             made = self._times(op, tokens, weight, axis - 1)
             return stablehlo.convert(reshaped_type(op.result, shape_of(made)), made)
 
@@ -148,6 +114,13 @@ def _rows_like(op: Op, tokens: Value) -> ir.Type:
     return reshaped_type(op.result, [shape_of(tokens)[0], shape_of(op.result)[-1]])
 
 
+def _retyped(weight: Value, part: Value) -> Value:
+    """A part of `stored(weight)`, in the weight's type."""
+    if (op := edits.producer(weight)) is None or weight == stored(weight):
+        return part
+    return edits.remade(op, reshaped_type(weight, shape_of(part)), [_retyped(op.operands[0], part)])
+
+
 def _summed_axis(op: Op) -> int:
     return Product.of(op).contracted[1][0]
 
@@ -157,35 +130,12 @@ def _tied(value: Value, *others: Value) -> Value:
     return stablehlo.OptimizationBarrierOp([value, *others]).results[0]
 
 
-def _operands(rows: Sequence[Value]) -> list[Sequence[Value]]:
-    """For each operand of the ops that make `rows`, every expert's own."""
-    return list(zip(*(row.owner.operands for row in rows), strict=True))
-
-
-def _products_in(projection: ExpertProduct) -> list[Op]:
-    """The first expert's."""
-    ops = [projection.rows[0].owner.operation if projection.rows else projection.op]
-    for op in ops:  # The list grows as they are found.
-        ops += [] if op.name == "stablehlo.dot_general" else map(edits.producer, op.operands)
-    return [op for op in ops if op.name == "stablehlo.dot_general"]
-
-
-def _stackable(rows: Sequence[Value]) -> bool:
-    ops = [row.owner.operation for row in rows]
-    if len({(op.name, len(op.operands), op.result.type) for op in ops}) > 1:
-        return False
-    if ops[0].name != "stablehlo.dot_general":
-        return all(map(_stackable, _operands(rows)))
-    weights, axes = _operands(rows)[1], {op.attributes["dot_dimension_numbers"] for op in ops}
-    return len(axes) == 1 and len(set(map(stored, weights)) - {None}) != 1 and alike(weights)
-
-
-def _remade(rows: Sequence[Value], product: Callable[[Op, Sequence[Value]], Value]) -> Value:
-    """The ops that make `rows`, around another `product`, which gets every expert's weight."""
-    op = rows[0].owner.operation
+def _remade(row: Value, product: Callable[[Op], Value]) -> Value:
+    """The ops that make `row`, around another `product`."""
+    op = row.owner.operation
     if op.name == "stablehlo.dot_general":
-        return product(op, _operands(rows)[1])
-    first, *more = (_remade(each, product) for each in _operands(rows))
+        return product(op)
+    first, *more = (_remade(each, product) for each in op.operands)
     if more:
-        return stablehlo.concatenate([first, *more], len(shape_of(first)) - 1)
-    return stablehlo.convert(reshaped_type(rows[0], shape_of(first)), first)
+        return stablehlo.concatenate([first, *more], 1)
+    return stablehlo.convert(reshaped_type(row, shape_of(first)), first)

@@ -27,7 +27,7 @@ def tiled(routing: Routing, projections: Sequence[ExpertProduct], products: Prod
 
     A GPU's host waits at each turn of a loop, so there a tile has rows for all the experts.
     """
-    together = products.platform == "cuda" and all(map(products.can_batch, projections))
+    together = products.platform == "cuda" and all(each.is_plain_stack for each in projections)
     group, rows = routing.experts if together else 1, _rows_of_a_tile(routing, products.platform)
     chosen = edits.convert(edits.reshape(routing.mask, [routing.experts, routing.tokens]), "int32")
     ranks, places = _running_sum(chosen, 1), _running_sum(chosen, 0)
@@ -128,7 +128,13 @@ class _Tile:
         taken = projection.taken
         tokens = self.of(taken) if len(shape_of(taken)) == 3 else self.picked(taken, [1, 2])
         if self._lead[0] > 1:
-            return self._products.by_each(projection, tokens)
+            return edits.remade(
+                projection.op,
+                reshaped_type(
+                    projection.op.result, self._lead + shape_of(projection.op.result)[2:]
+                ),
+                [tokens, projection.op.operands[1]],
+            )
         own = edits.reshape(tokens, shape_of(tokens)[1:])
         made = self._products.by_one(projection, self._first, own)
         return edits.reshape(made, [1, *shape_of(made)])

@@ -13,7 +13,6 @@ from hloflow.ir import edits, mlir
 from hloflow.ir.edits import at, number
 from hloflow.ir.mlir import Module, Op, Value, reshaped_type, shape_of
 from hloflow.ir.rewrite.expert_products import Products
-from hloflow.ir.rewrite.expert_stacks import Stacks
 from hloflow.ir.rewrite.expert_tiles import tiled
 from hloflow.ir.rewrite.routing import ExpertProduct, Routing, projections, routings, summing
 from hloflow.ir.shard import shardings
@@ -21,33 +20,23 @@ from hloflow.ir.shard import shardings
 _LARGEST_SHARE, _MOST_CHOICES = 0.5, 64
 """Of the experts, that the tokens of a call may choose, for each choice to get its own product."""
 
-_MOST_BRANCHES = 16
-"""On a CPU, a branch reads an expert in place, where a stack's slice is copied."""
-
 
 def speed_up(module: Module, platform: str) -> None:
-    """A GPU's host waits for the device at each branch, so there the experts are stacked.
-
-    That doesn't depend on the number of tokens, so all functions share one copy of the weights.
-    """
     if not (main := mlir.functions(module).get(mlir.ENTRY)):
         return
-    stacks, sharded = Stacks(module), shardings.partitions(module) > 1
+    sharded = shardings.partitions(module) > 1
     for routing in list(routings(mlir.body(main))):
         if min(routing.each, *shape_of(routing.select.result)) <= 0:  # A dynamic size is negative.
             continue
         if sharded:
             _unconstrain(routing)
         found = [each for each in projections(routing) if min(shape_of(each.taken)) > 0]
-        many = sharded or routing.experts > _MOST_BRANCHES
-        stacked = platform == "cuda" or (platform == "cpu" and many)
-        _rewrite(routing, found, Products(platform, sharded, stacks if stacked else None))
-    stacks.replace_members()
+        _rewrite(routing, found, Products(platform, sharded))
 
 
 def _rewrite(routing: Routing, found: list[ExpertProduct], products: Products) -> None:
     # A GPU can't batch packed experts, and its host would have to run a loop over them.
-    unrolled = products.platform == "cuda" and not all(map(products.can_batch, found))
+    unrolled = products.platform == "cuda" and not all(each.is_plain_stack for each in found)
     most = min(routing.experts * (2 if unrolled else _LARGEST_SHARE), _MOST_CHOICES)
     if routing.tokens * routing.each <= max(routing.each, most):
         router = edits.producer(routing.choices)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from hloflow.ir import edits, mlir
 from hloflow.ir.mlir import Module, Value
@@ -19,14 +19,14 @@ _STILL_A_WEIGHT = {
 }
 
 
-def multiplied(module: Module, weights: Mapping[int, str]) -> set[str]:
-    """`weights` names the arguments that are weights, by position.
+def multiplied(module: Module, weights: Mapping[int, Collection[str]]) -> set[str]:
+    """`weights` has the names of those that each argument holds, by position.
 
     One that goes into a loop or a call counts if there is any product inside.
     """
     block, functions, found = mlir.main_block(module), mlir.functions(module), set[str]()
     # For each value that depends on no input, the weights that it is another form of.
-    forms: dict[Value, set[str]] = {block.arguments[at]: {name} for at, name in weights.items()}
+    forms: dict[Value, set[str]] = {block.arguments[at]: {*own} for at, own in weights.items()}
     for op in mlir.operations(block):
         taken = edits.free_values(op)
         names = set[str]().union(*(forms.get(value, ()) for value in taken))

@@ -84,7 +84,7 @@ def _for_each(tokens: Value, codes: Codes) -> Value:
     count, rows, _ = shape_of(tokens)
 
     def fill(turn: Value, made: Value) -> Value:
-        own = product(edits.at(tokens, [turn]), codes.at(turn), "cpu")
+        own = product(edits.at(tokens, [turn]), codes.one(partial(edits.at, index=[turn])), "cpu")
         place = [turn, edits.number(0), edits.number(0)]
         return stablehlo.dynamic_update_slice(made, edits.reshape(own, [1, *shape_of(own)]), place)
 

@@ -16,7 +16,8 @@ from jaxlib.mlir import ir
 from hloflow.ir import edits, mlir
 from hloflow.ir.codes import Decoded
 from hloflow.ir.graph import op_names
-from hloflow.ir.mlir import Op, Value, shape_of
+from hloflow.ir.mlir import Op, Value, element_of, shape_of
+from hloflow.ir.rewrite.expert_stacks import is_for_each, stacks_behind
 from hloflow.ir.shard.dimensions import Product
 
 _BY_ROW = op_names(
@@ -51,6 +52,11 @@ class ExpertProduct:
     rows: tuple[Value, ...] = ()
     """Each expert's own result, where each has its own weights."""
 
+    @property
+    def is_plain_stack(self) -> bool:
+        """If so, one batched product reads its weights in place. Packed ones would be decoded."""
+        return not self.rows and stored(self.op.operands[1]) is not None
+
 
 def routings(block: Any) -> Iterator[Routing]:
     """Each `where(any(choices == iota), outputs, ...)`."""
@@ -68,7 +74,7 @@ def routings(block: Any) -> Iterator[Routing]:
         (choices, choice_axes), (ids, id_axes) = map(_spread, equal.operands)
         counted = edits.made_by(ids, "iota") and len(shape_of(ids)) == 1 and id_axes == [0]
         whole = choice_axes == _long_axes(equal.result)[1:]
-        if counted and whole and mlir.element_of(ids) in ("i32", "i64"):
+        if counted and whole and element_of(ids) in ("i32", "i64"):
             yield Routing(op, mask, choices, *shape_of(equal.result))
 
 
@@ -130,7 +136,7 @@ def projections(routing: Routing) -> list[ExpertProduct]:
             continue
         if keeps_rows(op):
             partial |= {(op, n) for n, each in enumerate(op.operands) if shape_of(each)[:2] == lead}
-        elif _is_linear(op, 3) and mlir.element_of(op.result) == "f32":
+        elif _is_by_stack(op):
             found.append(ExpertProduct(op, op.operands[0]))
             partial.add((op, 0))
         elif apart := _apart(op):
@@ -141,29 +147,45 @@ def projections(routing: Routing) -> list[ExpertProduct]:
 
 def keeps_rows(op: Op) -> bool:
     composed = mlir.attribute(op, "name") if op.name == "stablehlo.composite" else None
-    return op.name in _BY_ROW or (composed or mlir.call_target(op) or op.name) in _ERF
+    beside = op.name == "stablehlo.concatenate" and mlir.attribute(op, "dimension") == 2
+    return op.name in _BY_ROW or beside or (composed or mlir.call_target(op) or op.name) in _ERF
 
 
 def stored(weight: Value) -> Value | None:
-    """The argument that a weight is, perhaps in another type."""
+    """The argument that a weight is, perhaps in another type, or as the bits of a bf16 one."""
     if cast := edits.made_by(weight, "convert"):
         weight = cast.operands[0]
-    return None if edits.producer(weight) else weight
+    bits = edits.made_by(weight, "bitcast_convert")
+    if bits and (element_of(bits.operands[0]), element_of(weight)) == ("ui16", "bf16"):
+        weight = bits.operands[0]
+    return weight if _is_argument(weight) else None
 
 
-def _is_linear(op: Op, rank: int) -> bool:
-    """Tokens times a stored weight. With a `rank` of 3, there is one of each for every expert."""
+def _is_argument(value: Value) -> bool:
+    """It may be reshaped, as experts are that lie one below another in a matrix."""
+    op = edits.producer(value)
+    return op is None or (op.name == "stablehlo.reshape" and not edits.producer(op.operands[0]))
+
+
+def _is_by_stack(op: Op) -> bool:
+    """Each expert's tokens times its own weight, which is one row of some arguments."""
+    plain = is_for_each(op) and "algorithm" not in op.attributes
+    in_f32 = plain and element_of(op.result) == "f32"
+    return in_f32 and all(map(_is_argument, stacks_behind(op.operands[1])))
+
+
+def _is_linear(op: Op) -> bool:
+    """Tokens times a stored weight."""
     if op.name != "stablehlo.dot_general" or "algorithm" in op.attributes:
         return False
-    if any(len(shape_of(operand)) != rank for operand in op.operands):
+    if any(len(shape_of(operand)) != 2 for operand in op.operands):
         return False
-    product, batch = Product.of(op), [0] * (rank - 2)
-    plain = product.batch == (batch, batch) and product.contracted[0] == [rank - 1]
+    product = Product.of(op)
+    plain = not product.batch[0] and product.contracted[0] == [1]
     with ir.InsertionPoint(op):
         packed = Decoded.behind(op.operands[1])
     if plain and packed:
-        summed = packed.order[product.contracted[1][0]]
-        return summed == rank - 1 and packed.order[: rank - 2] == batch
+        return packed.order[product.contracted[1][0]] == 1
     return plain and stored(op.operands[1]) is not None
 
 
@@ -202,7 +224,7 @@ def _products(row: Value) -> list[Op]:
     if beside or op.name == "stablehlo.convert":
         parts = [_products(operand) for operand in op.operands]
         return [product for part in parts for product in part] if all(parts) else []
-    return [op] if _is_linear(op, 2) else []
+    return [op] if _is_linear(op) else []
 
 
 def _cut_of(tokens: Value, expert: int, experts: int) -> Op | None:

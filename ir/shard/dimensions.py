@@ -62,7 +62,7 @@ class Product:
 
 def follow(op: Op, position: int, dimension: int, parts: int) -> int | Stop:
     """The dimension of `op`'s results that is split, if this one of an operand is."""
-    if op.name == "stablehlo.gather" and position == 1 and len(shape_of(op.operands[0])) == 1:
+    if op.name == "stablehlo.gather" and position == 1 and max(op.attributes["slice_sizes"]) == 1:
         # Each index becomes one number of a code book.
         return dimension if shape_of(op.operands[1]) == shape_of(op.result) else Stop.MIXED
     if position >= len(op.operands) or not len(op.results) or op.name in _MIX_ELEMENTS:

@@ -106,14 +106,6 @@ def of_row(attributes: edits.Attributes, stacking: Stacking) -> edits.Attributes
     return {_GSPMD: attributes[_GSPMD]} if whole_rows or "{replicated}" in text else {}
 
 
-def of_stack(attributes: edits.Attributes) -> edits.Attributes:
-    """An argument's sharding, for a stack of such arguments along a new first axis."""
-    if _SHARDY not in attributes:
-        return {}
-    text = str(attributes[_SHARDY]).replace(", [{", ", [{}, {", 1).replace(", []", ", [{}]", 1)
-    return {_SHARDY: ir.Attribute.parse(text)}
-
-
 def _sharding(value: Value, axis: int | None, mesh: str = _MESH) -> ir.Attribute:
     rank = getattr(value.type, "rank", 0)
     dimensions = ", ".join(f'{{"{_AXIS}"}}' if d == axis else "{}" for d in range(rank))

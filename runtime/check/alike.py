@@ -52,7 +52,7 @@ class _Wiring:
         state = ((n, self._state[n]) for n in stage.makes if n in self._state)
         return (
             stage.program,
-            [(a.kind, own.get(a.name, a.name), a.index) for a in stage.arguments],
+            [(a.kind, own.get(a.name, a.name), a.index, a.count) for a in stage.arguments],
             [(own.get(spec.name, spec.name), spec.dtype, spec.shape) for spec in stage.outputs],
             [(self._results[name] == name, each.replace(name="")) for name, each in state],
         )

@@ -64,15 +64,15 @@ def verdict(
     causes = [c for c in failed if c.check in ("logic", "shipped", "wiring")] or failed
     failing = {(comparison.function, comparison.stage) for comparison in causes}
     differing = findings.differing_weights if exact_weights or failed else []
-    stored = [name for name in differing if not manifest.weights[name].buffer]
+    stored = {name for name in differing if not manifest.weights[name].buffer}
 
     layer = weight = None
     stages = ((name, stage) for name, f in manifest.functions.items() for stage in f.stages)
     for function, stage in stages:
-        suspects = [a for a in stage.weights.values() if a.name in stored]
+        suspects = [(n, a.index) for a in stage.weights.values() for n in a.names if n in stored]
         fails = (function, stage.name) in failing
         # A stacked weight is one checksum, so only the numbers can tell which slice differs.
-        weight = next((a.name for a in suspects if fails or a.index is None or not failing), None)
+        weight = next((n for n, index in suspects if fails or index is None or not failing), None)
         if weight or fails:
             layer = stage.name
             break

@@ -1,6 +1,5 @@
 """Compiling, loading and calling executables."""
 
-from hloflow.ir.rewrite.expert_stacks import Members
 from hloflow.runtime.xla.compiler import (
     XlaError,
     build_ahead,
@@ -25,7 +24,6 @@ from hloflow.runtime.xla.loaded import (
     DeviceArray,
     Loaded,
     OnTrial,
-    Stacked,
     to_device,
     to_host,
     wait_for,
@@ -37,9 +35,7 @@ __all__ = [
     "Device",
     "DeviceArray",
     "Loaded",
-    "Members",
     "OnTrial",
-    "Stacked",
     "XlaError",
     "build_ahead",
     "compile_and_load",

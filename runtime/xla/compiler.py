@@ -15,7 +15,6 @@ from hloflow.ir import effects, jax_internals, mlir
 from hloflow.ir.rewrite import (
     attention,
     edges,
-    expert_stacks,
     experts,
     few_tokens,
     half_products,
@@ -125,13 +124,7 @@ def compile_and_load(
     program: bytes, target: Target, devices: Sequence[Device], products: Products = "full"
 ) -> Loaded:
     """Compile for devices that are present."""
-    made, devices, relay = _compile(program, target, devices, products=products)
-    return Loaded(made, devices, relay, _stacks(made, target))
-
-
-def _stacks(executable: Any, target: Target) -> tuple[expert_stacks.Members, ...]:
-    modules = () if target.tpu else executable.hlo_modules()
-    return expert_stacks.recorded(modules[0].as_serialized_hlo_module_proto()) if modules else ()
+    return Loaded(*_compile(program, target, devices, products=products))
 
 
 def load_on_cpu(module: bytes, *, exact_rounding: bool = False, stock: bool = True) -> Loaded:
@@ -205,7 +198,7 @@ def load_executable(
     handlers = [relay.handlers] if relay else []
     load = devices[0].client.deserialize_executable
     made = load(raw, jax_internals.DeviceList(tuple(devices)), options, *handlers)
-    return Loaded(made, devices, relay, _stacks(made, target), raw)
+    return Loaded(made, devices, relay, raw)
 
 
 @contextmanager

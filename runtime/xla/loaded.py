@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -10,7 +10,6 @@ import numpy as np
 from jax.errors import JaxRuntimeError
 
 from hloflow.ir import jax_internals
-from hloflow.ir.rewrite.expert_stacks import Members
 from hloflow.runtime.effects import Host
 from hloflow.runtime.xla.devices import Device
 from hloflow.runtime.xla.relay import Relay
@@ -21,7 +20,6 @@ Buffer = Any
 DeviceArray = jax_internals.ArrayImpl
 """The class of every buffer. `isinstance` with `jax.Array` takes far longer."""
 Index = tuple[slice, ...]
-Stacked = Mapping[Members, Buffer]
 
 
 class Loaded:
@@ -32,15 +30,11 @@ class Loaded:
         executable: Any,
         devices: Sequence[Device],
         relay: Relay | None = None,
-        stacks: tuple[Members, ...] = (),
         raw: bytes | None = None,
     ) -> None:
         self.executable, self.devices, self._relay = executable, tuple(devices), relay
-        self.stacks = stacks
-        """The groups of its program's arguments that it takes stacked."""
         self.raw = raw
         """Its serialised form, from which it can be loaded again."""
-        self._members = {position for members in stacks for position in members}
         self._sharded = len(devices) > 1
         if self._sharded:
             self._parameter = self._shardings(executable.get_parameter_shardings())
@@ -51,32 +45,14 @@ class Loaded:
         whole = jax_internals.sharding(self.devices, None)
         return lambda position: listed[position] if listed else whole
 
-    def _taken(self, position: int) -> Any:
-        """By the program's position. A stack's member is only on its way there."""
-        if position in self._members:
-            return jax_internals.sharding(self.devices, None)
-        return self._parameter(position - sum(each < position for each in self._members))
-
     def answered_by(self, host: Host) -> Loaded:
         """Have `host` answer its effects from now on. Until then, stand-ins do."""
         if self._relay:
             self._relay.host = host
         return self
 
-    def __call__(self, arguments: Sequence[Buffer], stacked: Stacked | None = None) -> list[Buffer]:
-        """Each of the program's arguments must be as `place` leaves it.
-
-        Those that are already `stacked` may be None. Other stacks are made on the host.
-        """
-        if self.stacks:
-            ready = stacked or {}
-            last = [
-                ready[members]
-                if members in ready
-                else self.stack(members, (arguments[p] for p in members))
-                for members in self.stacks
-            ]
-            arguments = [a for p, a in enumerate(arguments) if p not in self._members] + last
+    def __call__(self, arguments: Sequence[Buffer]) -> list[Buffer]:
+        """Each argument must be as `place` leaves it."""
         execute = self.executable.execute_sharded
         if self._relay:
             results = self._relay.run(lambda: execute(list(arguments), with_tokens=True))
@@ -91,7 +67,7 @@ class Loaded:
         """An argument on the devices, split as the executable takes it."""
         if not self._sharded:
             return to_device(array, self.devices[0])
-        sharding = self._taken(position)
+        sharding = self._parameter(position)
         if isinstance(array, jax.Array):
             if array.sharding == sharding:
                 return array
@@ -101,22 +77,11 @@ class Loaded:
         whole = np.asarray(array)
         return self.place_parts(position, whole.shape, lambda index: np.asarray(whole[index]))
 
-    def stack(self, members: Members, arrays: Iterable[Array | Buffer]) -> Buffer:
-        whole = np.stack(list(map(to_host, arrays)))
-        if not self._sharded:
-            return to_device(whole, self.devices[0])
-        sharding = self._parameter(self.stacks.index(members) - len(self.stacks))
-        return self._in_parts(sharding, whole.shape, whole.__getitem__)
-
     def place_parts(
         self, position: int, shape: tuple[int, ...], read: Callable[[Index], Array]
     ) -> Buffer:
         """An argument of which each device gets only the part that `read` gives for it."""
-        return self._in_parts(self._taken(position), shape, read)
-
-    def _in_parts(
-        self, sharding: Any, shape: tuple[int, ...], read: Callable[[Index], Array]
-    ) -> Buffer:
+        sharding = self._parameter(position)
         holders: dict[tuple[tuple[int, int], ...], list[Device]] = {}
         for device, index in sharding.devices_indices_map(shape).items():
             box = tuple(span.indices(size)[:2] for span, size in zip(index, shape, strict=True))
@@ -151,14 +116,14 @@ class OnTrial(Loaded):
         self._proven = False
 
     def _become(self, other: Loaded) -> None:
-        super().__init__(other.executable, other.devices, other._relay, other.stacks, other.raw)
+        super().__init__(other.executable, other.devices, other._relay, other.raw)
 
-    def __call__(self, arguments: Sequence[Buffer], stacked: Stacked | None = None) -> list[Buffer]:
+    def __call__(self, arguments: Sequence[Buffer]) -> list[Buffer]:
         if self._proven:
-            return super().__call__(arguments, stacked)
+            return super().__call__(arguments)
         spares = [_copy(a) if p in self._donated else a for p, a in enumerate(arguments)]
         try:
-            results = super().__call__(arguments, stacked)
+            results = super().__call__(arguments)
             wait_for(results)  # A device reports a failure only when the call has run.
         except (JaxRuntimeError, ValueError) as error:
             if self._relay and self._relay.was_called:  # Its effects mustn't happen twice.
@@ -166,9 +131,6 @@ class OnTrial(Loaded):
             other = self._replace()
             if self._relay:
                 other.answered_by(self._relay.host)
-            for members, stack in (stacked or {}).items():  # The other may stack them otherwise.
-                for position, row in zip(members, to_host(stack), strict=True):
-                    spares[position] = row
             results = other([other.place(*spare) for spare in enumerate(spares)])
             wait_for(results)
             self._become(other)

@@ -117,7 +117,7 @@ class StockXla:
         return loaded.on_host(taken)
 
     def _type_of(self, weight: Operand) -> str:
-        return str(self.weights[weight.name].dtype)
+        return str(self.weights[weight.names[0]].dtype)
 
     def _load(self, program: bytes, wide: bool) -> tuple[Loaded, list[TensorSpec]]:
         if (program, wide) not in self._compiled:

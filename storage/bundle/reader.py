@@ -130,7 +130,8 @@ class Bundle(folder.BundleFolder):
     def verify_for_validation(self) -> None:
         """`verify`, but for the bytes that running any function reads, and so checks."""
         each = (function.stages for function in self.manifest.functions.values())
-        taken = ({(a.name, a.index) for s in stages for a in s.weights.values()} for stages in each)
+        operands = ([a for stage in stages for a in stage.weights.values()] for stages in each)
+        taken = ({(name, a.index) for a in own for name in a.names} for own in operands)
         read = set.intersection(*taken)
         with self.reading(MANIFEST):
             self._verify(skipped=STORES[self.manifest.store].checked_by_reading(self))

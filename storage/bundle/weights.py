@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -56,7 +56,12 @@ class StoredTensor(LazyTensor):
 
     def read(self) -> Array:
         """The whole tensor, checked against its checksum. It may be a read-only view of a file."""
-        array = self._read([range(size) for size in self.shape])
+        return self.checked(self.unchecked())
+
+    def unchecked(self) -> Array:
+        return self._read([range(size) for size in self.shape])
+
+    def checked(self, array: Array) -> Array:
         with self._named():
             self._expect(digests.checksum([as_bytes(array)]))
         return array
@@ -150,6 +155,19 @@ class StoredWeights(Weights[StoredTensor]):
         if record is None:
             raise UnknownWeightError(f"the bundle has no weight {name}", did_you_mean(name, self))
         return StoredTensor(record.dtype, record.shape, name, record, self.bundle)
+
+    def _stack(self, tensors: Sequence[StoredTensor]) -> Array:
+        """Those that follow each other in a file are read as one, so they can be mapped."""
+        first, record = tensors[0], tensors[0].record
+        places = [(each.record.path, each.record.offset) for each in tensors]
+        start = record.offset or 0
+        if places != [(record.path, start + n * record.nbytes) for n in range(len(tensors))]:
+            return super()._stack(tensors)
+        shape = (len(tensors), *first.shape)
+        stack = replace(first, shape=shape, record=record.replace(shape=shape)).unchecked()
+        for number, tensor in enumerate(tensors):
+            tensor.checked(stack[number, ...])
+        return stack
 
     def read_ahead(self, names: Iterable[str]) -> None:
         """Start bringing these into the page cache, where they are spans of local files."""

@@ -59,6 +59,11 @@ class PackedTensor(LazyTensor):
         return isinstance(self.parts[VALUES], AbsentTensor)
 
     @property
+    def encoding(self) -> tuple[Packing, tuple[tuple[str, tuple[int, ...]], ...]]:
+        """All that a program that decodes it depends on."""
+        return self.packing, tuple((part.dtype, part.shape) for part in self.parts.values())
+
+    @property
     def by_rows(self) -> bool:
         """Whether a row of the weight is made from the same row of `values`."""
         grid = self.packing.grid

@@ -107,7 +107,7 @@ def measure(a: Bundle, b: Bundle) -> Distances:
     changed = {name for name in alike if _identity(one[name]) != _identity(other[name])}
     stages = a.manifest.main.stages
     whole = a.manifest.part_owners
-    every = {s.name: {whole.get(w.name, w.name) for w in s.weights.values()} for s in stages}
+    every = {s.name: {whole.get(name, name) for name in s.weight_names} for s in stages}
     taken = {stage: names.intersection(alike) for stage, names in every.items()}
     # A layer's distance is relative to all its weights, so those that are the same count too.
     needed = changed.union(*(names for names in taken.values() if names & changed))

@@ -139,6 +139,4 @@ def _refuse_misfits(
 
 
 def _encoding(tensor: LazyTensor) -> object:
-    if not isinstance(tensor, PackedTensor):
-        return None
-    return tensor.packing, [(part.dtype, part.shape) for part in tensor.parts.values()]
+    return tensor.encoding if isinstance(tensor, PackedTensor) else None

@@ -43,5 +43,5 @@ def _multiplied(programs: list[tuple[bytes, Mapping[int, Operand]]]) -> set[str]
     found: set[str] = set()
     for program, weights in programs:
         with mlir.parsed(program) as module:
-            found |= multiplied(module, {at: weight.name for at, weight in weights.items()})
+            found |= multiplied(module, {at: weight.names for at, weight in weights.items()})
     return found

@@ -26,7 +26,7 @@ def settle_ties(model: Model, options: Options) -> Model:
     staged = model.programs.functions.values() if model.programs else ()
     operands = [a for function in functions.values() for a in function.arguments]
     operands += (a for function in staged for stage in function.stages for a in stage.arguments)
-    taken = {operand.name for operand in operands if operand.kind == "weight"}
+    taken = {name for a in operands if a.kind == "weight" for name in a.names}
     taken |= {name for name in weights if part_name(name) in taken}
     spare, notes = {*ties, *ties.values()} - taken, list(model.notes)
     if untied := sorted(ties.keys() - same.keys()):

@@ -7,6 +7,7 @@ from collections.abc import Hashable, Mapping
 
 from hloflow.spec.wiring import StagedFunction, all_stages
 from hloflow.storage.tensors.lazy import LazyTensor
+from hloflow.storage.tensors.weights import Weights
 from hloflow.tasks.base.model import Programs
 from hloflow.tasks.steps.plan.placement import Cost
 
@@ -19,9 +20,10 @@ def weight_splits(
     for stage in all_stages(programs.functions):
         for operand, split in zip(stage.arguments, programs.splits[stage.program], strict=True):
             if operand.kind == "weight" and split:
-                sizes = zip(weights[operand.name].shape, split, strict=True)
+                own = split[1:] if operand.count else split
+                sizes = zip(weights[operand.names[0]].shape, own, strict=True)
                 if not any(size % parts for size, parts in sizes):
-                    splits.setdefault(operand.name, split)
+                    splits |= {name: own for name in operand.names if name not in splits}
     return splits
 
 
@@ -58,9 +60,8 @@ def _costs(
         for operand, split in zip(stage.arguments, programs.splits[stage.program], strict=True):
             parts = math.prod(split or ())
             if operand.kind == "weight":
-                tensor = weights[operand.name]
-                parts *= 1 if operand.index is None else tensor.shape[0]
-                held[operand.name, operand.index, split] = tensor.nbytes // parts
+                size = Weights(weights).bytes_of([operand])
+                held[operand.name, operand.index, split] = size // parts
             else:
                 values[operand.kind, operand.name] = sizes[operand.kind, operand.name] // parts
         argument_bytes = sum(held.values()) + sum(values.values())

@@ -68,7 +68,8 @@ def _costs(plan: Plan, coverage: Coverage) -> dict[Task, float]:
                 shapes = (s.static_shape or () for s in stage.outputs if s.name not in state)
                 rows = max((math.prod(shape[:-1]) for shape in shapes if len(shape) < 4), default=1)
                 for a in stage.weights.values():
-                    elements = weights.bytes_of([a]) * 8 / dtypes.named(weights[a.name].dtype).bits
+                    bits = dtypes.named(weights[a.names[0]].dtype).bits
+                    elements = weights.bytes_of([a]) * 8 / bits
                     flops[stage.name in coverage.repeated] += 2 * rows * elements
 
             def seconds(

@@ -8,9 +8,11 @@ from hloflow.runtime.arguments import require_static
 from hloflow.runtime.targets.target import find_targets
 from hloflow.spec.errors import DoesNotFitError, InputError
 from hloflow.spec.manifest import products_for
+from hloflow.spec.wiring import all_stages
 from hloflow.storage.bundle.shards import pack
 from hloflow.storage.bundle.weights import STORES
 from hloflow.storage.tensors.packed import as_parts, packed_among
+from hloflow.storage.tensors.weights import Weights
 from hloflow.tasks.base.executables import compile_jobs
 from hloflow.tasks.base.job import Job
 from hloflow.tasks.base.model import Model, Reference, StoredValues
@@ -67,7 +69,11 @@ def _plan(model: Model, job: Job, placed: Arrangement, quantising: Quantising | 
     packed = {name: tensor.packing for name, tensor in packed_among(model.weights).items()}
     weights = {name: stored[name] for name in (*used, *stored)}
     splits = weight_splits(programs, weights)
-    shards = STORES[options.store].lay_out(pack(weights, options.shard_size))
+    taken = {a for stage in all_stages(programs.functions) for a in stage.weights.values()}
+    stacks = (
+        a.names for a in taken if a.count and options.shard_holds(Weights(weights).bytes_of([a]))
+    )
+    shards = STORES[options.store].lay_out(pack(weights, options.shard_size, stacks))
     products = products_for(options.matmul_precision, model.frontend)
     reference = _reference(model, quantising)
     progress.report("read", finished=True)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from pydantic import ConfigDict
@@ -11,8 +13,9 @@ from hloflow.runtime.targets.toolkit import installed_version
 from hloflow.spec import digests
 from hloflow.spec.packing import part_name
 from hloflow.spec.signature import Record
-from hloflow.spec.wiring import StagedFunction, State, all_stages, find_head
+from hloflow.spec.wiring import Operand, StagedFunction, State, all_stages, find_head
 from hloflow.storage.code_digest import code_digest
+from hloflow.storage.tensors.lazy import AbsentTensor
 from hloflow.storage.tensors.packed import PackedTensor
 from hloflow.tasks.base import repeats
 from hloflow.tasks.base.job import Job
@@ -36,9 +39,7 @@ def cut_cached(
     functions: Mapping[str, Function], job: Job, packed: Mapping[str, PackedTensor]
 ) -> Programs:
     """The stages depend on no weight's values, so the next checkpoint has the same."""
-    codes = {
-        n: (t.packing, [(p.dtype, p.shape) for p in t.parts.values()]) for n, t in packed.items()
-    }
+    codes = {name: tensor.encoding for name, tensor in packed.items()}
     described = _Stored(functions=dict(functions)).model_dump_json()
     tools = code_digest(__name__), installed_version("jaxlib")
     key = digests.digest_of(described, job.options.stages, codes, tools)
@@ -88,13 +89,18 @@ def _with_parts(
     function: StagedFunction, packed: Mapping[str, PackedTensor], portable: dict[str, bytes]
 ) -> StagedFunction:
     """With each stage taking the parts of its packed weights. Layers that are alike stay so."""
-    from hloflow.ir.rewrite import packed_arguments
+    from hloflow.ir.rewrite import expert_stacks, packed_arguments
 
+    @functools.cache
+    def is_mixed(stack: Operand) -> bool:
+        return len({packed[n].encoding if n in packed else None for n in stack.names}) > 1
+
+    function = expert_stacks.taken_apart(function, portable, is_mixed)
     keys: dict[object, str] = {}
     stages = []
     for stage in function.stages:
-        taken = {at: a for at, a in stage.weights.items() if a.name in packed}
-        own = {at: _as_taken(packed[a.name], a.index) for at, a in taken.items()}
+        taken = {at: a for at, a in stage.weights.items() if a.names[0] in packed}
+        own = {at: _as_taken(packed[a.names[0]], a) for at, a in taken.items()}
         types = [(at, t.packing, *(p.dtype for p in t.parts.values())) for at, t in own.items()]
         if (use := (stage.program, *types)) not in keys and own:
             keys[use] = _edited(portable, stage.program, packed_arguments.take_parts, own)
@@ -117,7 +123,11 @@ def _edited(portable: dict[str, bytes], key: str, edit: Callable[[Any, T], None]
     return new
 
 
-def _as_taken(tensor: PackedTensor, index: int | None) -> PackedTensor:
+def _as_taken(tensor: PackedTensor, operand: Operand) -> PackedTensor:
+    if count := operand.count:
+        parts = {path: AbsentTensor(p.dtype, (count, *p.shape)) for path, p in tensor.parts.items()}
+        return replace(tensor, parts=parts).changed(tensor.packing.stacked(count))
+    index = operand.index
     layer = tensor if index is None else tensor.rows(index, index + 1)
     assert isinstance(layer, PackedTensor), "a stack is packed a layer at a time"
     return layer

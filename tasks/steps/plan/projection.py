@@ -231,6 +231,8 @@ def _copied_bytes(
     total = 0
     for position, weight in stage.weights.items():
         read = options.store != "safetensors" or weight.index is not None or programs.partitions > 1
+        size = weights.bytes_of([weight])
+        read |= bool(weight.count) and not options.shard_holds(size)
         widened = not in_place and position not in programs.in_place[stage.program]
-        total += (read + 2 * widened) * weights.bytes_of([weight])
+        total += (read + 2 * widened) * size
     return total

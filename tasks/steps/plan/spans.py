@@ -124,7 +124,8 @@ def _owners(
     for span, stage in zip(spans, stages, strict=True):
         for operand in stage.weights.values():
             stacked = operand.index is not None
-            owners.setdefault(operand.name, len(owners) % (spans[-1] + 1) if stacked else span)
+            for name in operand.names:
+                owners.setdefault(name, len(owners) % (spans[-1] + 1) if stacked else span)
     return dict.fromkeys(weights, spans[-1]) | owners
 
 

@@ -47,7 +47,7 @@ def _remedies(manifest: Manifest, worst: list[str]) -> list[str]:
     stages = {stage.name: stage for stage in manifest.main.stages}
     patterns = []
     for name in worst if manifest.quantised else ():
-        own = sorted({owners[a.name] for a in stages[name].weights.values() if a.name in owners})
+        own = sorted({owners[part] for part in stages[name].weight_names if part in owners})
         columns = zip(*(each.split(".") for each in own), strict=False)
         shared = [column[0] for column in takewhile(lambda c: len(set(c)) == 1, columns)]
         patterns += [".".join(shared)] if shared else own[:1]

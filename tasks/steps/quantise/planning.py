@@ -103,9 +103,13 @@ def _choose(
     named: bool,
 ) -> tuple[StagedFunction, dict[str, bytes], dict[str, Packing]]:
     from hloflow.ir import mlir
+    from hloflow.ir.rewrite import expert_stacks
     from hloflow.ir.rewrite.weight_products import use_of
 
     function, programs = repeats.staged(main)
+    # Each expert has codes of its own, and is calibrated with its own inputs.
+    function = expert_stacks.taken_apart(function, programs)
+    programs = {stage.program: programs[stage.program] for stage in function.stages}
     by_program: dict[str, list[Use | None]] = {}
     for key, program in programs.items():
         with mlir.parsed(program) as module:

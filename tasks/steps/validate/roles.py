@@ -50,5 +50,4 @@ class Likeness:
                 self.unconfirmed.add(layer)
 
     def _pairs(self, layer: str, like: str) -> Iterator[tuple[str, str]]:
-        ours, model = (self._stages[name].weights.values() for name in (layer, like))
-        return ((a.name, b.name) for a, b in zip(ours, model, strict=True))
+        return zip(self._stages[layer].weight_names, self._stages[like].weight_names, strict=True)

@@ -34,7 +34,7 @@ class WideStages:
 
     def _halves(self, stage: Stage) -> tuple[int, ...]:
         stored, taken = self._bundle.manifest.weights, stage.weights.items()
-        return tuple(i for i, a in taken if stored[a.name].dtype in blocks.PASSED_AS)
+        return tuple(i for i, a in taken if stored[a.names[0]].dtype in blocks.PASSED_AS)
 
     def _compile(self, program: str, halves: tuple[int, ...]) -> xla.Loaded:
         stored = self._bundle.program(program)

@@ -3,7 +3,6 @@
 import re
 from pathlib import Path
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -26,7 +25,7 @@ from hloflow.storage.bundle.reader import Bundle
 from hloflow.storage.cache import Cache
 from tests.architectures import OTHERS
 from tests.checkpoints import tiny_checkpoint, tiny_model
-from tests.ir.rewrite.programs import normal, program_of
+from tests.ir.rewrite.programs import mixture, normal, program_of
 from tests.pipeline import convert_directly, plan_for
 from tests.tasks.sources.read.huggingface.running import plain_model
 
@@ -61,15 +60,12 @@ def read_on_demand(bundle, function):
     stage = layer_of(bundle, function)
     loaded = load(bundle).executable(stage.program)
     hlo = loaded.executable.hlo_modules()[0].to_string()
-    stacked = {position for members in loaded.stacks for position in members}
-    taken = [*((n,) for n in range(len(stage.arguments)) if n not in stacked), *loaded.stacks]
     entry = hlo[hlo.index("\nENTRY") :]
     lines = [line for line in entry.splitlines() if not re.search(r" (tuple|parameter)\(", line)]
     touched = set(re.findall(r"%[\w.-]+", "\n".join(lines)))
     parameters = re.findall(r"(%\S+) = \S+ parameter\((\d+)\)", entry)
-    positions = (at for name, n in parameters if name not in touched for at in taken[int(n)])
-    untouched = {stage.arguments[position].name for position in positions}
-    return untouched & set(Bundle.open(bundle).manifest.weights)
+    untouched = (stage.arguments[int(n)] for name, n in parameters if name not in touched)
+    return {name for a in untouched if a.kind == "weight" for name in a.names}
 
 
 def assert_sparse(bundle, function="decode"):
@@ -109,7 +105,6 @@ def test_decode_reads_only_chosen_experts_for_transformers_tokens(name, batch, t
     assert_tokens_are_transformers_own(source, loaded)
     decode = loaded.executable(layer_of(tmp_path / "b", "decode").program)
     assert "conditional(" not in decode.executable.hlo_modules()[0].to_string()
-    assert bool(decode.stacks) == (name != "GptOssForCausalLM")
     held = sum(buffer.nbytes for buffer in loaded._placed._held.values())
     assert held == loaded.manifest.weight_bytes
 
@@ -125,22 +120,6 @@ def test_gpus_form_of_half_and_packed_experts_passes_validation(source, tmp_path
     convert_directly(folder, tmp_path / "b", seq_len=16, **options)
     loaded = request.getfixturevalue("as_on_a_gpu")(tmp_path / "b")
     assert validate_stored(loaded.bundle, None, None, None, False).status == "passed"
-    stacks = loaded.executable(layer_of(tmp_path / "b", "decode").program).stacks
-    assert bool(stacks) == (source != "mxfp4")
-
-
-@slow
-def test_executable_that_takes_experts_apart_is_used_and_can_be_replaced(tmp_path, request):
-    """Its `decode` layer fails, so that one function takes the experts apart and one stacked."""
-    source = checkpoint(tmp_path / "m", "mixtral")
-    convert_directly(source, tmp_path / "b", seq_len=16, no_validate=True)
-    request.getfixturevalue("as_on_a_gpu")
-    loaded, first = load(tmp_path / "b"), layer_of(tmp_path / "b", "prefill").program
-    layer = loaded.executable(layer_of(tmp_path / "b", "decode").program)
-    layer.executable = loaded.executable(first).executable
-    assert_tokens_are_transformers_own(source, loaded)
-    assert layer.stacks and not loaded.executable(first).stacks
-    assert len(loaded.executables.broken) == 1
 
 
 @slow
@@ -164,19 +143,7 @@ def test_tensor_parallel_bundle_gives_the_same_tokens(tmp_path):
         layer = loaded.executable(layer_of(tmp_path / "b", function).program)
         hlo = layer.executable.hlo_modules()[0].to_string()
         # Each device has half of each expert's 48 rows, and never gathers the rest.
-        assert len(layer.stacks) == 3 and "f32[8,24,32]" in hlo and "f32[8,48,32]" not in hlo
-
-
-@slow
-def test_executable_is_no_larger_for_more_experts(tmp_path):
-    def instructions(count, target):
-        source = checkpoint(tmp_path / str(count), "mixtral", num_local_experts=count)
-        made = plan_for(source, seq_len=128).programs
-        [stage] = (s for s in made.functions["prefill"].stages if s.name == "model.layers.0")
-        return xla.optimised_hlo(made.portable[stage.program], target).count(" = ")
-
-    for target in (CPU, H100) if H100.installed else (CPU,):
-        assert instructions(128, target) < 1.15 * instructions(32, target), target.name
+        assert "f32[8,24,32]" in hlo and "f32[8,48,32]" not in hlo
 
 
 @slow
@@ -224,14 +191,6 @@ def test_no_expert_of_a_real_size_is_copied(name, dtype, tmp_path):
     for target in (CPU, H100) if H100.installed else (CPU,):
         memory = xla.build_ahead(made.portable[stage.program], target).memory
         assert memory.temporary_bytes < smallest_matrix, target.name
-
-
-def mixture(x, weights, choices, between):
-    rows = jnp.broadcast_to(x, (len(weights), *x.shape))
-    made = jax.lax.dot_general(rows, weights, (([2], [2]), ([0], [0])))
-    chosen = choices[None] == jax.lax.iota("int32", len(weights))[:, None, None]
-    shape, kept = made.shape, jnp.any(chosen, -1, keepdims=True)
-    return jax.lax.select(jnp.broadcast_to(kept, shape), between(made), jnp.zeros(shape)).sum(0)
 
 
 @pytest.mark.parametrize(

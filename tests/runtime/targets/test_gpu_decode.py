@@ -6,11 +6,9 @@ import re
 import pytest
 import transformers
 
-from hloflow.ir.rewrite import expert_stacks
 from hloflow.runtime.targets.target import TARGETS
 from hloflow.runtime.xla.compiler import _compile
 from hloflow.spec.generation import steps
-from tests.executables import records
 from tests.pipeline import plan_for
 
 H100 = TARGETS["cuda:h100"]
@@ -73,7 +71,3 @@ def test_decode_has_no_branch_on_the_host_and_copies_no_weight_or_cache(
             assert re.findall(r"(?m)^\d+: (\w+)", thunks) == ["kCommandBuffer"]
             memory = executable.get_compiled_memory_stats()
             assert memory.alias_size_in_bytes == 2 * sum(cache.values())
-            stacks = expert_stacks.recorded(records(bytes(executable.serialize())))
-            stacked = {stage.arguments[at].name for members in stacks for at in members}
-            apart = {a.name for a in stage.arguments if re.search(r"\.experts\.\d", a.name)}
-            assert stacked == apart

@@ -1,7 +1,7 @@
 """A mixture of experts with static shapes: every expert is computed for every token.
 
 transformers' own loop over the chosen experts can't be traced, and its batched form copies an
-expert's weights for each token. As a program for a few tokens is compiled, `ir/rewrite/routing.py`
+expert's weights for each token. As a program is compiled, `ir/rewrite/routing.py`
 recognises this form, and the experts that no token chose are left out.
 """
 
@@ -23,11 +23,11 @@ def _expert_linear(x: Tensor, weights: Tensor, transposed: bool) -> Tensor:
 # One op for all experts keeps the graph small, and lets the lowering use per-expert weights as
 # they are stored.
 _SIGNATURE = "expert_linear(Tensor x, Tensor weights, bool transposed) -> Tensor"
-_OP = define_op(_SIGNATURE, _expert_linear)
+expert_linear = define_op(_SIGNATURE, _expert_linear)
 
 
 def _project(experts: Module, name: str, x: Tensor) -> Tensor:
-    projected = _OP(x, getattr(experts, name), experts.is_transposed)
+    projected = expert_linear(x, getattr(experts, name), experts.is_transposed)
     return projected + getattr(experts, f"{name}_bias")[:, None] if experts.has_bias else projected
 
 
@@ -41,10 +41,15 @@ def _dense(experts: Module, tokens: Tensor, top_k_index: Tensor, top_k_weights: 
     if getattr(experts, "has_post_expert_norm", False):  # transformers 5.17 has no such models.
         owners = ids.repeat_interleave(len(tokens))
         outputs = experts._apply_post_expert_norm(outputs.flatten(0, 1), owners).view_as(outputs)
-    chosen = top_k_index == ids[:, None, None]
-    shares = (chosen * top_k_weights).sum(-1, keepdim=True)
+    shares = ((top_k_index == ids[:, None, None]) * top_k_weights).sum(-1, keepdim=True)
+    return sum_of_chosen(outputs * shares, top_k_index).to(tokens.dtype)
+
+
+def sum_of_chosen(outputs: Tensor, choices: Tensor) -> Tensor:
+    """Over the experts, of experts x tokens x features. `choices` has a row for each token."""
+    chosen = choices == torch.arange(len(outputs))[:, None, None]
     # An expert may overflow on a token that isn't its own, and zero times infinity is NaN.
-    return torch.where(chosen.any(-1, keepdim=True), outputs * shares, 0).sum(0).to(tokens.dtype)
+    return torch.where(chosen.any(-1, keepdim=True), outputs, 0).sum(0)
 
 
 ALL_EXPERTS_FUNCTIONS.register(DENSE, _dense)

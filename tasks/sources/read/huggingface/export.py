@@ -92,12 +92,13 @@ def export_checkpoint(
             whole.append(_elements_held(state[slot], bindings[slot], slots[slot]))
             if state[slot].is_floating_point():
                 _refuse_quantised(bindings[slot], source)
+        bindings = {slot: match.stacked(slot) or own for slot, own in bindings.items()}
         return bindings | {name: Binding((spec,)) for name, spec in specs_of(computed).items()}
 
     functions, shortfall = at_each_size(lambda o: export_functions(model, o, dtype, bind), options)
     modules = list(dict.fromkeys(function.module for function in functions.values()))
     taken = (operand for function in functions.values() for operand in function.arguments)
-    used = list(dict.fromkeys(operand.name for operand in taken if operand.kind == "weight"))
+    used = list(dict.fromkeys(name for a in taken if a.kind == "weight" for name in a.names))
     unused = sorted(set(shipped) - {*used, *ties, *ties.values()}.difference(computed))
     known |= {name: "buffers that the model computes" for name in unused if name in computed}
     unread = f"parts of {type(model).__name__} {UNREACHED}"

@@ -20,6 +20,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from hloflow.spec import dtypes
 from hloflow.spec.errors import InputError, first_line, some
 from hloflow.spec.signature import TensorSpec
+from hloflow.spec.wiring import NUMBER, Operand
 from hloflow.tasks.sources.calling.arrays import Module, Tensor, dtype_name, names_of_each
 from hloflow.tasks.sources.read.torch.exporter import Binding, spec_of
 from hloflow.tasks.sources.read.torch.lowering import graph
@@ -79,6 +80,8 @@ class CheckpointMatch:
         self._groups = tied_groups(model)
         self._shapes: dict[str, tuple[int | None, ...]] = {}
         self._bindings: dict[str, Binding] = {}
+        self._stacked: dict[str, Binding] = {}
+        self._traced: dict[object, Graph] = {}
         self.unexpected: list[str] = []
         self._match()
 
@@ -108,7 +111,7 @@ class CheckpointMatch:
     def _trace_conversion(self, slot: str, converter: Any, sources: list[tuple[str, str]]) -> None:
         """Record what a converter does to its tensors, for the program to do the same."""
         weights = tuple(self._checkpoint[key] for _, key in sources)
-        made: list[str] = []
+        made = [slot]
 
         def run(tensors: Sequence[Tensor]) -> list[Tensor]:
             fresh = copy.deepcopy(converter)
@@ -118,19 +121,32 @@ class CheckpointMatch:
             made[:] = results
             return [each[0] if isinstance(each, list) else each for each in results.values()]
 
-        dtype = self._state[slot].dtype
-        blanks = [torch.empty(spec.shape, dtype=dtype, device="meta") for spec in weights]
+        held, shapes = self._state[slot], tuple(spec.shape for spec in weights)
+        blanks = (torch.empty(shape, dtype=held.dtype, device="meta") for shape in shapes)
+        # Hundreds of experts take long to trace, and every layer's are joined in the same way.
+        kind = id(converter), *(pattern for pattern, _ in sources), shapes, held.dtype, held.shape
         try:
-            traced = make_fx(run, decompositions())(blanks).graph
+            traced = self._traced.get(kind) or make_fx(run, decompositions())([*blanks]).graph
         except (RuntimeError, ValueError, IndexError) as error:
             keys = some(key for _, key in sources)
             raise InputError(
                 f"{slot} can't be made from {keys} in {self._url}: {first_line(error)}",
                 "Some of its tensors are missing or of the wrong shape. Check the checkpoint.",
             ) from None
+        if made == [slot]:
+            self._traced[kind] = traced
+        given = dict(zip(traced.find_nodes(op="placeholder"), weights, strict=True))
+        stacks = _stacks(given)
         for name, node in zip(made, traced.output_node().args[0], strict=True):
-            self._bindings[name] = Binding(weights, partial(_assemble, traced, node))
+            self._bindings[name] = Binding(weights, partial(_assemble, traced, node, given))
+            if stacks:
+                assemble = partial(_assemble, traced, node, stacks)
+                self._stacked[name] = Binding(tuple(stacks.values()), assemble, stacks=True)
             self._shapes[name] = tuple(node.meta["val"].shape)
+
+    def stacked(self, slot: str) -> Binding | None:
+        """The same parameter from whole stacks, where the checkpoint has it expert by expert."""
+        return self._stacked.get(slot)
 
     def holds(self, slot: str) -> bool:
         """Whether the checkpoint has this very name, and not only one that is tied to it."""
@@ -184,6 +200,25 @@ class CheckpointMatch:
         return {key: owner for key, owner in pairs if owner and owner != key}
 
 
-def _assemble(traced: Graph, result: Node, *weights: Value) -> Value:
-    given = dict(zip(traced.find_nodes(op="placeholder"), weights, strict=True))
-    return graph.evaluate(traced, [result], given.__getitem__, keep_apart=True)[0]
+def _stacks(weights: Mapping[Node, TensorSpec]) -> dict[Node, TensorSpec]:
+    """The nodes that stack the weights, if each goes into one, and only a number tells it apart."""
+    stacks = {}
+    for node in dict.fromkeys(user for weight in weights for user in weight.users):
+        if node.target is not torch.ops.aten.stack.default or any(node.args[1:]):
+            return {}
+        own = [weights.get(each) for each in node.args[0]]
+        specs = [spec for spec in own if spec and NUMBER not in spec.name]
+        if len(own) < 2 or len(specs) < len(own) or len({spec.dtype for spec in specs}) > 1:
+            return {}
+        first, second = (spec.name for spec in specs[:2])
+        at = next((n for n, letter in enumerate(first) if letter != second[n : n + 1]), 0)
+        stack = Operand(kind="weight", name=first[:at] + NUMBER + first[at + 1 :], count=len(own))
+        if stack.names != [spec.name for spec in specs]:
+            return {}
+        stacks[node] = specs[0].replace(name=stack.name, shape=(len(own), *specs[0].shape))
+    return stacks
+
+
+def _assemble(traced: Graph, result: Node, nodes: Iterable[Node], *weights: Value) -> Value:
+    known = dict(zip(nodes, weights, strict=True))
+    return graph.evaluate(traced, [result], known.__getitem__, keep_apart=True, known=known)[0]

@@ -44,6 +44,8 @@ class Binding:
     weights: tuple[TensorSpec, ...]
     assemble: Callable[..., Value] | None = None
     """Takes the weights in the parameter's type. None where the one weight is the parameter."""
+    stacks: bool = False
+    """Whether each of the `weights` is a stack of stored ones, named as an `Operand` names it."""
 
 
 Bind = Callable[[Mapping[str, set[str]]], Mapping[str, Binding]]
@@ -250,9 +252,10 @@ def lower(traced: Traced, bind: Bind, checks: Sequence[Check] = ()) -> Function:
     if errors := tuple(check.error for check in checks):
         outputs.append(TensorSpec(name=FAILED_CHECK, dtype="int32", shape=(), errors=errors))
     types = [(spec.dtype, spec.static_shape or ()) for spec in (*inputs, *weights.values())]
+    counts = {s.name: s.shape[0] for b in bindings.values() if b.stacks for s in b.weights}
     return Function(
         module=graph.to_stablehlo(main, types),
-        arguments=operands(inputs, weights),
+        arguments=tuple(a.replace(count=counts.get(a.name)) for a in operands(inputs, weights)),
         inputs=tuple(inputs),
         outputs=tuple(outputs),
         probes=traced.probes,

@@ -89,19 +89,12 @@ def test_two_experts_swapped_are_found_although_no_token_visits_them(tmp_path):
     one, other = (f"{L1}block_sparse_moe.experts.{n}." for n in range(4) if n not in chosen)
 
     def crossed(model):
-        forward = model.functions["forward"]
-        return replace(
-            model,
-            functions={
-                "forward": replace(forward, arguments=swapped(forward.arguments, one, other))
-            },
-        )
+        pair = f"{one}w1.weight", f"{other}w1.weight"
+        exchanged = {a: model.weights[b] for a, b in (pair, pair[::-1])}
+        return replace(model, weights={**model.weights, **exchanged})
 
     details = failing(source, tmp_path / "b", crossed, forward_only=True).details
-    wiring = [c["problem"] for c in details["comparisons"] if c["check"] == "wiring"]
-    assert details["layer"] == LAYERS[1] and f"where the source has {other}w1.weight" in " ".join(
-        wiring
-    )
+    assert (details["layer"], details["weight"]) == (LAYERS[1], f"{one}w1.weight")
 
 
 def test_late_layer_with_a_window_that_a_short_text_cannot_show(tmp_path):

@@ -111,14 +111,15 @@ def _expert_linear(out: ResultType, x: Value, weights: Value, transposed: bool) 
     inner = 0 if transposed else 1
 
     def apply(tokens: Value, weight: Value) -> Value:
-        if isinstance(weight, Joined) and not weight.stacked and weight.axis != inner:
-            return lax.concatenate([apply(tokens, part) for part in weight.parts], 1)
-        return convert(_dot(tokens, whole(weight), (1, inner)), out.dtype)
+        lead = tokens.ndim - 2
+        if isinstance(weight, Joined) and not weight.stacked and weight.axis == lead + 1 - inner:
+            return lax.concatenate([apply(tokens, part) for part in weight.parts], lead + 1)
+        if lead and isinstance(weight, Joined):
+            experts = range(out.shape[0])
+            return jnp.stack([apply(x if x.ndim == 2 else x[e], weight.row(e)) for e in experts])
+        return convert(_dot(tokens, whole(weight), (lead + 1, lead + inner), lead), out.dtype)
 
-    if isinstance(weights, Joined):
-        experts = range(out.shape[0])
-        return jnp.stack([apply(x if x.ndim == 2 else x[e], weights.row(e)) for e in experts])
-    return _dot(broadcast(x, (out.shape[0], *x.shape[-2:])), weights, (2, inner + 1), 1)
+    return apply(broadcast(x, (out.shape[0], *x.shape[-2:])), weights)
 
 
 def _each(sizes: Sequence[int] | int, count: int) -> list[int]:

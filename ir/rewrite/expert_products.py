@@ -33,7 +33,7 @@ class Products:
         if projection.rows:
             return self._by_case(projection.rows, expert, tokens)
         op, weight = projection.op, projection.op.operands[1]
-        own = partial(one_of, row=partial(edits.at, index=[expert]))
+        own = partial(one_of, row=lambda stack: edits.at(self._in_loop(stack, expert), [expert]))
         if (stack := stored(weight)) is not None:
             return self._sliced(op, stack, _summed_axis(op), expert, tokens)
         if (packed := Decoded.behind(weight)) and packed.order[_summed_axis(op)] == 2:
@@ -75,16 +75,13 @@ class Products:
 
     def _sliced(self, op: Op, stack: Value, axis: int, expert: Value, tokens: Value) -> Value:
         """`axis` is the stack's that is summed over."""
-        sizes, free, cpu = [1, *shape_of(stack)[1:]], 3 - axis, self.platform == "cpu"
-        if cpu and not self.sharded:
+        sizes, free = [1, *shape_of(stack)[1:]], 3 - axis
+        if self.platform == "cpu" and not self.sharded:
             sizes[free] = min(sizes[free], max(_BLOCK_ELEMENTS // sizes[axis], _NARROWEST_BLOCK))
 
         def block(start: Value) -> Value:
             starts = [expert, *(start if each == free else number(0) for each in (1, 2))]
-            # Unless it is tied, a CPU upcasts all the experts ahead of the loop.
-            part = stablehlo.dynamic_slice(
-                _tied(stack, start, expert) if cpu else stack, starts, sizes
-            )
+            part = stablehlo.dynamic_slice(self._in_loop(stack, start, expert), starts, sizes)
             weight = _retyped(op.operands[1], edits.reshape(part, sizes[1:]))
             made = self._times(op, tokens, weight, axis - 1)
             return stablehlo.convert(reshaped_type(op.result, shape_of(made)), made)
@@ -96,6 +93,10 @@ class Products:
         # A block that would overhang is moved back by both slices alike.
         blocks = math.ceil(shape_of(stack)[free] / sizes[free])
         return edits.fill(blocks, _rows_like(op, tokens), fill) if blocks > 1 else block(number(0))
+
+    def _in_loop(self, stack: Value, *indices: Value) -> Value:
+        """Unless it is tied to them, a CPU upcasts all the experts ahead of the loop."""
+        return _tied(stack, *indices) if self.platform == "cpu" else stack
 
     def _times(self, op: Op, tokens: Value, weight: Value, axis: int) -> Value:
         """In f32, with the precision that `op` asks for."""

@@ -9,8 +9,8 @@ import pytest
 import torch
 import transformers
 
-from hloflow.ir import mlir
-from hloflow.ir.rewrite import experts
+from hloflow.ir import edits, mlir
+from hloflow.ir.rewrite import expert_stacks, experts
 from hloflow.ir.rewrite.expert_products import Products
 from hloflow.runtime import load, xla
 from hloflow.runtime.check.chain import validate_stored
@@ -23,6 +23,7 @@ from hloflow.spec.errors import ValidationError
 from hloflow.spec.generation import steps
 from hloflow.storage.bundle.reader import Bundle
 from hloflow.storage.cache import Cache
+from scripts.architectures.trial import save_tiny
 from tests.architectures import OTHERS
 from tests.checkpoints import tiny_checkpoint, tiny_model
 from tests.ir.rewrite.programs import mixture, normal, program_of
@@ -120,6 +121,40 @@ def test_gpus_form_of_half_and_packed_experts_passes_validation(source, tmp_path
     convert_directly(folder, tmp_path / "b", seq_len=16, **options)
     loaded = request.getfixturevalue("as_on_a_gpu")(tmp_path / "b")
     assert validate_stored(loaded.bundle, None, None, None, False).status == "passed"
+
+
+@slow
+@pytest.mark.parametrize("dtype", ["f32", "bf16"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "DbrxForCausalLM",  # It loops over the experts that were chosen.
+        "JetMoeForCausalLM",  # It sorts its tokens by expert, and splits them.
+        "Llama4ForCausalLM",  # It gives every expert every token, and zeroes most of them.
+        "ErgoForCausalLM",  # It has a norm after each expert.
+    ],
+)
+def test_mixtures_with_code_of_their_own_pass_validation_and_are_sparse(name, dtype, tmp_path):
+    if not hasattr(transformers, name):
+        pytest.skip("this transformers doesn't have it")
+    save_tiny(name, tmp_path / "m")
+    convert_directly(tmp_path / "m", tmp_path / "b", seq_len=32, dtype=dtype)
+    bundle = Bundle.open(tmp_path / "b")
+    dense = []
+    for key in bundle.manifest.programs:
+        with mlir.parsed(bundle.program(key)) as module:
+            block = mlir.main_block(module)
+            own = set(filter(expert_stacks.is_for_each, mlir.operations(block)))
+            experts.speed_up(module, "cpu")
+            dense += [op in needed_by(edits.terminator(block)) for op in own]
+    assert dense and not any(dense)
+
+
+def needed_by(op):
+    found = [op]
+    for each in found:
+        found += {*filter(None, map(edits.producer, edits.free_values(each)))} - {*found}
+    return set(found)
 
 
 @slow

@@ -31,17 +31,25 @@ def _project(experts: Module, name: str, x: Tensor) -> Tensor:
     return projected + getattr(experts, f"{name}_bias")[:, None] if experts.has_bias else projected
 
 
-def _dense(experts: Module, tokens: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+def _outputs(experts: Module, tokens: Tensor) -> Tensor:
     if experts.has_gate:
         hidden = experts._apply_gate(_project(experts, "gate_up_proj", tokens))
     else:
         hidden = experts.act_fn(_project(experts, "up_proj", tokens))
-    outputs = _project(experts, "down_proj", hidden)
-    ids = torch.arange(len(outputs))
+    return _project(experts, "down_proj", hidden)
+
+
+def _dense(experts: Module, tokens: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     if getattr(experts, "has_post_expert_norm", False):  # transformers 5.17 has no such models.
-        owners = ids.repeat_interleave(len(tokens))
-        outputs = experts._apply_post_expert_norm(outputs.flatten(0, 1), owners).view_as(outputs)
-    shares = ((top_k_index == ids[:, None, None]) * top_k_weights).sum(-1, keepdim=True)
+        # The norm takes a row for each choice, so each is a token that chose one expert.
+        outputs = _outputs(experts, tokens.repeat_interleave(top_k_index.shape[1], 0))
+        rows = sum_of_chosen(outputs, top_k_index.reshape(-1, 1))
+        rows = experts._apply_post_expert_norm(rows, top_k_index.flatten())
+        shared = rows.unflatten(0, top_k_index.shape) * top_k_weights[..., None]
+        return shared.sum(1).to(tokens.dtype)
+    outputs = _outputs(experts, tokens)
+    chosen = top_k_index == torch.arange(len(outputs))[:, None, None]
+    shares = (chosen * top_k_weights).sum(-1, keepdim=True)
     return sum_of_chosen(outputs * shares, top_k_index).to(tokens.dtype)
 
 

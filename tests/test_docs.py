@@ -87,7 +87,7 @@ def test_reference_is_the_codes():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", ["v4-stacked", "v1-safetensors", "v3-packed", "mlp_bundle", "long_bundle"]
+    "name", ["v5-experts", "v4-stacked", "v1-safetensors", "v3-packed", "mlp_bundle", "long_bundle"]
 )
 def test_stock_tools_run_a_bundle_as_its_page_shows(name, tmp_path, monkeypatch, request):
     bundle = request.getfixturevalue(name) if name.endswith("_bundle") else BUNDLES / name

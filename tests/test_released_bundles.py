@@ -36,6 +36,7 @@ from tests.pipeline import convert_directly, reseal
         "v1-stacked",
         "v4-stacked",
         "v5-chunks",
+        "v5-experts",
     ],
 )
 def test_it_verifies_and_matches_the_reference_values_that_it_carries(name, hloflow):

@@ -293,7 +293,7 @@ class Manifest(Record):
     @model_validator(mode="after")
     def _complete(self) -> Manifest:
         for stage in all_stages(self.functions):
-            known = all(0 <= (a.count or 0) <= len(self.weights) for a in stage.arguments)
+            known = all((a.count or 0) <= len(self.weights) for a in stage.arguments)
             known = known and all(name in self.weights for name in stage.weight_names)
             if stage.program not in self.programs or not known:
                 raise ValueError(f"stage {stage.name} needs what the manifest doesn't list")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, Literal, TypeVar
 
-from pydantic import Field
+from pydantic import Field, PositiveInt
 
 from hloflow.spec.errors import InputError, did_you_mean
 from hloflow.spec.signature import Record, TensorSpec, optional
@@ -25,7 +25,7 @@ class Operand(Record):
     name: str
     index: int | None = None
     """For a weight stacked by layer: the argument is `weight[index:index + 1]`."""
-    count: int | None = optional()
+    count: PositiveInt | None = optional()
     """For so many weights, such as a layer's experts, stacked along a new first axis. Their names
     have a number from 0 where `name` has `{}`."""
 

@@ -127,14 +127,10 @@ class _Tile:
     def _product(self, projection: ExpertProduct) -> Value:
         taken = projection.taken
         tokens = self.of(taken) if len(shape_of(taken)) == 3 else self.picked(taken, [1, 2])
-        if self._lead[0] > 1:
-            return edits.remade(
-                projection.op,
-                reshaped_type(
-                    projection.op.result, self._lead + shape_of(projection.op.result)[2:]
-                ),
-                [tokens, projection.op.operands[1]],
-            )
+        if self._lead[0] > 1:  # One batched product, which reads the stack in place.
+            op = projection.op
+            made = reshaped_type(op.result, self._lead + shape_of(op.result)[2:])
+            return edits.remade(op, made, [tokens, op.operands[1]])
         own = edits.reshape(tokens, shape_of(tokens)[1:])
         made = self._products.by_one(projection, self._first, own)
         return edits.reshape(made, [1, *shape_of(made)])

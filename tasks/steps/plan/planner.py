@@ -70,9 +70,8 @@ def _plan(model: Model, job: Job, placed: Arrangement, quantising: Quantising | 
     weights = {name: stored[name] for name in (*used, *stored)}
     splits = weight_splits(programs, weights)
     taken = {a for stage in all_stages(programs.functions) for a in stage.weights.values()}
-    stacks = (
-        a.names for a in taken if a.count and options.shard_holds(Weights(weights).bytes_of([a]))
-    )
+    sizes = {a: Weights(weights).bytes_of([a]) for a in taken if a.count}
+    stacks = (a.names for a, size in sizes.items() if options.shard_holds(size))
     shards = STORES[options.store].lay_out(pack(weights, options.shard_size, stacks))
     products = products_for(options.matmul_precision, model.frontend)
     reference = _reference(model, quantising)

@@ -203,6 +203,15 @@ def test_wrong_expert_fails_validation(name, function, dtype, tmp_path, monkeypa
 
 
 @slow
+def test_one_expert_left_unquantised_gives_each_a_branch(tmp_path):
+    source, spared = checkpoint(tmp_path / "m", "mixtral"), ["*.experts.3.w1.*"]
+    convert_directly(source, tmp_path / "b", seq_len=16, quantize="int8", unquantized=spared)
+    taken = layer_of(tmp_path / "b", "decode").weights.values()
+    assert {a.name.split(".")[-3] for a in taken if a.count} == {"w2", "w3"}
+    assert_sparse(tmp_path / "b")
+
+
+@slow
 def test_mixtral_stored_stacked_is_sparse_too(tmp_path):
     model = tiny_model("mixtral", layers=1, num_local_experts=8)
     model.save_pretrained(tmp_path / "m", save_original_format=False)
@@ -214,7 +223,7 @@ def test_mixtral_stored_stacked_is_sparse_too(tmp_path):
 
 @slow
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("name", ["MixtralForCausalLM", "GptOssForCausalLM"])
+@pytest.mark.parametrize("name", ["MixtralForCausalLM", "GptOssForCausalLM", "Llama4ForCausalLM"])
 def test_no_expert_of_a_real_size_is_copied(name, dtype, tmp_path):
     config = getattr(transformers, name).config_class(
         num_hidden_layers=1, head_dim=8, architectures=[name], dtype=dtype

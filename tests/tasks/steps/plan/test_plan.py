@@ -24,6 +24,15 @@ def test_shards_keep_order_and_their_files_stay_within_the_limit(sizes, limit):
         assert size <= limit or len(group) == 1
 
 
+@given(st.lists(st.integers(1, 5), max_size=8), st.integers(1, 60_000))
+def test_a_stack_stays_in_one_shard(counts, limit):
+    stacks = [[f"{n}.{row}" for row in range(count)] for n, count in enumerate(counts)]
+    weights = {name: AbsentTensor("uint8", (9_000,)) for stack in stacks for name in stack}
+    groups = pack(weights, limit, stacks)
+    assert [name for group in groups for name in group] == list(weights)
+    assert all(any(group.keys() >= set(stack) for group in groups) for stack in stacks)
+
+
 def test_a_deeper_model_has_the_very_same_programs_to_compile(llama, tmp_path):
     deeper = tiny_checkpoint(tmp_path, dtype="bfloat16", layers=5)
     ours, theirs = (plan_for(source, seq_len=16).programs.portable for source in (llama, deeper))

@@ -16,6 +16,8 @@ from hloflow.spec import dtypes
 from hloflow.spec.dtypes import Array, Arrays
 from hloflow.spec.options import Options
 from hloflow.storage.cache import Cache
+from hloflow.storage.tensors.lazy import HeldTensor
+from hloflow.storage.tensors.weights import Weights
 from hloflow.tasks.base.model import Function, Model, Query, ReadRequest
 from hloflow.tasks.sources.read.huggingface.reader import read
 from hloflow.tasks.sources.transform.pipeline import transform
@@ -49,8 +51,8 @@ def run_function(
     function: Function, inputs: Arrays, weights: Arrays, *, wide: bool = False
 ) -> Arrays:
     """Outputs and probes by name; with `wide`, of the program widened to f32."""
-    module = function.module
-    values = [(inputs if a.kind == "input" else weights)[a.name] for a in function.arguments]
+    module, held = function.module, Weights({n: HeldTensor.of(w) for n, w in weights.items()})
+    values = [inputs[a.name] if a.kind == "input" else held.read(a) for a in function.arguments]
     if wide:
         with mlir.context():
             parsed = mlir.parse(module)

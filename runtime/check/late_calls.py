@@ -88,7 +88,7 @@ class LateCall:
         """The source's rows for the call's own tokens, of a hidden state, logits or a state."""
         view, state = self.by_token(name, array), self._state.get(name)
         if not state or state.by_token:
-            return as_rows(self.spread(view)[self.real])
+            return as_rows(view[self.real[0], self._tokens[self.real]])
         if self.continues or array.dtype.kind == "i":
             return as_rows(view)[:0]
         return view if state.slot_axis is None else as_rows(view[:, : len(self._groups(state))])

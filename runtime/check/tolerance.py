@@ -189,7 +189,8 @@ class Rule:
         """For rows of logits. KL grows as the square of an error, and so does its bound."""
         kl, top1 = _kl_and_top1(ours, truth)
         their_kl, their_top1 = _kl_and_top1(truth if native is None else native, truth)
-        step = max(self.epsilon, LOGIC_BOUND) * float(np.abs(_exact(truth)).max(initial=0))
+        largest = np.max([np.abs(_exact(row)).max(initial=0) for row in truth], initial=0)
+        step = max(self.epsilon, LOGIC_BOUND) * float(largest)
         bound = max(NOISE_FACTOR**2 * float(np.median(their_kl)), step**2)
         measure = Measure(error=float(np.median(kl)), bound=bound, metric="median KL divergence")
         return measure, Agreement(

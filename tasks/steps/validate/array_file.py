@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 
 import numpy as np
-import safetensors
 from pydantic import ConfigDict, Field
 
 from hloflow.spec import digests, dtypes
-from hloflow.spec.dtypes import Arrays
+from hloflow.spec.dtypes import Array, Arrays
 from hloflow.spec.errors import StorageError
 from hloflow.spec.signature import Record
-from hloflow.spec.sizes import KIB
+from hloflow.spec.sizes import KIB, MIB
 from hloflow.storage.formats.safetensors_format import encode_header
 from hloflow.storage.fs import files
 from hloflow.storage.tensors.lazy import AbsentTensor, as_bytes
@@ -20,6 +20,8 @@ from hloflow.storage.tensors.lazy import AbsentTensor, as_bytes
 Groups = Mapping[str, Arrays]
 
 _WORTH_A_FILE_BYTES = 256 * KIB
+_WORTH_MAPPING_BYTES = 16 * MIB
+"""A mapping keeps a file open, and a task may read many small ones."""
 
 
 class ArrayFile(Record):
@@ -57,18 +59,25 @@ class ArrayFile(Record):
         return not self.url or bool((file := files.stat(self.url)) and file.size == self.size)
 
     def open(self) -> dict[str, Arrays]:
-        data = files.read_bytes(self.url) if self.url else self.data
-        if data and digests.checksum([data]) != self.checksum:
+        """Views of one buffer, in which the arrays lie in order after the header."""
+        data = self._bytes()
+        if self.size and digests.checksum([data.data]) != self.checksum:
             raise StorageError(
                 f"{self.url} changed after it was written", "Delete it, and run again."
             )
-        raw = {name: each["data"] for name, each in safetensors.deserialize(data)} if data else {}
-        return {
-            group: {
-                name: np.frombuffer(raw[f"{group}/{name}"], dtypes.named(dtype).numpy).reshape(
-                    shape
-                )
-                for name, (dtype, shape) in own.items()
-            }
-            for group, own in self.groups.items()
-        }
+        found: dict[str, Arrays] = {group: {} for group in self.groups}
+        at = 8 + int.from_bytes(data[:8].data, "little")
+        for group, own in self.groups.items():
+            for name, (dtype, shape) in own.items():
+                array = np.frombuffer(data, dtypes.named(dtype).numpy, math.prod(shape), at)
+                found[group][name] = np.require(array.reshape(shape), requirements="A")
+                at += array.nbytes
+        return found
+
+    def _bytes(self) -> Array:
+        """A large local file is mapped, and takes no memory unless an array is changed."""
+        if self.url and self.size > _WORTH_MAPPING_BYTES and not files.is_remote(self.url):
+            with files.explained("read", self.url):
+                return np.asarray(np.memmap(self.url, np.uint8, "c"))
+        data = files.read_bytes(self.url) if self.url else self.data
+        return np.frombuffer(bytearray(data), np.uint8)

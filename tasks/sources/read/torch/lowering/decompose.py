@@ -28,6 +28,7 @@ from hloflow.tasks.sources.read.torch.lowering import (
     reductions,
     shapes,
 )
+from hloflow.tasks.sources.read.torch.lowering.masked_rows import compute_every_row
 from hloflow.tasks.sources.read.torch.lowering.table import RULES, UnsupportedError
 
 Node = Any
@@ -72,8 +73,10 @@ def functional(program: Any) -> Any:
         for node in calls:
             if not _is_pure(node.target):
                 node.target = _pure_twin(node)
-        return program
-    return program.run_decompositions(dict(decompositions()))
+    else:
+        program = program.run_decompositions(dict(decompositions()))
+    compute_every_row(program.graph)
+    return program
 
 
 def _is_pure(op: Any) -> bool:

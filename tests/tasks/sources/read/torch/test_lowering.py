@@ -199,6 +199,46 @@ def test_ops_give_what_pytorch_gives(case):
         np.testing.assert_allclose(got, want.numpy(), 1e-5, 1e-5, err_msg=f"#{index}", strict=True)
 
 
+def replacing_rows(change, rank=2):
+    def expression(x, y, i):
+        first = x[(..., *[0] * (4 - rank))]
+        mask, z = first > first.mean(), y.clone()
+        z[mask] = change(x[mask], y)
+        return z
+
+    return expression
+
+
+@pytest.mark.parametrize(
+    ("change", "rank"),
+    [
+        (lambda rows, y: F.layer_norm(F.linear(rows, y[0, :2, :3].reshape(6, 6)), [6]) + rows, 2),
+        (lambda rows, y: F.gelu(rows) * y[0], 1),
+        (lambda rows, y: rows.exp() + 1, 4),
+    ],
+)
+def test_rows_that_a_mask_picks_are_changed_and_put_back(change, rank):
+    expression = replacing_rows(change, rank)
+    expected = expression(**tensors())
+    assert 0 < (expected != tensors()["y"]).float().mean() < 1
+    np.testing.assert_allclose(on_xla(expression, tensors())[0], expected, 1e-5, 1e-5)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda rows, y: rows - rows.mean(0),
+        lambda rows, y: rows.cumsum(0),
+        lambda rows, y: rows.flip(0) + 1,
+        lambda rows, y: rows * rows.shape[0],
+        lambda rows, y: y[y[:, :, 0, 0] > 0] * 2,
+    ],
+)
+def test_picked_rows_that_depend_on_each_other_or_move_are_refused(change):
+    with pytest.raises(InputError, match=r"aten\.index\.Tensor.*depends on the data"):
+        on_xla(replacing_rows(change), tensors())
+
+
 def test_float64_arithmetic_takes_python_numbers():
     def scaled(x, y, i):
         return (x * 0.1 + 3) ** 2, torch.where(y > 0.5, y, 1e-12)

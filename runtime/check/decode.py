@@ -45,6 +45,13 @@ def resumable(mask: Array) -> Array:
     return usable
 
 
+def after_gaps(mask: Array) -> Array:
+    """The real tokens that no gap follows. A later gap may change a token's answer in `forward`."""
+    starts = np.diff(mask, prepend=0) > 0
+    usable: Array = mask * (starts.cumsum(1) == starts.sum(1, keepdims=True))
+    return usable
+
+
 def cut_before(inputs: Arrays, slots: Array) -> Arrays:
     """Each sequence's tokens from its slot on become padding."""
     return inputs | {MASK: inputs[MASK] * (np.arange(inputs[MASK].shape[1]) < slots[:, None])}
@@ -153,6 +160,7 @@ def _in_a_row(held: Array, mask: Array, count: int) -> tuple[Array, Array]:
 def _choose(held: Array, mask: Array, count: int) -> tuple[Array, Array]:
     """Each step's slot in each sequence, and the sequences that have reference values."""
     batch, length = mask.shape
+    held = held[after_gaps(mask).ravel()[held] > 0] if mask.any() else held
     owned = [held[held // length == row] % length for row in range(batch)]
     count = min(count, max(map(len, owned)))
     slots = np.zeros((count, batch), int)

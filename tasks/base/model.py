@@ -128,6 +128,10 @@ class Oracle(ABC):
         """For a language model, how far back its layers may look, where they have a limit."""
         return set()
 
+    def has_indexer(self) -> bool:
+        """Whether a language model picks its keys by counting the real tokens."""
+        return False
+
     def layers(self) -> dict[str, SourceLayer]:
         """Those that the last `advance` ran, for a reference that has layers."""
         return {}

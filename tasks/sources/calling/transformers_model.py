@@ -3,24 +3,59 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from types import ModuleType
 from typing import Any
 
 import torch
-from transformers import cache_utils
+from transformers import cache_utils, masking_utils
 
 from hloflow.spec.generation import MASK
 from hloflow.tasks.base.origin import EMBEDDING
+from hloflow.tasks.base.process.attributes import swapped
 from hloflow.tasks.sources.calling.arrays import Module, Tensor
 from hloflow.tasks.sources.calling.layers import named_outputs
 
 CACHE_PREFIX = "cache."
+COUNTS = "create_compression_mask"
+"""The function of transformers that counts the real tokens up to each position, for an indexer."""
 
 
 def call_forward(model: Module, given: Mapping[str, Tensor]) -> dict[str, Tensor]:
     accepted = inspect.signature(model.forward).parameters
     uncached = {"use_cache": False} if "use_cache" in accepted else {}
-    return named_outputs(model(**given, return_dict=True, **uncached))
+    with right_padding_counted(model):
+        return named_outputs(model(**given, return_dict=True, **uncached))
+
+
+def code_with(model: Module, name: str) -> set[ModuleType]:
+    """The Python modules that define the model's classes, and have that name."""
+    code = (sys.modules.get(type(module).__module__) for module in model.modules())
+    return {each for each in code if each and hasattr(each, name)}
+
+
+def ones_after_text(mask: Tensor) -> Tensor:
+    """A mask in which the padding after each sequence's last real token counts as real."""
+    return torch.where(mask.cumsum(1) == mask.sum(1, keepdim=True), 1, mask)
+
+
+@contextmanager
+def right_padding_counted(model: Module) -> Iterator[None]:
+    """An indexer may take all the padding to be on the left, and then scores the wrong keys.
+
+    It is causal, so counting the padding on the right as tokens gives the unpadded text's answer.
+    """
+
+    def counts(*, attention_mask: Tensor | None, **rest: Any) -> Tensor:
+        own = None if attention_mask is None else ones_after_text(attention_mask)
+        return masking_utils.create_compression_mask(attention_mask=own, **rest)
+
+    with ExitStack() as undo:
+        for code in code_with(model, COUNTS):
+            undo.enter_context(swapped(code, **{COUNTS: counts}))
+        yield
 
 
 def add_embedding(model: Module, embed: Callable[[Tensor, Tensor], Tensor]) -> None:

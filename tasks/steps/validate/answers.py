@@ -48,7 +48,7 @@ def _cases(task: RunningTask) -> list[list[InputCase]]:
         options = options.replace(inputs=None, expected=None)
     cases = make_cases(functions, options, oracle.examples())
     cases += filter(None, [carried_case(task)])
-    late = late_cases(functions, oracle.windows(), options.seed) if long_steps(functions) else []
+    late = late_cases(functions, oracle, options.seed) if long_steps(functions) else []
     if not coverage.repeated:
         return [cases + late]
     drawn, given = [case for case in cases if case.drawn], [c for c in cases if not c.drawn]

@@ -7,6 +7,7 @@ import numpy as np
 from hloflow.spec.dtypes import Array
 from hloflow.spec.generation import GAINS, IDS, MASK, POSITIONS, SEEDS, SHORT_TOKENS, long_steps
 from hloflow.spec.wiring import StagedFunction
+from hloflow.tasks.base.model import Oracle
 from hloflow.tasks.steps.validate.cases import InputCase
 
 BORDER, END = "border", "end"
@@ -24,7 +25,7 @@ that alone put the source and the bundle 2e-4 from the truth.
 
 
 def late_cases(
-    functions: Mapping[str, StagedFunction], windows: Collection[int], seed: int
+    functions: Mapping[str, StagedFunction], source: Oracle, seed: int
 ) -> list[InputCase]:
     """Two for each length of cache.
 
@@ -38,11 +39,13 @@ def late_cases(
         batch, last_start = spec.shape[0] or 0, step.slots - step.tokens
         sequential = functions[step.name].sequential
         count = _ONE_BY_ONE if sequential else SHORT_TOKENS
-        for name, first in ((BORDER, max(last_start - _MARGIN, 1)), (END, step.slots - count)):
+        # An indexer may score the keys of masked filling, which the source's cache doesn't have.
+        end = last_start if source.has_indexer() and not sequential else step.slots - count
+        for name, first in ((BORDER, max(last_start - _MARGIN, 1)), (END, end)):
             mask, gains = np.ones(step.slots, np.int64), rng.choice(_GAINS, step.slots)
             gains *= 1 - rng.integers(0, _STEPS, step.slots) / (2 * _STEPS)
             if name == BORDER:
-                edges = _edges(first, windows)
+                edges = _edges(first, source.windows())
                 mask[:first], gains[edges] = 0, gains[edges] * _LOUD
                 mask[edges] = mask[rng.integers(0, first, _SCATTERED)] = 1
             elif not sequential:  # The chunk starts earlier, with filling.

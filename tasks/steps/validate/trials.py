@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from hloflow.runtime.check.decode import cut_before, resumable, spoiled, step_inputs
+from hloflow.runtime.check.decode import after_gaps, cut_before, resumable, spoiled, step_inputs
 from hloflow.runtime.check.late_calls import LateCall, late_calls
 from hloflow.runtime.check.reference_values import real_rows
 from hloflow.runtime.check.tolerance import Rule, as_rows
@@ -63,7 +63,7 @@ class TokenTrial(StageTrial):
     def __init__(self, functions: Functions, whole: StageTrial, share: float) -> None:
         self._whole, self._values, mask = whole, cache_values(functions), whole.inputs[MASK]
         name = with_role(functions, "decode")
-        usable = resumable(mask) if functions[name].sequential else mask
+        usable = resumable(mask) if functions[name].sequential else after_gaps(mask)
         real = [np.flatnonzero(row) if row.any() else np.arange(len(row)) for row in usable]
         # The last token always lies ahead, so that a step that looks ahead fails.
         places = (int(share * (len(own) - 2)) - row % 3 for row, own in enumerate(real))

@@ -32,8 +32,10 @@ from hloflow.tasks.base.model import Function, Repeat
 from hloflow.tasks.base.process import progress
 from hloflow.tasks.sources.calling.arrays import Module
 from hloflow.tasks.sources.calling.transformers_model import (
+    COUNTS,
     cache_argument,
     call_forward,
+    code_with,
     layer_kinds,
     layer_windows,
     names_of,
@@ -140,6 +142,9 @@ def _with_cache(
     progress.report("read", doing=f"tracing {PREFILL}")
     stepper = Stepper(find_mixers(model, batch))
     whole = trace(model, inputs, stepper.prefill)
+    if code_with(model, COUNTS) and not stepper.sequential:
+        stepper.counts_right_padding = True
+        whole = trace(model, inputs, stepper.prefill)
     prefill, found = lower(whole, bind), stepper.state
     cache = [spec for spec in prefill.outputs if spec.name in found]
     own = prefill.outputs[: len(prefill.outputs) - len(cache)]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -13,8 +12,9 @@ from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, causal_mask
 
 from hloflow.tasks.base.process.attributes import swapped
 from hloflow.tasks.sources.calling.arrays import Module, Tensor
+from hloflow.tasks.sources.calling.transformers_model import COUNTS, code_with, ones_after_text
 from hloflow.tasks.sources.read.huggingface.chunks import ring_for
-from hloflow.tasks.sources.read.huggingface.kv_cache import Layer
+from hloflow.tasks.sources.read.huggingface.kv_cache import Layer, Position
 
 
 class RingError(NotImplementedError):
@@ -28,10 +28,11 @@ def own_part(mask: Tensor, slots: Tensor, count: int) -> Tensor:
 
 @contextmanager
 def queries_at(
-    model: Module, slots: Tensor, mask: Tensor, count: int, layers: Sequence[Layer]
+    model: Module, position: Position, mask: Tensor, count: int, layers: Sequence[Layer]
 ) -> Iterator[None]:
     """Have every kind of mask take each sequence's `count` queries to start at its own slot."""
     eager, length, rings = ALL_MASK_ATTENTION_FUNCTIONS["eager"], mask.shape[1], list[int]()
+    slots = position.slots
 
     def attention(*, mask_function: Any = causal_mask_function, **given: Any) -> Tensor:
         def moved(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
@@ -56,16 +57,23 @@ def queries_at(
         return own_part(mask, slots, count) if count > 1 else None
 
     def compression(*_: Any, **__: Any) -> Tensor:
-        """The real tokens before each position, up to the last query's end. It may overhang."""
-        positions = torch.arange(1 - length - count, 1) + slots + count
-        counted = pad(mask.cumsum(1), (1, 0)).gather(1, positions.clamp(0, length))
+        """The real tokens before each position, up to the last query's end.
+
+        A model may expect one count more than it has slots, and no padding on the right. Only a
+        sequential state, whose chunks may overhang, needs them otherwise.
+        """
+        reach = length + count - 1 if position.may_overhang else length
+        real = mask if position.may_overhang else ones_after_text(mask)
+        positions = torch.arange(-reach, 1) + slots + count
+        counted = pad(real.cumsum(1), (1, 0)).gather(1, positions.clamp(0, length))
         by_row.counts.append(counts := torch.where(positions < 0, positions, counted))
         return counts
 
-    ours = {"create_recurrent_attention_mask": recurrent, "create_compression_mask": compression}
+    ours = {"create_recurrent_attention_mask": recurrent, COUNTS: compression}
     with ExitStack() as undo, _Positions(count) as by_row:
-        for code in {sys.modules[type(module).__module__] for module in model.modules()}:
-            undo.enter_context(swapped(code, **{n: ours[n] for n in ours if hasattr(code, n)}))
+        for name, function in ours.items():
+            for code in code_with(model, name):
+                undo.enter_context(swapped(code, **{name: function}))
         ALL_MASK_ATTENTION_FUNCTIONS["eager"] = attention
         undo.callback(ALL_MASK_ATTENTION_FUNCTIONS.__delitem__, "eager")
         yield

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 import torch
@@ -13,7 +14,11 @@ from hloflow.spec.wiring import State
 from hloflow.tasks.sources.calling.arrays import Module, Tensor
 from hloflow.tasks.sources.calling.layers import named_outputs
 from hloflow.tasks.sources.calling.recurrence import empty_cache
-from hloflow.tasks.sources.calling.transformers_model import cache_argument, layer_kinds
+from hloflow.tasks.sources.calling.transformers_model import (
+    cache_argument,
+    layer_kinds,
+    right_padding_counted,
+)
 from hloflow.tasks.sources.read.huggingface.kv_cache import Layer, Position
 from hloflow.tasks.sources.read.huggingface.masks import own_part, queries_at
 from hloflow.tasks.sources.read.huggingface.mixers import Mixers
@@ -28,6 +33,8 @@ class Stepper:
     """Whether the model numbers only the real tokens."""
     claimed: int | None = None
     """See `Position`."""
+    counts_right_padding: bool = False
+    """Whether `prefill` does, as `forward` does. A sequential state needs the true counts."""
 
     @property
     def sequential(self) -> bool:
@@ -37,7 +44,8 @@ class Stepper:
         """What `forward` gives, and then each layer's state."""
         layers = _layers(model, {}, None)
         live = torch.arange(inputs[MASK].shape[1]) < _ends(inputs[MASK])
-        outputs, made = self._call(model, layers, inputs, {}, live)
+        with right_padding_counted(model) if self.counts_right_padding else nullcontext():
+            outputs, made = self._call(model, layers, inputs, {}, live)
         self.state = {each.name: each for each in made}
         return outputs | {each.name: tensor for each, tensor in made.items()}
 
@@ -57,7 +65,7 @@ class Stepper:
         counts = live.sum(1, keepdim=True)
         position = Position(slots, length, counts, self.sequential, self.claimed)
         layers = _layers(model, inputs, position)
-        with queries_at(model, slots, mask, count, layers):
+        with queries_at(model, position, mask, count, layers):
             outputs, made = self._call(model, layers, given, inputs, live)
         return outputs | {each.name: tensor for each, tensor in made.items()}
 

@@ -25,7 +25,7 @@ from hloflow.tasks.base.process import progress
 from hloflow.tasks.sources.calling.arrays import HALVES, Module, Tensor, to_numpy, to_torch
 from hloflow.tasks.sources.calling.layers import skipped, tapped, unchanged
 from hloflow.tasks.sources.calling.recurrence import is_recurrent
-from hloflow.tasks.sources.calling.transformers_model import call_forward
+from hloflow.tasks.sources.calling.transformers_model import COUNTS, call_forward, code_with
 from hloflow.tasks.sources.reference.huggingface import cached
 from hloflow.tasks.sources.reference.huggingface.deferred import (
     Deferred,
@@ -71,6 +71,9 @@ class TransformersOracle(Oracle):
 
     def windows(self) -> set[int]:
         return cached.windows(self._model)
+
+    def has_indexer(self) -> bool:
+        return bool(code_with(self._model, COUNTS))
 
     def layers(self) -> dict[str, SourceLayer]:
         def roles(prefix: str) -> dict[str, str]:

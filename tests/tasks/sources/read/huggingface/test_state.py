@@ -55,6 +55,7 @@ def test_each_kind_of_state_gives_transformers_tokens(name, seq_len, holds, tmp_
         ("DeepseekV32ForCausalLM", "bf16", "compressed, keys"),
         ("DeepseekV4ForCausalLM", None, "compressed, recurrent, ring"),
         ("Qwen4ForCausalLM", None, "compressed, keys, recurrent"),
+        ("Kolibri1_1ForCausalLM", None, "keys, ring"),  # Its indexer takes padding to be leading.
         *((f"{name}ForCausalLM", None, "keys") for name in ("Mpt", "XGLM", "Git", "Mvp")),
     ],
 )
@@ -71,6 +72,7 @@ def test_uneven_prompts_in_chunks_pass_validation(name, dtype, state):
         ("JetMoeForCausalLM", GENERATES),  # It sorts its tokens by expert, and splits them.
         ("DoryForCausalLM", GENERATES),  # It runs its layers twice.
         ("Gemma3nForCausalLM", GENERATES),  # Its hidden state's first axis isn't the batch.
+        ("XmodModel", CONVERTS),  # It picks each language's rows with a mask.
         ("XLMModel", CONVERTS),  # Its attention and its MLPs are in two lists.
     ],
 )
@@ -108,6 +110,19 @@ def test_prompts_may_end_anywhere_and_an_idle_row_keeps_its_state(name, tmp_path
     for each in loaded.manifest.functions["decode"].state:
         changed = [not np.array_equal(before[each.name][n], after[each.name][n]) for n in (0, 1)]
         assert changed == [True, each.by_token], each.name
+
+
+@slow
+@pytest.mark.parametrize("forward_only", [False, True])
+def test_indexer_that_expects_left_padding_answers_a_short_text(tmp_path, forward_only):
+    model = save_tiny("Kolibri1_1ForCausalLM", tmp_path / "m", num_hidden_layers=5)
+    convert_directly(tmp_path / "m", tmp_path / "b", seq_len=96, forward_only=forward_only)
+    ids, mask = torch.arange(3, 99)[None], (torch.arange(96) < 70).long()[None]
+    with torch.no_grad():
+        truth, padded = model(ids[:, :70]).logits, model(ids, attention_mask=mask).logits
+    assert (padded[:, :70] - truth).abs().max() > 0.01
+    ours = load(tmp_path / "b")(input_ids=ids[:, :70].numpy())["logits"]
+    np.testing.assert_allclose(ours, truth, atol=2e-4)
 
 
 @slow

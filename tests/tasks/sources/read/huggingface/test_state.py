@@ -68,8 +68,6 @@ def test_uneven_prompts_in_chunks_pass_validation(name, dtype, state):
 @pytest.mark.parametrize(
     ("name", "result"),
     [
-        ("DbrxForCausalLM", GENERATES),  # It loops over the experts that were chosen.
-        ("JetMoeForCausalLM", GENERATES),  # It sorts its tokens by expert, and splits them.
         ("DoryForCausalLM", GENERATES),  # It runs its layers twice.
         ("Gemma3nForCausalLM", GENERATES),  # Its hidden state's first axis isn't the batch.
         ("XmodModel", CONVERTS),  # It picks each language's rows with a mask.

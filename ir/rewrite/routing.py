@@ -145,6 +145,18 @@ def projections(routing: Routing) -> list[ExpertProduct]:
     return found
 
 
+def chosen_shares(program: bytes) -> dict[int, float]:
+    """For each argument that is a stack of experts, the share of them that a token chooses."""
+    with mlir.parsed(program) as module:
+        shares, block = {}, mlir.main_block(module)
+        for routing in routings(block):
+            weights = (each.op.operands[1] for each in projections(routing) if not each.rows)
+            for stack in (own for weight in weights for own in stacks_behind(weight)):
+                argument = op.operands[0] if (op := edits.producer(stack)) else stack
+                shares[ir.BlockArgument(argument).arg_number] = routing.each / routing.experts
+        return shares
+
+
 def keeps_rows(op: Op) -> bool:
     composed = mlir.attribute(op, "name") if op.name == "stablehlo.composite" else None
     beside = op.name == "stablehlo.concatenate" and mlir.attribute(op, "dimension") == 2

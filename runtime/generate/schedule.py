@@ -5,13 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
+from hloflow.runtime.sizes import CPU_CALL_TOKENS
 from hloflow.spec.generation import DecoderStep
 
 Call = tuple[DecoderStep, int]
 """A step, and the slot of its first token."""
-
-_WEIGHTS_IN_TOKENS = 48
-"""Reading the weights once takes about as long as multiplying them by this many tokens."""
 
 
 def schedule(
@@ -31,7 +29,7 @@ def schedule(
 
 
 def _cost(size: int, tokens: int) -> int:
-    return math.ceil(tokens / size) * (size + _WEIGHTS_IN_TOKENS)
+    return math.ceil(tokens / size) * (size + CPU_CALL_TOKENS)
 
 
 def cost_of(calls: Sequence[Call]) -> int:

@@ -1,13 +1,15 @@
-"""How long a job takes on so many workers, from validation's graph of tasks. Pure arithmetic.
+"""How long a job takes on so many workers, from validation's graph of tasks.
 
 The rates are measured ones, for one core with AVX2. `benchmarks/workers.py` checks them.
 """
 
+import functools
 import heapq
 import math
 from collections import defaultdict
 from collections.abc import Callable
 
+from hloflow.ir.rewrite.routing import chosen_shares
 from hloflow.spec import dtypes
 from hloflow.spec.generation import SHORT_TOKENS, generates, long_steps
 from hloflow.spec.signature import Record
@@ -58,6 +60,7 @@ def _costs(plan: Plan, coverage: Coverage) -> dict[Task, float]:
     """Seconds of one core. Attention to a long cache isn't counted."""
     half, weights = bool(plan.programs.precision), Weights(plan.weights)
     costs = defaultdict[Task, float](float)
+    shares = functools.cache(lambda program: chosen_shares(plan.programs.portable[program]))
     for number, route in enumerate(coverage.routes):
         source, shipped_source, logic, alone, chain = _passes(plan, coverage, number)
         state = {name for function in route.functions.values() for name in function.carried}
@@ -67,9 +70,9 @@ def _costs(plan: Plan, coverage: Coverage) -> dict[Task, float]:
             for stage in (stages[n] for n in span.stages):
                 shapes = (s.static_shape or () for s in stage.outputs if s.name not in state)
                 rows = max((math.prod(shape[:-1]) for shape in shapes if len(shape) < 4), default=1)
-                for a in stage.weights.values():
+                for at, a in stage.weights.items():
                     bits = dtypes.named(weights[a.names[0]].dtype).bits
-                    elements = weights.bytes_of([a]) * 8 / bits
+                    elements = weights.bytes_of([a]) * 8 / bits * shares(stage.program).get(at, 1)
                     flops[stage.name in coverage.repeated] += 2 * rows * elements
 
             def seconds(

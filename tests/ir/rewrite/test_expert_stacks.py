@@ -1,6 +1,7 @@
 """Experts that are stored one by one, which a program takes as one stack."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import jax
@@ -11,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hloflow.ir import mlir
-from hloflow.ir.rewrite import expert_stacks, packed_arguments
+from hloflow.ir.rewrite import expert_stacks, packed_arguments, routing
 from hloflow.runtime import load, xla
 from hloflow.runtime.targets.target import CPU
 from hloflow.spec.errors import IntegrityError
@@ -20,6 +21,7 @@ from hloflow.spec.wiring import Operand, Stage, StagedFunction
 from hloflow.storage.bundle.reader import Bundle
 from hloflow.storage.tensors.packed import as_parts
 from hloflow.storage.tensors.weights import Weights
+from hloflow.tasks.steps.plan.estimate import estimate
 from hloflow.tasks.steps.plan.programs import _with_parts
 from tests.checkpoints import tiny_checkpoint
 from tests.ir.rewrite.programs import CODES, mixture, normal, random_weight
@@ -76,6 +78,8 @@ def through_every_form(experts, tokens):
             mlir.shape_of(op.result) for op in mlir.find(module.operation, "stablehlo.concatenate")
         ]
         assert joined == [[len(experts), tokens, whole.shape[1]]]
+    stacks = {at: 2 / len(experts) for at, a in stage.weights.items() if a.count}
+    assert routing.chosen_shares(programs[stage.program]) == stacks
     for program in (programs[stage.program], spelt)[: 1 + (stage != apart)]:
         check(stage, program, stock=False)
         sizes = ",".join(map(str, whole.shape))
@@ -115,6 +119,17 @@ def test_programs_and_wiring_do_not_grow_with_the_experts(options, tmp_path):
 
     few, many = sizes(20), sizes(200)
     assert many[0] < 1.02 * few[0] and many[1] < 1.02 * few[1] and many[2] < 1.15 * few[2]
+
+
+@slow
+def test_plan_counts_the_time_of_the_chosen_experts_only(tmp_path):
+    def seconds(chosen):
+        source = tiny_checkpoint(tmp_path / str(chosen), "mixtral", num_experts_per_tok=chosen)
+        plan = plan_for(source, seq_len=128)
+        heavy = {name: replace(t, shape=(100_000, *t.shape)) for name, t in plan.weights.items()}
+        return estimate(replace(plan, weights=heavy), 2).seconds
+
+    assert seconds(1) < seconds(3)
 
 
 @slow

@@ -19,8 +19,12 @@ from hloflow.ir.rewrite.expert_stacks import one_of
 from hloflow.ir.rewrite.routing import ExpertProduct, stored
 from hloflow.ir.shard.dimensions import Product
 
-_BLOCK_ELEMENTS, _NARROWEST_BLOCK = 1 << 18, 256
-"""A CPU copies what it slices from stacked weights, so it takes no more than stays in its cache."""
+_BLOCK, _ONE_CORE_BLOCK = (1 << 18, 256), (1 << 15, 8)
+"""The most elements in a block of a stacked weight, and its least width.
+
+A CPU copies what it slices, so it takes no more than stays in its cache. XLA gives a small block
+to one core. For one token in f32 that is up to twice as fast as passing the copy between cores.
+"""
 
 
 @dataclass(frozen=True)
@@ -77,7 +81,9 @@ class Products:
         """`axis` is the stack's that is summed over."""
         sizes, free = [1, *shape_of(stack)[1:]], 3 - axis
         if self.platform == "cpu" and not self.sharded:
-            sizes[free] = min(sizes[free], max(_BLOCK_ELEMENTS // sizes[axis], _NARROWEST_BLOCK))
+            only_copied = (shape_of(tokens)[0], axis, element_of(stack)) == (1, 2, "f32")
+            most, narrowest = _ONE_CORE_BLOCK if only_copied else _BLOCK
+            sizes[free] = min(sizes[free], max(most // sizes[axis], narrowest))
 
         def block(start: Value) -> Value:
             starts = [expert, *(start if each == free else number(0) for each in (1, 2))]

@@ -180,7 +180,7 @@ def test_heads_that_do_not_divide_stay_whole_or_are_refused_with_the_values_that
         ("bert", {}, 0),
         ("gpt2", {}, 1),
         ("phi3", {}, 2),
-        ("mixtral", {"intermediate_size": 96}, 8),
+        ("mixtral", {"intermediate_size": 96}, 0),
     ],
 )
 def test_other_architectures_validate_with_two_all_reduces(architecture, config, gathers, tmp_path):

@@ -26,12 +26,12 @@ def test_the_codes_are_split_over_devices(name, tmp_path):
     assert all(w.split for w in codes if len(w.shape) > 1)
 
 
-@pytest.mark.parametrize("name", ["fp8-experts", "mxfp4"])
-def test_a_token_decodes_only_the_experts_that_it_chose(name):
+@pytest.mark.parametrize(("name", "codes"), [("fp8-experts", "64,32"), ("mxfp4", "64,48")])
+def test_a_token_decodes_only_the_experts_that_it_chose(name, codes):
     programs = plan_for(FIXTURES / name, seq_len=16).programs
     layer = next(s for s in programs.functions["decode"].stages if s.name == "model.layers.0")
     compiled = xla.optimised_hlo(programs.portable[layer.program], CPU)
-    assert (" conditional(" if name == "fp8-experts" else "u8[1,64,48]") in compiled
+    assert f"u8[1,{codes}]" in compiled and f"f32[4,{codes}]" not in compiled
 
 
 def test_bundle_is_a_source_and_takes_weights_that_are_packed_alike(s3, tmp_path, hloflow):

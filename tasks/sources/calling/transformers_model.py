@@ -78,6 +78,12 @@ def compressed_names(layer: int, stream: str) -> tuple[str, str]:
     return f"{CACHE_PREFIX}{layer}.{stream}", f"{CACHE_PREFIX}{layer}.{stream}.tail"
 
 
+def layer_configs(model: Module) -> list[Any]:
+    """Each layer's, if they differ. The model's own then refuses to give what differs."""
+    text = model.config.get_text_config(decoder=True)
+    return list(text.per_layer_config) if text.is_heterogeneous else [text]
+
+
 def layer_kinds(model: Module) -> list[str]:
     """What each layer keeps between tokens, in transformers' words."""
     text = model.config.get_text_config(decoder=True)

@@ -36,6 +36,7 @@ from hloflow.tasks.sources.calling.transformers_model import (
     cache_argument,
     call_forward,
     code_with,
+    layer_configs,
     layer_kinds,
     layer_windows,
     names_of,
@@ -160,10 +161,12 @@ def _with_cache(
     if length < context:
         if len(own) > 1 or not padding:
             raise InputError(f"it gives more than {LOGITS}, or its inputs can't be padded")
-        text = model.config.get_text_config(decoder=True)
+        width, heads = (
+            max(getattr(config, size, 1) for config in layer_configs(model))
+            for size in ("hidden_size", "num_attention_heads")
+        )
         attends = any(each.slot_axis for each in found.values())
-        heads = batch * getattr(text, "num_attention_heads", 1) if attends else 0
-        steps += chunks.long_steps_for(context, getattr(text, "hidden_size", 0), heads)
+        steps += chunks.long_steps_for(context, width, batch * heads if attends else 0)
         if options.stages is None:
             alike = repeats.find_repeats(repeats.staged(prefill)[0], prefill.layers)
         stepper.state = found | _rings(model, found, context)

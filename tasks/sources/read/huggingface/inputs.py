@@ -17,7 +17,7 @@ from hloflow.spec.wiring import Length, StagedFunction
 from hloflow.storage.formats.tensor_files import read_arrays
 from hloflow.tasks.base.origin import EMBEDDING
 from hloflow.tasks.sources.calling.arrays import Module
-from hloflow.tasks.sources.calling.transformers_model import call_forward
+from hloflow.tasks.sources.calling.transformers_model import call_forward, layer_configs
 from hloflow.tasks.sources.read.huggingface.architecture import Config
 from hloflow.tasks.sources.read.torch.exporter import on_shapes
 
@@ -150,10 +150,11 @@ def own_context(model: Module) -> int | None:
 
 def rope_switch(model: Module) -> int | None:
     """The length past which LongRoPE gives every position, early ones too, other frequencies."""
-    settings = getattr(model.config.get_text_config(decoder=True), "rope_parameters", None) or {}
-    for each in (settings, *settings.values()):
-        if isinstance(each, dict) and each.get("rope_type") == "longrope":
-            return int(each["original_max_position_embeddings"])
+    for config in layer_configs(model):
+        settings = getattr(config, "rope_parameters", None) or {}
+        for each in (settings, *settings.values()):
+            if isinstance(each, dict) and each.get("rope_type") == "longrope":
+                return int(each["original_max_position_embeddings"])
     return None
 
 

@@ -17,6 +17,7 @@ from hloflow.tasks.sources.calling.layers import Tap, named_outputs
 from hloflow.tasks.sources.calling.transformers_model import (
     cache_argument,
     compressed_names,
+    layer_configs,
     layer_kinds,
     names_of,
 )
@@ -25,25 +26,33 @@ _WINDOW = re.compile("window|chunk_size")
 
 
 def windows(model: Module) -> set[int]:
-    settings = model.config.get_text_config(decoder=True).to_dict()
-    return {n for key, n in settings.items() if _WINDOW.search(key) and type(n) is int and n > 1}
+    settings = (each for config in layer_configs(model) for each in config.to_dict().items())
+    return {n for key, n in settings if _WINDOW.search(key) and type(n) is int and n > 1}
 
 
 def call_cached(model: Module, inputs: Mapping[str, Tensor], cache: Any) -> dict[str, Tensor]:
     """The model numbers the positions itself, from the cache's length or from the mask."""
     given = {IDS: inputs[IDS], MASK: inputs[MASK], str(cache_argument(model)): cache}
     eager, length = ALL_MASK_ATTENTION_FUNCTIONS["eager"], inputs[MASK].shape[1]
+    past = length - inputs[IDS].shape[1]
 
     def without_image(*, attention_mask: Tensor | None, **rest: Any) -> Tensor:
         """GIT puts places for an image in front of the mask, even if its cache holds none."""
         own = None if attention_mask is None else attention_mask[:, -length:]
         return eager(attention_mask=own, **rest)
 
-    ALL_MASK_ATTENTION_FUNCTIONS["eager"] = without_image
-    try:
+    def after_past(_: Module, args: Any, named: dict[str, Any]) -> Any:
+        """Bamba numbers each call's tokens from 0, and leaves it to `generate` to say otherwise."""
+        own = named.get(POSITIONS)
+        restarts = torch.is_tensor(own) and not own[..., 0].any()
+        return (args, named | {POSITIONS: own + past}) if restarts else None
+
+    with ExitStack() as undo:
+        for module in model.modules() if inputs[MASK][:, :past].any() else ():
+            undo.enter_context(module.register_forward_pre_hook(after_past, with_kwargs=True))
+        ALL_MASK_ATTENTION_FUNCTIONS["eager"] = without_image
+        undo.callback(ALL_MASK_ATTENTION_FUNCTIONS.pop, "eager")
         return named_outputs(model(**given, use_cache=True, return_dict=True))
-    finally:
-        del ALL_MASK_ATTENTION_FUNCTIONS["eager"]
 
 
 def growing(model: Module) -> Any:

@@ -47,6 +47,7 @@ def test_each_kind_of_state_gives_transformers_tokens(name, seq_len, holds, tmp_
         (HYBRID, "bf16", "keys, recurrent"),
         ("MambaForCausalLM", "bf16", "recurrent"),
         ("Zamba2ForCausalLM", None, "keys, recurrent"),  # It limits its time steps.
+        ("BambaForCausalLM", None, "keys, recurrent"),  # Its positions ignore its cache.
         ("ZayaForCausalLM", None, "keys, recurrent"),
         ("Lfm2ForCausalLM", "f16", "keys, recurrent"),
         ("MiniMaxForCausalLM", None, "keys, recurrent"),

@@ -74,8 +74,8 @@ def skipped(model: Module, running: Iterable[str], left_out: Collection[str]) ->
 
 @contextmanager
 def unchanged(model: Module) -> Iterator[None]:
-    """A call may leave a model changed, as LongRoPE does its buffers, so they are put back."""
-    held = [(vars(module), module._buffers) for module in model.modules()]
+    """Undo what a call changes: LongRoPE replaces its buffers, and BigBird its attention."""
+    held = [(vars(module), module._buffers, module._modules) for module in model.modules()]
     saved = [(part, dict(part)) for parts in held for part in parts]
     try:
         yield

@@ -56,6 +56,7 @@ def test_each_kind_of_state_gives_transformers_tokens(name, seq_len, holds, tmp_
         ("DeepseekV32ForCausalLM", "bf16", "compressed, keys"),
         ("DeepseekV4ForCausalLM", None, "compressed, recurrent, ring"),
         ("Qwen4ForCausalLM", None, "compressed, keys, recurrent"),
+        ("Dots3NoteForCausalLM", None, "compressed, keys, ring"),  # Its heads vary by layer.
         ("Kolibri1_1ForCausalLM", None, "keys, ring"),  # Its indexer takes padding to be leading.
         *((f"{name}ForCausalLM", None, "keys") for name in ("Mpt", "XGLM", "Git", "Mvp")),
     ],
@@ -77,6 +78,11 @@ def test_uneven_prompts_in_chunks_pass_validation(name, dtype, state):
 )
 def test_models_of_unusual_structure_pass_validation(name, result):
     assert try_class(name, causal=result == GENERATES, seq_len=32, batch=2).result == result
+
+
+@slow
+def test_model_that_swaps_its_attention_for_a_short_text_is_put_back():
+    assert try_class("BigBirdForMaskedLM", causal=False, seq_len=300, batch=2).result == CONVERTS
 
 
 @pytest.fixture(scope="module")

@@ -186,7 +186,14 @@ def _ways_to_float(
                 side.add(index)
     leaves = {index for index, node in enumerate(graph.nodes) if node.name in SOURCES}
     ways = side | weights_only | _beside_layers(graph, spans), side, (leaves | pinned) & side
-    return [way | placed for way in ways]
+    # A layer's new state stays in its stage, even one made of token ids alone.
+    returned = {graph.producer.get(value) for value in graph.returns}
+    kept = {index for span in spans for index in _during(graph, span) if index in returned}
+    return [way - kept | placed for way in ways]
+
+
+def _during(graph: Graph, span: LayerEnds) -> range:
+    return range(graph.producer.get(span.input, -1) + 1, graph.producer[span.output])
 
 
 def _beside_layers(graph: Graph, spans: Sequence[LayerEnds]) -> set[int]:
@@ -194,7 +201,7 @@ def _beside_layers(graph: Graph, spans: Sequence[LayerEnds]) -> set[int]:
     found = set()
     for span in spans:
         tainted = {span.input}
-        for index in range(graph.producer.get(span.input, -1) + 1, graph.producer[span.output]):
+        for index in _during(graph, span):
             node = graph.nodes[index]
             if node.effect or not tainted.isdisjoint(node.reads):
                 tainted.update(node.writes)

@@ -57,6 +57,7 @@ def test_each_kind_of_state_gives_transformers_tokens(name, seq_len, holds, tmp_
         ("DeepseekV4ForCausalLM", None, "compressed, recurrent, ring"),
         ("Qwen4ForCausalLM", None, "compressed, keys, recurrent"),
         ("Dots3NoteForCausalLM", None, "compressed, keys, ring"),  # Its heads vary by layer.
+        ("Qwen4MoeForCausalLM", "bf16", "compressed, keys, recurrent"),  # It keeps token ids.
         ("Kolibri1_1ForCausalLM", None, "keys, ring"),  # Its indexer takes padding to be leading.
         *((f"{name}ForCausalLM", None, "keys") for name in ("Mpt", "XGLM", "Git", "Mvp")),
     ],

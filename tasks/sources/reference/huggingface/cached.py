@@ -43,9 +43,10 @@ def call_cached(model: Module, inputs: Mapping[str, Tensor], cache: Any) -> dict
 
     def after_past(_: Module, args: Any, named: dict[str, Any]) -> Any:
         """Bamba numbers each call's tokens from 0, and leaves it to `generate` to say otherwise."""
-        own = named.get(POSITIONS)
-        restarts = torch.is_tensor(own) and not own[..., 0].any()
-        return (args, named | {POSITIONS: own + past}) if restarts else None
+        own: Any = named.get(POSITIONS)
+        if not torch.is_tensor(own) or own[..., 0].any():
+            return None
+        return args, named | {POSITIONS: own + past}
 
     with ExitStack() as undo:
         for module in model.modules() if inputs[MASK][:, :past].any() else ():

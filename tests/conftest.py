@@ -40,6 +40,12 @@ def private_cache(tmp_path_factory):
 
 
 @pytest.fixture(scope="session", autouse=True)
+def prefect_logging(private_cache):
+    """Prefect's first import closes every log handler. Under `capfd`, that closes pytest's file."""
+    import prefect.main  # noqa: F401
+
+
+@pytest.fixture(scope="session", autouse=True)
 def modules_hold_their_constants():
     """For the modules that tests lower themselves. The product's child processes aren't told."""
     import jax

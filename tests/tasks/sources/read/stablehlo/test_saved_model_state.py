@@ -74,4 +74,5 @@ def test_variable_that_no_signature_takes_is_refused_until_it_is_named(saved, tm
     with pytest.raises(InputError, match=r"(?s)doesn't use: head.*--leave-out head"):
         convert_directly(saved / "headless", tmp_path / "b")
     assert convert_directly(saved / "headless", tmp_path / "b", leave_out=["head"]).weights == 1
-    assert convert_directly(saved / "two", tmp_path / "two").weights == 1
+    assert convert_directly(saved / "two", tmp_path / "two").weights == 2
+    assert convert_directly(saved / "two", tmp_path / "one", entry="other").weights == 1

@@ -11,6 +11,7 @@ PYTEST := $(BIN)/python -m pytest -q -n 2 --dist loadgroup
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 CROSS_SECTION := tests/ir tests/test_released_bundles.py tests/test_other_versions.py \
   tests/runtime/test_effects.py tests/storage/checkpoints/test_table.py tests/flows/test_convert.py \
+  tests/flows/test_keys.py \
   tests/tasks/sources/read/stablehlo/test_file_kinds.py tests/tasks/sources/read/torch/test_lowering.py
 
 .PHONY: demo test test-docs test-all cross-section device-wheels setup lint

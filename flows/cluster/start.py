@@ -139,6 +139,20 @@ def how_to_connect(address: str) -> dict[str, Any]:
     return {"cluster": ours} if ours and ours.scheduler_address == address else {"address": address}
 
 
+class _Nanny(distributed.Nanny):  # type: ignore[misc]
+    """Dask sets a worker's log level in this process at each start or restart, and leaves it set.
+
+    Later processes would inherit it, and dask-jobqueue waits for a line of its workers' logs.
+    """
+
+    async def instantiate(self) -> Any:
+        try:
+            return await super().instantiate()
+        finally:
+            if _LOG_LEVEL in self.pre_spawn_env:
+                os.environ.pop(_LOG_LEVEL, None)
+
+
 @contextmanager
 def _local(options: Options, dashboard: bool) -> Iterator[Any]:
     verbose = bool(os.environ.get(VERBOSE_VARIABLE))
@@ -146,8 +160,7 @@ def _local(options: Options, dashboard: bool) -> Iterator[Any]:
     routes = {"distributed.scheduler.http.routes": _DASHBOARD_ROUTES} if dashboard else {}
     # Dask's own would limit each worker, and so its children, to one thread for linear algebra.
     given = {name: os.environ[name] for name in ("PYTHONHASHSEED",) if name in os.environ}
-    quieted = not verbose and _LOG_LEVEL not in os.environ
-    given |= {_LOG_LEVEL: "critical"} if quieted else {}
+    given |= {} if verbose or _LOG_LEVEL in os.environ else {_LOG_LEVEL: "critical"}
     workers = local_workers(options)[0]
     with (
         dask.config.set({**_LOCAL_CONFIG, **routes, "distributed.nanny.pre-spawn-environ": given}),
@@ -160,6 +173,7 @@ def _local(options: Options, dashboard: bool) -> Iterator[Any]:
             with signals_held():
                 cluster = distributed.LocalCluster(
                     n_workers=workers,
+                    worker_class=_Nanny,
                     threads_per_worker=2,  # One can stream while the other waits for a child.
                     memory_limit=0,  # Dask would count mapped files; the plan does the accounting.
                     host="127.0.0.1",
@@ -173,8 +187,6 @@ def _local(options: Options, dashboard: bool) -> Iterator[Any]:
                 running.enter_context(cluster)
             if len(cluster.scheduler.workers) == workers:
                 break
-        if quieted:  # Dask leaves it set, and dask-jobqueue waits for a line of its workers' logs.
-            os.environ.pop(_LOG_LEVEL, None)
         yield cluster
 
 

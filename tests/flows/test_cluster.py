@@ -9,7 +9,7 @@ from prefect import get_client
 
 from hloflow.flows import Options, convert
 from hloflow.flows.cluster import connection, preflight
-from hloflow.flows.cluster.start import MEMORY, scheduler
+from hloflow.flows.cluster.start import MEMORY, how_to_connect, scheduler
 from hloflow.spec.errors import DoesNotFitError, InputError
 from hloflow.storage.bundle.reader import Bundle
 from hloflow.tasks.base.process.memory import total_bytes
@@ -133,6 +133,18 @@ def test_job_is_not_held_to_the_memory_limit_that_an_earlier_one_left(client):
 
 
 def test_local_cluster_leaves_later_processes_their_logs(cluster):
+    assert "DASK_LOGGING__DISTRIBUTED" not in os.environ
+
+
+@pytest.mark.slow
+def test_restarted_worker_leaves_later_processes_their_logs():
+    with (
+        scheduler(Options(workers=1)) as address,
+        distributed.Client(*how_to_connect(address).values(), set_as_default=False) as client,
+    ):
+        client.restart(timeout=120)
+        levels = client.run(os.getenv, "DASK_LOGGING__DISTRIBUTED")
+        assert list(levels.values()) == ["critical"]
     assert "DASK_LOGGING__DISTRIBUTED" not in os.environ
 
 

@@ -140,10 +140,16 @@ def how_to_connect(address: str) -> dict[str, Any]:
 
 
 class _Nanny(distributed.Nanny):  # type: ignore[misc]
-    """Dask sets a worker's log level in this process at each start or restart, and leaves it set.
+    """Starts a quiet worker, unless the user chose otherwise.
 
-    Later processes would inherit it, and dask-jobqueue waits for a line of its workers' logs.
+    Dask sets a worker's variables in this process at each start or restart, and leaves them set.
+    Later processes would inherit the level, and dask-jobqueue waits for a line of a worker's log.
     """
+
+    def __init__(self, *given: Any, **named: Any) -> None:
+        super().__init__(*given, **named)
+        if not os.environ.get(VERBOSE_VARIABLE) and _LOG_LEVEL not in os.environ:
+            self.pre_spawn_env[_LOG_LEVEL] = "critical"
 
     async def instantiate(self) -> Any:
         try:
@@ -160,7 +166,6 @@ def _local(options: Options, dashboard: bool) -> Iterator[Any]:
     routes = {"distributed.scheduler.http.routes": _DASHBOARD_ROUTES} if dashboard else {}
     # Dask's own would limit each worker, and so its children, to one thread for linear algebra.
     given = {name: os.environ[name] for name in ("PYTHONHASHSEED",) if name in os.environ}
-    given |= {} if verbose or _LOG_LEVEL in os.environ else {_LOG_LEVEL: "critical"}
     workers = local_workers(options)[0]
     with (
         dask.config.set({**_LOCAL_CONFIG, **routes, "distributed.nanny.pre-spawn-environ": given}),

@@ -137,7 +137,7 @@ def test_local_cluster_leaves_later_processes_their_logs(cluster):
 
 
 @pytest.mark.slow
-def test_restarted_worker_leaves_later_processes_their_logs():
+def test_restarted_worker_and_another_cluster_leave_later_processes_their_logs():
     with (
         scheduler(Options(workers=1)) as address,
         distributed.Client(*how_to_connect(address).values(), set_as_default=False) as client,
@@ -145,6 +145,8 @@ def test_restarted_worker_leaves_later_processes_their_logs():
         client.restart(timeout=120)
         levels = client.run(os.getenv, "DASK_LOGGING__DISTRIBUTED")
         assert list(levels.values()) == ["critical"]
+        with distributed.LocalCluster(1, host="127.0.0.1", dashboard_address="127.0.0.1:0"):
+            pass
     assert "DASK_LOGGING__DISTRIBUTED" not in os.environ
 
 
